@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.18)
+project(octavo LANGUAGES NONE)
+
+# No compiler is not an error: the worker then falls back to the reference back end.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler found: Octavo is installed without its cpu back end.")
+  return()
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(src kernels/octavo_kernels/cpu/src)
+nanobind_add_module(_native ${src}/bindings.cpp ${src}/thread_pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Compiles the one kernel source for an instruction set, as the table octavo::<name>_kernels.
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${src}/kernels.cpp)
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${name} PRIVATE OCTAVO_TABLE=${name}_kernels)
+  # If the compiler chose where to fuse a multiply and an add, two tile shapes could round differently.
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION octavo_kernels/cpu)

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PACKAGES := octavo common kernels scheduler worker
+CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
+
+.PHONY: run test lint format stubs bench setup clean FORCE
+
+run: setup ## Stream an answer from a private server
+	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
+
+test: setup ## Run the tests
+	$(BIN)/pytest
+
+lint: setup ## Check style, types, imports and the generated stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python scripts/generate_stubs.py --check
+
+format: setup
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CPP)
+
+stubs: setup ## Regenerate the protobuf and C++ stubs
+	$(BIN)/python scripts/generate_stubs.py
+
+bench: setup ## Measure speed, memory and start-up, beside transformers
+	$(BIN)/python -m benchmarks.serving
+
+setup: .venv/installed
+
+clean:
+	rm -rf .venv build
+
+.venv/tools: pyproject.toml constraints.txt
+	@echo "Setting up .venv; the first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(PIP) pip
+	$(PIP) --group build --group dev
+	@touch $@
+
+# An editable install misses changed C++ and moved modules, so either one reinstalls.
+.venv/modules: .venv/tools FORCE
+	@find $(PACKAGES) -name '*.py' | sort > $@.new
+	@cmp -s $@.new $@ || cp $@.new $@
+
+.venv/installed: .venv/tools .venv/modules CMakeLists.txt $(CPP)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable .
+	@touch $@

@@ -1,0 +1,26 @@
+"""Declares a config field once, for its flag, its environment variable and its help."""
+
+import dataclasses
+import re
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def option(default: T, help: str, **settings: Any) -> T:
+    """A dataclass field. `settings` go to `typer.Option`."""
+    return dataclasses.field(default=default, metadata={"help": help, **settings})
+
+
+def environment_name(field: str) -> str:
+    return f"OCTAVO_{field.upper()}"
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 512MiB or 2GiB")
+    return int(float(match[1]) * _UNITS[match[2] or ""])

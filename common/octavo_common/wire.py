@@ -1,0 +1,54 @@
+"""The parts of the worker protocol that protos/octavo/worker cannot say."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import zmq
+from numpy.typing import NDArray
+
+PROTOCOL_VERSION = 1
+DEFAULT_WORKER_ADDRESS = "tcp://127.0.0.1:50052"
+
+NO_LOGPROBS = -1
+NO_TOKEN = -1  # sampled from logits that were not finite
+
+
+class Sample(NamedTuple):
+    """One token to choose."""
+
+    token_index: int  # whose logits, among the step's tokens
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    draw: float  # all the randomness there is, in [0, 1)
+    top_logprobs: int  # or NO_LOGPROBS
+
+
+SAMPLE = np.dtype(
+    [(name, "<i4" if kind is int else "<f4") for name, kind in Sample.__annotations__.items()]
+)
+
+
+def pending_token(sample: int) -> int:
+    """Stands for what the previous step's `sample` chose."""
+    return -1 - sample
+
+
+def sample_behind(pending_tokens: NDArray[np.int32]) -> NDArray[np.int32]:
+    return np.subtract(-1, pending_tokens)
+
+
+def ints(data: bytes) -> NDArray[np.int32]:
+    return np.frombuffer(data, "<i4")
+
+
+def floats(data: bytes) -> NDArray[np.float32]:
+    return np.frombuffer(data, "<f4")
+
+
+def configure_socket(socket: zmq.Socket[Any]) -> None:
+    """ZeroMQ's own thread answers these heartbeats, so a long step is not taken for a death."""
+    socket.heartbeat_ivl = 500
+    socket.heartbeat_timeout = 3000
+    socket.linger = 0

@@ -1,0 +1,1 @@
+"""The operations that a model is made of, on three back ends. Start at `interface`."""

@@ -1,0 +1,1 @@
+"""The C++ back end. Its sources are in `src`."""

@@ -1,0 +1,208 @@
+"""Packs weights for the C++ kernels and calls them. Activations and all sums are float32."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from octavo_kernels.cpu import _native, memory
+from octavo_kernels.interface import (
+    Activation,
+    Attention,
+    AttentionShape,
+    Backend,
+    BackendUnavailableError,
+    Batch,
+    KVCache,
+    Linear,
+    Norm,
+    Projection,
+    Sampling,
+    Table,
+)
+
+_DTYPES = {
+    torch.float32: _native.DType.float32,
+    torch.float16: _native.DType.float16,
+    torch.bfloat16: _native.DType.bfloat16,
+}
+_PACK_BYTES = 8 << 20  # of a matrix at a time, so that packing never holds a second copy of it
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(
+        self,
+        threads: int,
+        dtype: torch.dtype | None,
+        kv_dtype: torch.dtype,
+        instruction_set: str | None = None,
+    ) -> None:
+        """With no `dtype`, each weight keeps the checkpoint's."""
+        runnable = _native.instruction_sets()
+        instruction_set = instruction_set or runnable[0]
+        if instruction_set not in runnable:
+            raise BackendUnavailableError(
+                f"this processor runs {' and '.join(runnable)}, not {instruction_set}"
+            )
+        if kv_dtype == torch.bfloat16:
+            raise BackendUnavailableError("its KV cache is float16 or float32, not bfloat16")
+        self.device, self.dtype, self.kv_dtype = torch.device("cpu"), dtype, kv_dtype
+        self.numerics = f"{instruction_set}, {dtype or 'weights as stored'}, cache {kv_dtype}"
+        self._machine = _native.Machine(instruction_set, threads)
+        self._arena = memory.Arena()
+
+    def linear(
+        self,
+        projection: Projection,
+        activation: Activation = "none",
+        gate: Projection | None = None,
+    ) -> Linear:
+        return self._pack([projection] if gate is None else [gate, projection], activation)
+
+    def table(self, weight: Tensor) -> Table:
+        return self._pack([Projection(weight)], "none")
+
+    def _pack(self, parts: list[Projection], activation: Activation) -> "_Matrix":
+        """Lays out one projection, or a gate and its projection, as `Matrix` in kernels.h says."""
+        lanes, (outputs, inputs) = self._machine.lanes, parts[0].weight.shape
+        stored = {part.weight.dtype for part in parts}
+        dtype = self.dtype or (stored.pop() if len(stored) == 1 else torch.float32)
+        pair = 4 * lanes // len(parts)  # outputs in a pair of panels
+
+        def in_panels(matrices: list[Tensor]) -> Tensor:
+            """[outputs, n] to [panels, n, 2, lanes]."""
+            padded = [functional.pad(m, (0, 0, 0, -len(m) % pair)) for m in matrices]
+            vectors = torch.stack([m.reshape(-1, lanes, m.shape[1]) for m in padded], dim=1)
+            return vectors.view(-1, 2, lanes, vectors.shape[-1]).permute(0, 3, 1, 2)
+
+        row_bytes = inputs * len(parts) * dtype.itemsize
+        panels = self._arena.take((outputs + -outputs % pair) * row_bytes)
+        stride = max(1, _PACK_BYTES // row_bytes // pair) * pair
+        for start in range(0, outputs, stride):
+            piece = in_panels([part.weight[start : start + stride] for part in parts])
+            if dtype == torch.bfloat16:
+                piece = piece.transpose(2, 3)
+            panels[start * row_bytes :].view(dtype)[: piece.numel()].view(piece.shape).copy_(piece)
+
+        bias = None
+        if any(part.bias is not None for part in parts):
+            biases = [torch.zeros(outputs) if p.bias is None else p.bias.float() for p in parts]
+            bias = in_panels([b[:, None] for b in biases]).flatten().numpy()
+        packed = _native.PackedMatrix(
+            self._machine,
+            panels.numpy(),
+            bias,
+            _DTYPES[dtype],
+            inputs,
+            outputs,
+            _native.Activation[activation],
+            gated=len(parts) == 2,
+        )
+        return _Matrix(packed, inputs, outputs)
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
+        scale = weight.float().numpy().copy()
+        shift = None if bias is None else bias.float().numpy().copy()
+
+        def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
+            x = residual.numpy()
+            y = np.empty_like(x)
+            added = None if update is None else update.numpy()
+            self._machine.norm(scale, shift, epsilon, x, added, y)
+            return torch.from_numpy(y)
+
+        return normalise
+
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
+        size = num_blocks * self.block_bytes(shape, block_size)
+        return _Cache(self._machine, size, self.kv_dtype, shape, num_blocks, block_size)
+
+    def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
+        tokens = torch.empty(len(logits), dtype=torch.int32)
+        self._machine.sample(
+            logits.numpy(),
+            vocab_size,
+            sampling.temperature.numpy(),
+            sampling.top_k.numpy(),
+            sampling.top_p.numpy(),
+            sampling.min_p.numpy(),
+            sampling.draw.numpy(),
+            tokens.numpy(),
+        )
+        return tokens
+
+    def logprobs(
+        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        ids = torch.empty((len(logits), 1 + top), dtype=torch.int32)
+        values = torch.empty(ids.shape)
+        self._machine.logprobs(
+            logits.numpy(), vocab_size, tokens.numpy(), ids.numpy(), values.numpy()
+        )
+        return ids, values
+
+
+class _Matrix:
+    def __init__(self, packed: _native.PackedMatrix, inputs: int, outputs: int) -> None:
+        self._packed, self._inputs, self._outputs = packed, inputs, outputs
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = x.numpy()
+        y = np.empty((len(rows), self._outputs), np.float32)
+        self._packed.multiply(rows, y)
+        return torch.from_numpy(y)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        y = torch.empty((len(ids), self._inputs))
+        self._packed.gather(ids.numpy(), y.numpy())
+        return y
+
+
+class _Cache:
+    """Stored as [layers, keys and values, KV heads, blocks, one block of one head]."""
+
+    def __init__(
+        self,
+        machine: _native.Machine,
+        size: int,
+        dtype: torch.dtype,
+        shape: AttentionShape,
+        num_blocks: int,
+        block_size: int,
+    ) -> None:
+        self._machine, self._shape = machine, shape
+        self._num_blocks, self._block_size = num_blocks, block_size
+        self._bytes = memory.allocate(size + _native.CACHE_PADDING)
+        self.storage = (
+            self._bytes[:size]
+            .view(dtype)
+            .view(shape.num_layers, 2, shape.num_kv_heads, num_blocks, -1)
+        )
+
+    def attention(self, batch: Batch) -> Attention:
+        shape = self._shape
+        paged = _native.PagedBatch(
+            self._machine,
+            self._bytes.numpy(),
+            _DTYPES[self.storage.dtype],
+            self._num_blocks,
+            self._block_size,
+            shape.num_heads,
+            shape.num_kv_heads,
+            shape.head_size,
+            batch.positions.numpy(),
+            batch.slot_mapping.numpy(),
+            batch.query_starts.numpy(),
+            batch.table_starts.numpy(),
+            batch.block_tables.numpy(),
+        )
+        output_shape = (len(batch.positions), shape.num_heads * shape.head_size)
+
+        def attend(layer: int, qkv: Tensor, rotary: Tensor | None, scale: float) -> Tensor:
+            y = np.empty(output_shape, np.float32)
+            paged.attend(layer, qkv.numpy(), None if rotary is None else rotary.numpy(), scale, y)
+            return torch.from_numpy(y)
+
+        return attend

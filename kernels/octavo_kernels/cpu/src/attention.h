@@ -1,0 +1,227 @@
+// Paged attention for prefill and decode alike, and the RoPE and KV write that come before it.
+//
+// A score is one chain over the head size, and an output one chain over positions from 0, so the
+// result does not depend on the chunking, the tiling or the block size.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kMostVectors = 4;
+constexpr int kSpan = 64;  // positions whose values stay in L1 while each part of the head is summed
+
+template <class Cached>
+OCTAVO_INLINE Cached* block_at(const Attention& a, void* cache, int kv_head, size_t block) {
+  return static_cast<Cached*>(cache) +
+         (size_t(kv_head) * a.num_blocks + block) * a.block_size * a.head_size;
+}
+
+OCTAVO_INLINE size_t qkv_width(const Attention& a) {
+  return (a.num_heads + 2 * a.num_kv_heads) * a.head_size;
+}
+
+void rotate(float* __restrict head, const float* __restrict cosines, int half) {
+  const float* sines = cosines + half;
+  for (int i = 0; i < half; ++i) {
+    const float low = head[i], high = head[half + i];
+    head[i] = low * cosines[i] - high * sines[i];
+    head[half + i] = high * cosines[i] + low * sines[i];
+  }
+}
+
+// Rotates one token's queries and keys in place, and writes its keys and values to its slot.
+template <class Cached>
+void write_token(const Attention& a, int token, float* qkv) {
+  const int size = a.head_size;
+  float* heads = qkv + token * qkv_width(a);
+  for (int head = 0; a.rotary && head < a.num_heads + a.num_kv_heads; ++head) {
+    rotate(heads + head * size, a.rotary + size_t(a.positions[token]) * size, size / 2);
+  }
+  const size_t block = a.slot_mapping[token] / a.block_size;
+  const size_t offset = a.slot_mapping[token] % a.block_size;
+  for (int head = 0; head < a.num_kv_heads; ++head) {
+    const float* key = heads + (a.num_heads + head) * size;
+    const float* value = key + a.num_kv_heads * size;
+    Cached* keys = block_at<Cached>(a, a.keys, head, block) + offset;
+    Cached* values = block_at<Cached>(a, a.values, head, block) + offset * size;
+    for (int i = 0; i < size; ++i) {
+      narrow(key[i], keys + i * a.block_size);
+      narrow(value[i], values + i);
+    }
+  }
+}
+
+// sums[r][v] += factors[r][i] * columns[v][i * stride], for i up to count. `ahead` is prefetched.
+template <int Rows, int Vectors, class Cached>
+OCTAVO_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const float* factors, size_t row_stride,
+                              const Cached* const* columns, const Cached* const* ahead,
+                              size_t stride, int count) {
+  for (int i = 0; i < count; ++i) {
+    OCTAVO_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      if (v * kLanes % 16 == 0) __builtin_prefetch(ahead[v] + i * stride);
+      const Vec column = load(columns[v] + i * stride);
+      OCTAVO_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        sums[r][v] = multiply_add(splat(factors[r * row_stride + i]), column, sums[r][v]);
+      }
+    }
+  }
+}
+
+// Turns the first `visible` scores into weights and the rest into zeros. Gives the weights' sum.
+float soften(float* scores, int visible, int length) {
+  const int padded = round_up(length, kLanes);
+  for (int i = visible; i < padded; ++i) scores[i] = -INFINITY;
+  Vec most = splat(-INFINITY), sum{};
+  for (int i = 0; i < padded; i += kLanes) most = greater(most, load(scores + i));
+  const float peak = max_lanes(most);
+  for (int i = 0; i < padded; i += kLanes) {
+    const Vec weights = exponential(load(scores + i) - peak);
+    store(scores + i, weights);
+    sum += weights;
+  }
+  return sum_lanes(sum);
+}
+
+template <int Rows, class Cached>
+class TileAttention {
+ public:
+  TileAttention(const Attention& attention, const AttentionTile& tile)
+      : a(attention),
+        tile(tile),
+        group(a.num_heads / a.num_kv_heads),
+        length(position(Rows - 1) + 1),
+        num_blocks(ceil_div(length, a.block_size)),
+        head_stride(round_up(a.head_size, kVectors * kLanes)),
+        score_stride(round_up(length, kLanes) + kLanes) {
+    const size_t floats = Rows * (2 * head_stride + score_stride);
+    const size_t most_runs = num_blocks * ceil_div(a.block_size, kLanes) + 3 * kVectors;
+    queries = static_cast<float*>(thread_scratch(floats * sizeof(float) + most_runs * sizeof(Run)));
+    outputs = queries + Rows * head_stride;
+    scores = outputs + Rows * head_stride;
+    runs = reinterpret_cast<Run*>(queries + floats);
+  }
+
+  void attend(const float* qkv, float* y) {
+    for (int r = 0; r < Rows; ++r) {
+      const float* query = qkv + token(r) * qkv_width(a) + head(r) * a.head_size;
+      for (int i = 0; i < a.head_size; ++i) queries[r * head_stride + i] = query[i] * a.scale;
+    }
+    score_keys();
+    float totals[Rows];
+    for (int r = 0; r < Rows; ++r) {
+      totals[r] = soften(scores + r * score_stride, position(r) + 1, length);
+    }
+    sum_values();
+    for (int r = 0; r < Rows; ++r) {
+      float* out = y + (token(r) * a.num_heads + head(r)) * a.head_size;
+      for (int i = 0; i < a.head_size; ++i) out[i] = outputs[r * head_stride + i] / totals[r];
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kRegisters == 32 || Rows <= 3 ? kMostVectors : 2;
+
+  // Up to one vector of consecutive positions within a block.
+  struct Run {
+    const Cached* keys;
+    int position;
+  };
+
+  size_t token(int r) const { return tile.first_token + (tile.first_row + r) / group; }
+  int position(int r) const { return tile.first_position + (tile.first_row + r) / group; }
+  int head(int r) const { return tile.kv_head * group + (tile.first_row + r) % group; }
+
+  const Cached* block(void* cache, int index) const {
+    return block_at<Cached>(a, cache, tile.kv_head, tile.block_table[lesser(index, num_blocks - 1)]);
+  }
+
+  // Lanes past a block's end, or past the sequence's, score whatever lies there. The next run or
+  // the mask overwrites them, so nothing unwritten reaches the output.
+  void score_keys() {
+    int num_runs = 0;
+    for (int index = 0; index < num_blocks; ++index) {
+      const int start = index * a.block_size;
+      for (int i = 0; i < lesser(a.block_size, length - start); i += kLanes) {
+        runs[num_runs++] = {block(a.keys, index) + i, start + i};
+      }
+    }
+    for (int i = 0; i < 3 * kVectors; ++i) runs[num_runs + i] = runs[num_runs - 1];
+
+    for (int first = 0; first < num_runs; first += kVectors) {
+      const Cached *keys[kVectors], *ahead[kVectors];
+      for (int v = 0; v < kVectors; ++v) {
+        keys[v] = runs[first + v].keys;
+        ahead[v] = runs[first + v + 2 * kVectors].keys;
+      }
+      Vec sums[Rows][kVectors] = {};
+      accumulate(sums, queries, head_stride, keys, ahead, a.block_size, a.head_size);
+      OCTAVO_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        OCTAVO_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          store(scores + r * score_stride + runs[first + v].position, sums[r][v]);
+        }
+      }
+    }
+  }
+
+  void sum_values() {
+    memset(outputs, 0, Rows * head_stride * sizeof(float));
+    const int span = ceil_div(kSpan, a.block_size);
+    for (int first = 0; first < num_blocks; first += span) {
+      for (int part = 0; part < a.head_size; part += kVectors * kLanes) {
+        Vec sums[Rows][kVectors];
+        each_sum([&](int r, int v, int at) { sums[r][v] = load(outputs + part + at); });
+        for (int index = first; index < lesser(first + span, num_blocks); ++index) {
+          const Cached *values[kVectors], *ahead[kVectors];
+          for (int v = 0; v < kVectors; ++v) {
+            values[v] = block(a.values, index) + part + v * kLanes;
+            ahead[v] = block(a.values, index + span) + part + v * kLanes;
+          }
+          const int start = index * a.block_size;
+          accumulate(sums, scores + start, score_stride, values, ahead, a.head_size,
+                     lesser(a.block_size, length - start));
+        }
+        each_sum([&](int r, int v, int at) { store(outputs + part + at, sums[r][v]); });
+      }
+    }
+  }
+
+  template <class Body>
+  OCTAVO_INLINE void each_sum(const Body& body) const {
+    OCTAVO_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      OCTAVO_UNROLL
+      for (int v = 0; v < kVectors; ++v) body(r, v, r * head_stride + v * kLanes);
+    }
+  }
+
+  const Attention& a;
+  const AttentionTile& tile;
+  const int group, length, num_blocks, head_stride, score_stride;
+  float *queries, *outputs, *scores;
+  Run* runs;
+};
+
+template <class Cached>
+void write_and_attend(ThreadPool& pool, const Attention& a, float* qkv, float* y) {
+  pool.run(a.num_tokens, [&](int token) { write_token<Cached>(a, token, qkv); });
+  pool.run(a.num_tiles, [&](int index) {
+    with_constant<kAttentionRows>(a.tiles[index].num_rows, [&](auto rows) {
+      TileAttention<rows.value, Cached>(a, a.tiles[index]).attend(qkv, y);
+    });
+  });
+}
+
+void attend(ThreadPool& pool, const Attention& a, float* qkv, float* y) {
+  if (a.dtype == DType::float16) return write_and_attend<Half>(pool, a, qkv, y);
+  write_and_attend<float>(pool, a, qkv, y);
+}
+
+}  // namespace
+}  // namespace octavo

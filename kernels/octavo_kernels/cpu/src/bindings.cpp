@@ -1,0 +1,241 @@
+// The Python module. It checks every shape and index, so that the kernels need not.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+
+namespace octavo {
+namespace {
+
+template <class T, size_t Dimensions>
+using Array = nb::ndarray<nb::numpy, T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Bytes = Array<uint8_t, 1>;
+using Ints = Array<const int32_t, 1>;
+using Floats = Array<const float, 1>;
+using Rows = Array<float, 2>;
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+template <class T>
+void require_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
+  require(array.shape(0) == rows && array.shape(1) == columns, "an array has the wrong shape");
+}
+
+template <class T>
+void require_below(const Array<T, 1>& indices, int64_t limit, const char* message) {
+  const auto fits = [&](int64_t index) { return index >= 0 && index < limit; };
+  require(std::all_of(indices.data(), indices.data() + indices.size(), fits), message);
+}
+
+template <class A>
+auto data_or_null(const std::optional<A>& array) {
+  return array ? array->data() : nullptr;
+}
+
+size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+
+// The tables that this processor can run, fastest first.
+std::vector<std::pair<std::string, const KernelTable*>> runnable_tables() {
+  std::vector<std::pair<std::string, const KernelTable*>> tables;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    tables.emplace_back("avx512", &avx512_kernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    tables.emplace_back("avx2", &avx2_kernels);
+  }
+#endif
+  tables.emplace_back("portable", &portable_kernels);
+  return tables;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& entry : runnable_tables()) names.push_back(entry.first);
+  return names;
+}
+
+// An instruction set and the threads that run it.
+struct Machine {
+  Machine(const std::string& instruction_set, int threads) : pool(std::max(threads, 1)) {
+    for (const auto& [name, runnable] : runnable_tables()) {
+      if (name == instruction_set) table = runnable;
+    }
+    require(table, "this processor cannot run that instruction set");
+  }
+
+  const KernelTable* table = nullptr;
+  ThreadPool pool;
+};
+
+struct PackedMatrix {
+  PackedMatrix(Machine& machine, Bytes panels, std::optional<Floats> bias, DType dtype, int inputs,
+               int outputs, Activation activation, bool gated)
+      : machine(machine), panels(panels), bias(bias) {
+    const size_t columns = panels.size() / item_size(dtype) / std::max(inputs, 1);
+    const int num_panels = columns / (4 * machine.table->lanes) * 2;
+    require(num_panels * machine.table->lanes * (gated ? 1 : 2) >= outputs, "too few panels");
+    require(!bias || bias->size() == columns, "the bias does not match the panels");
+    matrix = {panels.data(), data_or_null(bias), dtype, num_panels, inputs, outputs, activation, gated};
+  }
+
+  void multiply(Rows x, Rows y) {
+    require_shape(x, y.shape(0), matrix.inputs);
+    require_shape(y, x.shape(0), matrix.outputs);
+    machine.table->linear(machine.pool, matrix, x.data(), x.shape(0), y.data());
+  }
+
+  void gather(Ints ids, Rows y) {
+    require_below(ids, matrix.outputs, "an id is outside the table");
+    require_shape(y, ids.size(), matrix.inputs);
+    machine.table->gather(matrix, ids.data(), ids.size(), y.data());
+  }
+
+  Machine& machine;
+  Bytes panels;  // held so that the memory outlives `matrix`
+  std::optional<Floats> bias;
+  Matrix matrix;
+};
+
+void norm(Machine& machine, Floats weight, std::optional<Floats> bias, float epsilon, Rows x,
+          std::optional<Rows> update, Rows y) {
+  const size_t rows = x.shape(0), width = weight.size();
+  require(!bias || bias->size() == width, "the bias does not match the weight");
+  for (const Rows& array : {x, update.value_or(x), y}) require_shape(array, rows, width);
+  const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
+  machine.table->norm(machine.pool, norm, x.data(), data_or_null(update), rows, y.data());
+}
+
+// One batch over one cache, checked and tiled once for all layers.
+struct PagedBatch {
+  PagedBatch(Machine& machine, Bytes cache, DType dtype, int num_blocks, int block_size,
+             int num_heads, int num_kv_heads, int head_size, Ints positions,
+             Array<const int64_t, 1> slot_mapping, Ints query_starts, Ints table_starts,
+             Ints block_tables)
+      : machine(machine), cache(cache), positions(positions), slot_mapping(slot_mapping), block_tables(block_tables) {
+    require(dtype != DType::bfloat16, "the cache is float16 or float32");
+    require(slot_mapping.size() == positions.size(), "each token needs one slot");
+    require(query_starts.size() == table_starts.size(), "each sequence needs one block table");
+    require_below(slot_mapping, int64_t(num_blocks) * block_size, "a slot is outside the cache");
+    require_below(block_tables, num_blocks, "a block is outside the cache");
+    require_below(query_starts, positions.size() + 1, "a sequence is outside the batch");
+    require_below(table_starts, block_tables.size() + 1, "a block table is outside the batch");
+    for (size_t s = 0; s + 1 < query_starts.size(); ++s) {
+      const int first = query_starts(s), count = query_starts(s + 1) - first;
+      const int64_t room = int64_t(table_starts(s + 1) - table_starts(s)) * block_size;
+      require(count > 0 && positions(first) >= 0 && positions(first) + count <= room,
+              "a block table is too short for its sequence");
+      const int rows = count * (num_heads / num_kv_heads);
+      for (int head = 0; head < num_kv_heads; ++head) {
+        for (int row = 0; row < rows; row += kAttentionRows) {
+          tiles.push_back({block_tables.data() + table_starts(s), head, first, positions(first),
+                           row, std::min(kAttentionRows, rows - row)});
+        }
+      }
+    }
+    shared = {nullptr, nullptr, dtype, num_blocks, block_size, num_heads, num_kv_heads, head_size,
+              int(positions.size()), positions.data(), slot_mapping.data(), tiles.data(),
+              int(tiles.size()), nullptr, 0};
+  }
+
+  void attend(size_t layer, Rows qkv, std::optional<Array<const float, 2>> rotary, float scale, Rows y) {
+    Attention a = shared;
+    require_shape(qkv, a.num_tokens, (a.num_heads + 2 * a.num_kv_heads) * a.head_size);
+    require_shape(y, a.num_tokens, a.num_heads * a.head_size);
+    if (rotary) {
+      require_shape(*rotary, rotary->shape(0), a.head_size);
+      require_below(positions, rotary->shape(0), "a position is past the rotary table");
+    }
+    const size_t part = item_size(a.dtype) * a.num_kv_heads * a.num_blocks * a.block_size * a.head_size;
+    require(2 * (layer + 1) * part + kCachePadding <= cache.size(), "a layer is outside the cache");
+    a.keys = cache.data() + 2 * layer * part;
+    a.values = cache.data() + (2 * layer + 1) * part;
+    a.rotary = data_or_null(rotary);
+    a.scale = scale;
+    machine.table->attend(machine.pool, a, qkv.data(), y.data());
+  }
+
+  Machine& machine;
+  Bytes cache;
+  Ints positions;
+  Array<const int64_t, 1> slot_mapping;
+  Ints block_tables;
+  std::vector<AttentionTile> tiles;
+  Attention shared;
+};
+
+Logits checked_logits(const Rows& logits, int vocab_size) {
+  require(vocab_size > 0 && size_t(vocab_size) <= logits.shape(1), "too few logits");
+  return {logits.data(), int(logits.shape(0)), int(logits.shape(1)), vocab_size};
+}
+
+void sample(Machine& machine, Rows logits, int vocab_size, Floats temperature, Ints top_k,
+            Floats top_p, Floats min_p, Floats draw, Array<int32_t, 1> tokens) {
+  for (size_t size : {temperature.size(), top_k.size(), top_p.size(), min_p.size(), draw.size(), tokens.size()}) {
+    require(size == logits.shape(0), "each row needs its sampling values");
+  }
+  const Sampling sampling{temperature.data(), top_p.data(), min_p.data(), draw.data(), top_k.data()};
+  machine.table->sample(machine.pool, checked_logits(logits, vocab_size), sampling, tokens.data());
+}
+
+void logprobs(Machine& machine, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids, Rows values) {
+  const int top = int(ids.shape(1)) - 1;
+  require(top >= 0 && top <= vocab_size, "more alternatives than tokens");
+  require_below(tokens, vocab_size, "a token is outside the vocabulary");
+  require_shape(ids, logits.shape(0), 1 + top);
+  require_shape(values, tokens.size(), 1 + top);
+  require(tokens.size() == logits.shape(0), "each row needs one token");
+  machine.table->logprobs(machine.pool, checked_logits(logits, vocab_size), tokens.data(), top, ids.data(), values.data());
+}
+
+}  // namespace
+}  // namespace octavo
+
+NB_MODULE(_native, module) {
+  using namespace octavo;
+  using namespace nb::literals;
+  // An argument that is written to must be the caller's own array, never a converted copy.
+  const auto out = [](const char* name) { return nb::arg(name).noconvert(); };
+
+  module.attr("CACHE_PADDING") = kCachePadding;
+  module.def("instruction_sets", instruction_sets);
+  nb::enum_<DType>(module, "DType")
+      .value("float32", DType::float32)
+      .value("float16", DType::float16)
+      .value("bfloat16", DType::bfloat16);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("relu", Activation::relu)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  nb::class_<Machine>(module, "Machine")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def_prop_ro("lanes", [](const Machine& machine) { return machine.table->lanes; })
+      .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, out("x"), "update"_a.none(), out("y"))
+      .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "draw"_a, out("tokens"))
+      .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, out("ids"), out("values"));
+  nb::class_<PackedMatrix>(module, "PackedMatrix")
+      .def(nb::init<Machine&, Bytes, std::optional<Floats>, DType, int, int, Activation, bool>(),
+           "machine"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a, "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
+      .def("multiply", &PackedMatrix::multiply, "x"_a, out("y"))
+      .def("gather", &PackedMatrix::gather, "ids"_a, out("y"));
+  nb::class_<PagedBatch>(module, "PagedBatch")
+      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int, Ints, Array<const int64_t, 1>, Ints, Ints, Ints>(),
+           "machine"_a, out("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a,
+           "positions"_a, "slot_mapping"_a, "query_starts"_a, "table_starts"_a, "block_tables"_a, nb::keep_alive<1, 2>())
+      .def("attend", &PagedBatch::attend, "layer"_a, out("qkv"), "rotary"_a.none(), "scale"_a, out("y"));
+}

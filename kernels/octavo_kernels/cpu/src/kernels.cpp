@@ -1,0 +1,16 @@
+// Compiled once for each instruction set.
+//
+// Two rules hold in every header below:
+// - A row's sums run in one fixed order, whatever the tile, the batch or the thread.
+// - All code has internal linkage and calls no standard template. The linker keeps one copy of an
+//   inline function, and might keep the AVX-512 one for a processor without AVX-512.
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
+#include "sampling.h"
+
+namespace octavo {
+
+const KernelTable OCTAVO_TABLE = {kLanes, linear, gather, norm, attend, sample, logprobs};
+
+}  // namespace octavo

@@ -1,0 +1,170 @@
+// Matrix products on packed weights. Each output is one chain of multiply-adds over the inputs.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kPanelWidth = 2 * kLanes;
+constexpr int kTileRows = kRegisters == 32 ? 8 : 6;  // as many sums as stay in registers
+constexpr int kBlockBytes = 256 << 10;               // of input rows, to stay in the L2 cache
+
+template <class Weight>
+OCTAVO_INLINE void load_pair(const Weight* from, Vec& first, Vec& second) {
+  first = load(from);
+  second = load(from + kLanes);
+}
+
+OCTAVO_INLINE void load_pair(const BFloat* from, Vec& first, Vec& second) {
+  const Bits both = read_as<Bits>(from);
+  first = (Vec)(both << 16);
+  second = (Vec)(both & 0xffff0000);
+}
+
+template <class Body>
+OCTAVO_INLINE void with_panels(const Matrix& matrix, const Body& body) {
+  switch (matrix.dtype) {
+    case DType::float32:
+      return body(static_cast<const float*>(matrix.panels));
+    case DType::float16:
+      return body(static_cast<const Half*>(matrix.panels));
+    case DType::bfloat16:
+      return body(static_cast<const BFloat*>(matrix.panels));
+  }
+}
+
+OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::relu:
+      return greater(x, Vec{});
+    case Activation::silu:
+      return x / (1.0f + exponential(-x));
+    case Activation::gelu:
+      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f + 0.5f * erff(x[lane] * 0.70710678f);
+      break;
+    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
+      return x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+  }
+  return x;
+}
+
+// Adds the bias to one panel's sums, activates them and writes them out.
+void finish_panel(const Matrix& matrix, int panel, const Vec* sums, int rows, float* y) {
+  const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
+  const int count = matrix.outputs - column;
+  for (int row = 0; row < rows; ++row) {
+    Vec first = sums[2 * row], second = sums[2 * row + 1];
+    if (matrix.bias) {
+      first += load(matrix.bias + panel * kPanelWidth);
+      second += load(matrix.bias + panel * kPanelWidth + kLanes);
+    }
+    float* out = y + size_t(row) * matrix.outputs + column;
+    first = activate(matrix.activation, first);
+    if (matrix.gated) {
+      store(out, first * second, count);
+    } else {
+      store(out, first, count);
+      store(out + kLanes, activate(matrix.activation, second), count - kLanes);
+    }
+  }
+}
+
+// Memory to fetch while a tile computes: `step` bytes of it for each input.
+struct Lookahead {
+  const char* from;
+  size_t step;
+};
+
+template <int Rows, int Panels, class Weight>
+void multiply_tile(const Matrix& matrix, const Weight* panels, int first_panel, const float* x,
+                   float* y, Lookahead ahead) {
+  const size_t inputs = matrix.inputs, panel_size = inputs * kPanelWidth;
+  const Weight* weights = panels + first_panel * panel_size;
+  Vec sums[Panels][Rows][2] = {};
+  _Pragma("GCC unroll 2") for (size_t k = 0; k < inputs; ++k) {
+    OCTAVO_UNROLL
+    for (int p = 0; p < Panels; ++p) {
+      __builtin_prefetch(ahead.from + p * panel_size * sizeof(Weight) + k * ahead.step);
+      Vec first, second;
+      load_pair(weights + p * panel_size + k * kPanelWidth, first, second);
+      OCTAVO_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec input = splat(x[r * inputs + k]);
+        sums[p][r][0] = multiply_add(input, first, sums[p][r][0]);
+        sums[p][r][1] = multiply_add(input, second, sums[p][r][1]);
+      }
+    }
+  }
+  OCTAVO_UNROLL
+  for (int p = 0; p < Panels; ++p) {
+    Vec spilled[Rows * 2];  // a copy, because an array whose address is taken leaves the registers
+    OCTAVO_UNROLL
+    for (int i = 0; i < Rows * 2; ++i) spilled[i] = sums[p][i / 2][i % 2];
+    finish_panel(matrix, first_panel + p, spilled, Rows, y);
+  }
+}
+
+// Multiplies `rows` rows by the two panels from `first_panel`.
+template <class Weight>
+void multiply_pair(const Matrix& matrix, const Weight* panels, int first_panel, const float* x,
+                   int rows, float* y) {
+  constexpr size_t kStep = kPanelWidth * sizeof(Weight);
+  const auto start_of = [&](int panel) {
+    return reinterpret_cast<const char*>(panels) + panel * kStep * matrix.inputs;
+  };
+  if (rows <= kTileRows / 2) {  // too few sums to hide their latency: take both panels at once
+    return with_constant<kTileRows / 2>(rows, [&](auto count) {
+      const Lookahead ahead{start_of(first_panel + 2), kStep};
+      multiply_tile<count.value, 2>(matrix, panels, first_panel, x, y, ahead);
+    });
+  }
+  const int tiles = ceil_div(rows, kTileRows);
+  for (int panel = first_panel; panel < first_panel + 2; ++panel) {
+    for (int tile = 0; tile < tiles; ++tile) {
+      // Each tile fetches its share of the next panel, so memory and arithmetic overlap throughout.
+      const Lookahead ahead{start_of(panel + 1) + kStep * matrix.inputs * tile / tiles,
+                            size_t(ceil_div(kStep, tiles))};
+      const size_t first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
+      with_constant<kTileRows>(end - first, [&](auto count) {
+        multiply_tile<count.value, 1>(matrix, panels, panel, x + first * matrix.inputs,
+                                      y + first * matrix.outputs, ahead);
+      });
+    }
+  }
+}
+
+void linear(ThreadPool& pool, const Matrix& matrix, const float* x, int rows, float* y) {
+  const int tiles_in_cache = greater<int>(4, kBlockBytes / (kTileRows * matrix.inputs * 4));
+  const int tiles = ceil_div(rows, kTileRows), blocks = ceil_div(tiles, tiles_in_cache);
+  const int pairs = matrix.num_panels / 2;
+  with_panels(matrix, [&](auto panels) {
+    pool.run(blocks * pairs, [&](int task) {
+      const int block = task / pairs;
+      const size_t first = tiles * block / blocks * kTileRows;
+      const size_t end = lesser(rows, tiles * (block + 1) / blocks * kTileRows);
+      multiply_pair(matrix, panels, task % pairs * 2, x + first * matrix.inputs, end - first,
+                    y + first * matrix.outputs);
+    });
+  });
+}
+
+// Reads rows of the original matrix back out of the panels, so tied embeddings need one copy.
+void gather(const Matrix& matrix, const int32_t* ids, int rows, float* y) {
+  with_panels(matrix, [&](auto panels) {
+    for (int row = 0; row < rows; ++row) {
+      const size_t panel = ids[row] / kPanelWidth, column = ids[row] % kPanelWidth;
+      for (int k = 0; k < matrix.inputs; ++k) {
+        Vec pair[2];
+        load_pair(panels + (panel * matrix.inputs + k) * kPanelWidth, pair[0], pair[1]);
+        *y++ = pair[column / kLanes][column % kLanes];
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,133 @@
+"""What every back end provides.
+
+A back end turns checkpoint tensors into layers, and owns the layout of what is inside them.
+Activations are `[tokens, width]` tensors on its device: the batch's sequences end to end, unpadded.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+
+
+class BackendUnavailableError(Exception):
+    """The back end cannot run here, or not with these options. The message says why."""
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's tokens stand. Tensors are on the device, so that a kernel needs no host data.
+
+    Sequence `s` has the tokens from `query_starts[s]` up to `query_starts[s + 1]`, at consecutive
+    positions, and likewise its part of `block_tables` by `table_starts`.
+    """
+
+    positions: Tensor  # int32 [tokens]
+    slot_mapping: Tensor  # int64 [tokens]: block * block_size + offset
+    query_starts: Tensor  # int32 [sequences + 1]
+    table_starts: Tensor  # int32 [sequences + 1]
+    block_tables: Tensor  # int32 [blocks]
+    max_query_len: int  # sizes a launch grid without a read from the device
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One value for each row of logits. Filters apply in this order, and keep ties."""
+
+    temperature: Tensor  # float32; 0 takes the best token, the lowest id among equals
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # float32; 1 is off
+    min_p: Tensor  # float32; 0 is off
+    draw: Tensor  # float32 in [0, 1): where in the cumulative distribution, by id, to pick
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer as a checkpoint holds it."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, /) -> Tensor: ...
+
+
+class Table(Linear, Protocol):
+    """An embedding table, which is also the output head of a model that ties the two."""
+
+    def lookup(self, ids: Tensor, /) -> Tensor: ...
+
+
+class Norm(Protocol):
+    def __call__(self, residual: Tensor, update: Tensor | None, /) -> Tensor:
+        """Adds `update` to `residual` in place, and gives the sum normalised."""
+
+
+class Attention(Protocol):
+    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float, /) -> Tensor:
+        """Writes the batch's keys and values to the cache, and attends causally over the cache.
+
+        A row of `qkv` is a token's query heads, key heads and value heads; it may be overwritten.
+        A row of `rotary` (float32) is one position's cosines and then its sines.
+        """
+
+
+class KVCache(Protocol):
+    storage: Tensor  # every block, in the back end's own layout
+
+    def attention(self, batch: Batch, /) -> Attention:
+        """Prepares a batch once for all layers."""
+
+
+class Backend(ABC):
+    name: str
+    device: torch.device
+    kv_dtype: torch.dtype
+    numerics: str  # all about this back end that can change a result's bits
+
+    @abstractmethod
+    def linear(
+        self,
+        projection: Projection,
+        activation: Activation = "none",
+        gate: Projection | None = None,
+    ) -> Linear:
+        """`activation(projection(x))`, or with a gate `activation(gate(x)) * projection(x)`."""
+
+    @abstractmethod
+    def table(self, weight: Tensor) -> Table: ...
+
+    @abstractmethod
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
+        """A layer norm, or without a bias an RMS norm."""
+
+    @abstractmethod
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
+        """A cache that starts with any contents at all: unwritten slots never reach an output."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
+        """An int32 token below `vocab_size` for each float32 row; -1 if its best is not finite."""
+
+    @abstractmethod
+    def logprobs(
+        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        """Ids and logprobs, each `[rows, 1 + top]`: of the row's token, then of its `top` best."""
+
+    def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
+        values = 2 * shape.num_layers * shape.num_kv_heads * shape.head_size * block_size
+        return values * self.kv_dtype.itemsize

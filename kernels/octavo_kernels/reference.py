@@ -1,0 +1,166 @@
+"""Plain torch: the oracle for the other back ends, and the fallback. Not batch-invariant."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from octavo_kernels.interface import (
+    Activation,
+    Attention,
+    AttentionShape,
+    Backend,
+    Batch,
+    KVCache,
+    Linear,
+    Norm,
+    Projection,
+    Sampling,
+    Table,
+)
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.kv_dtype = device, dtype, kv_dtype
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self.numerics = f"{hardware}, torch {torch.__version__}, {dtype}, cache {kv_dtype}"
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def linear(
+        self,
+        projection: Projection,
+        activation: Activation = "none",
+        gate: Projection | None = None,
+    ) -> Linear:
+        if gate is not None:
+            gate_layer, layer = self.linear(gate, activation), self.linear(projection)
+            return lambda x: gate_layer(x) * layer(x)
+        weight = self._place(projection.weight)
+        bias = None if projection.bias is None else self._place(projection.bias)
+        return lambda x: ACTIVATIONS[activation](functional.linear(x, weight, bias))
+
+    def table(self, weight: Tensor) -> Table:
+        return _Table(self._place(weight))
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
+        scale, shift = self._place(weight), None if bias is None else self._place(bias)
+
+        def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
+            if update is not None:
+                residual += update
+            if shift is None:
+                return functional.rms_norm(residual, list(scale.shape), scale, epsilon)
+            return functional.layer_norm(residual, scale.shape, scale, shift, epsilon)
+
+        return normalise
+
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
+        return SlotCache(self, shape, num_blocks, block_size)
+
+    def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
+        logits = logits[:, :vocab_size]
+        peak, tokens = logits.max(dim=1)
+        if sampling.temperature.any():
+            drawn = _draw(peak[:, None] - logits, sampling)
+            tokens = torch.where(sampling.temperature > 0, drawn, tokens)
+        return torch.where(peak.isfinite(), tokens, -1).int()
+
+    def logprobs(
+        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        ids = torch.cat([tokens[:, None], logits[:, :vocab_size].topk(top).indices], dim=1)
+        return ids.int(), logits.log_softmax(dim=1).gather(1, ids)
+
+
+class _Table:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.weight[ids]
+
+
+class SlotCache:
+    """Stored as [layers, keys and values, slots, KV heads, head size]."""
+
+    def __init__(
+        self, backend: Backend, shape: AttentionShape, num_blocks: int, block_size: int
+    ) -> None:
+        self.shape, self.block_size = shape, block_size
+        self.storage = torch.empty(
+            (shape.num_layers, 2, num_blocks * block_size, shape.num_kv_heads, shape.head_size),
+            dtype=backend.kv_dtype,
+            device=backend.device,
+        )
+
+    def attention(self, batch: Batch) -> Attention:
+        return partial(self._attend, batch)
+
+    def _attend(
+        self, batch: Batch, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float
+    ) -> Tensor:
+        heads = [self.shape.num_heads, self.shape.num_kv_heads, self.shape.num_kv_heads]
+        q, k, v = qkv.float().view(len(qkv), -1, self.shape.head_size).split(heads, dim=1)
+        if rotary is not None:
+            q, k = _rotate(q, rotary[batch.positions]), _rotate(k, rotary[batch.positions])
+        cache = self.storage[layer]
+        cache[:, batch.slot_mapping] = torch.stack([k, v]).to(cache.dtype)
+
+        outputs = []
+        for sequence, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
+            context = torch.arange(int(batch.positions[end - 1]) + 1, device=qkv.device)
+            blocks = batch.block_tables[batch.table_starts[sequence] + context // self.block_size]
+            slots = blocks.long() * self.block_size + context % self.block_size
+            keys, values = cache[:, slots].float().repeat_interleave(heads[0] // heads[1], dim=2)
+            scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * scale
+            scores.masked_fill_(context > batch.positions[start:end, None], -torch.inf)
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
+        return torch.cat(outputs).flatten(1).to(qkv.dtype)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    low, high = heads.chunk(2, dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+
+
+def _draw(gaps: Tensor, sampling: Sampling) -> Tensor:
+    """Filters and samples each row, given how far each logit lies below the row's best."""
+    weights = (-gaps / sampling.temperature[:, None]).exp()
+    if (by_count := sampling.top_k > 0).any():
+        weights *= _nearest(gaps, torch.ones_like(gaps), sampling.top_k) | ~by_count[:, None]
+    if (by_mass := sampling.top_p < 1).any():
+        weights *= _nearest(gaps, weights, sampling.top_p * weights.sum(dim=1)) | ~by_mass[:, None]
+    weights *= weights >= sampling.min_p[:, None]
+    running = weights.double().cumsum(dim=1)
+    return (running <= sampling.draw[:, None] * running[:, -1:]).sum(dim=1)
+
+
+def _nearest(gaps: Tensor, weights: Tensor, target: Tensor) -> Tensor:
+    """Marks the fewest best tokens whose weights reach `target`, by bisection and not by sorting."""
+    ranks = gaps.view(torch.int32)  # positive floats order as their bits do
+    too_near = torch.full_like(ranks[:, :1], -1)
+    for bit in reversed(range(31)):
+        trial = too_near + (1 << bit)
+        falls_short = (weights * (ranks <= trial)).sum(dim=1) < target
+        too_near = torch.where(falls_short[:, None], trial, too_near)
+    return ranks - 1 <= too_near

@@ -1,0 +1,62 @@
+"""Chooses a back end for this machine, and makes it. Each is imported only when chosen."""
+
+import importlib
+
+import torch
+
+from octavo_kernels.interface import Backend, BackendUnavailableError
+from octavo_kernels.reference import ReferenceBackend
+
+_MODULES = {"cpu": "octavo_kernels.cpu._native", "triton": "triton"}
+
+
+def why_missing(name: str) -> str | None:
+    """Why the named back end's code does not load, or None if it does."""
+    try:
+        if name in _MODULES:
+            importlib.import_module(_MODULES[name])
+    except ImportError as error:
+        advice = "; reinstall Octavo where there is a C++17 compiler" if name == "cpu" else ""
+        return f"{error}{advice}"
+    return None
+
+
+def best_for(device: torch.device) -> str:
+    return "triton" if device.type == "cuda" else "cpu"
+
+
+def default_device(name: str) -> torch.device:
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def create(
+    name: str,
+    device: torch.device,
+    *,
+    threads: int,
+    stored_dtype: torch.dtype,
+    dtype: torch.dtype | None = None,
+    kv_dtype: torch.dtype | None = None,
+    instruction_set: str | None = None,
+) -> Backend:
+    """Makes the named back end. Unset dtypes suit the device and the checkpoint's `stored_dtype`."""
+    if reason := why_missing(name):
+        raise BackendUnavailableError(reason)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise BackendUnavailableError(f"torch finds no device {device}")
+    if name == "cpu":
+        from octavo_kernels.cpu.backend import CpuBackend
+
+        if device.type != "cpu":
+            raise BackendUnavailableError(f"it does not run on {device}")
+        torch.set_num_threads(1)  # torch's threads would fight ours for the cores
+        return CpuBackend(threads, dtype, kv_dtype or torch.float16, instruction_set)
+
+    torch.set_num_threads(threads)
+    dtype = dtype or (stored_dtype if device.type == "cuda" else torch.float32)
+    kv_dtype = kv_dtype or (torch.bfloat16 if dtype == torch.bfloat16 else torch.float16)
+    if name == "triton":
+        from octavo_kernels.triton.backend import TritonBackend
+
+        return TritonBackend(device, dtype, kv_dtype)
+    return ReferenceBackend(device, dtype, kv_dtype)

@@ -1,0 +1,49 @@
+"""Turns the fields of a config dataclass into flags, so that commands can share them."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from octavo_common.options import environment_name
+
+
+def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each dataclass parameter of `command` as its fields, and rebuilds it for calls."""
+    configs: dict[str, Any] = {}
+    parameters = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            configs[name] = parameter.annotation
+            parameters += [_flag(field, name) for field in dataclasses.fields(parameter.annotation)]
+        else:
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        for name, config in configs.items():
+            values[name] = config(
+                **{f.name: values.pop(f.name) for f in dataclasses.fields(config)}
+            )
+        command(**values)
+
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call
+
+
+def _flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
+    settings = {**field.metadata, "envvar": environment_name(field.name)}
+    if settings.pop("positional", False):
+        info = typer.Argument(**settings)
+    else:
+        info = typer.Option(**settings, rich_help_panel=panel.capitalize())
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=field.default,
+        annotation=Annotated[field.type, info],
+    )

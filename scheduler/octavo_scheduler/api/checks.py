@@ -1,0 +1,43 @@
+"""Checks on single fields. Each names the field that it refuses."""
+
+from collections.abc import Collection, Sized
+
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from octavo_scheduler.errors import Reason, RequestError, invalid
+
+
+def in_range(field: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # NaN fails too
+        raise invalid(field, f"must be from {low:.10g} to {high:.10g}, and is {value:.10g}")
+
+
+def at_most(field: str, items: Sized, limit: int, unit: str) -> None:
+    if len(items) > limit:
+        raise invalid(field, f"has {len(items)} {unit}, and the limit is {limit}")
+
+
+def token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocab_size:
+            raise invalid(field, f"token ids run from 0 to {vocab_size - 1}, and one is {token}")
+
+
+def no_unknown_fields(request: Message) -> None:
+    """A newer client's option must not be silently ignored."""
+    known = type(request)()
+    known.CopyFrom(request)
+    known.DiscardUnknownFields()
+    if known.ByteSize() != request.ByteSize():
+        message = f"this server does not know {_first_unknown(request) or 'one of the fields'}"
+        raise RequestError(Reason.UNKNOWN_FIELD, message)
+
+
+def _first_unknown(message: Message) -> str | None:
+    if unknown := UnknownFieldSet(message):
+        return f"field {unknown[0].field_number} of {message.DESCRIPTOR.name}"
+    for _, value in message.ListFields():
+        if isinstance(value, Message) and (found := _first_unknown(value)):
+            return found
+    return None

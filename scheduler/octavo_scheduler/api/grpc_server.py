@@ -1,0 +1,63 @@
+"""The gRPC server: its port, its options, health and reflection."""
+
+import asyncio
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from octavo_common.errors import FatalError
+from octavo_common.protos import admin_pb2_grpc, generation_pb2_grpc
+from octavo_scheduler.api.grpc_services import AdminService, GenerationService
+from octavo_scheduler.api.validator import MAX_MESSAGE_BYTES, Validator
+from octavo_scheduler.engine import Engine
+
+_GENERATION, _ADMIN = "octavo.v1.GenerationService", "octavo.v1.AdminService"
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would silently share the port
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    # A unary call can be silent for minutes, and by default a client that pings is cut off.
+    "grpc.http2.max_ping_strikes": 0,
+    "grpc.keepalive_permit_without_calls": 1,
+    # Finds a client that vanished without closing its connection.
+    "grpc.keepalive_time_ms": 60_000,
+}
+
+
+class GrpcServer:
+    def __init__(self, host: str, port: int) -> None:
+        """Takes the port at once, so that a clash shows before anything slow has started."""
+        self._server = grpc.aio.server(options=list(_OPTIONS.items()))
+        self._health = health.aio.HealthServicer()
+        self._health_updates: set[asyncio.Task[None]] = set()
+        host = f"[{host}]" if ":" in host and not host.startswith("[") else host
+        try:
+            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+        except RuntimeError as error:
+            raise FatalError(
+                f"cannot listen on {host}:{port} (--host, --grpc-port): is another server there?"
+            ) from error
+
+    async def start(self, engine: Engine) -> None:
+        generation = GenerationService(engine, Validator(engine.model))
+        generation_pb2_grpc.add_GenerationServiceServicer_to_server(generation, self._server)
+        admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(engine), self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        services = [_GENERATION, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, self._server)
+        await self._health.set(_ADMIN, health_pb2.HealthCheckResponse.SERVING)
+        await self._set_health(serving=False)
+        await self._server.start()
+
+    def report_health(self, serving: bool) -> None:
+        update = asyncio.create_task(self._set_health(serving))
+        self._health_updates.add(update)  # the loop holds tasks only weakly
+        update.add_done_callback(self._health_updates.discard)
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=1)
+
+    async def _set_health(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in (health.OVERALL_HEALTH, _GENERATION):
+            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)

@@ -1,0 +1,42 @@
+"""The scheduler's options."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from octavo_common.options import option
+from octavo_common.wire import DEFAULT_WORKER_ADDRESS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_INT32 = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    model: str = option(DEFAULT_MODEL, "A Hugging Face name, or a folder.", positional=True)
+    revision: str | None = option(None, "A branch, tag or commit on the Hub.")
+    served_model_name: str | None = option(None, "The name that requests use. Unset: MODEL.")
+    chat_template: Path | None = option(None, "A Jinja file to use in place of the model's.")
+    host: str = option("127.0.0.1", "Where the API listens.")
+    grpc_port: int = option(50051, "0 takes any free port.", min=0, max=65535)
+    worker_bind: str | None = option(
+        None,
+        f"Where workers join: tcp://HOST:PORT or ipc://PATH. Unset: {DEFAULT_WORKER_ADDRESS}, "
+        "or a private socket under `serve`.",
+    )
+    max_model_len: int | None = option(
+        None, "Of a prompt and its answer. Unset: the model's, cut to the KV cache.", min=2
+    )
+    max_num_seqs: int = option(256, "The most sequences on each worker.", min=1, max=_INT32)
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in a step. Unset: 256 on a CPU, 2048 on a GPU.", min=1, max=_INT32
+    )
+    block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
+    steps_in_flight: int = option(
+        2, "With 2, a worker never waits for its next step.", min=1, max=2
+    )
+    step_timeout: float = option(
+        120.0, "Seconds for a step, before its worker is dropped.", min=0.1
+    )
+    worker_wait: float = option(
+        60.0, "Seconds that a request waits while there is no worker.", min=0
+    )

@@ -1,0 +1,1 @@
+"""The workers, as the scheduler sees them over ZeroMQ."""

@@ -1,0 +1,130 @@
+"""Who the workers are: lets them join, carries their steps, and notices when one is lost."""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+import structlog
+
+from octavo_common import wire
+from octavo_common.protos import worker_pb2 as pb
+from octavo_scheduler.core.step import Step
+from octavo_scheduler.fleet.router import Router
+
+log = structlog.get_logger()
+
+_PROBE_SECONDS = 0.5
+
+
+@dataclass
+class Worker:
+    id: str
+    peer: bytes
+    hello: pb.Hello
+    ready: pb.Ready = field(default_factory=pb.Ready)  # empty while it loads
+    unanswered: deque[Step] = field(default_factory=deque)
+    step_started: float = 0.0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.ready.num_blocks > 0
+
+
+class Listener(Protocol):
+    def worker_joined(self, worker: Worker) -> None: ...
+    def worker_left(self, worker: Worker) -> None: ...
+    def step_finished(self, worker: Worker, result: pb.StepResult) -> None: ...
+
+
+class Fleet:
+    def __init__(
+        self, router: Router, assignment: pb.Assignment, step_timeout: float, listener: Listener
+    ) -> None:
+        self._router, self._assignment, self._listener = router, assignment, listener
+        self._step_timeout = step_timeout
+        self.workers: dict[str, Worker] = {}
+        self._by_peer: dict[bytes, Worker] = {}
+        self._numbers = count(1)
+        self._weights_digest: str | None = None  # the first worker's
+
+    async def run(self) -> None:
+        await asyncio.gather(self._receive(), self._watch())
+
+    def send_step(self, worker: Worker, step: Step) -> None:
+        if not worker.unanswered:
+            worker.step_started = time.monotonic()
+        worker.unanswered.append(step)
+        if not self._router.send(worker.peer, pb.ToWorker(step=step.message())):
+            # Later, so that the caller's other steps still find their workers.
+            asyncio.get_running_loop().call_soon(self._drop, worker, "its connection closed")
+
+    async def _receive(self) -> None:
+        while True:
+            peer, message = await self._router.receive()
+            worker, kind = self._by_peer.get(peer), message.WhichOneof("kind")
+            if worker is None and kind == "hello":
+                self._greet(peer, message.hello)
+            elif worker is None:
+                log.warning("dropped a message from a peer that has not joined", kind=kind)
+            elif kind == "ready" and not worker.is_ready and message.ready.num_blocks > 0:
+                self._admit(worker, message.ready)
+            elif worker.unanswered and worker.unanswered[0].is_answered_by(message.result):
+                worker.unanswered.popleft()
+                worker.step_started = time.monotonic()
+                self._listener.step_finished(worker, message.result)
+            else:
+                self._drop(worker, f"its {kind} broke the worker protocol", may_rejoin=False)
+            await asyncio.sleep(0)  # a busy socket never blocks, and callers need their turn
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            overdue = time.monotonic() - self._step_timeout
+            for worker in list(self.workers.values()):
+                if not self._router.send(worker.peer, pb.ToWorker(probe=pb.Probe())):
+                    self._drop(worker, "its connection closed")
+                elif worker.unanswered and worker.step_started < overdue:
+                    self._drop(
+                        worker, f"a step took over {self._step_timeout:g} s (--step-timeout)"
+                    )
+
+    def _greet(self, peer: bytes, hello: pb.Hello) -> None:
+        worker = Worker(f"w{next(self._numbers)}", peer, hello)
+        self.workers[worker.id] = self._by_peer[peer] = worker
+        if hello.protocol_version == wire.PROTOCOL_VERSION:
+            self._router.send(peer, pb.ToWorker(assignment=self._assignment))
+            return
+        reason = (
+            f"the worker speaks protocol version {hello.protocol_version} and the scheduler "
+            f"{wire.PROTOCOL_VERSION}: run the same release on both"
+        )
+        self._drop(worker, reason, may_rejoin=False)
+
+    def _admit(self, worker: Worker, ready: pb.Ready) -> None:
+        self._weights_digest = self._weights_digest or ready.weights_digest
+        if ready.weights_digest != self._weights_digest:
+            self._drop(worker, "its weights differ from the other workers'", may_rejoin=False)
+            return
+        worker.ready = ready
+        log.info(
+            "worker joined",
+            worker=worker.id,
+            host=worker.hello.host,
+            pid=worker.hello.pid,
+            backend=ready.backend,
+            num_blocks=ready.num_blocks,
+        )
+        self._listener.worker_joined(worker)
+
+    def _drop(self, worker: Worker, reason: str, *, may_rejoin: bool = True) -> None:
+        if not self.workers.pop(worker.id, None):
+            return
+        del self._by_peer[worker.peer]
+        dismissal = pb.Dismissal(reason=reason, may_rejoin=may_rejoin)
+        self._router.send(worker.peer, pb.ToWorker(dismissal=dismissal))
+        log.warning("worker dropped", worker=worker.id, reason=reason)
+        if worker.is_ready:
+            self._listener.worker_left(worker)

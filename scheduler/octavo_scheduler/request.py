@@ -1,0 +1,45 @@
+"""A request that has passed validation."""
+
+from dataclasses import dataclass, replace
+
+from octavo_scheduler.core.params import Params
+from octavo_scheduler.errors import Reason, RequestError
+
+
+@dataclass(frozen=True)
+class Request:
+    key: str  # made here, never by the caller
+    correlation_id: str
+    input_field: str  # which one the prompt came from, for errors
+    prompt: list[int]
+    params: Params
+    max_tokens_is_stated: bool
+    stop_strings: tuple[str, ...]
+
+    def fitted_to(self, max_model_len: int) -> "Request":
+        """Cuts an unset `max_tokens` to the room that there is, and refuses what cannot fit."""
+        length, params = len(self.prompt), self.params
+        room = max_model_len - length
+        check_prompt_length(self.input_field, length, max_model_len)
+        field, wanted = (
+            ("stopping.max_tokens", params.max_tokens)
+            if self.max_tokens_is_stated
+            else ("stopping.min_tokens", params.min_tokens)
+        )
+        if wanted > room:
+            raise RequestError(
+                Reason.CONTEXT_LENGTH_EXCEEDED,
+                f"{wanted} tokens after a prompt of {length} make {length + wanted}, "
+                f"and the context holds {max_model_len}",
+                field,
+            )
+        return replace(self, params=replace(params, max_tokens=min(params.max_tokens, room)))
+
+
+def check_prompt_length(field: str, length: int, max_model_len: int) -> None:
+    if length >= max_model_len:
+        raise RequestError(
+            Reason.CONTEXT_LENGTH_EXCEEDED,
+            f"has {length} tokens, and the context holds {max_model_len}, the answer included",
+            field,
+        )

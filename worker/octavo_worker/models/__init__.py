@@ -1,0 +1,25 @@
+"""The model families. To add one, write its file and name it in `FAMILIES`."""
+
+from collections.abc import Callable
+
+from octavo_common.errors import FatalError
+from octavo_kernels.interface import Backend
+from octavo_worker.checkpoint import Checkpoint
+from octavo_worker.models.base import Config, Model
+from octavo_worker.models.gpt2 import GPT2
+from octavo_worker.models.llama import Llama
+
+Family = Callable[[Config, Checkpoint, Backend, int], Model]
+
+FAMILIES: dict[str, Family] = {"gpt2": GPT2, "llama": Llama}
+
+
+def family_of(config: Config) -> Family:
+    if config["model_type"] not in FAMILIES:
+        raise FatalError(
+            f"the architecture {config['model_type']} is not supported; "
+            f"these are: {', '.join(FAMILIES)}"
+        )
+    if config.get("quantization_config"):
+        raise FatalError("the checkpoint is quantised, which is not supported")
+    return FAMILIES[config["model_type"]]

@@ -1,0 +1,53 @@
+"""The cores and memory that this process may really use, within its container's limits."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> float:
+    cores: float = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for group in _control_groups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                if quota > 0:
+                    cores = min(cores, quota / period)
+    return cores
+
+
+def free_memory(root: Path = ROOT) -> int:
+    free: int = psutil.virtual_memory().available
+    for group in _control_groups(root, "memory"):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                room = int((group / limit).read_text()) - int((group / usage).read_text())
+                stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                # Usage counts the page cache, such as the checkpoint just read, which gives way.
+                cached = sum(int(stats.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
+                free = min(free, room + cached)
+    return max(free, 0)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, since each may set a limit. Versions 1 and 2."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))

@@ -18,7 +18,7 @@ from octavo_common import logs
 from octavo_common.errors import FatalError
 from octavo_common.options import option
 from octavo_common.protos import generation_pb2 as pb
-from octavo_common.wire import DEFAULT_WORKER_ADDRESS
+from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
 from octavo_scheduler.config import DEFAULT_MODEL, SchedulerConfig
 from octavo_worker.config import WorkerConfig
 

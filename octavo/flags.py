@@ -12,7 +12,7 @@ from octavo_common.options import environment_name
 
 
 def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer each dataclass parameter of `command` as its fields, and rebuilds it for calls."""
+    """Shows typer each dataclass parameter of `command` as its fields, and rebuilds it later."""
     configs: dict[str, Any] = {}
     parameters = []
     for name, parameter in inspect.signature(command).parameters.items():

@@ -11,7 +11,7 @@ from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 
 
 def print_answer(address: str, prompt: str, request: pb.GenerateRequest, *, raw: bool) -> None:
-    """Sends `prompt` as a user's message, or as it is if `raw` or the model has no chat template."""
+    """Sends `prompt` as a user's message, or as it is if `raw` or there is no chat template."""
     with open_channel(address) as channel:
         service = GenerationServiceStub(channel)
         printed = False

@@ -2,7 +2,7 @@
 
 
 class FatalError(Exception):
-    """A process cannot start or go on. The message names the cause and, if there is one, the fix."""
+    """A process cannot start or go on. The message names the cause, and any fix."""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,13 +1,11 @@
 """The parts of the worker protocol that protos/octavo/worker cannot say."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import zmq
 from numpy.typing import NDArray
 
 PROTOCOL_VERSION = 1
-DEFAULT_WORKER_ADDRESS = "tcp://127.0.0.1:50052"
 
 NO_LOGPROBS = -1
 NO_TOKEN = -1  # sampled from logits that were not finite
@@ -45,10 +43,3 @@ def ints(data: bytes) -> NDArray[np.int32]:
 
 def floats(data: bytes) -> NDArray[np.float32]:
     return np.frombuffer(data, "<f4")
-
-
-def configure_socket(socket: zmq.Socket[Any]) -> None:
-    """ZeroMQ's own thread answers these heartbeats, so a long step is not taken for a death."""
-    socket.heartbeat_ivl = 500
-    socket.heartbeat_timeout = 3000
-    socket.linger = 0

@@ -5,6 +5,7 @@ Activations are `[tokens, width]` tensors on its device: the batch's sequences e
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -89,7 +90,10 @@ class KVCache(Protocol):
     storage: Tensor  # every block, in the back end's own layout
 
     def attention(self, batch: Batch, /) -> Attention:
-        """Prepares a batch once for all layers."""
+        """Prepares a batch once for all layers. The result holds until the next call."""
+
+
+Forward = Callable[[Tensor, Tensor, Attention], Tensor]  # token ids, positions -> hidden states
 
 
 class Backend(ABC):
@@ -127,6 +131,13 @@ class Backend(ABC):
         self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
     ) -> tuple[Tensor, Tensor]:
         """Ids and logprobs, each `[rows, 1 + top]`: of the row's token, then of its `top` best."""
+
+    def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
+        """The fastest way to run `forward` on token ids. A result holds until the next call.
+
+        A back end may record and replay it, so it must touch activations only through layers.
+        """
+        return lambda token_ids, batch: forward(token_ids, batch.positions, cache.attention(batch))
 
     def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
         values = 2 * shape.num_layers * shape.num_kv_heads * shape.head_size * block_size

@@ -119,7 +119,7 @@ class SlotCache:
         self, batch: Batch, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float
     ) -> Tensor:
         heads = [self.shape.num_heads, self.shape.num_kv_heads, self.shape.num_kv_heads]
-        q, k, v = qkv.float().view(len(qkv), -1, self.shape.head_size).split(heads, dim=1)
+        q, k, v = torch.split(qkv.float().view(len(qkv), -1, self.shape.head_size), heads, dim=1)
         if rotary is not None:
             q, k = _rotate(q, rotary[batch.positions]), _rotate(k, rotary[batch.positions])
         cache = self.storage[layer]
@@ -156,7 +156,7 @@ def _draw(gaps: Tensor, sampling: Sampling) -> Tensor:
 
 
 def _nearest(gaps: Tensor, weights: Tensor, target: Tensor) -> Tensor:
-    """Marks the fewest best tokens whose weights reach `target`, by bisection and not by sorting."""
+    """Marks the fewest best tokens whose weights reach `target`, by bisection, not by sorting."""
     ranks = gaps.view(torch.int32)  # positive floats order as their bits do
     too_near = torch.full_like(ranks[:, :1], -1)
     for bit in reversed(range(31)):

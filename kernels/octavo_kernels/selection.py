@@ -39,7 +39,7 @@ def create(
     kv_dtype: torch.dtype | None = None,
     instruction_set: str | None = None,
 ) -> Backend:
-    """Makes the named back end. Unset dtypes suit the device and the checkpoint's `stored_dtype`."""
+    """Unset dtypes are chosen to suit the device and the checkpoint's `stored_dtype`."""
     if reason := why_missing(name):
         raise BackendUnavailableError(reason)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from octavo_common.options import option
-from octavo_common.wire import DEFAULT_WORKER_ADDRESS
+from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _INT32 = 2**31 - 1

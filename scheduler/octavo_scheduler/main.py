@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import structlog
 
-from octavo_common.wire import DEFAULT_WORKER_ADDRESS
+from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
 from octavo_scheduler import model
 from octavo_scheduler.api.grpc_server import GrpcServer
 from octavo_scheduler.config import SchedulerConfig

@@ -4,7 +4,7 @@ import structlog
 import zmq
 from google.protobuf.message import DecodeError
 
-from octavo_common import wire
+from octavo_common import sockets
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import ToScheduler, ToWorker
 
@@ -17,8 +17,9 @@ class LinkLostError(Exception):
 
 class Link:
     def __init__(self, address: str) -> None:
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        wire.configure_socket(self._socket)
+        context: zmq.SyncContext = zmq.Context.instance()
+        self._socket = context.socket(zmq.DEALER)
+        sockets.configure(self._socket)
         self._socket.rcvhwm = 0  # probes pile up during a download, and must not block heartbeats
         self._disconnects = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._poller = zmq.Poller()

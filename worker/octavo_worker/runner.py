@@ -18,6 +18,7 @@ class Runner:
     ) -> None:
         self._device, self._model, self._block_size = backend.device, model, block_size
         self.cache = backend.kv_cache(model.shape, num_blocks, block_size)
+        self._forward = backend.compile(model.forward, self.cache)
         self._sampler = Sampler(backend, vocab_size, self._read_tokens)
         self._last_tokens: NDArray[np.int32] = np.zeros(0, np.int32)
 
@@ -31,7 +32,7 @@ class Runner:
             self._device,
         )
         token_ids = upload(self._read_tokens(step.token_ids), self._device)
-        hidden = self._model.forward(token_ids, batch.positions, self.cache.attention(batch))
+        hidden = self._forward(token_ids, batch)
 
         result = StepResult(id=step.id)
         samples = np.frombuffer(step.samples, wire.SAMPLE)

@@ -1,11 +1,14 @@
 """Packs weights for the C++ kernels and calls them. Activations and all sums are float32."""
 
-import numpy as np
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from octavo_kernels.cpu import _native, memory
+from octavo_kernels.cpu.tape import Replayer, Tape
 from octavo_kernels.interface import (
     Activation,
     Attention,
@@ -13,6 +16,7 @@ from octavo_kernels.interface import (
     Backend,
     BackendUnavailableError,
     Batch,
+    Forward,
     KVCache,
     Linear,
     Norm,
@@ -52,6 +56,7 @@ class CpuBackend(Backend):
         self.numerics = f"{instruction_set}, {dtype or 'weights as stored'}, cache {kv_dtype}"
         self._machine = _native.Machine(instruction_set, threads)
         self._arena = memory.Arena()
+        self._tape = Tape()
 
     def linear(
         self,
@@ -100,24 +105,26 @@ class CpuBackend(Backend):
             _native.Activation[activation],
             gated=len(parts) == 2,
         )
-        return _Matrix(packed, inputs, outputs)
+        return _Matrix(self._tape, packed, inputs, outputs)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
         scale = weight.float().numpy().copy()
         shift = None if bias is None else bias.float().numpy().copy()
 
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
-            x = residual.numpy()
-            y = np.empty_like(x)
+            y, result = self._tape.output(*residual.shape)
             added = None if update is None else update.numpy()
-            self._machine.norm(scale, shift, epsilon, x, added, y)
-            return torch.from_numpy(y)
+            self._tape.call(self._machine.norm, scale, shift, epsilon, residual.numpy(), added, y)
+            return result
 
         return normalise
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
         size = num_blocks * self.block_bytes(shape, block_size)
-        return _Cache(self._machine, size, self.kv_dtype, shape, num_blocks, block_size)
+        return _Cache(self._machine, self._tape, size, self.kv_dtype, shape, num_blocks, block_size)
+
+    def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
+        return Replayer(self._tape, forward, cache)
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)
@@ -145,19 +152,18 @@ class CpuBackend(Backend):
 
 
 class _Matrix:
-    def __init__(self, packed: _native.PackedMatrix, inputs: int, outputs: int) -> None:
-        self._packed, self._inputs, self._outputs = packed, inputs, outputs
+    def __init__(self, tape: Tape, packed: _native.PackedMatrix, inputs: int, outputs: int) -> None:
+        self._tape, self._packed, self._inputs, self._outputs = tape, packed, inputs, outputs
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.numpy()
-        y = np.empty((len(rows), self._outputs), np.float32)
-        self._packed.multiply(rows, y)
-        return torch.from_numpy(y)
+        y, result = self._tape.output(len(x), self._outputs)
+        self._tape.call(self._packed.multiply, x.numpy(), y)
+        return result
 
     def lookup(self, ids: Tensor) -> Tensor:
-        y = torch.empty((len(ids), self._inputs))
-        self._packed.gather(ids.numpy(), y.numpy())
-        return y
+        y, result = self._tape.output(len(ids), self._inputs)
+        self._tape.call(self._packed.gather, ids.numpy(), y)
+        return result
 
 
 class _Cache:
@@ -166,13 +172,14 @@ class _Cache:
     def __init__(
         self,
         machine: _native.Machine,
+        tape: Tape,
         size: int,
         dtype: torch.dtype,
         shape: AttentionShape,
         num_blocks: int,
         block_size: int,
     ) -> None:
-        self._machine, self._shape = machine, shape
+        self._machine, self._tape, self._shape = machine, tape, shape
         self._num_blocks, self._block_size = num_blocks, block_size
         self._bytes = memory.allocate(size + _native.CACHE_PADDING)
         self.storage = (
@@ -183,7 +190,7 @@ class _Cache:
 
     def attention(self, batch: Batch) -> Attention:
         shape = self._shape
-        paged = _native.PagedBatch(
+        self._batch = _native.PagedBatch(
             self._machine,
             self._bytes.numpy(),
             _DTYPES[self.storage.dtype],
@@ -198,11 +205,13 @@ class _Cache:
             batch.table_starts.numpy(),
             batch.block_tables.numpy(),
         )
-        output_shape = (len(batch.positions), shape.num_heads * shape.head_size)
+        return self._attend
 
-        def attend(layer: int, qkv: Tensor, rotary: Tensor | None, scale: float) -> Tensor:
-            y = np.empty(output_shape, np.float32)
-            paged.attend(layer, qkv.numpy(), None if rotary is None else rotary.numpy(), scale, y)
-            return torch.from_numpy(y)
+    def _attend(self, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float) -> Tensor:
+        y, result = self._tape.output(len(qkv), self._shape.num_heads * self._shape.head_size)
+        angles = None if rotary is None else rotary.numpy()
+        self._tape.call(self._attend_current_batch, layer, qkv.numpy(), angles, scale, y)
+        return result
 
-        return attend
+    def _attend_current_batch(self, *arguments: Any) -> None:
+        self._batch.attend(*arguments)

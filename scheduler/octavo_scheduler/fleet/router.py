@@ -1,4 +1,4 @@
-"""The scheduler's ZeroMQ socket. A peer is one connection, so a worker that rejoins is a new one."""
+"""The scheduler's ZeroMQ socket. A peer is one connection, so a worker that rejoins is new."""
 
 import asyncio
 import socket
@@ -8,7 +8,7 @@ import zmq
 import zmq.asyncio
 from google.protobuf.message import DecodeError
 
-from octavo_common import wire
+from octavo_common import sockets
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import ToScheduler, ToWorker
 
@@ -20,7 +20,7 @@ _MAX_MESSAGE_BYTES = 64 << 20
 class Router:
     def __init__(self, address: str) -> None:
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
-        wire.configure_socket(self._socket)
+        sockets.configure(self._socket)
         self._socket.router_mandatory = True  # sending to a lost peer fails, and is not ignored
         self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
         try:

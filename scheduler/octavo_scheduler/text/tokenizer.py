@@ -1,4 +1,4 @@
-"""Turns a prompt or a chat into token ids. These calls are slow, so keep them off the event loop."""
+"""Turns a prompt or a chat into token ids. These calls are slow: keep them off the event loop."""
 
 import inspect
 from typing import Any

@@ -11,7 +11,8 @@ namespace octavo {
 namespace {
 
 constexpr int kMostVectors = 4;
-constexpr int kSpan = 64;  // positions whose values stay in L1 while each part of the head is summed
+constexpr int kSpan =
+    64;  // positions whose values stay in L1 while each part of the head is summed
 
 template <class Cached>
 OCTAVO_INLINE Cached* block_at(const Attention& a, void* cache, int kv_head, size_t block) {
@@ -137,7 +138,8 @@ class TileAttention {
   int head(int r) const { return tile.kv_head * group + (tile.first_row + r) % group; }
 
   const Cached* block(void* cache, int index) const {
-    return block_at<Cached>(a, cache, tile.kv_head, tile.block_table[lesser(index, num_blocks - 1)]);
+    return block_at<Cached>(a, cache, tile.kv_head,
+                            tile.block_table[lesser(index, num_blocks - 1)]);
   }
 
   // Lanes past a block's end, or past the sequence's, score whatever lies there. The next run or

@@ -89,7 +89,8 @@ struct PackedMatrix {
     const int num_panels = columns / (4 * machine.table->lanes) * 2;
     require(num_panels * machine.table->lanes * (gated ? 1 : 2) >= outputs, "too few panels");
     require(!bias || bias->size() == columns, "the bias does not match the panels");
-    matrix = {panels.data(), data_or_null(bias), dtype, num_panels, inputs, outputs, activation, gated};
+    matrix = {panels.data(), data_or_null(bias), dtype, num_panels, inputs,
+              outputs,       activation,         gated};
   }
 
   void multiply(Rows x, Rows y) {
@@ -125,7 +126,11 @@ struct PagedBatch {
              int num_heads, int num_kv_heads, int head_size, Ints positions,
              Array<const int64_t, 1> slot_mapping, Ints query_starts, Ints table_starts,
              Ints block_tables)
-      : machine(machine), cache(cache), positions(positions), slot_mapping(slot_mapping), block_tables(block_tables) {
+      : machine(machine),
+        cache(cache),
+        positions(positions),
+        slot_mapping(slot_mapping),
+        block_tables(block_tables) {
     require(dtype != DType::bfloat16, "the cache is float16 or float32");
     require(slot_mapping.size() == positions.size(), "each token needs one slot");
     require(query_starts.size() == table_starts.size(), "each sequence needs one block table");
@@ -146,12 +151,25 @@ struct PagedBatch {
         }
       }
     }
-    shared = {nullptr, nullptr, dtype, num_blocks, block_size, num_heads, num_kv_heads, head_size,
-              int(positions.size()), positions.data(), slot_mapping.data(), tiles.data(),
-              int(tiles.size()), nullptr, 0};
+    shared = {nullptr,
+              nullptr,
+              dtype,
+              num_blocks,
+              block_size,
+              num_heads,
+              num_kv_heads,
+              head_size,
+              int(positions.size()),
+              positions.data(),
+              slot_mapping.data(),
+              tiles.data(),
+              int(tiles.size()),
+              nullptr,
+              0};
   }
 
-  void attend(size_t layer, Rows qkv, std::optional<Array<const float, 2>> rotary, float scale, Rows y) {
+  void attend(size_t layer, Rows qkv, std::optional<Array<const float, 2>> rotary, float scale,
+              Rows y) {
     Attention a = shared;
     require_shape(qkv, a.num_tokens, (a.num_heads + 2 * a.num_kv_heads) * a.head_size);
     require_shape(y, a.num_tokens, a.num_heads * a.head_size);
@@ -159,7 +177,8 @@ struct PagedBatch {
       require_shape(*rotary, rotary->shape(0), a.head_size);
       require_below(positions, rotary->shape(0), "a position is past the rotary table");
     }
-    const size_t part = item_size(a.dtype) * a.num_kv_heads * a.num_blocks * a.block_size * a.head_size;
+    const size_t part =
+        item_size(a.dtype) * a.num_kv_heads * a.num_blocks * a.block_size * a.head_size;
     require(2 * (layer + 1) * part + kCachePadding <= cache.size(), "a layer is outside the cache");
     a.keys = cache.data() + 2 * layer * part;
     a.values = cache.data() + (2 * layer + 1) * part;
@@ -184,21 +203,25 @@ Logits checked_logits(const Rows& logits, int vocab_size) {
 
 void sample(Machine& machine, Rows logits, int vocab_size, Floats temperature, Ints top_k,
             Floats top_p, Floats min_p, Floats draw, Array<int32_t, 1> tokens) {
-  for (size_t size : {temperature.size(), top_k.size(), top_p.size(), min_p.size(), draw.size(), tokens.size()}) {
+  for (size_t size :
+       {temperature.size(), top_k.size(), top_p.size(), min_p.size(), draw.size(), tokens.size()}) {
     require(size == logits.shape(0), "each row needs its sampling values");
   }
-  const Sampling sampling{temperature.data(), top_p.data(), min_p.data(), draw.data(), top_k.data()};
+  const Sampling sampling{temperature.data(), top_p.data(), min_p.data(), draw.data(),
+                          top_k.data()};
   machine.table->sample(machine.pool, checked_logits(logits, vocab_size), sampling, tokens.data());
 }
 
-void logprobs(Machine& machine, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids, Rows values) {
+void logprobs(Machine& machine, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids,
+              Rows values) {
   const int top = int(ids.shape(1)) - 1;
   require(top >= 0 && top <= vocab_size, "more alternatives than tokens");
   require_below(tokens, vocab_size, "a token is outside the vocabulary");
   require_shape(ids, logits.shape(0), 1 + top);
   require_shape(values, tokens.size(), 1 + top);
   require(tokens.size() == logits.shape(0), "each row needs one token");
-  machine.table->logprobs(machine.pool, checked_logits(logits, vocab_size), tokens.data(), top, ids.data(), values.data());
+  machine.table->logprobs(machine.pool, checked_logits(logits, vocab_size), tokens.data(), top,
+                          ids.data(), values.data());
 }
 
 }  // namespace
@@ -225,17 +248,23 @@ NB_MODULE(_native, module) {
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def_prop_ro("lanes", [](const Machine& machine) { return machine.table->lanes; })
-      .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, out("x"), "update"_a.none(), out("y"))
-      .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "draw"_a, out("tokens"))
+      .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, out("x"),
+           "update"_a.none(), out("y"))
+      .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
+           "min_p"_a, "draw"_a, out("tokens"))
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, out("ids"), out("values"));
   nb::class_<PackedMatrix>(module, "PackedMatrix")
       .def(nb::init<Machine&, Bytes, std::optional<Floats>, DType, int, int, Activation, bool>(),
-           "machine"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a, "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
+           "machine"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a,
+           "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
       .def("multiply", &PackedMatrix::multiply, "x"_a, out("y"))
       .def("gather", &PackedMatrix::gather, "ids"_a, out("y"));
   nb::class_<PagedBatch>(module, "PagedBatch")
-      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int, Ints, Array<const int64_t, 1>, Ints, Ints, Ints>(),
-           "machine"_a, out("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a,
-           "positions"_a, "slot_mapping"_a, "query_starts"_a, "table_starts"_a, "block_tables"_a, nb::keep_alive<1, 2>())
-      .def("attend", &PagedBatch::attend, "layer"_a, out("qkv"), "rotary"_a.none(), "scale"_a, out("y"));
+      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int, Ints, Array<const int64_t, 1>,
+                    Ints, Ints, Ints>(),
+           "machine"_a, out("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,
+           "num_kv_heads"_a, "head_size"_a, "positions"_a, "slot_mapping"_a, "query_starts"_a,
+           "table_starts"_a, "block_tables"_a, nb::keep_alive<1, 2>())
+      .def("attend", &PagedBatch::attend, "layer"_a, out("qkv"), "rotary"_a.none(), "scale"_a,
+           out("y"));
 }

@@ -44,7 +44,8 @@ OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
     case Activation::silu:
       return x / (1.0f + exponential(-x));
     case Activation::gelu:
-      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f + 0.5f * erff(x[lane] * 0.70710678f);
+      for (int lane = 0; lane < kLanes; ++lane)
+        x[lane] *= 0.5f + 0.5f * erff(x[lane] * 0.70710678f);
       break;
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
       return x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));

@@ -52,7 +52,8 @@ float reach_for(const float* gaps, int padded, float most, float target, const W
 int pick(const float* weights, int padded, float draw) {
   const auto chunk_mass = [&](int i) {
     const float* at = weights + i;
-    return sum_lanes((load(at) + load(at + kLanes)) + (load(at + 2 * kLanes) + load(at + 3 * kLanes)));
+    return sum_lanes((load(at) + load(at + kLanes)) +
+                     (load(at + 2 * kLanes) + load(at + 3 * kLanes)));
   };
   double total = 0;
   for (int i = 0; i < padded; i += kChunk) total += chunk_mass(i);
@@ -99,14 +100,16 @@ int sample_row(const float* logits, int vocab_size, const Sampling& sampling, in
   }
   for (int i = 0; i < padded; i += kLanes) {
     const Vec weight = load(weights + i);
-    store(weights + i, (load(gaps + i) <= reach) & (weight >= sampling.min_p[row]) ? weight : Vec{});
+    store(weights + i,
+          (load(gaps + i) <= reach) & (weight >= sampling.min_p[row]) ? weight : Vec{});
   }
   return pick(weights, padded, sampling.draw[row]);
 }
 
 void sample(ThreadPool& pool, const Logits& logits, const Sampling& sampling, int32_t* tokens) {
   pool.run(logits.rows, [&](int row) {
-    tokens[row] = sample_row(logits.data + size_t(row) * logits.width, logits.vocab_size, sampling, row);
+    tokens[row] =
+        sample_row(logits.data + size_t(row) * logits.width, logits.vocab_size, sampling, row);
   });
 }
 

@@ -22,7 +22,9 @@ class ThreadPool {
   // Calls task(0) to task(count - 1), on the caller's thread too, and returns when all are done.
   template <class Task>
   void run(int count, const Task& task) {
-    run(count, [](const void* task, int index) { (*static_cast<const Task*>(task))(index); }, &task);
+    run(
+        count, [](const void* task, int index) { (*static_cast<const Task*>(task))(index); },
+        &task);
   }
 
  private:

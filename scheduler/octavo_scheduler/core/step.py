@@ -75,13 +75,14 @@ class Step:
             edits=self._edits,
         )
 
-    def is_answered_by(self, result: worker_pb2.StepResult) -> bool:
+    def is_answered_by(self, result: worker_pb2.StepResult, vocab_size: int) -> bool:
         num_logprobs = sum(sample.top_logprobs + 1 for sample in self._samples)
-        return (
-            result.id == self.id
-            and len(result.token_ids) == 4 * len(self._samples)
-            and len(result.logprob_ids) == len(result.logprobs) == 4 * num_logprobs
-        )
+        sizes = (len(result.token_ids), len(result.logprob_ids), len(result.logprobs))
+        if result.id != self.id or sizes != (4 * len(self._samples), *[4 * num_logprobs] * 2):
+            return False
+        tokens, alternatives = wire.ints(result.token_ids), wire.ints(result.logprob_ids)
+        ids = np.concatenate([tokens[tokens != wire.NO_TOKEN], alternatives])
+        return bool(((ids >= 0) & (ids < vocab_size)).all())
 
     def read(
         self, result: worker_pb2.StepResult

@@ -71,7 +71,7 @@ class Fleet:
                 log.warning("dropped a message from a peer that has not joined", kind=kind)
             elif kind == "ready" and not worker.is_ready and message.ready.num_blocks > 0:
                 self._admit(worker, message.ready)
-            elif worker.unanswered and worker.unanswered[0].is_answered_by(message.result):
+            elif kind == "result" and self._was_expected(worker, message.result):
                 worker.unanswered.popleft()
                 worker.step_started = time.monotonic()
                 self._listener.step_finished(worker, message.result)
@@ -90,6 +90,10 @@ class Fleet:
                     self._drop(
                         worker, f"a step took over {self._step_timeout:g} s (--step-timeout)"
                     )
+
+    def _was_expected(self, worker: Worker, result: pb.StepResult) -> bool:
+        vocab_size = self._assignment.model.vocab_size
+        return bool(worker.unanswered) and worker.unanswered[0].is_answered_by(result, vocab_size)
 
     def _greet(self, peer: bytes, hello: pb.Hello) -> None:
         worker = Worker(f"w{next(self._numbers)}", peer, hello)

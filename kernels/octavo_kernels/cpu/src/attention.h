@@ -55,35 +55,35 @@ void write_token(const Attention& a, int token, float* qkv) {
   }
 }
 
-// sums[r][v] += factors[r][i] * columns[v][i * stride], for i up to count. `ahead` is prefetched.
-template <int Rows, int Vectors, class Cached>
-OCTAVO_INLINE void accumulate(Vec (&sums)[Rows][Vectors], const float* factors, size_t row_stride,
-                              const Cached* const* columns, const Cached* const* ahead,
-                              size_t stride, int count) {
-  for (int i = 0; i < count; ++i) {
-    OCTAVO_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      if (v * kLanes % 16 == 0) __builtin_prefetch(ahead[v] + i * stride);
-      const Vec column = load(columns[v] + i * stride);
-      OCTAVO_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        sums[r][v] = multiply_add(splat(factors[r * row_stride + i]), column, sums[r][v]);
-      }
-    }
+// sums[r][v] += factors[r * row_stride] * column(v). The shorter side is the one held in registers.
+template <int Rows, int Vectors, class Column>
+OCTAVO_INLINE void add_products(Vec (&sums)[Rows][Vectors], const float* factors, size_t row_stride,
+                                const Column& column) {
+  Vec columns[Vectors];
+  OCTAVO_UNROLL
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    const int r = Rows > Vectors ? i / Vectors : i % Rows;
+    const int v = Rows > Vectors ? i % Vectors : i / Rows;
+    if (r == 0) columns[v] = column(v);
+    sums[r][v] = multiply_add(splat(factors[r * row_stride]), columns[v], sums[r][v]);
   }
 }
 
 // Turns the first `visible` scores into weights and the rest into zeros. Gives the weights' sum.
 float soften(float* scores, int visible, int length) {
-  const int padded = round_up(length, kLanes);
+  const int padded = round_up(length, 2 * kLanes);
   for (int i = visible; i < padded; ++i) scores[i] = -INFINITY;
-  Vec most = splat(-INFINITY), sum{};
-  for (int i = 0; i < padded; i += kLanes) most = greater(most, load(scores + i));
-  const float peak = max_lanes(most);
-  for (int i = 0; i < padded; i += kLanes) {
-    const Vec weights = exponential(load(scores + i) - peak);
-    store(scores + i, weights);
-    sum += weights;
+  Vec most[2] = {splat(-INFINITY), splat(-INFINITY)}, sum{};
+  for (int i = 0; i < padded; i += 2 * kLanes) {
+    for (int v = 0; v < 2; ++v) most[v] = greater(most[v], load(scores + i + v * kLanes));
+  }
+  const float peak = max_lanes(greater(most[0], most[1]));
+  for (int i = 0; i < padded; i += 2 * kLanes) {
+    const Vec first = exponential(load(scores + i) - peak);
+    const Vec second = exponential(load(scores + i + kLanes) - peak);
+    store(scores + i, first);
+    store(scores + i + kLanes, second);
+    sum += first + second;
   }
   return sum_lanes(sum);
 }
@@ -98,7 +98,7 @@ class TileAttention {
         length(position(Rows - 1) + 1),
         num_blocks(ceil_div(length, a.block_size)),
         head_stride(round_up(a.head_size, kVectors * kLanes)),
-        score_stride(round_up(length, kLanes) + kLanes) {
+        score_stride(round_up(length, 2 * kLanes) + kLanes) {
     const size_t floats = Rows * (2 * head_stride + score_stride);
     const size_t most_runs = num_blocks * ceil_div(a.block_size, kLanes) + 3 * kVectors;
     queries = static_cast<float*>(thread_scratch(floats * sizeof(float) + most_runs * sizeof(Run)));
@@ -154,44 +154,50 @@ class TileAttention {
     }
     for (int i = 0; i < 3 * kVectors; ++i) runs[num_runs + i] = runs[num_runs - 1];
 
-    for (int first = 0; first < num_runs; first += kVectors) {
-      const Cached *keys[kVectors], *ahead[kVectors];
-      for (int v = 0; v < kVectors; ++v) {
-        keys[v] = runs[first + v].keys;
-        ahead[v] = runs[first + v + 2 * kVectors].keys;
-      }
-      Vec sums[Rows][kVectors] = {};
-      accumulate(sums, queries, head_stride, keys, ahead, a.block_size, a.head_size);
-      OCTAVO_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        OCTAVO_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          store(scores + r * score_stride + runs[first + v].position, sums[r][v]);
-        }
-      }
+    for (int first = 0; first < num_runs; first += kVectors) score_runs(runs + first);
+  }
+
+  // The two inner loops are never inlined: among other code, the compiler spills their sums.
+  __attribute__((noinline)) void score_runs(const Run* first) const {
+    const size_t stride = a.block_size, size = a.head_size, query_stride = head_stride;
+    Vec sums[Rows][kVectors] = {};
+    for (size_t i = 0; i < size; ++i) {
+      add_products(sums, queries + i, query_stride, [&](int v) {
+        if (v * kLanes % 16 == 0) __builtin_prefetch(first[v + 2 * kVectors].keys + i * stride);
+        return load(first[v].keys + i * stride);
+      });
     }
+    each_sum(
+        [&](int r, int v) { store(scores + r * score_stride + first[v].position, sums[r][v]); });
   }
 
   void sum_values() {
     memset(outputs, 0, Rows * head_stride * sizeof(float));
     const int span = ceil_div(kSpan, a.block_size);
     for (int first = 0; first < num_blocks; first += span) {
-      for (int part = 0; part < a.head_size; part += kVectors * kLanes) {
-        Vec sums[Rows][kVectors];
-        each_sum([&](int r, int v, int at) { sums[r][v] = load(outputs + part + at); });
-        for (int index = first; index < lesser(first + span, num_blocks); ++index) {
-          const Cached *values[kVectors], *ahead[kVectors];
-          for (int v = 0; v < kVectors; ++v) {
-            values[v] = block(a.values, index) + part + v * kLanes;
-            ahead[v] = block(a.values, index + span) + part + v * kLanes;
-          }
-          const int start = index * a.block_size;
-          accumulate(sums, scores + start, score_stride, values, ahead, a.head_size,
-                     lesser(a.block_size, length - start));
-        }
-        each_sum([&](int r, int v, int at) { store(outputs + part + at, sums[r][v]); });
+      for (int part = 0; part < a.head_size; part += kVectors * kLanes) sum_span(first, span, part);
+    }
+  }
+
+  // Adds `span` blocks to one part of the outputs, and fetches that part's share of the next span.
+  __attribute__((noinline)) void sum_span(int first, int span, int part) const {
+    const size_t size = a.head_size, weight_stride = score_stride;
+    float* const out = outputs + part;
+    Vec sums[Rows][kVectors];
+    each_sum([&](int r, int v) { sums[r][v] = load(out + r * head_stride + v * kLanes); });
+    for (int index = first; index < lesser(first + span, num_blocks); ++index) {
+      const Cached* values = block(a.values, index) + part;
+      const Cached* ahead = block(a.values, index + span) + part * a.block_size;
+      const float* weights = scores + index * a.block_size;
+      const float* end = scores + lesser((index + 1) * a.block_size, length);
+      for (; weights < end; ++weights, values += size, ahead += kVectors * kLanes) {
+        add_products(sums, weights, weight_stride, [&](int v) {
+          if (v * kLanes * sizeof(Cached) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
+          return load(values + v * kLanes);
+        });
       }
     }
+    each_sum([&](int r, int v) { store(out + r * head_stride + v * kLanes, sums[r][v]); });
   }
 
   template <class Body>
@@ -199,7 +205,7 @@ class TileAttention {
     OCTAVO_UNROLL
     for (int r = 0; r < Rows; ++r) {
       OCTAVO_UNROLL
-      for (int v = 0; v < kVectors; ++v) body(r, v, r * head_stride + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) body(r, v);
     }
   }
 

@@ -54,7 +54,12 @@ OCTAVO_INLINE To read_as(const void* from) {
 
 OCTAVO_INLINE Vec splat(float x) { return x - Vec{}; }
 OCTAVO_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
-OCTAVO_INLINE void store(float* to, Vec x) { memcpy(to, &x, sizeof x); }
+
+// Not memcpy, after which the compiler must assume that anything at all has changed.
+OCTAVO_INLINE void store(float* to, Vec x) {
+  typedef float Unaligned __attribute__((vector_size(kLanes * 4), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = x;
+}
 
 // For the end of a row: touches only the first `count` lanes.
 OCTAVO_INLINE Vec load(const float* from, int count, float fill) {

@@ -1,0 +1,99 @@
+import random
+
+import pytest
+import torch
+
+from octavo_kernels.interface import AttentionShape
+from tests.support import backends
+
+LENGTHS = [1, 17, 70, 33]
+ENDS = [[1, 16, 41, 32], LENGTHS]  # so the second step mixes decodes with a chunk of prefill
+
+
+def attend(backend, shape, block_size, ends, *, rotate=True, num_blocks=None):
+    """Runs the same sequences in the given chunks, over shuffled blocks that start as NaN."""
+    generator = torch.Generator().manual_seed(0)
+    width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
+    qkv = [torch.randn(length, width, generator=generator) for length in LENGTHS]
+    angles = torch.rand(max(LENGTHS), shape.head_size // 2, generator=generator) * 6
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device) if rotate else None
+
+    each = -(-max(LENGTHS) // block_size)
+    cache = backend.kv_cache(shape, num_blocks or each * len(LENGTHS), block_size)
+    if not num_blocks:
+        cache.storage.fill_(torch.nan)
+    blocks = list(range(num_blocks or each * len(LENGTHS))[-each * len(LENGTHS) :])
+    random.Random(block_size).shuffle(blocks)
+
+    done, outputs = [0] * len(LENGTHS), [[] for _ in LENGTHS]
+    for step in ends:
+        active = [s for s, end in enumerate(step) if end > done[s]]
+        chunks = [(blocks[s * each :], done[s], step[s]) for s in active]
+        rows = torch.cat([qkv[s][done[s] : step[s]] for s in active]).to(backend.device)
+        attention = cache.attention(backends.batch(backend, block_size, chunks))
+        result = attention(shape.num_layers - 1, rows, rotary, 0.2).cpu()
+        for s, part in zip(active, result.split([b - a for _, a, b in chunks]), strict=True):
+            outputs[s].append(part)
+        done = step
+    return torch.cat([part for parts in outputs for part in parts])
+
+
+@pytest.mark.parametrize("name", backends.FAST)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "block_size", "kv_dtype", "rotate"),
+    [
+        (9, 3, 64, 16, torch.float16, True),
+        (2, 2, 64, 16, torch.float32, False),
+        (8, 1, 128, 32, torch.float16, True),
+        (4, 2, 80, 5, torch.float32, True),
+        (7, 1, 6, 1, torch.float16, True),
+        (1, 1, 21, 24, torch.float32, False),
+    ],
+)
+def test_equals_the_reference(name, heads, kv_heads, head_size, block_size, kv_dtype, rotate):
+    shape = AttentionShape(2, heads, kv_heads, head_size)
+    actual, expected = (
+        attend(backends.make(n, kv_dtype=kv_dtype), shape, block_size, ENDS, rotate=rotate)
+        for n in (name, "reference")
+    )
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", backends.CPU)
+@pytest.mark.parametrize("kv_dtype", [torch.float16, torch.float32])
+def test_bits_do_not_depend_on_chunks_threads_or_blocks(name, kv_dtype):
+    shape = AttentionShape(1, 8, 2, 48)
+    whole = attend(backends.make(name, threads=1, kv_dtype=kv_dtype), shape, 16, [LENGTHS])
+    backend = backends.make(name, threads=3, kv_dtype=kv_dtype)
+    for chunk, block_size in [(1, 16), (7, 3), (32, 64)]:
+        ends = [[min(end, n) for n in LENGTHS] for end in range(chunk, 70 + chunk, chunk)]
+        assert torch.equal(attend(backend, shape, block_size, ends), whole)
+
+
+@pytest.mark.parametrize("name", backends.FAST)
+def test_a_block_whose_offset_passes_2_to_the_31(name):
+    """Only the pages that are touched take memory."""
+    shape, backend = AttentionShape(1, 1, 1, 128), backends.make(name, kv_dtype=torch.float16)
+    far = attend(backend, shape, 16, ENDS, num_blocks=2**31 // (16 * 128) + 32)
+    assert torch.equal(far, attend(backend, shape, 16, ENDS))
+
+
+@pytest.mark.parametrize("name", backends.CPU)
+def test_values_are_rounded_to_float16_as_torch_does(name):
+    backend = backends.make(name, kv_dtype=torch.float16)
+    halves = torch.arange(0x7C00).short().view(torch.float16).float()
+    ties = (halves[:-1] + halves[1:]) / 2
+    values = torch.cat(
+        [halves, -ties, ties.nextafter(halves[1:]), torch.tensor([65519.0, 65520.0])]
+    )
+    cache = backend.kv_cache(AttentionShape(1, 1, 1, len(values)), 1, 1)
+    qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
+    output = cache.attention(backends.batch(backend, 1, [([0], 0, 1)]))(0, qkv, None, 1.0)
+    assert torch.equal(output[0], values.half().float())
+
+
+def test_a_block_outside_the_cache_is_refused():
+    backend = backends.make("portable")
+    cache = backend.kv_cache(AttentionShape(1, 1, 1, 8), 4, 16)
+    with pytest.raises(ValueError, match="outside the cache"):
+        cache.attention(backends.batch(backend, 16, [([4, 0], 16, 17)]))

@@ -1,0 +1,85 @@
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from octavo_kernels.interface import Sampling
+from tests.support import backends
+
+pytestmark = pytest.mark.parametrize("name", [*backends.CPU, "reference"])
+
+# temperature, top_k, top_p, min_p
+SETTINGS = [
+    (1.0, 0, 1.0, 0.0),
+    (0.5, 5, 1.0, 0.0),
+    (1.3, 0, 0.8, 0.0),
+    (0.9, 0, 1.0, 0.1),
+    (2.0, 40, 0.7, 0.3),
+    (1e6, 3, 1.0, 0.0),
+    (1.0, 0, 1e-9, 0.0),
+    (1.0, 0, 1.0, 1.0),
+]
+
+
+def random_logits(rows, width):
+    return torch.randn(rows, width, generator=torch.Generator().manual_seed(0)) * 3
+
+
+def sample(backend, logits, settings, draws, vocab_size=None):
+    temperature, top_k, top_p, min_p = torch.tensor(settings).float().T.contiguous()
+    sampling = Sampling(temperature, top_k.int(), top_p, min_p, torch.as_tensor(draws).float())
+    return backend.sample(logits, vocab_size or logits.shape[1], sampling)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_even_draws_give_the_distribution_of_transformers(name, setting):
+    temperature, top_k, top_p, min_p = setting
+    logits, count = random_logits(1, 203), 2000
+    scores = logits.double() / temperature
+    for warper in (
+        TopKLogitsWarper(top_k or 203),
+        TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
+    ):
+        scores = warper(None, scores)
+    expected = scores.softmax(dim=1)[0]
+
+    draws = torch.linspace(0, 1 - 2**-24, count)
+    tokens = sample(backends.make(name), logits.repeat(count, 1), [setting] * count, draws)
+    counts = tokens.bincount(minlength=203)
+    assert (counts - expected * count).abs().max() <= 1.5
+    assert not counts[expected == 0].any()
+
+
+def test_each_row_of_a_mixed_batch_is_as_if_alone(name):
+    settings = [*SETTINGS, (0.0, 0, 1.0, 0.0)] * 3
+    logits, draws = random_logits(len(settings), 1001), torch.linspace(0.05, 0.95, len(settings))
+    together = sample(backends.make(name, threads=3), logits, settings, draws)
+    backend = backends.make(name, threads=1)
+    for row, setting in enumerate(settings):
+        assert sample(backend, logits[row : row + 1], [setting], [draws[row]]) == together[row]
+
+
+def test_greedy_takes_the_lowest_id_among_equals_and_no_spare_row(name):
+    logits = torch.zeros(2, 50)
+    logits[:, [21, 33]], logits[:, 45] = 30, 99
+    tokens = sample(backends.make(name), logits, [(0, 0, 1, 0), (1, 0, 1, 0)], [0, 0.999], 40)
+    assert tokens.tolist() == [21, 33]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_fail_only_their_row(name, temperature):
+    logits = torch.full((4, 37), -torch.inf)
+    logits[:3, 7] = 1
+    logits[0, 36], logits[1, 3] = torch.nan, torch.inf
+    tokens = sample(backends.make(name), logits, [(temperature, 5, 0.9, 0)] * 4, [0.5] * 4)
+    assert tokens.tolist() == [-1, -1, 7, -1]
+
+
+@pytest.mark.parametrize("top", [0, 1, 20])
+def test_logprobs(name, top):
+    logits, tokens = random_logits(3, 1001) - 100, torch.tensor([0, 500, 989], dtype=torch.int32)
+    ids, values = backends.make(name).logprobs(logits, 990, tokens, top)
+    assert torch.equal(ids[:, 0], tokens)
+    assert ids[:, 1:].tolist() == logits[:, :990].argsort(descending=True)[:, :top].tolist()
+    expected = logits.double().log_softmax(dim=1).gather(1, ids.long())
+    torch.testing.assert_close(values.double(), expected, atol=1e-5, rtol=0)

@@ -1,0 +1,32 @@
+import pytest
+from hypothesis import settings
+
+from tests.support import checkpoints
+from tests.support.servers import serve
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return checkpoints.write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(tmp_path_factory):
+    return checkpoints.write_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_llama):
+    """A server for the tests that leave it as they found it."""
+    with serve(tiny_llama, num_blocks=2048, kv_cache_dtype="float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The default model, with the default options."""
+    with serve(checkpoints.SMOLLM) as server:
+        yield server

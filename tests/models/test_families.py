@@ -1,0 +1,67 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import backends, checkpoints, in_process, oracle
+from tests.support.checkpoints import edit_json, write_gpt2, write_llama
+from tests.support.servers import random_prompt
+
+
+def assert_equals_transformers(folder, prompt_length=30, **options):
+    loaded, prompt = in_process.load(folder, **options), random_prompt(prompt_length)
+    loaded.runner.cache.storage.fill_(torch.nan)
+    tokens, logprobs = in_process.generate(loaded, prompt, 6)
+    best, expected = oracle.logprobs(folder, prompt, tokens).max(dim=1)
+    assert tokens == expected.tolist()
+    assert logprobs == pytest.approx(best.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+@pytest.mark.parametrize("family", ["tiny_llama", "tiny_gpt2"])
+def test_each_family_on_each_back_end(family, name, request):
+    is_cpu = name in backends.CPU
+    options = {"backend": "cpu", "instruction_set": name} if is_cpu else {"backend": name}
+    assert_equals_transformers(request.getfixturevalue(family), 130, **options)
+
+
+@pytest.mark.parametrize(
+    ("write", "settings"),
+    [
+        (write_llama, {"dtype": torch.bfloat16, "tie_word_embeddings": True}),
+        (write_llama, {"dtype": torch.float16, "max_shard_size": "50KB"}),
+        (write_llama, {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        (write_llama, {"num_key_value_heads": 6, "head_dim": None}),
+        (write_gpt2, {"tie_word_embeddings": False, "n_inner": 24, "activation_function": "relu"}),
+        (write_gpt2, {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
+    ],
+)
+def test_config_variants(tmp_path, write, settings):
+    assert_equals_transformers(write(tmp_path, **settings))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_parameters": None, "rope_theta": 500.0, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ],
+)
+def test_rope_hundreds_of_positions_in(tmp_path, rope):
+    edit_json(write_llama(tmp_path) / "config.json", **rope)
+    assert_equals_transformers(tmp_path, 700)
+
+
+def test_a_tied_head_whose_tensor_is_stored_too(tmp_path):
+    file = write_llama(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    assert_equals_transformers(tmp_path)
+
+
+def test_spare_output_rows_are_never_sampled(tmp_path):
+    folder, prompt = write_llama(tmp_path, vocab_size=3000), random_prompt(10)
+    tokens, _ = in_process.generate(in_process.load(folder), prompt, 20)
+    logits = oracle.logits(folder, prompt, tokens)
+    assert (logits.argmax(dim=1) >= checkpoints.VOCAB_SIZE).any()
+    assert tokens == logits[:, : checkpoints.VOCAB_SIZE].argmax(dim=1).tolist()

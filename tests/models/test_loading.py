@@ -1,0 +1,89 @@
+import shutil
+import sys
+
+import pytest
+from structlog.testing import capture_logs
+
+from octavo_common.errors import FatalError
+from octavo_scheduler import model
+from octavo_scheduler.config import SchedulerConfig
+from tests.support import in_process
+from tests.support.checkpoints import edit_json
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "phi"}, "architecture phi is not supported"),
+        ({"model_type": "unheard-of"}, "architecture unheard-of is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
+        ({"hidden_act": "mish"}, "activation mish"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"intermediate_size": 99}, r"shape \[100, 72\], and config.json implies \[99, 72\]"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(FatalError, match=message):
+        in_process.load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+def test_a_missing_or_damaged_file_is_named(folder, name, damage):
+    file = folder / name
+    if damage == "missing":
+        file.unlink()
+    else:
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    with pytest.raises(FatalError, match=name.removesuffix(".json")):
+        in_process.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_blocks": None, "kv_cache_size": 100}, "raise --kv-cache-size"),
+        ({"num_blocks": None, "kv_cache_size": 2**60}, "smaller --kv-cache-size"),
+        ({"kv_cache_size": 100}, "not both"),
+        ({"device": "abacus"}, "--device abacus"),
+        ({"device": "cuda:99"}, "no device cuda:99"),
+        ({"backend": "cpu", "kv_cache_dtype": "bfloat16"}, "float16 or float32"),
+    ],
+)
+def test_bad_worker_options(folder, options, message):
+    with pytest.raises(FatalError, match=message):
+        in_process.load(folder, **options)
+
+
+def test_without_the_extension_the_reference_runs_with_a_warning(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "octavo_kernels.cpu._native", None)
+    with capture_logs() as logs:
+        assert in_process.load(folder, device="cpu").ready.backend == "reference"
+    (warning,) = [log for log in logs if log["log_level"] == "warning"]
+    assert "C++17 compiler" in warning["reason"]
+    with pytest.raises(FatalError, match="cpu back end cannot run"):
+        in_process.load(folder, backend="cpu")
+
+
+def test_the_fingerprint_follows_numerics_but_not_threads_or_paths(folder, tiny_llama):
+    fingerprint = in_process.load(folder, threads=1).ready.fingerprint
+    assert in_process.load(tiny_llama, threads=2).ready.fingerprint == fingerprint
+    assert in_process.load(folder, kv_cache_dtype="float16").ready.fingerprint != fingerprint
+
+
+def test_end_tokens_and_defaults_come_from_every_config_file(folder):
+    edit_json(folder / "config.json", eos_token_id=[5, 6])
+    edit_json(folder / "generation_config.json", eos_token_id=7, temperature=0.5, top_k=9)
+    served = model.load(SchedulerConfig(model=str(folder)))
+    assert served.eos_token_ids == {2, 5, 6, 7}
+    defaults = served.default_sampling
+    assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.5, 9, 1)

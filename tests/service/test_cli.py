@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.servers import chat, run
+
+
+def octavo(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", "octavo", *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        timeout=120,
+    )
+
+
+def test_generate_with_a_server_and_with_a_private_one(tiny, tiny_llama):
+    expected = tiny.choice(None, chat=chat("one"), ignore_eos=False).text.encode() + b"\n"
+    command = ["generate", "one", "--temperature=0", "--max-tokens=8"]
+    assert octavo(*command, "--address", tiny.address).stdout == expected
+    private = octavo(*command, "--model", tiny_llama, OCTAVO_KV_CACHE_DTYPE="float32")
+    assert (private.returncode, private.stdout) == (0, expected)
+    assert b"private server" in private.stderr
+
+
+def test_generate_reports_a_refusal_in_one_line(tiny):
+    result = octavo("generate", "one", "--temperature=-1", "--address", tiny.address)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert b"sampling.temperature" in line
+
+
+def test_a_bad_environment_variable_is_named():
+    result = octavo("serve", OCTAVO_GRPC_PORT="tcp://localhost:50051")
+    assert result.returncode == 2
+    assert b"OCTAVO_GRPC_PORT" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 5000}, "above the model's 1024"),
+        ({"max_model_len": 100, "num_blocks": 2}, "holds 32 tokens"),
+        ({"chat_template": "/no/such/file"}, "--chat-template"),
+    ],
+)
+def test_serve_says_why_it_cannot_start(tiny_llama, options, message):
+    with run("serve", tiny_llama, grpc_port=0, **options) as launcher:
+        assert message in launcher.failure()

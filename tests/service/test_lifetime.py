@@ -1,0 +1,136 @@
+import time
+
+import grpc
+import psutil
+import pytest
+
+from octavo.launcher import open_channel
+from octavo_common import wire
+from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
+from tests.support import puppet
+from tests.support.servers import (
+    fails,
+    has_exited,
+    joined,
+    random_prompt,
+    request,
+    run,
+    scheduler,
+    serve,
+    wait_until,
+)
+
+PROMPT = random_prompt(40)
+
+
+@pytest.mark.parametrize("how", ["cancel", "disconnect", "deadline"])
+@pytest.mark.parametrize("queued", [False, True], ids=["running", "queued"])
+@pytest.mark.parametrize("streaming", [False, True], ids=["unary", "streaming"])
+def test_a_caller_that_leaves_frees_its_blocks_without_another_step(
+    bare, worker, how, queued, streaming
+):
+    if queued:
+        blocker = bare.start(PROMPT)
+        wait_until(lambda: bare.stats().num_running)
+    with open_channel(bare.address) as channel:
+        api = GenerationServiceStub(channel)
+        method = api.StreamGenerate if streaming else api.Generate.future
+        call = method(request(PROMPT, max_tokens=500), timeout=1.5 if how == "deadline" else 60)
+        wait_until(lambda: bare.stats().num_waiting if queued else bare.stats().num_running)
+        worker.answer(5)
+        assert bare.stats().workers[0].num_used_blocks == 3
+        if how == "cancel":
+            call.cancel()
+        elif how == "disconnect":
+            channel.close()
+        wait_until(lambda: not bare.stats().num_waiting if queued else bare.is_idle())
+    if queued:
+        blocker.cancel()
+    wait_until(bare.is_idle)
+
+
+def test_a_failure_in_mid_stream_is_an_error_after_the_good_tokens(bare, worker):
+    stream = bare.stream(PROMPT)
+    worker.say([5, wire.NO_TOKEN])
+    assert next(stream).choices[0].token_ids == [5]
+    with fails("INTERNAL", "NON_FINITE_LOGITS"):
+        next(stream)
+    assert bare.is_idle()
+
+
+def test_a_request_waits_for_the_first_worker(bare):
+    assert not bare.is_healthy()
+    call = bare.start(PROMPT, max_tokens=1)
+    wait_until(lambda: bare.stats().num_waiting)
+    with puppet.join(bare) as worker:
+        assert bare.is_healthy()
+        worker.answer(5)
+        assert call.result().choices[0].token_ids == [5]
+
+
+def test_a_wedged_worker_is_dropped_and_without_another_the_stream_fails(tiny_llama):
+    with scheduler(tiny_llama, step_timeout=1, worker_wait=0.5) as server:
+        with fails("UNAVAILABLE", "NO_WORKERS", "0.5 s"):
+            server.generate(PROMPT)
+        with puppet.join(server) as worker:
+            stream = server.stream(PROMPT)
+            worker.answer(5)
+            next(stream)
+            with fails("UNAVAILABLE", "NO_WORKERS"):
+                next(stream)
+            assert "--step-timeout" in server.process.await_event("worker dropped")["reason"]
+
+
+def test_a_stopped_worker_is_noticed_and_its_work_moves(tiny_llama):
+    settings = {"temperature": 1, "seed": 7, "max_tokens": 980, "logprobs": True}
+    with scheduler(tiny_llama) as server, server.worker(num_blocks=512) as first:
+        expected = server.choice(PROMPT, **settings)
+        stream = server.stream(PROMPT, **settings)
+        head = next(stream)
+        first.popen.suspend()
+        wait_until(lambda: not server.is_healthy())
+        assert server.stats().num_migrations == 1
+        with server.worker(num_blocks=128):
+            assert joined([head, *stream]) == expected
+            first.popen.resume()
+            wait_until(lambda: len(server.ready_workers()) == 2)
+            assert len(first.events("model loaded")) == 1
+            replies = server.together([request(PROMPT, **settings)] * 4)
+            assert [reply.choices[0] for reply in replies] == [expected] * 4
+
+
+def test_shutdown_ends_open_calls_with_an_error(tiny_llama):
+    with scheduler(tiny_llama) as server:
+        call = server.start(PROMPT)
+        wait_until(lambda: server.stats().num_waiting)
+        server.process.popen.terminate()
+        assert call.exception().code() == grpc.StatusCode.UNAVAILABLE
+        assert server.process.popen.wait(30) == 0
+
+
+@pytest.mark.parametrize("moment", ["loading", "ready"])
+def test_children_exit_when_the_launcher_is_killed(tiny_llama, moment):
+    with run("serve", tiny_llama, grpc_port=0) as launcher:
+        if moment == "ready":
+            launcher.await_event("ready")
+        wait_until(lambda: len(launcher.popen.children()) == 2)
+        children = launcher.popen.children()
+        launcher.popen.kill()
+        wait_until(lambda: all(map(has_exited, children)), timeout=20)
+
+
+def test_serve_fails_when_its_last_worker_is_gone(tiny_llama):
+    with serve(tiny_llama, workers=2) as server:
+        first, second = (psutil.Process(worker.pid) for worker in server.ready_workers())
+        first.kill()
+        assert len(server.choice(PROMPT).token_ids) == 8
+        second.kill()
+        assert "a worker exited" in server.process.failure()
+
+
+def test_an_idle_server_uses_next_to_no_cpu(tiny):
+    tiny.generate(PROMPT)
+    processes = [tiny.process.popen, *tiny.process.popen.children()]
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    time.sleep(2)  # the window that is measured
+    assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.1

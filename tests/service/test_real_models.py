@@ -1,0 +1,69 @@
+"""Real checkpoints through the whole service, against transformers in float32."""
+
+import pytest
+
+from octavo_common.protos import generation_pb2 as pb
+from tests.support import oracle
+from tests.support.checkpoints import GPT2, SMOLLM
+from tests.support.servers import chat, joined, request, serve
+
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):\n",
+    "Once upon a time, in a village by the sea, there lived a clockmaker. " * 20 + "One night",
+]
+
+
+@pytest.mark.parametrize(("kv_dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.02)])
+@pytest.mark.parametrize("source", [SMOLLM, GPT2])
+def test_greedy_equals_transformers(source, kv_dtype, tolerance):
+    with serve(source, backend="cpu", kv_cache_dtype=kv_dtype, num_blocks=128) as server:
+        replies = server.together(request(text, max_tokens=40, logprobs=True) for text in PROMPTS)
+    worst = 0
+    for text, reply in zip(PROMPTS, replies, strict=True):
+        prompt, (choice,) = oracle.tokenizer(source).encode(text), reply.choices
+        assert reply.usage.prompt_tokens == len(prompt)
+        expected = oracle.logprobs(source, prompt, choice.token_ids)
+        if kv_dtype == "float32":
+            assert list(choice.token_ids) == expected.argmax(dim=1).tolist()
+        for entry, row in zip(choice.logprobs, expected, strict=True):
+            worst = max(worst, abs(entry.logprob - row[entry.token_id].item()))
+    print(f"largest logprob difference: {worst:.6f}")
+    assert worst < tolerance
+
+
+def test_chat_is_rendered_as_in_transformers_and_ends_at_eos(smollm):
+    question = chat("What is the capital of France?")
+    tokenizer = oracle.tokenizer(SMOLLM)
+    prompt = tokenizer.apply_chat_template(question["messages"], add_generation_prompt=True)
+    assert smollm.api.Tokenize(pb.TokenizeRequest(chat=question)).token_ids == prompt["input_ids"]
+    choice = smollm.choice(None, chat=question, ignore_eos=False, max_tokens=None)
+    assert "Paris" in choice.text
+    assert choice.text == tokenizer.decode(choice.token_ids[:-1])
+    assert choice.token_ids[-1] == tokenizer.eos_token_id
+    assert (choice.finish_reason, choice.matched_stop) == (pb.FINISH_REASON_STOP, "<|im_end|>")
+
+
+def test_split_characters_stream_whole(smollm):
+    prompt, settings = "你好🙂" * 8, {"max_tokens": 24, "logprobs": True, "top_logprobs": 3}
+    choice = smollm.choice(prompt, **settings)
+    assert joined(smollm.stream(prompt, **settings)) == choice
+    assert "你好🙂你好🙂" in choice.text
+    assert any("\ufffd" in entry.token for entry in choice.logprobs)
+    assert b"".join(e.bytes for e in choice.logprobs).decode(errors="replace") == choice.text
+
+
+def test_a_short_request_does_not_wait_for_long_ones(smollm):
+    long_ones = [smollm.stream(f"Story {i}:", max_tokens=4000) for i in range(3)]
+    for stream in long_ones:
+        next(stream)
+    assert smollm.generate("Two and two make", max_tokens=3).usage.completion_tokens == 3
+    assert smollm.stats().num_running == 3
+    for stream in long_ones:
+        stream.cancel()
+
+
+def test_get_model(smollm):
+    model = smollm.api.GetModel(pb.GetModelRequest())
+    assert (model.model, model.architecture, model.vocab_size) == (SMOLLM, "llama", 49152)
+    assert (model.eos_token_ids, model.has_chat_template, len(model.revision)) == ([2], True, 40)

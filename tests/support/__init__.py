@@ -1,0 +1,10 @@
+"""What the tests share."""
+
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import

@@ -1,0 +1,190 @@
+"""Real `octavo` processes on loopback, and a client for them."""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from google.rpc import error_details_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_status import rpc_status
+
+from octavo.launcher import open_channel
+from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
+from octavo_common.protos import generation_pb2 as pb
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.01)
+    return result
+
+
+def has_exited(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def random_prompt(length, seed=0, vocab_size=300):
+    rng = random.Random(seed)
+    return [rng.randrange(3, vocab_size) for _ in range(length)]
+
+
+def request(prompt, **settings):
+    """Flat settings, each put in its place. Greedy and deaf to EOS, unless told otherwise."""
+    settings = {"temperature": 0, "max_tokens": 8, "ignore_eos": True} | settings
+    parts = {
+        name: {f.name: settings.pop(f.name) for f in kind.DESCRIPTOR.fields if f.name in settings}
+        for name, kind in (("sampling", pb.Sampling), ("stopping", pb.Stopping))
+    }
+    if isinstance(prompt, str):
+        settings["prompt"] = prompt
+    elif prompt is not None:
+        settings["token_ids"] = {"ids": prompt}
+    return pb.GenerateRequest(**parts, **settings)
+
+
+def chat(content, **template_kwargs):
+    return {"messages": [{"role": "user", "content": content}], "template_kwargs": template_kwargs}
+
+
+def joined(messages, index=0):
+    """One choice of a stream, as a unary call would give it."""
+    whole, text = pb.Choice(), ""
+    for choice in (c for message in messages for c in message.choices if c.index == index):
+        whole.MergeFrom(choice)
+        text += choice.text
+    whole.text = text
+    return whole
+
+
+@contextmanager
+def fails(code, reason, *words):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert caught.value.code().name == code, caught.value
+    info = error_details_pb2.ErrorInfo()
+    rpc_status.from_call(caught.value).details[0].Unpack(info)
+    assert info.reason == reason
+    for word in words:
+        assert word in caught.value.details()
+
+
+class Process:
+    def __init__(self, arguments, options, log_file, env):
+        command = [sys.executable, "-m", "octavo", *map(str, arguments)]
+        for name, value in options.items():
+            flag = name.replace("_", "-")
+            switches = {True: f"--{flag}", False: f"--no-{flag}"}
+            command.append(switches[value] if isinstance(value, bool) else f"--{flag}={value}")
+        self._log = Path(log_file.name)
+        self.popen = psutil.Popen(command, stderr=log_file, env=env)
+
+    def output(self):
+        return self._log.read_text()
+
+    def events(self, name):
+        lines = [line for line in self.output().split("\n")[:-1] if line.startswith("{")]
+        return [event for event in map(json.loads, lines) if name in event["event"]]
+
+    def await_event(self, name):
+        wait_until(lambda: self.events(name) or self.popen.poll() is not None, timeout=240)
+        assert self.events(name), self.output()
+        return self.events(name)[0]
+
+    def failure(self):
+        """Waits for it to fail, and gives what it said."""
+        assert self.popen.wait(120) != 0
+        assert "Traceback" not in self.output()
+        return self.output()
+
+
+@contextmanager
+def run(*arguments, env=None, **options):
+    with tempfile.NamedTemporaryFile("a") as log_file:
+        process = Process(arguments, options, log_file, env)
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                process.popen.resume()
+                process.popen.terminate()
+            process.popen.wait(60)
+            print(process.output()[-3000:])  # pytest shows it if the test failed
+
+
+class Server:
+    def __init__(self, process):
+        listening = process.await_event("listening")
+        self.process, self.address = process, listening["grpc"]
+        self.worker_address = listening["workers"]
+        self.channel = open_channel(self.address)
+        self.api = generation_pb2_grpc.GenerationServiceStub(self.channel)
+        self.admin = admin_pb2_grpc.AdminServiceStub(self.channel)
+
+    def generate(self, prompt, **settings):
+        return self.api.Generate(request(prompt, **settings), timeout=240)
+
+    def choice(self, prompt, **settings):
+        return self.generate(prompt, **settings).choices[0]
+
+    def stream(self, prompt, timeout=240, **settings):
+        return self.api.StreamGenerate(request(prompt, **settings), timeout=timeout)
+
+    def start(self, prompt, timeout=240, **settings):
+        return self.api.Generate.future(request(prompt, **settings), timeout=timeout)
+
+    def together(self, requests):
+        calls = [self.api.Generate.future(each, timeout=240) for each in requests]
+        return [call.result() for call in calls]
+
+    def stats(self):
+        return self.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=30)
+
+    def ready_workers(self):
+        return [w for w in self.stats().workers if w.state == admin_pb2.WORKER_STATE_READY]
+
+    def is_idle(self):
+        stats = self.stats()
+        used = sum(worker.num_used_blocks for worker in stats.workers)
+        return not (stats.num_waiting or stats.num_running or used)
+
+    def is_healthy(self):
+        reply = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest())
+        return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+    @contextmanager
+    def worker(self, **options):
+        with run("worker", scheduler=self.worker_address, **{"threads": 1} | options) as process:
+            process.await_event("model loaded")
+            wait_until(lambda: process.popen.pid in [w.pid for w in self.ready_workers()])
+            yield process
+
+
+@contextmanager
+def serve(model, **options):
+    with run("serve", model, **{"grpc_port": 0} | options) as process:
+        process.await_event("ready")
+        server = Server(process)
+        with server.channel:
+            yield server
+
+
+@contextmanager
+def scheduler(model, **options):
+    """A scheduler with no workers yet."""
+    options = {"grpc_port": 0, "worker_bind": "tcp://127.0.0.1:*"} | options
+    with run("scheduler", model, **options) as process:
+        server = Server(process)
+        with server.channel:
+            yield server

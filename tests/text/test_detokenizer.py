@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from octavo_scheduler.text.detokenizer import Detokenizer
+from octavo_scheduler.text.vocabulary import Vocabulary
+from tests.support import checkpoints, oracle
+
+
+def detokenize(pieces, stops=()):
+    detokenizer, texts = Detokenizer(stops), []
+    for index, piece in enumerate(pieces):
+        texts.append(detokenizer.add(piece, last=index == len(pieces) - 1))
+        if detokenizer.matched_stop:
+            break
+    return texts, detokenizer.matched_stop
+
+
+@pytest.mark.parametrize("source", [checkpoints.SMOLLM, checkpoints.GPT2])
+@given(ids=st.lists(st.integers(0, 400) | st.integers(0, 49151), min_size=1, max_size=30))
+def test_any_ids_give_the_text_of_transformers(source, ids):
+    tokenizer = oracle.tokenizer(source)
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+    texts, _ = detokenize([vocabulary.bytes_of(token) for token in ids])
+    assert "".join(texts) == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@given(text=st.text(st.sampled_from([*"ab 你好🙂é\n", "\t"]), min_size=1))
+def test_sentencepiece_text_comes_back_with_its_leading_space(text):
+    tokenizer = checkpoints.sentencepiece_tokenizer()
+    vocabulary = Vocabulary(tokenizer)
+    texts, _ = detokenize([vocabulary.bytes_of(t) for t in tokenizer.encode(f"green {text}").ids])
+    assert "".join(texts) == f" green {text}"
+
+
+words = st.text("ab🙂", min_size=1, max_size=4)
+
+
+@given(pieces=st.lists(words, min_size=1, max_size=8), stops=st.lists(words, max_size=3))
+def test_text_ends_before_the_first_stop_string_and_holds_back_no_more_than_it_must(pieces, stops):
+    texts, matched = detokenize([piece.encode() for piece in pieces], stops)
+    for count in range(1, len(pieces) + 1):
+        seen, sent = "".join(pieces[:count]), "".join(texts[:count])
+        if starts := [seen.index(stop) for stop in stops if stop in seen]:
+            assert (sent, len(texts)) == (seen[: min(starts)], count)
+            assert seen[len(sent) :].startswith(matched)
+            return
+        doubtful = [i for i in range(len(seen)) if any(s.startswith(seen[i:]) for s in stops)]
+        assert sent == (seen if count == len(pieces) else seen[: min(doubtful, default=None)])
+    assert matched is None
+
+
+def test_a_stop_string_from_before_min_tokens_does_not_count_later():
+    detokenizer = Detokenizer(["ab", "abcd"])
+    assert detokenizer.add(b"ab", may_stop=False) + detokenizer.add(b"x") == "abx"
+    assert detokenizer.matched_stop is None

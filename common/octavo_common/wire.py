@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 NO_LOGPROBS = -1
 NO_TOKEN = -1  # sampled from logits that were not finite
@@ -23,8 +23,19 @@ class Sample(NamedTuple):
     top_logprobs: int  # or NO_LOGPROBS
 
 
-SAMPLE = np.dtype(
-    [(name, "<i4" if kind is int else "<f4") for name, kind in Sample.__annotations__.items()]
+class Score(NamedTuple):
+    """One known token whose logprob is wanted."""
+
+    token_index: int  # of the token before it
+    token: int
+    top_logprobs: int
+
+
+SAMPLE, SCORE = (
+    np.dtype(
+        [(name, "<i4" if kind is int else "<f4") for name, kind in row.__annotations__.items()]
+    )
+    for row in (Sample, Score)
 )
 
 

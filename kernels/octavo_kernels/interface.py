@@ -87,7 +87,10 @@ class Attention(Protocol):
 
 
 class KVCache(Protocol):
-    storage: Tensor  # every block, in the back end's own layout
+    blocks: Tensor  # a view of it all, by block; within a block, the layout is the back end's own
+
+    def copy_blocks(self, sources: Tensor, targets: Tensor, /) -> None:
+        """In every layer at once. No target is also a source."""
 
     def attention(self, batch: Batch, /) -> Attention:
         """Prepares a batch once for all layers. The result holds until the next call."""

@@ -106,11 +106,15 @@ class SlotCache:
         self, backend: Backend, shape: AttentionShape, num_blocks: int, block_size: int
     ) -> None:
         self.shape, self.block_size = shape, block_size
-        self.storage = torch.empty(
+        self._slots = torch.empty(
             (shape.num_layers, 2, num_blocks * block_size, shape.num_kv_heads, shape.head_size),
             dtype=backend.kv_dtype,
             device=backend.device,
         )
+        self.blocks = self._slots.view(shape.num_layers, 2, num_blocks, -1).movedim(2, 0)
+
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        self.blocks[targets] = self.blocks[sources]
 
     def attention(self, batch: Batch) -> Attention:
         return partial(self._attend, batch)
@@ -122,7 +126,7 @@ class SlotCache:
         q, k, v = torch.split(qkv.float().view(len(qkv), -1, self.shape.head_size), heads, dim=1)
         if rotary is not None:
             q, k = _rotate(q, rotary[batch.positions]), _rotate(k, rotary[batch.positions])
-        cache = self.storage[layer]
+        cache = self._slots[layer]
         cache[:, batch.slot_mapping] = torch.stack([k, v]).to(cache.dtype)
 
         outputs = []

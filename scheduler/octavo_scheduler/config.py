@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from octavo_common.options import option
 from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
@@ -31,6 +32,20 @@ class SchedulerConfig:
         None, "The most tokens in a step. Unset: 256 on a CPU, 2048 on a GPU.", min=1, max=_INT32
     )
     block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
+    enable_prefix_caching: bool = option(
+        True, "Reuse the blocks of prompts and answers seen before."
+    )
+    preemption_mode: Literal["recompute", "swap"] = option(
+        "recompute", "What becomes of a preempted request's blocks."
+    )
+    max_queue: int = option(4096, "The most waiting requests.", min=1)
+    priority_aging: float = option(
+        60.0, "Seconds of waiting that make up for one level of priority.", min=0, max=1e9
+    )
+    waiting_served_ratio: float = option(
+        0.0, "Hold newcomers until this many wait for each that runs. 0 is off.", min=0, max=1e9
+    )
+    max_waiting_steps: int = option(20, "The most steps for which that ratio holds them.", min=0)
     steps_in_flight: int = option(
         2, "With 2, a worker never waits for its next step.", min=1, max=2
     )

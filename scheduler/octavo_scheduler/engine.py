@@ -9,7 +9,8 @@ import structlog
 from octavo_common.protos.worker_pb2 import Assignment, StepResult
 from octavo_scheduler.answer import Answer
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.core.planner import Limits
+from octavo_scheduler.core.events import Failure, PromptLogprobs
+from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.fleet.fleet import Fleet, Worker
@@ -28,19 +29,20 @@ class Engine:
         router: Router,
         report_health: Callable[[bool], None],
     ) -> None:
-        self.model, self._config, self._report_health = model, config, report_health
-        self.core = Scheduler()
+        self.model, self.config, self._report_health = model, config, report_health
+        self.core = Scheduler(config.max_queue, config.priority_aging)
         assignment = Assignment(
             model=model.spec,
             block_size=config.block_size,
             required_len=config.max_model_len or 0,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens or 0,
+            swapping=config.preemption_mode == "swap",
         )
         self.fleet = Fleet(router, assignment, config.step_timeout, self)
         self.max_model_len = model.spec.max_len
         self.answers: dict[str, Answer] = {}
-        self._unplaced: dict[str, Answer] = {}  # came while no worker could say what fits
+        self._unfitted: set[str] = set()  # came while no worker could say what fits
         self._deadlines: dict[str, asyncio.TimerHandle] = {}  # of those that wait for a worker
         self._dispatch_is_due = self._is_closed = False
 
@@ -51,11 +53,8 @@ class Engine:
         try:
             if self._is_closed:
                 answer.fail(_shutting_down())
-            elif self.core.planners:
-                self._enqueue(answer)
             else:
-                self._unplaced[request.key] = answer
-                self._start_deadline(request.key)
+                self._enqueue(answer)
             yield answer
         finally:
             self._withdraw(request.key)
@@ -68,17 +67,17 @@ class Engine:
         for key in self.answers:
             self._fail(key, _shutting_down())
 
-    @property
-    def num_waiting(self) -> int:
-        return len(self.core.queue) + len(self._unplaced)
-
     def worker_joined(self, worker: Worker) -> None:
         limits = Limits(
             num_blocks=worker.ready.num_blocks,
-            block_size=self._config.block_size,
-            max_num_seqs=self._config.max_num_seqs,
+            block_size=self.config.block_size,
+            max_num_seqs=self.config.max_num_seqs,
             max_num_batched_tokens=worker.ready.max_num_batched_tokens,
-            steps_in_flight=self._config.steps_in_flight,
+            steps_in_flight=self.config.steps_in_flight,
+            num_swap_blocks=worker.ready.num_swap_blocks,
+            prefix_caching=self.config.enable_prefix_caching,
+            waiting_served_ratio=self.config.waiting_served_ratio,
+            max_waiting_steps=self.config.max_waiting_steps,
         )
         self.core.add_worker(worker.id, limits)
         self._fleet_changed()
@@ -88,24 +87,30 @@ class Engine:
         self._fleet_changed()
 
     def step_finished(self, worker: Worker, result: StepResult) -> None:
-        for token in self.core.apply(worker.id, result):
-            answer = self.answers[token.key]
-            answer.add(token)
-            if answer.finish:  # a stop string, which the core cannot see
-                self.core.cancel(token.key)
+        for event in self.core.apply(worker.id, result):
+            answer = self.answers[event.key]
+            if isinstance(event, PromptLogprobs):
+                answer.add_prompt_logprobs(event.entries)
+            elif isinstance(event, Failure):
+                message = "the model's logits are not finite; --kv-cache-dtype float32 may cure it"
+                answer.fail(RequestError(Reason.NON_FINITE_LOGITS, message))
+            else:
+                answer.add(event)
+                if answer.choices[event.choice].finish and not event.finish:  # a stop string
+                    self.core.stop_choice(event.key, event.choice)
         self._dispatch()
 
     def _fleet_changed(self) -> None:
         if self.core.planners:
             # The smallest pool sets the limit, so that any worker can take over any request.
-            lengths = [planner.limits.max_len for planner in self.core.planners.values()]
+            lengths = [planner.limits.max_len() for planner in self.core.planners.values()]
             if (fitted := min(self.model.spec.max_len, *lengths)) != self.max_model_len:
                 log.info("context length fitted to the KV cache", max_model_len=fitted)
                 self.max_model_len = fitted
-            unplaced, self._unplaced = self._unplaced, {}
-            for answer in unplaced.values():
-                self._enqueue(answer)
-        stranded = self.core.stranded() | self._unplaced.keys()
+            for key in list(self._unfitted):
+                self._withdraw(key)
+                self._enqueue(self.answers[key])
+        stranded = self.core.stranded()
         for key in self._deadlines.keys() - stranded:
             self._deadlines.pop(key).cancel()
         for key in stranded - self._deadlines.keys():
@@ -114,16 +119,29 @@ class Engine:
         self._dispatch_soon()
 
     def _enqueue(self, answer: Answer) -> None:
-        try:
-            request = answer.request.fitted_to(self.max_model_len)
-        except RequestError as error:
-            answer.fail(error)
+        request = answer.request
+        if not self.core.planners:
+            self._unfitted.add(request.key)
+            self._start_deadline(request.key)
         else:
-            self.core.add(request.key, request.prompt, request.params)
-            self._dispatch_soon()
+            try:
+                request = self._fitted(request)
+            except RequestError as error:
+                answer.fail(error)
+                return
+        if shed := self.core.add(request.key, request.prompt, request.params, answer.arrival):
+            message = f"{self.config.max_queue} requests of this priority or better are waiting"
+            self._fail(shed, RequestError(Reason.QUEUE_FULL, message))
+        self._dispatch_soon()
+
+    def _fitted(self, request: Request) -> Request:
+        width, planners = request.params.width, self.core.planners.values()
+        longest = max(planner.limits.max_len(width, len(request.prompt)) for planner in planners)
+        holder = f"for each of {width} sequences the largest KV cache holds"
+        return request.fitted_to(self.max_model_len).fitted_to(longest, holder)
 
     def _start_deadline(self, key: str) -> None:
-        wait = self._config.worker_wait
+        wait = self.config.worker_wait
         error = RequestError(Reason.NO_WORKERS, f"no worker came for the request in {wait:g} s")
         self._deadlines[key] = asyncio.get_running_loop().call_later(wait, self._fail, key, error)
 
@@ -133,7 +151,7 @@ class Engine:
 
     def _withdraw(self, key: str) -> None:
         self.core.cancel(key)
-        self._unplaced.pop(key, None)
+        self._unfitted.discard(key)
         if deadline := self._deadlines.pop(key, None):
             deadline.cancel()
         self._dispatch_soon()  # its blocks, or its place in the queue, may let another start
@@ -149,8 +167,8 @@ class Engine:
         for worker_id, step in self.core.plan():
             worker = self.fleet.workers[worker_id]
             self.fleet.send_step(worker, step)
-            for key in step.admitted:
-                self.answers[key].note_running(worker.ready.fingerprint)
+            for key, cached_tokens in step.admitted.items():
+                self.answers[key].note_running(worker.ready.fingerprint, cached_tokens)
 
 
 def _shutting_down() -> RequestError:
@@ -158,13 +176,14 @@ def _shutting_down() -> RequestError:
 
 
 def _log_end(answer: Answer) -> None:
-    end = answer.error.reason if answer.error else answer.finish
+    usage, outcome = answer.usage, "complete" if answer.is_complete else "cancelled"
     log.info(
         "request ended",
         id=answer.request.key,
         correlation_id=answer.request.correlation_id,
-        outcome=end.name.lower() if end else "cancelled",
-        prompt_tokens=len(answer.request.prompt),
-        completion_tokens=answer.num_tokens,
+        outcome=answer.error.reason.name.lower() if answer.error else outcome,
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        completion_tokens=usage.completion_tokens,
         **{f"{name}_seconds": round(seconds, 4) for name, seconds in answer.timings.items()},
     )

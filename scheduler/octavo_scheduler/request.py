@@ -16,30 +16,22 @@ class Request:
     max_tokens_is_stated: bool
     stop_strings: tuple[str, ...]
 
-    def fitted_to(self, max_model_len: int) -> "Request":
+    def fitted_to(self, max_len: int, holder: str = "the context holds") -> "Request":
         """Cuts an unset `max_tokens` to the room that there is, and refuses what cannot fit."""
         length, params = len(self.prompt), self.params
-        room = max_model_len - length
-        check_prompt_length(self.input_field, length, max_model_len)
+        room = max_len - length
+        if room < min(1, params.max_tokens):
+            message = f"has {length} tokens, and {holder} {max_len}, the answer included"
+            raise RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, self.input_field)
         field, wanted = (
             ("stopping.max_tokens", params.max_tokens)
             if self.max_tokens_is_stated
             else ("stopping.min_tokens", params.min_tokens)
         )
         if wanted > room:
-            raise RequestError(
-                Reason.CONTEXT_LENGTH_EXCEEDED,
+            message = (
                 f"{wanted} tokens after a prompt of {length} make {length + wanted}, "
-                f"and the context holds {max_model_len}",
-                field,
+                f"and {holder} {max_len}"
             )
+            raise RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, field)
         return replace(self, params=replace(params, max_tokens=min(params.max_tokens, room)))
-
-
-def check_prompt_length(field: str, length: int, max_model_len: int) -> None:
-    if length >= max_model_len:
-        raise RequestError(
-            Reason.CONTEXT_LENGTH_EXCEEDED,
-            f"has {length} tokens, and the context holds {max_model_len}, the answer included",
-            field,
-        )

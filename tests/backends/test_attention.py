@@ -21,7 +21,7 @@ def attend(backend, shape, block_size, ends, *, rotate=True, num_blocks=None):
     each = -(-max(LENGTHS) // block_size)
     cache = backend.kv_cache(shape, num_blocks or each * len(LENGTHS), block_size)
     if not num_blocks:
-        cache.storage.fill_(torch.nan)
+        cache.blocks.fill_(torch.nan)
     blocks = list(range(num_blocks or each * len(LENGTHS))[-each * len(LENGTHS) :])
     random.Random(block_size).shuffle(blocks)
 
@@ -97,3 +97,19 @@ def test_a_block_outside_the_cache_is_refused():
     cache = backend.kv_cache(AttentionShape(1, 1, 1, 8), 4, 16)
     with pytest.raises(ValueError, match="outside the cache"):
         cache.attention(backends.batch(backend, 16, [([4, 0], 16, 17)]))
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+def test_a_copied_block_attends_as_its_source(name):
+    backend, shape = backends.make(name), AttentionShape(2, 4, 2, 16)
+    cache, qkv = backend.kv_cache(shape, 4, 8), torch.randn(6, 128).to(backend.device)
+    cache.blocks.fill_(torch.nan)
+
+    def run(block, start, end):
+        attention = cache.attention(backends.batch(backend, 8, [([block], start, end)]))
+        return torch.cat([attention(layer, qkv[start:end].clone(), None, 0.2) for layer in (0, 1)])
+
+    run(2, 0, 5)
+    cache.copy_blocks(*torch.tensor([[2, 2], [0, 3]], dtype=torch.int32, device=backend.device))
+    assert torch.equal(run(0, 5, 6), run(2, 5, 6)) and torch.equal(run(3, 5, 6), run(2, 5, 6))
+    assert cache.blocks[1].isnan().all()

@@ -1,7 +1,7 @@
 import pytest
 
 from octavo_common import wire
-from octavo_scheduler.core.step import draw
+from octavo_scheduler.core.sampling import draw
 from tests.support.simulation import Simulation
 
 
@@ -18,7 +18,7 @@ def test_two_prompts_that_do_not_fit_together_do_not_thrash(simulation, steps_in
     simulation.add("a", [1] * 28, max_tokens=4)
     simulation.add("b", [2] * 28, max_tokens=4)
     simulation.run_to_end()
-    assert simulation.core.num_preemptions == 0
+    assert simulation.core.counts["preemptions"] == 0
     assert worker.num_tokens_computed == 2 * (28 + 3)
 
 
@@ -26,16 +26,16 @@ def test_output_is_never_reserved(simulation):
     simulation.add_worker()
     simulation.add("a", [1] * 5, max_tokens=200)
     simulation.plan()
-    assert simulation.core.planners["w"].pool.num_used == 2
+    assert simulation.pool().num_used == 2
 
 
 def test_the_newest_is_preempted_and_finishes_last(simulation):
     simulation.add_worker(num_blocks=6)
     for key in "abc":
         simulation.add(key, [ord(key)] * 4, max_tokens=16)
-    while not simulation.core.num_preemptions:
+    while not simulation.core.counts["preemptions"]:
         simulation.step()
-    assert [sequence.key for sequence in simulation.core.queue] == ["c"]
+    assert [group.key for group in simulation.core.queue] == ["c"]
     simulation.run_to_end()
     assert simulation.finished == ["a", "b", "c"]
 
@@ -57,7 +57,7 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(simulation):
         simulation.plan()
         assert wire.ints(worker.inbox[0].query_lens).tolist() == [1, 7]
         simulation.finish_step()
-    assert len(simulation.outputs["stream"]) == 10
+    assert len(simulation.outputs["stream", 0]) == 10
 
 
 def test_the_second_step_names_the_token_that_the_first_will_sample(simulation):

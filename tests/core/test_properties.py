@@ -1,4 +1,7 @@
-"""Any order of arrivals, cancels, steps and lost workers gives each request its own answer."""
+"""Any mix of requests, cancels, steps and lost workers gives each request its own answer."""
+
+import random
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -14,39 +17,63 @@ from hypothesis.stateful import (
 
 from tests.support.simulation import VOCAB_SIZE, Simulation
 
-tokens = st.integers(0, VOCAB_SIZE - 1)
-
 
 class Core(RuleBasedStateMachine):
-    def __init__(self, steps_in_flight):
+    def __init__(self, steps_in_flight, totals):
         super().__init__()
-        self.simulation, self.steps_in_flight = Simulation(), steps_in_flight
+        self.simulation = Simulation(max_queue=10, priority_aging=5)
+        self.steps_in_flight, self.totals = steps_in_flight, totals
 
     @initialize(
         block_size=st.integers(1, 4),
-        num_blocks=st.integers(3, 8),
-        max_num_seqs=st.integers(1, 6),
-        max_num_batched_tokens=st.integers(1, 12),
-        workers=st.sampled_from(["a", "ab"]),
+        num_blocks=st.integers(6, 14),
+        num_swap_blocks=st.sampled_from([20, 4, 0]),
+        max_num_seqs=st.sampled_from([12, 6, 3]),
+        max_num_batched_tokens=st.sampled_from([12, 5, 2, 1]),
+        prefix_caching=st.sampled_from([True, True, False]),
+        waiting_served_ratio=st.sampled_from([0, 0, 1.5]),
+        workers=st.sampled_from(["a", "a", "ab"]),
     )
     def start(self, workers, **limits):
-        self.limits = limits | {"steps_in_flight": self.steps_in_flight}
-        self.max_len = limits["block_size"] * limits["num_blocks"]
+        self.limits = limits | {"steps_in_flight": self.steps_in_flight, "max_waiting_steps": 3}
         for name in workers:
             self.simulation.add_worker(name, **self.limits)
 
-    @rule(data=st.data(), stop_ids=st.frozensets(tokens, max_size=1))
-    def arrive(self, data, stop_ids):
-        prompt = data.draw(st.lists(tokens, min_size=1, max_size=self.max_len - 1))
-        room = self.max_len - len(prompt)
-        max_tokens = room - data.draw(st.integers(0, room - 1))  # long answers crowd the pool
-        key = f"r{len(self.simulation.requests)}"
-        self.simulation.add(key, prompt, max_tokens=max_tokens, stop_ids=stop_ids)
+    @rule(
+        # Few different tokens, so that prefixes are often shared.
+        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=16),
+        width=st.integers(1, 3),
+        is_beam=st.sampled_from([False, False, True]),
+        shorter_by=st.sampled_from([0, 0, 3, 99]),
+        stop_after=st.sampled_from([None, None, 1, 3]),
+        stop_ids=st.frozensets(st.integers(0, VOCAB_SIZE - 1), max_size=1),
+        prompt_logprobs=st.booleans(),
+        priority=st.integers(-1, 1),
+        cache_salt=st.sampled_from(["", "", "salt"]),
+    )
+    def arrive(self, prompt, width, is_beam, shorter_by, stop_after, **params):
+        limits, count = self.simulation.workers["a"].limits, len(self.simulation.requests)
+        while (room := limits.max_len(width, len(prompt)) - len(prompt)) < 1:
+            prompt = prompt[:-1]
+        least = 0 if params["prompt_logprobs"] and not is_beam else 1
+        params |= {"max_tokens": max(least, room - shorter_by), "n": width}
+        if not is_beam:
+            self.simulation.stop_after[f"r{count}", 0] = stop_after
+        self.simulation.add(f"r{count}", prompt, count, width if is_beam else None, **params)
 
-    @precondition(lambda self: self.simulation.requests)
+    @rule(seed=st.integers(0, 1000))
+    def burst(self, seed):
+        """Short prompts with long answers, which start together and then run out of blocks."""
+        rng = random.Random(seed)
+        for _ in range(3):
+            prompt = rng.choices([0, 1], k=rng.randint(1, 5))
+            width, is_beam = rng.choice([(1, False), (1, False), (2, False), (2, True)])
+            self.arrive(prompt, width, is_beam, 0, None, prompt_logprobs=rng.random() < 0.2)
+
+    @precondition(lambda self: self.simulation.core.groups)
     @rule(data=st.data())
     def cancel(self, data):
-        self.simulation.cancel(data.draw(st.sampled_from(list(self.simulation.requests))))
+        self.simulation.cancel(data.draw(st.sampled_from(list(self.simulation.core.groups))))
 
     @rule()
     def plan(self):
@@ -69,10 +96,17 @@ class Core(RuleBasedStateMachine):
 
     def teardown(self):
         self.simulation.run_to_end()
+        self.totals.update(self.simulation.core.counts)
+        self.totals["hits"] += sum(map(bool, self.simulation.cached_tokens.values()))
+        self.totals["copies"] += sum(w.num_copies for w in self.simulation.workers.values())
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 def test_core(steps_in_flight):
+    totals = Counter()
     run_state_machine_as_test(
-        lambda: Core(steps_in_flight), settings=settings(max_examples=200, stateful_step_count=40)
+        lambda: Core(steps_in_flight, totals),
+        settings=settings(max_examples=120, stateful_step_count=30),
     )
+    for kind in ("preemptions", "swaps", "migrations", "hits", "copies"):
+        assert totals[kind] > 20, f"the runs hardly met {kind}"

@@ -9,7 +9,7 @@ from tests.support.servers import random_prompt
 
 def assert_equals_transformers(folder, prompt_length=30, **options):
     loaded, prompt = in_process.load(folder, **options), random_prompt(prompt_length)
-    loaded.runner.cache.storage.fill_(torch.nan)
+    loaded.runner.cache.blocks.fill_(torch.nan)
     tokens, logprobs = in_process.generate(loaded, prompt, 6)
     best, expected = oracle.logprobs(folder, prompt, tokens).max(dim=1)
     assert tokens == expected.tolist()

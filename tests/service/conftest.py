@@ -7,7 +7,7 @@ from tests.support.servers import scheduler
 @pytest.fixture(scope="session")
 def bare(tiny_llama):
     """A scheduler whose workers the test supplies."""
-    with scheduler(tiny_llama, max_num_seqs=1) as server:
+    with scheduler(tiny_llama, max_num_seqs=8) as server:
         yield server
 
 

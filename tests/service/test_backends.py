@@ -6,13 +6,14 @@ from tests.support.servers import random_prompt, request, serve
 
 @pytest.mark.parametrize("backend", ["cpu", "triton", "reference"])
 def test_a_small_model_through_the_whole_service(tiny_llama, backend):
-    prompts = [random_prompt(length, seed=length) for length in (1, 19, 45)]
-    options = {"kv_cache_dtype": "float32", "num_blocks": 16, "max_num_batched_tokens": 32}
+    prompts = [random_prompt(length, seed=length) for length in (1, 14, 45)]
+    options = {"kv_cache_dtype": "float32", "num_blocks": 6, "max_num_batched_tokens": 32}
+    options |= {"preemption_mode": "swap"}
     with serve(tiny_llama, backend=backend, **options) as server:
         assert server.process.await_event("back end chosen")["backend"] == backend
-        replies = server.together(map(request, prompts))
+        replies = server.together(request(prompt, n=2) for prompt in prompts)
     for prompt, reply in zip(prompts, replies, strict=True):
-        assert reply.choices[0].token_ids == oracle.greedy(tiny_llama, prompt, 8)
+        assert [c.token_ids for c in reply.choices] == [oracle.greedy(tiny_llama, prompt, 8)] * 2
 
 
 def test_auto_takes_a_fast_back_end(tiny):

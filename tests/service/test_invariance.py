@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import SMOLLM
-from tests.support.servers import random_prompt, request, serve
+from tests.support.servers import beam_request, random_prompt, request, serve
 
 STYLES = [
     {},
@@ -11,40 +11,62 @@ STYLES = [
     {"temperature": 1.2, "top_k": 40, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
     {"temperature": 0.7, "min_p": 0.05, "logit_bias": {282: 3.0}, "presence_penalty": 1.0},
 ]
+SHARED = random_prompt(18, seed="shared", vocab_size=40_000)
+
+
+def prompt(index):
+    own = random_prompt(3 + 13 * index % 37, seed=index, vocab_size=40_000)
+    return own if index % 3 else SHARED + own
+
+
 REQUESTS = [
-    request(
-        random_prompt(3 + 13 * i % 37, seed=i, vocab_size=40_000),
-        max_tokens=24,
-        seed=i,
-        logprobs=True,
-        top_logprobs=i % 5,
-        **STYLES[i % 4],
-    )
-    for i in range(32)
+    beam_request(prompt(30), 3, max_tokens=12, logprobs=True),
+    *(
+        request(
+            prompt(i), max_tokens=20, seed=i, logprobs=True, top_logprobs=i % 5, **STYLES[i % 4]
+        )
+        for i in range(30)
+    ),
+    request(prompt(31), max_tokens=20, n=3, seed=0, temperature=1, prompt_logprobs=True),
 ]
 
 
-def choices(replies):
-    return [reply.choices[0] for reply in replies]
+def answers(replies):
+    return [(list(reply.choices), list(reply.prompt_logprobs)) for reply in replies]
+
+
+def salted(message, salt):
+    copy = type(message)(cache_salt=salt)
+    copy.MergeFrom(message)
+    return copy
 
 
 @pytest.fixture(scope="module")
 def alone(smollm):
-    return choices(smollm.api.Generate(each) for each in REQUESTS)
+    """Each by itself, and with nothing in the cache that it could use."""
+    return answers(smollm.api.Generate(salted(each, str(i))) for i, each in enumerate(REQUESTS))
 
 
-def test_among_31_others(smollm, alone):
-    assert choices(smollm.together(REQUESTS)) == alone
+def test_among_31_others_with_the_cache_cold_and_warm(smollm, alone):
+    cold, warm = smollm.together(REQUESTS), smollm.together(REQUESTS)
+    assert answers(cold) == answers(warm) == alone
+    hits = [sum(reply.usage.cached_tokens for reply in replies) for replies in (cold, warm)]
+    assert hits[0] == 10 * 16 < hits[1]  # eleven share a block, and it is computed once
 
 
-def test_with_other_chunks_threads_blocks_and_depth(alone):
+def test_with_other_chunks_threads_blocks_and_depth_and_no_cache(alone):
     options = {"max_num_batched_tokens": 7, "threads": 3, "block_size": 5, "steps_in_flight": 1}
-    with serve(SMOLLM, **options) as server:
-        assert choices(server.together(REQUESTS)) == alone
+    with serve(SMOLLM, enable_prefix_caching=False, **options) as server:
+        replies = server.together(REQUESTS)
+    assert answers(replies) == alone
+    assert not any(reply.usage.cached_tokens for reply in replies)
 
 
-def test_when_preempted(alone):
-    with serve(SMOLLM, num_blocks=20) as server:
-        assert choices(server.together(REQUESTS)) == alone
-        assert server.stats().num_preemptions > 0
+@pytest.mark.parametrize("mode", ["recompute", "swap"])
+def test_when_preempted(alone, mode):
+    with serve(SMOLLM, num_blocks=24, preemption_mode=mode) as server:
+        assert answers(server.together(REQUESTS)) == alone
+        stats = server.stats()
+        assert stats.num_preemptions > 0
+        assert (stats.num_swaps > 0) == (mode == "swap")
         assert server.is_idle()

@@ -30,7 +30,7 @@ def test_a_caller_that_leaves_frees_its_blocks_without_another_step(
     bare, worker, how, queued, streaming
 ):
     if queued:
-        blocker = bare.start(PROMPT)
+        blocker = bare.start(PROMPT, n=8)  # takes every seat
         wait_until(lambda: bare.stats().num_running)
     with open_channel(bare.address) as channel:
         api = GenerationServiceStub(channel)
@@ -38,7 +38,7 @@ def test_a_caller_that_leaves_frees_its_blocks_without_another_step(
         call = method(request(PROMPT, max_tokens=500), timeout=1.5 if how == "deadline" else 60)
         wait_until(lambda: bare.stats().num_waiting if queued else bare.stats().num_running)
         worker.answer(5)
-        assert bare.stats().workers[0].num_used_blocks == 3
+        assert bare.stats().workers[0].num_used_blocks >= 3
         if how == "cancel":
             call.cancel()
         elif how == "disconnect":

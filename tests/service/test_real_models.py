@@ -5,31 +5,63 @@ import pytest
 from octavo_common.protos import generation_pb2 as pb
 from tests.support import oracle
 from tests.support.checkpoints import GPT2, SMOLLM
-from tests.support.servers import chat, joined, request, serve
+from tests.support.servers import beam_request, chat, joined, request, serve
 
 PROMPTS = [
     "The capital of France is",
     "def fibonacci(n):\n",
     "Once upon a time, in a village by the sea, there lived a clockmaker. " * 20 + "One night",
 ]
+ENDINGS = {  # prompts of which some beams reach EOS and some do not
+    SMOLLM: "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello! How can I",
+    GPT2: "The Associated Press contributed to this",
+}
 
 
-@pytest.mark.parametrize(("kv_dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.02)])
-@pytest.mark.parametrize("source", [SMOLLM, GPT2])
-def test_greedy_equals_transformers(source, kv_dtype, tolerance):
-    with serve(source, backend="cpu", kv_cache_dtype=kv_dtype, num_blocks=128) as server:
-        replies = server.together(request(text, max_tokens=40, logprobs=True) for text in PROMPTS)
+@pytest.fixture(scope="module", params=[SMOLLM, GPT2])
+def source(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def exact(source):
+    with serve(source, backend="cpu", kv_cache_dtype="float32", num_blocks=128) as server:
+        yield server
+
+
+def test_greedy_with_a_float32_cache(source, exact):
+    assert largest_difference(source, exact, same_tokens=True) < 1e-3
+
+
+def test_greedy_with_a_float16_cache(source):
+    with serve(source, backend="cpu", num_blocks=128) as server:
+        assert largest_difference(source, server, same_tokens=False) < 0.02
+
+
+def largest_difference(source, server, same_tokens):
+    replies = server.together(request(text, max_tokens=40, logprobs=True) for text in PROMPTS)
     worst = 0
     for text, reply in zip(PROMPTS, replies, strict=True):
         prompt, (choice,) = oracle.tokenizer(source).encode(text), reply.choices
         assert reply.usage.prompt_tokens == len(prompt)
         expected = oracle.logprobs(source, prompt, choice.token_ids)
-        if kv_dtype == "float32":
+        if same_tokens:
             assert list(choice.token_ids) == expected.argmax(dim=1).tolist()
         for entry, row in zip(choice.logprobs, expected, strict=True):
             worst = max(worst, abs(entry.logprob - row[entry.token_id].item()))
     print(f"largest logprob difference: {worst:.6f}")
-    assert worst < tolerance
+    return worst
+
+
+@pytest.mark.parametrize("width", [2, 4, 6])
+def test_beams(source, exact, width):
+    tokenizer = oracle.tokenizer(source)
+    prompt = tokenizer.encode(ENDINGS[source])
+    choices = exact.api.Generate(beam_request(prompt, width, max_tokens=12)).choices
+    outputs, scores = oracle.beams(source, prompt, width, 12, [tokenizer.eos_token_id])
+    assert [choice.token_ids for choice in choices] == outputs
+    assert [choice.beam_score for choice in choices] == pytest.approx(scores, abs=1e-3)
+    assert {c.finish_reason for c in choices} == {pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH}
 
 
 def test_chat_is_rendered_as_in_transformers_and_ends_at_eos(smollm):

@@ -25,6 +25,9 @@ BAD_VALUES = {
     "min_tokens": [-1, 9],
     "stop": [[""], ["x" * 1025], ["x"] * 65],
     "top_logprobs": [-1, 21, 1],
+    "n": [0, -1, 129],
+    "priority": [-1001, 1001],
+    "cache_salt": ["x" * 257],
     "correlation_id": ["x" * 257],
     "chat": [{}, {"messages": [{"content": "x"}]}, chat("x", chat_template="{{ 1 }}")],
 }

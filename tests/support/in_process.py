@@ -3,8 +3,8 @@
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler import model
 from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.params import Params, SamplingParams
-from octavo_scheduler.core.planner import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_worker import loading
 from octavo_worker.config import WorkerConfig
@@ -20,7 +20,7 @@ def generate(loaded, prompt, count):
     """Greedy tokens, and their logprobs."""
     core, events = Scheduler(), []
     core.add_worker("w", Limits(loaded.ready.num_blocks, 16, 8, 100, steps_in_flight=2))
-    core.add("r", prompt, Params(count, sampling=SamplingParams(temperature=0), top_logprobs=0))
+    core.add("r", prompt, Params(count, sampling=SamplingParams(temperature=0), logprobs=True))
     while steps := core.plan():
         for worker, step in steps:
             events += core.apply(worker, loaded.runner.run(step.message()))

@@ -33,3 +33,26 @@ def greedy(source, prompt, count, **settings):
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings
     )
     return output[0, len(prompt) :].tolist()
+
+
+def beams(source, prompt, width, count, stop_ids, **settings):
+    """Every beam's output, best first, and their scores."""
+    ids = torch.tensor([prompt])
+    result = model(source).generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=count,
+        num_beams=width,
+        num_return_sequences=width,
+        eos_token_id=stop_ids,
+        pad_token_id=stop_ids[0],
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **settings,
+    )
+    outputs = []
+    for padded in result.sequences[:, len(prompt) :].tolist():
+        ends = [index + 1 for index, token in enumerate(padded) if token in stop_ids]
+        outputs.append(padded[: min(ends, default=None)])
+    return outputs, result.sequences_scores.tolist()

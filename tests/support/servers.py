@@ -54,6 +54,11 @@ def request(prompt, **settings):
     return pb.GenerateRequest(**parts, **settings)
 
 
+def beam_request(prompt, width, rules=None, **settings):
+    defaults = {"temperature": None, "ignore_eos": False, "max_tokens": 16, "n": width}
+    return request(prompt, beam={"width": width, **(rules or {})}, **defaults | settings)
+
+
 def chat(content, **template_kwargs):
     return {"messages": [{"role": "user", "content": content}], "template_kwargs": template_kwargs}
 
@@ -156,7 +161,7 @@ class Server:
 
     def is_idle(self):
         stats = self.stats()
-        used = sum(worker.num_used_blocks for worker in stats.workers)
+        used = sum(w.num_used_blocks + w.num_used_swap_blocks for w in stats.workers)
         return not (stats.num_waiting or stats.num_running or used)
 
     def is_healthy(self):

@@ -9,6 +9,7 @@ from octavo_worker.config import WorkerConfig
 
 # The rest is left for activations and for whatever else the host runs.
 _SHARE_OF_FREE_HOST_MEMORY = 0.5
+_SWAP_SHARE_OF_FREE_HOST_MEMORY = 0.25
 
 
 def token_budget(assignment: Assignment, device: torch.device) -> int:
@@ -43,3 +44,14 @@ def count_blocks(
             + (", or lower the scheduler's --max-model-len" if assignment.required_len else "")
         )
     return count
+
+
+def count_swap_blocks(
+    config: WorkerConfig, assignment: Assignment, num_blocks: int, block_bytes: int
+) -> int:
+    if not assignment.swapping:
+        return 0
+    if config.swap_blocks is not None:
+        return config.swap_blocks
+    budget = resources.free_memory() * _SWAP_SHARE_OF_FREE_HOST_MEMORY / config.workers_on_host
+    return min(num_blocks, int(budget // block_bytes))

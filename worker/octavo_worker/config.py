@@ -32,6 +32,12 @@ class WorkerConfig:
         0.9, "The share of a GPU's memory to fill, if no size is given.", min=0.01, max=1.0
     )
     kv_cache_dtype: DType = option("auto", "auto is float16, or bfloat16 on a GPU that runs in it.")
+    swap_blocks: int | None = option(
+        None,
+        "The host pool for --preemption-mode swap. Unset: as the KV cache, memory allowing.",
+        min=0,
+        max=2**31 - 1,
+    )
     workers_on_host: int = option(
         1, "How many workers share this host's cores and free memory.", min=1
     )

@@ -38,13 +38,16 @@ def load(config: WorkerConfig, assignment: Assignment) -> Loaded:
 
     block_bytes = backend.block_bytes(model.shape, assignment.block_size)
     num_blocks = capacity.count_blocks(config, assignment, backend.device, block_bytes)
+    num_swap_blocks = capacity.count_swap_blocks(config, assignment, num_blocks, block_bytes)
     cache_mib = num_blocks * block_bytes >> 20
     try:
-        runner = Runner(backend, model, spec.vocab_size, num_blocks, assignment.block_size)
+        runner = Runner(
+            backend, model, spec.vocab_size, num_blocks, assignment.block_size, num_swap_blocks
+        )
     except (OSError, OverflowError, RuntimeError) as error:
         raise FatalError(
-            f"cannot allocate a KV cache of {cache_mib} MiB ({first_line(error)}): "
-            "set a smaller --kv-cache-size"
+            f"cannot allocate a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks "
+            f"({first_line(error)}): set a smaller --kv-cache-size or --swap-blocks"
         ) from error
     log.info("model loaded", model=source, num_blocks=num_blocks, kv_cache_mib=cache_mib)
 
@@ -54,6 +57,7 @@ def load(config: WorkerConfig, assignment: Assignment) -> Loaded:
     ready = Ready(
         backend=backend.name,
         num_blocks=num_blocks,
+        num_swap_blocks=num_swap_blocks,
         weights_digest=weights,
         fingerprint=fingerprint,
         max_num_batched_tokens=capacity.token_budget(assignment, backend.device),

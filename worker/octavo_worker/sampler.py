@@ -34,15 +34,17 @@ class Sampler:
             return self._backend.sample(logits, self._vocab_size, sampling)
 
     def logprobs(
-        self, logits: Tensor, samples: NDArray[np.void], tokens: Tensor
+        self, logits: Tensor, tokens: Tensor, tops: NDArray[np.int32]
     ) -> tuple[bytes, bytes]:
-        """The ids and the logprobs, end to end, of the samples that want any."""
-        (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
+        """The ids and the logprobs, end to end, of the rows that want any."""
+        (wanting,) = np.nonzero(tops != wire.NO_LOGPROBS)
         if not len(wanting):
             return b"", b""
-        tops, rows = samples["top_logprobs"][wanting], upload(wanting, logits.device)
+        if len(wanting) < len(tops):
+            rows = upload(wanting, logits.device)
+            logits, tokens, tops = logits[rows], tokens[rows], tops[wanting]
         ids, values = self._backend.logprobs(
-            logits[rows], self._vocab_size, tokens[rows].clamp(min=0), int(tops.max())
+            logits, self._vocab_size, tokens.clamp(min=0), int(tops.max())
         )
         wanted = np.arange(ids.shape[1]) <= tops[:, None]
         values = values.clamp(min=_LEAST_LOGPROB)

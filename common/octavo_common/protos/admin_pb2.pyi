@@ -64,6 +64,7 @@ class GetStatsResponse(_message.Message):
     NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
     NUM_MIGRATIONS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    NUM_SWAPS_FIELD_NUMBER: _builtins.int
     num_waiting: _builtins.int
     """Requests in the queue."""
     num_running: _builtins.int
@@ -72,6 +73,8 @@ class GetStatsResponse(_message.Message):
     """Times since start-up that a request gave up its blocks to another."""
     num_migrations: _builtins.int
     """Times since start-up that a request was moved off a worker that left."""
+    num_swaps: _builtins.int
+    """The preemptions that swapped blocks out. The others recompute them."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStats]:
         """The workers that are connected."""
@@ -84,10 +87,11 @@ class GetStatsResponse(_message.Message):
         num_preemptions: _builtins.int = ...,
         num_migrations: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerStats] | None = ...,
+        num_swaps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_migrations", b"num_migrations", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_waiting", b"num_waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_migrations", b"num_migrations", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_swaps", b"num_swaps", "num_waiting", b"num_waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -106,6 +110,8 @@ class WorkerStats(_message.Message):
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     NUM_USED_BLOCKS_FIELD_NUMBER: _builtins.int
     NUM_STEPS_FIELD_NUMBER: _builtins.int
+    NUM_SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
+    NUM_USED_SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The scheduler's name for this worker. It changes when the worker joins again."""
     pid: _builtins.int
@@ -121,9 +127,13 @@ class WorkerStats(_message.Message):
     num_blocks: _builtins.int
     """Blocks in its KV cache."""
     num_used_blocks: _builtins.int
-    """Blocks that a live sequence holds."""
+    """Blocks that a live sequence holds. One kept only for the prefix cache is free."""
     num_steps: _builtins.int
     """Steps that it has finished."""
+    num_swap_blocks: _builtins.int
+    """Blocks in its swap pool."""
+    num_used_swap_blocks: _builtins.int
+    """Those that a preempted request holds."""
     def __init__(
         self,
         *,
@@ -136,10 +146,12 @@ class WorkerStats(_message.Message):
         num_blocks: _builtins.int = ...,
         num_used_blocks: _builtins.int = ...,
         num_steps: _builtins.int = ...,
+        num_swap_blocks: _builtins.int = ...,
+        num_used_swap_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "host", b"host", "id", b"id", "num_blocks", b"num_blocks", "num_running", b"num_running", "num_steps", b"num_steps", "num_used_blocks", b"num_used_blocks", "pid", b"pid", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "host", b"host", "id", b"id", "num_blocks", b"num_blocks", "num_running", b"num_running", "num_steps", b"num_steps", "num_swap_blocks", b"num_swap_blocks", "num_used_blocks", b"num_used_blocks", "num_used_swap_blocks", b"num_used_swap_blocks", "pid", b"pid", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -178,6 +178,7 @@ class Assignment(_message.Message):
     REQUIRED_LEN_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
+    SWAPPING_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in a KV block."""
     required_len: _builtins.int
@@ -186,6 +187,8 @@ class Assignment(_message.Message):
     """The most sequences in a step."""
     max_num_batched_tokens: _builtins.int
     """The most tokens in a step. 0 leaves it to the worker."""
+    swapping: _builtins.bool
+    """Whether the worker needs a swap pool."""
     @_builtins.property
     def model(self) -> Global___Model:
         """What to load."""
@@ -198,10 +201,11 @@ class Assignment(_message.Message):
         required_len: _builtins.int = ...,
         max_num_seqs: _builtins.int = ...,
         max_num_batched_tokens: _builtins.int = ...,
+        swapping: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len", "swapping", b"swapping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -252,6 +256,7 @@ class Ready(_message.Message):
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The back end's name."""
     num_blocks: _builtins.int
@@ -262,6 +267,8 @@ class Ready(_message.Message):
     """A digest of the weights and the numerics."""
     max_num_batched_tokens: _builtins.int
     """The most tokens in a step."""
+    num_swap_blocks: _builtins.int
+    """Blocks in the swap pool."""
     def __init__(
         self,
         *,
@@ -270,10 +277,11 @@ class Ready(_message.Message):
         weights_digest: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
         max_num_batched_tokens: _builtins.int = ...,
+        num_swap_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "fingerprint", b"fingerprint", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "fingerprint", b"fingerprint", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,7 +289,10 @@ Global___Ready: _TypeAlias = Ready  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
-    """One forward pass over a chunk of each of several sequences. A negative token id -1 - r stands for
+    """Swaps out, swaps in, copies, and then runs one forward pass over a chunk of each of several
+    sequences. A chunk may read blocks that another chunk of the same step writes.
+
+    A negative token id -1 - r stands for
     the token that sample r of the previous step chose, which the scheduler has not seen yet.
     """
 
@@ -294,6 +305,10 @@ class Step(_message.Message):
     BLOCK_TABLES_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     EDITS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    SWAPS_OUT_FIELD_NUMBER: _builtins.int
+    SWAPS_IN_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts up from 0 on each link."""
     token_ids: _builtins.bytes
@@ -306,6 +321,14 @@ class Step(_message.Message):
     """int32: the block tables, end to end, each just long enough for its context."""
     samples: _builtins.bytes
     """Records of SAMPLE in wire.py: the tokens to choose."""
+    scores: _builtins.bytes
+    """Records of SCORE in wire.py: the known tokens whose logprobs are wanted."""
+    swaps_out: _builtins.bytes
+    """int32 pairs: a block, and the swap block to save it in."""
+    swaps_in: _builtins.bytes
+    """int32 pairs: a swap block, and the block to restore it to."""
+    copies: _builtins.bytes
+    """int32 pairs: a block, and the block to copy it to."""
     @_builtins.property
     def edits(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogitEdit]:
         """Changes to the logits of the samples that need any."""
@@ -320,10 +343,14 @@ class Step(_message.Message):
         block_tables: _builtins.bytes = ...,
         samples: _builtins.bytes = ...,
         edits: _abc.Iterable[Global___LogitEdit] | None = ...,
+        scores: _builtins.bytes = ...,
+        swaps_out: _builtins.bytes = ...,
+        swaps_in: _builtins.bytes = ...,
+        copies: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "context_lens", b"context_lens", "edits", b"edits", "id", b"id", "query_lens", b"query_lens", "samples", b"samples", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "context_lens", b"context_lens", "copies", b"copies", "edits", b"edits", "id", b"id", "query_lens", b"query_lens", "samples", b"samples", "scores", b"scores", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -390,7 +417,7 @@ class StepResult(_message.Message):
     token_ids: _builtins.bytes
     """int32: a token for each sample; -1 where the logits were not finite."""
     logprob_ids: _builtins.bytes
-    """int32: for each sample that wants logprobs, its token and then its alternatives."""
+    """int32: for each score, then each sample that wants logprobs: its token and its alternatives."""
     logprobs: _builtins.bytes
     """float32: the logprobs of those."""
     def __init__(

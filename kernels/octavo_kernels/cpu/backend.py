@@ -182,18 +182,23 @@ class _Cache:
         self._machine, self._tape, self._shape = machine, tape, shape
         self._num_blocks, self._block_size = num_blocks, block_size
         self._bytes = memory.allocate(size + _native.CACHE_PADDING)
-        self.storage = (
+        self.blocks = (
             self._bytes[:size]
             .view(dtype)
             .view(shape.num_layers, 2, shape.num_kv_heads, num_blocks, -1)
+            .movedim(3, 0)
         )
+
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        blocks = self.blocks.numpy()  # numpy copies whole runs, where torch goes value by value
+        blocks[targets.numpy()] = blocks[sources.numpy()]
 
     def attention(self, batch: Batch) -> Attention:
         shape = self._shape
         self._batch = _native.PagedBatch(
             self._machine,
             self._bytes.numpy(),
-            _DTYPES[self.storage.dtype],
+            _DTYPES[self.blocks.dtype],
             self._num_blocks,
             self._block_size,
             shape.num_heads,

@@ -35,7 +35,7 @@ class _Cache(SlotCache):
     def _attend(
         self, batch: Batch, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float
     ) -> Tensor:
-        shape, (keys, values) = self.shape, self.storage[layer]
+        shape, (keys, values) = self.shape, self._slots[layer]
         heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
         head_tile = max(_SMALLEST_DOT, triton.next_power_of_2(shape.head_size))
         kernels.rotate_and_write[(len(qkv),)](

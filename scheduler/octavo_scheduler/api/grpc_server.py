@@ -39,7 +39,7 @@ class GrpcServer:
             ) from error
 
     async def start(self, engine: Engine) -> None:
-        generation = GenerationService(engine, Validator(engine.model))
+        generation = GenerationService(engine, Validator(engine.model, engine.config.max_num_seqs))
         generation_pb2_grpc.add_GenerationServiceServicer_to_server(generation, self._server)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(engine), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
-from google.protobuf.any_pb2 import Any as Packed
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
@@ -23,6 +22,7 @@ _CODES = {
     Reason.UNKNOWN_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.CONTEXT_LENGTH_EXCEEDED: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.NO_WORKERS: grpc.StatusCode.UNAVAILABLE,
     Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
     Reason.NON_FINITE_LOGITS: grpc.StatusCode.INTERNAL,
@@ -35,16 +35,17 @@ async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
-        info = Packed()
+        message = str(error).encode()[:_MAX_ERROR_LENGTH].decode(errors="ignore")
+        rich = status_pb2.Status(code=_CODES[error.reason].value[0], message=message)
         metadata = {"field": error.field} if error.field else {}
-        info.Pack(
+        rich.details.add().Pack(
             error_details_pb2.ErrorInfo(
                 reason=error.reason.name, domain="octavo", metadata=metadata
             )
         )
-        message = str(error).encode()[:_MAX_ERROR_LENGTH].decode(errors="ignore")
-        code = _CODES[error.reason].value[0]
-        status = rpc_status.to_status(status_pb2.Status(code=code, message=message, details=[info]))
+        if error.reason is Reason.QUEUE_FULL:
+            rich.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 1}))
+        status = rpc_status.to_status(rich)
         await context.abort(status.code, status.details, status.trailing_metadata)
 
 
@@ -99,9 +100,10 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
     ) -> admin_pb2.GetStatsResponse:
         core = self._engine.core
         stats = admin_pb2.GetStatsResponse(
-            num_waiting=self._engine.num_waiting,
-            num_preemptions=core.num_preemptions,
-            num_migrations=core.num_migrations,
+            num_waiting=len(core.queue),
+            num_preemptions=core.counts["preemptions"],
+            num_swaps=core.counts["swaps"],
+            num_migrations=core.counts["migrations"],
         )
         for worker in self._engine.fleet.workers.values():
             row = stats.workers.add(
@@ -113,7 +115,10 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             )
             if planner := core.planners.get(worker.id):
                 row.state, row.num_steps = admin_pb2.WORKER_STATE_READY, planner.num_steps
-                row.num_blocks, row.num_used_blocks = planner.pool.num_blocks, planner.pool.num_used
+                pool, swap_pool = planner.memory.pool, planner.swap_space.pool
+                row.num_blocks, row.num_used_blocks = pool.num_blocks, pool.num_used
+                row.num_swap_blocks = swap_pool.num_blocks
+                row.num_used_swap_blocks = swap_pool.num_used
                 row.num_running = len(planner.running)
                 stats.num_running += row.num_running
         return stats

@@ -3,17 +3,34 @@
 import enum
 from typing import NamedTuple
 
-Logprobs = list[tuple[int, float]]  # (token, logprob): the chosen token's, then the best few
+Logprobs = list[tuple[int, float]]  # (token, logprob): the token in question, then the best few
 
 
 class Finish(enum.Enum):
     STOP = enum.auto()
     LENGTH = enum.auto()
-    FAILED = enum.auto()  # the logits were not finite, so there is no token
 
 
 class Token(NamedTuple):
     key: str
+    choice: int
     token_id: int
     logprobs: Logprobs | None
     finish: Finish | None
+    beam_score: float | None = None  # on a beam's last token
+
+
+class PromptLogprobs(NamedTuple):
+    """For the next few prompt tokens, from the second on."""
+
+    key: str
+    entries: list[Logprobs]
+
+
+class Failure(NamedTuple):
+    """The logits were not finite. The request has ended."""
+
+    key: str
+
+
+Event = Token | PromptLogprobs | Failure

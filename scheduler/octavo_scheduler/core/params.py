@@ -22,9 +22,32 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
+class BeamParams:
+    width: int
+    num_options: int  # best next tokens to ask of each beam: `width` even if every stop id is there
+    length_penalty: float = 1.0
+    early_stopping: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Params:
     max_tokens: int
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    top_logprobs: int | None = None  # None for no logprobs at all
+    beam: BeamParams | None = None
+    n: int = 1
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+    top_logprobs: int = 0
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""
+
+    @property
+    def width(self) -> int:
+        """The most sequences that the request has at once."""
+        return self.beam.width if self.beam else self.n
+
+    @property
+    def generated_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None

@@ -1,26 +1,40 @@
-"""The sequences that wait for a worker, best rank first. All workers share it."""
+"""The requests that wait for a worker, in order of priority and age. All workers share them."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from itertools import count
 from operator import attrgetter
 
-from octavo_scheduler.core.sequence import Sequence
+from octavo_scheduler.core.group import Group, Rank
 
 by_rank = attrgetter("rank")
 
 
 class WaitingQueue:
-    def __init__(self) -> None:
-        self._sequences: list[Sequence] = []
+    def __init__(self, max_size: int, priority_aging: float) -> None:
+        self._max_size, self._priority_aging = max_size, priority_aging
+        self._groups: list[Group] = []
+        self._arrivals = count()
 
     def __len__(self) -> int:
-        return len(self._sequences)
+        return len(self._groups)
 
-    def __iter__(self) -> Iterator[Sequence]:
-        return iter(self._sequences)
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups)
 
-    def add(self, sequence: Sequence) -> None:
-        insort(self._sequences, sequence, key=by_rank)
+    def rank(self, priority: int, arrival: float) -> Rank:
+        """A level of priority is a head start in time. So nothing starves, and no rank changes."""
+        return arrival + priority * self._priority_aging, next(self._arrivals)
 
-    def remove(self, sequence: Sequence) -> None:
-        del self._sequences[bisect_left(self._sequences, sequence.rank, key=by_rank)]
+    def add(self, group: Group) -> None:
+        insort(self._groups, group, key=by_rank)
+
+    def remove(self, group: Group) -> None:
+        del self._groups[bisect_left(self._groups, group.rank, key=by_rank)]
+
+    def overflow(self) -> Group | None:
+        """If too many wait: the newest of the lowest priority. Never one that has run."""
+        if len(self._groups) <= self._max_size:
+            return None
+        fresh = (group for group in self._groups if not group.has_run)
+        return max(fresh, key=lambda group: (group.params.priority, group.rank), default=None)

@@ -1,73 +1,88 @@
 """The core's front: one queue of requests, and a planner for each worker."""
 
+from collections import Counter
 from collections.abc import Iterable
-from itertools import count
 
 from octavo_common.protos.worker_pb2 import StepResult
-from octavo_scheduler.core.events import Token
+from octavo_scheduler.core.beam_search import BeamSearch
+from octavo_scheduler.core.events import Event
+from octavo_scheduler.core.group import Group
+from octavo_scheduler.core.limits import Limits
+from octavo_scheduler.core.parallel_sampling import ParallelSampling
 from octavo_scheduler.core.params import Params
-from octavo_scheduler.core.planner import Limits, Planner
+from octavo_scheduler.core.planner import Planner
 from octavo_scheduler.core.queue import WaitingQueue
-from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.step import Step
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self.queue = WaitingQueue()
+    def __init__(self, max_queue: int = 4096, priority_aging: float = 60.0) -> None:
+        self.queue = WaitingQueue(max_queue, priority_aging)
         self.planners: dict[str, Planner] = {}
-        self.sequences: dict[str, Sequence] = {}
-        self.num_migrations = 0
-        self._past_preemptions = 0
-        self._arrivals = count()
+        self.groups: dict[str, Group] = {}
+        self.counts = Counter[str]()  # of preemptions, swaps and migrations
 
-    @property
-    def num_preemptions(self) -> int:
-        return self._past_preemptions + sum(p.num_preemptions for p in self.planners.values())
-
-    def add(self, key: str, prompt: Iterable[int], params: Params) -> None:
-        self.sequences[key] = Sequence(key, prompt, params, rank=next(self._arrivals))
-        self.queue.add(self.sequences[key])
+    def add(
+        self, key: str, prompt: Iterable[int], params: Params, arrival: float = 0.0
+    ) -> str | None:
+        """Queues a request. If the queue is then too long, gives the key that was shed from it."""
+        kind = BeamSearch if params.beam else ParallelSampling
+        self.groups[key] = kind(key, prompt, params, self.queue.rank(params.priority, arrival))
+        self.queue.add(self.groups[key])
+        if shed := self.queue.overflow():
+            self.cancel(shed.key)
+        return shed.key if shed else None
 
     def cancel(self, key: str) -> None:
         """Ends a request wherever it is. It may have ended already."""
-        if not (sequence := self.sequences.pop(key, None)):
+        if not (group := self.groups.pop(key, None)):
             return
-        for planner in self.planners.values():
-            if sequence in planner.running:
-                planner.release(sequence)
-                return
-        self.queue.remove(sequence)
+        if planner := self._planner_of(group):
+            planner.release(group)
+        else:
+            self.queue.remove(group)
+            group.discard_swapped()
+
+    def stop_choice(self, key: str, choice: int) -> None:
+        """Ends one choice. Call it between the `apply` that gave its token and the next `plan`."""
+        if not (group := self.groups.get(key)) or not (planner := self._planner_of(group)):
+            return
+        for sequence in [s for s in group.sequences if s.choice == choice]:
+            group.end(sequence, planner.memory)
+        if not group.sequences:
+            self.cancel(key)
 
     def add_worker(self, worker: str, limits: Limits) -> None:
-        self.planners[worker] = Planner(limits, self.queue)
+        self.planners[worker] = Planner(limits, self.queue, self.counts)
 
     def remove_worker(self, worker: str) -> None:
         """A lost worker is a preemption: every token is here, so any other can go on."""
         planner = self.planners.pop(worker)
-        self._past_preemptions += planner.num_preemptions
-        self.num_migrations += len(planner.running)
+        self.counts["migrations"] += len(planner.running)
         while planner.running:
             planner.requeue(planner.running[-1])
 
     def stranded(self) -> set[str]:
         """The waiting requests that no present worker could hold."""
-        longest = max((planner.limits.max_len for planner in self.planners.values()), default=0)
-        return {sequence.key for sequence in self.queue if sequence.max_len > longest}
+        planners = self.planners.values()
+        return {g.key for g in self.queue if not any(p.could_hold(g) for p in planners)}
 
     def plan(self) -> list[tuple[str, Step]]:
         """Every step that can be sent now, with its worker. The least busy chooses first."""
         steps: list[tuple[str, Step]] = []
         while True:
-            workers = sorted(self.planners.items(), key=lambda item: len(item[1].running))
+            workers = sorted(self.planners.items(), key=lambda item: item[1].num_seats_taken)
             more = [(worker, step) for worker, planner in workers if (step := planner.plan())]
             if not more:
                 return steps
             steps += more
 
-    def apply(self, worker: str, result: StepResult) -> list[Token]:
+    def apply(self, worker: str, result: StepResult) -> list[Event]:
         events = self.planners[worker].apply(result)
         for event in events:
-            if event.finish:
-                del self.sequences[event.key]
+            if event.key in self.groups and not self.groups[event.key].sequences:
+                del self.groups[event.key]
         return events
+
+    def _planner_of(self, group: Group) -> Planner | None:
+        return next((p for p in self.planners.values() if group in p.running), None)

@@ -1,82 +1,88 @@
 """One step for a worker: builds its message, and reads the answer to it."""
 
-import hashlib
-import math
-import struct
 from array import array
 from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2
+from octavo_scheduler.core import sampling
 from octavo_scheduler.core.events import Logprobs
+from octavo_scheduler.core.group import Group
 from octavo_scheduler.core.sequence import Sequence
+from octavo_scheduler.core.swap import Moves
 
 
-def draw(seed: int, choice: int, position: int) -> float:
-    """A uniform number in [0, 1). Being a pure function, it survives preemption and migration."""
-    digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
+class _Row(NamedTuple):
+    group: Group
+    sequence: Sequence
+    epoch: int  # if the sequence's has risen since, it has stopped or moved
+    end: int = 0
+    num_scores: int = 0
 
 
 class Step:
     def __init__(self, step_id: int, block_size: int) -> None:
         self.id, self._block_size = step_id, block_size
-        self.admitted: list[str] = []  # keys
-        self._token_ids, self._block_tables = array("i"), array("i")
-        self._query_lens, self._context_lens = array("i"), array("i")
+        self.admitted: dict[str, int] = {}  # keys, each with its tokens found in the prefix cache
+        self.swaps_out: Moves = []
+        self.swaps_in: Moves = []
+        self.copies: Moves = []
+        self._token_ids, self._block_tables, self._query_lens = array("i"), array("i"), array("i")
+        self._chunks: list[_Row] = []
+        self._scores: list[wire.Score] = []
         self._samples: list[wire.Sample] = []
+        self._sampled: list[_Row] = []
         self._edits: list[worker_pb2.LogitEdit] = []
-        self._sampled: list[tuple[Sequence, int]] = []  # each with its epoch
 
     @property
     def num_tokens(self) -> int:
         return len(self._token_ids)
 
-    def add_chunk(self, sequence: Sequence, count: int) -> None:
-        """Computes the sequence's next `count` tokens, and samples if they are its last."""
-        end = sequence.num_computed_tokens + count
-        self._token_ids += sequence.tokens[sequence.num_computed_tokens : end]
+    @property
+    def is_empty(self) -> bool:
+        return not (self._token_ids or self.swaps_out)
+
+    def add_chunk(self, group: Group, sequence: Sequence, count: int) -> None:
+        start = sequence.num_computed_tokens
+        end = sequence.num_computed_tokens = start + count
+        scored = group.positions_to_score(sequence, start, end)
+        for position in scored:
+            index, following = self.num_tokens + position - start, group.prompt[position + 1]
+            self._scores.append(wire.Score(index, following, group.params.top_logprobs))
+        self._token_ids += sequence.tokens[start:end]
         self._block_tables += sequence.block_table[: -(-end // self._block_size)]
         self._query_lens.append(count)
-        self._context_lens.append(end)
-        sequence.num_computed_tokens = end
-        if end == len(sequence.tokens):
-            self._add_sample(sequence)
+        self._chunks.append(_Row(group, sequence, sequence.epoch, end, len(scored)))
 
-    def _add_sample(self, sequence: Sequence) -> None:
-        index, params = len(self._samples), sequence.params
-        sampling = params.sampling
-        self._samples.append(
-            wire.Sample(
-                self.num_tokens - 1,
-                sampling.temperature,
-                sampling.top_k,
-                sampling.top_p,
-                sampling.min_p,
-                draw(sampling.seed, 0, len(sequence.tokens)) if sampling.temperature else 0.0,
-                wire.NO_LOGPROBS if params.top_logprobs is None else params.top_logprobs,
-            )
-        )
-        if edit := _logit_edit(sequence, index):
+    def add_sample(self, group: Group, sequence: Sequence, top_logprobs: int | None) -> int:
+        index = len(self._samples)
+        self._samples.append(sampling.sample(group, sequence, self.num_tokens - 1, top_logprobs))
+        if edit := sampling.logit_edit(group, sequence, index):
             self._edits.append(edit)
-        self._sampled.append((sequence, sequence.epoch))
-        sequence.expect_token(index)
+        self._sampled.append(_Row(group, sequence, sequence.epoch))
+        return index
 
     def message(self) -> worker_pb2.Step:
         return worker_pb2.Step(
             id=self.id,
             token_ids=self._token_ids.tobytes(),
             query_lens=self._query_lens.tobytes(),
-            context_lens=self._context_lens.tobytes(),
+            context_lens=array("i", [row.end for row in self._chunks]).tobytes(),
             block_tables=self._block_tables.tobytes(),
             samples=np.array(self._samples, wire.SAMPLE).tobytes(),
             edits=self._edits,
+            scores=array("i", chain(*self._scores)).tobytes(),
+            swaps_out=array("i", chain(*self.swaps_out)).tobytes(),
+            swaps_in=array("i", chain(*self.swaps_in)).tobytes(),
+            copies=array("i", chain(*self.copies)).tobytes(),
         )
 
     def is_answered_by(self, result: worker_pb2.StepResult, vocab_size: int) -> bool:
-        num_logprobs = sum(sample.top_logprobs + 1 for sample in self._samples)
+        num_logprobs = sum(self._logprob_counts())
         sizes = (len(result.token_ids), len(result.logprob_ids), len(result.logprobs))
         if result.id != self.id or sizes != (4 * len(self._samples), *[4 * num_logprobs] * 2):
             return False
@@ -84,33 +90,30 @@ class Step:
         ids = np.concatenate([tokens[tokens != wire.NO_TOKEN], alternatives])
         return bool(((ids >= 0) & (ids < vocab_size)).all())
 
-    def read(
-        self, result: worker_pb2.StepResult
-    ) -> Iterator[tuple[Sequence, int, Logprobs | None]]:
-        """Each token, but for those of sequences that have stopped or moved in the meantime."""
+    def read_logprobs(self, result: worker_pb2.StepResult) -> Iterator[Logprobs]:
+        """One list for each score, and then for each sample."""
         ids, values = wire.ints(result.logprob_ids).tolist(), wire.floats(result.logprobs).tolist()
-        logprobs, end = list(zip(ids, values, strict=True)), 0
-        rows = zip(self._sampled, self._samples, wire.ints(result.token_ids).tolist(), strict=True)
-        for (sequence, epoch), sample, token in rows:
-            start, end = end, end + sample.top_logprobs + 1
+        pairs, end = list(zip(ids, values, strict=True)), 0
+        for count in self._logprob_counts():
+            yield pairs[end : (end := end + count)]
+
+    def chunks(
+        self, logprobs: Iterator[Logprobs]
+    ) -> Iterator[tuple[Group, Sequence, int, list[Logprobs]]]:
+        """Each chunk that still counts: how far it wrote, and the prompt logprobs that it gave."""
+        for group, sequence, epoch, end, num_scores in self._chunks:
+            scores = [next(logprobs) for _ in range(num_scores)] if num_scores else []
             if sequence.epoch == epoch:
-                yield sequence, token, logprobs[start:end] or None
+                yield group, sequence, end, scores
 
+    def tokens(
+        self, result: worker_pb2.StepResult, logprobs: Iterator[Logprobs]
+    ) -> Iterator[tuple[Group, Sequence, int, Logprobs | None]]:
+        """Each sample that still counts."""
+        tokens = wire.ints(result.token_ids).tolist()
+        for row, token, entry in zip(self._sampled, tokens, logprobs, strict=True):
+            if row.sequence.epoch == row.epoch:
+                yield row.group, row.sequence, token, entry or None
 
-def _logit_edit(sequence: Sequence, sample: int) -> worker_pb2.LogitEdit | None:
-    params, sampling = sequence.params, sequence.params.sampling
-    bias = sampling.logit_bias
-    if len(sequence.tokens) - sequence.num_prompt_tokens < params.min_tokens:
-        bias = {**bias, **dict.fromkeys(params.stop_ids, -math.inf)}
-    if not bias and not sampling.has_penalty:
-        return None
-    return worker_pb2.LogitEdit(
-        sample=sample,
-        bias_ids=array("i", bias).tobytes(),
-        bias_values=array("f", bias.values()).tobytes(),
-        history=sequence.tokens.tobytes() if sampling.has_penalty else b"",
-        num_prompt_tokens=sequence.num_prompt_tokens,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=sampling.repetition_penalty,
-    )
+    def _logprob_counts(self) -> list[int]:
+        return [row.top_logprobs + 1 for row in self._scores + self._samples]

@@ -1,0 +1,34 @@
+"""Ordinary generation: one prefill, then `n` choices that share its blocks."""
+
+from octavo_scheduler.core.events import Finish, Logprobs, Token
+from octavo_scheduler.core.group import Group, Sampler
+from octavo_scheduler.core.memory import Memory
+from octavo_scheduler.core.sequence import Sequence
+
+
+class ParallelSampling(Group):
+    _has_forked = False
+
+    def sample(self, sequence: Sequence, step: Sampler, memory: Memory) -> None:
+        choices = [sequence]
+        if not self._has_forked:  # every choice draws its first token from the same logits
+            self._has_forked = True
+            for index in range(1, self.params.n):
+                choices.append(memory.fork(sequence))
+                choices[-1].choice = index
+            self.sequences = choices
+        for choice in choices:
+            choice.expect_token(step.add_sample(self, choice, self.params.generated_logprobs))
+
+    def receive(
+        self, sequence: Sequence, token: int, logprobs: Logprobs | None, memory: Memory
+    ) -> list[Token]:
+        sequence.confirm_token(token)
+        finish = None
+        if token in self.params.stop_ids:
+            finish = Finish.STOP
+        elif sequence.num_confirmed_tokens == sequence.max_len:
+            finish = Finish.LENGTH
+        if finish:
+            self.end(sequence, memory)
+        return [Token(self.key, sequence.choice, token, logprobs, finish)]

@@ -1,0 +1,71 @@
+import pytest
+
+from octavo_common import wire
+from tests.support.simulation import Simulation
+
+
+@pytest.fixture
+def simulation():
+    return Simulation()
+
+
+def test_forks_copy_the_partial_block_in_one_step_and_the_last_keeps_it(simulation):
+    worker = simulation.add_worker()
+    simulation.add("r", [1] * 10, max_tokens=2, n=4)
+    simulation.plan()
+    prefill, decode = worker.inbox
+    assert wire.ints(prefill.query_lens).tolist() == [10]
+    assert wire.ints(decode.copies)[::2].tolist() == [2, 2, 2]
+    assert simulation.pool().num_used == 2 + 4
+    simulation.run_to_end()
+
+
+def test_beams_share_the_batch_with_a_stream_that_never_sits_out(simulation):
+    worker = simulation.add_worker()
+    simulation.add("beams", [1] * 6, max_tokens=10, beam_width=3)
+    simulation.add("stream", [2], max_tokens=20)
+    rows = []
+    for _ in range(6):
+        simulation.plan()
+        rows.append(len(wire.ints(worker.inbox[0].query_lens)))
+        simulation.finish_step()
+    assert rows == [2, 1, 4, 1, 4, 1]
+    simulation.run_to_end()
+
+
+@pytest.mark.parametrize("num_swap_blocks", [0, 20])
+def test_sharing_survives_preemption(simulation, num_swap_blocks):
+    simulation.add_worker(num_blocks=14, num_swap_blocks=num_swap_blocks, prefix_caching=False)
+    simulation.add("first", [2] * 4, max_tokens=40)
+    simulation.add("group", [1] * 17, max_tokens=11, n=3)
+    while not simulation.core.counts["preemptions"]:
+        simulation.step()
+    group = simulation.core.groups["group"]
+    if num_swap_blocks:
+        assert len({tuple(table[:4]) for table in group.swapped.tables}) == 1
+    while group in simulation.core.queue:
+        simulation.step()
+    assert len({tuple(sequence.block_table[:4]) for sequence in group.sequences}) == 1
+    simulation.run_to_end()
+
+
+@pytest.mark.parametrize(("num_swap_blocks", "swaps"), [(20, 1), (1, 0)])
+def test_swapping_recomputes_nothing_unless_its_pool_is_full(simulation, num_swap_blocks, swaps):
+    worker = simulation.add_worker(
+        num_blocks=6, num_swap_blocks=num_swap_blocks, prefix_caching=False, steps_in_flight=1
+    )
+    simulation.add("a", [1] * 4, max_tokens=20)
+    simulation.add("b", [2] * 4, max_tokens=20)
+    simulation.run_to_end()
+    assert (simulation.core.counts["preemptions"], simulation.core.counts["swaps"]) == (1, swaps)
+    assert (worker.num_tokens_computed == 2 * 23) == bool(swaps)
+
+
+def test_forks_that_are_preempted_before_their_first_token_score_the_prompt_once(simulation):
+    simulation.add_worker()
+    simulation.add("r", [1, 2, 3, 4, 5, 6, 7], max_tokens=2, n=2, prompt_logprobs=True)
+    simulation.plan()
+    simulation.remove_worker("w")
+    simulation.add_worker()
+    simulation.run_to_end()
+    assert len(simulation.scores["r"]) == 6

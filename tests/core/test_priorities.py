@@ -1,0 +1,68 @@
+import pytest
+
+from tests.support.simulation import Simulation
+
+
+def test_priority_goes_first_until_age_makes_up_for_it():
+    simulation = Simulation(priority_aging=10)
+    simulation.add_worker(max_num_seqs=1)
+    for key, priority, arrival in [
+        ("batch", 1, 0),
+        ("soon", 0, 9),
+        ("late", 0, 11),
+        ("top", -1, 12),
+    ]:
+        simulation.add(key, [1], arrival, max_tokens=2, priority=priority)
+    simulation.run_to_end()
+    assert simulation.finished == ["top", "soon", "batch", "late"]
+
+
+def test_the_lowest_priority_is_preempted_though_it_came_first():
+    simulation = Simulation()
+    simulation.add_worker(num_blocks=6)
+    simulation.add("batch", [1] * 4, max_tokens=20, priority=1)
+    simulation.step()
+    simulation.add("chat", [2] * 4, arrival=1, max_tokens=20)
+    simulation.run_to_end()
+    assert simulation.finished == ["chat", "batch"]
+
+
+def test_a_full_queue_sheds_the_newest_of_its_lowest_priority():
+    simulation = Simulation(max_queue=2)
+    arrivals = [
+        ("batch1", 5),
+        ("batch2", 5),
+        ("batch3", 5),
+        ("chat1", 0),
+        ("chat2", 0),
+        ("chat3", 0),
+    ]
+    shed = [simulation.add(key, [1], max_tokens=1, priority=p) for key, p in arrivals]
+    assert shed == [None, None, "batch3", "batch2", "batch1", "chat3"]
+
+
+def test_a_request_that_has_begun_is_never_shed():
+    simulation = Simulation(max_queue=1)
+    simulation.add_worker()
+    simulation.add("batch", [1], max_tokens=9, priority=5)
+    simulation.step()
+    simulation.remove_worker("w")
+    assert simulation.add("chat", [1], max_tokens=1) == "chat"
+
+
+@pytest.mark.parametrize(
+    ("ratio", "newcomers", "steps_held"), [(0, 1, 0), (1.5, 2, 5), (1.5, 3, 0)]
+)
+def test_newcomers_are_held_until_enough_wait_or_too_many_steps_pass(ratio, newcomers, steps_held):
+    simulation = Simulation()
+    simulation.add_worker(waiting_served_ratio=ratio, max_waiting_steps=5, steps_in_flight=1)
+    for key in "ab":
+        simulation.add(key, [1], max_tokens=30)
+    simulation.step()
+    for index in range(newcomers):
+        simulation.add(f"new{index}", [index] * 14, max_tokens=9)  # each fills a step
+    waiting = []
+    while len(simulation.core.queue):
+        simulation.step()
+        waiting.append(len(simulation.core.queue))
+    assert waiting == [newcomers] * steps_held + list(reversed(range(newcomers)))

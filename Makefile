@@ -4,13 +4,13 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PACKAGES := octavo common kernels scheduler worker
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
 
-.PHONY: run test lint format stubs bench setup clean FORCE
+.PHONY: run test lint format stubs bench chaos setup clean FORCE
 
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
 
 test: setup ## Run the tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup ## Check style, types, imports and the generated stubs
 	$(BIN)/ruff check .
@@ -30,6 +30,9 @@ stubs: setup ## Regenerate the protobuf and C++ stubs
 
 bench: setup ## Measure speed, memory and start-up, beside transformers
 	$(BIN)/python -m benchmarks.serving
+
+chaos: setup ## Disturb a fleet for ten minutes, and check every answer
+	$(BIN)/python -m benchmarks.chaos
 
 setup: .venv/installed
 

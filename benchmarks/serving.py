@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import loads
 from octavo import launcher
+from octavo.connection import open_channel
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2, generation_pb2_grpc
 from octavo_scheduler.config import DEFAULT_MODEL
 
@@ -59,8 +60,8 @@ def time_transformers(model: torch.nn.Module, jobs: list[loads.Job]) -> float:
 def report_speed(source: str, names: list[str], repeats: int, baseline: bool) -> None:
     start = time.perf_counter()
     with (
-        launcher.launch({"model": source, "grpc_port": 0, "log_level": "warning"}) as server,
-        launcher.open_channel(server.address) as channel,
+        launcher.launch(launcher.private_options(source)) as server,
+        open_channel(server.address) as channel,
     ):
         print(f"ready in {time.perf_counter() - start:.1f} s, on the {server.backend} back end")
         time_octavo(channel, WARM_UP)
@@ -87,23 +88,26 @@ def describe(rates: list[float]) -> str:
 
 def report_memory(source: str, checkpoint_bytes: int) -> None:
     """The cache is small enough to fill, since pages never touched would flatter the figure."""
-    cache_bytes = 128 << 20
-    options = {
-        "model": source,
-        "grpc_port": 0,
-        "log_level": "warning",
-        "kv_cache_size": cache_bytes,
-    }
-    with launcher.launch(options) as server, launcher.open_channel(server.address) as channel:
+    cache_bytes = 180 << 20  # one sequence of SmolLM2-135M's full context
+    options = launcher.private_options(source) | {"kv_cache_size": cache_bytes}
+    with launcher.launch(options) as server, open_channel(server.address) as channel:
+        service = generation_pb2_grpc.GenerationServiceStub(channel)
+
+        def peak() -> str:
+            stats = admin_pb2_grpc.AdminServiceStub(channel).GetStats(admin_pb2.GetStatsRequest())
+            assert stats.num_preemptions, "the cache never filled"
+            status = Path(f"/proc/{stats.workers[0].pid}/status").read_text()
+            return f"{(int(status.split('VmHWM:')[1].split()[0]) * 1024 - cache_bytes) / MB:.0f} MB"
+
         time_octavo(channel, loads.jobs("chat"))
-        stats = admin_pb2_grpc.AdminServiceStub(channel).GetStats(admin_pb2.GetStatsRequest())
-        status = Path(f"/proc/{stats.workers[0].pid}/status").read_text()
-    assert stats.num_preemptions, "the cache never filled"
-    peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
-    print(
-        f"worker's peak memory beyond its KV cache: {(peak - cache_bytes) / MB:.0f} MB, "
-        f"for a checkpoint of {checkpoint_bytes / MB:.0f} MB"
-    )
+        print(f"checkpoint: {checkpoint_bytes / MB:.0f} MB")
+        print(f"worker's peak memory beyond its KV cache, after chat: {peak()}")
+        length = service.GetModel(generation_pb2.GetModelRequest()).max_model_len
+        scoring = generation_pb2.GenerateRequest(
+            token_ids={"ids": range(length)}, stopping={"max_tokens": 0}, prompt_logprobs=True
+        )
+        service.Generate(scoring, timeout=1800)
+        print(f"and after the logprobs of a prompt of {length} tokens: {peak()}")
 
 
 def main() -> None:

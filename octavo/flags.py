@@ -18,7 +18,7 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
     for name, parameter in inspect.signature(command).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
             configs[name] = parameter.annotation
-            parameters += [_flag(field, name) for field in dataclasses.fields(parameter.annotation)]
+            parameters += [_flag(field) for field in dataclasses.fields(parameter.annotation)]
         else:
             parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
@@ -35,12 +35,12 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def _flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
+def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     settings = {**field.metadata, "envvar": environment_name(field.name)}
     if settings.pop("positional", False):
         info = typer.Argument(**settings)
     else:
-        info = typer.Option(**settings, rich_help_panel=panel.capitalize())
+        info = typer.Option(**settings)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -1,137 +1,107 @@
 """Runs a scheduler and its local workers as child processes."""
 
-import contextlib
+import json
 import os
-import select
-import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
 
-import grpc
-
+from octavo.children import Child
 from octavo_common.errors import FatalError
 from octavo_common.options import environment_name
-from octavo_common.protos import admin_pb2, admin_pb2_grpc
-
-_POLL_SECONDS = 0.05
-_STOP_SECONDS = 5
-
-
-def exit_with_launcher() -> None:
-    """For a child. The system closes its stdin when the launcher dies, even by SIGKILL."""
-
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def announce(api_address: str, worker_address: str) -> None:
-    """For a child scheduler: tells the launcher which ports it got."""
-    print(api_address, worker_address, flush=True)
 
 
 class LocalServer:
     def __init__(self, options: Mapping[str, object]) -> None:
         # Options travel in the environment, which other users of the host cannot read.
-        settings = {environment_name(k): str(v) for k, v in options.items() if v is not None}
-        self._environment = os.environ | settings
-        self._children: list[subprocess.Popen[str]] = []
-        self._scheduler: subprocess.Popen[str]
-        self._workers: list[subprocess.Popen[str]] = []
-        self.address = self.backend = ""
+        settings = {environment_name(k): _text(v) for k, v in options.items() if v is not None}
+        self._environment, self._worker_bind = os.environ | settings, str(options["worker_bind"])
+        self._scheduler = Child(["scheduler"], self._environment)
+        self._workers: list[Child] = []
+        self.status: dict[str, Any] = {}  # the scheduler's latest `Status`
+        threading.Thread(target=self._read_status, daemon=True).start()
 
-    def start(self, worker_bind: str, num_workers: int) -> None:
-        self._scheduler = self._spawn("scheduler", "--worker-bind", worker_bind)
-        # A worker's imports are slow, so it starts at once unless it must wait for a port number.
-        if not worker_bind.startswith("ipc://"):
-            worker_bind = self._await_addresses()
-        worker = ("worker", "--scheduler", _dialable(worker_bind))
-        self._workers = [self._spawn(*worker) for _ in range(num_workers)]
-        if not self.address:
-            self._await_addresses()
-        self._await_workers()
+    @property
+    def address(self) -> str:
+        return _dialable(self.status["grpc"])
 
-    def watch(self) -> None:
-        """Returns only by an exception: when the scheduler, or the last worker, has exited."""
-        while True:
-            time.sleep(0.5)
-            self._check(all_workers=False)
+    @property
+    def backend(self) -> str:
+        return str(self.status["backends"][str(self._workers[0].process.pid)])
+
+    def start_workers(self, count: int) -> None:
+        # A worker's imports are slow, so it starts at once unless it needs a port or a secret.
+        address = self._worker_bind
+        if not address.startswith("ipc://") or "OCTAVO_LINK_SECRET_FILE" in self._environment:
+            self._await(lambda: bool(self.status))
+            address = _dialable(self.status["workers"])
+        for _ in range(count):
+            self._workers.append(Child(["worker", "--scheduler", address], self._environment))
+        pids = {str(worker.process.pid) for worker in self._workers}
+        self._await(lambda: pids <= set(self.status.get("backends", ())))
+
+    def supervise(self) -> None:
+        """Replaces workers that crash, for as long as the scheduler runs."""
+        while self._scheduler.process.poll() != 0:
+            _check_running(self._scheduler, "the scheduler")
+            for worker in self._workers:
+                worker.restart_if_crashed()
+            time.sleep(0.2)
 
     def stop(self) -> None:
-        for child in self._children:
-            child.terminate()
-        for child in self._children:
-            with child:
-                try:
-                    child.wait(_STOP_SECONDS)
-                except subprocess.TimeoutExpired:
-                    child.kill()
+        """The scheduler first, which needs the workers to finish its requests."""
+        with suppress(KeyboardInterrupt):  # a second one skips the waiting
+            self._scheduler.process.terminate()
+            self._scheduler.wait(float(self._environment.get("OCTAVO_SHUTDOWN_TIMEOUT", 30)) + 5)
+        # Workers hold nothing once it is gone, and would only complain that they lost it.
+        for child in (*self._workers, self._scheduler):
+            child.kill()
 
-    def _spawn(self, *arguments: str) -> subprocess.Popen[str]:
-        child = subprocess.Popen(
-            # -P: a folder named like one of our dependencies must not shadow it.
-            [sys.executable, "-P", "-m", "octavo", *arguments, "--supervised"],
-            env=self._environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if arguments[0] == "scheduler" else None,
-            text=True,
-            start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the rest
-        )
-        self._children.append(child)
-        return child
+    def _read_status(self) -> None:
+        assert self._scheduler.process.stdout
+        with self._scheduler.process.stdout as lines:
+            for line in lines:
+                with suppress(ValueError):  # a library may print too
+                    self.status = json.loads(line)
 
-    def _await_addresses(self) -> str:
-        assert self._scheduler.stdout
-        while not select.select([self._scheduler.stdout], [], [], _POLL_SECONDS)[0]:
-            self._check(all_workers=True)
-        if not (line := self._scheduler.stdout.readline()):
-            self._scheduler.wait()
-            self._check(all_workers=True)
-        self.address, worker_address = line.rstrip("\n").split(" ", 1)
-        return worker_address
-
-    def _await_workers(self) -> None:
-        pids = {worker.pid for worker in self._workers}
-        with open_channel(_dialable(self.address)) as channel:
-            admin = admin_pb2_grpc.AdminServiceStub(channel)
-            while pids:
-                self._check(all_workers=True)
-                with contextlib.suppress(grpc.RpcError):
-                    workers = admin.GetStats(admin_pb2.GetStatsRequest(), timeout=5).workers
-                    for worker in workers:
-                        if worker.pid in pids and worker.state == admin_pb2.WORKER_STATE_READY:
-                            pids.remove(worker.pid)
-                            self.backend = worker.backend
-                time.sleep(_POLL_SECONDS)
-
-    def _check(self, *, all_workers: bool) -> None:
-        if (status := self._scheduler.poll()) is not None:
-            raise FatalError(f"the scheduler exited with status {status}")
-        exited = [status for worker in self._workers if (status := worker.poll()) is not None]
-        if exited and (all_workers or len(exited) == len(self._workers)):
-            raise FatalError(f"a worker exited with status {exited[-1]}")
+    def _await(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            _check_running(self._scheduler, "the scheduler")
+            for worker in self._workers:
+                _check_running(worker, "a worker")
+            time.sleep(0.02)
 
 
-@contextlib.contextmanager
+@contextmanager
 def launch(options: Mapping[str, object], num_workers: int = 1) -> Iterator[LocalServer]:
     """Yields a server whose workers are all ready. `options` are config fields, by name."""
-    server = LocalServer(options)
-    with contextlib.ExitStack() as stack:
-        if not (worker_bind := options.get("worker_bind")):
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="octavo-"))
-            worker_bind = f"ipc://{folder}/workers"
-        stack.callback(server.stop)
-        server.start(str(worker_bind), num_workers)
-        yield server
+    with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
+        defaults = {"worker_bind": f"ipc://{folder}/workers", "gpu_claims": folder}
+        server = LocalServer(defaults | {k: v for k, v in options.items() if v is not None})
+        try:
+            server.start_workers(num_workers)
+            yield server
+        finally:
+            server.stop()
 
 
-def open_channel(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+def private_options(model: str) -> dict[str, object]:
+    """For a server that only this process uses. An empty value overrides the environment's."""
+    unset = dict.fromkeys(["api_key", "admin_key", "ssl_certfile", "ssl_keyfile"], "")
+    quiet = {"log_level": os.environ.get("OCTAVO_LOG_LEVEL", "warning")}
+    return {"model": model, "host": "127.0.0.1", "grpc_port": 0, "http_port": 0} | unset | quiet
+
+
+def _check_running(child: Child, name: str) -> None:
+    if (status := child.process.poll()) is not None:
+        raise FatalError(f"{name} exited with status {status}; its own message is above")
+
+
+def _text(value: object) -> str:
+    return ",".join(value) if isinstance(value, list | tuple) else str(value)
 
 
 def _dialable(address: str) -> str:

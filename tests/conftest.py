@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from tests.support import checkpoints
-from tests.support.servers import serve
+from tests.support import checkpoints, puppet
+from tests.support.servers import scheduler, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,3 +30,16 @@ def smollm():
     """The default model, with the default options."""
     with serve(checkpoints.SMOLLM) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def bare(tiny_llama):
+    """A scheduler whose workers the test supplies."""
+    with scheduler(tiny_llama, max_num_seqs=8) as server:
+        yield server
+
+
+@pytest.fixture
+def worker(bare):
+    with puppet.join(bare) as joined:
+        yield joined

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,16 @@ from octavo_common.errors import FatalError, first_line
 
 
 class _Progress(tqdm):  # type: ignore[misc]
-    """Shows only for a real download, and only on a terminal."""
+    """Shows only on a terminal, and only for a download that takes a while."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
+        self._shown_from = time.monotonic() + 1
         super().__init__(*arguments, **settings | {"delay": 1, "disable": None})
+
+    def display(self, *arguments: Any, **settings: Any) -> Any:
+        # The Hub redraws its bars as it closes them, which `delay` does not stop.
+        is_due = self.n and time.monotonic() > self._shown_from
+        return is_due and super().display(*arguments, **settings)
 
 
 def fetch(source: str, revision: str | None, patterns: list[str]) -> Path:
@@ -23,6 +30,8 @@ def fetch(source: str, revision: str | None, patterns: list[str]) -> Path:
     """
     if Path(source).is_dir():
         return Path(source)
+    if Path(source).is_file():
+        raise FatalError(f"{source} is a file: give the model's folder")
     if source.startswith(("/", ".", "~")):
         raise FatalError(f"the model folder {source} does not exist")
     try:

@@ -1,14 +1,93 @@
-"""What both ends of the worker link agree on, below the messages."""
+"""What both ends of the worker link agree on, below the messages: heartbeats and keys."""
 
-from typing import Any
+import hashlib
+import ipaddress
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import zmq
+from zmq.utils import z85
+
+from octavo_common.errors import FatalError
+from octavo_common.options import option
 
 DEFAULT_WORKER_ADDRESS = "tcp://127.0.0.1:50052"
+_SHORTEST_SECRET = 16
 
 
-def configure(socket: zmq.Socket[Any]) -> None:
-    """ZeroMQ's own thread answers these heartbeats, so a long step is not taken for a death."""
+@dataclass(frozen=True)
+class LinkConfig:
+    link_secret: str | None = option(
+        None, "Encrypts and authenticates the worker link. Needed beyond loopback."
+    )
+    link_secret_file: Path | None = option(
+        None, "A file that holds that secret. The scheduler creates it if it is missing."
+    )
+
+
+class KeyPair(NamedTuple):
+    public: bytes
+    secret: bytes
+
+
+class LinkKeys(NamedTuple):
+    scheduler: KeyPair
+    worker: KeyPair
+
+
+def configure(socket: zmq.Socket[Any], address: str) -> None:
+    # ZeroMQ's own thread answers these heartbeats, so a long step is not taken for a death.
     socket.heartbeat_ivl = 500
     socket.heartbeat_timeout = 3000
     socket.linger = 0
+    socket.ipv6 = "[" in address
+
+
+def create_secret_file(config: LinkConfig) -> None:
+    if (file := config.link_secret_file) and not file.exists():
+        try:
+            draft = file.with_name(f".{file.name}.{os.getpid()}")  # so none reads half a secret
+            draft.touch(mode=0o600)
+            draft.write_text(secrets.token_urlsafe(32))
+            draft.rename(file)
+        except OSError as error:
+            raise FatalError(
+                f"cannot create --link-secret-file {file}: {error.strerror}"
+            ) from error
+
+
+def keys_for(address: str, config: LinkConfig) -> LinkKeys | None:
+    """The CURVE keys that the shared secret stands for. Only a local address may go without."""
+    secret = config.link_secret
+    if file := config.link_secret_file:
+        if secret:
+            raise FatalError("give --link-secret or --link-secret-file, not both")
+        try:
+            secret = file.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise FatalError(f"cannot read --link-secret-file {file}: {error}") from error
+    if secret is None:
+        if not _is_local(address):
+            raise FatalError(f"{address} is not loopback: set --link-secret or --link-secret-file")
+        return None
+    if len(secret := secret.strip()) < _SHORTEST_SECRET:
+        raise FatalError(f"the link secret must have at least {_SHORTEST_SECRET} characters")
+    # A slow hash, since a recorded handshake lets anyone test guesses.
+    both = hashlib.scrypt(secret.encode(), salt=b"octavo worker link", n=2**14, r=8, p=1, dklen=64)
+    halves = (z85.encode(both[:32]), z85.encode(both[32:]))
+    return LinkKeys(*(KeyPair(zmq.curve_public(half), half) for half in halves))
+
+
+def _is_local(address: str) -> bool:
+    if not address.startswith("tcp://"):
+        if not address.startswith("ipc://"):
+            raise FatalError(f"{address} is not such as tcp://HOST:PORT or ipc://PATH")
+        return True
+    host = address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 NO_LOGPROBS = -1
 NO_TOKEN = -1  # sampled from logits that were not finite

@@ -4,15 +4,24 @@ A back end turns checkpoint tensors into layers, and owns the layout of what is 
 Activations are `[tokens, width]` tensors on its device: the batch's sequences end to end, unpadded.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+
+
+def build_id(*modules: ModuleType) -> str:
+    """Changes with the modules' code, so that a fingerprint does too."""
+    code = b"".join(Path(str(module.__file__)).read_bytes() for module in modules)
+    return hashlib.sha256(code).hexdigest()[:8]
 
 
 class BackendUnavailableError(Exception):
@@ -138,9 +147,14 @@ class Backend(ABC):
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         """The fastest way to run `forward` on token ids. A result holds until the next call.
 
-        A back end may record and replay it, so it must touch activations only through layers.
+        A back end may record and replay it, so it must touch activations only through layers
+        and `call`.
         """
         return lambda token_ids, batch: forward(token_ids, batch.positions, cache.attention(batch))
+
+    def call(self, action: Callable[[], None]) -> None:
+        """Runs torch code within a forward pass. It must write its results in place."""
+        action()
 
     def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
         values = 2 * shape.num_layers * shape.num_kv_heads * shape.head_size * block_size

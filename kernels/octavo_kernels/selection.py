@@ -42,8 +42,6 @@ def create(
     """Unset dtypes are chosen to suit the device and the checkpoint's `stored_dtype`."""
     if reason := why_missing(name):
         raise BackendUnavailableError(reason)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise BackendUnavailableError(f"torch finds no device {device}")
     if name == "cpu":
         from octavo_kernels.cpu.backend import CpuBackend
 

@@ -17,7 +17,7 @@ class Choice:
         self._detokenizer = Detokenizer(request.stop_strings)
         self._unread: deque[tuple[Token, str]] = deque()
         self._ending: pb.Choice | None = None  # until it is read
-        self.num_tokens = 0
+        self.num_tokens, self.last_token_time = 0, 0.0
         self.finish: Finish | None = None
 
     @property

@@ -19,6 +19,13 @@ class SchedulerConfig:
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's.")
     host: str = option("127.0.0.1", "Where the API listens.")
     grpc_port: int = option(50051, "0 takes any free port.", min=0, max=65535)
+    http_port: int = option(8000, "For probes and metrics. 0 takes any.", min=0, max=65535)
+    api_key: list[str] | None = option(None, "Callers must send one. Repeat it, or use commas.")
+    admin_key: list[str] | None = option(None, "Likewise, for the admin service and /metrics.")
+    ssl_certfile: Path | None = option(
+        None, "A PEM certificate chain: turns TLS on for both ports."
+    )
+    ssl_keyfile: Path | None = option(None, "Its private key.")
     worker_bind: str | None = option(
         None,
         f"Where workers join: tcp://HOST:PORT or ipc://PATH. Unset: {DEFAULT_WORKER_ADDRESS}, "
@@ -55,3 +62,10 @@ class SchedulerConfig:
     worker_wait: float = option(
         60.0, "Seconds that a request waits while there is no worker.", min=0
     )
+    shutdown_timeout: float = option(
+        30.0, "Seconds to finish requests when the scheduler, or its last worker, stops.", min=0
+    )
+
+    def address(self, port: int) -> str:
+        host = self.host.strip("[]")
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

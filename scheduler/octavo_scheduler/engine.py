@@ -2,130 +2,125 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
-import structlog
-
-from octavo_common.protos.worker_pb2 import Assignment, StepResult
+from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.answer import Answer
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.events import Failure, PromptLogprobs
-from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.fitting import Fitter
+from octavo_scheduler.fleet import terms
 from octavo_scheduler.fleet.fleet import Fleet, Worker
 from octavo_scheduler.fleet.router import Router
 from octavo_scheduler.model import ServedModel
 from octavo_scheduler.request import Request
-
-log = structlog.get_logger()
+from octavo_scheduler.telemetry import Telemetry
+from octavo_scheduler.timers import Timers
 
 
 class Engine:
-    def __init__(
-        self,
-        config: SchedulerConfig,
-        model: ServedModel,
-        router: Router,
-        report_health: Callable[[bool], None],
-    ) -> None:
-        self.model, self.config, self._report_health = model, config, report_health
+    def __init__(self, config: SchedulerConfig, model: ServedModel, router: Router) -> None:
+        self.config, self.model = config, model
         self.core = Scheduler(config.max_queue, config.priority_aging)
-        assignment = Assignment(
-            model=model.spec,
-            block_size=config.block_size,
-            required_len=config.max_model_len or 0,
-            max_num_seqs=config.max_num_seqs,
-            max_num_batched_tokens=config.max_num_batched_tokens or 0,
-            swapping=config.preemption_mode == "swap",
-        )
-        self.fleet = Fleet(router, assignment, config.step_timeout, self)
-        self.max_model_len = model.spec.max_len
-        self.answers: dict[str, Answer] = {}
+        self.fleet = Fleet(router, terms.assignment(config, model), self)
+        self.fitter = Fitter(model.spec.max_len)
+        self.telemetry = Telemetry(model.name, self.core)
+        self.watchers: list[Callable[[], None]] = []  # told when the fleet or readiness changes
+        self._answers: dict[str, Answer] = {}
         self._unfitted: set[str] = set()  # came while no worker could say what fits
-        self._deadlines: dict[str, asyncio.TimerHandle] = {}  # of those that wait for a worker
-        self._dispatch_is_due = self._is_closed = False
+        self._stranded = Timers(config.worker_wait, self._give_up_waiting)
+        self._draining = Timers(config.shutdown_timeout, self._retire)
+        self._dispatch_is_due = self._is_closing = False
+        self._nothing_to_finish = asyncio.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.fitter.has_workers and not self._is_closing
 
     @asynccontextmanager
     async def submit(self, request: Request, arrival: float) -> AsyncIterator[Answer]:
         """Runs the request while the block lasts. Leaving it early cancels the request."""
-        answer = self.answers[request.key] = Answer(request, self.model, arrival)
+        answer = self._answers[request.key] = Answer(request, self.model, arrival)
         try:
-            if self._is_closed:
+            if self._is_closing:
                 answer.fail(_shutting_down())
             else:
                 self._enqueue(answer)
             yield answer
         finally:
             self._withdraw(request.key)
-            del self.answers[request.key]
-            _log_end(answer)
+            del self._answers[request.key]
+            self.telemetry.request_ended(answer)
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._report_health(False)
-        for key in self.answers:
-            self._fail(key, _shutting_down())
+    async def finish(self) -> None:
+        """Refuses new requests, and lets the others run for a while. It may be cancelled."""
+        self._is_closing = True
+        self._fleet_changed()
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._nothing_to_finish.wait(), self.config.shutdown_timeout)
+        finally:
+            for key in self._answers:
+                self._fail(key, _shutting_down())
+
+    def drain(self, worker: Worker) -> None:
+        """It leaves as soon as others can take its requests, and until then runs them itself."""
+        if worker.is_ready:
+            self.core.planners[worker.id].is_draining = True
+            self._draining.add(worker.id)
+            self._fleet_changed()
+        else:
+            self.fleet.retire(worker)
 
     def worker_joined(self, worker: Worker) -> None:
-        limits = Limits(
-            num_blocks=worker.ready.num_blocks,
-            block_size=self.config.block_size,
-            max_num_seqs=self.config.max_num_seqs,
-            max_num_batched_tokens=worker.ready.max_num_batched_tokens,
-            steps_in_flight=self.config.steps_in_flight,
-            num_swap_blocks=worker.ready.num_swap_blocks,
-            prefix_caching=self.config.enable_prefix_caching,
-            waiting_served_ratio=self.config.waiting_served_ratio,
-            max_waiting_steps=self.config.max_waiting_steps,
-        )
-        self.core.add_worker(worker.id, limits)
+        self.core.add_worker(worker.id, terms.limits(self.config, worker.ready))
         self._fleet_changed()
 
-    def worker_left(self, worker: Worker) -> None:
-        self.core.remove_worker(worker.id)
+    def worker_left(self, worker: Worker, crashed: bool) -> None:
+        self._draining.discard(worker.id)
+        for key in self.core.remove_worker(worker.id, crashed=crashed):
+            message = "workers keep crashing on this request, even when it runs alone"
+            self._fail(key, RequestError(Reason.CRASHES_WORKERS, message))
         self._fleet_changed()
 
     def step_finished(self, worker: Worker, result: StepResult) -> None:
         for event in self.core.apply(worker.id, result):
-            answer = self.answers[event.key]
+            answer = self._answers[event.key]
             if isinstance(event, PromptLogprobs):
                 answer.add_prompt_logprobs(event.entries)
             elif isinstance(event, Failure):
-                message = "the model's logits are not finite; --kv-cache-dtype float32 may cure it"
+                message = (
+                    "the logits are not finite; a wider --dtype or --kv-cache-dtype may cure it"
+                )
                 answer.fail(RequestError(Reason.NON_FINITE_LOGITS, message))
             else:
+                self.telemetry.token_made(answer, event)
                 answer.add(event)
                 if answer.choices[event.choice].finish and not event.finish:  # a stop string
                     self.core.stop_choice(event.key, event.choice)
         self._dispatch()
 
     def _fleet_changed(self) -> None:
-        if self.core.planners:
-            # The smallest pool sets the limit, so that any worker can take over any request.
-            lengths = [planner.limits.max_len() for planner in self.core.planners.values()]
-            if (fitted := min(self.model.spec.max_len, *lengths)) != self.max_model_len:
-                log.info("context length fitted to the KV cache", max_model_len=fitted)
-                self.max_model_len = fitted
+        self.fitter.update([p.limits for p in self.core.planners.values() if not p.is_draining])
+        if self.fitter.has_workers:
             for key in list(self._unfitted):
                 self._withdraw(key)
-                self._enqueue(self.answers[key])
-        stranded = self.core.stranded()
-        for key in self._deadlines.keys() - stranded:
-            self._deadlines.pop(key).cancel()
-        for key in stranded - self._deadlines.keys():
-            self._start_deadline(key)
-        self._report_health(bool(self.core.planners) and not self._is_closed)
+                self._enqueue(self._answers[key])
+        self._stranded.set_to(self.core.stranded())
+        for watcher in self.watchers:
+            watcher()
         self._dispatch_soon()
 
     def _enqueue(self, answer: Answer) -> None:
         request = answer.request
-        if not self.core.planners:
+        if not self.fitter.has_workers:
             self._unfitted.add(request.key)
-            self._start_deadline(request.key)
+            self._stranded.add(request.key)
         else:
             try:
-                request = self._fitted(request)
+                request = self.fitter.fit(request)
             except RequestError as error:
                 answer.fail(error)
                 return
@@ -134,26 +129,21 @@ class Engine:
             self._fail(shed, RequestError(Reason.QUEUE_FULL, message))
         self._dispatch_soon()
 
-    def _fitted(self, request: Request) -> Request:
-        width, planners = request.params.width, self.core.planners.values()
-        longest = max(planner.limits.max_len(width, len(request.prompt)) for planner in planners)
-        holder = f"for each of {width} sequences the largest KV cache holds"
-        return request.fitted_to(self.max_model_len).fitted_to(longest, holder)
+    def _give_up_waiting(self, key: str) -> None:
+        message = f"no worker came for the request in {self.config.worker_wait:g} s"
+        self._fail(key, RequestError(Reason.NO_WORKERS, message))
 
-    def _start_deadline(self, key: str) -> None:
-        wait = self.config.worker_wait
-        error = RequestError(Reason.NO_WORKERS, f"no worker came for the request in {wait:g} s")
-        self._deadlines[key] = asyncio.get_running_loop().call_later(wait, self._fail, key, error)
+    def _retire(self, worker_id: str) -> None:
+        self.fleet.retire(self.fleet.workers[worker_id])
 
     def _fail(self, key: str, error: RequestError) -> None:
         self._withdraw(key)
-        self.answers[key].fail(error)
+        self._answers[key].fail(error)
 
     def _withdraw(self, key: str) -> None:
         self.core.cancel(key)
         self._unfitted.discard(key)
-        if deadline := self._deadlines.pop(key, None):
-            deadline.cancel()
+        self._stranded.discard(key)
         self._dispatch_soon()  # its blocks, or its place in the queue, may let another start
 
     def _dispatch_soon(self) -> None:
@@ -164,26 +154,16 @@ class Engine:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
+        for worker_id in self.core.drained():
+            self._retire(worker_id)
         for worker_id, step in self.core.plan():
             worker = self.fleet.workers[worker_id]
             self.fleet.send_step(worker, step)
             for key, cached_tokens in step.admitted.items():
-                self.answers[key].note_running(worker.ready.fingerprint, cached_tokens)
+                self._answers[key].note_running(worker.ready.fingerprint, cached_tokens)
+        if self._is_closing and not (self._answers and self.core.planners):
+            self._nothing_to_finish.set()
 
 
 def _shutting_down() -> RequestError:
     return RequestError(Reason.SHUTTING_DOWN, "the server is shutting down")
-
-
-def _log_end(answer: Answer) -> None:
-    usage, outcome = answer.usage, "complete" if answer.is_complete else "cancelled"
-    log.info(
-        "request ended",
-        id=answer.request.key,
-        correlation_id=answer.request.correlation_id,
-        outcome=answer.error.reason.name.lower() if answer.error else outcome,
-        prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.cached_tokens,
-        completion_tokens=usage.completion_tokens,
-        **{f"{name}_seconds": round(seconds, 4) for name, seconds in answer.timings.items()},
-    )

@@ -8,9 +8,12 @@ class Reason(enum.Enum):
     UNKNOWN_FIELD = enum.auto()
     CONTEXT_LENGTH_EXCEEDED = enum.auto()
     MODEL_NOT_FOUND = enum.auto()
+    WORKER_NOT_FOUND = enum.auto()
+    BAD_KEY = enum.auto()
     QUEUE_FULL = enum.auto()
     NO_WORKERS = enum.auto()
     SHUTTING_DOWN = enum.auto()
+    CRASHES_WORKERS = enum.auto()
     NON_FINITE_LOGITS = enum.auto()
 
 

@@ -3,34 +3,68 @@
 import asyncio
 import signal
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import dataclass
 
 import structlog
 
-from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
+from octavo_common import sockets
 from octavo_scheduler import model
+from octavo_scheduler.api import access
 from octavo_scheduler.api.grpc_server import GrpcServer
+from octavo_scheduler.api.http_server import HttpServer
+from octavo_scheduler.api.validator import Validator
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.engine import Engine
 from octavo_scheduler.fleet.router import Router
 
 log = structlog.get_logger()
 
+_HEALTH_NEWS_SECONDS = 0.2  # for a balancer to hear that we are not ready, before the port closes
 
-async def run(config: SchedulerConfig, on_listening: Callable[[str, str], None]) -> None:
-    """Serves until SIGINT or SIGTERM. `on_listening` gets the API's and the workers' address."""
-    server = GrpcServer(config.host, config.grpc_port)
-    with closing(Router(config.worker_bind or DEFAULT_WORKER_ADDRESS)) as router:
-        engine = Engine(config, model.load(config), router, server.report_health)
-        await server.start(engine)
-        fleet = asyncio.create_task(engine.fleet.run())
+
+@dataclass(frozen=True)
+class Status:
+    grpc: str
+    http: str
+    workers: str  # the address that they join
+    backends: dict[int, str]  # of the ready workers, by process id
+
+
+async def run(
+    config: SchedulerConfig, link: sockets.LinkConfig, report: Callable[[Status], None]
+) -> None:
+    """Serves until SIGINT or SIGTERM, and then finishes its requests, unless a second one comes."""
+    keys = access.Keys(config)
+    access.check_certificate(config)
+    grpc_server, http_server = GrpcServer(config, keys), HttpServer(config)
+    sockets.create_secret_file(link)
+    with closing(Router(config.worker_bind or sockets.DEFAULT_WORKER_ADDRESS, link)) as router:
+        engine = Engine(config, model.load(config), router)
+        await grpc_server.start(engine, Validator(engine.model, config))
+        http_server.start(engine, keys)
+        signals = asyncio.Semaphore(0)
         for stop in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(stop, fleet.cancel)
-        log.info("listening", model=engine.model.name, grpc=server.address, workers=router.address)
-        on_listening(server.address, router.address)
-        try:
-            with suppress(asyncio.CancelledError):
-                await fleet
-        finally:
-            engine.close()
-            await server.stop()
+            asyncio.get_running_loop().add_signal_handler(stop, signals.release)
+
+        addresses = {"grpc": grpc_server.address, "http": http_server.address}
+        addresses["workers"] = router.address
+
+        def report_status() -> None:
+            ready = [worker for worker in engine.fleet.workers.values() if worker.is_ready]
+            report(Status(**addresses, backends={w.hello.pid: w.ready.backend for w in ready}))
+
+        log.info("listening", model=engine.model.name, **addresses)
+        engine.watchers.append(report_status)
+        report_status()
+
+        async with asyncio.TaskGroup() as tasks:
+            fleet = tasks.create_task(engine.fleet.run())
+            await signals.acquire()
+            log.info("shutting down", timeout_seconds=config.shutdown_timeout)
+            ends = [tasks.create_task(engine.finish()), tasks.create_task(signals.acquire())]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            for task in (*ends, fleet):
+                task.cancel()
+        await asyncio.sleep(_HEALTH_NEWS_SECONDS)
+        await asyncio.gather(grpc_server.stop(), http_server.stop())

@@ -29,6 +29,9 @@ class ServedModel:
 
 
 def load(options: SchedulerConfig) -> ServedModel:
+    is_folder = Path(options.model).is_dir()
+    if is_folder and options.revision:
+        raise FatalError("--revision is for a model on the Hub, not a folder")
     folder = hub.fetch(options.model, options.revision, _TEXT_FILES)
     config = _read_config(folder)
     hf_tokenizer = _read_tokenizer(folder, options.chat_template)
@@ -45,7 +48,6 @@ def load(options: SchedulerConfig) -> ServedModel:
         )
     # The writer's version and the path would make equal models look different to a worker.
     settings = config.to_dict() | {"transformers_version": None, "_name_or_path": None}
-    is_folder = Path(options.model).is_dir()
     spec = worker_pb2.Model(
         source=str(folder.resolve()) if is_folder else options.model,
         revision="" if is_folder else folder.name,
@@ -106,8 +108,7 @@ def _read_tokenizer(folder: Path, chat_template: Path | None) -> TokenizersBacke
     if chat_template:
         try:
             tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
-            jinja_check = [{"role": "user", "content": "Hello"}]
-            tokenizer.apply_chat_template(jinja_check, tokenize=False)
+            tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
         except Exception as error:  # a template is a program, and may raise anything
             raise FatalError(f"--chat-template {chat_template}: {first_line(error)}") from error
     return tokenizer

@@ -69,3 +69,12 @@ def test_forks_that_are_preempted_before_their_first_token_score_the_prompt_once
     simulation.add_worker()
     simulation.run_to_end()
     assert len(simulation.scores["r"]) == 6
+
+
+def test_a_choice_that_has_ended_gives_up_its_seat(simulation):
+    simulation.add_worker(max_num_seqs=2)
+    simulation.add("pair", [1], max_tokens=50, n=2)
+    simulation.stop_after["pair", 0] = 1
+    simulation.add("next", [2], max_tokens=1)
+    simulation.run_to_end()
+    assert simulation.finished == ["next", "pair"]

@@ -84,3 +84,14 @@ def test_draws_are_uniform_and_depend_on_each_argument():
     assert len(set(draws)) > 2990
     for tenth in range(10):
         assert 240 < sum(int(value * 10) == tenth for value in draws) < 360
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_preempted_request_returns_only_when_it_can_advance(simulation, steps_in_flight):
+    simulation.add_worker(
+        num_blocks=12, block_size=16, max_num_batched_tokens=256, steps_in_flight=steps_in_flight
+    )
+    simulation.add("a", [1] * 17, max_tokens=15)
+    simulation.add("b", [2] * 159, max_tokens=10)
+    simulation.run_to_end()
+    assert simulation.core.counts["preemptions"] == 1

@@ -41,13 +41,25 @@ def test_a_full_queue_sheds_the_newest_of_its_lowest_priority():
     assert shed == [None, None, "batch3", "batch2", "batch1", "chat3"]
 
 
-def test_a_request_that_has_begun_is_never_shed():
+def test_a_preempted_request_is_neither_shed_nor_counted():
     simulation = Simulation(max_queue=1)
     simulation.add_worker()
     simulation.add("batch", [1], max_tokens=9, priority=5)
     simulation.step()
     simulation.remove_worker("w")
-    assert simulation.add("chat", [1], max_tokens=1) == "chat"
+    assert [simulation.add(key, [1], max_tokens=1) for key in "ab"] == [None, "b"]
+
+
+def test_a_request_that_waits_for_a_prefix_keeps_its_seat():
+    simulation = Simulation()
+    simulation.add_worker(max_num_seqs=3, max_num_batched_tokens=64)
+    for key in ("leader", "follower"):
+        simulation.add(key, [1] * 9, max_tokens=20)
+    for index in range(3):
+        simulation.add(f"batch{index}", [index], max_tokens=20, priority=1)
+    for _ in range(3):
+        simulation.step()
+    assert set(simulation.cached_tokens) == {"leader", "follower", "batch0"}
 
 
 @pytest.mark.parametrize(

@@ -85,10 +85,10 @@ class Core(RuleBasedStateMachine):
             self.simulation.step()
             self.simulation.check_blocks()
 
-    @rule()
-    def replace_worker(self):
-        self.simulation.remove_worker("a")
-        self.simulation.add_worker("a", **self.limits)
+    @rule(crashed=st.booleans(), fingerprint=st.sampled_from(["", "other"]))
+    def replace_worker(self, crashed, fingerprint):
+        self.simulation.remove_worker("a", crashed)
+        self.simulation.add_worker("a", fingerprint=fingerprint, **self.limits)
 
     @invariant()
     def blocks_are_accounted_for(self):

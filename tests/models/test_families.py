@@ -8,9 +8,9 @@ from tests.support.servers import random_prompt
 
 
 def assert_equals_transformers(folder, prompt_length=30, **options):
-    loaded, prompt = in_process.load(folder, **options), random_prompt(prompt_length)
-    loaded.runner.cache.blocks.fill_(torch.nan)
-    tokens, logprobs = in_process.generate(loaded, prompt, 6)
+    loaded, prompt = in_process.Worker(folder, **options), random_prompt(prompt_length)
+    loaded.rank.runner.cache.blocks.fill_(torch.nan)
+    tokens, logprobs = loaded.generate(prompt, 6)
     best, expected = oracle.logprobs(folder, prompt, tokens).max(dim=1)
     assert tokens == expected.tolist()
     assert logprobs == pytest.approx(best.tolist(), abs=1e-4)
@@ -61,7 +61,7 @@ def test_a_tied_head_whose_tensor_is_stored_too(tmp_path):
 
 def test_spare_output_rows_are_never_sampled(tmp_path):
     folder, prompt = write_llama(tmp_path, vocab_size=3000), random_prompt(10)
-    tokens, _ = in_process.generate(in_process.load(folder), prompt, 20)
+    tokens, _ = in_process.Worker(folder).generate(prompt, 20)
     logits = oracle.logits(folder, prompt, tokens)
     assert (logits.argmax(dim=1) >= checkpoints.VOCAB_SIZE).any()
     assert tokens == logits[:, : checkpoints.VOCAB_SIZE].argmax(dim=1).tolist()

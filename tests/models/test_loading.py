@@ -1,10 +1,13 @@
+import gc
 import shutil
 import sys
+import weakref
 
 import pytest
 from structlog.testing import capture_logs
 
 from octavo_common.errors import FatalError
+from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler import model
 from octavo_scheduler.config import SchedulerConfig
 from tests.support import in_process
@@ -33,7 +36,7 @@ def folder(tiny_llama, tmp_path):
 def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, message):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(FatalError, match=message):
-        in_process.load(folder)
+        in_process.Worker(folder)
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
@@ -45,7 +48,7 @@ def test_a_missing_or_damaged_file_is_named(folder, name, damage):
     else:
         file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     with pytest.raises(FatalError, match=name.removesuffix(".json")):
-        in_process.load(folder)
+        in_process.Worker(folder)
 
 
 @pytest.mark.parametrize(
@@ -55,29 +58,30 @@ def test_a_missing_or_damaged_file_is_named(folder, name, damage):
         ({"num_blocks": None, "kv_cache_size": 2**60}, "smaller --kv-cache-size"),
         ({"kv_cache_size": 100}, "not both"),
         ({"device": "abacus"}, "--device abacus"),
+        ({"device": "mps"}, "use cpu or cuda"),
         ({"device": "cuda:99"}, "no device cuda:99"),
         ({"backend": "cpu", "kv_cache_dtype": "bfloat16"}, "float16 or float32"),
     ],
 )
 def test_bad_worker_options(folder, options, message):
     with pytest.raises(FatalError, match=message):
-        in_process.load(folder, **options)
+        in_process.Worker(folder, **options)
 
 
 def test_without_the_extension_the_reference_runs_with_a_warning(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "octavo_kernels.cpu._native", None)
     with capture_logs() as logs:
-        assert in_process.load(folder, device="cpu").ready.backend == "reference"
+        assert in_process.Worker(folder, device="cpu").ready.backend == "reference"
     (warning,) = [log for log in logs if log["log_level"] == "warning"]
     assert "C++17 compiler" in warning["reason"]
     with pytest.raises(FatalError, match="cpu back end cannot run"):
-        in_process.load(folder, backend="cpu")
+        in_process.Worker(folder, backend="cpu")
 
 
 def test_the_fingerprint_follows_numerics_but_not_threads_or_paths(folder, tiny_llama):
-    fingerprint = in_process.load(folder, threads=1).ready.fingerprint
-    assert in_process.load(tiny_llama, threads=2).ready.fingerprint == fingerprint
-    assert in_process.load(folder, kv_cache_dtype="float16").ready.fingerprint != fingerprint
+    fingerprint = in_process.Worker(folder, threads=1).ready.fingerprint
+    assert in_process.Worker(tiny_llama, threads=2).ready.fingerprint == fingerprint
+    assert in_process.Worker(folder, kv_cache_dtype="float16").ready.fingerprint != fingerprint
 
 
 def test_end_tokens_and_defaults_come_from_every_config_file(folder):
@@ -87,3 +91,16 @@ def test_end_tokens_and_defaults_come_from_every_config_file(folder):
     assert served.eos_token_ids == {2, 5, 6, 7}
     defaults = served.default_sampling
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.5, 9, 1)
+
+
+def test_a_new_assignment_frees_the_old_cache_and_weights_at_once(tiny_llama, tiny_gpt2):
+    worker = in_process.Worker(tiny_llama)
+    worker.generate([5, 6], 3)
+    old = [weakref.ref(each) for each in (worker.rank.runner.cache, worker.rank._model)]
+    other = model.load(SchedulerConfig(model=str(tiny_gpt2))).spec
+    gc.disable()
+    try:
+        worker.rank.prepare(Assignment(model=other, block_size=16, max_num_seqs=8))
+        assert [each() for each in old] == [None, None]
+    finally:
+        gc.enable()

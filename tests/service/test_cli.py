@@ -1,19 +1,13 @@
 import os
+import pty
 import subprocess
 import sys
+import termios
 
 import pytest
 
-from tests.support.servers import chat, run
-
-
-def octavo(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, "-m", "octavo", *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
-        timeout=120,
-    )
+from tests.support.checkpoints import SMOLLM
+from tests.support.servers import chat, octavo, run
 
 
 def test_generate_with_a_server_and_with_a_private_one(tiny, tiny_llama):
@@ -49,3 +43,15 @@ def test_a_bad_environment_variable_is_named():
 def test_serve_says_why_it_cannot_start(tiny_llama, options, message):
     with run("serve", tiny_llama, grpc_port=0, **options) as launcher:
         assert message in launcher.failure()
+
+
+def test_a_cached_model_draws_no_progress_bar_on_a_terminal(smollm):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    fetch = f"from octavo_common import hub; hub.fetch({SMOLLM!r}, None, ['*.json']); print('done')"
+    subprocess.run([sys.executable, "-c", fetch], stdout=theirs, stderr=theirs, check=True)
+    assert os.read(ours, 9999).strip() == b"done"
+
+
+def test_a_prompt_that_is_not_utf_8():
+    assert octavo("generate", "caf\udce9").stderr == b"octavo: an argument is not valid UTF-8\n"

@@ -5,9 +5,17 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from octavo_common.protos import generation_pb2 as pb
-from tests.support import oracle
+from tests.support import oracle, puppet
 from tests.support.checkpoints import EOS
-from tests.support.servers import beam_request, fails, joined, random_prompt, request, wait_until
+from tests.support.servers import (
+    beam_request,
+    fails,
+    joined,
+    random_prompt,
+    request,
+    scheduler,
+    wait_until,
+)
 
 PROMPT = random_prompt(21)
 
@@ -104,6 +112,7 @@ def test_the_best_n_beams_stream_once_final_with_their_logprobs(tiny):
     [
         (beam_request(PROMPT, 0, n=1), "beam.width"),
         (beam_request(PROMPT, 65), "beam.width"),
+        (beam_request(PROMPT, 2, stop_token_ids=range(65)), "stop_token_ids"),
         (beam_request(PROMPT, 2, n=3), "n:"),
         (beam_request(PROMPT, 2, {"length_penalty": float("nan")}), "length_penalty"),
         (beam_request(PROMPT, 2, temperature=1), "together with sampling"),
@@ -122,3 +131,14 @@ def test_a_group_that_fits_no_worker_is_refused_or_cut(tiny):
         tiny.generate(PROMPT, n=128, max_tokens=236)
     reply = tiny.generate(PROMPT, n=128, max_tokens=None)
     assert {len(choice.token_ids) for choice in reply.choices} == {235}
+
+
+def test_two_fresh_servers_choose_different_seeds(tiny_llama):
+    with scheduler(tiny_llama) as one, scheduler(tiny_llama) as other:
+        seeds = set()
+        for server in (one, other):
+            with puppet.join(server) as worker:
+                call = server.start(PROMPT, temperature=1, max_tokens=1, n=4)
+                worker.answer(5)
+                seeds.add(call.result().seed)
+    assert len(seeds) == 2

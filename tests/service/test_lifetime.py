@@ -1,17 +1,18 @@
+import os
+import signal
 import time
 
-import grpc
 import psutil
 import pytest
 
-from octavo.launcher import open_channel
+from octavo.connection import open_channel
 from octavo_common import wire
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
+from octavo_worker import resources
 from tests.support import puppet
 from tests.support.servers import (
     fails,
     has_exited,
-    joined,
     random_prompt,
     request,
     run,
@@ -81,31 +82,17 @@ def test_a_wedged_worker_is_dropped_and_without_another_the_stream_fails(tiny_ll
             assert "--step-timeout" in server.process.await_event("worker dropped")["reason"]
 
 
-def test_a_stopped_worker_is_noticed_and_its_work_moves(tiny_llama):
-    settings = {"temperature": 1, "seed": 7, "max_tokens": 980, "logprobs": True}
-    with scheduler(tiny_llama) as server, server.worker(num_blocks=512) as first:
-        expected = server.choice(PROMPT, **settings)
-        stream = server.stream(PROMPT, **settings)
-        head = next(stream)
-        first.popen.suspend()
-        wait_until(lambda: not server.is_healthy())
-        assert server.stats().num_migrations == 1
-        with server.worker(num_blocks=128):
-            assert joined([head, *stream]) == expected
-            first.popen.resume()
-            wait_until(lambda: len(server.ready_workers()) == 2)
-            assert len(first.events("model loaded")) == 1
-            replies = server.together([request(PROMPT, **settings)] * 4)
-            assert [reply.choices[0] for reply in replies] == [expected] * 4
-
-
-def test_shutdown_ends_open_calls_with_an_error(tiny_llama):
-    with scheduler(tiny_llama) as server:
-        call = server.start(PROMPT)
-        wait_until(lambda: server.stats().num_waiting)
-        server.process.popen.terminate()
-        assert call.exception().code() == grpc.StatusCode.UNAVAILABLE
-        assert server.process.popen.wait(30) == 0
+def test_a_wedged_worker_ends_itself_but_a_long_step_is_no_death(tiny_llama):
+    """Under the interpreter, a long prompt's step far outlasts the heartbeat timeout."""
+    options = {"backend": "triton", "device": "cpu", "num_blocks": 64}
+    with (
+        scheduler(tiny_llama, step_timeout=4, max_num_batched_tokens=1024) as server,
+        server.worker(env=os.environ | {"TRITON_INTERPRET": "1"}, **options) as worker,
+    ):
+        call = server.start(random_prompt(1000))
+        assert "--step-timeout" in server.process.await_event("worker dropped")["reason"]
+        assert worker.popen.wait(30) == -signal.SIGALRM
+        call.cancel()
 
 
 @pytest.mark.parametrize("moment", ["loading", "ready"])
@@ -119,13 +106,17 @@ def test_children_exit_when_the_launcher_is_killed(tiny_llama, moment):
         wait_until(lambda: all(map(has_exited, children)), timeout=20)
 
 
-def test_serve_fails_when_its_last_worker_is_gone(tiny_llama):
+def test_serve_restarts_its_workers_with_back_off_and_shares_the_cores(tiny_llama):
     with serve(tiny_llama, workers=2) as server:
-        first, second = (psutil.Process(worker.pid) for worker in server.ready_workers())
-        first.kill()
-        assert len(server.choice(PROMPT).token_ids) == 8
-        second.kill()
-        assert "a worker exited" in server.process.failure()
+        threads = [event["threads"] for event in server.process.events("back end chosen")]
+        assert threads == [max(1, int(resources.usable_cores() / 2))] * 2
+        survivor, victim = (worker.pid for worker in server.ready_workers())
+        for _ in range(2):
+            psutil.Process(victim).kill()
+            assert len(server.choice(PROMPT).token_ids) == 8
+            old = {survivor, victim}
+            (victim,) = wait_until(lambda old=old: {w.pid for w in server.ready_workers()} - old)
+        assert [e["restart_in_seconds"] for e in server.process.events("worker exited")] == [0.5, 1]
 
 
 def test_an_idle_server_uses_next_to_no_cpu(tiny):

@@ -6,9 +6,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from octavo_common import wire
-from octavo_common.protos import worker_pb2
+from octavo_common.protos import generation_pb2, worker_pb2
+from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 from tests.support import puppet
-from tests.support.servers import joined, random_prompt, run, wait_until
+from tests.support.servers import fails, joined, random_prompt, request, run, wait_until
 
 PROMPT = random_prompt(5)
 
@@ -30,6 +31,8 @@ def test_a_taken_address_fails_before_the_model_is_read(tiny):
         assert f"cannot listen on {tiny.address}" in second.failure()
     with run("scheduler", "/no/such/model", grpc_port=0, worker_bind=tiny.worker_address) as second:
         assert "--worker-bind" in second.failure()
+    with run("scheduler", "/no/such/model", http_port=tiny.http_address.split(":")[1]) as second:
+        assert "--http-port" in second.failure()
     assert tiny.generate(PROMPT).usage.completion_tokens == 8
 
 
@@ -37,6 +40,38 @@ def test_a_message_above_the_limit_is_refused(tiny):
     with pytest.raises(grpc.RpcError, match="larger than max") as caught:
         tiny.generate("x" * 9_000_000)
     assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_keepalive_pings_do_not_end_a_long_unary_call(bare, worker):
+    pings = {"grpc.keepalive_time_ms": 100, "grpc.http2.max_pings_without_data": 0}
+    with grpc.insecure_channel(bare.address, list(pings.items())) as channel:
+        call = GenerationServiceStub(channel).Generate.future(request(PROMPT, max_tokens=1))
+        with pytest.raises(grpc.FutureTimeoutError):
+            call.result(timeout=5)  # by default, a server hangs up at the third ping
+        worker.answer(5)
+        assert call.result().choices[0].token_ids == [5]
+
+
+def test_a_reply_above_4_mb(tiny):
+    reply = tiny.generate(PROMPT, n=20, max_tokens=600, logprobs=True, top_logprobs=20)
+    assert reply.ByteSize() > 4 << 20
+
+
+def test_health_and_streams_go_on_while_5_mb_are_tokenized(smollm):
+    text = ("-" * 64 + " ") * 77_000  # few enough tokens to be tokenized whole
+    big, rounds = smollm.api.Tokenize.future(generation_pb2.TokenizeRequest(prompt=text)), 0
+    while not big.done():
+        assert smollm.is_healthy() and joined(smollm.stream("one", max_tokens=1)).token_ids
+        rounds += 1
+    assert len(big.result().token_ids) >= 77_000
+    assert rounds > 3
+
+
+def test_a_message_that_is_not_protobuf_is_refused(tiny):
+    with fails("INVALID_ARGUMENT", "INVALID_FIELD", "UTF-8"):
+        tiny.channel.unary_unary("/octavo.v1.GenerationService/Generate")(b"\x1a\x02\xe9\xe9")
+    with fails("INVALID_ARGUMENT", "UNKNOWN_FIELD"):
+        tiny.channel.unary_unary("/octavo.v1.GenerationService/GetModel")(b"\x08\x01")
 
 
 def test_a_reader_that_pauses_loses_nothing(tiny):

@@ -72,6 +72,8 @@ def test_what_cannot_fit_is_refused_with_the_numbers(tiny):
         tiny.generate([5] * 1000, max_tokens=None, min_tokens=25)
     with fails(*too_long, "prompt", "5000000 characters"):
         tiny.generate("x" * 5_000_000)
+    with fails(*too_long[:2], "262144"):
+        tiny.api.Tokenize(pb.TokenizeRequest(prompt="1," * 4_000_000))
     choice = tiny.choice([5] * 1000, max_tokens=None)
     assert (len(choice.token_ids), choice.finish_reason) == (24, pb.FINISH_REASON_LENGTH)
 

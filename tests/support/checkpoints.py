@@ -58,7 +58,7 @@ def byte_level_tokenizer():
     return tokenizer
 
 
-def write_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", **settings):
+def write_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", seed=0, **settings):
     defaults = {
         "hidden_size": 72,
         "intermediate_size": 100,
@@ -69,7 +69,7 @@ def write_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", **settings
         "max_position_embeddings": MAX_LEN,
     }
     config = transformers.LlamaConfig(**_common() | defaults | settings)
-    return _write(folder, config, sentencepiece_tokenizer(), TEMPLATE, dtype, max_shard_size)
+    return _write(folder, config, sentencepiece_tokenizer(), TEMPLATE, dtype, max_shard_size, seed)
 
 
 def write_gpt2(folder, *, dtype=torch.float32, **settings):
@@ -88,8 +88,8 @@ def _common():
     return {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS}
 
 
-def _write(folder, config, tokenizer, template, dtype, max_shard_size):
-    torch.manual_seed(0)
+def _write(folder, config, tokenizer, template, dtype, max_shard_size, seed=0):
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # the usual initial values would hide a dropped bias or norm weight
         for name, parameter in model.named_parameters():

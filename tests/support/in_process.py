@@ -6,22 +6,25 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.params import Params, SamplingParams
 from octavo_scheduler.core.scheduler import Scheduler
-from octavo_worker import loading
+from octavo_worker import devices
 from octavo_worker.config import WorkerConfig
+from octavo_worker.rank import Rank
+from octavo_worker.shard import Shard
 
 
-def load(folder, **options):
-    spec = model.load(SchedulerConfig(model=str(folder))).spec
-    config = WorkerConfig(**{"num_blocks": 64, "kv_cache_dtype": "float32"} | options)
-    return loading.load(config, Assignment(model=spec, block_size=16, max_num_seqs=8))
+class Worker:
+    def __init__(self, folder, **options):
+        spec = model.load(SchedulerConfig(model=str(folder))).spec
+        config = WorkerConfig(**{"num_blocks": 64, "kv_cache_dtype": "float32"} | options)
+        self.rank = Rank(config, devices.choose(config)[0], Shard())
+        self.ready = self.rank.prepare(Assignment(model=spec, block_size=16, max_num_seqs=8))
 
-
-def generate(loaded, prompt, count):
-    """Greedy tokens, and their logprobs."""
-    core, events = Scheduler(), []
-    core.add_worker("w", Limits(loaded.ready.num_blocks, 16, 8, 100, steps_in_flight=2))
-    core.add("r", prompt, Params(count, sampling=SamplingParams(temperature=0), logprobs=True))
-    while steps := core.plan():
-        for worker, step in steps:
-            events += core.apply(worker, loaded.runner.run(step.message()))
-    return [event.token_id for event in events], [event.logprobs[0][1] for event in events]
+    def generate(self, prompt, count):
+        """Greedy tokens, and their logprobs."""
+        core, events = Scheduler(), []
+        core.add_worker("w", Limits(self.ready.num_blocks, 16, 8, 100))
+        core.add("r", prompt, Params(count, sampling=SamplingParams(temperature=0), logprobs=True))
+        while steps := core.plan():
+            for worker, step in steps:
+                events += core.apply(worker, self.rank.run(step.message()))
+        return [event.token_id for event in events], [event.logprobs[0][1] for event in events]

@@ -17,14 +17,25 @@ class Puppet:
     def send(self, **message):
         self.socket.send(pb.ToScheduler(**message).SerializeToString())
 
+    def enrol(self, server):
+        self.send(hello=pb.Hello(protocol_version=wire.PROTOCOL_VERSION, host="puppet"))
+        assert self.receive().HasField("assignment")
+        self.send(ready=pb.Ready(num_blocks=256, max_num_batched_tokens=256))
+        wait_until(server.ready_workers)
+
+    def receive_any(self):
+        return pb.ToWorker.FromString(self.socket.recv())
+
     def receive(self):
-        while (message := pb.ToWorker.FromString(self.socket.recv())).HasField("probe"):
+        while (message := self.receive_any()).HasField("probe"):
             pass
         return message
 
     def answer(self, token):
         """Takes the next step, and gives `token` for each of its samples."""
-        step = self.receive().step
+        self.reply(self.receive().step, token)
+
+    def reply(self, step, token):
         samples = np.frombuffer(step.samples, wire.SAMPLE)
         num_logprobs = int((samples["top_logprobs"] + 1).sum())
         result = pb.StepResult(
@@ -34,7 +45,6 @@ class Puppet:
             logprobs=np.full(num_logprobs, -1, "<f4").tobytes(),
         )
         self.send(result=result)
-        return step
 
     def say(self, tokens):
         for token in tokens:
@@ -50,12 +60,9 @@ def connect(server):
 
 
 @contextmanager
-def join(server, num_blocks=256):
+def join(server):
+    """The server's only worker."""
     with connect(server) as puppet:
-        puppet.send(hello=pb.Hello(protocol_version=wire.PROTOCOL_VERSION, host="puppet"))
-        assert puppet.receive().HasField("assignment")
-        before = len(server.ready_workers())
-        puppet.send(ready=pb.Ready(num_blocks=num_blocks, max_num_batched_tokens=256))
-        wait_until(lambda: len(server.ready_workers()) > before)
+        puppet.enrol(server)
         yield puppet
-    wait_until(lambda: len(server.ready_workers()) == before)
+    wait_until(lambda: not server.stats().workers)

@@ -1,10 +1,14 @@
 """Real `octavo` processes on loopback, and a client for them."""
 
 import json
+import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,7 +19,7 @@ from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
-from octavo.launcher import open_channel
+from octavo.connection import open_channel
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
 
@@ -85,6 +89,12 @@ def fails(code, reason, *words):
         assert word in caught.value.details()
 
 
+def octavo(*arguments, **environment):
+    """Runs a command to its end."""
+    command = [sys.executable, "-m", "octavo", *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, timeout=120)
+
+
 class Process:
     def __init__(self, arguments, options, log_file, env):
         command = [sys.executable, "-m", "octavo", *map(str, arguments)]
@@ -92,15 +102,18 @@ class Process:
             flag = name.replace("_", "-")
             switches = {True: f"--{flag}", False: f"--no-{flag}"}
             command.append(switches[value] if isinstance(value, bool) else f"--{flag}={value}")
+        any_port = {"OCTAVO_GRPC_PORT": "0", "OCTAVO_HTTP_PORT": "0"}
         self._log = Path(log_file.name)
-        self.popen = psutil.Popen(command, stderr=log_file, env=env)
+        self.popen = psutil.Popen(
+            command, stderr=log_file, env=any_port | (env or dict(os.environ))
+        )
 
     def output(self):
         return self._log.read_text()
 
     def events(self, name):
         lines = [line for line in self.output().split("\n")[:-1] if line.startswith("{")]
-        return [event for event in map(json.loads, lines) if name in event["event"]]
+        return [event for event in map(json.loads, lines) if event["event"].startswith(name)]
 
     def await_event(self, name):
         wait_until(lambda: self.events(name) or self.popen.poll() is not None, timeout=240)
@@ -120,20 +133,22 @@ def run(*arguments, env=None, **options):
         process = Process(arguments, options, log_file, env)
         try:
             yield process
+        except BaseException:
+            print(process.output()[-3000:])
+            raise
         finally:
             with suppress(psutil.NoSuchProcess):
                 process.popen.resume()
                 process.popen.terminate()
             process.popen.wait(60)
-            print(process.output()[-3000:])  # pytest shows it if the test failed
 
 
 class Server:
-    def __init__(self, process):
+    def __init__(self, process, security=None):
         listening = process.await_event("listening")
         self.process, self.address = process, listening["grpc"]
-        self.worker_address = listening["workers"]
-        self.channel = open_channel(self.address)
+        self.worker_address, self.http_address = listening["workers"], listening["http"]
+        self.channel = open_channel(self.address, security)
         self.api = generation_pb2_grpc.GenerationServiceStub(self.channel)
         self.admin = admin_pb2_grpc.AdminServiceStub(self.channel)
 
@@ -156,6 +171,18 @@ class Server:
     def stats(self):
         return self.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=30)
 
+    def http(self, path, key=None, tls=None):
+        """The status and the body."""
+        url = f"{'https' if tls else 'http'}://{self.http_address}{path}"
+        call = urllib.request.Request(
+            url, headers={"Authorization": f"Bearer {key}"} if key else {}
+        )
+        try:
+            with urllib.request.urlopen(call, timeout=30, context=tls) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
     def ready_workers(self):
         return [w for w in self.stats().workers if w.state == admin_pb2.WORKER_STATE_READY]
 
@@ -177,10 +204,10 @@ class Server:
 
 
 @contextmanager
-def serve(model, **options):
-    with run("serve", model, **{"grpc_port": 0} | options) as process:
+def serve(model, security=None, **options):
+    with run("serve", model, **options) as process:
         process.await_event("ready")
-        server = Server(process)
+        server = Server(process, security)
         with server.channel:
             yield server
 
@@ -188,7 +215,7 @@ def serve(model, **options):
 @contextmanager
 def scheduler(model, **options):
     """A scheduler with no workers yet."""
-    options = {"grpc_port": 0, "worker_bind": "tcp://127.0.0.1:*"} | options
+    options = {"worker_bind": "tcp://127.0.0.1:*"} | options
     with run("scheduler", model, **options) as process:
         server = Server(process)
         with server.channel:

@@ -143,9 +143,12 @@ class Simulation:
         self.core.add_worker(name, self.workers[name].limits)
         return self.workers[name]
 
-    def remove_worker(self, name):
+    def remove_worker(self, name, crashed=False):
         del self.workers[name]
-        self.core.remove_worker(name)
+        guilty = self.core.remove_worker(name, crashed=crashed)
+        for key in guilty:
+            self.cancel(key)
+        return guilty
 
     def pool(self, name="w"):
         return self.core.planners[name].memory.pool

@@ -31,7 +31,7 @@ def count_blocks(
             budget = free - total * (1 - config.gpu_memory_utilization)
             fix = "raise --gpu-memory-utilization"
         else:
-            budget = resources.free_memory() * _SHARE_OF_FREE_HOST_MEMORY / config.workers_on_host
+            budget = resources.free_memory() * _SHARE_OF_FREE_HOST_MEMORY / config.ranks_on_host
             fix = "free some memory or set --kv-cache-size"
         most_useful = assignment.max_num_seqs * -(-assignment.model.max_len // block_size)
         count = max(0, min(int(budget // block_bytes), most_useful))
@@ -53,5 +53,5 @@ def count_swap_blocks(
         return 0
     if config.swap_blocks is not None:
         return config.swap_blocks
-    budget = resources.free_memory() * _SWAP_SHARE_OF_FREE_HOST_MEMORY / config.workers_on_host
+    budget = resources.free_memory() * _SWAP_SHARE_OF_FREE_HOST_MEMORY / config.ranks_on_host
     return min(num_blocks, int(budget // block_bytes))

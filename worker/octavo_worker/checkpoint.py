@@ -14,7 +14,6 @@ from torch import Tensor
 
 from octavo_common import hub
 from octavo_common.errors import FatalError, first_line
-from octavo_kernels.interface import Projection
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -44,23 +43,21 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = (slice(None),)) -> Tensor:
+        """Reads only `part` of a tensor, whose whole must have `shape`."""
         if name not in self:
             raise FatalError(f"the checkpoint has no tensor {name}")
         # Opened anew each time, so that the pages read leave memory together with the tensor.
         with _opened(self._file_of[name]) as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
-        if tensor.dtype not in _DTYPES.values():
-            raise FatalError(f"{name} is {tensor.dtype}: quantised weights are not supported")
-        if tensor.shape != shape:
-            raise FatalError(
-                f"{name} has the shape {list(tensor.shape)}, and config.json implies {list(shape)}"
-            )
+            stored = tensors.get_slice(name)
+            if (dtype := stored.get_dtype()) not in _DTYPES:
+                raise FatalError(f"{name} is {dtype}: quantised weights are not supported")
+            if (found := stored.get_shape()) != list(shape):
+                raise FatalError(
+                    f"{name} has the shape {found}, and config.json implies {list(shape)}"
+                )
+            tensor: Tensor = stored[part]
         return tensor
-
-    def projection(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Projection:
-        bias = self.tensor(f"{name}.bias", outputs) if has_bias else None
-        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias)
 
     def digest(self) -> str:
         """The same for the same files, whether they lie in the Hub's cache or in a folder."""

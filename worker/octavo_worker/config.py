@@ -18,7 +18,10 @@ class WorkerConfig:
     device: str | None = option(None, "Such as cpu or cuda:1. Unset: a GPU if there is one.")
     dtype: DType = option("auto", "Of the weights: auto keeps the checkpoint's.")
     threads: int | None = option(
-        None, "Unset: the cores that affinity and the CPU quota allow.", min=1, max=1024
+        None,
+        "For each rank. Unset: its share of the cores that affinity and quota allow.",
+        min=1,
+        max=1024,
     )
     instruction_set: Literal["auto", "avx512", "avx2", "portable"] = option(
         "auto", "For the cpu back end: auto takes the widest that the processor has."
@@ -38,9 +41,22 @@ class WorkerConfig:
         min=0,
         max=2**31 - 1,
     )
+    tensor_parallel_size: int = option(
+        1, "How many processes, or GPUs, share the model.", min=1, max=64
+    )
+    gpu_claims: Path | None = option(
+        None, "A folder that a host's workers share, to take different GPUs."
+    )
+    ready_file: Path | None = option(
+        None, "A file that exists while the worker serves, for probes."
+    )
     workers_on_host: int = option(
         1, "How many workers share this host's cores and free memory.", min=1
     )
+
+    @property
+    def ranks_on_host(self) -> int:
+        return self.workers_on_host * self.tensor_parallel_size
 
     def __post_init__(self) -> None:
         if self.kv_cache_size is not None and self.num_blocks is not None:

@@ -1,37 +1,86 @@
 """The worker's loop: join the scheduler, load its model, and run its steps."""
 
 import os
+import signal
 import socket
-from contextlib import closing
-from typing import NoReturn
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import structlog
 
-from octavo_common import wire
+from octavo_common import sockets, wire
+from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Hello, ToScheduler
-from octavo_worker import loading
+from octavo_worker import rank_group
 from octavo_worker.config import WorkerConfig
-from octavo_worker.link import Link, LinkLostError
+from octavo_worker.link import Link, LinkLostError, RetiredError
 
 log = structlog.get_logger()
 
+_REJOIN_SECONDS = 1
 
-def run(config: WorkerConfig, scheduler: str) -> NoReturn:
+
+def run(config: WorkerConfig, address: str, link_config: sockets.LinkConfig) -> None:
+    """Returns when it has been drained."""
+    keys = sockets.keys_for(address, link_config)
+    if config.ready_file:
+        config.ready_file.unlink(missing_ok=True)  # a killed worker leaves its own behind
+    with rank_group.start(config) as ranks, suppress(RetiredError):
+        log.info("waiting for the scheduler", address=address)
+        while True:
+            with closing(Link(address, keys)) as link:
+                try:
+                    _serve(config, link, ranks)
+                except LinkLostError as error:
+                    if link.is_leaving:
+                        break
+                    log.warning("lost the scheduler", reason=str(error))
+            time.sleep(_REJOIN_SECONDS)
+    log.info("drained")
+
+
+def _serve(config: WorkerConfig, link: Link, ranks: rank_group.RankGroup) -> None:
     hello = Hello(
         protocol_version=wire.PROTOCOL_VERSION, host=socket.gethostname(), pid=os.getpid()
     )
-    loaded = None
-    while True:
-        with closing(Link(scheduler)) as link:
-            log.info("waiting for the scheduler", address=scheduler)
+    link.send(ToScheduler(hello=hello))
+    message = link.receive()
+    ready, step_timeout = ranks.prepare(message), message.assignment.step_timeout
+    with _leaving_on_sigterm(link), _marked_ready(config.ready_file):
+        link.send(ToScheduler(ready=ready))
+        while True:
+            message = link.receive()
+            # Nothing in Python can end a wedged kernel. SIGALRM's default ends the process, which
+            # whatever supervises it then replaces.
+            signal.setitimer(signal.ITIMER_REAL, step_timeout + 1)
             try:
-                link.send(ToScheduler(hello=hello))
-                assignment = link.receive().assignment
-                if loaded is None or loaded.assignment != assignment:
-                    loaded = None  # frees the old model first
-                    loaded = loading.load(config, assignment)
-                link.send(ToScheduler(ready=loaded.ready))
-                while True:
-                    link.send(ToScheduler(result=loaded.runner.run(link.receive().step)))
-            except LinkLostError as error:
-                log.warning("lost the scheduler", reason=str(error))
+                result = ranks.run(message)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            link.send(ToScheduler(result=result))
+
+
+@contextmanager
+def _leaving_on_sigterm(link: Link) -> Iterator[None]:
+    """At any other time the worker holds no request, and just exits."""
+    previous = signal.signal(signal.SIGTERM, lambda *_: link.ask_to_leave())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _marked_ready(file: Path | None) -> Iterator[None]:
+    try:
+        if file:
+            file.touch()
+    except OSError as error:
+        raise FatalError(f"cannot write --ready-file {file}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        if file:
+            file.unlink(missing_ok=True)

@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Step, StepResult
+from octavo_common.protos.worker_pb2 import Assignment, Step, StepResult
 from octavo_kernels.interface import Backend
 from octavo_worker.batching import make_batch, upload
 from octavo_worker.block_moves import BlockMover
 from octavo_worker.models.base import Model
 from octavo_worker.sampler import Sampler
+from octavo_worker.shard import Shard
 
 _SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
 
@@ -21,16 +22,17 @@ class Runner:
         self,
         backend: Backend,
         model: Model,
-        vocab_size: int,
+        shard: Shard,
+        assignment: Assignment,
         num_blocks: int,
-        block_size: int,
         num_swap_blocks: int,
     ) -> None:
-        self._device, self._model, self._block_size = backend.device, model, block_size
-        self.cache = backend.kv_cache(model.shape, num_blocks, block_size)
+        self._device, self._model, self._shard = backend.device, model, shard
+        self._block_size = assignment.block_size
+        self.cache = backend.kv_cache(model.shape, num_blocks, self._block_size)
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
-        self._sampler = Sampler(backend, vocab_size, self._read_tokens)
+        self._sampler = Sampler(backend, assignment.model.vocab_size)
         self._last_tokens: NDArray[np.int32] = np.zeros(0, np.int32)
 
     @torch.no_grad()
@@ -60,7 +62,8 @@ class Runner:
             logprobs.append(self._sampler.logprobs(logits, tokens, rows["top_logprobs"]))
         if len(samples):
             logits = self._logits(hidden, samples)
-            tokens = self._sampler.choose(logits, samples, step.edits)
+            tokens = self._sampler.choose(logits, samples, step.edits, self._read_tokens)
+            tokens = self._shard.gather(tokens)[0]  # ranks must not part ways over a rounding
             logprobs.append(self._sampler.logprobs(logits, tokens, samples["top_logprobs"]))
             self._last_tokens = tokens.cpu().numpy()
             result.token_ids = self._last_tokens.tobytes()

@@ -21,16 +21,20 @@ _LEAST_LOGPROB = -1e30  # JSON has no infinity
 
 
 class Sampler:
-    def __init__(self, backend: Backend, vocab_size: int, read_tokens: ReadTokens) -> None:
-        self._backend, self._vocab_size, self._read_tokens = backend, vocab_size, read_tokens
+    def __init__(self, backend: Backend, vocab_size: int) -> None:
+        self._backend, self._vocab_size = backend, vocab_size
 
     def choose(
-        self, logits: Tensor, samples: NDArray[np.void], edits: Sequence[LogitEdit]
+        self,
+        logits: Tensor,
+        samples: NDArray[np.void],
+        edits: Sequence[LogitEdit],
+        read_tokens: ReadTokens,
     ) -> Tensor:
         sampling = Sampling(*(upload(samples[f.name], logits.device) for f in fields(Sampling)))
         if not edits:
             return self._backend.sample(logits, self._vocab_size, sampling)
-        with self._edited(logits, edits):
+        with self._edited(logits, edits, read_tokens):
             return self._backend.sample(logits, self._vocab_size, sampling)
 
     def logprobs(
@@ -51,9 +55,13 @@ class Sampler:
         return ids.cpu().numpy()[wanted].tobytes(), values.cpu().numpy()[wanted].tobytes()
 
     @contextmanager
-    def _edited(self, logits: Tensor, edits: Sequence[LogitEdit]) -> Iterator[None]:
+    def _edited(
+        self, logits: Tensor, edits: Sequence[LogitEdit], read_tokens: ReadTokens
+    ) -> Iterator[None]:
         """Applies biases and penalties for a while, since logprobs need the model's own logits."""
-        columns = zip(*map(self._changes, edits), strict=True)
+        columns = zip(
+            *(self._changes(edit, read_tokens(edit.history)) for edit in edits), strict=True
+        )
         rows, ids, repetition, shift = (upload(np.concatenate(c), logits.device) for c in columns)
         original = logits[rows, ids]
         penalised = torch.where(original > 0, original / repetition, original * repetition)
@@ -61,9 +69,11 @@ class Sampler:
         yield
         logits[rows, ids] = original
 
-    def _changes(self, edit: LogitEdit) -> tuple[NDArray[np.generic], ...]:
+    def _changes(
+        self, edit: LogitEdit, history: NDArray[np.int32]
+    ) -> tuple[NDArray[np.generic], ...]:
         """For each token that an edit touches: its row, id, repetition penalty and shift."""
-        history, bias_ids = self._read_tokens(edit.history), wire.ints(edit.bias_ids)
+        bias_ids = wire.ints(edit.bias_ids)
         ids, places = np.unique(np.concatenate([history, bias_ids]), return_inverse=True)
         in_history, in_bias = places[: len(history)], places[len(history) :]
         counts = np.bincount(in_history[edit.num_prompt_tokens :], minlength=len(ids))

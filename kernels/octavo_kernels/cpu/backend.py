@@ -23,6 +23,7 @@ from octavo_kernels.interface import (
     Projection,
     Sampling,
     Table,
+    build_id,
 )
 
 _DTYPES = {
@@ -54,6 +55,7 @@ class CpuBackend(Backend):
             raise BackendUnavailableError("its KV cache is float16 or float32, not bfloat16")
         self.device, self.dtype, self.kv_dtype = torch.device("cpu"), dtype, kv_dtype
         self.numerics = f"{instruction_set}, {dtype or 'weights as stored'}, cache {kv_dtype}"
+        self.numerics += f", build {build_id(_native)}"
         self._machine = _native.Machine(instruction_set, threads)
         self._arena = memory.Arena()
         self._tape = Tape()
@@ -125,6 +127,9 @@ class CpuBackend(Backend):
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         return Replayer(self._tape, forward, cache)
+
+    def call(self, action: Callable[[], None]) -> None:
+        self._tape.call(action)
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)

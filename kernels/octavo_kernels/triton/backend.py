@@ -4,7 +4,13 @@ import torch
 import triton
 from torch import Tensor
 
-from octavo_kernels.interface import AttentionShape, BackendUnavailableError, Batch, KVCache
+from octavo_kernels.interface import (
+    AttentionShape,
+    BackendUnavailableError,
+    Batch,
+    KVCache,
+    build_id,
+)
 from octavo_kernels.reference import ReferenceBackend, SlotCache
 from octavo_kernels.triton import kernels
 
@@ -22,10 +28,10 @@ class TritonBackend(ReferenceBackend):
             )
         if interpreted and torch.bfloat16 in (dtype, kv_dtype):
             raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
-        if device.type == "cuda" and device.index is not None:
-            torch.cuda.set_device(device)  # Triton launches on the current device
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)  # Triton launches on the current device
         super().__init__(device, dtype, kv_dtype)
-        self.numerics += f", triton {triton.__version__}"
+        self.numerics += f", triton {triton.__version__}, build {build_id(kernels)}"
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
         return _Cache(self, shape, num_blocks, block_size)

@@ -11,6 +11,7 @@ MAX_BEAM_WIDTH = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_BEAM_STOP_TOKEN_IDS = 64  # each is one more token to weigh, for every beam in every step
 MAX_TOP_LOGPROBS = 20
 MAX_PRIORITY = 1000
 MAX_LABEL_LENGTH = 256
@@ -79,6 +80,12 @@ def _beam(
         raise invalid("beam", "cannot be used together with sampling")
     if message.stopping.stop:
         raise invalid("stopping.stop", "cannot be used with beam; stop_token_ids can")
+    checks.at_most(
+        "stopping.stop_token_ids",
+        message.stopping.stop_token_ids,
+        MAX_BEAM_STOP_TOKEN_IDS,
+        "ids with beam",
+    )
     beam = message.beam
     widest = min(MAX_BEAM_WIDTH, max_num_seqs, vocab_size - num_stop_ids)
     checks.in_range("beam.width", beam.width, 1, widest)

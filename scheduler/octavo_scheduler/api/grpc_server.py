@@ -8,11 +8,13 @@ from grpc_reflection.v1alpha import reflection
 
 from octavo_common.errors import FatalError
 from octavo_common.protos import admin_pb2_grpc, generation_pb2_grpc
+from octavo_scheduler.api.access import Keys
+from octavo_scheduler.api.grpc_gate import ADMIN, GENERATION, Gate
 from octavo_scheduler.api.grpc_services import AdminService, GenerationService
 from octavo_scheduler.api.validator import MAX_MESSAGE_BYTES, Validator
+from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.engine import Engine
 
-_GENERATION, _ADMIN = "octavo.v1.GenerationService", "octavo.v1.AdminService"
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would silently share the port
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -21,43 +23,52 @@ _OPTIONS = {
     "grpc.keepalive_permit_without_calls": 1,
     # Finds a client that vanished without closing its connection.
     "grpc.keepalive_time_ms": 60_000,
+    # gRPC would cancel a burst's calls at random past 1,000; the queue sheds them by priority.
+    "grpc.server.max_pending_requests": 1 << 20,
+    "grpc.server.max_pending_requests_hard_limit": 1 << 20,
 }
 
 
 class GrpcServer:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, config: SchedulerConfig, keys: Keys) -> None:
         """Takes the port at once, so that a clash shows before anything slow has started."""
-        self._server = grpc.aio.server(options=list(_OPTIONS.items()))
+        self._server = grpc.aio.server(options=list(_OPTIONS.items()), interceptors=[Gate(keys)])
         self._health = health.aio.HealthServicer()
         self._health_updates: set[asyncio.Task[None]] = set()
-        host = f"[{host}]" if ":" in host and not host.startswith("[") else host
+        address = config.address(config.grpc_port)
         try:
-            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+            if config.ssl_keyfile and config.ssl_certfile:
+                pair = config.ssl_keyfile.read_bytes(), config.ssl_certfile.read_bytes()
+                port = self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            else:
+                port = self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise FatalError(
-                f"cannot listen on {host}:{port} (--host, --grpc-port): is another server there?"
+                f"cannot listen on {address} (--host, --grpc-port): is another server there?"
             ) from error
+        self.address = config.address(port)
 
-    async def start(self, engine: Engine) -> None:
-        generation = GenerationService(engine, Validator(engine.model, engine.config.max_num_seqs))
+    async def start(self, engine: Engine, validator: Validator) -> None:
+        generation = GenerationService(engine, validator)
         generation_pb2_grpc.add_GenerationServiceServicer_to_server(generation, self._server)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(engine), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        services = [_GENERATION, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        services = [GENERATION, ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)
-        await self._health.set(_ADMIN, health_pb2.HealthCheckResponse.SERVING)
+        await self._health.set(ADMIN, health_pb2.HealthCheckResponse.SERVING)
         await self._set_health(serving=False)
+        engine.watchers.append(lambda: self._report_health(engine.is_ready))
         await self._server.start()
-
-    def report_health(self, serving: bool) -> None:
-        update = asyncio.create_task(self._set_health(serving))
-        self._health_updates.add(update)  # the loop holds tasks only weakly
-        update.add_done_callback(self._health_updates.discard)
 
     async def stop(self) -> None:
         await self._server.stop(grace=1)
 
+    def _report_health(self, serving: bool) -> None:
+        update = asyncio.create_task(self._set_health(serving))
+        self._health_updates.add(update)  # the loop holds tasks only weakly
+        update.add_done_callback(self._health_updates.discard)
+
     async def _set_health(self, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for service in (health.OVERALL_HEALTH, _GENERATION):
+        for service in (health.OVERALL_HEALTH, GENERATION):
             await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)

@@ -2,12 +2,14 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from google.protobuf.json_format import MessageToDict
 
 from octavo_common.protos.generation_pb2 import Chat, GenerateRequest, TokenizeRequest
 from octavo_scheduler.api import checks, decoding
+from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.model import ServedModel
 from octavo_scheduler.request import Request
@@ -15,17 +17,33 @@ from octavo_scheduler.request import Request
 MAX_MESSAGE_BYTES = 8 << 20
 
 _LARGE_TEXT_BYTES = 64 << 10
+_TOKENIZE_AT_LEAST = 1 << 18  # tokens: callers count those of texts too long for the context
+_MAX_BACKLOG_BYTES = 32 << 20  # some tens of seconds of tokenizing
+
+
+class _Lane:
+    """One tokenizing thread, which keeps arrivals in order and bounds its backlog."""
+
+    def __init__(self) -> None:
+        self._thread, self._backlog = ThreadPoolExecutor(1, "tokenize"), 0
+
+    async def run(self, size: int, encode: Callable[[], list[int]]) -> list[int]:
+        if self._backlog + size > _MAX_BACKLOG_BYTES:
+            raise RequestError(Reason.QUEUE_FULL, "too much text is waiting to be tokenized")
+        self._backlog += size
+        try:
+            return await asyncio.wrap_future(self._thread.submit(encode))
+        finally:
+            self._backlog -= size
 
 
 class Validator:
-    def __init__(self, model: ServedModel, max_num_seqs: int) -> None:
-        self._model, self._max_num_seqs = model, max_num_seqs
-        # One thread keeps arrivals in order. Large texts get their own, so they delay no others.
-        self._small_texts = ThreadPoolExecutor(1, "tokenize")
-        self._large_texts = ThreadPoolExecutor(1, "tokenize-large")
+    def __init__(self, model: ServedModel, config: SchedulerConfig) -> None:
+        self._model, self._max_num_seqs = model, config.max_num_seqs
+        self._small_texts, self._large_texts = _Lane(), _Lane()  # so a large one delays few
 
     async def generate(self, message: GenerateRequest) -> Request:
-        self._check_envelope(message)
+        self._check_model(message)
         params = decoding.params_of(message, self._model, self._max_num_seqs)
         field, max_len = message.WhichOneof("input"), self._model.spec.max_len
         if field is None:
@@ -49,13 +67,12 @@ class Validator:
         return request
 
     async def tokenize(self, message: TokenizeRequest) -> list[int]:
-        self._check_envelope(message)
+        self._check_model(message)
         if message.WhichOneof("input") is None:
             raise invalid("input", "set prompt or chat")
-        return await self._tokenize(message, max_len=None)
+        return await self._tokenize(message, max(self._model.spec.max_len, _TOKENIZE_AT_LEAST))
 
-    def _check_envelope(self, message: GenerateRequest | TokenizeRequest) -> None:
-        checks.no_unknown_fields(message)
+    def _check_model(self, message: GenerateRequest | TokenizeRequest) -> None:
         if message.model and message.model != self._model.name:
             raise RequestError(
                 Reason.MODEL_NOT_FOUND,
@@ -64,18 +81,19 @@ class Validator:
             )
 
     async def _tokenize(
-        self, message: GenerateRequest | TokenizeRequest, max_len: int | None
+        self, message: GenerateRequest | TokenizeRequest, max_len: int
     ) -> list[int]:
-        thread = self._large_texts if message.ByteSize() > _LARGE_TEXT_BYTES else self._small_texts
-        return await asyncio.wrap_future(thread.submit(self._encode, message, max_len))
+        size = message.ByteSize()
+        lane = self._large_texts if size > _LARGE_TEXT_BYTES else self._small_texts
+        return await lane.run(size, lambda: self._encode(message, max_len))
 
-    def _encode(self, message: GenerateRequest | TokenizeRequest, max_len: int | None) -> list[int]:
+    def _encode(self, message: GenerateRequest | TokenizeRequest, max_len: int) -> list[int]:
         tokenizer, is_chat = self._model.tokenizer, message.HasField("chat")
         text = self._render(message.chat) if is_chat else message.prompt
-        if max_len and len(text) > max_len * tokenizer.longest_token:
+        if tokenizer.far_exceeds(text, max_len):
             raise RequestError(
                 Reason.CONTEXT_LENGTH_EXCEEDED,
-                f"has {len(text)} characters, more than fit in the context of {max_len} tokens",
+                f"has {len(text)} characters, which make more than the limit of {max_len} tokens",
                 "chat" if is_chat else "prompt",
             )
         # A template writes its own special tokens: adding them again would double the BOS.

@@ -1,6 +1,7 @@
 """Beam search, with the scores and the stopping rules of transformers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from heapq import merge
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -70,24 +71,27 @@ class BeamSearch(Group):
     def _select(self, length: int) -> list[tuple[Sequence, _Path]]:
         """Files the continuations that end here, and gives the best of those that go on."""
         params, width = self.params, self._beam.width
-        candidates = []
-        for beam in self.sequences:
-            before, options = self._paths.get(beam), self._options[beam]
-            top = options[: params.top_logprobs]
-            for token, logprob in options:
-                if length > params.min_tokens or token not in params.stop_ids:
-                    total = float(np.float32(logprob + (before.total if before else 0)))
-                    candidates.append((beam, _Path(total, [(token, logprob), *top], before)))
-        candidates.sort(key=lambda candidate: -candidate[1].total)
-
-        def ends(path: _Path) -> bool:
-            return length == params.max_tokens or path.token in params.stop_ids
-
-        for _, path in candidates[:width]:
-            if ends(path):
+        survivors: list[tuple[Sequence, _Path]] = []
+        each_beam = (self._continuations(beam, length) for beam in self.sequences)
+        for place, (beam, path) in enumerate(merge(*each_beam, key=lambda each: -each[1].total)):
+            is_last = length == params.max_tokens
+            if place >= width and (is_last or len(survivors) == width):
+                break
+            if not is_last and path.token not in params.stop_ids:
+                survivors.append((beam, path))
+            elif place < width:
                 self._finished.append(_Hypothesis(self._score(path, length), path))
         self._finished = sorted(self._finished, key=attrgetter("score"), reverse=True)[:width]
-        return [(beam, path) for beam, path in candidates if not ends(path)][:width]
+        return survivors
+
+    def _continuations(self, beam: Sequence, length: int) -> Iterator[tuple[Sequence, _Path]]:
+        """Best first. Totals are rounded to float32, as in transformers."""
+        before, options = self._paths.get(beam), self._options[beam]
+        top = options[: self.params.top_logprobs]
+        for token, logprob in options:
+            if length > self.params.min_tokens or token not in self.params.stop_ids:
+                total = float(np.float32(logprob + (before.total if before else 0)))
+                yield beam, _Path(total, [(token, logprob), *top], before)
 
     def _score(self, path: _Path, length: int) -> float:
         return path.total / float(length**self._beam.length_penalty)

@@ -24,11 +24,20 @@ class Group(ABC):
         # A request that only scores its prompt samples once too, and the token is thrown away.
         self.sequences = [Sequence(prompt, max(1, params.max_tokens), params.cache_salt)]
         self.prompt = self.sequences[0].tokens[:]
-        self.has_run = False
+        self.fingerprint: str | None = None  # of the worker that last ran it
+        self.strikes = (0, 0)  # see quarantine.py
         self.swapped: Swapped | None = None
-        self.awaited: bytes | None = None  # a block that another request is computing for it
         # Each prompt token from here on still needs the logprob of the one after it.
         self.first_unscored = 0 if params.prompt_logprobs else len(self.prompt) - 1
+
+    @property
+    def has_run(self) -> bool:
+        return self.fingerprint is not None
+
+    @property
+    def num_seats(self) -> int:
+        """The most sequences that it can have from now on."""
+        return self.params.width
 
     @property
     def is_scored(self) -> bool:

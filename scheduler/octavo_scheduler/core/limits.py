@@ -14,6 +14,7 @@ class Limits:
     prefix_caching: bool = True
     waiting_served_ratio: float = 0.0
     max_waiting_steps: int = 20
+    fingerprint: str = ""  # of its numerics
 
     def max_len(self, width: int = 1, prompt_len: int = 1) -> int:
         """How long `width` sequences can grow alone in the pool, if they share only the prompt."""

@@ -5,6 +5,7 @@ Any block before that holds the same tokens for all who share it.
 """
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 from octavo_scheduler.core.blocks import BlockPool
 from octavo_scheduler.core.limits import Limits
@@ -18,7 +19,7 @@ class Claim:
 
     hits: list[list[int]]  # for each sequence, the blocks found in the prefix cache
     num_blocks: int  # to come out of the free ones
-    awaited: bytes | None  # a block that another request is about to compute for them
+    num_awaited: int  # of those, the ones that another request is about to compute
 
 
 class Memory:
@@ -28,16 +29,19 @@ class Memory:
         self.cache = PrefixCache(self.pool, limits.block_size, limits.prefix_caching)
 
     def claim(self, sequences: list[Sequence], max_cached_tokens: int) -> Claim:
-        hits, missing, awaited = [], set(), None
+        hits, missing, awaited = [], set[bytes](), set[bytes]()
         for sequence in sequences:
             hashes = self._shareable(sequence)
             usable = hashes[: max_cached_tokens // self._block_size]
             hits.append(found := self.cache.find(usable))
             missing.update(hashes[len(found) :])
-            if len(found) < len(usable) and usable[len(found)] in self.cache.promised:
-                awaited = usable[len(found)]
+            awaited.update(takewhile(self.cache.promised.__contains__, usable[len(found) :]))
         revived = {block for found in hits for block in found if not self.pool.references[block]}
-        return Claim(hits, len(revived) + len(missing) + len(sequences), awaited)
+        last_blocks = len(sequences)
+        return Claim(hits, len(revived) + len(missing) + last_blocks, len(awaited))
+
+    def blocks_for_next_tokens(self, sequences: list[Sequence]) -> int:
+        return sum(len(sequence.tokens) % self._block_size == 0 for sequence in sequences)
 
     def allocate(self, sequences: list[Sequence], claim: Claim) -> None:
         """Blocks for all known tokens, not only a first chunk, so no prompt is stranded halfway.

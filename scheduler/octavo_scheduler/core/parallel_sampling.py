@@ -9,6 +9,10 @@ from octavo_scheduler.core.sequence import Sequence
 class ParallelSampling(Group):
     _has_forked = False
 
+    @property
+    def num_seats(self) -> int:
+        return len(self.sequences) if self._has_forked else self.params.n
+
     def sample(self, sequence: Sequence, step: Sampler, memory: Memory) -> None:
         choices = [sequence]
         if not self._has_forked:  # every choice draws its first token from the same logits

@@ -24,7 +24,7 @@ class SamplingParams:
 @dataclass(frozen=True, slots=True)
 class BeamParams:
     width: int
-    num_options: int  # best next tokens to ask of each beam: `width` even if every stop id is there
+    num_options: int  # next tokens to weigh for each beam: `width`, and one for each stop id
     length_penalty: float = 1.0
     early_stopping: bool = False
 

@@ -7,9 +7,11 @@ spends a budget of tokens on closing those gaps: running requests first, then ne
 import math
 from bisect import insort
 from collections import Counter, deque
+from collections.abc import Callable
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
+from octavo_scheduler.core import quarantine
 from octavo_scheduler.core.events import Event, Failure, PromptLogprobs
 from octavo_scheduler.core.group import Group
 from octavo_scheduler.core.limits import Limits
@@ -27,22 +29,36 @@ class Planner:
         self.swap_space = SwapSpace(limits.num_swap_blocks, limits.block_size)
         self._pacing = Pacing(limits)
         self.running: list[Group] = []  # best rank first
-        self.num_seats_taken = 0  # the most sequences that the running requests can have
         self.in_flight: deque[Step] = deque()
         self.num_steps = 0
+        self.is_draining = False
+        self._suspects: list[Group] = []
+
+    @property
+    def num_seats_taken(self) -> int:
+        return sum(group.num_seats for group in self.running)
+
+    @property
+    def num_tokens_in_flight(self) -> int:
+        return sum(step.num_tokens for step in self.in_flight)
 
     def could_hold(self, group: Group) -> bool:
-        return group.max_len <= self.limits.max_len(group.params.width, len(group.prompt))
+        longest = self.limits.max_len(group.params.width, len(group.prompt))
+        return group.max_len <= longest and not self.is_draining
 
-    def plan(self) -> Step | None:
+    def plan(self, belongs_here: Callable[[Group], bool]) -> Step | None:
         """The next step, if there is room for one and anything to do."""
-        if len(self.in_flight) >= self.limits.steps_in_flight:
+        self._suspects = [
+            g for g in self._suspects if g in self.running and quarantine.is_suspect(g)
+        ]
+        if len(self.in_flight) >= (1 if self._suspects else self.limits.steps_in_flight):
             return None
         step = Step(self.num_steps + len(self.in_flight), self.limits.block_size)
-        num_running = len(self.running)
-        self._continue_running(step)
-        if len(self.running) == num_running:  # else blocks are too short for a newcomer
-            self._admit_waiting(step)
+        preemptions = self._counts["preemptions"]
+        self._continue(step, self._suspects[:1] or self.running)
+        blocks_ran_out = self._counts["preemptions"] > preemptions
+        if not blocks_ran_out and not self._suspects:
+            self._admit_waiting(step, belongs_here)
         if step.is_empty:
             return None
         self.in_flight.append(step)
@@ -52,7 +68,7 @@ class Planner:
         """Takes the result of the oldest step in flight."""
         step, events = self.in_flight.popleft(), list[Event]()
         self.num_steps += 1
-        logprobs = step.read_logprobs(result)
+        logprobs = step.read_logprobs(result)  # the chunks take theirs first, then the tokens
         for group, sequence, num_written, scores in step.chunks(logprobs):
             self.memory.cache.publish(sequence, num_written)
             if not all(math.isfinite(entry[0][1]) for entry in scores):
@@ -71,7 +87,6 @@ class Planner:
 
     def release(self, group: Group) -> None:
         self.running.remove(group)
-        self.num_seats_taken -= group.params.width
         group.release(self.memory)
 
     def requeue(self, group: Group) -> None:
@@ -83,17 +98,17 @@ class Planner:
         group.sequences.clear()
         return Failure(group.key)
 
-    def _continue_running(self, step: Step) -> None:
+    def _continue(self, step: Step, groups: list[Group]) -> None:
         # Preemption only shortens the list from its end, so what the step holds is never taken.
-        seats_so_far = 0
-        for group in self.running:
-            seats_so_far += group.params.width
+        seats_behind = sum(group.num_seats for group in groups)
+        for group in groups:
+            seats_behind -= (seats := group.num_seats)
             if not (budget := self._budget(step)):
                 break
             if self._make_room(step, group):
                 # A long prompt leaves a token for each sequence behind it, so no stream stalls.
-                behind = self.num_seats_taken - seats_so_far
-                self._schedule(step, group, max(budget - behind, min(budget, group.params.width)))
+                share = max(budget - seats_behind, seats)
+                self._schedule(step, group, min(share, budget))
 
     def _make_room(self, step: Step, group: Group) -> bool:
         """Preempts from the worst rank up. False if that reached the group itself."""
@@ -110,21 +125,25 @@ class Planner:
             step.copies += self.memory.grow(group.sequences)
         return True
 
-    def _admit_waiting(self, step: Step) -> None:
+    def _admit_waiting(self, step: Step, belongs_here: Callable[[Group], bool]) -> None:
         if not self._pacing.allows(step.id, len(self._queue), len(self.running)):
             return
-        admitted = []
+        admitted, free_seats = [], self.limits.max_num_seqs - self.num_seats_taken
+        blocks_set_aside = 0
         for group in self._queue:
-            seats = self.num_seats_taken + group.params.width
-            if not self._budget(step) or seats > self.limits.max_num_seqs:
+            if not self._budget(step) or group.num_seats > free_seats:
                 break
-            if not self.could_hold(group) or group.awaited in self.memory.cache.promised:
+            if not self.could_hold(group) or not belongs_here(group):
                 continue
             claim = self.memory.claim(group.sequences, group.max_cached_tokens)
-            if claim.awaited:
-                group.awaited = claim.awaited
-            elif claim.num_blocks > self.memory.pool.num_free:
+            needed = claim.num_blocks - claim.num_awaited
+            if group.has_run:  # or it would come back only to be preempted by its next token
+                needed += self.memory.blocks_for_next_tokens(group.sequences)
+            if needed > self.memory.pool.num_free - blocks_set_aside:
                 break  # no overtaking, or a large request would starve
+            free_seats -= group.num_seats
+            if claim.num_awaited:  # it keeps its room, and those behind it may pass
+                blocks_set_aside += needed
             else:
                 self._admit(step, group, claim)
                 admitted.append(group)
@@ -137,11 +156,13 @@ class Planner:
         if group.swapped and group.swapped.space is self.swap_space:
             self.swap_space.swap_in(group.swapped, group.sequences, step.swaps_in)
         group.discard_swapped()
-        group.has_run, group.awaited = True, None
+        group.fingerprint = self.limits.fingerprint
         insort(self.running, group, key=by_rank)
-        self.num_seats_taken += group.params.width
         self._pacing.note_admission(step.id)
-        self._schedule(step, group, self._budget(step))
+        if quarantine.is_suspect(group):
+            self._suspects.append(group)  # it runs once this step has shown the worker alive
+        else:
+            self._schedule(step, group, self._budget(step))
 
     def _schedule(self, step: Step, group: Group, budget: int) -> None:
         for sequence in group.sequences:

@@ -18,6 +18,12 @@ class PrefixCache:
         named = self._pool.named
         return [named[block_hash] for block_hash in takewhile(named.__contains__, hashes)]
 
+    def known(self, sequence: Sequence) -> int:
+        """How many of its first tokens are here, or soon will be."""
+        hashes, named = sequence.block_hashes(self._block_size), self._pool.named
+        found = takewhile(lambda each: each in named or each in self.promised, hashes)
+        return len(list(found)) * self._block_size
+
     def promise(self, sequence: Sequence) -> None:
         for block_hash in self._unpublished(sequence):
             self.promised.setdefault(block_hash, sequence)

@@ -14,6 +14,7 @@ class WaitingQueue:
     def __init__(self, max_size: int, priority_aging: float) -> None:
         self._max_size, self._priority_aging = max_size, priority_aging
         self._groups: list[Group] = []
+        self._fresh: set[Group] = set()  # those that have never run
         self._arrivals = count()
 
     def __len__(self) -> int:
@@ -28,13 +29,15 @@ class WaitingQueue:
 
     def add(self, group: Group) -> None:
         insort(self._groups, group, key=by_rank)
+        if not group.has_run:
+            self._fresh.add(group)
 
     def remove(self, group: Group) -> None:
         del self._groups[bisect_left(self._groups, group.rank, key=by_rank)]
+        self._fresh.discard(group)
 
     def overflow(self) -> Group | None:
-        """If too many wait: the newest of the lowest priority. Never one that has run."""
-        if len(self._groups) <= self._max_size:
+        """If too many wait: the newest of the lowest priority. Preempted ones do not count."""
+        if len(self._fresh) <= self._max_size:
             return None
-        fresh = (group for group in self._groups if not group.has_run)
-        return max(fresh, key=lambda group: (group.params.priority, group.rank), default=None)
+        return max(self._fresh, key=lambda group: (group.params.priority, group.rank))

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 
 from octavo_common.protos.worker_pb2 import StepResult
+from octavo_scheduler.core import quarantine
 from octavo_scheduler.core.beam_search import BeamSearch
 from octavo_scheduler.core.events import Event
 from octavo_scheduler.core.group import Group
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.parallel_sampling import ParallelSampling
 from octavo_scheduler.core.params import Params
+from octavo_scheduler.core.placement import Placement
 from octavo_scheduler.core.planner import Planner
 from octavo_scheduler.core.queue import WaitingQueue
 from octavo_scheduler.core.step import Step
@@ -55,24 +57,43 @@ class Scheduler:
     def add_worker(self, worker: str, limits: Limits) -> None:
         self.planners[worker] = Planner(limits, self.queue, self.counts)
 
-    def remove_worker(self, worker: str) -> None:
-        """A lost worker is a preemption: every token is here, so any other can go on."""
-        planner = self.planners.pop(worker)
+    def remove_worker(self, worker: str, *, crashed: bool = False) -> list[str]:
+        """A lost worker is a preemption: every token is here, so any other can go on.
+
+        Gives the requests that have ended instead, since they are what crashes workers.
+        """
+        planner = self.planners[worker]
+        present = {group for step in planner.in_flight for group in step.groups if crashed}
+        guilty = [group.key for group in quarantine.strike(present.intersection(planner.running))]
+        for key in guilty:
+            self.cancel(key)
         self.counts["migrations"] += len(planner.running)
         while planner.running:
             planner.requeue(planner.running[-1])
+        del self.planners[worker]
+        return guilty
+
+    def drained(self) -> list[str]:
+        """The draining workers that can go: others could hold all that they run."""
+        return [
+            worker
+            for worker, planner in self.planners.items()
+            if planner.is_draining and all(map(self._has_a_place, planner.running))
+        ]
 
     def stranded(self) -> set[str]:
         """The waiting requests that no present worker could hold."""
-        planners = self.planners.values()
-        return {g.key for g in self.queue if not any(p.could_hold(g) for p in planners)}
+        return {group.key for group in self.queue if not self._has_a_place(group)}
 
     def plan(self) -> list[tuple[str, Step]]:
-        """Every step that can be sent now, with its worker. The least busy chooses first."""
+        """Every step that can be sent now, with its worker."""
         steps: list[tuple[str, Step]] = []
         while True:
-            workers = sorted(self.planners.items(), key=lambda item: item[1].num_seats_taken)
-            more = [(worker, step) for worker, planner in workers if (step := planner.plan())]
+            more = [
+                (worker, step)
+                for worker, planner in self.planners.items()
+                if (step := planner.plan(Placement(planner, self.planners.values()).belongs_here))
+            ]
             if not more:
                 return steps
             steps += more
@@ -86,3 +107,6 @@ class Scheduler:
 
     def _planner_of(self, group: Group) -> Planner | None:
         return next((p for p in self.planners.values() if group in p.running), None)
+
+    def _has_a_place(self, group: Group) -> bool:
+        return any(planner.could_hold(group) for planner in self.planners.values())

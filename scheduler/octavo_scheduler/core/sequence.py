@@ -26,7 +26,7 @@ class Sequence:
 
     @property
     def num_tokens_to_compute(self) -> int:
-        """None once the last token is in flight: nothing will be sampled after it."""
+        """0 once the last token is in flight: nothing will be sampled after it."""
         num_tokens = len(self.tokens)
         return num_tokens - self.num_computed_tokens if num_tokens < self.max_len else 0
 

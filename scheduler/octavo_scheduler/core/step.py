@@ -44,7 +44,11 @@ class Step:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._token_ids or self.swaps_out)
+        return not (self._token_ids or self.swaps_out or self.admitted)
+
+    @property
+    def groups(self) -> set[Group]:
+        return {row.group for row in self._chunks}
 
     def add_chunk(self, group: Group, sequence: Sequence, count: int) -> None:
         start = sequence.num_computed_tokens

@@ -35,18 +35,18 @@ class Worker:
 
 class Listener(Protocol):
     def worker_joined(self, worker: Worker) -> None: ...
-    def worker_left(self, worker: Worker) -> None: ...
+    def worker_left(self, worker: Worker, crashed: bool) -> None: ...
+    def drain(self, worker: Worker) -> None: ...
     def step_finished(self, worker: Worker, result: pb.StepResult) -> None: ...
 
 
 class Fleet:
-    def __init__(
-        self, router: Router, assignment: pb.Assignment, step_timeout: float, listener: Listener
-    ) -> None:
+    def __init__(self, router: Router, assignment: pb.Assignment, listener: Listener) -> None:
         self._router, self._assignment, self._listener = router, assignment, listener
-        self._step_timeout = step_timeout
+        self._step_timeout = assignment.step_timeout
         self.workers: dict[str, Worker] = {}
         self._by_peer: dict[bytes, Worker] = {}
+        self._gone: deque[bytes] = deque(maxlen=256)  # whose late results are no news
         self._numbers = count(1)
         self._weights_digest: str | None = None  # the first worker's
 
@@ -61,6 +61,10 @@ class Fleet:
             # Later, so that the caller's other steps still find their workers.
             asyncio.get_running_loop().call_soon(self._drop, worker, "its connection closed")
 
+    def retire(self, worker: Worker) -> None:
+        log.info("worker drained", worker=worker.id)
+        self._remove(worker, pb.ToWorker(retirement=pb.Retirement()))
+
     async def _receive(self) -> None:
         while True:
             peer, message = await self._router.receive()
@@ -68,7 +72,10 @@ class Fleet:
             if worker is None and kind == "hello":
                 self._greet(peer, message.hello)
             elif worker is None:
-                log.warning("dropped a message from a peer that has not joined", kind=kind)
+                if peer not in self._gone:
+                    log.warning("dropped a message from a peer that has not joined", kind=kind)
+            elif kind == "leave":
+                self._listener.drain(worker)
             elif kind == "ready" and not worker.is_ready and message.ready.num_blocks > 0:
                 self._admit(worker, message.ready)
             elif kind == "result" and self._was_expected(worker, message.result):
@@ -124,11 +131,14 @@ class Fleet:
         self._listener.worker_joined(worker)
 
     def _drop(self, worker: Worker, reason: str, *, may_rejoin: bool = True) -> None:
-        if not self.workers.pop(worker.id, None):
-            return
-        del self._by_peer[worker.peer]
-        dismissal = pb.Dismissal(reason=reason, may_rejoin=may_rejoin)
-        self._router.send(worker.peer, pb.ToWorker(dismissal=dismissal))
-        log.warning("worker dropped", worker=worker.id, reason=reason)
+        if worker.id in self.workers:
+            log.warning("worker dropped", worker=worker.id, reason=reason)
+            dismissal = pb.Dismissal(reason=reason, may_rejoin=may_rejoin)
+            self._remove(worker, pb.ToWorker(dismissal=dismissal))
+
+    def _remove(self, worker: Worker, farewell: pb.ToWorker) -> None:
+        del self.workers[worker.id], self._by_peer[worker.peer]
+        self._gone.append(worker.peer)
+        self._router.send(worker.peer, farewell)
         if worker.is_ready:
-            self._listener.worker_left(worker)
+            self._listener.worker_left(worker, crashed=farewell.HasField("dismissal"))

@@ -1,12 +1,14 @@
 """The scheduler's ZeroMQ socket. A peer is one connection, so a worker that rejoins is new."""
 
 import asyncio
+import hmac
 import socket
 
 import structlog
 import zmq
 import zmq.asyncio
 from google.protobuf.message import DecodeError
+from zmq.auth.asyncio import AsyncioAuthenticator
 
 from octavo_common import sockets
 from octavo_common.errors import FatalError
@@ -17,10 +19,24 @@ log = structlog.get_logger()
 _MAX_MESSAGE_BYTES = 64 << 20
 
 
+class _OnlyKey:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def callback(self, _domain: str, key: bytes) -> bool:
+        return hmac.compare_digest(key, self._key)
+
+
 class Router:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, link: sockets.LinkConfig) -> None:
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
-        sockets.configure(self._socket)
+        sockets.configure(self._socket, address)
+        self._authenticator: AsyncioAuthenticator | None = None
+        if keys := sockets.keys_for(address, link):
+            self._socket.curve_server, self._socket.curve_secretkey = True, keys.scheduler.secret
+            self._authenticator = AsyncioAuthenticator(zmq.asyncio.Context.instance())
+            self._authenticator.configure_curve_callback("*", _OnlyKey(keys.worker.public))
+            self._authenticator.start()
         self._socket.router_mandatory = True  # sending to a lost peer fails, and is not ignored
         self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
         try:
@@ -49,6 +65,8 @@ class Router:
 
     def close(self) -> None:
         self._socket.close()
+        if self._authenticator:
+            self._authenticator.stop()
 
 
 def _is_live_ipc(address: str) -> bool:

@@ -9,6 +9,8 @@ from octavo_common.errors import first_line
 from octavo_scheduler.errors import invalid
 from octavo_scheduler.text.vocabulary import Vocabulary
 
+_PIECE_LENGTH = 1 << 16
+
 
 class Tokenizer:
     def __init__(self, tokenizer: TokenizersBackend) -> None:
@@ -17,9 +19,7 @@ class Tokenizer:
         self._encoder.no_truncation()
         self._encoder.no_padding()
         self.vocabulary = Vocabulary(self._encoder)
-        pieces = self._encoder.get_vocab()
-        self.size: int = max(pieces.values()) + 1
-        self.longest_token: int = max(map(len, pieces))
+        self.size: int = max(self._encoder.get_vocab().values()) + 1
         self.has_chat_template = tokenizer.chat_template is not None
         # These would steer transformers and not the template: `chat_template` would replace it.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
@@ -29,6 +29,15 @@ class Tokenizer:
         (encoding,) = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def far_exceeds(self, text: str, num_tokens: int) -> bool:
+        """Counts a long text piece by piece, since encoding it whole takes 400 bytes a token."""
+        count = 0
+        for end in range(_PIECE_LENGTH, len(text), _PIECE_LENGTH):
+            count += len(self.encode(text[end - _PIECE_LENGTH : end], add_special_tokens=False))
+            if count > 1.1 * num_tokens:  # a cut may add a token or two
+                return True
+        return False
 
     def render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
         """The chat as text, special tokens included, up to where the assistant speaks."""

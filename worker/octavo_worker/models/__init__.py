@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 from octavo_common.errors import FatalError
-from octavo_kernels.interface import Backend
-from octavo_worker.checkpoint import Checkpoint
 from octavo_worker.models.base import Config, Model
 from octavo_worker.models.gpt2 import GPT2
 from octavo_worker.models.llama import Llama
+from octavo_worker.models.parts import Parts
 
-Family = Callable[[Config, Checkpoint, Backend, int], Model]
+Family = Callable[[Config, Parts, int], Model]
 
 FAMILIES: dict[str, Family] = {"gpt2": GPT2, "llama": Llama}
 

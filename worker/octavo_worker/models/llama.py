@@ -1,32 +1,35 @@
 """The Llama family."""
 
+from functools import partial
+
 from torch import Tensor
 
-from octavo_kernels.interface import Attention, AttentionShape, Backend, Norm, Projection
-from octavo_worker.checkpoint import Checkpoint
-from octavo_worker.models.base import Config, activation_named, embedding_and_head, fused
+from octavo_kernels.interface import Attention, AttentionShape
+from octavo_worker.models.base import Config, activation_named
+from octavo_worker.models.parts import Parts, fused
 from octavo_worker.models.rotary import rotary_table
 
 
 class Llama:
-    def __init__(
-        self, config: Config, checkpoint: Checkpoint, backend: Backend, max_len: int
-    ) -> None:
+    def __init__(self, config: Config, parts: Parts, max_len: int) -> None:
+        width = config["hidden_size"]
         self.shape = AttentionShape(
             num_layers=config["num_hidden_layers"],
-            num_heads=config["num_attention_heads"],
-            num_kv_heads=config["num_key_value_heads"],
+            num_heads=parts.shard.heads(config["num_attention_heads"], "heads"),
+            num_kv_heads=parts.shard.heads(config["num_key_value_heads"], "KV heads"),
             head_size=config["head_dim"],
         )
-        self.rotary = rotary_table(config, self.shape.head_size, max_len).to(backend.device)
-        self.embedding, self.head = embedding_and_head(
-            config, checkpoint, backend, "model.embed_tokens.weight", config["hidden_size"]
+        self.rotary = rotary_table(config, self.shape.head_size, max_len).to(parts.backend.device)
+        self.embedding, self.head = parts.embedding_and_head(
+            "model.embed_tokens.weight",
+            config["vocab_size"],
+            width,
+            tied=config["tie_word_embeddings"],
         )
         self.layers = [
-            _Layer(config, checkpoint, backend, self.shape, f"model.layers.{index}")
-            for index in range(self.shape.num_layers)
+            _Layer(config, parts, f"model.layers.{index}") for index in range(self.shape.num_layers)
         ]
-        self.final_norm = _norm(config, checkpoint, backend, "model.norm")
+        self.final_norm = parts.norm("model.norm", width, config["rms_norm_eps"], bias=False)
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual, update = self.embedding.lookup(token_ids), None
@@ -39,35 +42,24 @@ class Llama:
 
 
 class _Layer:
-    def __init__(
-        self,
-        config: Config,
-        checkpoint: Checkpoint,
-        backend: Backend,
-        shape: AttentionShape,
-        name: str,
-    ) -> None:
+    def __init__(self, config: Config, parts: Parts, name: str) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
-        queries, keys = shape.num_heads * shape.head_size, shape.num_kv_heads * shape.head_size
+        queries = config["num_attention_heads"] * config["head_dim"]
+        keys = config["num_key_value_heads"] * config["head_dim"]
+        norm = partial(parts.norm, width=width, epsilon=config["rms_norm_eps"], bias=False)
 
-        def attention(part: str, outputs: int, inputs: int) -> Projection:
-            path = f"{name}.self_attn.{part}_proj"
-            return checkpoint.projection(path, outputs, inputs, config["attention_bias"])
+        self.attention_norm = norm(f"{name}.input_layernorm")
+        bias = config["attention_bias"]
+        q, k, v = (
+            parts.widening(f"{name}.self_attn.{kind}_proj", outputs, width, bias=bias)
+            for kind, outputs in (("q", queries), ("k", keys), ("v", keys))
+        )
+        self.qkv = parts.backend.linear(fused(q, k, v))
+        self.output = parts.narrowing(f"{name}.self_attn.o_proj", width, queries, bias=bias)
 
-        def mlp(part: str, outputs: int, inputs: int) -> Projection:
-            path = f"{name}.mlp.{part}_proj"
-            return checkpoint.projection(path, outputs, inputs, config["mlp_bias"])
-
-        self.attention_norm = _norm(config, checkpoint, backend, f"{name}.input_layernorm")
-        sizes = {"q": queries, "k": keys, "v": keys}
-        self.qkv = backend.linear(fused(*(attention(p, n, width) for p, n in sizes.items())))
-        self.output = backend.linear(attention("o", width, queries))
-        self.mlp_norm = _norm(config, checkpoint, backend, f"{name}.post_attention_layernorm")
-        activation = activation_named(config["hidden_act"])
-        self.up = backend.linear(mlp("up", inner, width), activation, mlp("gate", inner, width))
-        self.down = backend.linear(mlp("down", width, inner))
-
-
-def _norm(config: Config, checkpoint: Checkpoint, backend: Backend, name: str) -> Norm:
-    weight = checkpoint.tensor(f"{name}.weight", config["hidden_size"])
-    return backend.norm(weight, None, config["rms_norm_eps"])
+        self.mlp_norm = norm(f"{name}.post_attention_layernorm")
+        bias = config["mlp_bias"]
+        up = parts.widening(f"{name}.mlp.up_proj", inner, width, bias=bias)
+        gate = parts.widening(f"{name}.mlp.gate_proj", inner, width, bias=bias)
+        self.up = parts.backend.linear(up, activation_named(config["hidden_act"]), gate)
+        self.down = parts.narrowing(f"{name}.mlp.down_proj", width, inner, bias=bias)

@@ -11,8 +11,8 @@ namespace octavo {
 namespace {
 
 constexpr int kMostVectors = 4;
-constexpr int kSpan =
-    64;  // positions whose values stay in L1 while each part of the head is summed
+// Positions whose values stay in the L1 cache while each part of the head is summed.
+constexpr int kSpan = 64;
 
 template <class Cached>
 OCTAVO_INLINE Cached* block_at(const Attention& a, void* cache, int kv_head, size_t block) {

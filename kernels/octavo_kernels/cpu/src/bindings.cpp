@@ -151,21 +151,17 @@ struct PagedBatch {
         }
       }
     }
-    shared = {nullptr,
-              nullptr,
-              dtype,
-              num_blocks,
-              block_size,
-              num_heads,
-              num_kv_heads,
-              head_size,
-              int(positions.size()),
-              positions.data(),
-              slot_mapping.data(),
-              tiles.data(),
-              int(tiles.size()),
-              nullptr,
-              0};
+    shared.dtype = dtype;
+    shared.num_blocks = num_blocks;
+    shared.block_size = block_size;
+    shared.num_heads = num_heads;
+    shared.num_kv_heads = num_kv_heads;
+    shared.head_size = head_size;
+    shared.num_tokens = positions.size();
+    shared.positions = positions.data();
+    shared.slot_mapping = slot_mapping.data();
+    shared.tiles = tiles.data();
+    shared.num_tiles = tiles.size();
   }
 
   void attend(size_t layer, Rows qkv, std::optional<Array<const float, 2>> rotary, float scale,
@@ -193,7 +189,7 @@ struct PagedBatch {
   Array<const int64_t, 1> slot_mapping;
   Ints block_tables;
   std::vector<AttentionTile> tiles;
-  Attention shared;
+  Attention shared{};  // what all layers have in common
 };
 
 Logits checked_logits(const Rows& logits, int vocab_size) {
@@ -207,8 +203,8 @@ void sample(Machine& machine, Rows logits, int vocab_size, Floats temperature, I
        {temperature.size(), top_k.size(), top_p.size(), min_p.size(), draw.size(), tokens.size()}) {
     require(size == logits.shape(0), "each row needs its sampling values");
   }
-  const Sampling sampling{temperature.data(), top_p.data(), min_p.data(), draw.data(),
-                          top_k.data()};
+  const Sampling sampling{temperature.data(), top_k.data(), top_p.data(), min_p.data(),
+                          draw.data()};
   machine.table->sample(machine.pool, checked_logits(logits, vocab_size), sampling, tokens.data());
 }
 

@@ -65,8 +65,9 @@ struct Logits {
 };
 
 struct Sampling {
-  const float *temperature, *top_p, *min_p, *draw;
+  const float* temperature;
   const int32_t* top_k;
+  const float *top_p, *min_p, *draw;
 };
 
 struct KernelTable {

@@ -1,0 +1,16 @@
+# GPUS=4 docker compose -f compose.yaml -f compose.gpu.yaml up
+# Every replica sees every GPU, and claims one that no other has.
+services:
+  worker:
+    environment:
+      OCTAVO_DEVICE: cuda
+      OCTAVO_GPU_CLAIMS: /run/octavo
+      OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE:-}  # empty: fill the GPU
+      OCTAVO_TENSOR_PARALLEL_SIZE:
+    shm_size: 1gb  # for NCCL
+    deploy:
+      replicas: ${GPUS:-1}
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}

@@ -1,0 +1,76 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: octavo-scheduler
+spec:
+  # A worker joins one scheduler, so more capacity is another copy of all these manifests.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: scheduler}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: scheduler}
+    spec:
+      enableServiceLinks: false  # they would set variables such as OCTAVO_GRPC_PORT
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 45  # longer than the pause and --shutdown-timeout
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: scheduler
+          image: octavo-scheduler:0.1.0
+          args: [scheduler, HuggingFaceTB/SmolLM2-135M-Instruct]
+          env:
+            - {name: OCTAVO_HOST, value: 0.0.0.0}
+            - {name: OCTAVO_WORKER_BIND, value: "tcp://0.0.0.0:50052"}
+          envFrom:
+            - secretRef: {name: octavo-link}
+            - secretRef: {name: octavo-keys, optional: true}
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
+            - {name: workers, containerPort: 50052}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+          lifecycle:
+            preStop:  # until every node has stopped sending it new connections
+              exec: {command: [sleep, "5"]}
+          resources:
+            requests: {cpu: "1", memory: 512Mi}
+            limits: {memory: 4Gi}
+          securityContext: {allowPrivilegeEscalation: false}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+      volumes:
+        - {name: models, emptyDir: {}}
+---
+# For callers.
+apiVersion: v1
+kind: Service
+metadata:
+  name: octavo
+spec:
+  selector: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: scheduler}
+  ports:
+    - {name: grpc, port: 50051, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: 8000}
+---
+# For workers and Prometheus. The scheduler is not ready until a worker has reached it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: octavo-internal
+spec:
+  publishNotReadyAddresses: true
+  selector: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: scheduler}
+  ports:
+    - {name: workers, port: 50052}
+    - {name: http, port: 8000}

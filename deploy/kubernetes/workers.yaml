@@ -1,0 +1,59 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: octavo-worker
+spec:
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: worker}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: worker}
+    spec:
+      enableServiceLinks: false  # they would set variables such as OCTAVO_GRPC_PORT
+      automountServiceAccountToken: false
+      shareProcessNamespace: true  # process 1 would ignore the alarm that ends a wedged worker
+      terminationGracePeriodSeconds: 40  # SIGTERM drains it, within --shutdown-timeout
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: worker
+          image: octavo-worker:0.1.0
+          args: [worker]
+          env:
+            - {name: OCTAVO_SCHEDULER, value: "tcp://octavo-internal:50052"}
+            - {name: OCTAVO_READY_FILE, value: /tmp/octavo-ready}
+          envFrom:
+            - secretRef: {name: octavo-link}
+          # It needs no liveness probe: a wedged worker ends itself.
+          readinessProbe:
+            exec: {command: [test, -e, /tmp/octavo-ready]}
+            periodSeconds: 5
+          resources:
+            # Threads and the KV cache follow these. For a GPU, add nvidia.com/gpu: 1.
+            limits: {cpu: "2", memory: 4Gi}
+          securityContext: {allowPrivilegeEscalation: false}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+      volumes:
+        - {name: models, emptyDir: {}}
+---
+# Needs an adapter that offers octavo:num_requests_waiting as an external metric.
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: octavo-worker
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: octavo-worker}
+  minReplicas: 2
+  maxReplicas: 16
+  metrics:
+    - type: External
+      external:
+        metric: {name: octavo_num_requests_waiting}
+        target: {type: AverageValue, averageValue: "4"}
+  behavior:
+    scaleDown:  # slowly, since a fleet that just keeps up has an empty queue too
+      stabilizationWindowSeconds: 600
+      policies:
+        - {type: Pods, value: 1, periodSeconds: 300}

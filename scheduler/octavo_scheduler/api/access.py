@@ -1,0 +1,66 @@
+"""Who may call what: API keys, and the certificate for TLS."""
+
+import enum
+import hashlib
+import hmac
+import ssl
+from collections.abc import Iterable
+
+from octavo_common.errors import FatalError
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.errors import Reason, RequestError
+
+
+class Door(enum.Enum):
+    API = "--api-key"
+    ADMIN = "--admin-key"
+    EITHER = "--api-key or --admin-key"
+
+
+class Keys:
+    def __init__(self, config: SchedulerConfig) -> None:
+        api, admin = _digests(config.api_key, Door.API), _digests(config.admin_key, Door.ADMIN)
+        if set(api) & set(admin):
+            raise FatalError("an --admin-key must differ from every --api-key")
+        # None is an open door. API keys alone lock the admin door, since callers must not use it.
+        self._accepted = {
+            Door.API: api or None,
+            Door.ADMIN: admin if api or admin else None,
+            Door.EITHER: api + admin if api else None,
+        }
+
+    def check(self, door: Door, authorization: str) -> None:
+        if (accepted := self._accepted[door]) is None:
+            return
+        scheme, _, key = authorization.partition(" ")
+        offered = _digest(key.strip())
+        matches = [hmac.compare_digest(offered, each) for each in accepted]  # all, for even timing
+        if scheme.lower() != "bearer" or not any(matches):
+            message = f"send a key from the server's {door.value} as `authorization: Bearer KEY`"
+            raise RequestError(Reason.BAD_KEY, message)
+
+
+def check_certificate(config: SchedulerConfig) -> None:
+    """Here, because gRPC would report a bad one only as a port that it cannot bind."""
+    if bool(config.ssl_certfile) != bool(config.ssl_keyfile):
+        raise FatalError("give both --ssl-certfile and --ssl-keyfile, or neither")
+    if config.ssl_certfile:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password="")
+        except OSError as error:
+            raise FatalError(
+                f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key: {error}"
+            ) from error
+
+
+def _digests(values: Iterable[str] | None, door: Door) -> list[bytes]:
+    keys = [key.strip() for value in values or () for key in value.split(",")]
+    if values and not any(keys):
+        raise FatalError(f"{door.value} is empty")
+    return [_digest(key) for key in keys if key]
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so a comparison does not reveal a key's."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -1,0 +1,69 @@
+"""Decides whether the worker that is planning is the best place for a waiting request.
+
+Requests are placed late: a worker looks down the shared queue, and leaves there what another would
+start more cheaply. The cost is the tokens to compute for the request, plus the worker's load.
+"""
+
+from collections.abc import Collection
+
+from octavo_scheduler.core.group import Group
+from octavo_scheduler.core.planner import Planner
+
+# One more sequence to share a worker with weighs as much as this many prompt tokens.
+_SEAT_COST = 32
+
+
+class Placement:
+    """Serves one look down the queue."""
+
+    def __init__(self, planner: Planner, planners: Collection[Planner]) -> None:
+        self._planner, self._planners = planner, planners
+        self._loads: dict[Planner, int] = {}  # with what this look has placed so far
+        self._left_for: dict[Planner, tuple[int, int]] = {}  # the seats and blocks of that
+
+    def belongs_here(self, group: Group) -> bool:
+        if len(self._planners) == 1:
+            return True
+        able = [planner for planner in self._planners if planner.could_hold(group)]
+        # An answer that has begun keeps its numerics where it can, so that a move changes no bit.
+        able = [p for p in able if p.limits.fingerprint == group.fingerprint] or able
+        if self._planner not in able:
+            return False
+        best, least = self._planner, self._total(self._planner) + _work(self._planner, group)
+        for rival in able:
+            if rival is self._planner or self._total(rival) >= least:
+                continue
+            cost = self._total(rival) + _work(rival, group)
+            if cost < least and self._has_room(rival, group):
+                best, least = rival, cost
+        self._loads[best] = least + _SEAT_COST * group.num_seats
+        if best is not self._planner:
+            self._left_for[best] = self._needs(best, group)
+        return best is self._planner
+
+    def _total(self, planner: Planner) -> int:
+        if planner not in self._loads:
+            self._loads[planner] = _load(planner)
+        return self._loads[planner]
+
+    def _needs(self, planner: Planner, group: Group) -> tuple[int, int]:
+        seats, blocks = self._left_for.get(planner, (0, 0))
+        claim = planner.memory.claim(group.sequences, group.max_cached_tokens)
+        return seats + group.num_seats, blocks + claim.num_blocks
+
+    def _has_room(self, planner: Planner, group: Group) -> bool:
+        seats, blocks = self._needs(planner, group)
+        free_seats = planner.limits.max_num_seqs - planner.num_seats_taken
+        return seats <= free_seats and blocks <= planner.memory.pool.num_free
+
+
+def _load(planner: Planner) -> int:
+    backlog = sum(s.num_tokens_to_compute for group in planner.running for s in group.sequences)
+    return backlog + planner.num_tokens_in_flight + _SEAT_COST * planner.num_seats_taken
+
+
+def _work(planner: Planner, group: Group) -> int:
+    if group.swapped and group.swapped.space is planner.swap_space:
+        return 0
+    sequence = group.sequences[0]
+    return len(sequence.tokens) - min(planner.memory.cache.known(sequence), group.max_cached_tokens)

@@ -1,0 +1,138 @@
+"""Workers come and go under 32 streams, and no stream can tell."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from benchmarks import chaos
+from octavo_common import wire
+from octavo_common.protos import admin_pb2
+from tests.support import checkpoints, puppet
+from tests.support.servers import (
+    beam_request,
+    fails,
+    joined,
+    octavo,
+    random_prompt,
+    request,
+    run,
+    scheduler,
+    wait_until,
+)
+
+REQUESTS = [
+    beam_request(random_prompt(20), 3, max_tokens=150, ignore_eos=True),
+    *(
+        request(
+            random_prompt(5 + i, i),
+            temperature=1,
+            seed=i,
+            max_tokens=300,
+            n=1 + (i % 8 == 0),
+            logprobs=True,
+        )
+        for i in range(31)
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny_llama):
+    with scheduler(tiny_llama) as server, ExitStack() as stack:
+        server.add_worker = lambda **options: stack.enter_context(server.worker(**options))
+        server.workers = [server.add_worker(num_blocks=blocks) for blocks in (1024, 700)]
+        server.expected = [list(reply.choices) for reply in server.together(REQUESTS)]
+        yield server
+
+
+def disturbed(fleet, action):
+    """Runs `action` on the first worker while it decodes, and checks every stream."""
+    victim, migrations = fleet.workers[0].popen, fleet.stats().num_migrations
+
+    def read(message):
+        messages = list(fleet.api.StreamGenerate(message, timeout=120))
+        return [joined(messages, index) for index in range(message.n)]
+
+    def row():
+        return next(worker for worker in fleet.stats().workers if worker.pid == victim.pid)
+
+    with ThreadPoolExecutor(len(REQUESTS)) as pool:
+        first_step, answers = row().num_steps, pool.map(read, REQUESTS)
+        wait_until(lambda: row().num_steps > first_step + 20)
+        action(victim, row().id)
+        assert list(answers) == fleet.expected
+    assert fleet.stats().num_migrations > migrations
+    assert fleet.is_idle()
+
+
+def test_a_stopped_worker_whose_late_results_are_ignored(fleet):
+    def stop(victim, _):
+        victim.suspend()
+        wait_until(lambda: len(fleet.ready_workers()) == 1)
+        victim.resume()
+
+    disturbed(fleet, stop)
+    wait_until(lambda: len(fleet.ready_workers()) == 2)
+    assert len(fleet.workers[0].events("model loaded")) == 1
+
+
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM", "DrainWorker"])
+def test_a_worker_that_ends(fleet, how):
+    def end(victim, worker_id):
+        if how == "DrainWorker":
+            fleet.admin.DrainWorker(admin_pb2.DrainWorkerRequest(id=worker_id))
+        else:
+            victim.send_signal(getattr(signal, how))
+
+    disturbed(fleet, end)
+    assert fleet.workers.pop(0).popen.wait(30) == (-signal.SIGKILL if how == "SIGKILL" else 0)
+    fleet.workers.append(fleet.add_worker(num_blocks=1024))
+
+
+def test_the_only_worker_being_replaced(fleet):
+    spare = fleet.workers.pop().popen
+    (worker_id,) = [worker.id for worker in fleet.ready_workers() if worker.pid == spare.pid]
+    assert octavo("drain", worker_id, "--address", fleet.address).returncode == 0
+    assert spare.wait(30) == 0
+
+    def replace(victim, _):
+        victim.kill()
+        wait_until(lambda: not fleet.is_healthy())
+        assert fleet.http("/ready")[0] == 503 and fleet.http("/health")[0] == 200
+        fleet.add_worker(num_blocks=1024)
+
+    disturbed(fleet, replace)
+
+
+def test_other_weights_are_refused(fleet, tmp_path):
+    other = checkpoints.write_llama(tmp_path, max_shard_size="100KB", seed=1)
+    with run("worker", scheduler=fleet.worker_address, model_path=other) as stranger:
+        assert "its weights differ" in stranger.failure()
+
+
+def test_draining_an_unknown_worker(fleet):
+    with fails("NOT_FOUND", "WORKER_NOT_FOUND", "w0"):
+        fleet.admin.DrainWorker(admin_pb2.DrainWorkerRequest(id="w0"))
+
+
+def test_a_request_that_keeps_killing_workers_fails_alone(bare):
+    innocent, poison = bare.start([5, 6], max_tokens=50), bare.start([7, 99])
+    wait_until(lambda: bare.stats().num_waiting == 2)
+    for _ in range(4):
+        with puppet.join(bare) as worker:
+            while 99 not in wire.ints((step := worker.receive().step).token_ids):
+                worker.reply(step, 5)
+    with fails("INTERNAL", "CRASHES_WORKERS"):
+        poison.result()
+    with puppet.join(bare) as worker:
+        while bare.stats().num_running:
+            if worker.socket.poll(100) and (message := worker.receive_any()).HasField("step"):
+                worker.reply(message.step, 5)
+    assert innocent.result().choices[0].token_ids == [5] * 50
+
+
+def test_a_short_chaos_run(tiny_llama):
+    counts = chaos.run(tiny_llama, seconds=12, seed=1)
+    assert all(counts[kind] for kind in ("checked", "cancelled", "refused", "migrations"))

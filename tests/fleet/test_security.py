@@ -1,0 +1,127 @@
+import ssl
+
+import grpc
+import pytest
+import trustme
+import zmq
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+from octavo.connection import TlsConfig, bearer
+from octavo_common import sockets, wire
+from octavo_common.errors import FatalError
+from octavo_common.protos import admin_pb2, generation_pb2, worker_pb2
+from octavo_scheduler.api import access
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.errors import RequestError
+from tests.support.servers import fails, octavo, request, run, serve
+
+SECRET = "a-secret-of-some-length"
+
+
+@pytest.fixture(scope="module")
+def locked(tiny_llama, tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    with serve(
+        tiny_llama,
+        security=TlsConfig(ca_file=folder / "ca.pem"),
+        api_key="old-key,new-key",
+        admin_key="admin-key",
+        ssl_certfile=folder / "cert.pem",
+        ssl_keyfile=folder / "key.pem",
+        link_secret=SECRET,
+        worker_bind="tcp://127.0.0.1:*",
+        log_level="debug",
+    ) as server:
+        server.ca_file = folder / "ca.pem"
+        yield server
+
+
+def test_each_call_needs_its_own_kind_of_key_but_health_needs_none(locked):
+    reflect = reflection_pb2_grpc.ServerReflectionStub(locked.channel).ServerReflectionInfo
+    listing = reflection_pb2.ServerReflectionRequest(list_services="")
+    api, admin = ["old-key", "new-key"], ["admin-key"]
+    calls = [
+        (lambda **k: locked.api.Generate(request("two green"), **k), api),
+        (lambda **k: list(locked.api.StreamGenerate(request([5]), **k)), api),
+        (lambda **k: locked.api.Tokenize(generation_pb2.TokenizeRequest(prompt="x"), **k), api),
+        (lambda **k: locked.api.GetModel(generation_pb2.GetModelRequest(), **k), api),
+        (lambda **k: locked.admin.GetStats(admin_pb2.GetStatsRequest(), **k), admin),
+        (lambda **k: list(reflect(iter([listing]), **k)), api + admin),
+    ]
+    for call, accepted in calls:
+        for key in (None, "old-ke", *api, *admin):
+            if key in accepted:
+                assert call(metadata=bearer(key))
+            else:
+                with fails("UNAUTHENTICATED", "BAD_KEY"):
+                    call(metadata=bearer(key))
+    assert locked.is_healthy()
+    for private in (*api, *admin, SECRET, "two green"):
+        assert private not in locked.process.output().replace("--admin-key", "")
+
+
+def test_http_has_tls_and_only_its_probes_are_open(locked):
+    tls = ssl.create_default_context(cafile=locked.ca_file)
+    assert [locked.http(path, tls=tls)[0] for path in ("/health", "/ready")] == [200, 200]
+    statuses = [locked.http("/metrics", key, tls)[0] for key in (None, "new-key", "admin-key")]
+    assert statuses == [401, 401, 200]
+
+
+def test_commands_use_keys_and_tls_and_plain_text_gets_nowhere(locked):
+    target = ["--address", locked.address, "--ca-file", locked.ca_file]
+    assert b"ready" in octavo("status", *target, OCTAVO_ADMIN_KEY="admin-key").stdout
+    assert octavo("generate", "one", "--max-tokens=2", "--api-key=old-key", *target).returncode == 0
+    with grpc.insecure_channel(locked.address) as channel, pytest.raises(grpc.RpcError):
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=10)
+
+
+def test_a_worker_with_another_secret_is_kept_out_and_says_so(locked):
+    with run("worker", scheduler=locked.worker_address, link_secret=SECRET + "x") as stranger:
+        assert "link secret" in stranger.await_event("lost the scheduler")["reason"]
+    assert len(locked.process.events("worker joined")) == 1
+
+
+def test_knowing_the_schedulers_public_key_is_not_enough(locked):
+    keys = sockets.keys_for(locked.worker_address, sockets.LinkConfig(SECRET))
+    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+        socket.linger, socket.curve_serverkey = 0, keys.scheduler.public
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        with socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as refusals:
+            socket.connect(locked.worker_address)
+            hello = worker_pb2.Hello(protocol_version=wire.PROTOCOL_VERSION)
+            socket.send(worker_pb2.ToScheduler(hello=hello).SerializeToString())
+            assert refusals.poll(30_000)
+            socket.disable_monitor()
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "*", "[::]", "scheduler"])
+def test_only_a_local_address_may_go_without_a_secret(host):
+    """This check opens no socket."""
+    with pytest.raises(FatalError, match="--link-secret"):
+        sockets.keys_for(f"tcp://{host}:50052", sockets.LinkConfig())
+    for local in ("tcp://127.0.0.1:1", "tcp://[::1]:1", "tcp://localhost:1", "ipc://link"):
+        assert sockets.keys_for(local, sockets.LinkConfig()) is None
+
+
+def test_a_secret_file_is_private_kept_and_read_as_people_save_it(tmp_path):
+    config = sockets.LinkConfig(link_secret_file=tmp_path / "secret")
+    sockets.create_secret_file(config)
+    assert config.link_secret_file.stat().st_mode & 0o777 == 0o600
+    config.link_secret_file.write_bytes(f"\ufeff{SECRET}\r\n".encode())
+    sockets.create_secret_file(config)
+    assert sockets.keys_for("ipc://x", config) == sockets.keys_for(
+        "ipc://x", sockets.LinkConfig(SECRET)
+    )
+    with pytest.raises(FatalError, match="at least 16"):
+        sockets.keys_for("ipc://x", sockets.LinkConfig("short"))
+
+
+def test_api_keys_alone_lock_the_admin_service():
+    with pytest.raises(RequestError, match="--admin-key"):
+        access.Keys(SchedulerConfig(api_key=["k"])).check(access.Door.ADMIN, "Bearer k")
+    with pytest.raises(FatalError, match="is empty"):
+        access.Keys(SchedulerConfig(api_key=[""]))

@@ -1,0 +1,45 @@
+import psutil
+import pytest
+
+from tests.support import checkpoints, oracle
+from tests.support.servers import (
+    has_exited,
+    random_prompt,
+    request,
+    run,
+    scheduler,
+    serve,
+    wait_until,
+)
+
+OPTIONS = {"kv_cache_dtype": "float32", "num_blocks": 64}
+
+
+def test_two_ranks_of_gpt2_whose_vocabulary_is_odd():
+    prompt = oracle.tokenizer(checkpoints.GPT2).encode("The capital of France is")
+    with serve(checkpoints.GPT2, tensor_parallel_size=2, **OPTIONS) as server:
+        tokens = server.choice(prompt, max_tokens=16).token_ids
+    assert tokens == oracle.greedy(checkpoints.GPT2, prompt, 16)
+
+
+@pytest.mark.parametrize(("ranks", "kv_heads"), [(2, 2), (3, 3)])
+def test_ranks_of_a_grouped_query_llama_live_and_die_as_one(tmp_path, ranks, kv_heads):
+    settings = {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": kv_heads}
+    model = checkpoints.write_llama(tmp_path, intermediate_size=101, **settings)
+    prompts = [random_prompt(length, length) for length in (1, 17, 90)]
+    requests = [request(prompt, logprobs=True, n=2) for prompt in prompts]
+    with scheduler(model) as server, server.worker(tensor_parallel_size=ranks, **OPTIONS) as worker:
+        together = [reply.choices[1] for reply in server.together(requests)]
+        assert [c.token_ids for c in together] == [oracle.greedy(model, p, 8) for p in prompts]
+        assert [server.choice(p, logprobs=True).logprobs for p in prompts] == [
+            choice.logprobs for choice in together
+        ]
+        children = worker.popen.children()
+        next(c for c in children if "spawn_main" in " ".join(psutil.Process.cmdline(c))).kill()
+        assert worker.popen.wait(30) != 0
+        wait_until(lambda: all(map(has_exited, children)) and not server.stats().workers)
+
+
+def test_a_size_that_does_not_divide_the_heads(bare):
+    with run("worker", scheduler=bare.worker_address, tensor_parallel_size=3) as worker:
+        assert "--tensor-parallel-size 3 does not divide the model's 2 KV heads" in worker.failure()

@@ -1,0 +1,119 @@
+"""One process's part of a worker: loads what the scheduler assigns, and runs its steps."""
+
+import hashlib
+import json
+from importlib.metadata import version
+
+import structlog
+import torch
+
+from octavo_common.errors import FatalError, first_line
+from octavo_common.protos import worker_pb2 as pb
+from octavo_kernels import selection
+from octavo_kernels.interface import Backend, BackendUnavailableError
+from octavo_worker import capacity, models, resources
+from octavo_worker.checkpoint import Checkpoint
+from octavo_worker.config import WorkerConfig
+from octavo_worker.models.base import Model
+from octavo_worker.models.parts import Parts
+from octavo_worker.runner import Runner
+from octavo_worker.shard import Shard
+
+log = structlog.get_logger()
+
+
+class Rank:
+    _backend: Backend
+    _model: Model
+
+    def __init__(self, config: WorkerConfig, device: torch.device, shard: Shard) -> None:
+        self._config, self._device, self._shard = config, device, shard
+        self._spec: pb.Model | None = None
+        self.runner: Runner | None = None
+
+    def prepare(self, assignment: pb.Assignment) -> pb.Ready:
+        """Makes an empty KV cache, and loads the weights unless they are the ones that it has."""
+        self.runner = None  # frees the old cache first
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        if assignment.model != self._spec:
+            self._load(assignment.model)
+        config, backend, shard = self._config, self._backend, self._shard
+
+        block_bytes = backend.block_bytes(self._model.shape, assignment.block_size)
+        num_blocks = capacity.count_blocks(config, assignment, backend.device, block_bytes)
+        num_blocks = shard.least(num_blocks, backend.device)  # one block table serves all ranks
+        num_swap_blocks = capacity.count_swap_blocks(config, assignment, num_blocks, block_bytes)
+        num_swap_blocks = shard.least(num_swap_blocks, backend.device)
+        cache_mib = num_blocks * block_bytes >> 20
+        try:
+            self.runner = Runner(
+                backend, self._model, shard, assignment, num_blocks, num_swap_blocks
+            )
+        except (OSError, OverflowError, RuntimeError) as error:
+            raise FatalError(
+                f"cannot allocate a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks "
+                f"({first_line(error)}): set a smaller --kv-cache-size or --swap-blocks"
+            ) from error
+        log.info("KV cache made", num_blocks=num_blocks, kv_cache_mib=cache_mib)
+
+        numerics = [version("octavo"), backend.name, backend.numerics, shard.size]
+        identity = json.dumps([self._weights_digest, assignment.model.config_json, numerics])
+        return pb.Ready(
+            backend=backend.name,
+            num_blocks=num_blocks,
+            num_swap_blocks=num_swap_blocks,
+            weights_digest=self._weights_digest,
+            fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
+        )
+
+    def run(self, step: pb.Step) -> pb.StepResult:
+        assert self.runner, "a step came before the assignment"
+        return self.runner.run(step)
+
+    def _load(self, spec: pb.Model) -> None:
+        if self._spec:
+            del self._model, self._backend  # frees the old weights first
+        model_config = json.loads(spec.config_json)
+        family = models.family_of(model_config)
+        path = self._config.model_path
+        source = str(path.absolute()) if path else spec.source
+        checkpoint = Checkpoint(source, spec.revision or None)
+        self._backend = self._make_backend(checkpoint.dtype)
+        parts = Parts(checkpoint, self._backend, self._shard)
+        self._model = family(model_config, parts, spec.max_len)
+        self._weights_digest = checkpoint.digest() if self._shard.rank == 0 else ""
+        self._spec = spec
+        log.info("model loaded", model=source)
+
+    def _make_backend(self, stored_dtype: torch.dtype) -> Backend:
+        config = self._config
+        name: str = config.backend
+        if name == "auto":
+            name = selection.best_for(self._device)
+            if reason := selection.why_missing(name):
+                log.warning(f"no {name} back end: using the slow reference back end", reason=reason)
+                name = "reference"
+        # Rounded down, because threads that spin past a quota get the whole container throttled.
+        threads = config.threads or max(1, int(resources.usable_cores() / config.ranks_on_host))
+        try:
+            backend = selection.create(
+                name,
+                self._device,
+                threads=threads,
+                stored_dtype=stored_dtype,
+                dtype=_dtype(config.dtype),
+                kv_dtype=_dtype(config.kv_cache_dtype),
+                instruction_set=None
+                if config.instruction_set == "auto"
+                else config.instruction_set,
+            )
+        except BackendUnavailableError as error:
+            raise FatalError(f"the {name} back end cannot run: {error}") from error
+        log.info("back end chosen", backend=name, numerics=backend.numerics, threads=threads)
+        return backend
+
+
+def _dtype(name: str) -> torch.dtype | None:
+    return None if name == "auto" else getattr(torch, name)

@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PACKAGES := octavo common kernels scheduler worker
+RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
 
-.PHONY: run test lint format stubs bench chaos setup clean FORCE
+.PHONY: run test lint check-protos record-protos check-install check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
 
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
@@ -19,6 +20,29 @@ lint: setup ## Check style, types, imports and the generated stubs
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python scripts/generate_stubs.py --check
+
+check-protos: ## Lint the protos, and compare them with their record; needs buf
+	buf lint protos
+	buf breaking protos --against $(RECORD)
+	@buf breaking $(RECORD) --against protos --config protos/buf.yaml >/dev/null || \
+		{ echo "The protos have grown: run 'make record-protos'."; exit 1; }
+
+record-protos: ## Add what is new in the protos to the record, unless it breaks anything
+	buf breaking protos --against $(RECORD)
+	buf build protos --exclude-source-info --output $(RECORD)
+
+check-install: setup ## Install in clean environments, as users do, and generate from each
+	$(BIN)/python scripts/check_install.py
+
+check-kernels: setup ## Compile every Triton kernel for sm_80 and sm_90; needs no GPU
+	$(BIN)/python scripts/compile_kernels.py
+
+test-gpu: setup ## Run the kernel and end-to-end checks on a GPU
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'No GPU found.')"
+	$(BIN)/pytest tests/backends tests/models tests/worker tests/service -k triton
+
+bench-gpu: setup ## Measure a GPU against its own ceilings; downloads nothing
+	$(BIN)/python -m benchmarks.gpu
 
 format: setup
 	$(BIN)/ruff format .

@@ -1,7 +1,22 @@
-"""Octavo, an LLM serving engine. This package is what a user touches: commands and launcher."""
+"""Octavo, an LLM serving engine. This package is what a user touches: clients and commands."""
 
-import os
+from octavo.client import AsyncClient, Client
+from octavo.errors import Error
+from octavo.llm import LLM
+from octavo.replies import Choice, Logprob, ModelInfo, Reply, Timings, Usage
+from octavo.requests import Message, Options
 
-os.environ.setdefault(
-    "GRPC_VERBOSITY", "NONE"
-)  # its C core prints raw lines for errors that we report
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Choice",
+    "Client",
+    "Error",
+    "Logprob",
+    "Message",
+    "ModelInfo",
+    "Options",
+    "Reply",
+    "Timings",
+    "Usage",
+]

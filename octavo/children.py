@@ -57,6 +57,12 @@ class Child:
             self.kill()
             self.process, self._restart_at = self._start(), None
 
+    def is_stopped(self) -> bool:
+        with suppress(ChildProcessError):
+            flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+            return os.waitid(os.P_PID, self.process.pid, flags) is not None
+        return False
+
     def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)

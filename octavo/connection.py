@@ -1,16 +1,22 @@
-"""How a command reaches a server."""
+"""How a client reaches a server."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
-from octavo_common.errors import FatalError
+from octavo.errors import invalid
 from octavo_common.options import option
 
-_OPTIONS = [("grpc.max_receive_message_length", -1)]
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # A long call is silent, so only pings can tell it from a server that vanished.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 @dataclass(frozen=True)
@@ -21,24 +27,19 @@ class TlsConfig:
     )
 
 
-def open_channel(address: str, security: TlsConfig | None = None) -> grpc.Channel:
+def open_channel(address: str, security: TlsConfig | None = None, library: Any = grpc) -> Any:
+    """`library` is grpc or grpc.aio."""
+    if address.startswith(("http://", "https://")):
+        raise invalid("address", f"is the gRPC HOST:PORT, such as {DEFAULT_ADDRESS}, not a URL")
     if security and (security.tls or security.ca_file):
         roots = security.ca_file.read_bytes() if security.ca_file else None
-        return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _OPTIONS)
-    return grpc.insecure_channel(address, _OPTIONS)
-
-
-@contextmanager
-def connect(address: str, security: TlsConfig | None) -> Iterator[grpc.Channel]:
-    """A channel whose failed calls end the command with one line."""
-    with open_channel(address, security) as channel:
-        try:
-            yield channel
-        except grpc.RpcError as error:
-            raise FatalError(f"{address}: {error.code().name}: {error.details()}") from error
+        return library.secure_channel(address, grpc.ssl_channel_credentials(roots), _OPTIONS)
+    return library.insecure_channel(address, _OPTIONS)
 
 
 def bearer(keys: str | None) -> tuple[tuple[str, str], ...]:
     """The variable may be a server's too, which lists several keys. Any of them will do."""
     listed = (keys or "").replace(",", " ").split()
+    if listed and not (listed[0].isascii() and listed[0].isprintable()):
+        raise invalid("the key", "must be printable ASCII")
     return (("authorization", f"Bearer {listed[0]}"),) if listed else ()

@@ -18,7 +18,9 @@ class LocalServer:
     def __init__(self, options: Mapping[str, object]) -> None:
         # Options travel in the environment, which other users of the host cannot read.
         settings = {environment_name(k): _text(v) for k, v in options.items() if v is not None}
-        self._environment, self._worker_bind = os.environ | settings, str(options["worker_bind"])
+        inherited = {name: value for name, value in os.environ.items() if name not in settings}
+        self._environment = inherited | {name: value for name, value in settings.items() if value}
+        self._worker_bind = str(options["worker_bind"])
         self._scheduler = Child(["scheduler"], self._environment)
         self._workers: list[Child] = []
         self.status: dict[str, Any] = {}  # the scheduler's latest `Status`
@@ -44,10 +46,12 @@ class LocalServer:
         self._await(lambda: pids <= set(self.status.get("backends", ())))
 
     def supervise(self) -> None:
-        """Replaces workers that crash, for as long as the scheduler runs."""
+        """Replaces workers that crash or hang, for as long as the scheduler runs."""
         while self._scheduler.process.poll() != 0:
             _check_running(self._scheduler, "the scheduler")
             for worker in self._workers:
+                if worker.is_stopped() and str(worker.process.pid) not in self.status["backends"]:
+                    worker.process.kill()
                 worker.restart_if_crashed()
             time.sleep(0.2)
 
@@ -80,7 +84,9 @@ def launch(options: Mapping[str, object], num_workers: int = 1) -> Iterator[Loca
     """Yields a server whose workers are all ready. `options` are config fields, by name."""
     with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
         defaults = {"worker_bind": f"ipc://{folder}/workers", "gpu_claims": folder}
-        server = LocalServer(defaults | {k: v for k, v in options.items() if v is not None})
+        settings = defaults | {k: v for k, v in options.items() if v is not None}
+        on_host = max(num_workers, int(str(settings.get("workers_on_host", 1))))
+        server = LocalServer(settings | {"workers_on_host": on_host})
         try:
             server.start_workers(num_workers)
             yield server

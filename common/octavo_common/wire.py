@@ -44,10 +44,6 @@ def pending_token(sample: int) -> int:
     return -1 - sample
 
 
-def sample_behind(pending_tokens: NDArray[np.int32]) -> NDArray[np.int32]:
-    return np.subtract(-1, pending_tokens)
-
-
 def ints(data: bytes) -> NDArray[np.int32]:
     return np.frombuffer(data, "<i4")
 

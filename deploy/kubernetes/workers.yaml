@@ -25,7 +25,7 @@ spec:
             - {name: OCTAVO_READY_FILE, value: /tmp/octavo-ready}
           envFrom:
             - secretRef: {name: octavo-link}
-          # It needs no liveness probe: a wedged worker ends itself.
+          # It needs no liveness probe: a worker ends itself when a step wedges.
           readinessProbe:
             exec: {command: [test, -e, /tmp/octavo-ready]}
             periodSeconds: 5

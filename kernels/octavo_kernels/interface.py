@@ -17,6 +17,8 @@ from torch import Tensor
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 
+NO_SLOT = -1  # for a padding token, which only back ends that capture graphs are given
+
 
 def build_id(*modules: ModuleType) -> str:
     """Changes with the modules' code, so that a fingerprint does too."""
@@ -34,6 +36,18 @@ class AttentionShape:
     num_heads: int
     num_kv_heads: int
     head_size: int
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """Its tensors are float32, on the device."""
+
+    index: int
+    scale: float
+    rotary: Tensor | None = None  # a row is one position's cosines, and then its sines
+    window: int = 0  # how many tokens each sees, itself included; 0 for all
+    head_norms: Tensor | None = None  # [2, head size]: RMS norms of each query and key, before RoPE
+    norm_epsilon: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -87,11 +101,10 @@ class Norm(Protocol):
 
 
 class Attention(Protocol):
-    def __call__(self, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float, /) -> Tensor:
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, /) -> Tensor:
         """Writes the batch's keys and values to the cache, and attends causally over the cache.
 
         A row of `qkv` is a token's query heads, key heads and value heads; it may be overwritten.
-        A row of `rotary` (float32) is one position's cosines and then its sines.
         """
 
 
@@ -113,6 +126,7 @@ class Backend(ABC):
     device: torch.device
     kv_dtype: torch.dtype
     numerics: str  # all about this back end that can change a result's bits
+    captures_graphs = False  # whether decode steps are worth padding to a few sizes, for `capture`
 
     @abstractmethod
     def linear(
@@ -135,7 +149,7 @@ class Backend(ABC):
         """A cache that starts with any contents at all: unwritten slots never reach an output."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling, /) -> Tensor:
         """An int32 token below `vocab_size` for each float32 row; -1 if its best is not finite."""
 
     @abstractmethod
@@ -151,6 +165,10 @@ class Backend(ABC):
         and `call`.
         """
         return lambda token_ids, batch: forward(token_ids, batch.positions, cache.attention(batch))
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Gives a quick way to repeat `run` on whatever its input tensors then hold."""
+        return run
 
     def call(self, action: Callable[[], None]) -> None:
         """Runs torch code within a forward pass. It must write its results in place."""

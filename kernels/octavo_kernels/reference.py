@@ -11,6 +11,7 @@ from torch.nn import functional
 from octavo_kernels.interface import (
     Activation,
     Attention,
+    AttentionLayer,
     AttentionShape,
     Backend,
     Batch,
@@ -119,14 +120,15 @@ class SlotCache:
     def attention(self, batch: Batch) -> Attention:
         return partial(self._attend, batch)
 
-    def _attend(
-        self, batch: Batch, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float
-    ) -> Tensor:
+    def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         heads = [self.shape.num_heads, self.shape.num_kv_heads, self.shape.num_kv_heads]
         q, k, v = torch.split(qkv.float().view(len(qkv), -1, self.shape.head_size), heads, dim=1)
-        if rotary is not None:
-            q, k = _rotate(q, rotary[batch.positions]), _rotate(k, rotary[batch.positions])
-        cache = self._slots[layer]
+        if layer.head_norms is not None:
+            q = functional.rms_norm(q, [q.shape[2]], layer.head_norms[0], layer.norm_epsilon)
+            k = functional.rms_norm(k, [k.shape[2]], layer.head_norms[1], layer.norm_epsilon)
+        if layer.rotary is not None:
+            q, k = (_rotate(each, layer.rotary[batch.positions]) for each in (q, k))
+        cache = self._slots[layer.index]
         cache[:, batch.slot_mapping] = torch.stack([k, v]).to(cache.dtype)
 
         outputs = []
@@ -135,8 +137,11 @@ class SlotCache:
             blocks = batch.block_tables[batch.table_starts[sequence] + context // self.block_size]
             slots = blocks.long() * self.block_size + context % self.block_size
             keys, values = cache[:, slots].float().repeat_interleave(heads[0] // heads[1], dim=2)
-            scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * scale
-            scores.masked_fill_(context > batch.positions[start:end, None], -torch.inf)
+            scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * layer.scale
+            distance = batch.positions[start:end, None] - context
+            scores.masked_fill_(
+                (distance < 0) | (distance >= (layer.window or len(context))), -torch.inf
+            )
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
         return torch.cat(outputs).flatten(1).to(qkv.dtype)
 

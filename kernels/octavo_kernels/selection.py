@@ -38,6 +38,7 @@ def create(
     dtype: torch.dtype | None = None,
     kv_dtype: torch.dtype | None = None,
     instruction_set: str | None = None,
+    deterministic: bool = False,
 ) -> Backend:
     """Unset dtypes are chosen to suit the device and the checkpoint's `stored_dtype`."""
     if reason := why_missing(name):
@@ -56,5 +57,7 @@ def create(
     if name == "triton":
         from octavo_kernels.triton.backend import TritonBackend
 
-        return TritonBackend(device, dtype, kv_dtype)
+        return TritonBackend(device, dtype, kv_dtype, deterministic)
+    if deterministic:
+        raise BackendUnavailableError("it cannot be --deterministic")
     return ReferenceBackend(device, dtype, kv_dtype)

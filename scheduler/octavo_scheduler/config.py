@@ -19,7 +19,7 @@ class SchedulerConfig:
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's.")
     host: str = option("127.0.0.1", "Where the API listens.")
     grpc_port: int = option(50051, "0 takes any free port.", min=0, max=65535)
-    http_port: int = option(8000, "For probes and metrics. 0 takes any.", min=0, max=65535)
+    http_port: int = option(8000, "For OpenAI's API, probes and metrics.", min=0, max=65535)
     api_key: list[str] | None = option(None, "Callers must send one. Repeat it, or use commas.")
     admin_key: list[str] | None = option(None, "Likewise, for the admin service and /metrics.")
     ssl_certfile: Path | None = option(
@@ -57,13 +57,16 @@ class SchedulerConfig:
         2, "With 2, a worker never waits for its next step.", min=1, max=2
     )
     step_timeout: float = option(
-        120.0, "Seconds for a step, before its worker is dropped.", min=0.1
+        120.0, "Seconds for a step, before its worker is dropped.", min=0.1, max=1e6
     )
     worker_wait: float = option(
-        60.0, "Seconds that a request waits while there is no worker.", min=0
+        60.0, "Seconds that a request waits while there is no worker.", min=0, max=1e6
     )
     shutdown_timeout: float = option(
-        30.0, "Seconds to finish requests when the scheduler, or its last worker, stops.", min=0
+        30.0,
+        "Seconds to finish requests when the scheduler, or its last worker, stops.",
+        min=0,
+        max=1e6,
     )
 
     def address(self, port: int) -> str:

@@ -85,6 +85,10 @@ class Engine:
             self._fail(key, RequestError(Reason.CRASHES_WORKERS, message))
         self._fleet_changed()
 
+    def worker_stalled(self, worker: Worker) -> None:
+        self.core.planners[worker.id].is_stalled = True
+        self._dispatch_soon()
+
     def step_finished(self, worker: Worker, result: StepResult) -> None:
         for event in self.core.apply(worker.id, result):
             answer = self._answers[event.key]

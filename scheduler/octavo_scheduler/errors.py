@@ -9,6 +9,8 @@ class Reason(enum.Enum):
     CONTEXT_LENGTH_EXCEEDED = enum.auto()
     MODEL_NOT_FOUND = enum.auto()
     WORKER_NOT_FOUND = enum.auto()
+    UNKNOWN_ROUTE = enum.auto()
+    MESSAGE_TOO_LARGE = enum.auto()
     BAD_KEY = enum.auto()
     QUEUE_FULL = enum.auto()
     NO_WORKERS = enum.auto()
@@ -20,7 +22,7 @@ class Reason(enum.Enum):
 class RequestError(Exception):
     def __init__(self, reason: Reason, message: str, field: str = "") -> None:
         super().__init__(f"{field}: {message}" if field else message)
-        self.reason, self.field = reason, field
+        self.reason, self.message, self.field = reason, message, field
 
 
 def invalid(field: str, message: str) -> RequestError:

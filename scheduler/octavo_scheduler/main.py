@@ -41,8 +41,9 @@ async def run(
     sockets.create_secret_file(link)
     with closing(Router(config.worker_bind or sockets.DEFAULT_WORKER_ADDRESS, link)) as router:
         engine = Engine(config, model.load(config), router)
-        await grpc_server.start(engine, Validator(engine.model, config))
-        http_server.start(engine, keys)
+        validator = Validator(engine.model, config)
+        await grpc_server.start(engine, validator)
+        http_server.start(engine, validator, keys)
         signals = asyncio.Semaphore(0)
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, signals.release)

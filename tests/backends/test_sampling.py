@@ -5,7 +5,8 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from octavo_kernels.interface import Sampling
 from tests.support import backends
 
-pytestmark = pytest.mark.parametrize("name", [*backends.CPU, "reference"])
+every_back_end = pytest.mark.parametrize("name", backends.ALL)
+not_interpreted = pytest.mark.parametrize("name", [*backends.CPU, "reference"])  # too many rows
 
 # temperature, top_k, top_p, min_p
 SETTINGS = [
@@ -26,10 +27,22 @@ def random_logits(rows, width):
 
 def sample(backend, logits, settings, draws, vocab_size=None):
     temperature, top_k, top_p, min_p = torch.tensor(settings).float().T.contiguous()
-    sampling = Sampling(temperature, top_k.int(), top_p, min_p, torch.as_tensor(draws).float())
-    return backend.sample(logits, vocab_size or logits.shape[1], sampling)
+    columns = temperature, top_k.int(), top_p, min_p, torch.as_tensor(draws).float()
+    sampling = Sampling(*(column.to(backend.device) for column in columns))
+    return backend.sample(logits.to(backend.device), vocab_size or logits.shape[1], sampling).cpu()
 
 
+def test_triton_picks_what_the_reference_picks():
+    settings = [*SETTINGS, (0.0, 0, 1.0, 0.0)] * 2
+    logits, draws = random_logits(len(settings), 2500), torch.linspace(0, 0.99, len(settings))
+    actual, expected = (
+        sample(backends.make(name), logits, settings, draws, 2400)
+        for name in ("triton", "reference")
+    )
+    assert actual.tolist() == expected.tolist()
+
+
+@not_interpreted
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_even_draws_give_the_distribution_of_transformers(name, setting):
     temperature, top_k, top_p, min_p = setting
@@ -50,6 +63,7 @@ def test_even_draws_give_the_distribution_of_transformers(name, setting):
     assert not counts[expected == 0].any()
 
 
+@not_interpreted
 def test_each_row_of_a_mixed_batch_is_as_if_alone(name):
     settings = [*SETTINGS, (0.0, 0, 1.0, 0.0)] * 3
     logits, draws = random_logits(len(settings), 1001), torch.linspace(0.05, 0.95, len(settings))
@@ -59,6 +73,7 @@ def test_each_row_of_a_mixed_batch_is_as_if_alone(name):
         assert sample(backend, logits[row : row + 1], [setting], [draws[row]]) == together[row]
 
 
+@every_back_end
 def test_greedy_takes_the_lowest_id_among_equals_and_no_spare_row(name):
     logits = torch.zeros(2, 50)
     logits[:, [21, 33]], logits[:, 45] = 30, 99
@@ -67,6 +82,7 @@ def test_greedy_takes_the_lowest_id_among_equals_and_no_spare_row(name):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
+@every_back_end
 def test_logits_that_are_not_finite_fail_only_their_row(name, temperature):
     logits = torch.full((4, 37), -torch.inf)
     logits[:3, 7] = 1
@@ -76,9 +92,12 @@ def test_logits_that_are_not_finite_fail_only_their_row(name, temperature):
 
 
 @pytest.mark.parametrize("top", [0, 1, 20])
+@every_back_end
 def test_logprobs(name, top):
     logits, tokens = random_logits(3, 1001) - 100, torch.tensor([0, 500, 989], dtype=torch.int32)
-    ids, values = backends.make(name).logprobs(logits, 990, tokens, top)
+    backend = backends.make(name)
+    results = backend.logprobs(logits.to(backend.device), 990, tokens.to(backend.device), top)
+    ids, values = (result.cpu() for result in results)
     assert torch.equal(ids[:, 0], tokens)
     assert ids[:, 1:].tolist() == logits[:, :990].argsort(descending=True)[:, :top].tolist()
     expected = logits.double().log_softmax(dim=1).gather(1, ids.long())

@@ -69,6 +69,33 @@ def test_a_draining_worker_stays_until_its_requests_have_somewhere_to_go(simulat
     assert simulation.core.drained() == ["w"]
 
 
+def test_when_all_workers_drain_the_last_finishes_what_has_begun(simulation):
+    for name in "ab":
+        simulation.add_worker(name, num_blocks=8)
+        simulation.add(f"r{name}", [1], max_tokens=30)
+    simulation.step()
+    simulation.core.planners["a"].is_draining = True
+    assert simulation.core.drained() == ["a"]
+    simulation.remove_worker("a")
+    simulation.core.planners["b"].is_draining = True
+    while not simulation.core.drained():
+        assert simulation.step() and not simulation.core.stranded()
+    assert sorted(simulation.finished) == ["ra", "rb"] and simulation.core.counts["preemptions"]
+
+
+def test_nothing_waits_for_a_stalled_worker(simulation):
+    simulation.add_worker("warm", max_num_batched_tokens=200)
+    simulation.add("first", [*PREFIX, 9], max_tokens=9)
+    simulation.step()
+    simulation.plan()
+    simulation.add_worker("cold")
+    simulation.add("second", [*PREFIX, 8], max_tokens=9)
+    for is_stalled, keys in ((False, []), (True, ["second"])):
+        simulation.core.planners["warm"].is_stalled = is_stalled
+        simulation.plan()
+        assert places(simulation)["cold"] == keys
+
+
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 @pytest.mark.parametrize("poison_length", [3, 40])
 def test_a_request_that_crashes_workers_fails_alone(simulation, steps_in_flight, poison_length):

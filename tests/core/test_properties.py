@@ -108,5 +108,15 @@ def test_core(steps_in_flight):
         lambda: Core(steps_in_flight, totals),
         settings=settings(max_examples=120, stateful_step_count=30),
     )
+    # Hypothesis draws on the source's constants, so its examples shift. These runs do not.
+    for seed in range(12):
+        machine = Core(steps_in_flight, totals)
+        limits = {"block_size": 2, "num_blocks": 10, "max_num_seqs": 12}
+        machine.start("a", num_swap_blocks=20, max_num_batched_tokens=12, **limits)
+        for turn in range(3):
+            machine.burst(3 * seed + turn)
+            machine.step(6)
+            machine.replace_worker(crashed=False, fingerprint="")
+        machine.teardown()
     for kind in ("preemptions", "swaps", "migrations", "hits", "copies"):
         assert totals[kind] > 20, f"the runs hardly met {kind}"

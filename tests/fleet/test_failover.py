@@ -10,6 +10,7 @@ from benchmarks import chaos
 from octavo_common import wire
 from octavo_common.protos import admin_pb2
 from tests.support import checkpoints, puppet
+from tests.support.relay import Relay
 from tests.support.servers import (
     beam_request,
     fails,
@@ -76,6 +77,13 @@ def test_a_stopped_worker_whose_late_results_are_ignored(fleet):
     disturbed(fleet, stop)
     wait_until(lambda: len(fleet.ready_workers()) == 2)
     assert len(fleet.workers[0].events("model loaded")) == 1
+
+
+def test_a_worker_that_is_cut_off(fleet):
+    with Relay(fleet.worker_address) as relay, fleet.worker(scheduler=relay.address) as far:
+        fleet.workers.insert(0, far)
+        disturbed(fleet, lambda *_: relay.cut())
+        fleet.workers.remove(far)
 
 
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM", "DrainWorker"])

@@ -1,3 +1,4 @@
+import asyncio
 import ssl
 
 import grpc
@@ -6,6 +7,7 @@ import trustme
 import zmq
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from octavo import AsyncClient, Client, Error
 from octavo.connection import TlsConfig, bearer
 from octavo_common import sockets, wire
 from octavo_common.errors import FatalError
@@ -71,6 +73,21 @@ def test_http_has_tls_and_only_its_probes_are_open(locked):
     assert statuses == [401, 401, 200]
 
 
+def test_both_python_clients_and_openais_routes_use_keys_and_tls(locked):
+    async def ask(key):
+        async with AsyncClient(locked.address, api_key=key, ca_file=locked.ca_file) as client:
+            return await client.generate("one", max_tokens=2, ignore_eos=True)
+
+    assert asyncio.run(ask("new-key")).usage.completion_tokens == 2
+    with Client(locked.address, ca_file=locked.ca_file) as client, pytest.raises(Error) as caught:
+        client.generate("one")
+    assert caught.value.reason == "BAD_KEY"
+    tls = ssl.create_default_context(cafile=locked.ca_file)
+    for key, statuses in {None: [401, 401], "admin-key": [401, 401], "old-key": [200, 400]}.items():
+        got = locked.http("/v1/models", key, tls), locked.http("/v1/completions", key, tls, b"{}")
+        assert [status for status, _ in got] == statuses
+
+
 def test_commands_use_keys_and_tls_and_plain_text_gets_nowhere(locked):
     target = ["--address", locked.address, "--ca-file", locked.ca_file]
     assert b"ready" in octavo("status", *target, OCTAVO_ADMIN_KEY="admin-key").stdout
@@ -118,6 +135,13 @@ def test_a_secret_file_is_private_kept_and_read_as_people_save_it(tmp_path):
     )
     with pytest.raises(FatalError, match="at least 16"):
         sockets.keys_for("ipc://x", sockets.LinkConfig("short"))
+
+
+@pytest.mark.parametrize("variable", ["OCTAVO_API_KEY", "OCTAVO_ADMIN_KEY"])
+def test_an_empty_variable_does_not_leave_a_door_open(variable, monkeypatch):
+    monkeypatch.setenv(variable, "")
+    with pytest.raises(FatalError, match=variable):
+        access.Keys(SchedulerConfig())
 
 
 def test_api_keys_alone_lock_the_admin_service():

@@ -1,7 +1,9 @@
 import gc
 import shutil
 import sys
+import threading
 import weakref
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from structlog.testing import capture_logs
@@ -11,7 +13,8 @@ from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler import model
 from octavo_scheduler.config import SchedulerConfig
 from tests.support import in_process
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, write_llama
+from tests.support.servers import octavo
 
 
 @pytest.fixture
@@ -37,6 +40,43 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, mess
     edit_json(folder / "config.json", **changes)
     with pytest.raises(FatalError, match=message):
         in_process.Worker(folder)
+
+
+def test_an_untied_head_without_its_tensor_stops_start_up(tmp_path):
+    edit_json(
+        write_llama(tmp_path, tie_word_embeddings=True) / "config.json", tie_word_embeddings=False
+    )
+    with pytest.raises(FatalError, match="no tensor lm_head"):
+        in_process.Worker(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "neither a folder nor a model")],
+)
+def test_a_gated_or_missing_model_gets_one_line(status, code, message, tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        ports = ["--grpc-port=0", "--http-port=0", f"--worker-bind=ipc://{tmp_path}/link"]
+        result = octavo("scheduler", "some/model", *ports, **settings)
+        hub.shutdown()
+    (line,) = result.stderr.decode().splitlines()
+    assert result.returncode == 1 and message in line
+
+
+def test_new_weights_in_the_same_folder_are_loaded_for_the_next_scheduler(folder):
+    worker = in_process.Worker(folder)
+    write_llama(folder, seed=1)
+    assert worker.rank.prepare(worker.assignment).weights_digest != worker.ready.weights_digest
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
@@ -71,7 +111,7 @@ def test_bad_worker_options(folder, options, message):
 def test_without_the_extension_the_reference_runs_with_a_warning(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "octavo_kernels.cpu._native", None)
     with capture_logs() as logs:
-        assert in_process.Worker(folder, device="cpu").ready.backend == "reference"
+        assert in_process.Worker(folder).ready.backend == "reference"
     (warning,) = [log for log in logs if log["log_level"] == "warning"]
     assert "C++17 compiler" in warning["reason"]
     with pytest.raises(FatalError, match="cpu back end cannot run"):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import oracle
+from tests.support import backends, oracle
 from tests.support.servers import random_prompt, request, serve
 
 
@@ -8,8 +8,9 @@ from tests.support.servers import random_prompt, request, serve
 def test_a_small_model_through_the_whole_service(tiny_llama, backend):
     prompts = [random_prompt(length, seed=length) for length in (1, 14, 45)]
     options = {"kv_cache_dtype": "float32", "num_blocks": 6, "max_num_batched_tokens": 32}
-    options |= {"preemption_mode": "swap"}
-    with serve(tiny_llama, backend=backend, **options) as server:
+    options |= {"preemption_mode": "swap", "max_num_seqs": 8}
+    options |= backends.options(backend) if backend == "triton" else {"backend": backend}
+    with serve(tiny_llama, **options) as server:
         assert server.process.await_event("back end chosen")["backend"] == backend
         replies = server.together(request(prompt, n=2) for prompt in prompts)
     for prompt, reply in zip(prompts, replies, strict=True):
@@ -17,7 +18,7 @@ def test_a_small_model_through_the_whole_service(tiny_llama, backend):
 
 
 def test_auto_takes_a_fast_back_end(tiny):
-    assert tiny.stats().workers[0].backend in ("cpu", "triton")
+    assert tiny.stats().workers[0].backend == "cpu"
 
 
 def test_the_scheduler_loads_no_torch(bare):

@@ -55,3 +55,9 @@ def test_a_cached_model_draws_no_progress_bar_on_a_terminal(smollm):
 
 def test_a_prompt_that_is_not_utf_8():
     assert octavo("generate", "caf\udce9").stderr == b"octavo: an argument is not valid UTF-8\n"
+
+
+@pytest.mark.parametrize("value", ["inf", "nan"])
+def test_a_timeout_must_be_finite(value):
+    result = octavo("scheduler", f"--step-timeout={value}")
+    assert result.returncode and b"--step-timeout" in result.stderr

@@ -84,7 +84,7 @@ def test_a_wedged_worker_is_dropped_and_without_another_the_stream_fails(tiny_ll
 
 def test_a_wedged_worker_ends_itself_but_a_long_step_is_no_death(tiny_llama):
     """Under the interpreter, a long prompt's step far outlasts the heartbeat timeout."""
-    options = {"backend": "triton", "device": "cpu", "num_blocks": 64}
+    options = {"backend": "triton", "enforce_eager": True, "num_blocks": 64}
     with (
         scheduler(tiny_llama, step_timeout=4, max_num_batched_tokens=1024) as server,
         server.worker(env=os.environ | {"TRITON_INTERPRET": "1"}, **options) as worker,
@@ -111,8 +111,8 @@ def test_serve_restarts_its_workers_with_back_off_and_shares_the_cores(tiny_llam
         threads = [event["threads"] for event in server.process.events("back end chosen")]
         assert threads == [max(1, int(resources.usable_cores() / 2))] * 2
         survivor, victim = (worker.pid for worker in server.ready_workers())
-        for _ in range(2):
-            psutil.Process(victim).kill()
+        for stop in (signal.SIGKILL, signal.SIGSTOP):
+            psutil.Process(victim).send_signal(stop)
             assert len(server.choice(PROMPT).token_ids) == 8
             old = {survivor, victim}
             (victim,) = wait_until(lambda old=old: {w.pid for w in server.ready_workers()} - old)

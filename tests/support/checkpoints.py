@@ -58,7 +58,10 @@ def byte_level_tokenizer():
     return tokenizer
 
 
-def write_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", seed=0, **settings):
+def write_llama(
+    folder, *, family="llama", dtype=torch.float32, max_shard_size="1GB", seed=0, **settings
+):
+    """Or one of its kin."""
     defaults = {
         "hidden_size": 72,
         "intermediate_size": 100,
@@ -68,14 +71,21 @@ def write_llama(folder, *, dtype=torch.float32, max_shard_size="1GB", seed=0, **
         "head_dim": 16,
         "max_position_embeddings": MAX_LEN,
     }
-    config = transformers.LlamaConfig(**_common() | defaults | settings)
-    return _write(folder, config, sentencepiece_tokenizer(), TEMPLATE, dtype, max_shard_size, seed)
+    config = transformers.AutoConfig.for_model(family, **_common() | defaults | settings)
+    tokenizer = byte_level_tokenizer() if "qwen" in family else sentencepiece_tokenizer()
+    return _write(folder, config, tokenizer, TEMPLATE, dtype, max_shard_size, seed)
 
 
 def write_gpt2(folder, *, dtype=torch.float32, **settings):
     defaults = {"n_embd": 40, "n_layer": 2, "n_head": 2, "n_positions": MAX_LEN}
     config = transformers.GPT2Config(**_common() | defaults | settings)
     return _write(folder, config, byte_level_tokenizer(), None, dtype, "1GB")
+
+
+def write_opt(folder, **settings):
+    defaults = {"hidden_size": 48, "ffn_dim": 60, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.OPTConfig(**_common() | defaults | settings)
+    return _write(folder, config, byte_level_tokenizer(), None, torch.float32, "1GB")
 
 
 def edit_json(file, **changes):

@@ -1,5 +1,7 @@
 """The real loader, core and runner in this process, for tests of many checkpoints."""
 
+from collections import defaultdict, deque
+
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler import model
 from octavo_scheduler.config import SchedulerConfig
@@ -12,19 +14,32 @@ from octavo_worker.rank import Rank
 from octavo_worker.shard import Shard
 
 
+def params(count, **sampling):
+    return Params(count, sampling=SamplingParams(**{"temperature": 0} | sampling), logprobs=True)
+
+
 class Worker:
     def __init__(self, folder, **options):
         spec = model.load(SchedulerConfig(model=str(folder))).spec
-        config = WorkerConfig(**{"num_blocks": 64, "kv_cache_dtype": "float32"} | options)
+        defaults = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
+        config = WorkerConfig(**defaults | options)
         self.rank = Rank(config, devices.choose(config)[0], Shard())
-        self.ready = self.rank.prepare(Assignment(model=spec, block_size=16, max_num_seqs=8))
+        self.assignment = Assignment(model=spec, block_size=16, max_num_seqs=8)
+        self.ready = self.rank.prepare(self.assignment)
 
     def generate(self, prompt, count):
         """Greedy tokens, and their logprobs."""
-        core, events = Scheduler(), []
-        core.add_worker("w", Limits(self.ready.num_blocks, 16, 8, 100))
-        core.add("r", prompt, Params(count, sampling=SamplingParams(temperature=0), logprobs=True))
-        while steps := core.plan():
-            for worker, step in steps:
-                events += core.apply(worker, self.rank.run(step.message()))
-        return [event.token_id for event in events], [event.logprobs[0][1] for event in events]
+        return self.run([(prompt, params(count))])[0]
+
+    def run(self, requests, budget=100, steps_in_flight=2):
+        """Each step is started before the result of the one before it is read."""
+        core, started, answers = Scheduler(), deque(), defaultdict(lambda: ([], []))
+        core.add_worker("w", Limits(self.ready.num_blocks, 16, 8, budget, steps_in_flight))
+        for index, request in enumerate(requests):
+            core.add(index, *request)
+        while core.groups:
+            started.extend(self.rank.start(step.message()) for _, step in core.plan())
+            for event in core.apply("w", started.popleft().result()):
+                answers[event.key][0].append(event.token_id)
+                answers[event.key][1].append(event.logprobs[0][1])
+        return [answers[index] for index in range(len(requests))]

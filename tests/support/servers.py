@@ -1,5 +1,6 @@
 """Real `octavo` processes on loopback, and a client for them."""
 
+import http.client
 import json
 import os
 import random
@@ -9,7 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -89,10 +90,12 @@ def fails(code, reason, *words):
         assert word in caught.value.details()
 
 
-def octavo(*arguments, **environment):
+def octavo(*arguments, stdin=b"", **environment):
     """Runs a command to its end."""
     command = [sys.executable, "-m", "octavo", *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, timeout=120)
+    return subprocess.run(
+        command, input=stdin, env=os.environ | environment, capture_output=True, timeout=120
+    )
 
 
 class Process:
@@ -171,17 +174,28 @@ class Server:
     def stats(self):
         return self.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=30)
 
-    def http(self, path, key=None, tls=None):
+    def http(self, path, key=None, tls=None, body=None):
         """The status and the body."""
         url = f"{'https' if tls else 'http'}://{self.http_address}{path}"
         call = urllib.request.Request(
-            url, headers={"Authorization": f"Bearer {key}"} if key else {}
+            url, body, headers={"Authorization": f"Bearer {key}"} if key else {}
         )
         try:
             with urllib.request.urlopen(call, timeout=30, context=tls) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def post(self, path, body):
+        """The status, the headers and the text. `body` is JSON, or bytes."""
+        with closing(self.begin_post(path, body)) as connection:
+            reply = connection.getresponse()
+            return reply.status, reply.headers, reply.read().decode()
+
+    def begin_post(self, path, body):
+        connection = http.client.HTTPConnection(self.http_address, timeout=120)
+        connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
+        return connection
 
     def ready_workers(self):
         return [w for w in self.stats().workers if w.state == admin_pb2.WORKER_STATE_READY]
@@ -197,7 +211,7 @@ class Server:
 
     @contextmanager
     def worker(self, **options):
-        with run("worker", scheduler=self.worker_address, **{"threads": 1} | options) as process:
+        with run("worker", **{"scheduler": self.worker_address, "threads": 1} | options) as process:
             process.await_event("model loaded")
             wait_until(lambda: process.popen.pid in [w.pid for w in self.ready_workers()])
             yield process

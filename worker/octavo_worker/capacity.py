@@ -1,5 +1,7 @@
 """Decides how much a worker takes on: blocks in its KV cache, and tokens in a step."""
 
+from collections.abc import Callable
+
 import torch
 
 from octavo_common.errors import FatalError
@@ -18,8 +20,13 @@ def token_budget(assignment: Assignment, device: torch.device) -> int:
 
 
 def count_blocks(
-    config: WorkerConfig, assignment: Assignment, device: torch.device, block_bytes: int
+    config: WorkerConfig,
+    assignment: Assignment,
+    device: torch.device,
+    block_bytes: int,
+    profile: Callable[[], tuple[int, int]],
 ) -> int:
+    """`profile` gives a GPU's free and total bytes, with all but the KV cache in use."""
     block_size = assignment.block_size
     if config.num_blocks is not None:
         count, fix = config.num_blocks, "raise --num-blocks"
@@ -27,9 +34,9 @@ def count_blocks(
         count, fix = config.kv_cache_size // block_bytes, "raise --kv-cache-size"
     else:
         if device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(device)
+            free, total = profile()
             budget = free - total * (1 - config.gpu_memory_utilization)
-            fix = "raise --gpu-memory-utilization"
+            fix = "raise --gpu-memory-utilization, or lower --max-num-seqs"
         else:
             budget = resources.free_memory() * _SHARE_OF_FREE_HOST_MEMORY / config.ranks_on_host
             fix = "free some memory or set --kv-cache-size"

@@ -30,6 +30,7 @@ class Checkpoint:
         else:
             raise FatalError(f"{source} has no {_SINGLE} or {_INDEX}: Octavo reads safetensors")
         self._files = [folder / name for name in names]
+        self._stamps = _stamps(self._files)
         self._file_of: dict[str, Path] = {}
         self.dtype = torch.float32  # that of the matrices; norms are sometimes kept wider
         for file in self._files:
@@ -59,9 +60,16 @@ class Checkpoint:
             tensor: Tensor = stored[part]
         return tensor
 
+    def has_changed(self) -> bool:
+        return _stamps(self._files) != self._stamps
+
     def digest(self) -> str:
         """The same for the same files, whether they lie in the Hub's cache or in a folder."""
         return hashlib.sha256("".join(map(_sha256, self._files)).encode()).hexdigest()
+
+
+def _stamps(files: list[Path]) -> list[tuple[int, int]]:
+    return [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -44,6 +44,8 @@ class WorkerConfig:
     tensor_parallel_size: int = option(
         1, "How many processes, or GPUs, share the model.", min=1, max=64
     )
+    deterministic: bool = option(False, "Batch-invariant kernels on a GPU, which are slower.")
+    enforce_eager: bool = option(False, "No CUDA graphs: a quicker start, and slower steps.")
     gpu_claims: Path | None = option(
         None, "A folder that a host's workers share, to take different GPUs."
     )

@@ -54,29 +54,36 @@ class Link:
 
     def receive(self) -> ToWorker:
         """The next assignment or step."""
-        while True:
-            events = dict(self._poller.poll())
-            if self._leave_asked in events:
-                os.read(self._leave_asked, 1)
-                self.send(ToScheduler(leave=Leave()))
-            if self._disconnects in events:
-                raise self._lost()
-            if self._socket not in events:
-                continue
-            try:
-                message = ToWorker.FromString(self._socket.recv())
-            except DecodeError:
-                log.warning("dropped a message that is not of the worker protocol")
-                continue
-            self._has_heard = True
-            if message.HasField("retirement"):
-                raise RetiredError
-            if message.HasField("dismissal"):
-                if message.dismissal.may_rejoin:
-                    raise LinkLostError(message.dismissal.reason)
-                raise FatalError(f"the scheduler refused this worker: {message.dismissal.reason}")
-            if message.HasField("assignment") or message.HasField("step"):
-                return message
+        while not (message := self.poll(timeout_ms=None)):
+            pass
+        return message
+
+    def poll(self, timeout_ms: int | None = 0) -> ToWorker | None:
+        """The same, if it is what happens next."""
+        events = dict(self._poller.poll(timeout_ms))
+        if self._leave_asked in events:
+            os.read(self._leave_asked, 1)
+            self.send(ToScheduler(leave=Leave()))
+        if self._disconnects in events:
+            while self._socket.poll(0):  # its last words may be a retirement or a refusal
+                self._read()
+            raise self._lost()
+        return self._read() if self._socket in events else None
+
+    def _read(self) -> ToWorker | None:
+        try:
+            message = ToWorker.FromString(self._socket.recv())
+        except DecodeError:
+            log.warning("dropped a message that is not of the worker protocol")
+            return None
+        self._has_heard = True
+        if message.HasField("retirement"):
+            raise RetiredError
+        if message.HasField("dismissal"):
+            if message.dismissal.may_rejoin:
+                raise LinkLostError(message.dismissal.reason)
+            raise FatalError(f"the scheduler refused this worker: {message.dismissal.reason}")
+        return message if message.HasField("assignment") or message.HasField("step") else None
 
     def close(self) -> None:
         self._socket.disable_monitor()

@@ -16,6 +16,7 @@ from octavo_common.protos.worker_pb2 import Hello, ToScheduler
 from octavo_worker import rank_group
 from octavo_worker.config import WorkerConfig
 from octavo_worker.link import Link, LinkLostError, RetiredError
+from octavo_worker.step_loop import run_steps
 
 log = structlog.get_logger()
 
@@ -48,28 +49,26 @@ def _serve(config: WorkerConfig, link: Link, ranks: rank_group.RankGroup) -> Non
     link.send(ToScheduler(hello=hello))
     message = link.receive()
     ready, step_timeout = ranks.prepare(message), message.assignment.step_timeout
-    with _leaving_on_sigterm(link), _marked_ready(config.ready_file):
+    with _leaving_on_signal(link), _marked_ready(config.ready_file):
         link.send(ToScheduler(ready=ready))
-        while True:
-            message = link.receive()
-            # Nothing in Python can end a wedged kernel. SIGALRM's default ends the process, which
-            # whatever supervises it then replaces.
-            signal.setitimer(signal.ITIMER_REAL, step_timeout + 1)
-            try:
-                result = ranks.run(message)
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            link.send(ToScheduler(result=result))
+        run_steps(link, ranks.start, step_timeout)
 
 
 @contextmanager
-def _leaving_on_sigterm(link: Link) -> Iterator[None]:
-    """At any other time the worker holds no request, and just exits."""
-    previous = signal.signal(signal.SIGTERM, lambda *_: link.ask_to_leave())
+def _leaving_on_signal(link: Link) -> Iterator[None]:
+    """A second signal ends it at once. So does any at another time, when it holds no request."""
+
+    def leave(*_: object) -> None:
+        if link.is_leaving:
+            raise KeyboardInterrupt
+        link.ask_to_leave()
+
+    previous = {stop: signal.signal(stop, leave) for stop in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for stop, handler in previous.items():
+            signal.signal(stop, handler)
 
 
 @contextmanager

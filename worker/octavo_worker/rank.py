@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 import structlog
@@ -16,7 +19,8 @@ from octavo_worker.checkpoint import Checkpoint
 from octavo_worker.config import WorkerConfig
 from octavo_worker.models.base import Model
 from octavo_worker.models.parts import Parts
-from octavo_worker.runner import Runner
+from octavo_worker.profiling import heaviest_steps
+from octavo_worker.runner import Runner, StartedStep
 from octavo_worker.shard import Shard
 
 log = structlog.get_logger()
@@ -25,6 +29,7 @@ log = structlog.get_logger()
 class Rank:
     _backend: Backend
     _model: Model
+    _checkpoint: Checkpoint
 
     def __init__(self, config: WorkerConfig, device: torch.device, shard: Shard) -> None:
         self._config, self._device, self._shard = config, device, shard
@@ -34,27 +39,27 @@ class Rank:
     def prepare(self, assignment: pb.Assignment) -> pb.Ready:
         """Makes an empty KV cache, and loads the weights unless they are the ones that it has."""
         self.runner = None  # frees the old cache first
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-        if assignment.model != self._spec:
-            self._load(assignment.model)
+        torch.cuda.empty_cache()
+        if assignment.model != self._spec or self._checkpoint.has_changed():
+            with _out_of_memory(
+                "the weights", "raise --tensor-parallel-size, or set a narrower --dtype"
+            ):
+                self._load(assignment.model)
         config, backend, shard = self._config, self._backend, self._shard
 
         block_bytes = backend.block_bytes(self._model.shape, assignment.block_size)
-        num_blocks = capacity.count_blocks(config, assignment, backend.device, block_bytes)
+        num_blocks = capacity.count_blocks(
+            config, assignment, backend.device, block_bytes, lambda: self._profile(assignment)
+        )
         num_blocks = shard.least(num_blocks, backend.device)  # one block table serves all ranks
         num_swap_blocks = capacity.count_swap_blocks(config, assignment, num_blocks, block_bytes)
         num_swap_blocks = shard.least(num_swap_blocks, backend.device)
         cache_mib = num_blocks * block_bytes >> 20
-        try:
-            self.runner = Runner(
-                backend, self._model, shard, assignment, num_blocks, num_swap_blocks
-            )
-        except (OSError, OverflowError, RuntimeError) as error:
-            raise FatalError(
-                f"cannot allocate a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks "
-                f"({first_line(error)}): set a smaller --kv-cache-size or --swap-blocks"
-            ) from error
+        with _out_of_memory(
+            f"a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks",
+            "set a smaller --kv-cache-size, --gpu-memory-utilization or --swap-blocks",
+        ):
+            self.runner = self._make_runner(assignment, num_blocks, num_swap_blocks)
         log.info("KV cache made", num_blocks=num_blocks, kv_cache_mib=cache_mib)
 
         numerics = [version("octavo"), backend.name, backend.numerics, shard.size]
@@ -68,9 +73,36 @@ class Rank:
             max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
         )
 
-    def run(self, step: pb.Step) -> pb.StepResult:
+    def start(self, step: pb.Step) -> StartedStep:
         assert self.runner, "a step came before the assignment"
-        return self.runner.run(step)
+        return self.runner.start(step)
+
+    def _make_runner(
+        self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int
+    ) -> Runner:
+        runner = Runner(
+            self._backend,
+            self._model,
+            self._shard,
+            assignment,
+            num_blocks=num_blocks,
+            num_swap_blocks=num_swap_blocks,
+            use_graphs=not self._config.enforce_eager,
+        )
+        if self._device.type == "cuda":  # so that no caller waits for a kernel to compile
+            for step in heaviest_steps(assignment, capacity.token_budget(assignment, self._device)):
+                runner.start(step).result()
+        return runner
+
+    def _profile(self, assignment: pb.Assignment) -> tuple[int, int]:
+        """Measures while a trial runner's graphs, and its steps' activations, are still held."""
+        fix = "lower --max-num-batched-tokens or --max-num-seqs, or set --enforce-eager"
+        with _out_of_memory("a full step", fix):
+            trial = self._make_runner(assignment, num_blocks=1, num_swap_blocks=0)
+        memory = torch.cuda.mem_get_info(self._device)
+        del trial
+        torch.cuda.empty_cache()
+        return memory
 
     def _load(self, spec: pb.Model) -> None:
         if self._spec:
@@ -79,7 +111,7 @@ class Rank:
         family = models.family_of(model_config)
         path = self._config.model_path
         source = str(path.absolute()) if path else spec.source
-        checkpoint = Checkpoint(source, spec.revision or None)
+        checkpoint = self._checkpoint = Checkpoint(source, spec.revision or None)
         self._backend = self._make_backend(checkpoint.dtype)
         parts = Parts(checkpoint, self._backend, self._shard)
         self._model = family(model_config, parts, spec.max_len)
@@ -102,6 +134,7 @@ class Rank:
                 name,
                 self._device,
                 threads=threads,
+                deterministic=config.deterministic,
                 stored_dtype=stored_dtype,
                 dtype=_dtype(config.dtype),
                 kv_dtype=_dtype(config.kv_cache_dtype),
@@ -113,6 +146,17 @@ class Rank:
             raise FatalError(f"the {name} back end cannot run: {error}") from error
         log.info("back end chosen", backend=name, numerics=backend.numerics, threads=threads)
         return backend
+
+
+@contextmanager
+def _out_of_memory(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError, OverflowError, RuntimeError) as error:
+        # torch reports a failed allocation on the host as a plain RuntimeError.
+        if isinstance(error, RuntimeError) and not re.search("memory|alloc", str(error).lower()):
+            raise
+        raise FatalError(f"no memory for {what} ({first_line(error)[:200]}): {fix}") from error
 
 
 def _dtype(name: str) -> torch.dtype | None:

@@ -3,6 +3,7 @@
 They live and die together, so the scheduler sees one worker.
 """
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -23,9 +24,12 @@ from octavo_common.protos import worker_pb2 as pb
 from octavo_worker import devices
 from octavo_worker.config import WorkerConfig
 from octavo_worker.rank import Rank
+from octavo_worker.runner import StartedStep
 from octavo_worker.shard import Shard
 
 log = structlog.get_logger()
+
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class RankGroup:
@@ -36,9 +40,9 @@ class RankGroup:
         self._repeat(message)
         return self._own.prepare(message.assignment)
 
-    def run(self, message: pb.ToWorker) -> pb.StepResult:
+    def start(self, message: pb.ToWorker) -> StartedStep:
         self._repeat(message)
-        return self._own.run(message.step)
+        return self._own.start(message.step)
 
     def _repeat(self, message: pb.ToWorker) -> None:
         for send in self._others:
@@ -81,6 +85,8 @@ def _follow(
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)  # the first rank decides when to leave
     logs.configure(f"rank {index}", "warning")
+    if sys.platform == "linux":  # unlike the thread below, this also ends a stopped rank
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     parent = multiprocessing.parent_process()
     assert parent
     _exit_with([parent.sentinel], threading.Event())
@@ -91,7 +97,7 @@ def _follow(
             if message.HasField("assignment"):
                 rank.prepare(message.assignment)
             else:
-                rank.run(message.step)
+                rank.start(message.step)
     except EOFError:
         pass
     except FatalError as error:
@@ -110,7 +116,7 @@ def _join(config: WorkerConfig, device: torch.device, rank: int, folder: str) ->
         rank=rank,
         world_size=size,
     )
-    return Rank(config, device, Shard(rank, size))
+    return Rank(config, device, Shard(rank, size, config.deterministic))
 
 
 def _exit_with(sentinels: list[int], closing: threading.Event) -> None:

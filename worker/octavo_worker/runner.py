@@ -1,20 +1,34 @@
 """Runs steps. All that it keeps between them is the KV cache and the last tokens sampled."""
 
-import numpy as np
+from dataclasses import dataclass
+
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Assignment, Step, StepResult
 from octavo_kernels.interface import Backend
-from octavo_worker.batching import make_batch, upload
-from octavo_worker.block_moves import BlockMover
+from octavo_worker.batching import batch_arrays, batch_of
+from octavo_worker.block_moves import BlockMover, move_arrays
+from octavo_worker.graphs import DecodeGraphs, bucket_sizes
 from octavo_worker.models.base import Model
 from octavo_worker.sampler import Sampler
 from octavo_worker.shard import Shard
+from octavo_worker.staging import Download, Staging, Tensors
 
-_SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
+_STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
+
+
+@dataclass(frozen=True)
+class StartedStep:
+    _sampler: Sampler
+    _download: Download
+
+    def is_done(self) -> bool:
+        return self._download.is_done()
+
+    def result(self) -> StepResult:
+        return self._sampler.result(self._download.arrays())
 
 
 class Runner:
@@ -24,60 +38,61 @@ class Runner:
         model: Model,
         shard: Shard,
         assignment: Assignment,
+        *,
         num_blocks: int,
-        num_swap_blocks: int,
+        num_swap_blocks: int = 0,
+        use_graphs: bool = True,
     ) -> None:
-        self._device, self._model, self._shard = backend.device, model, shard
-        self._block_size = assignment.block_size
+        self._backend, self._model, self._shard = backend, model, shard
+        self._block_size, self._vocab_size = assignment.block_size, assignment.model.vocab_size
         self.cache = backend.kv_cache(model.shape, num_blocks, self._block_size)
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
-        self._sampler = Sampler(backend, assignment.model.vocab_size)
-        self._last_tokens: NDArray[np.int32] = np.zeros(0, np.int32)
-
-    @torch.no_grad()
-    def run(self, step: Step) -> StepResult:
-        self._mover.run(step)
-        result = StepResult(id=step.id)
-        if not step.token_ids:
-            return result
-        batch = make_batch(
-            wire.ints(step.query_lens),
-            wire.ints(step.context_lens),
-            wire.ints(step.block_tables),
-            self._block_size,
-            self._device,
+        self._staging = Staging(backend.device, _STAGING_BYTES)
+        sizes = (
+            bucket_sizes(assignment.max_num_seqs) if use_graphs and backend.captures_graphs else []
         )
-        token_ids = upload(self._read_tokens(step.token_ids), self._device)
-        hidden = self._forward(token_ids, batch)
+        self.graphs = DecodeGraphs(backend, self._forward, self._staging, self._block_size, sizes)
+        self._last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
 
-        logprobs = []
-        scores, samples = (
-            np.frombuffer(step.scores, wire.SCORE),
-            np.frombuffer(step.samples, wire.SAMPLE),
-        )
-        for start in range(0, len(scores), _SCORED_ROWS):
-            rows = scores[start : start + _SCORED_ROWS]
-            logits, tokens = self._logits(hidden, rows), upload(rows["token"], self._device)
-            logprobs.append(self._sampler.logprobs(logits, tokens, rows["top_logprobs"]))
-        if len(samples):
-            logits = self._logits(hidden, samples)
-            tokens = self._sampler.choose(logits, samples, step.edits, self._read_tokens)
+    def start(self, step: Step) -> StartedStep:
+        """Queues the step's work on the device, and waits for none of it."""
+        query_lens, bucket = wire.ints(step.query_lens), self.graphs.bucket_for(step)
+        sampler = Sampler(self._backend, self._vocab_size, step)
+        padding = bucket - len(query_lens) if bucket else 0
+        arrays = {
+            **batch_arrays(step, self._block_size, padding),
+            **move_arrays(step),
+            **sampler.arrays,
+        }
+        staged = self._staging.upload(arrays)
+
+        self._mover.run(step, staged)
+        outputs = []
+        if len(query_lens):
+            token_ids = staged["token_ids"].copy_(self._resolve(staged["token_ids"]))
+            if bucket and self._staging.holds(arrays):
+                hidden = self.graphs.replay[bucket]()
+            else:
+                hidden = self._forward(token_ids, batch_of(staged, int(query_lens.max())))
+            outputs = self._sample(sampler, hidden, staged)
+        return StartedStep(sampler, Download(outputs, self._backend.device))
+
+    def _sample(self, sampler: Sampler, hidden: Tensor, staged: Tensors) -> list[Tensor]:
+        def logits_of(rows: Tensor) -> Tensor:
+            return self._model.head(hidden[rows]).float()
+
+        outputs = list(sampler.score(logits_of, staged))
+        if sampler.has_samples:
+            logits = logits_of(staged["sampled_rows"])
+            tokens = sampler.choose(logits, staged, self._resolve)
             tokens = self._shard.gather(tokens)[0]  # ranks must not part ways over a rounding
-            logprobs.append(self._sampler.logprobs(logits, tokens, samples["top_logprobs"]))
-            self._last_tokens = tokens.cpu().numpy()
-            result.token_ids = self._last_tokens.tobytes()
-        result.logprob_ids = b"".join(ids for ids, _ in logprobs)
-        result.logprobs = b"".join(values for _, values in logprobs)
-        return result
+            outputs += [*sampler.logprobs(logits, tokens, staged), tokens]
+            # A row that got NO_TOKEN has failed, and its next result is dropped: any token will do.
+            self._last_tokens = tokens.clamp(min=0)
+        return outputs
 
-    def _logits(self, hidden: Tensor, rows: NDArray[np.void]) -> Tensor:
-        return self._model.head(hidden[upload(rows["token_index"], self._device)]).float()
-
-    def _read_tokens(self, data: bytes) -> NDArray[np.int32]:
-        """Token ids, with each pending one replaced by what the previous step sampled."""
-        tokens = wire.ints(data).copy()
-        pending = tokens < 0
-        # A row that got NO_TOKEN has failed, and its result will be dropped: any token will do.
-        tokens[pending] = self._last_tokens[wire.sample_behind(tokens[pending])].clip(min=0)
-        return tokens
+    def _resolve(self, tokens: Tensor) -> Tensor:
+        """Replaces each pending token with what the previous step sampled, on the device."""
+        samples = (wire.pending_token(0) - tokens).clamp(min=0)
+        return torch.where(tokens < 0, self._last_tokens[samples], tokens)

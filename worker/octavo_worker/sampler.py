@@ -1,84 +1,82 @@
-"""Turns logits into tokens and logprobs. Each row has its own settings."""
+"""One step's sampling and scoring. Each row has its own settings.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+What it needs is worked out on the host first, so that it can travel with the rest of the step, and
+nothing afterwards waits for the device.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import LogitEdit
+from octavo_common.protos.worker_pb2 import Step, StepResult
 from octavo_kernels.interface import Backend, Sampling
-from octavo_worker.batching import upload
+from octavo_worker.logit_edits import LogitEdits
+from octavo_worker.staging import Tensors
 
-ReadTokens = Callable[[bytes], NDArray[np.int32]]
-
-_LARGEST_LOGIT = 1e30  # an extreme repetition penalty must not overflow
+_SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
 _LEAST_LOGPROB = -1e30  # JSON has no infinity
 
 
 class Sampler:
-    def __init__(self, backend: Backend, vocab_size: int) -> None:
-        self._backend, self._vocab_size = backend, vocab_size
+    def __init__(self, backend: Backend, vocab_size: int, step: Step) -> None:
+        self._backend, self._vocab_size, self._step_id = backend, vocab_size, step.id
+        samples, scores = (
+            np.frombuffer(step.samples, wire.SAMPLE),
+            np.frombuffer(step.scores, wire.SCORE),
+        )
+        self.has_samples, self._edits = len(samples) > 0, LogitEdits(step.edits)
+        (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
+        self._score_slices = [
+            slice(i, i + _SCORED_ROWS) for i in range(0, len(scores), _SCORED_ROWS)
+        ]
+        # How many alternatives each row wants, for each call that gives logprobs.
+        self._tops = [scores["top_logprobs"][rows] for rows in self._score_slices]
+        self.arrays: dict[str, NDArray[Any]] = dict(self._edits.arrays)
+        if len(scores):
+            self.arrays |= {"scored_rows": scores["token_index"], "scored_tokens": scores["token"]}
+        if len(samples):
+            self.arrays |= {field.name: samples[field.name] for field in fields(Sampling)}
+            self.arrays["sampled_rows"] = samples["token_index"]
+        if len(wanting):
+            self.arrays["wanting_logprobs"] = wanting
+            self._tops.append(samples["top_logprobs"][wanting])
+
+    def score(self, logits_of: Callable[[Tensor], Tensor], staged: Tensors) -> Iterator[Tensor]:
+        for rows, tops in zip(self._score_slices, self._tops, strict=False):
+            logits, tokens = logits_of(staged["scored_rows"][rows]), staged["scored_tokens"][rows]
+            yield from self._backend.logprobs(logits, self._vocab_size, tokens, int(tops.max()))
 
     def choose(
-        self,
-        logits: Tensor,
-        samples: NDArray[np.void],
-        edits: Sequence[LogitEdit],
-        read_tokens: ReadTokens,
+        self, logits: Tensor, staged: Tensors, resolve: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        sampling = Sampling(*(upload(samples[f.name], logits.device) for f in fields(Sampling)))
-        if not edits:
-            return self._backend.sample(logits, self._vocab_size, sampling)
-        with self._edited(logits, edits, read_tokens):
+        sampling = Sampling(*(staged[field.name] for field in fields(Sampling)))
+        with self._edits.applied(logits, staged, resolve):
             return self._backend.sample(logits, self._vocab_size, sampling)
 
-    def logprobs(
-        self, logits: Tensor, tokens: Tensor, tops: NDArray[np.int32]
-    ) -> tuple[bytes, bytes]:
-        """The ids and the logprobs, end to end, of the rows that want any."""
-        (wanting,) = np.nonzero(tops != wire.NO_LOGPROBS)
-        if not len(wanting):
-            return b"", b""
-        if len(wanting) < len(tops):
-            rows = upload(wanting, logits.device)
-            logits, tokens, tops = logits[rows], tokens[rows], tops[wanting]
-        ids, values = self._backend.logprobs(
-            logits, self._vocab_size, tokens.clamp(min=0), int(tops.max())
-        )
-        wanted = np.arange(ids.shape[1]) <= tops[:, None]
-        values = values.clamp(min=_LEAST_LOGPROB)
-        return ids.cpu().numpy()[wanted].tobytes(), values.cpu().numpy()[wanted].tobytes()
+    def logprobs(self, logits: Tensor, tokens: Tensor, staged: Tensors) -> tuple[Tensor, ...]:
+        if (rows := staged.get("wanting_logprobs")) is None:
+            return ()
+        if len(rows) < len(tokens):
+            logits, tokens = logits[rows], tokens[rows]
+        top = int(self._tops[-1].max())
+        return self._backend.logprobs(logits, self._vocab_size, tokens.clamp(min=0), top)
 
-    @contextmanager
-    def _edited(
-        self, logits: Tensor, edits: Sequence[LogitEdit], read_tokens: ReadTokens
-    ) -> Iterator[None]:
-        """Applies biases and penalties for a while, since logprobs need the model's own logits."""
-        columns = zip(
-            *(self._changes(edit, read_tokens(edit.history)) for edit in edits), strict=True
+    def result(self, outputs: list[NDArray[np.int32]]) -> StepResult:
+        """From the ids and logprobs of `score`, those of `logprobs`, and then any tokens."""
+        tokens = outputs.pop().tobytes() if self.has_samples else b""
+        ids, logprobs = [], []
+        for tops, its_ids, bits in zip(self._tops, outputs[::2], outputs[1::2], strict=True):
+            wanted = np.arange(its_ids.shape[1]) <= tops[:, None]
+            ids.append(its_ids[wanted].tobytes())
+            logprobs.append(bits[wanted].view(np.float32).clip(min=_LEAST_LOGPROB).tobytes())
+        return StepResult(
+            id=self._step_id,
+            token_ids=tokens,
+            logprob_ids=b"".join(ids),
+            logprobs=b"".join(logprobs),
         )
-        rows, ids, repetition, shift = (upload(np.concatenate(c), logits.device) for c in columns)
-        original = logits[rows, ids]
-        penalised = torch.where(original > 0, original / repetition, original * repetition)
-        logits[rows, ids] = penalised.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT) + shift
-        yield
-        logits[rows, ids] = original
-
-    def _changes(
-        self, edit: LogitEdit, history: NDArray[np.int32]
-    ) -> tuple[NDArray[np.generic], ...]:
-        """For each token that an edit touches: its row, id, repetition penalty and shift."""
-        bias_ids = wire.ints(edit.bias_ids)
-        ids, places = np.unique(np.concatenate([history, bias_ids]), return_inverse=True)
-        in_history, in_bias = places[: len(history)], places[len(history) :]
-        counts = np.bincount(in_history[edit.num_prompt_tokens :], minlength=len(ids))
-        shift = -(counts * edit.frequency_penalty + (counts > 0) * edit.presence_penalty)
-        shift[in_bias] += wire.floats(edit.bias_values)
-        repetition = np.ones(len(ids), np.float32)
-        repetition[in_history] = edit.repetition_penalty
-        return np.full(len(ids), edit.sample), ids, repetition, shift.astype(np.float32)

@@ -12,6 +12,7 @@ from octavo_common.errors import FatalError
 class Shard:
     rank: int = 0
     size: int = 1
+    deterministic: bool = False
 
     def part(self, total: int) -> slice:
         return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
@@ -32,10 +33,10 @@ class Shard:
         return everyone
 
     def sum_in_place(self, x: Tensor) -> None:
-        if x.is_cuda:
+        if x.is_cuda and not self.deterministic:
             distributed.all_reduce(x)
             return
-        # Gloo's own sum takes its order from an element's place, which breaks batch invariance.
+        # A library's sum takes its order from an element's place, which breaks batch invariance.
         first, *others = self.gather(x)
         x.copy_(sum(others, first))
 

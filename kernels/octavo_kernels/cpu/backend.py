@@ -12,6 +12,7 @@ from octavo_kernels.cpu.tape import Replayer, Tape
 from octavo_kernels.interface import (
     Activation,
     Attention,
+    AttentionLayer,
     AttentionShape,
     Backend,
     BackendUnavailableError,
@@ -217,10 +218,11 @@ class _Cache:
         )
         return self._attend
 
-    def _attend(self, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float) -> Tensor:
+    def _attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         y, result = self._tape.output(len(qkv), self._shape.num_heads * self._shape.head_size)
-        angles = None if rotary is None else rotary.numpy()
-        self._tape.call(self._attend_current_batch, layer, qkv.numpy(), angles, scale, y)
+        rotary, norms = (None if t is None else t.numpy() for t in (layer.rotary, layer.head_norms))
+        settings = (layer.index, layer.scale, rotary, layer.window, norms, layer.norm_epsilon)
+        self._tape.call(self._attend_current_batch, *settings, qkv.numpy(), y)
         return result
 
     def _attend_current_batch(self, *arguments: Any) -> None:

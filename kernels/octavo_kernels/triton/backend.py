@@ -1,79 +1,173 @@
-"""Launches the Triton kernels. Matrix products, norms and sampling are torch's, on the device."""
+"""Layers on Triton kernels. Matrix products are cuBLAS's, unless they must be batch-invariant."""
+
+import weakref
+from collections.abc import Callable
 
 import torch
 import triton
 from torch import Tensor
+from torch.nn import functional
 
 from octavo_kernels.interface import (
+    Activation,
     AttentionShape,
+    Backend,
     BackendUnavailableError,
-    Batch,
     KVCache,
+    Linear,
+    Norm,
+    Projection,
+    Sampling,
+    Table,
     build_id,
 )
-from octavo_kernels.reference import ReferenceBackend, SlotCache
-from octavo_kernels.triton import kernels
+from octavo_kernels.triton import cache
+from octavo_kernels.triton.kernels import attention, kv_write, layers, sampling
 
-_SMALLEST_DOT = 16  # tl.dot takes no smaller side
+_PRODUCT_TILE = 64
+_ROW_TILE = 1024  # of an activation's row
+_VOCAB_TILE = 2048
 
 
-class TritonBackend(ReferenceBackend):
+class TritonBackend(Backend):
     name = "triton"
+    captures_graphs = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
-        interpreted = triton.knobs.runtime.interpret
-        if device.type != "cuda" and not interpreted:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype, deterministic: bool
+    ) -> None:
+        self.device, self.dtype, self.kv_dtype = device, dtype, kv_dtype
+        self._deterministic = deterministic
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        hardware = self._open_device()
+        build = build_id(attention, cache, kv_write, layers, sampling)
+        self.numerics = (
+            f"{hardware}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
+            f"cache {kv_dtype}, build {build}{', deterministic' if deterministic else ''}"
+        )
+
+    def _open_device(self) -> str:
+        if triton.knobs.runtime.interpret:
+            if torch.bfloat16 in (self.dtype, self.kv_dtype):
+                raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
+            self.captures_graphs = self.device.type == "cpu"
+            return "interpreter"
+        if self.device.type != "cuda":
             raise BackendUnavailableError(
                 "it needs a CUDA device, or TRITON_INTERPRET=1 to run slowly without one"
             )
-        if interpreted and torch.bfloat16 in (dtype, kv_dtype):
-            raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
-        if device.type == "cuda":
-            torch.cuda.set_device(device.index or 0)  # Triton launches on the current device
-        super().__init__(device, dtype, kv_dtype)
-        self.numerics += f", triton {triton.__version__}, build {build_id(kernels)}"
+        name = torch.cuda.get_device_name(self.device)
+        if torch.cuda.get_device_capability(self.device) < (8, 0):
+            raise BackendUnavailableError(f"{name} is older than sm_80: use --backend reference")
+        torch.cuda.set_device(self.device.index or 0)  # Triton launches on the current device
+        return name
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def linear(
+        self,
+        projection: Projection,
+        activation: Activation = "none",
+        gate: Projection | None = None,
+    ) -> Linear:
+        parts, width = [gate, projection] if gate else [projection], len(projection.weight)
+        weight, bias = torch.cat([self._place(part.weight) for part in parts]), None
+        if any(part.bias is not None for part in parts):
+            zeros = torch.zeros(width)
+            bias = torch.cat([self._place(zeros if p.bias is None else p.bias) for p in parts])
+        product = _Matrix(weight, bias, self._deterministic)
+        if activation == "none" and not gate:
+            return product
+
+        def activated(x: Tensor) -> Tensor:
+            output = x.new_empty((len(x), width))
+            layers.activate[(len(x), triton.cdiv(width, _ROW_TILE))](
+                output, product(x), width, activation, gate is not None, _ROW_TILE
+            )
+            return output
+
+        return activated
+
+    def table(self, weight: Tensor) -> Table:
+        return _Matrix(self._place(weight), None, self._deterministic)
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
+        scale, shift = self._place(weight), None if bias is None else self._place(bias)
+        tile = triton.next_power_of_2(len(scale))
+
+        def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
+            output = torch.empty_like(residual)
+            layers.add_and_norm[(len(residual),)](
+                output, residual, update, scale, shift, epsilon, len(scale), tile, num_warps=8
+            )
+            return output
+
+        return normalise
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
-        return _Cache(self, shape, num_blocks, block_size)
+        return cache.TritonCache(self, shape, num_blocks, block_size, self._deterministic)
 
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self.device.type != "cuda":
+            return run
+        run()  # compiles its kernels, which cannot happen during a capture
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        # Live graphs share one pool of memory. It ends with the last of them.
+        pool = next((other.pool() for other in self._graphs), None)
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            result = run()
+        self._graphs.add(graph)
 
-class _Cache(SlotCache):
-    def _attend(
-        self, batch: Batch, layer: int, qkv: Tensor, rotary: Tensor | None, scale: float
-    ) -> Tensor:
-        shape, (keys, values) = self.shape, self._slots[layer]
-        heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
-        head_tile = max(_SMALLEST_DOT, triton.next_power_of_2(shape.head_size))
-        kernels.rotate_and_write[(len(qkv),)](
-            qkv,
-            keys,
-            values,
-            rotary,
-            batch.positions,
-            batch.slot_mapping,
-            *heads,
-            HEADS_TILE=triton.next_power_of_2(shape.num_heads + 2 * shape.num_kv_heads),
-            HALF_TILE=head_tile // 2,
-            ROTATE=rotary is not None,
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def sample(self, logits: Tensor, vocab_size: int, values: Sampling) -> Tensor:
+        tokens = logits.new_empty(len(logits), dtype=torch.int32)
+        sampling.sample[(len(logits),)](
+            tokens,
+            logits,
+            values.temperature,
+            values.top_k,
+            values.top_p,
+            values.min_p,
+            values.draw,
+            *_vocabulary(logits, vocab_size),
+            num_warps=16,
         )
-        most_rows = batch.max_query_len * shape.num_heads // shape.num_kv_heads
-        row_tile = _SMALLEST_DOT if most_rows <= _SMALLEST_DOT else 64
-        grid = (triton.cdiv(most_rows, row_tile), len(batch.query_starts) - 1, shape.num_kv_heads)
-        output = qkv.new_empty((len(qkv), shape.num_heads * shape.head_size))
-        kernels.paged_attention[grid](
-            output,
-            qkv,
-            keys,
-            values,
-            batch.positions,
-            batch.query_starts,
-            batch.table_starts,
-            batch.block_tables,
-            scale,
-            *heads,
-            BLOCK_SIZE=self.block_size,
-            HEAD_TILE=head_tile,
-            ROW_TILE=row_tile,
-            KEY_TILE=32,
+        return tokens
+
+    def logprobs(
+        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        ids = logits.new_empty((len(logits), 1 + top), dtype=torch.int32)
+        results = logits.new_empty(ids.shape)
+        sampling.logprobs[(len(logits),)](
+            ids, results, logits, tokens, top, *_vocabulary(logits, vocab_size), num_warps=16
+        )
+        return ids, results
+
+
+def _vocabulary(logits: Tensor, vocab_size: int) -> tuple[int, int, int]:
+    return logits.shape[1], vocab_size, min(_VOCAB_TILE, triton.next_power_of_2(vocab_size))
+
+
+class _Matrix:
+    def __init__(self, weight: Tensor, bias: Tensor | None, deterministic: bool) -> None:
+        self._weight, self._bias, self._deterministic = weight, bias, deterministic
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._deterministic:
+            return functional.linear(x, self._weight, self._bias)
+        output = x.new_empty((len(x), len(self._weight)))
+        layers.multiply[tuple(triton.cdiv(size, _PRODUCT_TILE) for size in output.shape)](
+            output, x, self._weight, self._bias, len(x), *self._weight.shape, _PRODUCT_TILE
         )
         return output
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self._weight)

@@ -1,1 +1,1 @@
-"""The public API: checks requests, and answers them over gRPC."""
+"""The public API: checks requests, and answers them over gRPC and HTTP."""

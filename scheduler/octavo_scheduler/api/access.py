@@ -3,10 +3,12 @@
 import enum
 import hashlib
 import hmac
+import os
 import ssl
 from collections.abc import Iterable
 
 from octavo_common.errors import FatalError
+from octavo_common.options import environment_name
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 
@@ -56,8 +58,10 @@ def check_certificate(config: SchedulerConfig) -> None:
 
 def _digests(values: Iterable[str] | None, door: Door) -> list[bytes]:
     keys = [key.strip() for value in values or () for key in value.split(",")]
-    if values and not any(keys):
-        raise FatalError(f"{door.value} is empty")
+    # An empty variable would count as unset, and so leave the door open.
+    variable = environment_name(f"{door.name}_key")
+    if (values or variable in os.environ) and not any(keys):
+        raise FatalError(f"{door.value} ({variable}) is empty")
     return [_digest(key) for key in keys if key]
 
 

@@ -7,6 +7,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from octavo_scheduler.errors import Reason, RequestError, invalid
 
+MAX_MESSAGE_BYTES = 8 << 20
+
 
 def in_range(field: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails too

@@ -9,9 +9,10 @@ from grpc_reflection.v1alpha import reflection
 from octavo_common.errors import FatalError
 from octavo_common.protos import admin_pb2_grpc, generation_pb2_grpc
 from octavo_scheduler.api.access import Keys
+from octavo_scheduler.api.checks import MAX_MESSAGE_BYTES
 from octavo_scheduler.api.grpc_gate import ADMIN, GENERATION, Gate
 from octavo_scheduler.api.grpc_services import AdminService, GenerationService
-from octavo_scheduler.api.validator import MAX_MESSAGE_BYTES, Validator
+from octavo_scheduler.api.validator import Validator
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.engine import Engine
 

@@ -1,4 +1,4 @@
-"""The HTTP server: probes and metrics."""
+"""The HTTP server: probes, metrics and OpenAI's API."""
 
 import asyncio
 import contextlib
@@ -11,15 +11,19 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from octavo_common.errors import FatalError
+from octavo_scheduler.api import http_errors
 from octavo_scheduler.api.access import Door, Keys
+from octavo_scheduler.api.openai.routes import add_routes
+from octavo_scheduler.api.validator import Validator
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.engine import Engine
-from octavo_scheduler.errors import RequestError
 
 
-def make_app(engine: Engine, keys: Keys) -> FastAPI:
+def make_app(engine: Engine, validator: Validator, keys: Keys) -> FastAPI:
     # Every route is async, since the engine may be touched only from the event loop.
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(title="Octavo", openapi_url=None)
+    http_errors.add_handlers(app)
+    add_routes(app, engine, validator, keys)
 
     @app.get("/health")
     async def health() -> Response:
@@ -31,11 +35,7 @@ def make_app(engine: Engine, keys: Keys) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        try:
-            keys.check(Door.ADMIN, request.headers.get("authorization", ""))
-        except RequestError as error:
-            body = {"error": {"message": str(error), "code": error.reason.name}}
-            return JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
+        keys.check(Door.ADMIN, request.headers.get("authorization", ""))
         return Response(generate_latest(engine.telemetry.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
@@ -59,16 +59,19 @@ class HttpServer:
                 f"cannot listen on {config.address(config.http_port)} (--host, --http-port): "
                 f"{error.strerror}"
             ) from error
+        # Connections inherit it. Without it, a reply's second write waits 40 ms for an ACK.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address = config.address(self._socket.getsockname()[1])
 
-    def start(self, engine: Engine, keys: Keys) -> None:
+    def start(self, engine: Engine, validator: Validator, keys: Keys) -> None:
         settings = uvicorn.Config(
-            make_app(engine, keys),
+            make_app(engine, validator, keys),
             ssl_certfile=self._config.ssl_certfile,
             ssl_keyfile=self._config.ssl_keyfile,
             lifespan="off",
             log_config=None,
             log_level="error",
+            timeout_keep_alive=75,  # longer than clients and balancers keep an idle connection
             timeout_graceful_shutdown=1,
         )
         self._server = _Uvicorn(settings)

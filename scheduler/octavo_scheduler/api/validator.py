@@ -14,8 +14,6 @@ from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.model import ServedModel
 from octavo_scheduler.request import Request
 
-MAX_MESSAGE_BYTES = 8 << 20
-
 _LARGE_TEXT_BYTES = 64 << 10
 _TOKENIZE_AT_LEAST = 1 << 18  # tokens: callers count those of texts too long for the context
 _MAX_BACKLOG_BYTES = 32 << 20  # some tens of seconds of tokenizing
@@ -43,7 +41,7 @@ class Validator:
         self._small_texts, self._large_texts = _Lane(), _Lane()  # so a large one delays few
 
     async def generate(self, message: GenerateRequest) -> Request:
-        self._check_model(message)
+        self.check_model(message.model)
         params = decoding.params_of(message, self._model, self._max_num_seqs)
         field, max_len = message.WhichOneof("input"), self._model.spec.max_len
         if field is None:
@@ -67,18 +65,15 @@ class Validator:
         return request
 
     async def tokenize(self, message: TokenizeRequest) -> list[int]:
-        self._check_model(message)
+        self.check_model(message.model)
         if message.WhichOneof("input") is None:
             raise invalid("input", "set prompt or chat")
         return await self._tokenize(message, max(self._model.spec.max_len, _TOKENIZE_AT_LEAST))
 
-    def _check_model(self, message: GenerateRequest | TokenizeRequest) -> None:
-        if message.model and message.model != self._model.name:
-            raise RequestError(
-                Reason.MODEL_NOT_FOUND,
-                f"this server has {self._model.name}, not {message.model[:200]}",
-                "model",
-            )
+    def check_model(self, name: str) -> None:
+        if name and name != self._model.name:
+            message = f"this server has {self._model.name}, not {name[:200]}"
+            raise RequestError(Reason.MODEL_NOT_FOUND, message, "model")
 
     async def _tokenize(
         self, message: GenerateRequest | TokenizeRequest, max_len: int

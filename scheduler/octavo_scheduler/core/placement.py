@@ -13,6 +13,13 @@ from octavo_scheduler.core.planner import Planner
 _SEAT_COST = 32
 
 
+def places_for(group: Group, planners: Collection[Planner]) -> list[Planner]:
+    """A draining worker takes only an answer that has begun, and has nowhere else to go."""
+    able = [planner for planner in planners if planner.could_hold(group)]
+    staying = [planner for planner in able if not planner.is_draining]
+    return staying or (able if group.has_run else [])
+
+
 class Placement:
     """Serves one look down the queue."""
 
@@ -22,16 +29,16 @@ class Placement:
         self._left_for: dict[Planner, tuple[int, int]] = {}  # the seats and blocks of that
 
     def belongs_here(self, group: Group) -> bool:
-        if len(self._planners) == 1:
-            return True
-        able = [planner for planner in self._planners if planner.could_hold(group)]
+        able = places_for(group, self._planners)
+        if len(able) < 2:
+            return self._planner in able
         # An answer that has begun keeps its numerics where it can, so that a move changes no bit.
         able = [p for p in able if p.limits.fingerprint == group.fingerprint] or able
         if self._planner not in able:
             return False
         best, least = self._planner, self._total(self._planner) + _work(self._planner, group)
         for rival in able:
-            if rival is self._planner or self._total(rival) >= least:
+            if rival is self._planner or rival.is_stalled or self._total(rival) >= least:
                 continue
             cost = self._total(rival) + _work(rival, group)
             if cost < least and self._has_room(rival, group):

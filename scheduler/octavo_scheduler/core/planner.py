@@ -32,6 +32,7 @@ class Planner:
         self.in_flight: deque[Step] = deque()
         self.num_steps = 0
         self.is_draining = False
+        self.is_stalled = False  # its step is taking long, so nothing should wait for it
         self._suspects: list[Group] = []
 
     @property
@@ -43,8 +44,7 @@ class Planner:
         return sum(step.num_tokens for step in self.in_flight)
 
     def could_hold(self, group: Group) -> bool:
-        longest = self.limits.max_len(group.params.width, len(group.prompt))
-        return group.max_len <= longest and not self.is_draining
+        return group.max_len <= self.limits.max_len(group.params.width, len(group.prompt))
 
     def plan(self, belongs_here: Callable[[Group], bool]) -> Step | None:
         """The next step, if there is room for one and anything to do."""
@@ -67,7 +67,7 @@ class Planner:
     def apply(self, result: StepResult) -> list[Event]:
         """Takes the result of the oldest step in flight."""
         step, events = self.in_flight.popleft(), list[Event]()
-        self.num_steps += 1
+        self.num_steps, self.is_stalled = self.num_steps + 1, False
         logprobs = step.read_logprobs(result)  # the chunks take theirs first, then the tokens
         for group, sequence, num_written, scores in step.chunks(logprobs):
             self.memory.cache.publish(sequence, num_written)
@@ -133,7 +133,7 @@ class Planner:
         for group in self._queue:
             if not self._budget(step) or group.num_seats > free_seats:
                 break
-            if not self.could_hold(group) or not belongs_here(group):
+            if not belongs_here(group):
                 continue
             claim = self.memory.claim(group.sequences, group.max_cached_tokens)
             needed = claim.num_blocks - claim.num_awaited

@@ -11,7 +11,7 @@ from octavo_scheduler.core.group import Group
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.parallel_sampling import ParallelSampling
 from octavo_scheduler.core.params import Params
-from octavo_scheduler.core.placement import Placement
+from octavo_scheduler.core.placement import Placement, places_for
 from octavo_scheduler.core.planner import Planner
 from octavo_scheduler.core.queue import WaitingQueue
 from octavo_scheduler.core.step import Step
@@ -74,16 +74,17 @@ class Scheduler:
         return guilty
 
     def drained(self) -> list[str]:
-        """The draining workers that can go: others could hold all that they run."""
+        """The draining workers that can go: no request that has begun has need of them."""
         return [
             worker
             for worker, planner in self.planners.items()
-            if planner.is_draining and all(map(self._has_a_place, planner.running))
+            if planner.is_draining
+            and not any(planner in self._places(g) for g in (*planner.running, *self.queue))
         ]
 
     def stranded(self) -> set[str]:
-        """The waiting requests that no present worker could hold."""
-        return {group.key for group in self.queue if not self._has_a_place(group)}
+        """The waiting requests that no present worker would take."""
+        return {group.key for group in self.queue if not self._places(group)}
 
     def plan(self) -> list[tuple[str, Step]]:
         """Every step that can be sent now, with its worker."""
@@ -108,5 +109,5 @@ class Scheduler:
     def _planner_of(self, group: Group) -> Planner | None:
         return next((p for p in self.planners.values() if group in p.running), None)
 
-    def _has_a_place(self, group: Group) -> bool:
-        return any(planner.could_hold(group) for planner in self.planners.values())
+    def _places(self, group: Group) -> list[Planner]:
+        return places_for(group, self.planners.values())

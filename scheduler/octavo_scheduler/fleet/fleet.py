@@ -17,6 +17,7 @@ from octavo_scheduler.fleet.router import Router
 log = structlog.get_logger()
 
 _PROBE_SECONDS = 0.5
+_STALL_SECONDS = 2
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Worker:
 class Listener(Protocol):
     def worker_joined(self, worker: Worker) -> None: ...
     def worker_left(self, worker: Worker, crashed: bool) -> None: ...
+    def worker_stalled(self, worker: Worker) -> None: ...
     def drain(self, worker: Worker) -> None: ...
     def step_finished(self, worker: Worker, result: pb.StepResult) -> None: ...
 
@@ -89,14 +91,15 @@ class Fleet:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
-            overdue = time.monotonic() - self._step_timeout
             for worker in list(self.workers.values()):
+                step_seconds = time.monotonic() - worker.step_started if worker.unanswered else 0
                 if not self._router.send(worker.peer, pb.ToWorker(probe=pb.Probe())):
                     self._drop(worker, "its connection closed")
-                elif worker.unanswered and worker.step_started < overdue:
-                    self._drop(
-                        worker, f"a step took over {self._step_timeout:g} s (--step-timeout)"
-                    )
+                elif step_seconds > self._step_timeout:
+                    reason = f"a step took over {self._step_timeout:g} s (--step-timeout)"
+                    self._drop(worker, reason)
+                elif step_seconds > _STALL_SECONDS:
+                    self._listener.worker_stalled(worker)
 
     def _was_expected(self, worker: Worker, result: pb.StepResult) -> bool:
         vocab_size = self._assignment.model.vocab_size
@@ -117,7 +120,8 @@ class Fleet:
     def _admit(self, worker: Worker, ready: pb.Ready) -> None:
         self._weights_digest = self._weights_digest or ready.weights_digest
         if ready.weights_digest != self._weights_digest:
-            self._drop(worker, "its weights differ from the other workers'", may_rejoin=False)
+            reason = "its weights differ from the first worker's; new ones need a new scheduler"
+            self._drop(worker, reason, may_rejoin=False)
             return
         worker.ready = ready
         log.info(

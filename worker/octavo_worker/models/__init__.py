@@ -6,11 +6,20 @@ from octavo_common.errors import FatalError
 from octavo_worker.models.base import Config, Model
 from octavo_worker.models.gpt2 import GPT2
 from octavo_worker.models.llama import Llama
+from octavo_worker.models.llama_kin import mistral, qwen2, qwen3
+from octavo_worker.models.opt import OPT
 from octavo_worker.models.parts import Parts
 
 Family = Callable[[Config, Parts, int], Model]
 
-FAMILIES: dict[str, Family] = {"gpt2": GPT2, "llama": Llama}
+FAMILIES: dict[str, Family] = {
+    "gpt2": GPT2,
+    "llama": Llama,
+    "mistral": mistral,
+    "opt": OPT,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+}
 
 
 def family_of(config: Config) -> Family:

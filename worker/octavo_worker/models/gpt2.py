@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from octavo_kernels.interface import Attention, AttentionShape
+from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
 from octavo_worker.models.base import Config, activation_named
 from octavo_worker.models.parts import Parts
 
@@ -28,9 +28,9 @@ class GPT2:
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.embedding.lookup(token_ids)
         update = self.position_embedding.lookup(positions)
-        for index, layer in enumerate(self.layers):
+        for layer in self.layers:
             qkv = layer.qkv(layer.attention_norm(residual, update))
-            update = layer.output(attention(index, qkv, None, layer.scale))
+            update = layer.output(attention(layer.attention, qkv))
             update = layer.down(layer.up(layer.mlp_norm(residual, update)))
         return self.final_norm(residual, update)
 
@@ -43,9 +43,10 @@ class _Layer:
         widening = partial(parts.widening, bias=True, transposed=True)
         narrowing = partial(parts.narrowing, bias=True, transposed=True)
 
-        self.scale = (width // config["n_head"]) ** -0.5 if config["scale_attn_weights"] else 1.0
+        scale = (width // config["n_head"]) ** -0.5 if config["scale_attn_weights"] else 1.0
         if config["scale_attn_by_inverse_layer_idx"]:
-            self.scale /= index + 1
+            scale /= index + 1
+        self.attention = AttentionLayer(index, scale)
         self.attention_norm = norm(f"{name}.ln_1")
         self.qkv = linear(widening(f"{name}.attn.c_attn", 3 * width, width, sections=3))
         self.output = narrowing(f"{name}.attn.c_proj", width, width)

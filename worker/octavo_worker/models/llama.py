@@ -1,17 +1,28 @@
 """The Llama family."""
 
+from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from octavo_kernels.interface import Attention, AttentionShape
+from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
 from octavo_worker.models.base import Config, activation_named
 from octavo_worker.models.parts import Parts, fused
 from octavo_worker.models.rotary import rotary_table
 
 
 class Llama:
-    def __init__(self, config: Config, parts: Parts, max_len: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        parts: Parts,
+        max_len: int,
+        *,
+        windows: Sequence[int] = (),
+        qkv_bias: bool = False,
+        head_norms: bool = False,
+    ) -> None:
         width = config["hidden_size"]
         self.shape = AttentionShape(
             num_layers=config["num_hidden_layers"],
@@ -19,39 +30,52 @@ class Llama:
             num_kv_heads=parts.shard.heads(config["num_key_value_heads"], "KV heads"),
             head_size=config["head_dim"],
         )
-        self.rotary = rotary_table(config, self.shape.head_size, max_len).to(parts.backend.device)
+        size, device = self.shape.head_size, parts.backend.device
+        rotary = rotary_table(config, size, max_len).to(device)
         self.embedding, self.head = parts.embedding_and_head(
             "model.embed_tokens.weight",
             config["vocab_size"],
             width,
             tied=config["tie_word_embeddings"],
         )
-        self.layers = [
-            _Layer(config, parts, f"model.layers.{index}") for index in range(self.shape.num_layers)
-        ]
+        self.layers = []
+        for index in range(self.shape.num_layers):
+            name, norms = f"model.layers.{index}", None
+            if head_norms:
+                weights = [
+                    parts.checkpoint.tensor(f"{name}.self_attn.{k}_norm.weight", size) for k in "qk"
+                ]
+                norms = torch.stack(weights).to(device, torch.float32)
+            window = windows[index] if windows else 0
+            attention = AttentionLayer(
+                index, size**-0.5, rotary, window, norms, config["rms_norm_eps"]
+            )
+            self.layers.append(_Layer(config, parts, name, attention, qkv_bias))
         self.final_norm = parts.norm("model.norm", width, config["rms_norm_eps"], bias=False)
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual, update = self.embedding.lookup(token_ids), None
-        scale = self.shape.head_size**-0.5
-        for index, layer in enumerate(self.layers):
+        for layer in self.layers:
             qkv = layer.qkv(layer.attention_norm(residual, update))
-            update = layer.output(attention(index, qkv, self.rotary, scale))
+            update = layer.output(attention(layer.attention, qkv))
             update = layer.down(layer.up(layer.mlp_norm(residual, update)))
         return self.final_norm(residual, update)
 
 
 class _Layer:
-    def __init__(self, config: Config, parts: Parts, name: str) -> None:
+    def __init__(
+        self, config: Config, parts: Parts, name: str, attention: AttentionLayer, qkv_bias: bool
+    ) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         queries = config["num_attention_heads"] * config["head_dim"]
         keys = config["num_key_value_heads"] * config["head_dim"]
         norm = partial(parts.norm, width=width, epsilon=config["rms_norm_eps"], bias=False)
 
+        self.attention = attention
         self.attention_norm = norm(f"{name}.input_layernorm")
         bias = config["attention_bias"]
         q, k, v = (
-            parts.widening(f"{name}.self_attn.{kind}_proj", outputs, width, bias=bias)
+            parts.widening(f"{name}.self_attn.{kind}_proj", outputs, width, bias=bias or qkv_bias)
             for kind, outputs in (("q", queries), ("k", keys), ("v", keys))
         )
         self.qkv = parts.backend.linear(fused(q, k, v))

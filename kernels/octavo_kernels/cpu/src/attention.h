@@ -1,10 +1,11 @@
 // Paged attention for prefill and decode alike, and the RoPE and KV write that come before it.
 //
-// A score is one chain over the head size, and an output one chain over positions from 0, so the
+// A score is one chain over the head size, and an output one chain over the positions, so the
 // result does not depend on the chunking, the tiling or the block size.
 #pragma once
 
 #include "kernels.h"
+#include "norm.h"
 #include "simd.h"
 
 namespace octavo {
@@ -33,13 +34,19 @@ void rotate(float* __restrict head, const float* __restrict cosines, int half) {
   }
 }
 
-// Rotates one token's queries and keys in place, and writes its keys and values to its slot.
+// Norms and rotates one token's queries and keys in place, and writes its keys and values to its
+// slot.
 template <class Cached>
 void write_token(const Attention& a, int token, float* qkv) {
   const int size = a.head_size;
   float* heads = qkv + token * qkv_width(a);
-  for (int head = 0; a.rotary && head < a.num_heads + a.num_kv_heads; ++head) {
-    rotate(heads + head * size, a.rotary + size_t(a.positions[token]) * size, size / 2);
+  for (int index = 0; index < a.num_heads + a.num_kv_heads; ++index) {
+    float* head = heads + index * size;
+    if (a.head_norms) {
+      const float* weight = a.head_norms + (index < a.num_heads ? 0 : size);
+      norm_row({weight, nullptr, size, a.norm_epsilon}, head, nullptr, head);
+    }
+    if (a.rotary) rotate(head, a.rotary + size_t(a.positions[token]) * size, size / 2);
   }
   const size_t block = a.slot_mapping[token] / a.block_size;
   const size_t offset = a.slot_mapping[token] % a.block_size;
@@ -69,16 +76,18 @@ OCTAVO_INLINE void add_products(Vec (&sums)[Rows][Vectors], const float* factors
   }
 }
 
-// Turns the first `visible` scores into weights and the rest into zeros. Gives the weights' sum.
-float soften(float* scores, int visible, int length) {
-  const int padded = round_up(length, 2 * kLanes);
-  for (int i = visible; i < padded; ++i) scores[i] = -INFINITY;
+// Of the scores from `begin` to `end`, turns those from `first_seen` to `last_seen` into weights
+// and the rest into zeros. Gives the weights' sum, in which a position always has the same lane.
+float soften(float* scores, int begin, int first_seen, int last_seen, int end) {
+  const int start = begin / (2 * kLanes) * (2 * kLanes), padded = round_up(end, 2 * kLanes);
+  for (int i = start; i < first_seen; ++i) scores[i] = -INFINITY;
+  for (int i = last_seen + 1; i < padded; ++i) scores[i] = -INFINITY;
   Vec most[2] = {splat(-INFINITY), splat(-INFINITY)}, sum{};
-  for (int i = 0; i < padded; i += 2 * kLanes) {
+  for (int i = start; i < padded; i += 2 * kLanes) {
     for (int v = 0; v < 2; ++v) most[v] = greater(most[v], load(scores + i + v * kLanes));
   }
   const float peak = max_lanes(greater(most[0], most[1]));
-  for (int i = 0; i < padded; i += 2 * kLanes) {
+  for (int i = start; i < padded; i += 2 * kLanes) {
     const Vec first = exponential(load(scores + i) - peak);
     const Vec second = exponential(load(scores + i + kLanes) - peak);
     store(scores + i, first);
@@ -96,6 +105,7 @@ class TileAttention {
         tile(tile),
         group(a.num_heads / a.num_kv_heads),
         length(position(Rows - 1) + 1),
+        first_block(first_seen(0) / a.block_size),
         num_blocks(ceil_div(length, a.block_size)),
         head_stride(round_up(a.head_size, kVectors * kLanes)),
         score_stride(round_up(length, 2 * kLanes) + kLanes) {
@@ -115,7 +125,8 @@ class TileAttention {
     score_keys();
     float totals[Rows];
     for (int r = 0; r < Rows; ++r) {
-      totals[r] = soften(scores + r * score_stride, position(r) + 1, length);
+      totals[r] = soften(scores + r * score_stride, first_block * a.block_size, first_seen(r),
+                         position(r), length);
     }
     sum_values();
     for (int r = 0; r < Rows; ++r) {
@@ -135,6 +146,7 @@ class TileAttention {
 
   size_t token(int r) const { return tile.first_token + (tile.first_row + r) / group; }
   int position(int r) const { return tile.first_position + (tile.first_row + r) / group; }
+  int first_seen(int r) const { return a.window ? greater(0, position(r) - a.window + 1) : 0; }
   int head(int r) const { return tile.kv_head * group + (tile.first_row + r) % group; }
 
   const Cached* block(void* cache, int index) const {
@@ -146,7 +158,7 @@ class TileAttention {
   // the mask overwrites them, so nothing unwritten reaches the output.
   void score_keys() {
     int num_runs = 0;
-    for (int index = 0; index < num_blocks; ++index) {
+    for (int index = first_block; index < num_blocks; ++index) {
       const int start = index * a.block_size;
       for (int i = 0; i < lesser(a.block_size, length - start); i += kLanes) {
         runs[num_runs++] = {block(a.keys, index) + i, start + i};
@@ -174,7 +186,7 @@ class TileAttention {
   void sum_values() {
     memset(outputs, 0, Rows * head_stride * sizeof(float));
     const int span = ceil_div(kSpan, a.block_size);
-    for (int first = 0; first < num_blocks; first += span) {
+    for (int first = first_block; first < num_blocks; first += span) {
       for (int part = 0; part < a.head_size; part += kVectors * kLanes) sum_span(first, span, part);
     }
   }
@@ -211,7 +223,7 @@ class TileAttention {
 
   const Attention& a;
   const AttentionTile& tile;
-  const int group, length, num_blocks, head_stride, score_stride;
+  const int group, length, first_block, num_blocks, head_stride, score_stride;
   float *queries, *outputs, *scores;
   Run* runs;
 };

@@ -23,6 +23,7 @@ using Array = nb::ndarray<nb::numpy, T, nb::ndim<Dimensions>, nb::c_contig, nb::
 using Bytes = Array<uint8_t, 1>;
 using Ints = Array<const int32_t, 1>;
 using Floats = Array<const float, 1>;
+using Table = Array<const float, 2>;
 using Rows = Array<float, 2>;
 
 void require(bool holds, const char* message) {
@@ -164,11 +165,13 @@ struct PagedBatch {
     shared.num_tiles = tiles.size();
   }
 
-  void attend(size_t layer, Rows qkv, std::optional<Array<const float, 2>> rotary, float scale,
-              Rows y) {
+  void attend(size_t layer, float scale, std::optional<Table> rotary, int window,
+              std::optional<Table> head_norms, float norm_epsilon, Rows qkv, Rows y) {
     Attention a = shared;
     require_shape(qkv, a.num_tokens, (a.num_heads + 2 * a.num_kv_heads) * a.head_size);
     require_shape(y, a.num_tokens, a.num_heads * a.head_size);
+    require(window >= 0, "the window is negative");
+    if (head_norms) require_shape(*head_norms, 2, a.head_size);
     if (rotary) {
       require_shape(*rotary, rotary->shape(0), a.head_size);
       require_below(positions, rotary->shape(0), "a position is past the rotary table");
@@ -179,7 +182,10 @@ struct PagedBatch {
     a.keys = cache.data() + 2 * layer * part;
     a.values = cache.data() + (2 * layer + 1) * part;
     a.rotary = data_or_null(rotary);
+    a.head_norms = data_or_null(head_norms);
     a.scale = scale;
+    a.norm_epsilon = norm_epsilon;
+    a.window = window;
     machine.table->attend(machine.pool, a, qkv.data(), y.data());
   }
 
@@ -261,6 +267,6 @@ NB_MODULE(_native, module) {
            "machine"_a, out("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,
            "num_kv_heads"_a, "head_size"_a, "positions"_a, "slot_mapping"_a, "query_starts"_a,
            "table_starts"_a, "block_tables"_a, nb::keep_alive<1, 2>())
-      .def("attend", &PagedBatch::attend, "layer"_a, out("qkv"), "rotary"_a.none(), "scale"_a,
-           out("y"));
+      .def("attend", &PagedBatch::attend, "layer"_a, "scale"_a, "rotary"_a.none(), "window"_a,
+           "head_norms"_a.none(), "norm_epsilon"_a, out("qkv"), out("y"));
 }

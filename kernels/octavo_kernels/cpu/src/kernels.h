@@ -54,8 +54,10 @@ struct Attention {
   const int64_t* slot_mapping;
   const AttentionTile* tiles;
   int num_tiles;
-  const float* rotary;  // [positions][cosines, sines][head size / 2], or null
-  float scale;
+  const float* rotary;      // [positions][cosines, sines][head size / 2], or null
+  const float* head_norms;  // [queries, keys][head size], or null
+  float scale, norm_epsilon;
+  int window;  // 0 for none
 };
 
 struct Logits {

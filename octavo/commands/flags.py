@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from octavo_common.errors import FatalError
 from octavo_common.options import environment_name
 
 
@@ -24,6 +26,9 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def call(**values: Any) -> None:
+        for name, value in values.items():
+            if isinstance(value, float) and math.isnan(value):  # which passes every range check
+                raise FatalError(f"--{name.replace('_', '-')} is not a number")
         for name, config in configs.items():
             values[name] = config(
                 **{f.name: values.pop(f.name) for f in dataclasses.fields(config)}

@@ -1,0 +1,107 @@
+"""The KV cache on a GPU: chooses tiles and splits, and launches attention."""
+
+import torch
+import triton
+from torch import Tensor
+
+from octavo_kernels.interface import AttentionLayer, AttentionShape, Backend, Batch
+from octavo_kernels.reference import SlotCache
+from octavo_kernels.triton.kernels import attention, kv_write
+
+_SMALLEST_DOT = 16  # tl.dot takes no smaller side
+_WRITE_HEADS = 16
+_PROGRAMS_ON_EACH_PROCESSOR = 4
+_MOST_SPLITS = 16
+
+
+class TritonCache(SlotCache):
+    def __init__(
+        self,
+        backend: Backend,
+        shape: AttentionShape,
+        num_blocks: int,
+        block_size: int,
+        deterministic: bool,
+    ) -> None:
+        super().__init__(backend, shape, num_blocks, block_size)
+        self._deterministic = deterministic
+        processors = 3  # for the interpreter: few, but enough that small batches split
+        if backend.device.type == "cuda":
+            processors = torch.cuda.get_device_properties(backend.device).multi_processor_count
+        self._programs_to_fill = _PROGRAMS_ON_EACH_PROCESSOR * processors
+        self._heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
+        self._head_tile = max(_SMALLEST_DOT, triton.next_power_of_2(shape.head_size))
+
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        num_blocks, num_layers, _, block_values = self.blocks.shape
+        kv_write.copy_blocks[(len(sources), 2 * num_layers)](
+            self._slots, sources, targets, num_blocks, block_values, TILE=2048
+        )
+
+    def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+        num_heads, num_kv_heads, head_size = self._heads
+        keys, values = self._slots[layer.index]
+        kv_write.rotate_and_write[
+            (len(qkv), triton.cdiv(num_heads + 2 * num_kv_heads, _WRITE_HEADS))
+        ](
+            qkv,
+            keys,
+            values,
+            layer.rotary,
+            layer.head_norms,
+            batch.positions,
+            batch.slot_mapping,
+            layer.norm_epsilon,
+            *self._heads,
+            HEADS_TILE=_WRITE_HEADS,
+            HALF_TILE=self._head_tile // 2,
+        )
+
+        num_sequences, num_rows = len(batch.query_starts) - 1, len(qkv) * num_heads
+        is_decode = batch.max_query_len == 1
+        row_tile = _SMALLEST_DOT if is_decode or self._deterministic else 64
+        num_splits = self._num_splits(num_sequences) if is_decode else 1
+        output = qkv.new_empty((len(qkv), num_heads * head_size))
+        places = num_rows * num_splits if num_splits > 1 else 1
+        partials = [qkv.new_empty((places, n), dtype=torch.float32) for n in (head_size, 2)]
+        # Left free to fuse, the compiler might round a merge differently in the two kernels.
+        rounding = {"enable_fp_fusion": not self._deterministic}
+        tiles = num_rows // num_kv_heads // row_tile + num_sequences
+        attention.paged_attention[(tiles, num_kv_heads, num_splits)](
+            output,
+            *partials,
+            qkv,
+            keys,
+            values,
+            batch.positions,
+            batch.query_starts,
+            batch.table_starts,
+            batch.block_tables,
+            num_sequences,
+            num_splits,
+            layer.window,
+            layer.scale,
+            *self._heads,
+            BLOCK_SIZE=self.block_size,
+            HEAD_TILE=self._head_tile,
+            ROW_TILE=row_tile,
+            KEY_TILE=32 if qkv.dtype == torch.float32 else 64,
+            FIXED_SEGMENTS=self._deterministic,
+            num_warps=8 if self._deterministic else 4,  # its two sets of sums would spill
+            num_stages=3,
+            **rounding,
+        )
+        if num_splits > 1:
+            attention.merge_splits[(triton.cdiv(num_rows, 4),)](
+                output, *partials, num_rows, num_splits, head_size, self._head_tile, 4, **rounding
+            )
+        return output
+
+    def _num_splits(self, num_sequences: int) -> int:
+        """By the batch's size alone, not its lengths, so that a CUDA graph's grid stays right."""
+        wanted = self._programs_to_fill // (num_sequences * self.shape.num_kv_heads)
+        if wanted < 2:
+            return 1
+        return (
+            int(attention.NUM_FIXED_SEGMENTS) if self._deterministic else min(wanted, _MOST_SPLITS)
+        )

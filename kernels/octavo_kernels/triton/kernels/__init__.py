@@ -1,0 +1,1 @@
+"""The Triton kernels. Only `backend` and `cache` launch them."""

@@ -1,0 +1,171 @@
+"""The Python clients. They load neither torch nor transformers."""
+
+from collections.abc import AsyncGenerator, Generator
+from pathlib import Path
+from typing import Any, ClassVar, Self, Unpack
+
+import grpc
+
+from octavo.connection import DEFAULT_ADDRESS, TlsConfig, bearer, open_channel
+from octavo.errors import translated
+from octavo.replies import ModelInfo, Reply, model_info_of, reply_of
+from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt
+from octavo_common.protos import generation_pb2 as pb
+from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
+
+
+class _Connection:
+    _library: ClassVar[Any]
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | Path | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """`ca_file` implies `tls`. `timeout` is in seconds, for each call that sets none."""
+        self.address, self._timeout, self._metadata = address, timeout, bearer(api_key)
+        security = TlsConfig(tls, Path(ca_file) if ca_file else None)
+        self._channel: Any = open_channel(address, security, self._library)
+        self._service: Any = GenerationServiceStub(self._channel)
+
+    def _settings(self, timeout: float | None) -> dict[str, Any]:
+        timeout = self._timeout if timeout is None else timeout
+        return {"timeout": timeout, "metadata": self._metadata}
+
+
+class Client(_Connection):
+    """Calls a server over gRPC. Threads may share one. A failure raises `octavo.Error`."""
+
+    _library = grpc
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
+        """Continues a text, or a list of token ids."""
+        return self.send(for_prompt(prompt, options), timeout)
+
+    def chat(
+        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
+        """Answers a conversation, through the model's chat template."""
+        return self.send(for_chat(messages, options), timeout)
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[Reply, None, None]:
+        """As `generate`, piece by piece. Closing or dropping the stream cancels the request."""
+        return self._stream(for_prompt(prompt, options), timeout)
+
+    def stream_chat(
+        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[Reply, None, None]:
+        """As `chat`, piece by piece."""
+        return self._stream(for_chat(messages, options), timeout)
+
+    def send(self, request: pb.GenerateRequest, timeout: float | None = None) -> Reply:
+        """For a request that is built already."""
+        with translated(self.address):
+            return reply_of(self._service.Generate(request, **self._settings(timeout)))
+
+    def tokenize(self, text: str, *, timeout: float | None = None) -> list[int]:
+        request = pb.TokenizeRequest(prompt=text)
+        with translated(self.address):
+            reply = self._service.Tokenize(request, **self._settings(timeout))
+        return list(reply.token_ids)
+
+    def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        request = pb.GetModelRequest()
+        with translated(self.address):
+            return model_info_of(self._service.GetModel(request, **self._settings(timeout)))
+
+    def close(self) -> None:
+        """Cancels any calls that are still open."""
+        self._channel.close()
+
+    def _stream(
+        self, request: pb.GenerateRequest, timeout: float | None
+    ) -> Generator[Reply, None, None]:
+        call = self._service.StreamGenerate(request, **self._settings(timeout))
+        try:
+            with translated(self.address):
+                for message in call:
+                    yield reply_of(message)
+        finally:
+            call.cancel()
+
+
+class AsyncClient(_Connection):
+    """`Client` for asyncio. Make it within the loop that will use it."""
+
+    _library = grpc.aio
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
+        """Continues a text, or a list of token ids."""
+        return await self.send(for_prompt(prompt, options), timeout)
+
+    async def chat(
+        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Reply:
+        """Answers a conversation, through the model's chat template."""
+        return await self.send(for_chat(messages, options), timeout)
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Reply, None]:
+        """As `generate`, piece by piece. Closing or dropping the stream cancels the request."""
+        return self._stream(for_prompt(prompt, options), timeout)
+
+    def stream_chat(
+        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Reply, None]:
+        """As `chat`, piece by piece."""
+        return self._stream(for_chat(messages, options), timeout)
+
+    async def send(self, request: pb.GenerateRequest, timeout: float | None = None) -> Reply:
+        """For a request that is built already."""
+        with translated(self.address):
+            return reply_of(await self._service.Generate(request, **self._settings(timeout)))
+
+    async def tokenize(self, text: str, *, timeout: float | None = None) -> list[int]:
+        request = pb.TokenizeRequest(prompt=text)
+        with translated(self.address):
+            reply = await self._service.Tokenize(request, **self._settings(timeout))
+        return list(reply.token_ids)
+
+    async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
+        request = pb.GetModelRequest()
+        with translated(self.address):
+            return model_info_of(await self._service.GetModel(request, **self._settings(timeout)))
+
+    async def close(self) -> None:
+        """Cancels any calls that are still open."""
+        await self._channel.close()
+
+    async def _stream(
+        self, request: pb.GenerateRequest, timeout: float | None
+    ) -> AsyncGenerator[Reply, None]:
+        call = self._service.StreamGenerate(request, **self._settings(timeout))
+        try:
+            with translated(self.address):
+                async for message in call:
+                    yield reply_of(message)
+        finally:
+            call.cancel()

@@ -1,0 +1,1 @@
+"""The commands of `octavo`. Heavy modules are imported only by the command that needs them."""

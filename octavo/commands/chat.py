@@ -1,0 +1,96 @@
+"""`octavo chat`: a conversation on the terminal."""
+
+import importlib
+import sys
+from contextlib import closing, suppress
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from octavo.client import Client
+from octavo.commands.generate import print_stream
+from octavo.commands.target import AnswerConfig, TargetConfig, connect
+from octavo.errors import Error
+from octavo.requests import Message
+from octavo_common.errors import FatalError
+
+_HELP = "/reset starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
+
+
+def chat(
+    answer: AnswerConfig,
+    target: TargetConfig,
+    system: Annotated[
+        str | None, typer.Option(envvar="OCTAVO_SYSTEM", help="A system message.")
+    ] = None,
+) -> None:
+    """Talk with a model."""
+    with connect(target) as client:
+        info = client.model_info()
+        if not info.has_chat_template:
+            raise FatalError(f"{info.model} has no chat template: use `octavo generate`")
+        if sys.stdin.isatty():
+            with suppress(ImportError):
+                importlib.import_module("readline")  # gives `input` editing and history
+            _note(f"Chatting with {info.model}. {_HELP}")
+        conversation = Conversation(client, system, asdict(answer))
+        while (line := _next_line()) not in ("/exit", "/quit"):
+            if line == "/reset":
+                conversation.turns.clear()
+                _note("(starting over)")
+            elif line.startswith("/") and line[1:].isalpha():
+                _note(_HELP)
+            elif line:
+                conversation.say(line)
+
+
+class Conversation:
+    def __init__(self, client: Client, system: str | None, options: Any) -> None:
+        self._client, self._options = client, options
+        self._preamble = [Message(role="system", content=system)] if system else []
+        self.turns: list[Message] = []
+
+    def say(self, text: str) -> None:
+        """Keeps as much of the answer as was shown. A failed turn changes nothing."""
+        turns, pieces = [*self.turns, Message(role="user", content=text)], list[str]()
+        try:
+            while not self._answer(turns, pieces):
+                del turns[:2]
+                _note("(forgot the oldest turn, to make room)")
+        except KeyboardInterrupt:
+            _note("(stopped)")
+        except Error as error:
+            if not sys.stdin.isatty():
+                raise
+            _note(f"octavo: {error}")
+        if pieces:
+            self.turns = [*turns, Message(role="assistant", content="".join(pieces))]
+
+    def _answer(self, turns: list[Message], pieces: list[str]) -> bool:
+        """False if it needs fewer turns."""
+        try:
+            with closing(
+                self._client.stream_chat(self._preamble + turns, **self._options)
+            ) as stream:
+                print_stream(stream, pieces)
+        except Error as error:
+            if error.reason == "CONTEXT_LENGTH_EXCEEDED" and len(turns) > 1:
+                return False
+            raise
+        return True
+
+
+def _next_line() -> str:
+    try:
+        return input("\n> " if sys.stdin.isatty() else "").strip()
+    except (EOFError, KeyboardInterrupt):
+        if sys.stdin.isatty():
+            print()
+        return "/exit"
+    except UnicodeError as error:
+        raise FatalError("the input is not valid UTF-8") from error
+
+
+def _note(text: str) -> None:
+    typer.secho(text, dim=True, err=True)

@@ -1,0 +1,39 @@
+"""Reads JSON files as people save them: with a byte-order mark, CRLF or blank lines."""
+
+import codecs
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from octavo_common.errors import FatalError
+
+
+def read_text(file: Path) -> str:
+    """Bytes that are not UTF-8 become lone surrogates, so that they spoil only their own line."""
+    try:
+        data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
+            return data.decode("utf-16")
+    except (OSError, ValueError) as error:
+        raise FatalError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from error
+    return data.decode("utf-8-sig", errors="surrogateescape")
+
+
+def parse(text: str) -> list[tuple[int, Any]]:
+    """Each line's number, with its value or with a ValueError."""
+    # Not splitlines, which also splits at characters that a JSON string may hold.
+    lines = (line.lstrip("\ufeff").strip() for line in re.split("\r\n|\r|\n", text))
+    return [(number, _value(line)) for number, line in enumerate(lines, 1) if line]
+
+
+def _value(line: str) -> Any:
+    try:
+        return json.loads(line.encode())
+    except UnicodeError:
+        return ValueError("is not UTF-8: save the file as UTF-8")
+    except json.JSONDecodeError as error:
+        return ValueError(f"is not JSON: {error.msg} (column {error.colno})")
+    except (ValueError, RecursionError) as error:
+        return ValueError(f"is not JSON: {error}")

@@ -1,0 +1,99 @@
+"""A private server, for scripts and notebooks."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from octavo import launcher
+from octavo.client import Client
+from octavo.errors import Error, invalid
+from octavo.many import run_many
+from octavo.replies import Reply
+from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt
+from octavo_common.errors import FatalError
+from octavo_common.protos.generation_pb2 import GenerateRequest
+from octavo_scheduler.config import DEFAULT_MODEL, SchedulerConfig
+from octavo_worker.config import WorkerConfig
+
+_SERVER_OPTIONS = {field.name for kind in (SchedulerConfig, WorkerConfig) for field in fields(kind)}
+
+
+class LLM:
+    """Starts a scheduler and workers as child processes, which end with `close` or with Python."""
+
+    def __init__(
+        self, model: str | Path = DEFAULT_MODEL, *, workers: int = 1, **server_options: object
+    ) -> None:
+        """`server_options` are those of `octavo serve`, such as `kv_cache_size="1GiB"`."""
+        for name in server_options.keys() - _SERVER_OPTIONS - {"log_level"}:
+            raise invalid(name, "is not an option of `octavo serve`")
+        if workers < 1:
+            raise invalid("workers", "must be at least 1")
+        options = launcher.private_options(str(model)) | server_options
+        stack = ExitStack()
+        self._finalizer = weakref.finalize(self, stack.close)
+        try:
+            server = stack.enter_context(launcher.launch(options, workers))
+        except FatalError as error:
+            raise Error(str(error), "UNAVAILABLE") from None
+        self.address, self.backend = server.address, server.backend
+        self._key = str(options["api_key"])
+        self.client = stack.enter_context(Client(self.address, api_key=self._key))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def generate(
+        self, prompts: str | Iterable[Prompt], *, progress: bool = True, **options: Unpack[Options]
+    ) -> list[Reply]:
+        """A reply for each prompt, in order.
+
+        If any fails, the others still run. Then its `Error` is raised, with all their `outcomes`.
+        """
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        return self._run(for_prompt, listed, options, progress)
+
+    def chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        *,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[Reply]:
+        """As `generate`, through the model's chat template."""
+        listed: list[Any] = (
+            [conversations] if isinstance(conversations, str) else list(conversations)
+        )
+        is_one = bool(listed) and isinstance(listed[0], Mapping)
+        return self._run(for_chat, [listed] if is_one else listed, options, progress)
+
+    def _run(
+        self,
+        build: Callable[[Any, Options], GenerateRequest],
+        inputs: Sequence[Any],
+        options: Options,
+        progress: bool,
+    ) -> list[Reply]:
+        if not self._finalizer.alive:
+            raise Error("this LLM is closed", "UNAVAILABLE")
+        requests = [build(each, options) for each in inputs]
+        # A client of its own, so that an interrupt cancels just these requests.
+        with (
+            Client(self.address, api_key=self._key) as client,
+            closing(run_many(client, requests, progress=progress)) as running,
+        ):
+            outcomes = list(running)
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, Error):
+                outcome.args, outcome.outcomes = (f"prompt {index}: {outcome}",), outcomes
+                raise outcome
+        return [outcome for outcome in outcomes if isinstance(outcome, Reply)]

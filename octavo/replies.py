@@ -1,0 +1,130 @@
+"""What the clients return. generation.proto describes each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from octavo_common.protos import generation_pb2 as pb
+
+FinishReason = Literal["stop", "length", "other"]
+
+_REASONS: dict[int, FinishReason | None] = {
+    pb.FINISH_REASON_UNSPECIFIED: None,
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+}
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    token: str
+    bytes: bytes
+    logprob: float | None  # None for a prompt's first token
+    top: list["Logprob"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob]
+    finish_reason: FinishReason | None  # None while it goes on
+    matched_stop: str
+    beam_score: float | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds from the request's arrival."""
+
+    queue: float
+    first_token: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer, or what is new in a stream. Only a stream's last has usage and timings."""
+
+    id: str
+    model: str
+    fingerprint: str
+    seed: int
+    choices: list[Choice]
+    prompt_logprobs: list[Logprob]
+    usage: Usage | None
+    timings: Timings | None
+
+    @property
+    def text(self) -> str:
+        """That of choice 0."""
+        return next((choice.text for choice in self.choices if choice.index == 0), "")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model: str
+    revision: str
+    architecture: str
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: list[int]
+    has_chat_template: bool
+
+
+def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
+    usage = timings = None
+    if message.HasField("usage"):
+        counts, times = message.usage, message.timings
+        usage = Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens)
+        spans = times.queue, times.first_token, times.total
+        timings = Timings(*(span.ToTimedelta().total_seconds() for span in spans))
+    return Reply(
+        message.id,
+        message.model,
+        message.fingerprint,
+        message.seed,
+        [_choice(choice) for choice in message.choices],
+        [_logprob(entry) for entry in message.prompt_logprobs],
+        usage,
+        timings,
+    )
+
+
+def model_info_of(message: pb.GetModelResponse) -> ModelInfo:
+    return ModelInfo(
+        message.model,
+        message.revision,
+        message.architecture,
+        message.max_model_len,
+        message.vocab_size,
+        list(message.eos_token_ids),
+        message.has_chat_template,
+    )
+
+
+def _choice(choice: pb.Choice) -> Choice:
+    return Choice(
+        choice.index,
+        choice.text,
+        list(choice.token_ids),
+        [_logprob(entry) for entry in choice.logprobs],
+        _REASONS.get(choice.finish_reason, "other"),  # a newer server may have more
+        choice.matched_stop,
+        choice.beam_score if choice.HasField("beam_score") else None,
+    )
+
+
+def _logprob(entry: pb.TokenLogprob) -> Logprob:
+    logprob = entry.logprob if entry.HasField("logprob") else None
+    return Logprob(
+        entry.token_id, entry.token, entry.bytes, logprob, list(map(_logprob, entry.top))
+    )

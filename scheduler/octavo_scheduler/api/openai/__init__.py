@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as a translation to and from our own messages."""

@@ -1,0 +1,113 @@
+"""Compiles every Triton kernel variant for sm_80 and sm_90, without a GPU, and checks the results.
+
+It runs the back end's own layers, with each launch turned into a compilation. So the variants,
+and Triton's specialisations of them, are exactly those that a GPU would get.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from multiprocessing import get_context
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from octavo_common.protos.worker_pb2 import Step
+from octavo_kernels.interface import AttentionLayer, AttentionShape, Projection, Sampling
+from octavo_kernels.reference import ACTIVATIONS
+from octavo_kernels.triton.backend import TritonBackend
+from octavo_worker.batching import batch_arrays, batch_of
+from octavo_worker.staging import Staging
+
+SHARED_BYTES = 99 << 10  # the least of any card from sm_80 on, which is sm_86's
+HEADS = {64: (9, 3), 80: (32, 32), 96: (16, 2), 128: (32, 8)}  # by head size
+NEED_TENSOR_CORES = {"paged_attention", "multiply"}
+
+
+def use_every_layer(backend: TritonBackend) -> None:
+    x = torch.empty(3, 4096, dtype=backend.dtype)
+    for bias in (None, torch.empty(4096)):
+        projection = Projection(torch.empty(4096, 4096), bias)
+        for update in (None, x):
+            backend.norm(torch.empty(4096), bias, 1e-5)(x, update)
+        backend.linear(projection)(x)
+    for activation, gate in product(ACTIVATIONS, (None, projection)):
+        backend.linear(projection, activation, gate)(x)
+
+    logits, ints, floats = torch.empty(3, 151936), torch.zeros(3, dtype=torch.int32), torch.empty(3)
+    backend.sample(logits, 151669, Sampling(floats, ints, floats, floats, floats))
+    backend.logprobs(logits, 151669, ints, 5)
+
+    for (size, (heads, kv_heads)), length in product(HEADS.items(), (1, 100)):
+        cache = backend.kv_cache(AttentionShape(1, heads, kv_heads, size), 8, 16)
+        cache._programs_to_fill = 512  # as on a real card, so that decodes split
+        cache.copy_blocks(ints, ints)
+        lengths = np.int32(length).tobytes()
+        step = Step(query_lens=lengths, context_lens=lengths, block_tables=bytes(28))
+        batch = batch_of(Staging(backend.device, 4096).upload(batch_arrays(step, 16)), length)
+        qkv = torch.empty(length, (heads + 2 * kv_heads) * size, dtype=backend.dtype)
+        table = torch.empty(2, size)
+        for rotary, norms in ((None, None), (table, None), (table, table)):
+            cache.attention(batch)(AttentionLayer(0, 0.1, rotary, 0, norms), qkv)
+
+
+def compile_for(arch: int) -> list[str]:
+    """Gives the faults found."""
+    target, kernels, launch = GPUTarget("cuda", arch, 32), {}, triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+        )
+    )
+
+    def compile_only(function, *arguments, **settings):
+        kernel = launch(function, *arguments, **settings | {"warmup": True})
+        kernels[kernel.hash] = kernel
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(TritonBackend, "_open_device", return_value="none"),
+    ):
+        for dtype, deterministic in product((torch.float16, torch.bfloat16), (False, True)):
+            use_every_layer(TritonBackend(torch.device("cpu"), dtype, dtype, deterministic))
+
+    faults, by_name = [], {}
+    for kernel in kernels.values():
+        usage, shared = resource_usage(kernel), kernel.metadata.shared
+        by_name.setdefault(kernel.name, []).append((usage["REG"], shared))
+        label = f"sm_{arch} {kernel.name} {list(kernel.src.constants.values())}"
+        if usage["STACK"] or usage["LOCAL"]:
+            faults.append(f"{label} spills {usage['STACK'] + usage['LOCAL']} bytes of registers")
+        if shared > SHARED_BYTES:
+            faults.append(f"{label} needs {shared} bytes of shared memory")
+        if kernel.name in NEED_TENSOR_CORES and not re.search(r"\b(wg)?mma\.", kernel.asm["ptx"]):
+            faults.append(f"{label} uses no tensor cores")
+    for name, variants in by_name.items():
+        registers, shared = map(max, zip(*variants, strict=True))
+        most = f"{registers} registers and {shared} bytes of shared memory"
+        print(f"sm_{arch} {name}: {len(variants)} variants, with at most {most}")
+    return faults
+
+
+def resource_usage(kernel) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.check_output(command, text=True)
+    return {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", report)}
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        found = [fault for faults in pool.map(compile_for, (80, 90)) for fault in faults]
+    sys.exit("\n".join(found) or None)

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+
+from tests.support.servers import chat, octavo
+
+GREEDY = ["--temperature=0", "--max-tokens=8"]
+
+
+def answer(server, *turns):
+    roles = ["user", "assistant"]
+    messages = [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
+    return server.choice(None, chat={"messages": messages}, ignore_eos=False).text
+
+
+def test_chat_remembers_its_turns_until_it_is_reset(tiny):
+    done = octavo("chat", "--address", tiny.address, *GREEDY, stdin=b"one\n\ntwo\n/reset\ntwo\n")
+    first = answer(tiny, "one")
+    expected = [first, answer(tiny, "one", first, "two"), answer(tiny, "two"), ""]
+    assert (done.returncode, done.stdout.decode()) == (0, "\n".join(expected))
+
+
+def test_a_long_chat_forgets_its_oldest_turn(tiny):
+    long = "one " * 600
+    done = octavo("chat", "--address", tiny.address, *GREEDY, stdin=f"{long}\n{long}\n".encode())
+    assert done.stdout.decode() == f"{answer(tiny, long.strip())}\n" * 2
+    assert b"forgot" in done.stderr
+
+
+def test_generate_prints_json(tiny):
+    reply = json.loads(
+        octavo("generate", "one", "--json", "--address", tiny.address, *GREEDY).stdout
+    )
+    assert (reply["text"], reply["usage"]["completion_tokens"]) == (answer(tiny, "one"), 8)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_keeps_its_order_and_survives_its_bad_lines(tiny, tmp_path, encoding):
+    lines = [
+        '{"prompt": "one\u2028é", "max_tokens": 300, "id": "slow"}',
+        "",
+        '{"prompt": ',
+        json.dumps({"messages": chat("two")["messages"]}),
+        '{"prompt": "one", "temperature": -1}',
+        '{"prompt": "one", "tempo": 1}',
+        '"three"',
+    ]
+    (file := tmp_path / "prompts.jsonl").write_bytes("\r\n".join(lines).encode(encoding))
+    done = octavo("generate", "--input", file, "--address", tiny.address, *GREEDY)
+    records = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(r["line"], "error" in r) for r in records] == [
+        (1, False),
+        (3, True),
+        (4, False),
+        (5, True),
+        (6, True),
+        (7, False),
+    ]
+    assert records[0]["id"] == "slow"
+    assert [records[2]["text"], records[5]["text"]] == [answer(tiny, "two"), answer(tiny, "three")]
+    said = [line.split(b":")[0] for line in done.stderr.splitlines()]
+    assert (done.returncode, said) == (1, [b"line 3", b"line 5", b"line 6", b"octavo"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["generate"], "PROMPT"),
+        (["generate", "one", "--max-tokens=0"], "--max-tokens"),
+        (["generate", "--input=/no/such/file"], "/no/such/file"),
+        (["chat", "--address=http://127.0.0.1:1"], "not a URL"),
+        (["status", "--address=127.0.0.1:1"], "127.0.0.1:1"),
+        (["genrate"], "genrate"),
+    ],
+)
+def test_an_error_is_one_line(arguments, words):
+    done = octavo(*arguments)
+    (line,) = done.stderr.decode().splitlines()
+    assert done.returncode and words in line

@@ -1,0 +1,72 @@
+"""The callers in examples/, and the code in the README and the manual, run as they are written."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import chat
+
+ROOT = Path(__file__).parents[2]
+
+
+def need(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed; .ci/run installs it")
+
+
+def output(command, folder, **environment):
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("language", ["python", "node", "grpcurl"])
+def test_an_example_needs_only_the_protos(smollm, tmp_path, language):
+    for name in ("examples", "protos"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    folder = tmp_path / "examples" / language
+    command = [sys.executable, "generate.py"]
+    if language == "node":
+        need("npm")
+        output(["npm", "install", "--no-audit", "--no-fund"], folder)
+        command = ["node", "generate.js"]
+    elif language == "grpcurl":
+        need("grpcurl")
+        command = ["./generate.sh"]
+    said = output(command, folder, OCTAVO_ADDRESS=smollm.address)
+    text = json.loads(said)["choices"][0]["text"] if language == "grpcurl" else said[:-1]
+    assert (
+        text
+        == smollm.choice(
+            None, chat=chat("Name three rivers."), max_tokens=40, ignore_eos=False
+        ).text
+    )
+
+
+def blocks():
+    """All of the Python, and the shell that calls a running server."""
+    for page in (ROOT / "README.md", ROOT / "docs/clients.md"):
+        found = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+        for number, (language, code) in enumerate(found):
+            if language == "python" or ("127.0.0.1" in code and "pip install" not in code):
+                yield pytest.param(language, code, id=f"{page.stem}-{number}")
+
+
+@pytest.mark.parametrize(("language", "code"), list(blocks()))
+def test_the_code_in_the_docs_runs(smollm, tmp_path, language, code):
+    for program in set(re.findall(r"^(grpcurl|curl) ", code, re.MULTILINE)):
+        need(program)
+    code = code.replace("127.0.0.1:50051", smollm.address).replace(
+        "127.0.0.1:8000", smollm.http_address
+    )
+    command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
+    said = output(command, tmp_path, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    assert said.strip() and '"error"' not in said

@@ -1,0 +1,74 @@
+"""What a GPU worker does around its kernels. Without a GPU, only the capture call is left out."""
+
+import pytest
+import torch
+
+from benchmarks import gpu
+from octavo_common import wire
+from octavo_common.protos.worker_pb2 import Step
+from octavo_worker.graphs import bucket_sizes
+from octavo_worker.profiling import heaviest_steps
+from tests.support import backends, in_process
+from tests.support.in_process import params
+from tests.support.servers import random_prompt
+
+TRITON = backends.options("triton")
+REQUESTS = [
+    (random_prompt(3), params(3)),
+    (random_prompt(15), params(5, temperature=1, seed=1, presence_penalty=2)),
+    ([7, 7, 8], params(6, repetition_penalty=0.2, frequency_penalty=0.5, logit_bias={7: 5})),
+]
+
+
+def test_buckets_cover_every_batch_size():
+    assert [bucket_sizes(n)[-1] for n in (1, 3, 8, 9, 10**6)] == [1, 4, 8, 16, 512]
+
+
+def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowhere(tiny_llama):
+    worker, replayed = in_process.Worker(tiny_llama, **TRITON), []
+    graphs, blocks = worker.rank.runner.graphs, worker.rank.runner.cache.blocks
+    for size, replay in graphs.replay.items():
+        graphs.replay[size] = lambda size=size, replay=replay: replayed.append(size) or replay()
+    blocks.fill_(torch.nan)
+    expected = in_process.Worker(tiny_llama).run(REQUESTS, steps_in_flight=1)
+    for (tokens, logprobs), right in zip(worker.run(REQUESTS), expected, strict=True):
+        assert (tokens, logprobs) == (right[0], pytest.approx(right[1], abs=1e-4))
+    assert replayed == [4, 4, 2, 2, 1]
+    tokens_written = sum(len(prompt) + each.max_tokens - 1 for prompt, each in REQUESTS)
+    assert blocks.isfinite().sum() == tokens_written * blocks[0].numel() // 16
+
+
+def test_deterministic_triton_gives_the_same_bits_alone_and_in_a_batch(tiny_llama):
+    worker = in_process.Worker(tiny_llama, deterministic=True, enforce_eager=True, **TRITON)
+    request = (random_prompt(9), params(2))
+    assert worker.run([request])[0] == worker.run([([5], params(1)), request], budget=6)[1]
+
+
+def test_a_pending_token_counts_towards_penalties_as_a_known_one_does(tiny_llama):
+    worker = in_process.Worker(tiny_llama)
+    assert worker.run(REQUESTS, steps_in_flight=2) == worker.run(REQUESTS, steps_in_flight=1)
+
+
+def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):
+    worker = in_process.Worker(tiny_llama, num_blocks=1)
+    steps = heaviest_steps(worker.assignment, token_budget=200)
+    assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8]
+    for step in steps:
+        assert len(wire.ints(worker.rank.start(step).result().token_ids)) == 8
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_starting_a_triton_step_never_waits_for_the_gpu(tiny_llama):
+    worker = in_process.Worker(tiny_llama, **TRITON)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        started = [worker.rank.start(s) for s in (*heaviest_steps(worker.assignment, 64), Step())]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(wire.ints(each.result().token_ids)) for each in started] == [8, 8, 0]
+
+
+def test_the_triton_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu", "--toy"])
+    gpu.main()
+    assert "times its memory floor" in capsys.readouterr().out

@@ -1,0 +1,67 @@
+"""Moves a step's arrays to the device in one transfer, and its results back in another."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Arrays = Mapping[str, NDArray[Any]]  # each of one dimension
+Tensors = Mapping[str, Tensor]
+
+_ALIGNMENT = 16  # or Triton would compile a kernel again for each alignment that it meets
+_DTYPES = {np.int32: torch.int32, np.int64: torch.int64, np.float32: torch.float32}
+
+
+class Staging:
+    """An array's address depends only on the sizes of those before it. Graphs rely on that."""
+
+    def __init__(self, device: torch.device, capacity: int) -> None:
+        self._buffer = torch.zeros(capacity, dtype=torch.uint8, device=device)
+
+    def holds(self, arrays: Arrays) -> bool:
+        return sum(map(_padded_size, arrays.values())) <= len(self._buffer)
+
+    def upload(self, arrays: Arrays) -> Tensors:
+        """Does not wait. The tensors hold until the stream reaches the next upload."""
+        size = sum(map(_padded_size, arrays.values()))
+        target = self._buffer[:size] if self.holds(arrays) else self._buffer.new_empty(size)
+        # torch reuses pinned memory only once the copies from it are done.
+        host = torch.empty(size, dtype=torch.uint8, pin_memory=target.is_cuda)
+        packed, tensors, start = host.numpy(), {}, 0
+        for name, array in arrays.items():
+            end = start + array.nbytes
+            packed[start:end].view(array.dtype)[:] = array
+            tensors[name] = target[start:end].view(_DTYPES[array.dtype.type])
+            start += _padded_size(array)
+        target.copy_(host, non_blocking=True)
+        return tensors
+
+
+class Download:
+    """Some tensors of 4-byte values, on their way to the host."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self._shapes = [tensor.shape for tensor in tensors]
+        pieces = [tensor.view(torch.int32).flatten() for tensor in tensors]
+        joined = torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.int32, device=device)
+        self._host = joined.to("cpu", non_blocking=True)  # into pinned memory
+        self._arrival = torch.cuda.current_stream().record_event() if joined.is_cuda else None
+
+    def is_done(self) -> bool:
+        return self._arrival is None or self._arrival.query()
+
+    def arrays(self) -> list[NDArray[np.int32]]:
+        """Each tensor's bits. This is the one place where a step waits for the device."""
+        if self._arrival:
+            self._arrival.synchronize()
+        pieces = torch.split(self._host, [shape.numel() for shape in self._shapes])
+        return [
+            piece.view(shape).numpy() for piece, shape in zip(pieces, self._shapes, strict=True)
+        ]
+
+
+def _padded_size(array: NDArray[Any]) -> int:
+    return array.nbytes + -array.nbytes % _ALIGNMENT

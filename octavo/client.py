@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Generator
 from pathlib import Path
-from typing import Any, ClassVar, Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -15,7 +15,7 @@ from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 
 
 class _Connection:
-    _library: ClassVar[Any]
+    _library: Any
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ _SCALARS = {
 
 
 def messages(descriptor):
-    """From the descriptor, so that a new field is covered at once. Few are set, or all would fail."""
+    """From the descriptor, so a new field is covered at once. Few are set, or all would fail."""
     fields = {field.name: values(field) for field in descriptor.fields}
     names = st.sets(st.sampled_from(list(fields)), max_size=3)
     return names.flatmap(lambda some: st.fixed_dictionaries({n: fields[n] for n in sorted(some)}))

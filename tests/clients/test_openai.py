@@ -214,9 +214,11 @@ def test_a_failure_in_mid_stream_is_an_error_event(bare, worker):
 
 
 def test_a_full_queue_and_no_workers(tiny_llama):
-    with scheduler(tiny_llama, max_queue=1, worker_wait=2) as server:
-        with closing(server.begin_post(COMPLETE, {"prompt": [5], "stream": True})) as first:
-            wait_until(lambda: server.stats().num_waiting)
-            status, headers, _ = server.post(COMPLETE, {"prompt": [5]})
-            assert (status, headers["Retry-After"]) == (429, "1")
-            assert first.getresponse().status == 503
+    with (
+        scheduler(tiny_llama, max_queue=1, worker_wait=2) as server,
+        closing(server.begin_post(COMPLETE, {"prompt": [5], "stream": True})) as first,
+    ):
+        wait_until(lambda: server.stats().num_waiting)
+        status, headers, _ = server.post(COMPLETE, {"prompt": [5]})
+        assert (status, headers["Retry-After"]) == (429, "1")
+        assert first.getresponse().status == 503

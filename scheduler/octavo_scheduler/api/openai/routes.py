@@ -15,7 +15,10 @@ from octavo_scheduler.api.validator import Validator
 from octavo_scheduler.engine import Engine
 from octavo_scheduler.errors import Reason, RequestError
 
-_BODIES = {"/v1/completions": bodies.CompletionBody, "/v1/chat/completions": bodies.ChatBody}
+_BODIES: dict[str, type[bodies.Body]] = {
+    "/v1/completions": bodies.CompletionBody,
+    "/v1/chat/completions": bodies.ChatBody,
+}
 _LARGE_BODY_BYTES = 64 << 10
 
 

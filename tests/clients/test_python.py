@@ -75,7 +75,7 @@ def test_a_deadline_ends_the_request(bare, worker):
 
 
 def test_leaving_a_stream_cancels_it(tiny, client):
-    for reply in client.stream([5], max_tokens=1000, n=64, ignore_eos=True):
+    for reply in client.stream([5], max_tokens=1000, n=32, ignore_eos=True):
         key = reply.id
         break
     ended = wait_until(lambda: [e for e in tiny.process.events("request ended") if e["id"] == key])

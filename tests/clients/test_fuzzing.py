@@ -10,12 +10,19 @@ from pathlib import Path
 
 import grpc
 from google.protobuf.descriptor import FieldDescriptor as Field
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_common.protos import generation_pb2 as pb
-from tests.support.servers import fails, joined, random_prompt, wait_until
+from tests.support.servers import joined, random_prompt, wait_until
 
+_REFUSALS = {
+    ("INVALID_ARGUMENT", "INVALID_FIELD"),
+    ("INVALID_ARGUMENT", "CONTEXT_LENGTH_EXCEEDED"),
+    ("NOT_FOUND", "MODEL_NOT_FOUND"),
+}
 _SCALARS = {
     Field.TYPE_BOOL: st.booleans(),
     Field.TYPE_FLOAT: st.floats(0, 1, width=32) | st.floats(width=32),
@@ -78,13 +85,9 @@ def test_arbitrary_grpc_requests(tiny):
         try:
             reply = tiny.api.Generate(request, timeout=60)
         except grpc.RpcError as error:
-            assert error.code().name in ("INVALID_ARGUMENT", "NOT_FOUND"), error
-            reason = "MODEL_NOT_FOUND" if error.code().name == "NOT_FOUND" else "INVALID_FIELD"
-            with fails(
-                error.code().name,
-                "CONTEXT_LENGTH_EXCEEDED" if " holds " in error.details() else reason,
-            ):
-                raise
+            info = error_details_pb2.ErrorInfo()
+            rpc_status.from_call(error).details[0].Unpack(info)
+            assert (error.code().name, info.reason) in _REFUSALS, error
         else:
             assert reply.choices and all(choice.finish_reason for choice in reply.choices)
             answered.append(request)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from octavo.commands import admin, chat, generate, serve
+from octavo.commands import admin, bench, chat, generate, serve
 from octavo.commands.flags import expand_configs
 from octavo.errors import Error
 from octavo_common.errors import FatalError
@@ -29,6 +29,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat.chat,
     "status": admin.status,
     "drain": admin.drain,
+    "bench": bench.bench,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(expand_configs(command))

@@ -1,5 +1,6 @@
 """The parts of the worker protocol that protos/octavo/worker cannot say."""
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ SAMPLE, SCORE = (
     )
     for row in (Sample, Score)
 )
+pack_sample = struct.Struct("<ififffi").pack
 
 
 def pending_token(sample: int) -> int:

@@ -8,8 +8,9 @@ from datetime import timedelta
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.choice import Choice, logprob_entry, token_entry
-from octavo_scheduler.core.events import Logprobs, Token
+from octavo_scheduler.core.events import Finish, Logprobs, Token
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.message_budget import MessageBudget
 from octavo_scheduler.model import ServedModel
 from octavo_scheduler.request import Request
 
@@ -19,8 +20,10 @@ _TOKENS_IN_MESSAGE = 256  # keeps a message far below a client's usual limit of 
 class Answer:
     """Tokens wait here for their reader, so a slow reader loses nothing and delays nobody."""
 
-    def __init__(self, request: Request, model: ServedModel, arrival: float) -> None:
-        self.request, self._model, self.arrival = request, model, arrival
+    def __init__(
+        self, request: Request, model: ServedModel, arrival: float, budget: MessageBudget
+    ) -> None:
+        self.request, self._model, self.arrival, self._budget = request, model, arrival, budget
         self._vocabulary = model.tokenizer.vocabulary
         self.choices = [Choice(i, request, self._vocabulary) for i in range(request.params.n)]
         self._num_open = len(self.choices)
@@ -54,7 +57,8 @@ class Answer:
     def add_prompt_logprobs(self, entries: list[Logprobs]) -> None:
         self._prompt_logprobs += entries
 
-    def add(self, token: Token) -> None:
+    def add(self, token: Token) -> Finish | None:
+        """Gives how the token's choice has ended, if it has."""
         if "first_token" not in self.timings:
             self._note_time("first_token")
         choice = self.choices[token.choice]
@@ -62,10 +66,12 @@ class Answer:
         self._num_unread += 1
         if choice.finish:
             self._num_open -= 1
-        if self.is_complete:
-            self._note_time("total")
-        if self.is_complete or self._num_unread >= self._wake_at:
+            if self.is_complete:
+                self._note_time("total")
+                self._readable.set()
+        if self._num_unread >= self._wake_at:
             self._readable.set()
+        return choice.finish
 
     def fail(self, error: RequestError) -> None:
         if not self.is_complete and not self.error:
@@ -83,6 +89,9 @@ class Answer:
                 raise self.error
             if self.is_complete:
                 return
+            if self._wake_at == 1 and (pause := self._budget.spend()):
+                self._wake_at = _TOKENS_IN_MESSAGE
+                asyncio.get_running_loop().call_later(pause, self._wake_at_each_token)
 
     async def whole(self) -> pb.GenerateResponse:
         self._wake_at = _TOKENS_IN_MESSAGE
@@ -101,6 +110,11 @@ class Answer:
         reply.usage.CopyFrom(message.usage)
         reply.timings.CopyFrom(message.timings)
         return reply
+
+    def _wake_at_each_token(self) -> None:
+        self._wake_at = 1
+        if self._num_unread:
+            self._readable.set()
 
     def _next_message(self) -> pb.StreamGenerateResponse:
         message = pb.StreamGenerateResponse(

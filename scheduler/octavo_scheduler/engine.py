@@ -1,19 +1,21 @@
 """Joins the pure core to the world: requests come in, steps go out, and tokens reach answers."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.answer import Answer
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.core.events import Failure, PromptLogprobs
+from octavo_scheduler.core.events import PromptLogprobs, Token
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.fitting import Fitter
 from octavo_scheduler.fleet import terms
 from octavo_scheduler.fleet.fleet import Fleet, Worker
 from octavo_scheduler.fleet.router import Router
+from octavo_scheduler.message_budget import MessageBudget
 from octavo_scheduler.model import ServedModel
 from octavo_scheduler.request import Request
 from octavo_scheduler.telemetry import Telemetry
@@ -29,6 +31,7 @@ class Engine:
         self.telemetry = Telemetry(model.name, self.core)
         self.watchers: list[Callable[[], None]] = []  # told when the fleet or readiness changes
         self._answers: dict[str, Answer] = {}
+        self._messages = MessageBudget()
         self._unfitted: set[str] = set()  # came while no worker could say what fits
         self._stranded = Timers(config.worker_wait, self._give_up_waiting)
         self._draining = Timers(config.shutdown_timeout, self._retire)
@@ -42,7 +45,7 @@ class Engine:
     @asynccontextmanager
     async def submit(self, request: Request, arrival: float) -> AsyncIterator[Answer]:
         """Runs the request while the block lasts. Leaving it early cancels the request."""
-        answer = self._answers[request.key] = Answer(request, self.model, arrival)
+        answer = self._answers[request.key] = Answer(request, self.model, arrival, self._messages)
         try:
             if self._is_closing:
                 answer.fail(_shutting_down())
@@ -90,20 +93,20 @@ class Engine:
         self._dispatch_soon()
 
     def step_finished(self, worker: Worker, result: StepResult) -> None:
+        now = time.monotonic()
         for event in self.core.apply(worker.id, result):
             answer = self._answers[event.key]
-            if isinstance(event, PromptLogprobs):
+            if isinstance(event, Token):
+                self.telemetry.token_made(answer, event, now)
+                if answer.add(event) and not event.finish:  # a stop string
+                    self.core.stop_choice(event.key, event.choice)
+            elif isinstance(event, PromptLogprobs):
                 answer.add_prompt_logprobs(event.entries)
-            elif isinstance(event, Failure):
+            else:
                 message = (
                     "the logits are not finite; a wider --dtype or --kv-cache-dtype may cure it"
                 )
                 answer.fail(RequestError(Reason.NON_FINITE_LOGITS, message))
-            else:
-                self.telemetry.token_made(answer, event)
-                answer.add(event)
-                if answer.choices[event.choice].finish and not event.finish:  # a stop string
-                    self.core.stop_choice(event.key, event.choice)
         self._dispatch()
 
     def _fleet_changed(self) -> None:

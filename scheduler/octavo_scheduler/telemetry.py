@@ -1,12 +1,14 @@
 """Prometheus metrics, under vLLM's names, and a log line for each request. No text."""
 
-import time
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
 import structlog
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from octavo_scheduler.answer import Answer
 from octavo_scheduler.core.events import Token
@@ -22,6 +24,8 @@ class Telemetry:
         self._model = model
         self.registry = registry = CollectorRegistry()
         registry.register(_CoreCollector(model, core))
+        self._tokens = _TokenCollector(model)
+        registry.register(self._tokens)
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -37,19 +41,17 @@ class Telemetry:
             ).labels(model)
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens taken in.").labels(model)
-        self._tokens = counter("generation_tokens", "Tokens generated.").labels(model)
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked up.").labels(model)
         self._hits = counter("prefix_cache_hits", "Prompt tokens found.").labels(model)
         self._successes = counter("request_success", "Choices finished.", "finished_reason")
         self._failures = counter("request_failure", "Requests failed or cancelled.", "reason")
         self._queue = seconds("request_queue_time", "From arrival to first running.")
         self._first_token = seconds("time_to_first_token", "From arrival to the first token.")
-        self._inter_token = seconds("inter_token_latency", "Between two tokens of a choice.")
         self._end_to_end = seconds("e2e_request_latency", "From arrival to the last token.")
 
-    def token_made(self, answer: Answer, token: Token) -> None:
+    def token_made(self, answer: Answer, token: Token, now: float) -> None:
         """Call it before the answer gets the token."""
-        now, choice, params = time.monotonic(), answer.choices[token.choice], answer.request.params
+        choice, params = answer.choices[token.choice], answer.request.params
         if "first_token" not in answer.timings:
             self._queue.observe(answer.timings["queue"])
             self._first_token.observe(now - answer.arrival)
@@ -57,10 +59,12 @@ class Telemetry:
             self._queries.inc(len(answer.request.prompt))
             self._hits.inc(answer.cached_tokens)
         if choice.num_tokens and not params.beam:  # a beam's tokens all come at once
-            self._inter_token.observe(now - choice.last_token_time)
+            gap = now - choice.last_token_time
+            self._tokens.gaps[bisect_left(_SECONDS, gap)] += 1
+            self._tokens.gap_seconds += gap
         choice.last_token_time = now
         if params.max_tokens:
-            self._tokens.inc()
+            self._tokens.count += 1
 
     def request_ended(self, answer: Answer) -> None:
         if answer.is_complete:
@@ -82,6 +86,26 @@ class Telemetry:
             completion_tokens=usage.completion_tokens,
             **{f"{name}_seconds": round(seconds, 4) for name, seconds in answer.timings.items()},
         )
+
+
+class _TokenCollector(Collector):
+    """Plain numbers, because the library's own metrics take a lock for each update."""
+
+    def __init__(self, model: str) -> None:
+        self._model, self.count = model, 0
+        self.gaps, self.gap_seconds = [0] * (len(_SECONDS) + 1), 0.0
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["model_name"]
+        count = CounterMetricFamily("octavo:generation_tokens", "Tokens generated.", labels=labels)
+        count.add_metric([self._model], self.count)
+        gaps = HistogramMetricFamily(
+            "octavo:inter_token_latency_seconds", "Between two tokens of a choice.", labels=labels
+        )
+        bounds = [*map(floatToGoString, _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self.gaps), strict=True))
+        gaps.add_metric([self._model], buckets, self.gap_seconds)
+        yield from (count, gaps)
 
 
 class _CoreCollector(Collector):

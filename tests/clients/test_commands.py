@@ -70,6 +70,9 @@ def test_a_file_keeps_its_order_and_survives_its_bad_lines(tiny, tmp_path, encod
         (["generate", "--input=/no/such/file"], "/no/such/file"),
         (["chat", "--address=http://127.0.0.1:1"], "not a URL"),
         (["status", "--address=127.0.0.1:1"], "127.0.0.1:1"),
+        (["bench", "--url=http://127.0.0.1:1"], "127.0.0.1:1"),
+        (["bench", "--sharegpt=/dev/null"], "has no record"),
+        (["bench", "--plot=plot.doc"], ".png"),
         (["genrate"], "genrate"),
     ],
 )

@@ -111,5 +111,5 @@ class BeamSearch(Group):
                 logprobs = path.last if self.params.logprobs else None
                 events.append(Token(self.key, choice, path.token, logprobs, None))
             finish = Finish.STOP if end.token in self.params.stop_ids else Finish.LENGTH
-            events[-1] = events[-1]._replace(finish=finish, beam_score=score)
+            events[-1].finish, events[-1].beam_score = finish, score
         return events

@@ -1,6 +1,7 @@
 """What the core reports."""
 
 import enum
+from dataclasses import dataclass
 from typing import NamedTuple
 
 Logprobs = list[tuple[int, float]]  # (token, logprob): the token in question, then the best few
@@ -11,7 +12,8 @@ class Finish(enum.Enum):
     LENGTH = enum.auto()
 
 
-class Token(NamedTuple):
+@dataclass(slots=True)  # quicker to make than a NamedTuple
+class Token:
     key: str
     choice: int
     token_id: int

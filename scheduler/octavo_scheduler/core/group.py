@@ -27,6 +27,7 @@ class Group(ABC):
         self.fingerprint: str | None = None  # of the worker that last ran it
         self.strikes = (0, 0)  # see quarantine.py
         self.swapped: Swapped | None = None
+        self.is_steady = False  # from now on: one sequence, no logprobs and no logit edits
         # Each prompt token from here on still needs the logprob of the one after it.
         self.first_unscored = 0 if params.prompt_logprobs else len(self.prompt) - 1
 

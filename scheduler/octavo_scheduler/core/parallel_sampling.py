@@ -1,5 +1,6 @@
 """Ordinary generation: one prefill, then `n` choices that share its blocks."""
 
+from octavo_scheduler.core import sampling
 from octavo_scheduler.core.events import Finish, Logprobs, Token
 from octavo_scheduler.core.group import Group, Sampler
 from octavo_scheduler.core.memory import Memory
@@ -23,15 +24,16 @@ class ParallelSampling(Group):
             self.sequences = choices
         for choice in choices:
             choice.expect_token(step.add_sample(self, choice, self.params.generated_logprobs))
+        is_plain = len(self.sequences) == 1 and not self.params.logprobs
+        self.is_steady = is_plain and sampling.is_past_edits(self, sequence)
 
     def receive(
         self, sequence: Sequence, token: int, logprobs: Logprobs | None, memory: Memory
     ) -> list[Token]:
-        sequence.confirm_token(token)
-        finish = None
+        length, finish = sequence.confirm_token(token), None
         if token in self.params.stop_ids:
             finish = Finish.STOP
-        elif sequence.num_confirmed_tokens == sequence.max_len:
+        elif length == sequence.max_len:
             finish = Finish.LENGTH
         if finish:
             self.end(sequence, memory)

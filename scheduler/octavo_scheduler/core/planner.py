@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
-from octavo_scheduler.core import quarantine
+from octavo_scheduler.core import quarantine, steady
 from octavo_scheduler.core.events import Event, Failure, PromptLogprobs
 from octavo_scheduler.core.group import Group
 from octavo_scheduler.core.limits import Limits
@@ -69,14 +69,16 @@ class Planner:
         step, events = self.in_flight.popleft(), list[Event]()
         self.num_steps, self.is_stalled = self.num_steps + 1, False
         logprobs = step.read_logprobs(result)  # the chunks take theirs first, then the tokens
-        for group, sequence, num_written, scores in step.chunks(logprobs):
+        for group, sequence, num_written, scores in step.read_chunks(logprobs):
             self.memory.cache.publish(sequence, num_written)
             if not all(math.isfinite(entry[0][1]) for entry in scores):
                 events.append(self._fail(group))
             elif scores:
                 group.first_unscored += len(scores)
                 events.append(PromptLogprobs(group.key, scores))
-        for group, sequence, token, entry in step.tokens(result, logprobs):
+        for (group, sequence, epoch), token, entry in step.read_samples(result, logprobs):
+            if sequence.epoch != epoch:
+                continue
             if token == wire.NO_TOKEN:
                 events.append(self._fail(group))
                 continue
@@ -100,15 +102,26 @@ class Planner:
 
     def _continue(self, step: Step, groups: list[Group]) -> None:
         # Preemption only shortens the list from its end, so what the step holds is never taken.
-        seats_behind = sum(group.num_seats for group in groups)
-        for group in groups:
-            seats_behind -= (seats := group.num_seats)
-            if not (budget := self._budget(step)):
-                break
+        index, pool = 0, self.memory.pool
+        while index < len(groups) and (budget := self._budget(step)):
+            group = groups[index]
+            if group.is_steady and (
+                count := steady.add_decodes(
+                    step, groups[index : index + budget], pool, self.limits.block_size
+                )
+            ):
+                index += count
+                continue
+            index += 1
             if self._make_room(step, group):
-                # A long prompt leaves a token for each sequence behind it, so no stream stalls.
-                share = max(budget - seats_behind, seats)
-                self._schedule(step, group, min(share, budget))
+                self._schedule(step, group, min(self._share(budget, group, groups, index), budget))
+
+    def _share(self, budget: int, group: Group, groups: list[Group], behind: int) -> int:
+        """A long prompt leaves a token for each sequence behind it, so no stream stalls."""
+        wanted, seats = sum(s.num_tokens_to_compute for s in group.sequences), group.num_seats
+        if wanted <= seats:
+            return seats
+        return max(budget - sum(each.num_seats for each in groups[behind:]), seats)
 
     def _make_room(self, step: Step, group: Group) -> bool:
         """Preempts from the worst rank up. False if that reached the group itself."""

@@ -8,28 +8,41 @@ from array import array
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import LogitEdit
 from octavo_scheduler.core.group import Group
+from octavo_scheduler.core.params import SamplingParams
 from octavo_scheduler.core.sequence import Sequence
+
+_pack_draw = struct.Struct("<3q").pack
 
 
 def draw(seed: int, choice: int, position: int) -> float:
     """A uniform number in [0, 1). Being a pure function, it survives preemption and migration."""
-    digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
+    digest = hashlib.blake2b(_pack_draw(seed, choice, position)).digest()
+    return int.from_bytes(digest[:3]) / 2**24
 
 
 def sample(
-    group: Group, sequence: Sequence, token_index: int, top_logprobs: int | None
-) -> wire.Sample:
-    values = group.params.sampling
-    return wire.Sample(
+    values: SamplingParams,
+    sequence: Sequence,
+    token_index: int,
+    top_logprobs: int = wire.NO_LOGPROBS,
+) -> bytes:
+    """A packed `wire.Sample`."""
+    return wire.pack_sample(
         token_index,
         values.temperature,
         values.top_k,
         values.top_p,
         values.min_p,
         draw(values.seed, sequence.choice, len(sequence.tokens)) if values.temperature else 0.0,
-        wire.NO_LOGPROBS if top_logprobs is None else top_logprobs,
+        top_logprobs,
     )
+
+
+def is_past_edits(group: Group, sequence: Sequence) -> bool:
+    """Whether `logit_edit` will never again have anything for it."""
+    params, length = group.params, sequence.num_confirmed_tokens - len(group.prompt)
+    bans_stops = params.stop_ids and length < params.min_tokens
+    return not (bans_stops or params.sampling.logit_bias or params.sampling.has_penalty)
 
 
 def logit_edit(group: Group, sequence: Sequence, sample_index: int) -> LogitEdit | None:

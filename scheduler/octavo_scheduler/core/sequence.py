@@ -53,9 +53,12 @@ class Sequence:
         self.tokens.append(wire.pending_token(sample))
         self.num_pending_tokens += 1
 
-    def confirm_token(self, token: int) -> None:
-        self.tokens[self.num_confirmed_tokens] = token
+    def confirm_token(self, token: int) -> int:
+        """Gives the number now confirmed."""
+        index = len(self.tokens) - self.num_pending_tokens
+        self.tokens[index] = token
         self.num_pending_tokens -= 1
+        return index + 1
 
     def forget_progress(self) -> None:
         """Keeps only the confirmed tokens, from which any worker can recompute the rest."""

@@ -16,6 +16,8 @@ class Detokenizer:
     def add(self, token_bytes: bytes, *, may_stop: bool = True, last: bool = False) -> str:
         """The text that is now certain."""
         new = self._characters.decode(token_bytes, last)
+        if not self._stop_strings:
+            return new
         text = self._held + new
         if may_stop:
             # Only a match that ends in the new text counts: an older one came before min_tokens.

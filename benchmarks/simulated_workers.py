@@ -1,0 +1,76 @@
+"""Workers with no model, on the real protocol: python -m benchmarks.simulated_workers ADDRESS."""
+
+import argparse
+import heapq
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import numpy as np
+import zmq
+
+from octavo import launcher
+from octavo_common import wire
+from octavo_common.protos import worker_pb2 as pb
+from octavo_scheduler.config import DEFAULT_MODEL
+
+NUM_BLOCKS = 1 << 18
+_TOKENS = np.random.default_rng(0).integers(1000, 30000, 1 << 16, np.int32).tobytes()
+
+
+def answer(step: pb.Step) -> pb.StepResult:
+    start, count = step.id * 101 % (1 << 15), len(step.samples) // wire.SAMPLE.itemsize
+    return pb.StepResult(id=step.id, token_ids=_TOKENS[4 * start : 4 * (start + count)])
+
+
+@contextmanager
+def fleet(count: int, step_seconds: float, **options: object) -> Iterator[launcher.LocalServer]:
+    """A real scheduler process, and `count` simulated workers in one other process."""
+    settings = launcher.private_options(DEFAULT_MODEL) | options
+    with launcher.launch(settings | {"worker_bind": "tcp://127.0.0.1:*"}, num_workers=0) as server:
+        arguments = [server.status["workers"], f"--count={count}", f"--seconds={step_seconds}"]
+        with subprocess.Popen([sys.executable, "-m", __name__, *arguments]) as workers:
+            try:
+                while len(server.status["backends"]) < count:
+                    assert workers.poll() is None, "the simulated workers exited"
+                    time.sleep(0.05)
+                yield server
+            finally:
+                workers.kill()
+
+
+def serve(address: str, count: int, step_seconds: float) -> NoReturn:
+    poller, busy_until = zmq.Poller(), {}
+    for index in range(count):
+        socket = zmq.Context.instance().socket(zmq.DEALER)
+        socket.connect(address)
+        hello = pb.Hello(protocol_version=wire.PROTOCOL_VERSION, pid=os.getpid() + index)
+        ready = pb.Ready(backend="simulated", num_blocks=NUM_BLOCKS, max_num_batched_tokens=8192)
+        for message in (pb.ToScheduler(hello=hello), pb.ToScheduler(ready=ready)):
+            socket.send(message.SerializeToString())
+        poller.register(socket, zmq.POLLIN)
+        busy_until[socket] = 0.0
+    due: list[tuple[float, int, int, zmq.SyncSocket, bytes]] = []
+    while True:
+        wait_ms = max(0, round((due[0][0] - time.monotonic()) * 1000)) if due else None
+        for socket, _ in poller.poll(wait_ms):
+            if (message := pb.ToWorker.FromString(socket.recv())).HasField("step"):
+                end = busy_until[socket] = max(busy_until[socket], time.monotonic()) + step_seconds
+                reply = pb.ToScheduler(result=answer(message.step)).SerializeToString()
+                heapq.heappush(due, (end, id(socket), message.step.id, socket, reply))
+        while due and due[0][0] <= time.monotonic() + 0.0005:
+            *_, socket, reply = heapq.heappop(due)
+            socket.send(reply)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("address")
+    parser.add_argument("--count", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=0, help="that a step takes")
+    given = parser.parse_args()
+    serve(given.address, given.count, given.seconds)

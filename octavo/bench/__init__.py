@@ -1,0 +1,1 @@
+"""Loads a server, and measures it: what `octavo bench` runs."""

@@ -1,0 +1,87 @@
+"""Turns the traces of a run into figures, a table and plots."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.table import Table
+
+from octavo.bench.driver import Trace
+
+_PERCENTILES = (50, 90, 99)
+_TITLES = {
+    "time_to_first_token": "Time to first token",
+    "inter_token_latency": "Inter-token latency",
+    "normalized_latency": "Latency for each output token",
+    "request_latency": "Request latency",
+}
+
+
+def latencies(traces: Sequence[Trace]) -> dict[str, list[float]]:
+    """In seconds, over the requests that succeeded. A kind that was not measured is left out."""
+    done = [trace for trace in traces if not trace.error]
+    kinds = {
+        "time_to_first_token": [t.pieces[0] - t.sent for t in done if t.pieces],
+        "inter_token_latency": [b - a for t in done for a, b in pairwise(t.pieces)],
+        "normalized_latency": [(t.ended - t.sent) / max(1, t.output_tokens) for t in done],
+        "request_latency": [t.ended - t.sent for t in done],
+    }
+    return {name: values for name, values in kinds.items() if values}
+
+
+def summarise(traces: Sequence[Trace]) -> dict[str, Any]:
+    done = [trace for trace in traces if not trace.error]
+    seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
+    counts = {
+        "requests": len(done),
+        "prompt_tokens": sum(trace.prompt_tokens for trace in done),
+        "output_tokens": sum(trace.output_tokens for trace in done),
+    }
+    return {
+        "seconds": seconds,
+        **counts,
+        **{f"{name}_per_second": count / seconds for name, count in counts.items()},
+        "cut_short": sum(trace.output_tokens < trace.max_tokens for trace in done),
+        "failed": len(traces) - len(done),
+        "errors": dict(Counter(trace.error for trace in traces if trace.error).most_common(10)),
+        "latency_seconds": {
+            name: {"mean": float(np.mean(values))}
+            | {f"p{p}": float(np.percentile(values, p)) for p in _PERCENTILES}
+            for name, values in latencies(traces).items()
+        },
+    }
+
+
+def tables(summary: dict[str, Any]) -> list[Table]:
+    totals = _table(f"In {summary['seconds']:.2f} s", "Total", "Each second")
+    for name in ("requests", "prompt_tokens", "output_tokens"):
+        label = name.replace("_", " ").capitalize()
+        totals.add_row(label, f"{summary[name]:,}", f"{summary[f'{name}_per_second']:,.2f}")
+    delays = _table("Milliseconds", "mean", *(f"p{p}" for p in _PERCENTILES))
+    for name, figures in summary["latency_seconds"].items():
+        delays.add_row(_TITLES[name], *(f"{1000 * each:,.1f}" for each in figures.values()))
+    return [totals, delays]
+
+
+def plot(traces: Sequence[Trace], title: str, file: Path) -> None:
+    from matplotlib.figure import Figure  # an extra
+
+    kinds = latencies(traces)
+    figure = Figure(figsize=(3.6 * len(kinds), 3.4), layout="constrained")
+    for index, (name, values) in enumerate(kinds.items(), 1):
+        axes = figure.add_subplot(1, len(kinds), index)
+        axes.ecdf(np.multiply(values, 1000))
+        axes.set(xlabel=f"{_TITLES[name]}, ms", ylabel="Share at or below")
+        axes.grid(alpha=0.3)
+    figure.suptitle(title)
+    figure.savefig(file)
+
+
+def _table(first: str, *figures: str) -> Table:
+    table = Table(first, box=None)
+    for name in figures:
+        table.add_column(name, justify="right")
+    return table

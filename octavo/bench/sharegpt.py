@@ -1,0 +1,58 @@
+"""Reads a load from a file in ShareGPT's format: a JSON list, or JSON Lines."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from octavo.commands import json_lines
+from octavo_common.errors import FatalError
+
+_ASKERS, _ANSWERERS = ("human", "user"), ("gpt", "chatgpt", "assistant", "bing", "bard")
+
+
+def read(file: Path) -> list[tuple[str, str]]:
+    """Each conversation's first question, and the answer to it."""
+    records = list(_records(file))
+    pairs = [pair for pair in map(_first_exchange, records) if pair]
+    if not pairs:
+        raise FatalError(
+            f'{file} has no record such as {{"conversations": [{{"from": "human", "value": "Hi"}}, '
+            '{"from": "gpt", "value": "Hello"}]}'
+        )
+    if skipped := len(records) - len(pairs):
+        print(f"Skipped {skipped} conversations with no question and answer.", file=sys.stderr)
+    return pairs
+
+
+def _records(file: Path) -> Iterator[Any]:
+    text = json_lines.read_text(file)
+    try:
+        whole = json.loads(text.encode())
+    except UnicodeError as error:
+        raise FatalError(f"{file} is not UTF-8: save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith("["):
+            raise FatalError(f"{file} is not JSON: {error}") from error
+    else:
+        yield from whole if isinstance(whole, list) else [whole]
+        return
+    for number, value in json_lines.parse(text):
+        if isinstance(value, ValueError):
+            raise FatalError(f"line {number} of {file} {value}")
+        yield value
+
+
+def _first_exchange(record: Any) -> tuple[str, str] | None:
+    turns = record.get("conversations") if isinstance(record, dict) else None
+    question = None
+    for turn in turns if isinstance(turns, list) else ():
+        if not isinstance(turn, dict) or not isinstance(text := turn.get("value"), str):
+            continue
+        text = text.encode(errors="replace").decode()  # JSON can spell half a character
+        if turn.get("from") in _ASKERS:
+            question = text
+        elif turn.get("from") in _ANSWERERS and question and text:
+            return question, text
+    return None

@@ -1,0 +1,148 @@
+"""`octavo bench`: loads a server, and reports its throughput and latencies."""
+
+import asyncio
+import json
+import random
+import sys
+from contextlib import AbstractAsyncContextManager, ExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from rich.console import Console
+
+from octavo.bench import sharegpt
+from octavo.bench.loads import LOADS, Job
+from octavo.commands.target import TargetConfig, address_of
+from octavo_common.errors import FatalError
+from octavo_common.options import option
+
+if TYPE_CHECKING:
+    from octavo.bench.driver import Trace
+    from octavo.bench.servers import Server
+
+_SHAREGPT_REQUESTS = 100
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    url: str | None = option(None, "An OpenAI-style server, such as http://127.0.0.1:8000/v1.")
+    load: Literal["single", "chat", "prefill", "prefix"] = option("chat", "A built-in load.")
+    sharegpt: Path | None = option(None, "A file in ShareGPT's format, in place of --load.")
+    tokenizer: str | None = option(None, "For --sharegpt with --url. Unset: the served model's.")
+    requests: int | None = option(
+        None, f"Unset: the load's own number, or {_SHAREGPT_REQUESTS} from a file.", min=1
+    )
+    prompt_tokens: int | None = option(None, "In place of a built-in load's lengths.", min=1)
+    output_tokens: int | None = option(None, "In place of the load's lengths.", min=1)
+    rate: float | None = option(
+        None, "Requests a second, at random (Poisson) times. Unset: all at once.", min=1e-6, max=1e9
+    )
+    temperature: float = option(0.0, "0 is greedy.")
+    top_p: float = option(1.0, "Keep the best tokens that hold this much probability.")
+    seed: int | None = option(None, "Repeats the load, which a prefix cache may then remember.")
+    stream: bool = option(True, "Without it, only whole requests are timed.")
+    plot: Path | None = option(None, "Draw the latencies in this .png, .svg or .pdf file.")
+
+
+def bench(
+    config: BenchConfig,
+    target: TargetConfig,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Load an Octavo or OpenAI-style server, and report its throughput and latencies."""
+    from octavo.bench import report, servers  # aiohttp would slow every other command's start
+
+    _check(config, target)
+    texts = sharegpt.read(config.sharegpt) if config.sharegpt else None
+    with ExitStack() as stack:
+        key = target.api_key
+        if config.url:
+            server = servers.openai(config.url, key, target.ca_file, target.model, config.tokenizer)
+        else:
+            server = servers.octavo(stack.enter_context(address_of(target)), key, target)
+        model, traces = asyncio.run(_run(server, config, texts))
+
+    load = str(config.sharegpt or config.load)
+    summary = {"model": model, "load": load, "rate": config.rate} | report.summarise(traces)
+    if as_json:
+        print(json.dumps(summary))
+    elif summary["requests"]:
+        first, second = report.tables(summary)
+        Console().print(first, "", second)
+    if summary["cut_short"]:
+        print(f"{summary['cut_short']} answers ended before their length.", file=sys.stderr)
+    if config.plot and summary["requests"]:
+        try:
+            report.plot(traces, f"{model}: {load}", config.plot)
+        except OSError as error:
+            raise FatalError(f"cannot write {config.plot}: {error.strerror}") from error
+    if errors := [trace.error for trace in traces if trace.error]:
+        raise FatalError(f"{len(errors)} of {len(traces)} requests failed; the first: {errors[0]}")
+
+
+def _check(config: BenchConfig, target: TargetConfig) -> None:
+    """Before the run, which may be long."""
+    if config.url and target.address:
+        raise FatalError("give --url or --address, but not both")
+    if config.sharegpt and config.prompt_tokens:
+        raise FatalError("--prompt-tokens is for the built-in loads, not for --sharegpt")
+    if config.plot:
+        if not find_spec("matplotlib"):
+            raise FatalError("--plot needs matplotlib: pip install matplotlib")
+        if config.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise FatalError(f"--plot must end in .png, .svg or .pdf, and is {config.plot}")
+        if not config.plot.parent.is_dir():
+            raise FatalError(f"--plot: there is no folder {config.plot.parent}")
+
+
+async def _run(
+    connection: AbstractAsyncContextManager["Server"],
+    config: BenchConfig,
+    texts: list[tuple[str, str]] | None,
+) -> tuple[str, list["Trace"]]:
+    from octavo.bench.driver import drive, poisson_arrivals
+
+    rng = random.Random(config.seed)
+    settings = {"temperature": config.temperature, "top_p": config.top_p}
+    async with connection as server:
+        if texts:
+            jobs = await _jobs_from(texts, server, config, rng)
+        else:
+            load = LOADS[config.load]
+            lengths = [
+                (config.prompt_tokens or prompt, config.output_tokens or output)
+                for prompt, output in load.lengths
+            ]
+            jobs = replace(load, lengths=lengths).jobs(rng, config.requests, server.vocab_size)
+        # A warm-up, too short for any cache. It also stops a run that could only fail.
+        await server.run(Job(jobs[0].prompt[-4:], 2), settings, None)
+        arrivals = poisson_arrivals(len(jobs), config.rate, rng) if config.rate else None
+        traces = await drive(
+            server, jobs, arrivals, settings, stream=config.stream, progress=sys.stderr.isatty()
+        )
+        return server.model, traces
+
+
+async def _jobs_from(
+    texts: list[tuple[str, str]], server: "Server", config: BenchConfig, rng: random.Random
+) -> list[Job]:
+    """A random choice of them. Each asks for as many tokens as its recorded answer has."""
+    jobs: list[Job] = []
+    wanted, num_too_long = config.requests or _SHAREGPT_REQUESTS, 0
+    for question, answer in rng.sample(texts, len(texts)):
+        length = config.output_tokens or max(1, len(await server.tokenize(answer)))
+        job = Job(await server.tokenize(question), length)
+        if server.max_len and len(job.prompt) + length > server.max_len:
+            num_too_long += 1
+        else:
+            jobs.append(job)
+        if len(jobs) == wanted:
+            break
+    if num_too_long:
+        print(f"Skipped {num_too_long} conversations too long for the context.", file=sys.stderr)
+    if len(jobs) < (config.requests or 1):
+        raise FatalError(f"{config.sharegpt} has only {len(jobs)} conversations that can be used")
+    return jobs

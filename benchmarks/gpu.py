@@ -108,6 +108,8 @@ def measure(backend: Backend, shape: tuple, batch: int, context: int, repeats: i
             f"  decode step, batch {size}: {taken * 1e3:.2f} ms, {size / taken:.0f} tokens/s, "
             f"{taken / floor:.2f} times its memory floor"
         )
+    sampled = seconds(partial(runner.start, steps.decode(batch, 0.8, 0.95)), repeats)
+    print(f"  the same with top-p sampling: {sampled / taken:.2f} times as long")
     step = steps.prefill(2)
     rate = 2 * context / seconds(lambda: runner.start(step), repeats)
     body = checkpoint.num_values - config["vocab_size"] * config["hidden_size"]

@@ -16,16 +16,18 @@ class Steps:
             np.random.default_rng(0).shuffle(blocks)
         self._tables = blocks.reshape(count, -1)
 
-    def decode(self, count: int) -> Step:
-        return self.chunks(count, 1)
+    def decode(self, count: int, temperature: float = 0, top_p: float = 1) -> Step:
+        return self.chunks(count, 1, temperature, top_p)
 
     def prefill(self, count: int) -> Step:
         return self.chunks(count, self._context)
 
-    def chunks(self, count: int, length: int) -> Step:
-        """Each sequence's last `length` tokens, and then a greedy choice."""
+    def chunks(self, count: int, length: int, temperature: float = 0, top_p: float = 1) -> Step:
+        """Each sequence's last `length` tokens, and then a choice."""
         ends = range(length - 1, count * length, length)
-        samples = [wire.Sample(end, 0, 0, 1, 0, 0, wire.NO_LOGPROBS) for end in ends]
+        samples = [
+            wire.Sample(end, temperature, 0, top_p, 0, 0.5, wire.NO_LOGPROBS) for end in ends
+        ]
         return Step(
             token_ids=(np.arange(count * length, dtype=np.int32) % 50).tobytes(),
             query_lens=np.full(count, length, np.int32).tobytes(),

@@ -6,27 +6,35 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
 import structlog
 
-log = structlog.get_logger()
+from octavo_common.errors import FatalError
+
+log = structlog.wrap_logger(structlog.PrintLogger(sys.stderr))  # a script's stdout is its own
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0  # seconds before a restart
 _STABLE_SECONDS = 60  # a child that ran this long starts over at the first delay
 
 
-def exit_with_launcher() -> None:
-    """For a child. The system closes its stdin when the launcher dies, even by SIGKILL."""
+@contextmanager
+def tied_to_launcher() -> Iterator[None]:
+    """For a child: it exits with the launcher, and lets the launcher say why it failed."""
 
     def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        os.read(sys.stdin.fileno(), 1)  # the system closes it even after a SIGKILL
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except FatalError as error:
+        print(json.dumps({"failure": str(error)}), flush=True)
+        sys.exit(1)
 
 
 def report_to_launcher(status: Any) -> None:
@@ -34,13 +42,25 @@ def report_to_launcher(status: Any) -> None:
 
 
 class Child:
+    process: subprocess.Popen[str]
+    _reader: threading.Thread
     _started: float
 
     def __init__(self, arguments: list[str], environment: Mapping[str, str]) -> None:
         self._arguments, self._environment = arguments, environment
         self._delay = _FIRST_DELAY
         self._restart_at: float | None = None
-        self.process = self._start()
+        self.report: dict[str, Any] = {}  # all that it has told the launcher
+        self._start()
+
+    def failure(self) -> str | None:
+        """Why it has exited, if it has."""
+        if (status := self.process.poll()) is None:
+            return None
+        self._reader.join(1)
+        return str(
+            self.report.get("failure", f"the {self._arguments[0]} exited with status {status}")
+        )
 
     def restart_if_crashed(self) -> None:
         """Call it again and again. One that exited with 0 was drained, and stays down."""
@@ -50,12 +70,17 @@ class Child:
         if self._restart_at is None:
             if now - self._started > _STABLE_SECONDS:
                 self._delay = _FIRST_DELAY
-            log.warning("worker exited", status=status, restart_in_seconds=self._delay)
+            log.warning(
+                "worker exited",
+                status=status,
+                reason=self.failure(),
+                restart_in_seconds=self._delay,
+            )
             self._restart_at = now + self._delay
             self._delay = min(2 * self._delay, _LONGEST_DELAY)
         elif now >= self._restart_at:
             self.kill()
-            self.process, self._restart_at = self._start(), None
+            self._start()
 
     def is_stopped(self) -> bool:
         with suppress(ChildProcessError):
@@ -73,14 +98,23 @@ class Child:
         if self.process.stdin:
             self.process.stdin.close()
 
-    def _start(self) -> subprocess.Popen[str]:
-        self._started = time.monotonic()
-        return subprocess.Popen(
+    def _start(self) -> None:
+        self._started, self._restart_at, self.report = time.monotonic(), None, {}
+        self.process = subprocess.Popen(
             # -P: a folder named like one of our dependencies must not shadow it.
             [sys.executable, "-P", "-m", "octavo", *self._arguments, "--supervised"],
             env=self._environment,
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if self._arguments[0] == "scheduler" else None,
+            stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,  # Ctrl-C reaches only the launcher, which stops the rest
         )
+        self._reader = threading.Thread(target=self._read_reports, daemon=True)
+        self._reader.start()
+
+    def _read_reports(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                with suppress(ValueError, TypeError):  # a library may print too
+                    self.report = self.report | json.loads(line)

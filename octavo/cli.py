@@ -17,6 +17,7 @@ from octavo_common.errors import FatalError
 app = typer.Typer(
     help="Octavo serves language models over gRPC and OpenAI's HTTP API.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )

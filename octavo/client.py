@@ -9,7 +9,7 @@ import grpc
 from octavo.connection import DEFAULT_ADDRESS, TlsConfig, bearer, open_channel
 from octavo.errors import translated
 from octavo.replies import ModelInfo, Reply, model_info_of, reply_of
-from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt
+from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt, for_tokenizing
 from octavo_common.protos import generation_pb2 as pb
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 
@@ -77,8 +77,8 @@ class Client(_Connection):
         with translated(self.address):
             return reply_of(self._service.Generate(request, **self._settings(timeout)))
 
-    def tokenize(self, text: str, *, timeout: float | None = None) -> list[int]:
-        request = pb.TokenizeRequest(prompt=text)
+    def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
+        request = for_tokenizing(text)
         with translated(self.address):
             reply = self._service.Tokenize(request, **self._settings(timeout))
         return list(reply.token_ids)
@@ -144,8 +144,8 @@ class AsyncClient(_Connection):
         with translated(self.address):
             return reply_of(await self._service.Generate(request, **self._settings(timeout)))
 
-    async def tokenize(self, text: str, *, timeout: float | None = None) -> list[int]:
-        request = pb.TokenizeRequest(prompt=text)
+    async def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
+        request = for_tokenizing(text)
         with translated(self.address):
             reply = await self._service.Tokenize(request, **self._settings(timeout))
         return list(reply.token_ids)

@@ -32,7 +32,10 @@ def open_channel(address: str, security: TlsConfig | None = None, library: Any =
     if address.startswith(("http://", "https://")):
         raise invalid("address", f"is the gRPC HOST:PORT, such as {DEFAULT_ADDRESS}, not a URL")
     if security and (security.tls or security.ca_file):
-        roots = security.ca_file.read_bytes() if security.ca_file else None
+        try:
+            roots = security.ca_file.read_bytes() if security.ca_file else None
+        except OSError as error:
+            raise invalid("ca_file", f"cannot read {security.ca_file}: {error.strerror}") from None
         return library.secure_channel(address, grpc.ssl_channel_credentials(roots), _OPTIONS)
     return library.insecure_channel(address, _OPTIONS)
 

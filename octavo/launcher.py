@@ -1,6 +1,5 @@
 """Runs a scheduler and its local workers as child processes."""
 
-import json
 import os
 import tempfile
 import threading
@@ -17,14 +16,19 @@ from octavo_common.options import environment_name
 class LocalServer:
     def __init__(self, options: Mapping[str, object]) -> None:
         # Options travel in the environment, which other users of the host cannot read.
-        settings = {environment_name(k): _text(v) for k, v in options.items() if v is not None}
+        settings = {environment_name(k): as_text(v) for k, v in options.items() if v is not None}
         inherited = {name: value for name, value in os.environ.items() if name not in settings}
         self._environment = inherited | {name: value for name, value in settings.items() if value}
         self._worker_bind = str(options["worker_bind"])
         self._scheduler = Child(["scheduler"], self._environment)
         self._workers: list[Child] = []
-        self.status: dict[str, Any] = {}  # the scheduler's latest `Status`
-        threading.Thread(target=self._read_status, daemon=True).start()
+        self._is_stopping = threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise, daemon=True)
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """The scheduler's latest `Status`."""
+        return self._scheduler.report
 
     @property
     def address(self) -> str:
@@ -38,44 +42,44 @@ class LocalServer:
         # A worker's imports are slow, so it starts at once unless it needs a port or a secret.
         address = self._worker_bind
         if not address.startswith("ipc://") or "OCTAVO_LINK_SECRET_FILE" in self._environment:
-            self._await(lambda: bool(self.status))
+            self._await(lambda: "workers" in self.status)
             address = _dialable(self.status["workers"])
         for _ in range(count):
             self._workers.append(Child(["worker", "--scheduler", address], self._environment))
         pids = {str(worker.process.pid) for worker in self._workers}
         self._await(lambda: pids <= set(self.status.get("backends", ())))
+        self._supervisor.start()
 
-    def supervise(self) -> None:
-        """Replaces workers that crash or hang, for as long as the scheduler runs."""
-        while self._scheduler.process.poll() != 0:
-            _check_running(self._scheduler, "the scheduler")
-            for worker in self._workers:
-                if worker.is_stopped() and str(worker.process.pid) not in self.status["backends"]:
-                    worker.process.kill()
-                worker.restart_if_crashed()
-            time.sleep(0.2)
+    def wait(self) -> None:
+        """Until the scheduler exits."""
+        if self._scheduler.process.wait():
+            raise FatalError(self._scheduler.failure())
 
     def stop(self) -> None:
         """The scheduler first, which needs the workers to finish its requests."""
+        self._is_stopping.set()
         with suppress(KeyboardInterrupt):  # a second one skips the waiting
+            if self._supervisor.is_alive():
+                self._supervisor.join()
             self._scheduler.process.terminate()
             self._scheduler.wait(float(self._environment.get("OCTAVO_SHUTDOWN_TIMEOUT", 30)) + 5)
         # Workers hold nothing once it is gone, and would only complain that they lost it.
         for child in (*self._workers, self._scheduler):
             child.kill()
 
-    def _read_status(self) -> None:
-        assert self._scheduler.process.stdout
-        with self._scheduler.process.stdout as lines:
-            for line in lines:
-                with suppress(ValueError):  # a library may print too
-                    self.status = json.loads(line)
+    def _supervise(self) -> None:
+        """Replaces workers that crash or hang."""
+        while not self._is_stopping.wait(0.2):
+            for worker in self._workers:
+                if worker.is_stopped() and str(worker.process.pid) not in self.status["backends"]:
+                    worker.process.kill()
+                worker.restart_if_crashed()
 
     def _await(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            _check_running(self._scheduler, "the scheduler")
-            for worker in self._workers:
-                _check_running(worker, "a worker")
+            for child in (self._scheduler, *self._workers):
+                if failure := child.failure():
+                    raise FatalError(failure)
             time.sleep(0.02)
 
 
@@ -101,12 +105,7 @@ def private_options(model: str) -> dict[str, object]:
     return {"model": model, "host": "127.0.0.1", "grpc_port": 0, "http_port": 0} | unset | quiet
 
 
-def _check_running(child: Child, name: str) -> None:
-    if (status := child.process.poll()) is not None:
-        raise FatalError(f"{name} exited with status {status}; its own message is above")
-
-
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     return ",".join(value) if isinstance(value, list | tuple) else str(value)
 
 

@@ -40,7 +40,7 @@ class LLM:
         except FatalError as error:
             raise Error(str(error), "UNAVAILABLE") from None
         self.address, self.backend = server.address, server.backend
-        self._key = str(options["api_key"])
+        self._key = launcher.as_text(options["api_key"] or "")
         self.client = stack.enter_context(Client(self.address, api_key=self._key))
 
     def __enter__(self) -> Self:
@@ -53,14 +53,19 @@ class LLM:
         self._finalizer()
 
     def generate(
-        self, prompts: str | Iterable[Prompt], *, progress: bool = True, **options: Unpack[Options]
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        progress: bool = True,
+        **options: Unpack[Options],
     ) -> list[Reply]:
         """A reply for each prompt, in order.
 
         If any fails, the others still run. Then its `Error` is raised, with all their `outcomes`.
         """
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        return self._run(for_prompt, listed, options, progress)
+        listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        is_one = bool(listed) and isinstance(listed[0], int)
+        return self._run(for_prompt, [listed] if is_one else listed, options, progress)
 
     def chat(
         self,

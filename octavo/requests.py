@@ -1,5 +1,6 @@
 """Builds a request from a prompt and flat options."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -75,8 +76,18 @@ def for_chat(messages: Conversation, options: Mapping[str, Any]) -> pb.GenerateR
     request = _with_options(options)
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
+    for message in messages if isinstance(messages, Sequence) else ():
+        if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):
+            raise invalid("messages", "each needs a role, and a content that is a string")
     _merge(request, "messages", ("chat", "messages"), messages)
     return request
+
+
+def for_tokenizing(text: Conversation) -> pb.TokenizeRequest:
+    """A string is taken as it is, and messages go through the chat template."""
+    if isinstance(text, str):
+        return pb.TokenizeRequest(prompt=for_prompt(text, {}).prompt)
+    return pb.TokenizeRequest(chat=for_chat(text, {}).chat)
 
 
 def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
@@ -87,7 +98,12 @@ def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
         if name == "stop" and isinstance(value, str):
             value = [value]
         elif name == "logit_bias" and isinstance(value, Mapping):  # JSON's keys are strings
-            value = {int(k) if str(k).isdecimal() else k: bias for k, bias in value.items()}
+            value = {
+                int(k) if re.fullmatch("[0-9]{1,10}", str(k)) else k: bias
+                for k, bias in value.items()
+            }
+        elif name in ("logprobs", "prompt_logprobs") and value not in (None, True, False):
+            raise invalid(name, "is true or false; top_logprobs takes the number of alternatives")
         if value is not None:
             _merge(request, name, _PATHS.get(name, (name,)), value)
     return request

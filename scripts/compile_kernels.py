@@ -28,6 +28,12 @@ from octavo_worker.staging import Staging
 
 SHARED_BYTES = 99 << 10  # the least of any card from sm_80 on, which is sm_86's
 HEADS = {64: (9, 3), 80: (32, 32), 96: (16, 2), 128: (32, 8)}  # by head size
+WIDE = [  # weights, cache, head size
+    (torch.float32, torch.float32, 64),
+    (torch.float32, torch.float32, 128),
+    (torch.bfloat16, torch.float32, 128),
+    (torch.bfloat16, torch.bfloat16, 256),
+]
 NEED_TENSOR_CORES = {"paged_attention", "multiply"}
 
 
@@ -44,8 +50,12 @@ def use_every_layer(backend: TritonBackend) -> None:
     logits, ints, floats = torch.empty(3, 151936), torch.zeros(3, dtype=torch.int32), torch.empty(3)
     backend.sample(logits, 151669, Sampling(floats, ints, floats, floats, floats))
     backend.logprobs(logits, 151669, ints, 5)
+    use_attention(backend, HEADS)
 
-    for (size, (heads, kv_heads)), length in product(HEADS.items(), (1, 100)):
+
+def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) -> None:
+    ints = torch.zeros(3, dtype=torch.int32)
+    for (size, (heads, kv_heads)), length in product(shapes.items(), (1, 100)):
         cache = backend.kv_cache(AttentionShape(1, heads, kv_heads, size), 8, 16)
         cache._programs_to_fill = 512  # as on a real card, so that decodes split
         cache.copy_blocks(ints, ints)
@@ -79,6 +89,9 @@ def compile_for(arch: int) -> list[str]:
     ):
         for dtype, deterministic in product((torch.float16, torch.bfloat16), (False, True)):
             use_every_layer(TritonBackend(torch.device("cpu"), dtype, dtype, deterministic))
+        for (dtype, kv_dtype, size), deterministic in product(WIDE, (False, True)):
+            backend = TritonBackend(torch.device("cpu"), dtype, kv_dtype, deterministic)
+            use_attention(backend, {size: (8, 2)})
 
     faults, by_name = [], {}
     for kernel in kernels.values():
@@ -89,7 +102,9 @@ def compile_for(arch: int) -> list[str]:
             faults.append(f"{label} spills {usage['STACK'] + usage['LOCAL']} bytes of registers")
         if shared > SHARED_BYTES:
             faults.append(f"{label} needs {shared} bytes of shared memory")
-        if kernel.name in NEED_TENSOR_CORES and not re.search(r"\b(wg)?mma\.", kernel.asm["ptx"]):
+        # Tensor cores have no exact float32.
+        needs_them = kernel.name in NEED_TENSOR_CORES and kernel.src.signature["output"] != "*fp32"
+        if needs_them and not re.search(r"\b(wg)?mma\.", kernel.asm["ptx"]):
             faults.append(f"{label} uses no tensor cores")
     for name, variants in by_name.items():
         registers, shared = map(max, zip(*variants, strict=True))

@@ -1,6 +1,5 @@
 """Reads a load from a file in ShareGPT's format: a JSON list, or JSON Lines."""
 
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,17 +27,10 @@ def read(file: Path) -> list[tuple[str, str]]:
 
 def _records(file: Path) -> Iterator[Any]:
     text = json_lines.read_text(file)
-    try:
-        whole = json.loads(text.encode())
-    except UnicodeError as error:
-        raise FatalError(f"{file} is not UTF-8: save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        if text.lstrip().startswith("["):
-            raise FatalError(f"{file} is not JSON: {error}") from error
-    else:
-        yield from whole if isinstance(whole, list) else [whole]
-        return
-    for number, value in json_lines.parse(text):
+    lines = json_lines.parse(text)
+    if text.lstrip().startswith("[") and lines and isinstance(lines[0][1], ValueError):
+        raise FatalError(f"{file} {json_lines.value_of(text)}")
+    for number, value in lines:
         if isinstance(value, ValueError):
             raise FatalError(f"line {number} of {file} {value}")
         yield value

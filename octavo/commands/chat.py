@@ -1,6 +1,7 @@
 """`octavo chat`: a conversation on the terminal."""
 
 import importlib
+import signal
 import sys
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -15,7 +16,11 @@ from octavo.errors import Error
 from octavo.requests import Message
 from octavo_common.errors import FatalError
 
-_HELP = "/reset starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
+_FENCE = '"""'
+_HELP = (
+    f"Put several lines between two {_FENCE}. /reset starts over, Ctrl-C stops an answer, "
+    "and /exit or Ctrl-D leaves."
+)
 
 
 def chat(
@@ -34,8 +39,10 @@ def chat(
             with suppress(ImportError):
                 importlib.import_module("readline")  # gives `input` editing and history
             _note(f"Chatting with {info.model}. {_HELP}")
+            # Ctrl-C only clears a line, so SIGTERM must not be taken for it.
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         conversation = Conversation(client, system, asdict(answer))
-        while (line := _next_line()) not in ("/exit", "/quit"):
+        while (line := _next_turn()) not in ("/exit", "/quit"):
             if line == "/reset":
                 conversation.turns.clear()
                 _note("(starting over)")
@@ -81,13 +88,19 @@ class Conversation:
         return True
 
 
-def _next_line() -> str:
+def _next_turn() -> str:
+    on_terminal = sys.stdin.isatty()
     try:
-        return input("\n> " if sys.stdin.isatty() else "").strip()
-    except (EOFError, KeyboardInterrupt):
-        if sys.stdin.isatty():
+        text = input("\n> " if on_terminal else "").strip()
+        if not text.startswith(_FENCE):
+            return text
+        while not text[len(_FENCE) :].rstrip().endswith(_FENCE):
+            text += "\n" + input("  " if on_terminal else "")
+        return text.rstrip()[len(_FENCE) : -len(_FENCE)].strip()
+    except (EOFError, KeyboardInterrupt) as end:
+        if on_terminal:
             print()
-        return "/exit"
+        return "" if on_terminal and isinstance(end, KeyboardInterrupt) else "/exit"
     except UnicodeError as error:
         raise FatalError("the input is not valid UTF-8") from error
 

@@ -41,7 +41,7 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    settings = {**field.metadata, "envvar": environment_name(field.name)}
+    settings = {"envvar": environment_name(field.name), **field.metadata}
     if settings.pop("positional", False):
         info = typer.Argument(**settings)
     else:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from octavo import requests
 from octavo.commands import json_lines
 from octavo.commands.target import AnswerConfig, TargetConfig, connect
-from octavo.errors import Error, invalid
+from octavo.errors import Error
 from octavo.many import CONCURRENCY, run_many
 from octavo.replies import Reply
 from octavo_common.errors import FatalError
@@ -37,12 +37,14 @@ def generate(
     settings: GenerateConfig,
     answer: AnswerConfig,
     target: TargetConfig,
-    prompt: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
+    prompt: Annotated[str | None, typer.Argument(help="What to ask, or - for stdin.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the reply as JSON.")] = False,
 ) -> None:
     """Stream one answer, or answer a file of prompts."""
     if (prompt is None) == (settings.input is None):
         raise FatalError("give a PROMPT or --input FILE, but not both")
+    if prompt == "-":
+        prompt = json_lines.read_text(Path("-"))
     lines = json_lines.parse(json_lines.read_text(settings.input)) if settings.input else []
     options: Any = asdict(answer)
     with connect(target) as client:
@@ -84,7 +86,7 @@ def _request(value: Any, defaults: dict[str, Any], as_chat: bool) -> GenerateReq
     options = defaults | {k: v for k, v in fields.items() if v is not None and k != "id"}
     prompt, messages = options.pop("prompt", None), options.pop("messages", None)
     if (prompt is None) == (messages is None):
-        return invalid("prompt", "give it or messages, but not both")
+        return Error("needs either a prompt or messages")
     try:
         if messages is not None or (as_chat and isinstance(prompt, str)):
             return requests.for_chat(prompt if messages is None else messages, options)

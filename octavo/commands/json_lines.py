@@ -22,18 +22,20 @@ def read_text(file: Path) -> str:
 
 
 def parse(text: str) -> list[tuple[int, Any]]:
-    """Each line's number, with its value or with a ValueError."""
+    """Each line's number, with its value or a ValueError. A list's items count as lines."""
+    if text.lstrip().startswith("[") and isinstance(whole := value_of(text), list):
+        return list(enumerate(whole, 1))
     # Not splitlines, which also splits at characters that a JSON string may hold.
     lines = (line.lstrip("\ufeff").strip() for line in re.split("\r\n|\r|\n", text))
-    return [(number, _value(line)) for number, line in enumerate(lines, 1) if line]
+    return [(number, value_of(line)) for number, line in enumerate(lines, 1) if line]
 
 
-def _value(line: str) -> Any:
+def value_of(line: str) -> Any:
     try:
         return json.loads(line.encode())
     except UnicodeError:
         return ValueError("is not UTF-8: save the file as UTF-8")
     except json.JSONDecodeError as error:
-        return ValueError(f"is not JSON: {error.msg} (column {error.colno})")
+        return ValueError(f"is not JSON: {error.msg} (character {error.pos + 1})")
     except (ValueError, RecursionError) as error:
         return ValueError(f"is not JSON: {error}")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Annotated, Literal
 
@@ -41,7 +41,7 @@ def serve(
         structlog.get_logger().info(
             "ready", grpc=server.address, http=server.status["http"], workers=workers
         )
-        server.supervise()
+        server.wait()
 
 
 def run_scheduler(
@@ -49,15 +49,15 @@ def run_scheduler(
 ) -> None:
     """Run the scheduler alone. Workers join it."""
     logs.configure("scheduler", log.log_level)
-    if supervised:
-        children.exit_with_launcher()
     # transformers imports torch wherever it finds it, which costs seconds and 200 MB.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    from octavo_scheduler.main import run
+    with children.tied_to_launcher() if supervised else nullcontext():
+        from octavo_scheduler.main import run
 
-    asyncio.run(run(scheduler, link, children.report_to_launcher if supervised else lambda _: None))
+        report = children.report_to_launcher if supervised else lambda _: None
+        asyncio.run(run(scheduler, link, report))
 
 
 def run_worker(
@@ -71,9 +71,7 @@ def run_worker(
 ) -> None:
     """Run one worker. It learns the model from the scheduler."""
     logs.configure("worker", log.log_level)
-    if supervised:
-        children.exit_with_launcher()
-    with suppress(KeyboardInterrupt):
+    with children.tied_to_launcher() if supervised else nullcontext(), suppress(KeyboardInterrupt):
         from octavo_worker.main import run
 
-        run(worker, scheduler, link)
+        run(worker, scheduler, link, supervised)

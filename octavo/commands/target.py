@@ -26,7 +26,8 @@ class AnswerConfig:
     temperature: float | None = option(None, "0 is greedy. Unset: the model's default.")
     top_p: float | None = option(None, "Keep the best tokens that hold this much probability.")
     seed: int | None = option(None, "Repeats an answer.", min=-(2**63), max=2**63 - 1)
-    stop: list[str] | None = option(None, "End at this string. Repeat it for several.")
+    # No variable, since one would be split at its spaces.
+    stop: list[str] | None = option(None, "End at this string. Repeat it for several.", envvar=None)
 
 
 @contextmanager

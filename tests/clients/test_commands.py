@@ -80,3 +80,9 @@ def test_an_error_is_one_line(arguments, words):
     done = octavo(*arguments)
     (line,) = done.stderr.decode().splitlines()
     assert done.returncode and words in line
+
+
+def test_several_lines_can_be_one_prompt(tiny):
+    options, expected = ["--address", tiny.address, *GREEDY], answer(tiny, "one\n two") + "\n"
+    assert octavo("chat", *options, stdin=b'"""\none\n two"""\n').stdout.decode() == expected
+    assert octavo("generate", "-", *options, stdin=b"one\n two").stdout.decode() == expected

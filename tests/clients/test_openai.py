@@ -165,6 +165,8 @@ def test_usage_comes_in_one_last_chunk(tiny):
             "messages.0.content",
             "INVALID_FIELD",
         ),
+        ({"messages": [{"role": "user"}]}, "messages", "INVALID_FIELD"),
+        ({"messages": [{"role": "tool", "content": "1"}]}, "messages", "INVALID_FIELD"),
         ({"temperature": -1}, "temperature", "INVALID_FIELD"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens", "CONTEXT_LENGTH_EXCEEDED"),
     ],
@@ -221,4 +223,18 @@ def test_a_full_queue_and_no_workers(tiny_llama):
         wait_until(lambda: server.stats().num_waiting)
         status, headers, _ = server.post(COMPLETE, {"prompt": [5]})
         assert (status, headers["Retry-After"]) == (429, "1")
+        assert server.post(COMPLETE, {"prompt": [[5], [6]]})[0] == 400  # it could never fit
         assert first.getresponse().status == 503
+
+
+def test_the_stream_helper_gets_each_logprob_once(tiny, client):
+    asked = {"model": "", "messages": MESSAGES, "logprobs": True, **SEEDED}
+    with client.chat.completions.stream(**asked) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot
+    whole = client.chat.completions.create(**asked)
+    assert [c.logprobs.content for c in streamed.choices] == [
+        c.logprobs.content for c in whole.choices
+    ]
+    key = whole.id.removeprefix("chatcmpl-")
+    wait_until(lambda: [e for e in tiny.process.events("request ended") if e["id"] == key])

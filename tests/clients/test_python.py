@@ -58,6 +58,8 @@ def test_a_reply_holds_beams_logprobs_and_totals(client):
         ({"temprature": 1}, "temprature"),
         ({"max_tokens": "many"}, "max_tokens"),
         ({"seed": 2**70}, "seed"),
+        ({"logprobs": 5}, "logprobs"),
+        ({"logit_bias": {"9" * 5000: 1}}, "logit_bias"),
     ],
 )
 def test_a_refusal_names_its_field(client, options, field):
@@ -93,6 +95,13 @@ def test_llm_runs_a_private_server(tiny, tiny_llama, capsys):
         with pytest.raises(octavo.Error, match="prompt 1") as caught:
             llm.chat(["one", "two " * 2000], **SEEDED)
         assert caught.value.outcomes[0].usage.completion_tokens == 12
+        next(child for child in children if "worker" in child.cmdline()).kill()
+        assert llm.generate(prompts[0], **SEEDED)[0].text == replies[0].text
     assert len(children) == 2 and all(map(has_exited, children))
     with pytest.raises(octavo.Error, match="closed"):
         llm.generate("one")
+
+
+def test_llm_says_why_it_cannot_start(tiny_llama):
+    with pytest.raises(octavo.Error, match="--num-blocks"):
+        octavo.LLM(tiny_llama, num_blocks=1, max_model_len=512)

@@ -54,11 +54,17 @@ def count_blocks(
 
 
 def count_swap_blocks(
-    config: WorkerConfig, assignment: Assignment, num_blocks: int, block_bytes: int
+    config: WorkerConfig,
+    assignment: Assignment,
+    device: torch.device,
+    num_blocks: int,
+    block_bytes: int,
 ) -> int:
     if not assignment.swapping:
         return 0
     if config.swap_blocks is not None:
         return config.swap_blocks
     budget = resources.free_memory() * _SWAP_SHARE_OF_FREE_HOST_MEMORY / config.ranks_on_host
+    if device.type == "cuda":  # torch rounds pinned memory up to a power of two
+        budget = 1 << int(budget).bit_length() >> 1
     return min(num_blocks, int(budget // block_bytes))

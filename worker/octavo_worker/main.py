@@ -23,7 +23,9 @@ log = structlog.get_logger()
 _REJOIN_SECONDS = 1
 
 
-def run(config: WorkerConfig, address: str, link_config: sockets.LinkConfig) -> None:
+def run(
+    config: WorkerConfig, address: str, link_config: sockets.LinkConfig, supervised: bool
+) -> None:
     """Returns when it has been drained."""
     keys = sockets.keys_for(address, link_config)
     if config.ready_file:
@@ -37,7 +39,10 @@ def run(config: WorkerConfig, address: str, link_config: sockets.LinkConfig) -> 
                 except LinkLostError as error:
                     if link.is_leaving:
                         break
-                    log.warning("lost the scheduler", reason=str(error))
+                    # A launcher stops its scheduler first, and itself reports one that died.
+                    (log.info if supervised else log.warning)(
+                        "lost the scheduler", reason=str(error)
+                    )
             time.sleep(_REJOIN_SECONDS)
     log.info("drained")
 

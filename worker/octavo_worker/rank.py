@@ -33,6 +33,8 @@ class Rank:
 
     def __init__(self, config: WorkerConfig, device: torch.device, shard: Shard) -> None:
         self._config, self._device, self._shard = config, device, shard
+        if device.type == "cuda":  # launches, events and streams all go to the current device
+            torch.cuda.set_device(device.index or 0)
         self._spec: pb.Model | None = None
         self.runner: Runner | None = None
 
@@ -52,7 +54,9 @@ class Rank:
             config, assignment, backend.device, block_bytes, lambda: self._profile(assignment)
         )
         num_blocks = shard.least(num_blocks, backend.device)  # one block table serves all ranks
-        num_swap_blocks = capacity.count_swap_blocks(config, assignment, num_blocks, block_bytes)
+        num_swap_blocks = capacity.count_swap_blocks(
+            config, assignment, backend.device, num_blocks, block_bytes
+        )
         num_swap_blocks = shard.least(num_swap_blocks, backend.device)
         cache_mib = num_blocks * block_bytes >> 20
         with _out_of_memory(
@@ -154,7 +158,8 @@ def _out_of_memory(what: str, fix: str) -> Iterator[None]:
         yield
     except (MemoryError, OSError, OverflowError, RuntimeError) as error:
         # torch reports a failed allocation on the host as a plain RuntimeError.
-        if isinstance(error, RuntimeError) and not re.search("memory|alloc", str(error).lower()):
+        says_so = re.search("out of memory|(not|n't) allocate|alloc_failed", str(error).lower())
+        if not says_so and not isinstance(error, MemoryError | OverflowError):
             raise
         raise FatalError(f"no memory for {what} ({first_line(error)[:200]}): {fix}") from error
 

@@ -43,7 +43,7 @@ class Runner:
         num_swap_blocks: int = 0,
         use_graphs: bool = True,
     ) -> None:
-        self._backend, self._model, self._shard = backend, model, shard
+        self._backend, self.model, self._shard = backend, model, shard
         self._block_size, self._vocab_size = assignment.block_size, assignment.model.vocab_size
         self.cache = backend.kv_cache(model.shape, num_blocks, self._block_size)
         self._mover = BlockMover(self.cache, num_swap_blocks)
@@ -80,7 +80,7 @@ class Runner:
 
     def _sample(self, sampler: Sampler, hidden: Tensor, staged: Tensors) -> list[Tensor]:
         def logits_of(rows: Tensor) -> Tensor:
-            return self._model.head(hidden[rows]).float()
+            return self.model.head(hidden[rows]).float()
 
         outputs = list(sampler.score(logits_of, staged))
         if sampler.has_samples:

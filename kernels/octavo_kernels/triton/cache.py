@@ -12,6 +12,7 @@ _SMALLEST_DOT = 16  # tl.dot takes no smaller side
 _WRITE_HEADS = 16
 _PROGRAMS_ON_EACH_PROCESSOR = 4
 _MOST_SPLITS = 16
+_NARROW = ({torch.float16}, {torch.bfloat16})
 
 
 class TritonCache(SlotCache):
@@ -55,11 +56,15 @@ class TritonCache(SlotCache):
             *self._heads,
             HEADS_TILE=_WRITE_HEADS,
             HALF_TILE=self._head_tile // 2,
+            enable_fp_fusion=False,  # so a key rounds into the cache as on the other back ends
         )
 
         num_sequences, num_rows = len(batch.query_starts) - 1, len(qkv) * num_heads
         is_decode = batch.max_query_len == 1
-        row_tile = _SMALLEST_DOT if is_decode or self._deterministic else 64
+        # These take smaller tiles, or they would overflow the registers or the shared memory.
+        is_wide = self._head_tile > 128 or {qkv.dtype, keys.dtype} not in _NARROW
+        row_tile = _SMALLEST_DOT if is_decode or self._deterministic or is_wide else 64
+        has_many_sums = self._deterministic or is_wide or row_tile * self._head_tile > 64 * 64
         num_splits = self._num_splits(num_sequences) if is_decode else 1
         output = qkv.new_empty((len(qkv), num_heads * head_size))
         places = num_rows * num_splits if num_splits > 1 else 1
@@ -85,9 +90,10 @@ class TritonCache(SlotCache):
             BLOCK_SIZE=self.block_size,
             HEAD_TILE=self._head_tile,
             ROW_TILE=row_tile,
-            KEY_TILE=32 if qkv.dtype == torch.float32 else 64,
+            KEY_TILE=32 if is_wide else 64,
             FIXED_SEGMENTS=self._deterministic,
-            num_warps=8 if self._deterministic else 4,  # its two sets of sums would spill
+            num_warps=8 if has_many_sums else 4,  # or they spill
+            maxnreg=255,  # left to itself, ptxas spills to stay under a lower count
             num_stages=3,
             **rounding,
         )

@@ -20,6 +20,7 @@ def add_and_norm(
     x = tl.load(residual + at, inside, other=0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.debug_barrier()  # several warps may read one column of a narrow row
         tl.store(residual + at, x, inside)
     x = x.to(tl.float32)
     if bias is not None:

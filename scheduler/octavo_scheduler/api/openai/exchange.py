@@ -12,12 +12,13 @@ from starlette.types import Receive, Scope, Send
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.answer import Answer
-from octavo_scheduler.api import http_errors
+from octavo_scheduler.api import checks, http_errors
 from octavo_scheduler.api.openai import replies, requests
 from octavo_scheduler.api.openai.bodies import ChatBody, CompletionBody
 from octavo_scheduler.api.validator import Validator
 from octavo_scheduler.engine import Engine
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.request import Request
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -67,7 +68,8 @@ class Exchange(Response):
     @asynccontextmanager
     async def _submitted(self) -> AsyncIterator[list[Answer]]:
         arrival = time.monotonic()
-        checked = [await self._validator.generate(message) for message in self._messages]
+        checks.at_most("prompt", self._messages, self._engine.config.max_queue, "prompts")
+        checked = [await self._check(index) for index in range(len(self._messages))]
         async with AsyncExitStack() as stack:
             submit = self._engine.submit
             answers = [await stack.enter_async_context(submit(each, arrival)) for each in checked]
@@ -75,6 +77,16 @@ class Exchange(Response):
                 if answer.error:
                     raise answer.error
             yield answers
+
+    async def _check(self, index: int) -> Request:
+        try:
+            return await self._validator.generate(self._messages[index])
+        except RequestError as error:
+            if len(self._messages) == 1:
+                raise
+            raise RequestError(
+                error.reason, f"{error.message} (prompt {index})", error.field
+            ) from None
 
     def _whole_reply(self, answers: list[Answer], whole: list[pb.GenerateResponse]) -> Response:
         writer = self._writer(answers)
@@ -119,15 +131,16 @@ class Exchange(Response):
         await self._send({"type": "http.response.body", **part})
 
     def _writer(self, answers: list[Answer]) -> replies.Writer:
+        key = answers[0].request.key  # as in the logs
         if isinstance(self._body, ChatBody):
-            return replies.ChatWriter(self._body)
+            return replies.ChatWriter(key, self._body)
         echoes, bytes_of = [""] * len(answers), self._engine.model.tokenizer.vocabulary.bytes_of
         if self._body.echo:
             echoes = [
                 each.prompt or b"".join(map(bytes_of, each.token_ids.ids)).decode(errors="replace")
                 for each in self._messages
             ]
-        return replies.CompletionWriter(self._body, echoes)
+        return replies.CompletionWriter(key, self._body, echoes)
 
 
 async def _await(receive: Receive) -> None:

@@ -2,7 +2,6 @@
 
 import codecs
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,8 +20,8 @@ _REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 class Writer(ABC):
     """Serves one HTTP request, whose prompts' choices are numbered end to end."""
 
-    def __init__(self, id_prefix: str, kind: str, n: int) -> None:
-        self._head = {"id": id_prefix + uuid.uuid4().hex, "object": kind}
+    def __init__(self, reply_id: str, kind: str, n: int) -> None:
+        self._head = {"id": reply_id, "object": kind}
         self._created, self._n = int(time.time()), n
 
     def envelope(self, message: Message, choices: Iterable[Json]) -> Json:
@@ -44,14 +43,21 @@ class Writer(ABC):
 
 
 class ChatWriter(Writer):
-    def __init__(self, body: ChatBody) -> None:
+    def __init__(self, key: str, body: ChatBody) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__("chatcmpl-", kind, body.n)
-        self._body, self._begun = body, set[int]()
+        super().__init__(f"chatcmpl-{key}", kind, body.n)
+        self._body, self._owes_roles = body, body.stream
+
+    def choices(self, prompt: int, message: Message) -> Iterator[Json]:
+        # In chunks of their own, or OpenAI's client counts a choice's first logprobs twice.
+        for index in range(self._body.n if self._owes_roles else 0):
+            delta = {"role": "assistant", "content": ""}
+            yield {"index": index, "finish_reason": None, "delta": delta, "logprobs": None}
+        self._owes_roles = False
+        yield from super().choices(prompt, message)
 
     def _content(self, prompt: int, index: int, choice: pb.Choice) -> Json:
-        said = {"content": choice.text} | ({} if index in self._begun else {"role": "assistant"})
-        self._begun.add(index)
+        said = {"content": choice.text} | ({} if self._body.stream else {"role": "assistant"})
         entries = [
             _chat_entry(entry) | {"top_logprobs": [_chat_entry(top) for top in entry.top]}
             for entry in choice.logprobs
@@ -63,8 +69,8 @@ class ChatWriter(Writer):
 
 
 class CompletionWriter(Writer):
-    def __init__(self, body: CompletionBody, echoes: list[str]) -> None:
-        super().__init__("cmpl-", "text_completion", body.n)
+    def __init__(self, key: str, body: CompletionBody, echoes: list[str]) -> None:
+        super().__init__(f"cmpl-{key}", "text_completion", body.n)
         self._wants_logprobs, self._echoes = body.logprobs is not None, echoes
         self._prompt_entries = defaultdict[int, list[pb.TokenLogprob]](list)
         self._cursors: dict[int, _Cursor] = {}

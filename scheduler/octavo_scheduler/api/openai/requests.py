@@ -57,8 +57,14 @@ def _shared(body: Body) -> pb.GenerateRequest:
 
 def _chat(body: ChatBody, request: pb.GenerateRequest) -> pb.GenerateRequest:
     request.logprobs, request.top_logprobs = body.logprobs, body.top_logprobs
+    if request.stopping.HasField("max_tokens") and request.stopping.max_tokens < 1:
+        raise invalid("max_tokens", "must be at least 1")
     request.chat.SetInParent()
     for message in body.messages:
+        if message.role in ("tool", "function"):
+            raise invalid("messages", f"the role {message.role} is not supported")
+        if message.role != "assistant" and "content" not in message.model_fields_set:
+            raise invalid("messages", "each needs a content, unless it is the assistant's")
         parts = message.content
         request.chat.messages.add(
             role="system" if message.role == "developer" else message.role,

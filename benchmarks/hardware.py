@@ -1,0 +1,76 @@
+"""What this machine could do at best: its two ceilings, and the least time for a load."""
+
+import json
+import random
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import hf_hub_download
+
+from octavo.bench.loads import Load
+from octavo_worker.resources import usable_cores
+
+CORES = max(1, int(usable_cores()))
+
+
+class Ceilings(NamedTuple):
+    flops: float
+    bandwidth: float  # bytes read a second
+
+    def __str__(self) -> str:
+        name = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text())
+        return (
+            f"{CORES} cores of {name[1] if name else 'a processor'}: "
+            f"{self.flops / 1e9:.0f} GFLOP/s, {self.bandwidth / 1e9:.1f} GB/s"
+        )
+
+
+def measure_ceilings() -> Ceilings:
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("ceilings.cpp"), f"{folder}/ceilings"
+        flags = ["-O2", "-std=c++17", "-march=native", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        return Ceilings(*map(float, subprocess.check_output([program, str(CORES)]).split()))
+
+
+class ModelSize(NamedTuple):
+    """Of a Llama. Each weight, key and value takes two bytes."""
+
+    layer_weights: int
+    head_weights: int
+    attention_flops: int  # between one query token and one key token
+    kv_bytes: int  # for one token
+
+    @classmethod
+    def of(cls, model: str) -> "ModelSize":
+        config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
+        width, layers = config["hidden_size"], config["num_hidden_layers"]
+        kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
+        layer = width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
+        head = width * config["vocab_size"]
+        return cls(layers * layer, head, 4 * width * layers, 4 * kv_width * layers)
+
+
+def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
+    """Products and attention are each bound by arithmetic or by memory, and all else is free."""
+
+    def bound(flops: float, num_bytes: float) -> float:
+        return max(flops / best.flops, num_bytes / best.bandwidth)
+
+    def prefill_flops(length: int) -> float:
+        return 2 * size.layer_weights * length + size.attention_flops * length**2 / 2
+
+    shared = load.shared_prefix // 16 * 16  # whole blocks, computed once
+    jobs = load.jobs(random.Random())
+    flops = sum(prefill_flops(len(job.prompt)) + 2 * size.head_weights for job in jobs)
+    seconds = bound(flops - (len(jobs) - 1) * prefill_flops(shared), 0)
+    weights = size.layer_weights + size.head_weights
+    for made in range(1, max(job.max_tokens for job in jobs)):
+        live = [len(job.prompt) + made for job in jobs if job.max_tokens > made]
+        stored = sum(live) - (len(live) - 1) * shared
+        seconds += bound(2 * weights * len(live), 2 * weights)
+        seconds += bound(size.attention_flops * sum(live), size.kv_bytes * stored)
+    return seconds

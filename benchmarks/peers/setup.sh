@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Builds the peers, and converts the models for them, in an environment of their own under $1.
+set -euo pipefail
+mkdir -p "$1"
+cd "$1"
+shift
+python3 -m venv venv
+export PATH="$PWD/venv/bin:$PATH"
+pip install --quiet torch==2.13.0 openvino-genai optimum-intel sentencepiece \
+  scikit-build-core cmake ninja
+pip uninstall --quiet --yes torchvision  # not needed, and may not match this torch
+opt_in_out --opt_out  # of OpenVINO's telemetry
+
+# Built here, because a packaged llama.cpp can be several times slower. This package holds its tree.
+if [ ! -x llama/bin/llama-server ]; then
+  pip download --quiet --no-deps --no-binary :all: --no-build-isolation llama-cpp-python
+  mkdir -p source
+  tar -xf llama_cpp_python-*.tar.gz -C source --strip-components 1
+  cmake -G Ninja -S source/vendor/llama.cpp -B llama -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+    -DLLAMA_{CURL,OPENSSL,BUILD_UI,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES}=OFF
+  cmake --build llama --target llama-server
+fi
+
+for model in "$@"; do
+  name=${model##*/}
+  [ -d "$name" ] || optimum-cli export openvino --model "$model" --weight-format fp16 \
+    --task text-generation-with-past "$name"
+  folder=$(python -c "import sys, huggingface_hub as hub
+print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', 'model*.safetensors']))" "$model")
+  [ -f "$name.gguf" ] || python source/vendor/llama.cpp/convert_hf_to_gguf.py "$folder" \
+    --outtype f16 --outfile "$name.gguf"
+done

@@ -67,10 +67,10 @@ def main() -> None:
         ratio = median / statistics.median(times["base"])
         print(f"a step of {SEQUENCES} sequences, {name}: {median * 1e3:.2f} ms, {ratio:.2f} x")
 
-    with simulated_workers.fleet(1, step_seconds=0) as server:
+    with simulated_workers.fleet(1, step_seconds=0.003) as server:
         for name, stream, load in (
-            ("whole answers", False, Load([(400, 400)] * 512)),
-            ("streams", True, Load([(400, 400)] * 512)),
+            ("whole answers", False, Load([(400, 400)] * 1024)),
+            ("streams", True, Load([(400, 400)] * 1024)),
             ("streams, 10 x the queue", True, Load([(400, 400)] * 2816)),
             ("streams, 10 x the context", True, Load([(4000, 4000)] * 512)),
         ):

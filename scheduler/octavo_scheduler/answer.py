@@ -83,15 +83,17 @@ class Answer:
             await self._readable.wait()
             self._readable.clear()
             self._num_unread = 0
-            while any(choice.has_news for choice in self.choices):
-                yield self._next_message()
-            if self.error:
-                raise self.error
-            if self.is_complete:
-                return
             if self._wake_at == 1 and (pause := self._budget.spend()):
                 self._wake_at = _TOKENS_IN_MESSAGE
                 asyncio.get_running_loop().call_later(pause, self._wake_at_each_token)
+            has_backlog = self._has_news
+            while has_backlog:  # what comes during a write waits for the next waking
+                message, has_backlog = self._next_message(), self._has_news
+                yield message
+            if self.error and not self._has_news:
+                raise self.error
+            if self.is_complete and not self._has_news:
+                return
 
     async def whole(self) -> pb.GenerateResponse:
         self._wake_at = _TOKENS_IN_MESSAGE
@@ -110,6 +112,10 @@ class Answer:
         reply.usage.CopyFrom(message.usage)
         reply.timings.CopyFrom(message.timings)
         return reply
+
+    @property
+    def _has_news(self) -> bool:
+        return any(choice.has_news for choice in self.choices)
 
     def _wake_at_each_token(self) -> None:
         self._wake_at = 1

@@ -1,6 +1,7 @@
 """The scheduler process, from its first socket to its last."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Callable
 from contextlib import closing
@@ -44,6 +45,7 @@ async def run(
         validator = Validator(engine.model, config)
         await grpc_server.start(engine, validator)
         http_server.start(engine, validator, keys)
+        gc.freeze()  # or every full collection would walk the tokenizer's libraries
         signals = asyncio.Semaphore(0)
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, signals.release)

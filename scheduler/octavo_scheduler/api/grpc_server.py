@@ -24,7 +24,8 @@ _OPTIONS = {
     "grpc.keepalive_permit_without_calls": 1,
     # Finds a client that vanished without closing its connection.
     "grpc.keepalive_time_ms": 60_000,
-    # gRPC would cancel a burst's calls at random past 1,000; the queue sheds them by priority.
+    # gRPC would cancel a burst's calls past 1,000 or 30 s; the queue sheds them by priority.
+    "grpc.server_max_unrequested_time_in_server": 1 << 20,
     "grpc.server.max_pending_requests": 1 << 20,
     "grpc.server.max_pending_requests_hard_limit": 1 << 20,
 }

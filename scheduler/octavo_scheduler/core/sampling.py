@@ -4,6 +4,7 @@ import hashlib
 import math
 import struct
 from array import array
+from functools import lru_cache
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import LogitEdit
@@ -11,13 +12,15 @@ from octavo_scheduler.core.group import Group
 from octavo_scheduler.core.params import SamplingParams
 from octavo_scheduler.core.sequence import Sequence
 
-_pack_draw = struct.Struct("<3q").pack
-
 
 def draw(seed: int, choice: int, position: int) -> float:
     """A uniform number in [0, 1). Being a pure function, it survives preemption and migration."""
-    digest = hashlib.blake2b(_pack_draw(seed, choice, position)).digest()
-    return int.from_bytes(digest[:3]) / 2**24
+    return (_random_words(seed, choice, position >> 4)[position & 15] >> 8) / 2**24
+
+
+@lru_cache(1 << 14)
+def _random_words(seed: int, choice: int, index: int) -> "array[int]":
+    return array("I", hashlib.blake2b(struct.pack("<3q", seed, choice, index)).digest())
 
 
 def sample(

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
-
 from octavo_common import wire
 from octavo_common.protos import worker_pb2
 from octavo_scheduler.core import sampling
@@ -99,9 +97,11 @@ class Step:
         sizes = (len(result.token_ids), len(result.logprob_ids), len(result.logprobs))
         if result.id != self.id or sizes != (4 * len(self.samples), *[4 * num_logprobs] * 2):
             return False
-        tokens, alternatives = wire.ints(result.token_ids), wire.ints(result.logprob_ids)
-        ids = np.concatenate([tokens[tokens != wire.NO_TOKEN], alternatives])
-        return bool(((ids >= 0) & (ids < vocab_size)).all())
+        tokens, alternatives = array("i", result.token_ids), array("i", result.logprob_ids)
+        return all(
+            not ids or (least <= min(ids) and max(ids) < vocab_size)
+            for ids, least in ((tokens, wire.NO_TOKEN), (alternatives, 0))
+        )
 
     def read_logprobs(self, result: worker_pb2.StepResult) -> Iterator[Logprobs]:
         """One list for each score, and then for each sample that wants one."""

@@ -9,15 +9,14 @@ class Detokenizer:
 
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = stop_strings
-        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._unfinished, self._held = b"", ""
         self.matched_stop: str | None = None
 
     def add(self, token_bytes: bytes, *, may_stop: bool = True, last: bool = False) -> str:
         """The text that is now certain."""
-        new = self._characters.decode(token_bytes, last)
-        if not self._stop_strings:
-            return new
+        data = self._unfinished + token_bytes
+        new, used = codecs.utf_8_decode(data, "replace", last)
+        self._unfinished = data[used:]
         text = self._held + new
         if may_stop:
             # Only a match that ends in the new text counts: an older one came before min_tokens.

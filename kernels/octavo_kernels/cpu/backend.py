@@ -173,7 +173,7 @@ class _Matrix:
 
 
 class _Cache:
-    """Stored as [layers, keys and values, KV heads, blocks, one block of one head]."""
+    """Stored as [layers, KV heads, blocks, one block's keys and values for one head]."""
 
     def __init__(
         self,
@@ -191,8 +191,8 @@ class _Cache:
         self.blocks = (
             self._bytes[:size]
             .view(dtype)
-            .view(shape.num_layers, 2, shape.num_kv_heads, num_blocks, -1)
-            .movedim(3, 0)
+            .view(shape.num_layers, shape.num_kv_heads, num_blocks, -1)
+            .movedim(2, 0)
         )
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:

@@ -6,6 +6,7 @@
 
 #include "kernels.h"
 #include "norm.h"
+#include "read_ahead.h"
 #include "simd.h"
 
 namespace octavo {
@@ -16,9 +17,9 @@ constexpr int kMostVectors = 4;
 constexpr int kSpan = 64;
 
 template <class Cached>
-OCTAVO_INLINE Cached* block_at(const Attention& a, void* cache, int kv_head, size_t block) {
-  return static_cast<Cached*>(cache) +
-         (size_t(kv_head) * a.num_blocks + block) * a.block_size * a.head_size;
+OCTAVO_INLINE Cached* keys_of(const Attention& a, int kv_head, size_t block) {
+  return static_cast<Cached*>(a.cache) +
+         (size_t(kv_head) * a.num_blocks + block) * 2 * a.block_size * a.head_size;
 }
 
 OCTAVO_INLINE size_t qkv_width(const Attention& a) {
@@ -53,8 +54,8 @@ void write_token(const Attention& a, int token, float* qkv) {
   for (int head = 0; head < a.num_kv_heads; ++head) {
     const float* key = heads + (a.num_heads + head) * size;
     const float* value = key + a.num_kv_heads * size;
-    Cached* keys = block_at<Cached>(a, a.keys, head, block) + offset;
-    Cached* values = block_at<Cached>(a, a.values, head, block) + offset * size;
+    Cached* keys = keys_of<Cached>(a, head, block) + offset;
+    Cached* values = keys_of<Cached>(a, head, block) + (a.block_size + offset) * size;
     for (int i = 0; i < size; ++i) {
       narrow(key[i], keys + i * a.block_size);
       narrow(value[i], values + i);
@@ -78,7 +79,8 @@ OCTAVO_INLINE void add_products(Vec (&sums)[Rows][Vectors], const float* factors
 
 // Of the scores from `begin` to `end`, turns those from `first_seen` to `last_seen` into weights
 // and the rest into zeros. Gives the weights' sum, in which a position always has the same lane.
-float soften(float* scores, int begin, int first_seen, int last_seen, int end) {
+template <class Ahead>
+float soften(float* scores, int begin, int first_seen, int last_seen, int end, Ahead& ahead) {
   const int start = begin / (2 * kLanes) * (2 * kLanes), padded = round_up(end, 2 * kLanes);
   for (int i = start; i < first_seen; ++i) scores[i] = -INFINITY;
   for (int i = last_seen + 1; i < padded; ++i) scores[i] = -INFINITY;
@@ -88,6 +90,7 @@ float soften(float* scores, int begin, int first_seen, int last_seen, int end) {
   }
   const float peak = max_lanes(greater(most[0], most[1]));
   for (int i = start; i < padded; i += 2 * kLanes) {
+    ahead.template pace<256>(0);
     const Vec first = exponential(load(scores + i) - peak);
     const Vec second = exponential(load(scores + i + kLanes) - peak);
     store(scores + i, first);
@@ -110,11 +113,14 @@ class TileAttention {
         head_stride(round_up(a.head_size, kVectors * kLanes)),
         score_stride(round_up(length, 2 * kLanes) + kLanes) {
     const size_t floats = Rows * (2 * head_stride + score_stride);
-    const size_t most_runs = num_blocks * ceil_div(a.block_size, kLanes) + 3 * kVectors;
-    queries = static_cast<float*>(thread_scratch(floats * sizeof(float) + most_runs * sizeof(Run)));
+    const size_t most_runs = num_blocks * ceil_div(a.block_size, kLanes) + kVectors;
+    const size_t most_blocks = 2 * (num_blocks + ReadAhead::kBlocks);
+    queries = static_cast<float*>(thread_scratch(floats * sizeof(float) + most_runs * sizeof(Run) +
+                                                 most_blocks * sizeof(char*)));
     outputs = queries + Rows * head_stride;
     scores = outputs + Rows * head_stride;
     runs = reinterpret_cast<Run*>(queries + floats);
+    blocks_in_order = reinterpret_cast<const char**>(runs + most_runs);
   }
 
   void attend(const float* qkv, float* y) {
@@ -122,13 +128,12 @@ class TileAttention {
       const float* query = qkv + token(r) * qkv_width(a) + head(r) * a.head_size;
       for (int i = 0; i < a.head_size; ++i) queries[r * head_stride + i] = query[i] * a.scale;
     }
-    score_keys();
     float totals[Rows];
-    for (int r = 0; r < Rows; ++r) {
-      totals[r] = soften(scores + r * score_stride, first_block * a.block_size, first_seen(r),
-                         position(r), length);
+    if (tile.first_row == 0) {  // the chunk's later tiles find the same blocks in the cache
+      weigh_values(plan_reading(), totals);
+    } else {
+      weigh_values(NoReadAhead{}, totals);
     }
-    sum_values();
     for (int r = 0; r < Rows; ++r) {
       float* out = y + (token(r) * a.num_heads + head(r)) * a.head_size;
       for (int i = 0; i < a.head_size; ++i) out[i] = outputs[r * head_stride + i] / totals[r];
@@ -137,6 +142,7 @@ class TileAttention {
 
  private:
   static constexpr int kVectors = kRegisters == 32 || Rows <= 3 ? kMostVectors : 2;
+  static constexpr int kTurnBytes = kVectors * kLanes * sizeof(Cached);
 
   // Up to one vector of consecutive positions within a block.
   struct Run {
@@ -149,67 +155,90 @@ class TileAttention {
   int first_seen(int r) const { return a.window ? greater(0, position(r) - a.window + 1) : 0; }
   int head(int r) const { return tile.kv_head * group + (tile.first_row + r) % group; }
 
-  const Cached* block(void* cache, int index) const {
-    return block_at<Cached>(a, cache, tile.kv_head,
-                            tile.block_table[lesser(index, num_blocks - 1)]);
+  const Cached* keys(int index) const {
+    return keys_of<Cached>(a, tile.kv_head, tile.block_table[index]);
+  }
+  const Cached* values(int index) const { return keys(index) + a.block_size * a.head_size; }
+
+  // Keys, values, and then the next tile's first keys, as the tile before has fetched ours.
+  ReadAhead plan_reading() {
+    const char** end = blocks_in_order;
+    const auto add = [&](const Cached* block) { *end++ = reinterpret_cast<const char*>(block); };
+    for (int i = first_block; i < num_blocks; ++i) add(keys(i));
+    for (int i = first_block; i < num_blocks; ++i) add(values(i));
+    const AttentionTile& next = *lesser(&tile + 1, a.tiles + a.num_tiles - 1);
+    for (int i = 0; i < 2 * ReadAhead::kBlocks; ++i) {
+      const int index = lesser(i, next.first_position / a.block_size);
+      add(keys_of<Cached>(a, next.kv_head, next.block_table[index]));
+    }
+    return {blocks_in_order + ReadAhead::kBlocks, end - ReadAhead::kBlocks,
+            a.block_size * a.head_size * sizeof(Cached)};
+  }
+
+  template <class Ahead>
+  void weigh_values(Ahead ahead, float* totals) {
+    const int num_runs = list_runs();
+    for (int first = 0; first < num_runs; first += kVectors) ahead = score(runs + first, ahead);
+    for (int r = 0; r < Rows; ++r) {
+      totals[r] = soften(scores + r * score_stride, first_block * a.block_size, first_seen(r),
+                         position(r), length, ahead);
+    }
+    memset(outputs, 0, Rows * head_stride * sizeof(float));
+    const int span = ceil_div(kSpan, a.block_size);
+    for (int first = first_block; first < num_blocks; first += span) {
+      for (int part = 0; part < a.head_size; part += kVectors * kLanes) {
+        ahead = sum_span(first, lesser(first + span, num_blocks), part, ahead);
+      }
+    }
   }
 
   // Lanes past a block's end, or past the sequence's, score whatever lies there. The next run or
   // the mask overwrites them, so nothing unwritten reaches the output.
-  void score_keys() {
+  int list_runs() {
     int num_runs = 0;
     for (int index = first_block; index < num_blocks; ++index) {
       const int start = index * a.block_size;
       for (int i = 0; i < lesser(a.block_size, length - start); i += kLanes) {
-        runs[num_runs++] = {block(a.keys, index) + i, start + i};
+        runs[num_runs++] = {keys(index) + i, start + i};
       }
     }
-    for (int i = 0; i < 3 * kVectors; ++i) runs[num_runs + i] = runs[num_runs - 1];
-
-    for (int first = 0; first < num_runs; first += kVectors) score_runs(runs + first);
+    for (int i = 0; i < kVectors; ++i) runs[num_runs + i] = runs[num_runs - 1];
+    return num_runs;
   }
 
   // The two inner loops are never inlined: among other code, the compiler spills their sums.
-  __attribute__((noinline)) void score_runs(const Run* first) const {
+  template <class Ahead>
+  __attribute__((noinline)) Ahead score(const Run* first, Ahead ahead) const {
     const size_t stride = a.block_size, size = a.head_size, query_stride = head_stride;
     Vec sums[Rows][kVectors] = {};
-    for (size_t i = 0; i < size; ++i) {
-      add_products(sums, queries + i, query_stride, [&](int v) {
-        if (v * kLanes % 16 == 0) __builtin_prefetch(first[v + 2 * kVectors].keys + i * stride);
-        return load(first[v].keys + i * stride);
-      });
+    _Pragma("GCC unroll 2") for (size_t i = 0; i < size; ++i) {
+      ahead.template pace<kTurnBytes>(i);
+      add_products(sums, queries + i, query_stride,
+                   [&](int v) { return load(first[v].keys + i * stride); });
     }
     each_sum(
         [&](int r, int v) { store(scores + r * score_stride + first[v].position, sums[r][v]); });
+    return ahead;
   }
 
-  void sum_values() {
-    memset(outputs, 0, Rows * head_stride * sizeof(float));
-    const int span = ceil_div(kSpan, a.block_size);
-    for (int first = first_block; first < num_blocks; first += span) {
-      for (int part = 0; part < a.head_size; part += kVectors * kLanes) sum_span(first, span, part);
-    }
-  }
-
-  // Adds `span` blocks to one part of the outputs, and fetches that part's share of the next span.
-  __attribute__((noinline)) void sum_span(int first, int span, int part) const {
+  // Adds some blocks to one part of the outputs.
+  template <class Ahead>
+  __attribute__((noinline)) Ahead sum_span(int first, int end, int part, Ahead ahead) const {
     const size_t size = a.head_size, weight_stride = score_stride;
     float* const out = outputs + part;
     Vec sums[Rows][kVectors];
     each_sum([&](int r, int v) { sums[r][v] = load(out + r * head_stride + v * kLanes); });
-    for (int index = first; index < lesser(first + span, num_blocks); ++index) {
-      const Cached* values = block(a.values, index) + part;
-      const Cached* ahead = block(a.values, index + span) + part * a.block_size;
-      const float* weights = scores + index * a.block_size;
-      const float* end = scores + lesser((index + 1) * a.block_size, length);
-      for (; weights < end; ++weights, values += size, ahead += kVectors * kLanes) {
-        add_products(sums, weights, weight_stride, [&](int v) {
-          if (v * kLanes * sizeof(Cached) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
-          return load(values + v * kLanes);
-        });
+    for (int index = first; index < end; ++index) {
+      const Cached* value = values(index) + part;
+      const size_t stop = lesser((index + 1) * a.block_size, length);
+      for (size_t i = index * a.block_size; i < stop; ++i, value += size) {
+        ahead.template pace<kTurnBytes>(i);
+        add_products(sums, scores + i, weight_stride,
+                     [&](int v) { return load(value + v * kLanes); });
       }
     }
     each_sum([&](int r, int v) { store(out + r * head_stride + v * kLanes, sums[r][v]); });
+    return ahead;
   }
 
   template <class Body>
@@ -226,6 +255,7 @@ class TileAttention {
   const int group, length, first_block, num_blocks, head_stride, score_stride;
   float *queries, *outputs, *scores;
   Run* runs;
+  const char** blocks_in_order;
 };
 
 template <class Cached>

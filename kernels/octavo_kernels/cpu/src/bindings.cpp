@@ -176,11 +176,11 @@ struct PagedBatch {
       require_shape(*rotary, rotary->shape(0), a.head_size);
       require_below(positions, rotary->shape(0), "a position is past the rotary table");
     }
-    const size_t part =
-        item_size(a.dtype) * a.num_kv_heads * a.num_blocks * a.block_size * a.head_size;
-    require(2 * (layer + 1) * part + kCachePadding <= cache.size(), "a layer is outside the cache");
-    a.keys = cache.data() + 2 * layer * part;
-    a.values = cache.data() + (2 * layer + 1) * part;
+    const size_t layer_bytes =
+        item_size(a.dtype) * a.num_kv_heads * a.num_blocks * 2 * a.block_size * a.head_size;
+    require((layer + 1) * layer_bytes + kCachePadding <= cache.size(),
+            "a layer is outside the cache");
+    a.cache = cache.data() + layer * layer_bytes;
     a.rotary = data_or_null(rotary);
     a.head_norms = data_or_null(head_norms);
     a.scale = scale;

@@ -45,8 +45,9 @@ constexpr size_t kCachePadding = 4096;
 
 // One layer's attention over one batch.
 struct Attention {
-  void* keys;    // [kv heads][blocks][head size][block size], so scores vectorise across tokens
-  void* values;  // [kv heads][blocks][block size][head size]
+  // [kv heads][blocks][keys, values], side by side since they then share a page of memory. Keys
+  // are [head size][block size], so scores vectorise across tokens. Values are the other way round.
+  void* cache;
   DType dtype;
   int num_blocks, block_size, num_heads, num_kv_heads, head_size;
   int num_tokens;

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;  // as many sums as stay in registers
+constexpr int kFewRows = kRegisters / 8;             // as many as do so for two panels
 constexpr int kBlockBytes = 256 << 10;               // of input rows, to stay in the L2 cache
 
 template <class Weight>
@@ -117,8 +118,8 @@ void multiply_pair(const Matrix& matrix, const Weight* panels, int first_panel, 
   const auto start_of = [&](int panel) {
     return reinterpret_cast<const char*>(panels) + panel * kStep * matrix.inputs;
   };
-  if (rows <= kTileRows / 2) {  // too few sums to hide their latency: take both panels at once
-    return with_constant<kTileRows / 2>(rows, [&](auto count) {
+  if (rows <= kFewRows) {  // too few sums to hide their latency: take both panels at once
+    return with_constant<kFewRows>(rows, [&](auto count) {
       const Lookahead ahead{start_of(first_panel + 2), kStep};
       multiply_tile<count.value, 2>(matrix, panels, first_panel, x, y, ahead);
     });

@@ -83,7 +83,7 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
     call, sample = Tape.call, CpuBackend.sample
     print(f"{'ms for a step of':24}  all  products (floor) attention (floor) sampling  other")
     with (
-        mock.patch.object(Tape, "call", lambda t, k, *a: call(t, timed, k.__name__, k, *a)),
+        mock.patch.object(Tape, "call", lambda tape, k: call(tape, partial(timed, k.name, k))),
         mock.patch.object(CpuBackend, "sample", lambda *a: timed("sample", sample, *a)),
     ):
         for count, length, context, temperature in (
@@ -99,7 +99,7 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
                 timed("all", lambda step=step: rank.start(step).result())
                 profiles.append({name: 1000 * seconds for name, seconds in spent.items()})
             ms = sorted(profiles, key=lambda each: each["all"])[len(profiles) // 2]
-            parts = [ms["multiply"], ms["_attend_current_batch"], ms["sample"]]
+            parts = [ms["multiply"], ms["attend"], ms["sample"]]
             flops = 2 * count * (length * size.layer_weights + size.head_weights)
             products = max(flops / best.flops, 2 * sum(size[:2]) / best.bandwidth)
             attention = count * max(

@@ -1,7 +1,6 @@
 """Packs weights for the C++ kernels and calls them. Activations and all sums are float32."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -117,7 +116,7 @@ class CpuBackend(Backend):
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
             y, result = self._tape.output(*residual.shape)
             added = None if update is None else update.numpy()
-            self._tape.call(self._machine.norm, scale, shift, epsilon, residual.numpy(), added, y)
+            self._tape.call(self._machine.norm(scale, shift, epsilon, residual.numpy(), added, y))
             return result
 
         return normalise
@@ -163,12 +162,12 @@ class _Matrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         y, result = self._tape.output(len(x), self._outputs)
-        self._tape.call(self._packed.multiply, x.numpy(), y)
+        self._tape.call(self._packed.multiply(x.numpy(), y))
         return result
 
     def lookup(self, ids: Tensor) -> Tensor:
         y, result = self._tape.output(len(ids), self._inputs)
-        self._tape.call(self._packed.gather, ids.numpy(), y)
+        self._tape.call(self._packed.gather(ids.numpy(), y))
         return result
 
 
@@ -185,11 +184,14 @@ class _Cache:
         num_blocks: int,
         block_size: int,
     ) -> None:
-        self._machine, self._tape, self._shape = machine, tape, shape
-        self._num_blocks, self._block_size = num_blocks, block_size
-        self._bytes = memory.allocate(size + _native.CACHE_PADDING)
+        self._tape, self._shape = tape, shape
+        data = memory.allocate(size + _native.CACHE_PADDING)
+        heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
+        self._paged = _native.PagedCache(
+            machine, data.numpy(), _DTYPES[dtype], num_blocks, block_size, *heads
+        )
         self.blocks = (
-            self._bytes[:size]
+            data[:size]
             .view(dtype)
             .view(shape.num_layers, shape.num_kv_heads, num_blocks, -1)
             .movedim(2, 0)
@@ -200,16 +202,7 @@ class _Cache:
         blocks[targets.numpy()] = blocks[sources.numpy()]
 
     def attention(self, batch: Batch) -> Attention:
-        shape = self._shape
-        self._batch = _native.PagedBatch(
-            self._machine,
-            self._bytes.numpy(),
-            _DTYPES[self.blocks.dtype],
-            self._num_blocks,
-            self._block_size,
-            shape.num_heads,
-            shape.num_kv_heads,
-            shape.head_size,
+        self._paged.set_batch(
             batch.positions.numpy(),
             batch.slot_mapping.numpy(),
             batch.query_starts.numpy(),
@@ -222,8 +215,5 @@ class _Cache:
         y, result = self._tape.output(len(qkv), self._shape.num_heads * self._shape.head_size)
         rotary, norms = (None if t is None else t.numpy() for t in (layer.rotary, layer.head_norms))
         settings = (layer.index, layer.scale, rotary, layer.window, norms, layer.norm_epsilon)
-        self._tape.call(self._attend_current_batch, *settings, qkv.numpy(), y)
+        self._tape.call(self._paged.attend(*settings, qkv.numpy(), y))
         return result
-
-    def _attend_current_batch(self, *arguments: Any) -> None:
-        self._batch.attend(*arguments)

@@ -9,7 +9,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,10 +27,10 @@ class Tape:
         self._calls: list[Callable[[], None]] | None = None
         self._spare: defaultdict[int, list[Buffer]] = defaultdict(list)  # by width
 
-    def call(self, kernel: Callable[..., None], *arguments: Any) -> None:
-        kernel(*arguments)
+    def call(self, kernel: Callable[[], None]) -> None:
+        kernel()
         if self._calls is not None:
-            self._calls.append(partial(kernel, *arguments))
+            self._calls.append(kernel)
 
     def output(self, rows: int, width: int) -> tuple[Buffer, Tensor]:
         """Room for a kernel's result: as the kernel writes it, and as the model holds it."""

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -22,6 +23,7 @@ template <class T, size_t Dimensions>
 using Array = nb::ndarray<nb::numpy, T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Bytes = Array<uint8_t, 1>;
 using Ints = Array<const int32_t, 1>;
+using Slots = Array<const int64_t, 1>;
 using Floats = Array<const float, 1>;
 using Table = Array<const float, 2>;
 using Rows = Array<float, 2>;
@@ -82,6 +84,12 @@ struct Machine {
   ThreadPool pool;
 };
 
+// A kernel bound to its arrays. Repeating it converts no arguments, which is most of a call's cost.
+struct Call {
+  const char* name;
+  std::function<void()> run;
+};
+
 struct PackedMatrix {
   PackedMatrix(Machine& machine, Bytes panels, std::optional<Floats> bias, DType dtype, int inputs,
                int outputs, Activation activation, bool gated)
@@ -94,16 +102,20 @@ struct PackedMatrix {
               outputs,       activation,         gated};
   }
 
-  void multiply(Rows x, Rows y) {
+  Call multiply(Rows x, Rows y) {
     require_shape(x, y.shape(0), matrix.inputs);
     require_shape(y, x.shape(0), matrix.outputs);
-    machine.table->linear(machine.pool, matrix, x.data(), x.shape(0), y.data());
+    return {"multiply",
+            [=] { machine.table->linear(machine.pool, matrix, x.data(), x.shape(0), y.data()); }};
   }
 
-  void gather(Ints ids, Rows y) {
-    require_below(ids, matrix.outputs, "an id is outside the table");
+  Call gather(Ints ids, Rows y) {
     require_shape(y, ids.size(), matrix.inputs);
-    machine.table->gather(matrix, ids.data(), ids.size(), y.data());
+    const auto run = [=] {
+      require_below(ids, matrix.outputs, "an id is outside the table");
+      machine.table->gather(matrix, ids.data(), ids.size(), y.data());
+    };
+    return {"gather", run};
   }
 
   Machine& machine;
@@ -112,27 +124,38 @@ struct PackedMatrix {
   Matrix matrix;
 };
 
-void norm(Machine& machine, Floats weight, std::optional<Floats> bias, float epsilon, Rows x,
+Call norm(Machine& machine, Floats weight, std::optional<Floats> bias, float epsilon, Rows x,
           std::optional<Rows> update, Rows y) {
   const size_t rows = x.shape(0), width = weight.size();
   require(!bias || bias->size() == width, "the bias does not match the weight");
   for (const Rows& array : {x, update.value_or(x), y}) require_shape(array, rows, width);
-  const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
-  machine.table->norm(machine.pool, norm, x.data(), data_or_null(update), rows, y.data());
+  const auto run = [=, &machine] {
+    const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
+    machine.table->norm(machine.pool, norm, x.data(), data_or_null(update), rows, y.data());
+  };
+  return {"norm", run};
 }
 
-// One batch over one cache, checked and tiled once for all layers.
-struct PagedBatch {
-  PagedBatch(Machine& machine, Bytes cache, DType dtype, int num_blocks, int block_size,
-             int num_heads, int num_kv_heads, int head_size, Ints positions,
-             Array<const int64_t, 1> slot_mapping, Ints query_starts, Ints table_starts,
-             Ints block_tables)
-      : machine(machine),
-        cache(cache),
-        positions(positions),
-        slot_mapping(slot_mapping),
-        block_tables(block_tables) {
+// A KV cache and its current batch, which is checked and tiled once for all layers.
+struct PagedCache {
+  PagedCache(Machine& machine, Bytes cache, DType dtype, int num_blocks, int block_size,
+             int num_heads, int num_kv_heads, int head_size)
+      : machine(machine), cache(cache) {
     require(dtype != DType::bfloat16, "the cache is float16 or float32");
+    shared.dtype = dtype;
+    shared.num_blocks = num_blocks;
+    shared.block_size = block_size;
+    shared.num_heads = num_heads;
+    shared.num_kv_heads = num_kv_heads;
+    shared.head_size = head_size;
+  }
+
+  void set_batch(Ints positions, Slots slot_mapping, Ints query_starts, Ints table_starts,
+                 Ints block_tables) {
+    const int num_blocks = shared.num_blocks, block_size = shared.block_size;
+    shared.num_tokens = -1;  // so that nothing runs on a batch that was refused
+    tiles.clear();
+    batch = {positions, slot_mapping, block_tables};
     require(slot_mapping.size() == positions.size(), "each token needs one slot");
     require(query_starts.size() == table_starts.size(), "each sequence needs one block table");
     require_below(slot_mapping, int64_t(num_blocks) * block_size, "a slot is outside the cache");
@@ -144,20 +167,14 @@ struct PagedBatch {
       const int64_t room = int64_t(table_starts(s + 1) - table_starts(s)) * block_size;
       require(count > 0 && positions(first) >= 0 && positions(first) + count <= room,
               "a block table is too short for its sequence");
-      const int rows = count * (num_heads / num_kv_heads);
-      for (int head = 0; head < num_kv_heads; ++head) {
+      const int rows = count * (shared.num_heads / shared.num_kv_heads);
+      for (int head = 0; head < shared.num_kv_heads; ++head) {
         for (int row = 0; row < rows; row += kAttentionRows) {
           tiles.push_back({block_tables.data() + table_starts(s), head, first, positions(first),
                            row, std::min(kAttentionRows, rows - row)});
         }
       }
     }
-    shared.dtype = dtype;
-    shared.num_blocks = num_blocks;
-    shared.block_size = block_size;
-    shared.num_heads = num_heads;
-    shared.num_kv_heads = num_kv_heads;
-    shared.head_size = head_size;
     shared.num_tokens = positions.size();
     shared.positions = positions.data();
     shared.slot_mapping = slot_mapping.data();
@@ -165,35 +182,41 @@ struct PagedBatch {
     shared.num_tiles = tiles.size();
   }
 
-  void attend(size_t layer, float scale, std::optional<Table> rotary, int window,
+  // The call runs on whichever batch is current at the time.
+  Call attend(size_t layer, float scale, std::optional<Table> rotary, int window,
               std::optional<Table> head_norms, float norm_epsilon, Rows qkv, Rows y) {
-    Attention a = shared;
-    require_shape(qkv, a.num_tokens, (a.num_heads + 2 * a.num_kv_heads) * a.head_size);
-    require_shape(y, a.num_tokens, a.num_heads * a.head_size);
+    const Attention& s = shared;
+    require_shape(qkv, y.shape(0), (s.num_heads + 2 * s.num_kv_heads) * s.head_size);
+    require_shape(y, qkv.shape(0), s.num_heads * s.head_size);
     require(window >= 0, "the window is negative");
-    if (head_norms) require_shape(*head_norms, 2, a.head_size);
-    if (rotary) {
-      require_shape(*rotary, rotary->shape(0), a.head_size);
-      require_below(positions, rotary->shape(0), "a position is past the rotary table");
-    }
-    const size_t layer_bytes =
-        item_size(a.dtype) * a.num_kv_heads * a.num_blocks * 2 * a.block_size * a.head_size;
-    require((layer + 1) * layer_bytes + kCachePadding <= cache.size(),
-            "a layer is outside the cache");
-    a.cache = cache.data() + layer * layer_bytes;
-    a.rotary = data_or_null(rotary);
-    a.head_norms = data_or_null(head_norms);
-    a.scale = scale;
-    a.norm_epsilon = norm_epsilon;
-    a.window = window;
-    machine.table->attend(machine.pool, a, qkv.data(), y.data());
+    if (head_norms) require_shape(*head_norms, 2, s.head_size);
+    if (rotary) require_shape(*rotary, rotary->shape(0), s.head_size);
+    const size_t bytes =
+        item_size(s.dtype) * s.num_kv_heads * s.num_blocks * 2 * s.block_size * s.head_size;
+    require((layer + 1) * bytes + kCachePadding <= cache.size(), "a layer is outside the cache");
+    const auto run = [=] {
+      Attention a = shared;
+      require(a.num_tokens == int(y.shape(0)), "the batch has another number of tokens");
+      if (rotary)
+        require_below(batch.positions, rotary->shape(0), "a position is past the rotary table");
+      a.cache = cache.data() + layer * bytes;
+      a.rotary = data_or_null(rotary);
+      a.head_norms = data_or_null(head_norms);
+      a.scale = scale;
+      a.norm_epsilon = norm_epsilon;
+      a.window = window;
+      machine.table->attend(machine.pool, a, qkv.data(), y.data());
+    };
+    return {"attend", run};
   }
 
   Machine& machine;
   Bytes cache;
-  Ints positions;
-  Array<const int64_t, 1> slot_mapping;
-  Ints block_tables;
+  struct {
+    Ints positions;
+    Slots slot_mapping;
+    Ints block_tables;
+  } batch;  // held so that the memory outlives `shared`
   std::vector<AttentionTile> tiles;
   Attention shared{};  // what all layers have in common
 };
@@ -247,11 +270,15 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
+  nb::class_<Call>(module, "Call")
+      .def_ro("name", &Call::name)
+      .def("__call__", [](const Call& call) { call.run(); });
+  const auto holds_self = nb::keep_alive<0, 1>();
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def_prop_ro("lanes", [](const Machine& machine) { return machine.table->lanes; })
       .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, out("x"),
-           "update"_a.none(), out("y"))
+           "update"_a.none(), out("y"), holds_self)
       .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "min_p"_a, "draw"_a, out("tokens"))
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, out("ids"), out("values"));
@@ -259,14 +286,14 @@ NB_MODULE(_native, module) {
       .def(nb::init<Machine&, Bytes, std::optional<Floats>, DType, int, int, Activation, bool>(),
            "machine"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a,
            "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
-      .def("multiply", &PackedMatrix::multiply, "x"_a, out("y"))
-      .def("gather", &PackedMatrix::gather, "ids"_a, out("y"));
-  nb::class_<PagedBatch>(module, "PagedBatch")
-      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int, Ints, Array<const int64_t, 1>,
-                    Ints, Ints, Ints>(),
-           "machine"_a, out("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,
-           "num_kv_heads"_a, "head_size"_a, "positions"_a, "slot_mapping"_a, "query_starts"_a,
-           "table_starts"_a, "block_tables"_a, nb::keep_alive<1, 2>())
-      .def("attend", &PagedBatch::attend, "layer"_a, "scale"_a, "rotary"_a.none(), "window"_a,
-           "head_norms"_a.none(), "norm_epsilon"_a, out("qkv"), out("y"));
+      .def("multiply", &PackedMatrix::multiply, "x"_a, out("y"), holds_self)
+      .def("gather", &PackedMatrix::gather, "ids"_a, out("y"), holds_self);
+  nb::class_<PagedCache>(module, "PagedCache")
+      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int>(), "machine"_a, out("cache"),
+           "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a, "num_kv_heads"_a,
+           "head_size"_a, nb::keep_alive<1, 2>())
+      .def("set_batch", &PagedCache::set_batch, "positions"_a, "slot_mapping"_a, "query_starts"_a,
+           "table_starts"_a, "block_tables"_a)
+      .def("attend", &PagedCache::attend, "layer"_a, "scale"_a, "rotary"_a.none(), "window"_a,
+           "head_norms"_a.none(), "norm_epsilon"_a, out("qkv"), out("y"), holds_self);
 }

@@ -10,7 +10,8 @@ namespace {
 constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;  // as many sums as stay in registers
 constexpr int kFewRows = kRegisters / 8;             // as many as do so for two panels
-constexpr int kBlockBytes = 256 << 10;               // of input rows, to stay in the L2 cache
+constexpr int kNearBytes = 1024;
+constexpr int kBlockBytes = 256 << 10;  // of input rows, to stay in the L2 cache
 
 template <class Weight>
 OCTAVO_INLINE void load_pair(const Weight* from, Vec& first, Vec& second) {
@@ -75,22 +76,17 @@ void finish_panel(const Matrix& matrix, int panel, const Vec* sums, int rows, fl
   }
 }
 
-// Memory to fetch while a tile computes: `step` bytes of it for each input.
-struct Lookahead {
-  const char* from;
-  size_t step;
-};
-
-template <int Rows, int Panels, class Weight>
+// ahead(k) is the memory to fetch, for the first panel, while input k is multiplied.
+template <int Rows, int Panels, class Weight, class Ahead>
 void multiply_tile(const Matrix& matrix, const Weight* panels, int first_panel, const float* x,
-                   float* y, Lookahead ahead) {
+                   float* y, Ahead ahead) {
   const size_t inputs = matrix.inputs, panel_size = inputs * kPanelWidth;
   const Weight* weights = panels + first_panel * panel_size;
   Vec sums[Panels][Rows][2] = {};
   _Pragma("GCC unroll 2") for (size_t k = 0; k < inputs; ++k) {
     OCTAVO_UNROLL
     for (int p = 0; p < Panels; ++p) {
-      __builtin_prefetch(ahead.from + p * panel_size * sizeof(Weight) + k * ahead.step);
+      __builtin_prefetch(ahead(k) + p * panel_size * sizeof(Weight));
       Vec first, second;
       load_pair(weights + p * panel_size + k * kPanelWidth, first, second);
       OCTAVO_UNROLL
@@ -119,8 +115,13 @@ void multiply_pair(const Matrix& matrix, const Weight* panels, int first_panel, 
     return reinterpret_cast<const char*>(panels) + panel * kStep * matrix.inputs;
   };
   if (rows <= kFewRows) {  // too few sums to hide their latency: take both panels at once
+    // Memory is the limit here, and is quickest a little ahead, in this pair and on into the next.
+    const size_t panel_bytes = kStep * matrix.inputs;
+    const auto ahead = [=, from = start_of(first_panel)](size_t k) {
+      const size_t at = k * kStep + kNearBytes;
+      return from + (at < panel_bytes ? at : at + panel_bytes);
+    };
     return with_constant<kFewRows>(rows, [&](auto count) {
-      const Lookahead ahead{start_of(first_panel + 2), kStep};
       multiply_tile<count.value, 2>(matrix, panels, first_panel, x, y, ahead);
     });
   }
@@ -128,8 +129,10 @@ void multiply_pair(const Matrix& matrix, const Weight* panels, int first_panel, 
   for (int panel = first_panel; panel < first_panel + 2; ++panel) {
     for (int tile = 0; tile < tiles; ++tile) {
       // Each tile fetches its share of the next panel, so memory and arithmetic overlap throughout.
-      const Lookahead ahead{start_of(panel + 1) + kStep * matrix.inputs * tile / tiles,
-                            size_t(ceil_div(kStep, tiles))};
+      const char* from = start_of(panel + 1) + kStep * matrix.inputs * tile / tiles;
+      const auto ahead = [from, step = size_t(ceil_div(kStep, tiles))](size_t k) {
+        return from + k * step;
+      };
       const size_t first = rows * tile / tiles, end = rows * (tile + 1) / tiles;
       with_constant<kTileRows>(end - first, [&](auto count) {
         multiply_tile<count.value, 1>(matrix, panels, panel, x + first * matrix.inputs,

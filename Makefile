@@ -52,8 +52,12 @@ format: setup
 stubs: setup ## Regenerate the protobuf and C++ stubs
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: setup ## Measure speed, memory and start-up, beside transformers
-	$(BIN)/python -m benchmarks.serving
+bench: setup build/peers/ready ## Time the standard loads, beside llama.cpp and OpenVINO
+	$(BIN)/python -m benchmarks.compare
+
+build/peers/ready: benchmarks/peers/setup.sh
+	$< build/peers HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
+	@touch $@
 
 chaos: setup ## Disturb a fleet for ten minutes, and check every answer
 	$(BIN)/python -m benchmarks.chaos

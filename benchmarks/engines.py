@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import random
 import socket
+import statistics
 import subprocess
 import time
 import urllib.request
@@ -14,7 +16,7 @@ from benchmarks.hardware import CORES
 from octavo import launcher
 from octavo.bench import servers
 from octavo.bench.driver import Trace, drive
-from octavo.bench.loads import Job
+from octavo.bench.loads import Job, Load
 
 Engine = Callable[[Sequence[Job]], float]
 
@@ -58,6 +60,13 @@ def serving(model: str, workers: int = 1, **options: object) -> Iterator[str]:
 
 def octavo(address: str, **settings: float) -> Engine:
     return lambda jobs: seconds_of(run(servers.octavo(address), jobs, **settings))
+
+
+def rates_in_turn(load: Load, *addresses: str) -> list[float]:
+    """Each Octavo's output tokens a second: the median of three runs."""
+    rng, tokens = random.Random(), sum(output for _, output in load.lengths)
+    runs = [[octavo(address)(load.jobs(rng)) for address in addresses] for _ in range(3)]
+    return [tokens / statistics.median(seconds) for seconds in zip(*runs, strict=True)]
 
 
 @contextmanager

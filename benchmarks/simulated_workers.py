@@ -1,6 +1,5 @@
-"""Workers with no model, on the real protocol: python -m benchmarks.simulated_workers ADDRESS."""
+"""Workers with no model, which speak the real protocol and take a set time for a step."""
 
-import argparse
 import heapq
 import os
 import subprocess
@@ -28,11 +27,13 @@ def answer(step: pb.Step) -> pb.StepResult:
 
 
 @contextmanager
-def fleet(count: int, step_seconds: float, **options: object) -> Iterator[launcher.LocalServer]:
+def fleet(
+    count: int, step_seconds: float, num_blocks: int = NUM_BLOCKS, **options: object
+) -> Iterator[launcher.LocalServer]:
     """A real scheduler process, and `count` simulated workers in one other process."""
     settings = launcher.private_options(DEFAULT_MODEL) | options
     with launcher.launch(settings | {"worker_bind": "tcp://127.0.0.1:*"}, num_workers=0) as server:
-        arguments = [server.status["workers"], f"--count={count}", f"--seconds={step_seconds}"]
+        arguments = map(str, (server.status["workers"], count, step_seconds, num_blocks))
         with subprocess.Popen([sys.executable, "-m", __name__, *arguments]) as workers:
             try:
                 while len(server.status["backends"]) < count:
@@ -43,13 +44,13 @@ def fleet(count: int, step_seconds: float, **options: object) -> Iterator[launch
                 workers.kill()
 
 
-def serve(address: str, count: int, step_seconds: float) -> NoReturn:
+def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoReturn:
     poller, busy_until = zmq.Poller(), {}
     for index in range(count):
         socket = zmq.Context.instance().socket(zmq.DEALER)
         socket.connect(address)
         hello = pb.Hello(protocol_version=wire.PROTOCOL_VERSION, pid=os.getpid() + index)
-        ready = pb.Ready(backend="simulated", num_blocks=NUM_BLOCKS, max_num_batched_tokens=8192)
+        ready = pb.Ready(backend="simulated", num_blocks=num_blocks, max_num_batched_tokens=8192)
         for message in (pb.ToScheduler(hello=hello), pb.ToScheduler(ready=ready)):
             socket.send(message.SerializeToString())
         poller.register(socket, zmq.POLLIN)
@@ -68,9 +69,4 @@ def serve(address: str, count: int, step_seconds: float) -> NoReturn:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("address")
-    parser.add_argument("--count", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=0, help="that a step takes")
-    given = parser.parse_args()
-    serve(given.address, given.count, given.seconds)
+    serve(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))

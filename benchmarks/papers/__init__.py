@@ -1,0 +1,1 @@
+"""The experiments of the PagedAttention paper and of Anyscale's continuous batching study."""

@@ -1,0 +1,124 @@
+"""Static against continuous batching, as the lengths of answers spread."""
+
+import argparse
+import asyncio
+import random
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from benchmarks import engines
+from benchmarks.papers import figures, lengths
+from benchmarks.papers.policies import MAX_LEN, Reservation, StaticBatches
+from benchmarks.papers.simulation import KV_SLOTS, simulate
+from octavo.bench import servers
+from octavo.bench.driver import drive, poisson_arrivals
+from octavo.bench.loads import LOADS, Job
+from octavo_scheduler.config import DEFAULT_MODEL
+
+STUDY_CAPS = (32, 128, 512, 1536)
+CAPS = [cap // 4 for cap in STUDY_CAPS]  # for real runs, with a quarter of the mean too
+
+
+async def static_latencies(address: str, jobs: Sequence[Job], due: Sequence[float]) -> list[float]:
+    """Static batches on our own kernels. Prompts are not padded, which favours them."""
+    gate, coming = StaticBatches(engines.STATIC_BATCH), deque(enumerate(jobs))
+    waiting, latencies = deque(), []
+    async with servers.octavo(address) as server:
+        start = time.perf_counter()
+        while coming or waiting:
+            if not waiting:
+                await asyncio.sleep(start + due[coming[0][0]] - time.perf_counter())
+            while coming and start + due[coming[0][0]] <= time.perf_counter():
+                waiting.append(coming.popleft())
+            batch = dict(gate.admit(waiting, 0))
+            traces = await drive(server, list(batch.values()), stream=False)
+            assert not any(trace.error for trace in traces)
+            latencies += [time.perf_counter() - start - due[index] for index in batch]
+    return latencies
+
+
+def throughput(axes: Axes, timed: dict[str, engines.Engine]) -> None:
+    rates: dict[str, list[float]] = {name: [] for name in timed}
+    for cap in CAPS:
+        for name, engine in timed.items():
+            jobs = lengths.exponential(16, 32, cap, 32)
+            rates[name].append(sum(job.max_tokens for job in jobs) / engine(jobs))
+    figures.lines(
+        axes, "Measured: 32 requests at once", ("cap on an answer", CAPS), "tokens/s", rates
+    )
+
+
+def at_the_studys_size(axes: Axes) -> None:
+    gains: dict[str, list[float]] = {
+        "continuous, reserving the maximum": [],
+        "continuous, paged": [],
+    }
+    for cap in STUDY_CAPS:
+        jobs = lengths.exponential(512, 128, cap, 1000)
+        static = simulate(jobs, gate=StaticBatches(KV_SLOTS // min(MAX_LEN, 512 + cap))).seconds
+        for each, gate in zip(
+            gains.values(), (Reservation("maximum", KV_SLOTS), None), strict=True
+        ):
+            each.append(static / simulate(jobs, gate=gate).seconds)
+    gains["published: continuous"] = [np.nan] * 3 + [8]
+    gains["published: paged"] = [np.nan] * 3 + [23]
+    title = "Simulated: 1,000 prompts of 512 tokens"
+    figures.lines(axes, title, ("cap on an answer", STUDY_CAPS), "times static batching", gains)
+
+
+def latency(axes: Axes, address: str, rate: float) -> None:
+    due = poisson_arrivals(40, rate, random.Random(0))
+    static = asyncio.run(static_latencies(address, lengths.exponential(16, 32, CAPS[-1], 40), due))
+    traces = engines.run(servers.octavo(address), lengths.exponential(16, 32, CAPS[-1], 40), due)
+    title = f"Measured: {rate:g} requests a second"
+    for name, seconds in ("static", static), ("continuous", [t.ended - t.sent for t in traces]):
+        axes.ecdf(seconds, label=name)
+        print(f"{title}, {name}: p50, p90 = {np.percentile(seconds, [50, 90]).round(2)} s")
+    figures.finish(axes, title, "a request's latency, s", "share at or below")
+
+
+def chat(timed: dict[str, engines.Engine]) -> None:
+    """transformers runs once: it takes long enough to even out the noise."""
+    ours, rng = timed["continuous"], random.Random()
+    turns = [ours, timed["transformers, static"], ours, timed["our kernels, static"], ours]
+    tokens = sum(output for _, output in LOADS["chat"].lengths)
+    rates = [tokens / engine(LOADS["chat"].jobs(rng)) for engine in turns]
+    median = statistics.median(rates[::2])
+    print(
+        f"chat: continuous {median:.1f} tokens/s, {median / rates[1]:.1f} x transformers "
+        f"({rates[1]:.1f}), {median / rates[3]:.1f} x static batches on our kernels ({rates[3]:.1f})"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--skip-chat", action="store_true", help="it takes a quarter of an hour")
+    options = parser.parse_args()
+    with (
+        engines.serving(DEFAULT_MODEL) as address,
+        engines.serving(DEFAULT_MODEL, max_num_seqs=engines.STATIC_BATCH) as narrow,
+    ):
+        timed = {
+            "continuous": engines.octavo(address),
+            "continuous, 8 at a time": engines.octavo(narrow),
+            "our kernels, static": lambda jobs: max(
+                asyncio.run(static_latencies(address, jobs, [0] * len(jobs)))
+            ),
+            "transformers, static": engines.transformers(DEFAULT_MODEL),
+        }
+        with figures.panels("batching", 2, 2) as axes:
+            throughput(next(axes), timed)
+            at_the_studys_size(next(axes))
+            for rate in (2, 6):
+                latency(next(axes), address, rate)
+        if not options.skip_chat:
+            chat(timed)
+
+
+if __name__ == "__main__":
+    main()

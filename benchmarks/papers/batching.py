@@ -91,7 +91,7 @@ def chat(timed: dict[str, engines.Engine]) -> None:
     median = statistics.median(rates[::2])
     print(
         f"chat: continuous {median:.1f} tokens/s, {median / rates[1]:.1f} x transformers "
-        f"({rates[1]:.1f}), {median / rates[3]:.1f} x static batches on our kernels ({rates[3]:.1f})"
+        f"({rates[1]:.1f}), {median / rates[3]:.1f} x our kernels, static ({rates[3]:.1f})"
     )
 
 

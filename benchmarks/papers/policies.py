@@ -33,7 +33,7 @@ class StaticBatches(Gate):
 
 
 class Reservation(Gate):
-    """Orca's: a request holds one run of slots from a buddy allocator, from its start to its end."""
+    """Orca's: a request holds one run of slots, from a buddy allocator, for all of its life."""
 
     KINDS = ("maximum", "power of two", "true length")
 

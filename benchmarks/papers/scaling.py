@@ -1,6 +1,5 @@
 """More workers: one and two real ones, and simulated ones until the scheduler has no time left."""
 
-
 from matplotlib.axes import Axes
 
 from benchmarks import engines, scheduler, simulated_workers

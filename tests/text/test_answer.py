@@ -28,7 +28,7 @@ def test_a_paused_stream_merges_tokens_but_delays_neither_its_first_nor_its_last
 
     pieces = asyncio.run(read())
     assert [list(piece.token_ids) for piece in pieces] == [[first], [*middle, last]]
-    assert "".join(piece.text for piece in pieces) == text
+    assert "".join(piece.text for piece in pieces) == f" {text}"  # the tokenizer adds a space
 
 
 def test_streams_pause_only_while_the_loop_is_busy(monkeypatch):

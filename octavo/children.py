@@ -80,7 +80,10 @@ class Child:
             self._delay = min(2 * self._delay, _LONGEST_DELAY)
         elif now >= self._restart_at:
             self.kill()
-            self._start()
+            try:
+                self._start()
+            except OSError as error:  # it is tried again, like one that crashed
+                log.warning("cannot start a worker", reason=str(error))
 
     def is_stopped(self) -> bool:
         with suppress(ChildProcessError):

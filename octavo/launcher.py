@@ -62,7 +62,9 @@ class LocalServer:
             if self._supervisor.is_alive():
                 self._supervisor.join()
             self._scheduler.process.terminate()
-            self._scheduler.wait(float(self._environment.get("OCTAVO_SHUTDOWN_TIMEOUT", 30)) + 5)
+            has_begun = "grpc" in self.status  # and so has accepted its options
+            timeout = self._environment.get("OCTAVO_SHUTDOWN_TIMEOUT", 30) if has_begun else 0
+            self._scheduler.wait(float(timeout) + 5)
         # Workers hold nothing once it is gone, and would only complain that they lost it.
         for child in (*self._workers, self._scheduler):
             child.kill()

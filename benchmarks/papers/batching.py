@@ -5,8 +5,9 @@ import asyncio
 import random
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -71,28 +72,31 @@ def at_the_studys_size(axes: Axes) -> None:
     figures.lines(axes, title, ("cap on an answer", STUDY_CAPS), "times static batching", gains)
 
 
-def latency(axes: Axes, address: str, rate: float) -> None:
+def latency(axes: Axes, address: str, narrow: str, rate: float) -> None:
     due = poisson_arrivals(40, rate, random.Random(0))
-    static = asyncio.run(static_latencies(address, lengths.exponential(16, 32, CAPS[-1], 40), due))
-    traces = engines.run(servers.octavo(address), lengths.exponential(16, 32, CAPS[-1], 40), due)
+    jobs = partial(lengths.exponential, 16, 32, CAPS[-1], 40)
+    latencies = {"static": asyncio.run(static_latencies(address, jobs(), due))}
+    for name, each in ("continuous, 8 at a time", narrow), ("continuous", address):
+        latencies[name] = [t.ended - t.sent for t in engines.run(servers.octavo(each), jobs(), due)]
     title = f"Measured: {rate:g} requests a second"
-    for name, seconds in ("static", static), ("continuous", [t.ended - t.sent for t in traces]):
+    for name, seconds in latencies.items():
         axes.ecdf(seconds, label=name)
         print(f"{title}, {name}: p50, p90 = {np.percentile(seconds, [50, 90]).round(2)} s")
     figures.finish(axes, title, "a request's latency, s", "share at or below")
 
 
 def chat(timed: dict[str, engines.Engine]) -> None:
-    """transformers runs once: it takes long enough to even out the noise."""
-    ours, rng = timed["continuous"], random.Random()
-    turns = [ours, timed["transformers, static"], ours, timed["our kernels, static"], ours]
-    tokens = sum(output for _, output in LOADS["chat"].lengths)
-    rates = [tokens / engine(LOADS["chat"].jobs(rng)) for engine in turns]
-    median = statistics.median(rates[::2])
-    print(
-        f"chat: continuous {median:.1f} tokens/s, {median / rates[1]:.1f} x transformers "
-        f"({rates[1]:.1f}), {median / rates[3]:.1f} x our kernels, static ({rates[3]:.1f})"
-    )
+    """Each rival runs once, and Octavo before each of them."""
+    ours, *rivals = timed
+    tokens, rng = sum(output for _, output in LOADS["chat"].lengths), random.Random()
+    rates = defaultdict(list)
+    for name in (each for rival in rivals for each in (ours, rival)):
+        rates[name].append(tokens / timed[name](LOADS["chat"].jobs(rng)))
+    for name, each in rates.items():
+        rate = statistics.median(each)
+        print(
+            f"chat, {name}: {rate:.1f} tokens/s, Octavo {statistics.median(rates[ours]) / rate:.1f} x"
+        )
 
 
 def main() -> None:
@@ -115,7 +119,7 @@ def main() -> None:
             throughput(next(axes), timed)
             at_the_studys_size(next(axes))
             for rate in (2, 6):
-                latency(next(axes), address, rate)
+                latency(next(axes), address, narrow, rate)
         if not options.skip_chat:
             chat(timed)
 

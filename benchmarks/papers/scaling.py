@@ -32,8 +32,12 @@ def simulated(first: Axes, second: Axes) -> None:
     }
     across, title = ("workers", COUNTS), "A real scheduler, simulated workers"
     figures.lines(first, title, across, "tokens/s", rates)
-    busy = {"the scheduler's process": [100 * run.busy for run in runs]}
-    figures.lines(second, title, across, "% of a core", busy)
+    busy = {
+        "the scheduler's share of a core, %": [100 * run.busy for run in runs],
+        "tokens in a message": [run.tokens_in_message for run in runs],
+    }
+    figures.lines(second, title, across, "", busy)
+    print("p99 seconds between messages:", *(f"{run.p99_gap:.2f}" for run in runs))
 
 
 def main() -> None:

@@ -39,6 +39,7 @@ async def drive(
     *,
     stream: bool = True,
     progress: bool = False,
+    timeout: float | None = None,
 ) -> list[Trace]:
     """With no `arrivals`, all at once. None waits for another, so a slow server gets no respite."""
 
@@ -48,7 +49,10 @@ async def drive(
         await asyncio.sleep(arrival - clock())
         heard = (lambda: trace.pieces.append(clock())) if stream else None
         try:
-            trace.output_tokens = await server.run(job, settings or {}, heard)
+            async with asyncio.timeout(timeout):
+                trace.output_tokens = await server.run(job, settings or {}, heard)
+        except TimeoutError:
+            trace.error = f"no whole answer in {timeout:g} s (--timeout)"
         except Error as error:
             trace.error = str(error)
         trace.ended = clock()

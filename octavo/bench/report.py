@@ -35,6 +35,7 @@ def latencies(traces: Sequence[Trace]) -> dict[str, list[float]]:
 def summarise(traces: Sequence[Trace]) -> dict[str, Any]:
     done = [trace for trace in traces if not trace.error]
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
+    messages = sum(len(trace.pieces) for trace in done)
     counts = {
         "requests": len(done),
         "prompt_tokens": sum(trace.prompt_tokens for trace in done),
@@ -44,6 +45,7 @@ def summarise(traces: Sequence[Trace]) -> dict[str, Any]:
         "seconds": seconds,
         **counts,
         **{f"{name}_per_second": count / seconds for name, count in counts.items()},
+        "tokens_per_message": counts["output_tokens"] / messages if messages else None,
         "cut_short": sum(trace.output_tokens < trace.max_tokens for trace in done),
         "failed": len(traces) - len(done),
         "errors": dict(Counter(trace.error for trace in traces if trace.error).most_common(10)),
@@ -63,6 +65,8 @@ def tables(summary: dict[str, Any]) -> list[Table]:
     delays = _table("Milliseconds", "mean", *(f"p{p}" for p in _PERCENTILES))
     for name, figures in summary["latency_seconds"].items():
         delays.add_row(_TITLES[name], *(f"{1000 * each:,.1f}" for each in figures.values()))
+    if (merged := summary["tokens_per_message"] or 0) > 1.05:
+        delays.caption = f"Inter-token latency is between messages, of {merged:.1f} tokens each."
     return [totals, delays]
 
 

@@ -68,8 +68,13 @@ class _OpenAi:
         self.max_len: int | None = None
 
     async def choose_model(self, name: str | None) -> None:
-        async with self._call("GET", "models", timeout=_CONNECT_SECONDS) as reply:
-            served = {each["id"]: each for each in json.loads(await reply.read())["data"]}
+        try:
+            async with self._call("GET", "models", timeout=_CONNECT_SECONDS) as reply:
+                served = {each["id"]: each for each in json.loads(await reply.read())["data"]}
+        except Error:
+            if not name:
+                raise
+            served = {}
         self.model = name or next(iter(served), "")
         self.max_len = served.get(self.model, {}).get("max_model_len")
 
@@ -83,19 +88,25 @@ class _OpenAi:
         async with self._call("POST", "completions", json=body) as reply:
             if not heard:
                 return int(json.loads(await reply.read())["usage"]["completion_tokens"])
-            num_pieces, usage = 0, None
-            async for line in reply.content:
-                if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
-                    continue
-                if "error" in (chunk := json.loads(data)):
-                    raise Error(f"{self._url}: {chunk['error']}")
-                if chunk.get("choices"):
+            return await self._read_stream(reply, heard)
+
+    async def _read_stream(self, reply: aiohttp.ClientResponse, heard: Callable[[], None]) -> int:
+        """Without usage from the server, each piece of text counts as a token."""
+        num_pieces, usage, has_finished = 0, None, False
+        async for line in reply.content:
+            if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+                continue
+            if error := (chunk := json.loads(data)).get("error"):
+                raise Error(f"{self._url}: {error}")
+            for choice in chunk.get("choices") or ():
+                has_finished = has_finished or bool(choice.get("finish_reason"))
+                if choice.get("text"):
                     num_pieces += 1
                     heard()
-                usage = chunk.get("usage") or usage
-            if not num_pieces:
-                raise Error(f"{self._url} streamed nothing")
-            return int(usage["completion_tokens"]) if usage else num_pieces
+            usage = chunk.get("usage") or usage
+        if not has_finished:
+            raise Error(f"{self._url}: the stream ended before its answer did")
+        return int(usage["completion_tokens"]) if usage else num_pieces
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -122,7 +133,7 @@ class _OpenAi:
                 yield reply
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Error(f"{url}: {str(error) or 'no answer'}") from error
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise Error(f"{url} does not answer as OpenAI's API does: {error!r}") from error
 
 
@@ -150,7 +161,11 @@ async def openai(
     if not url.startswith(("http://", "https://")):
         raise FatalError(f"--url is such as http://127.0.0.1:8000/v1, and not {url}")
     url = url.rstrip("/")
-    connector = aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cafile=ca_file))
+    try:
+        trust = ssl.create_default_context(cafile=ca_file)
+    except ssl.SSLError as error:
+        raise FatalError(f"--ca-file {ca_file} holds no PEM certificate") from error
+    connector = aiohttp.TCPConnector(limit=0, ssl=trust)
     async with aiohttp.ClientSession(connector=connector, headers=bearer(key)) as http:
         server = _OpenAi(url if url.count("/") > 2 else f"{url}/v1", http, tokenizer)
         await server.choose_model(model)

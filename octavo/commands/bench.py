@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import sys
 from contextlib import AbstractAsyncContextManager, ExitStack
@@ -44,6 +45,9 @@ class BenchConfig:
     top_p: float = option(1.0, "Keep the best tokens that hold this much probability.")
     seed: int | None = option(None, "Repeats the load, which a prefix cache may then remember.")
     stream: bool = option(True, "Without it, only whole requests are timed.")
+    timeout: float = option(
+        1800.0, "Seconds for a request, before it counts as failed.", min=0.001, max=1e9
+    )
     plot: Path | None = option(None, "Draw the latencies in this .png, .svg or .pdf file.")
 
 
@@ -63,7 +67,7 @@ def bench(
             server = servers.openai(config.url, key, target.ca_file, target.model, config.tokenizer)
         else:
             server = servers.octavo(stack.enter_context(address_of(target)), key, target)
-        model, traces = asyncio.run(_run(server, config, texts))
+        model, traces = asyncio.run(_run(server, config, texts, target.address and target.model))
 
     load = str(config.sharegpt or config.load)
     summary = {"model": model, "load": load, "rate": config.rate} | report.summarise(traces)
@@ -85,7 +89,7 @@ def bench(
 
 def _check(config: BenchConfig, target: TargetConfig) -> None:
     """Before the run, which may be long."""
-    if config.url and target.address:
+    if config.url and target.address not in (None, os.environ.get("OCTAVO_ADDRESS")):
         raise FatalError("give --url or --address, but not both")
     if config.sharegpt and config.prompt_tokens:
         raise FatalError("--prompt-tokens is for the built-in loads, not for --sharegpt")
@@ -102,12 +106,15 @@ async def _run(
     connection: AbstractAsyncContextManager["Server"],
     config: BenchConfig,
     texts: list[tuple[str, str]] | None,
+    model: str | None,
 ) -> tuple[str, list["Trace"]]:
     from octavo.bench.driver import drive, poisson_arrivals
 
     rng = random.Random(config.seed)
     settings = {"temperature": config.temperature, "top_p": config.top_p}
     async with connection as server:
+        if model and model != server.model:
+            raise FatalError(f"the server has {server.model}, not --model {model}")
         if texts:
             jobs = await _jobs_from(texts, server, config, rng)
         else:
@@ -118,10 +125,21 @@ async def _run(
             ]
             jobs = replace(load, lengths=lengths).jobs(rng, config.requests, server.vocab_size)
         # A warm-up, too short for any cache. It also stops a run that could only fail.
-        await server.run(Job(jobs[0].prompt[-4:], 2), settings, None)
+        warm_up = [Job(jobs[0].prompt[-4:], 2)]
+        (first,) = await drive(
+            server, warm_up, None, settings, stream=False, timeout=config.timeout
+        )
+        if first.error:
+            raise FatalError(first.error)
         arrivals = poisson_arrivals(len(jobs), config.rate, rng) if config.rate else None
         traces = await drive(
-            server, jobs, arrivals, settings, stream=config.stream, progress=sys.stderr.isatty()
+            server,
+            jobs,
+            arrivals,
+            settings,
+            stream=config.stream,
+            progress=sys.stderr.isatty(),
+            timeout=config.timeout,
         )
         return server.model, traces
 

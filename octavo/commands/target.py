@@ -16,7 +16,7 @@ from octavo_scheduler.config import DEFAULT_MODEL
 @dataclass(frozen=True)
 class TargetConfig(TlsConfig):
     address: str | None = option(None, "A server's HOST:PORT. Unset: start a private one.")
-    model: str | None = option(None, f"For a private server; unset is {DEFAULT_MODEL}.")
+    model: str | None = option(None, f"Unset: the server's, or {DEFAULT_MODEL} for a private one.")
     api_key: str | None = option(None, "The server's key, if it asks for one.")
 
 

@@ -8,6 +8,7 @@ import time
 _LEAST_RATE, _MOST_RATE = 500.0, 20_000.0  # messages a second
 _BUSY = 0.8  # of a core
 _WINDOW_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 0.25
 
 
 class MessageBudget:
@@ -25,5 +26,6 @@ class MessageBudget:
             else:  # it doubles in half a second
                 self._rate = min(_MOST_RATE, self._rate * 4 ** min(window, 3))
             self._window_start, self._used_before = now, used
-        self._next_turn = max(self._next_turn, now - _WINDOW_SECONDS) + 1 / self._rate
+        turn = max(self._next_turn, now - _WINDOW_SECONDS) + 1 / self._rate
+        self._next_turn = min(turn, now + _LONGEST_PAUSE_SECONDS)
         return max(0.0, self._next_turn - now)

@@ -1,11 +1,13 @@
+import asyncio
 import json
 import random
 
 import pytest
+from aiohttp import test_utils, web
 
-from octavo.bench import report
-from octavo.bench.driver import Trace, poisson_arrivals
-from octavo.bench.loads import LOADS
+from octavo.bench import report, servers
+from octavo.bench.driver import Trace, drive, poisson_arrivals
+from octavo.bench.loads import LOADS, Job
 from tests.support.servers import octavo
 
 
@@ -79,3 +81,33 @@ def test_failures_are_counted_and_named(tiny):
     done = octavo("bench", "--json", "--address", tiny.address, "--load=prefill")
     assert (done.returncode, json.loads(done.stdout)["failed"]) == (1, 4)
     assert b"4 of 4 requests failed" in done.stderr and b"context" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("chunks", "tokens", "error"),
+    [
+        ([{"text": ""}, {"text": "a"}, {"text": "", "finish_reason": "length"}], 1, ""),
+        ([{"text": "a"}], 0, "ended before"),
+        ([7], 0, "does not answer as"),
+        (None, 0, "--timeout"),
+    ],
+)
+def test_a_server_that_misbehaves(chunks, tokens, error):
+    async def complete(_):
+        if chunks is None:
+            await asyncio.Event().wait()
+        events = (f"data: {json.dumps({'choices': [c], 'error': None})}\n\n" for c in chunks)
+        return web.Response(text="".join(events))
+
+    async def run():
+        app = web.Application()
+        app.router.add_post("/v1/completions", complete)
+        async with (
+            test_utils.TestServer(app, host="127.0.0.1") as mock,
+            servers.openai(str(mock.make_url("")), model="any") as server,
+        ):
+            return await drive(server, [Job([5], 1)], timeout=None if chunks else 0.05)
+
+    (trace,) = asyncio.run(run())
+    assert trace.output_tokens == tokens and error in trace.error
+    assert trace.error or len(trace.pieces) == 1

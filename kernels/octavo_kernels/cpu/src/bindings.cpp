@@ -255,8 +255,8 @@ void logprobs(Machine& machine, Rows logits, int vocab_size, Ints tokens, Array<
 NB_MODULE(_native, module) {
   using namespace octavo;
   using namespace nb::literals;
-  // An argument that is written to must be the caller's own array, never a converted copy.
-  const auto out = [](const char* name) { return nb::arg(name).noconvert(); };
+  // What is written to, or read again by a Call, must be the caller's own array and never a copy.
+  const auto own = [](const char* name) { return nb::arg(name).noconvert(); };
 
   module.attr("CACHE_PADDING") = kCachePadding;
   module.def("instruction_sets", instruction_sets);
@@ -277,23 +277,23 @@ NB_MODULE(_native, module) {
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def_prop_ro("lanes", [](const Machine& machine) { return machine.table->lanes; })
-      .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, out("x"),
-           "update"_a.none(), out("y"), holds_self)
+      .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, own("x"),
+           own("update").none(), own("y"), holds_self)
       .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
-           "min_p"_a, "draw"_a, out("tokens"))
-      .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, out("ids"), out("values"));
+           "min_p"_a, "draw"_a, own("tokens"))
+      .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, own("ids"), own("values"));
   nb::class_<PackedMatrix>(module, "PackedMatrix")
       .def(nb::init<Machine&, Bytes, std::optional<Floats>, DType, int, int, Activation, bool>(),
            "machine"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a,
            "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
-      .def("multiply", &PackedMatrix::multiply, "x"_a, out("y"), holds_self)
-      .def("gather", &PackedMatrix::gather, "ids"_a, out("y"), holds_self);
+      .def("multiply", &PackedMatrix::multiply, own("x"), own("y"), holds_self)
+      .def("gather", &PackedMatrix::gather, own("ids"), own("y"), holds_self);
   nb::class_<PagedCache>(module, "PagedCache")
-      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int>(), "machine"_a, out("cache"),
+      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int>(), "machine"_a, own("cache"),
            "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a, "num_kv_heads"_a,
            "head_size"_a, nb::keep_alive<1, 2>())
       .def("set_batch", &PagedCache::set_batch, "positions"_a, "slot_mapping"_a, "query_starts"_a,
            "table_starts"_a, "block_tables"_a)
       .def("attend", &PagedCache::attend, "layer"_a, "scale"_a, "rotary"_a.none(), "window"_a,
-           "head_norms"_a.none(), "norm_epsilon"_a, out("qkv"), out("y"), holds_self);
+           "head_norms"_a.none(), "norm_epsilon"_a, own("qkv"), own("y"), holds_self);
 }

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -6,6 +7,18 @@ from tests.support.servers import scheduler, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def ordered_dot(monkeypatch):
+    """Triton's interpreter multiplies with BLAS, which may round a row by its place in the tile."""
+    from triton.runtime import interpreter
+
+    def dot(_builder, a, b, sums, *_):
+        product = np.einsum("ik,kj->ij", a.data, b.data, dtype=sums.data.dtype)
+        return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.fixture(scope="session")

@@ -94,9 +94,7 @@ def chat(timed: dict[str, engines.Engine]) -> None:
         rates[name].append(tokens / timed[name](LOADS["chat"].jobs(rng)))
     for name, each in rates.items():
         rate = statistics.median(each)
-        print(
-            f"chat, {name}: {rate:.1f} tokens/s, Octavo {statistics.median(rates[ours]) / rate:.1f} x"
-        )
+        print(f"chat, {name}: {rate:.1f} tokens/s, {statistics.median(rates[ours]) / rate:.1f} x")
 
 
 def main() -> None:

@@ -89,6 +89,7 @@ def test_triton_in_16_bits(dtype, head_size):
 
 
 @pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.usefixtures("ordered_dot")
 def test_deterministic_triton_splits_prefill_and_decode_alike(window):
     backend, shape = backends.make("triton", deterministic=True), AttentionShape(1, 2, 1, 16)
     whole = attend(backend, shape, 16, [[2, 140]], window=window)

@@ -38,6 +38,7 @@ def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowher
     assert blocks.isfinite().sum() == tokens_written * blocks[0].numel() // 16
 
 
+@pytest.mark.usefixtures("ordered_dot")
 def test_deterministic_triton_gives_the_same_bits_alone_and_in_a_batch(tiny_llama):
     worker = in_process.Worker(tiny_llama, deterministic=True, enforce_eager=True, **TRITON)
     request = (random_prompt(9), params(2))

@@ -33,6 +33,7 @@ class Planner:
         self.num_steps = 0
         self.is_draining = False
         self.is_stalled = False  # its step is taking long, so nothing should wait for it
+        self.has_changed = False  # since it last found nothing to do
         self._suspects: list[Group] = []
 
     @property
@@ -48,6 +49,7 @@ class Planner:
 
     def plan(self, belongs_here: Callable[[Group], bool]) -> Step | None:
         """The next step, if there is room for one and anything to do."""
+        self.has_changed = False
         self._suspects = [
             g for g in self._suspects if g in self.running and quarantine.is_suspect(g)
         ]
@@ -62,12 +64,13 @@ class Planner:
         if step.is_empty:
             return None
         self.in_flight.append(step)
+        self.has_changed = True
         return step
 
     def apply(self, result: StepResult) -> list[Event]:
         """Takes the result of the oldest step in flight."""
         step, events = self.in_flight.popleft(), list[Event]()
-        self.num_steps, self.is_stalled = self.num_steps + 1, False
+        self.num_steps, self.is_stalled, self.has_changed = self.num_steps + 1, False, True
         logprobs = step.read_logprobs(result)  # the chunks take theirs first, then the tokens
         for group, sequence, num_written, scores in step.read_chunks(logprobs):
             self.memory.cache.publish(sequence, num_written)
@@ -89,6 +92,7 @@ class Planner:
 
     def release(self, group: Group) -> None:
         self.running.remove(group)
+        self.has_changed = True
         group.release(self.memory)
 
     def requeue(self, group: Group) -> None:

@@ -90,14 +90,17 @@ class Scheduler:
         """Every step that can be sent now, with its worker."""
         steps: list[tuple[str, Step]] = []
         while True:
-            more = [
-                (worker, step)
-                for worker, planner in self.planners.items()
-                if (step := planner.plan(Placement(planner, self.planners.values()).belongs_here))
-            ]
-            if not more:
+            has_queue, num_before = len(self.queue) > 0, len(steps)
+            for worker, planner in self.planners.items():
+                # Most of a large fleet is busy or idle, and must cost next to nothing here.
+                if len(planner.in_flight) == planner.limits.steps_in_flight:
+                    continue
+                if planner.has_changed or has_queue:
+                    placement = Placement(planner, self.planners.values())
+                    if step := planner.plan(placement.belongs_here):
+                        steps.append((worker, step))
+            if len(steps) == num_before and has_queue == (len(self.queue) > 0):
                 return steps
-            steps += more
 
     def apply(self, worker: str, result: StepResult) -> list[Event]:
         events = self.planners[worker].apply(result)

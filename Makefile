@@ -11,7 +11,7 @@ run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
 
 test: setup ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
 
 lint: setup ## Check style, types, imports and the generated stubs
 	$(BIN)/ruff check .

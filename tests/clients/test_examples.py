@@ -20,6 +20,21 @@ def need(program):
         pytest.skip(f"{program} is not installed; .ci/run installs it")
 
 
+def need_npm_registry():
+    command = ["npm", "ping", "--json", "--fetch-retries=0", "--fetch-timeout=20000"]
+    reply = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
+    code = reply.get("error", {}).get("code")
+    if code in (
+        "ENOTFOUND",
+        "EAI_AGAIN",
+        "ECONNREFUSED",
+        "ENETUNREACH",
+        "ETIMEDOUT",
+        "FETCH_ERROR",
+    ):
+        pytest.skip(f"the npm registry cannot be reached ({code})")
+
+
 def output(command, folder, **environment):
     done = subprocess.run(
         command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
@@ -36,6 +51,7 @@ def test_an_example_needs_only_the_protos(smollm, tmp_path, language):
     command = [sys.executable, "generate.py"]
     if language == "node":
         need("npm")
+        need_npm_registry()
         output(["npm", "install", "--no-audit", "--no-fund"], folder)
         command = ["node", "generate.js"]
     elif language == "grpcurl":

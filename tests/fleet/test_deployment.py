@@ -59,10 +59,18 @@ def test_the_compose_services_run_as_processes(tiny_llama, tmp_path):
     assert [process.popen.returncode for process in (server.process, *workers)] == [0, 0, 0]
 
 
+def compose_command():
+    """Version 1 is still common under the same name, and cannot read these files."""
+    for command in (["docker-compose"], ["docker", "compose"]):
+        if shutil.which(command[0]):
+            done = subprocess.run([*command, "version", "--short"], capture_output=True, text=True)
+            if done.returncode == 0 and not done.stdout.startswith("1."):
+                return command
+    pytest.skip("Docker Compose 2 or later is not installed; .ci/run installs it")
+
+
 def test_compose_accepts_the_files():
-    command = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    if not shutil.which(command[0]) or subprocess.run([*command, "version"]).returncode:
-        pytest.skip("Docker Compose is not installed")
+    command = compose_command()
     for files, replicas in ((["compose.yaml"], None), (["compose.yaml", "compose.gpu.yaml"], 4)):
         arguments = [*command, *(f"--file={file}" for file in files), "config", "--format=json"]
         output = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | {"GPUS": "4"})

@@ -16,11 +16,11 @@ from octavo_common.protos.worker_pb2 import Assignment, Model
 from octavo_kernels import selection
 from octavo_kernels.interface import AttentionLayer, Backend
 from octavo_worker import models
-from octavo_worker.batching import batch_arrays, batch_of
-from octavo_worker.models.parts import Parts
-from octavo_worker.runner import Runner
-from octavo_worker.shard import Shard
-from octavo_worker.staging import Staging
+from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.runner import Runner
+from octavo_worker.execution.shard import Shard
+from octavo_worker.execution.staging import Staging
+from octavo_worker.loading.layer_loader import LayerLoader
 
 # Family, layers, width, MLP width, heads, KV heads, head size, vocabulary.
 SHAPES = {
@@ -80,7 +80,7 @@ def measure(backend: Backend, shape: tuple, batch: int, context: int, repeats: i
     settings = dict(zip(SETTINGS, sizes, strict=True)) | {"tie_word_embeddings": True}
     config = transformers.AutoConfig.for_model(family, **settings).to_dict()
     checkpoint = RandomCheckpoint(backend)
-    model = models.family_of(config)(config, Parts(checkpoint, backend, Shard()), context)
+    model = models.family_of(config)(config, LayerLoader(checkpoint, backend, Shard()), context)
     assignment = Assignment(
         model=Model(vocab_size=config["vocab_size"]), block_size=BLOCK_SIZE, max_num_seqs=batch
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download
 
 from octavo.bench.loads import Load
-from octavo_worker.resources import usable_cores
+from octavo_worker.loading.resources import usable_cores
 
 CORES = max(1, int(usable_cores()))
 

@@ -17,14 +17,14 @@ from octavo_common.protos.worker_pb2 import Assignment, Step
 from octavo_kernels.cpu.backend import CpuBackend
 from octavo_kernels.cpu.tape import Tape
 from octavo_kernels.interface import AttentionLayer
-from octavo_scheduler import model as served
 from octavo_scheduler.config import DEFAULT_MODEL, SchedulerConfig
-from octavo_worker.batching import batch_arrays, batch_of
+from octavo_scheduler.frontend import model as served
 from octavo_worker.config import WorkerConfig
-from octavo_worker.rank import Rank
-from octavo_worker.runner import Runner
-from octavo_worker.shard import Shard
-from octavo_worker.staging import Staging
+from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.rank import Rank
+from octavo_worker.execution.runner import Runner
+from octavo_worker.execution.shard import Shard
+from octavo_worker.execution.staging import Staging
 
 SLOTS = 32 * 1024
 

@@ -14,8 +14,8 @@ from octavo.bench import report, servers
 from octavo.bench.loads import Load
 from octavo_common.protos.worker_pb2 import ToWorker
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.params import Params, SamplingParams
 from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.params import Params, SamplingParams
 
 SEQUENCES = 256
 # The requests that wait, and the tokens in each prompt.

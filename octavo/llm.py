@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from octavo import launcher
+from octavo.batch import run_many
 from octavo.client import Client
 from octavo.errors import Error, invalid
-from octavo.many import run_many
 from octavo.replies import Reply
 from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt
 from octavo_common.errors import FatalError

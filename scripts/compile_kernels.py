@@ -23,8 +23,8 @@ from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels.interface import AttentionLayer, AttentionShape, Projection, Sampling
 from octavo_kernels.reference import ACTIVATIONS
 from octavo_kernels.triton.backend import TritonBackend
-from octavo_worker.batching import batch_arrays, batch_of
-from octavo_worker.staging import Staging
+from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.staging import Staging
 
 SHARED_BYTES = 99 << 10  # the least of any card from sm_80 on, which is sm_86's
 HEADS = {64: (9, 3), 80: (32, 32), 96: (16, 2), 128: (32, 8)}  # by head size

@@ -8,7 +8,7 @@ from octavo.bench.loads import Load
 from octavo_scheduler.config import DEFAULT_MODEL
 
 COUNTS = (1, 2, 4, 8, 16, 32, 64)
-SEATS, STEP_SECONDS = 32, 0.02
+MAX_NUM_SEQS, STEP_SECONDS = 32, 0.02
 
 
 def real(axes: Axes) -> None:
@@ -24,11 +24,15 @@ def real(axes: Axes) -> None:
 def simulated(first: Axes, second: Axes) -> None:
     runs = []
     for count in COUNTS:
-        with simulated_workers.fleet(count, STEP_SECONDS, 4096, max_num_seqs=SEATS) as server:
-            runs.append(scheduler.throughput(server, Load([(100, 400)] * SEATS * count), True))
+        with simulated_workers.fleet(
+            count, STEP_SECONDS, 4096, max_num_seqs=MAX_NUM_SEQS
+        ) as server:
+            runs.append(
+                scheduler.throughput(server, Load([(100, 400)] * MAX_NUM_SEQS * count), True)
+            )
     rates = {
         "streamed": [run.tokens_a_second for run in runs],
-        "what the workers could make": [count * SEATS / STEP_SECONDS for count in COUNTS],
+        "what the workers could make": [count * MAX_NUM_SEQS / STEP_SECONDS for count in COUNTS],
     }
     across, title = ("workers", COUNTS), "A real scheduler, simulated workers"
     figures.lines(first, title, across, "tokens/s", rates)

@@ -12,7 +12,7 @@ from benchmarks.papers.simulation import Outcome, simulate
 from octavo import Client
 from octavo.bench.loads import Job, Load
 from octavo_scheduler.config import DEFAULT_MODEL
-from octavo_scheduler.core.params import BeamParams
+from octavo_scheduler.params import BeamParams
 
 WIDTHS, PREFIXES, TURNS = (2, 4, 6), (80, 341), range(1, 9)
 DATA = {"Alpaca": lengths.ALPACA, "ShareGPT": lengths.SHAREGPT}

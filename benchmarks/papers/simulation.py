@@ -11,8 +11,8 @@ from octavo.bench.loads import Job
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.params import Params, SamplingParams
 from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.params import Params, SamplingParams
 
 # The papers' setting: OPT-13B in 16 bits, and an A100 at the rates on its data sheet.
 KV_SLOTS = 15_700
@@ -77,7 +77,7 @@ def simulate(
         if waiting or len(core.queue):
             tokens = sum(sequence.num_computed_tokens for sequence in sequences)
             outcome.full_steps.append((len(sequences), tokens))
-        outcome.blocks_used += planner.memory.pool.num_used
+        outcome.blocks_used += planner.block_manager.pool.num_used
         outcome.blocks_unshared += sum(len(sequence.block_table) for sequence in sequences)
 
         message = step.message()

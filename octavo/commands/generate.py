@@ -12,10 +12,10 @@ import typer
 from tqdm import tqdm
 
 from octavo import requests
+from octavo.batch import CONCURRENCY, run_many
 from octavo.commands import json_lines
 from octavo.commands.target import AnswerConfig, TargetConfig, connect
 from octavo.errors import Error
-from octavo.many import CONCURRENCY, run_many
 from octavo.replies import Reply
 from octavo_common.errors import FatalError
 from octavo_common.options import option

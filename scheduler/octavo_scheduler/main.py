@@ -10,14 +10,13 @@ from dataclasses import dataclass
 import structlog
 
 from octavo_common import sockets
-from octavo_scheduler import model
-from octavo_scheduler.api import access
-from octavo_scheduler.api.grpc_server import GrpcServer
-from octavo_scheduler.api.http_server import HttpServer
-from octavo_scheduler.api.validator import Validator
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.engine import Engine
-from octavo_scheduler.fleet.router import Router
+from octavo_scheduler.engine.engine import Engine
+from octavo_scheduler.engine.fleet.router import Router
+from octavo_scheduler.frontend import auth, model
+from octavo_scheduler.frontend.grpc.server import GrpcServer
+from octavo_scheduler.frontend.http.server import HttpServer
+from octavo_scheduler.frontend.validation.validator import Validator
 
 log = structlog.get_logger()
 
@@ -36,8 +35,8 @@ async def run(
     config: SchedulerConfig, link: sockets.LinkConfig, report: Callable[[Status], None]
 ) -> None:
     """Serves until SIGINT or SIGTERM, and then finishes its requests, unless a second one comes."""
-    keys = access.Keys(config)
-    access.check_certificate(config)
+    keys = auth.Keys(config)
+    auth.check_certificate(config)
     grpc_server, http_server = GrpcServer(config, keys), HttpServer(config)
     sockets.create_secret_file(link)
     with closing(Router(config.worker_bind or sockets.DEFAULT_WORKER_ADDRESS, link)) as router:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from octavo_scheduler.core.params import Params
 from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.params import Params
 
 
 @dataclass(frozen=True)

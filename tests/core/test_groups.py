@@ -71,7 +71,7 @@ def test_forks_that_are_preempted_before_their_first_token_score_the_prompt_once
     assert len(simulation.scores["r"]) == 6
 
 
-def test_a_choice_that_has_ended_gives_up_its_seat(simulation):
+def test_a_choice_that_has_ended_gives_up_its_slot(simulation):
     simulation.add_worker(max_num_seqs=2)
     simulation.add("pair", [1], max_tokens=50, n=2)
     simulation.stop_after["pair", 0] = 1

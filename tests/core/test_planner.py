@@ -1,7 +1,7 @@
 import pytest
 
 from octavo_common import wire
-from octavo_scheduler.core.sampling import draw
+from octavo_scheduler.core.decoding.sampling import draw
 from tests.support.simulation import Simulation
 
 

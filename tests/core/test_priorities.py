@@ -50,7 +50,7 @@ def test_a_preempted_request_is_neither_shed_nor_counted():
     assert [simulation.add(key, [1], max_tokens=1) for key in "ab"] == [None, "b"]
 
 
-def test_a_request_that_waits_for_a_prefix_keeps_its_seat():
+def test_a_request_that_waits_for_a_prefix_keeps_its_slot():
     simulation = Simulation()
     simulation.add_worker(max_num_seqs=3, max_num_batched_tokens=64)
     for key in ("leader", "follower"):

@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo_common.errors import FatalError
-from octavo_worker import devices
+from octavo_worker.loading import devices
 from tests.support.servers import octavo, random_prompt, wait_until
 
 

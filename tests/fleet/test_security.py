@@ -12,9 +12,9 @@ from octavo.connection import TlsConfig, bearer
 from octavo_common import sockets, wire
 from octavo_common.errors import FatalError
 from octavo_common.protos import admin_pb2, generation_pb2, worker_pb2
-from octavo_scheduler.api import access
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend import auth
 from tests.support.servers import fails, octavo, request, run, serve
 
 SECRET = "a-secret-of-some-length"
@@ -141,11 +141,11 @@ def test_a_secret_file_is_private_kept_and_read_as_people_save_it(tmp_path):
 def test_an_empty_variable_does_not_leave_a_door_open(variable, monkeypatch):
     monkeypatch.setenv(variable, "")
     with pytest.raises(FatalError, match=variable):
-        access.Keys(SchedulerConfig())
+        auth.Keys(SchedulerConfig())
 
 
 def test_api_keys_alone_lock_the_admin_service():
     with pytest.raises(RequestError, match="--admin-key"):
-        access.Keys(SchedulerConfig(api_key=["k"])).check(access.Door.ADMIN, "Bearer k")
+        auth.Keys(SchedulerConfig(api_key=["k"])).check(auth.Scope.ADMIN, "Bearer k")
     with pytest.raises(FatalError, match="is empty"):
-        access.Keys(SchedulerConfig(api_key=[""]))
+        auth.Keys(SchedulerConfig(api_key=[""]))

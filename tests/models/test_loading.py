@@ -10,8 +10,8 @@ from structlog.testing import capture_logs
 
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Assignment
-from octavo_scheduler import model
 from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.frontend import model
 from tests.support import in_process
 from tests.support.checkpoints import edit_json, write_llama
 from tests.support.servers import octavo

@@ -6,8 +6,8 @@ import torch
 from octavo_common.errors import FatalError
 from octavo_common.options import parse_size
 from octavo_common.protos.worker_pb2 import Assignment, Model
-from octavo_worker import capacity, resources
 from octavo_worker.config import WorkerConfig
+from octavo_worker.loading import capacity, resources
 from tests.support import backends
 
 VERSION_2 = {

@@ -8,7 +8,7 @@ import pytest
 from octavo.connection import open_channel
 from octavo_common import wire
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
-from octavo_worker import resources
+from octavo_worker.loading import resources
 from tests.support import puppet
 from tests.support.servers import (
     fails,
@@ -31,7 +31,7 @@ def test_a_caller_that_leaves_frees_its_blocks_without_another_step(
     bare, worker, how, queued, streaming
 ):
     if queued:
-        blocker = bare.start(PROMPT, n=8)  # takes every seat
+        blocker = bare.start(PROMPT, n=8)  # takes every sequence slot
         wait_until(lambda: bare.stats().num_running)
     with open_channel(bare.address) as channel:
         api = GenerationServiceStub(channel)

@@ -6,8 +6,8 @@ import torch
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels import selection
 from octavo_kernels.cpu import _native
-from octavo_worker.batching import batch_arrays, batch_of
-from octavo_worker.staging import Staging
+from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.staging import Staging
 
 CPU = _native.instruction_sets()
 FAST = [*CPU, "triton"]

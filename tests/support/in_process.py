@@ -3,15 +3,15 @@
 from collections import defaultdict, deque
 
 from octavo_common.protos.worker_pb2 import Assignment
-from octavo_scheduler import model
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.params import Params, SamplingParams
 from octavo_scheduler.core.scheduler import Scheduler
-from octavo_worker import devices
+from octavo_scheduler.frontend import model
+from octavo_scheduler.params import Params, SamplingParams
 from octavo_worker.config import WorkerConfig
-from octavo_worker.rank import Rank
-from octavo_worker.shard import Shard
+from octavo_worker.execution.rank import Rank
+from octavo_worker.execution.shard import Shard
+from octavo_worker.loading import devices
 
 
 def params(count, **sampling):

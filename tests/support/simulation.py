@@ -6,11 +6,11 @@ import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
-from octavo_scheduler.core.events import PromptLogprobs
+from octavo_scheduler.core.decoding.sampling import draw
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.params import BeamParams, Params
-from octavo_scheduler.core.sampling import draw
 from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.outputs import PromptLogprobs
+from octavo_scheduler.params import BeamParams, Params
 
 VOCAB_SIZE = 11
 
@@ -151,7 +151,7 @@ class Simulation:
         return guilty
 
     def pool(self, name="w"):
-        return self.core.planners[name].memory.pool
+        return self.core.planners[name].block_manager.pool
 
     def add(self, key, prompt, arrival=0.0, beam_width=None, **settings):
         if beam_width:
@@ -204,8 +204,8 @@ class Simulation:
         for key in self.requests:
             self._check_answer(key)
         for planner in self.core.planners.values():
-            assert planner.memory.pool.num_used == planner.swap_space.pool.num_used == 0
-            assert not planner.memory.cache.promised
+            assert planner.block_manager.pool.num_used == planner.swap_space.pool.num_used == 0
+            assert not planner.block_manager.cache.promised
 
     def _check_answer(self, key):
         prompt, params = self.requests[key]
@@ -224,7 +224,7 @@ class Simulation:
 
     def check_blocks(self):
         for planner in self.core.planners.values():
-            pool, size = planner.memory.pool, planner.limits.block_size
+            pool, size = planner.block_manager.pool, planner.limits.block_size
             holders = [0] * pool.num_blocks
             for sequence in (s for group in planner.running for s in group.sequences):
                 assert len(sequence.block_table) <= -(-len(sequence.tokens) // size)

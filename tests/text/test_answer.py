@@ -1,11 +1,12 @@
 import asyncio
 from types import SimpleNamespace
 
-from octavo_scheduler import message_budget, model
-from octavo_scheduler.answer import Answer
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.core.events import Finish, Token
-from octavo_scheduler.core.params import Params
+from octavo_scheduler.frontend import model
+from octavo_scheduler.frontend.output import message_budget
+from octavo_scheduler.frontend.output.answer import Answer
+from octavo_scheduler.outputs import Finish, Token
+from octavo_scheduler.params import Params
 from octavo_scheduler.request import Request
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_scheduler.text.detokenizer import Detokenizer
-from octavo_scheduler.text.vocabulary import Vocabulary
+from octavo_scheduler.frontend.text.detokenizer import Detokenizer
+from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 from tests.support import checkpoints, oracle
 
 

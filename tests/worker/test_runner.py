@@ -6,8 +6,8 @@ import torch
 from benchmarks import gpu
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
-from octavo_worker.graphs import bucket_sizes
-from octavo_worker.profiling import heaviest_steps
+from octavo_worker.execution.graphs import bucket_sizes
+from octavo_worker.execution.profiling import heaviest_steps
 from tests.support import backends, in_process
 from tests.support.in_process import params
 from tests.support.servers import random_prompt

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from octavo_common.protos.worker_pb2 import StepResult
-from octavo_worker.step_loop import run_steps
+from octavo_worker.execution.step_loop import run_steps
 
 
 def test_a_step_starts_while_the_last_runs_and_a_fault_ends_the_loop():

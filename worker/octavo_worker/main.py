@@ -13,10 +13,10 @@ import structlog
 from octavo_common import sockets, wire
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Hello, ToScheduler
-from octavo_worker import rank_group
 from octavo_worker.config import WorkerConfig
+from octavo_worker.execution import rank_group
+from octavo_worker.execution.step_loop import run_steps
 from octavo_worker.link import Link, LinkLostError, RetiredError
-from octavo_worker.step_loop import run_steps
 
 log = structlog.get_logger()
 

@@ -4,24 +4,24 @@ from collections import Counter
 from collections.abc import Iterable
 
 from octavo_common.protos.worker_pb2 import StepResult
-from octavo_scheduler.core import quarantine
-from octavo_scheduler.core.beam_search import BeamSearch
-from octavo_scheduler.core.events import Event
-from octavo_scheduler.core.group import Group
+from octavo_scheduler.core.decoding.beam_search import BeamSearch
+from octavo_scheduler.core.decoding.parallel_sampling import ParallelSampling
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.parallel_sampling import ParallelSampling
-from octavo_scheduler.core.params import Params
-from octavo_scheduler.core.placement import Placement, places_for
 from octavo_scheduler.core.planner import Planner
-from octavo_scheduler.core.queue import WaitingQueue
+from octavo_scheduler.core.policy import quarantine
+from octavo_scheduler.core.policy.placement import Placement, places_for
+from octavo_scheduler.core.policy.queue import WaitingQueue
+from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.core.step import Step
+from octavo_scheduler.outputs import Event
+from octavo_scheduler.params import Params
 
 
 class Scheduler:
     def __init__(self, max_queue: int = 4096, priority_aging: float = 60.0) -> None:
         self.queue = WaitingQueue(max_queue, priority_aging)
         self.planners: dict[str, Planner] = {}
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, SequenceGroup] = {}
         self.counts = Counter[str]()  # of preemptions, swaps and migrations
 
     def add(
@@ -29,7 +29,7 @@ class Scheduler:
     ) -> str | None:
         """Queues a request. If the queue is then too long, gives the key that was shed from it."""
         kind = BeamSearch if params.beam else ParallelSampling
-        self.groups[key] = kind(key, prompt, params, self.queue.rank(params.priority, arrival))
+        self.groups[key] = kind(key, prompt, params, self.queue.sort_key(params.priority, arrival))
         self.queue.add(self.groups[key])
         if shed := self.queue.overflow():
             self.cancel(shed.key)
@@ -50,7 +50,7 @@ class Scheduler:
         if not (group := self.groups.get(key)) or not (planner := self._planner_of(group)):
             return
         for sequence in [s for s in group.sequences if s.choice == choice]:
-            group.end(sequence, planner.memory)
+            group.end(sequence, planner.block_manager)
         if not group.sequences:
             self.cancel(key)
 
@@ -109,8 +109,8 @@ class Scheduler:
                 del self.groups[event.key]
         return events
 
-    def _planner_of(self, group: Group) -> Planner | None:
+    def _planner_of(self, group: SequenceGroup) -> Planner | None:
         return next((p for p in self.planners.values() if group in p.running), None)
 
-    def _places(self, group: Group) -> list[Planner]:
+    def _places(self, group: SequenceGroup) -> list[Planner]:
         return places_for(group, self.planners.values())

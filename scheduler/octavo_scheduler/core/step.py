@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2
-from octavo_scheduler.core import sampling
-from octavo_scheduler.core.events import Logprobs
-from octavo_scheduler.core.group import Group
+from octavo_scheduler.core.decoding import sampling
+from octavo_scheduler.core.kv.swap import Moves
 from octavo_scheduler.core.sequence import Sequence
-from octavo_scheduler.core.swap import Moves
+from octavo_scheduler.core.sequence_group import SequenceGroup
+from octavo_scheduler.outputs import Logprobs
 
 # With the sequence's epoch. If that has risen since, the sequence has stopped or moved.
-Owner = tuple[Group, Sequence, int]
+Owner = tuple[SequenceGroup, Sequence, int]
 
 
 class Chunk(NamedTuple):
@@ -48,10 +48,10 @@ class Step:
         return not (self.token_ids or self.swaps_out or self.admitted)
 
     @property
-    def groups(self) -> set[Group]:
+    def groups(self) -> set[SequenceGroup]:
         return {group for group, _, _ in (*self.sampled, *(chunk.owner for chunk in self.chunks))}
 
-    def add_chunk(self, group: Group, sequence: Sequence, count: int) -> None:
+    def add_chunk(self, group: SequenceGroup, sequence: Sequence, count: int) -> None:
         start = sequence.num_computed_tokens
         end = sequence.num_computed_tokens = start + count
         scored = group.positions_to_score(sequence, start, end)
@@ -64,7 +64,7 @@ class Step:
         self.context_lens.append(end)
         self.chunks.append(Chunk((group, sequence, sequence.epoch), end, len(scored)))
 
-    def add_sample(self, group: Group, sequence: Sequence, top_logprobs: int | None) -> int:
+    def add_sample(self, group: SequenceGroup, sequence: Sequence, top_logprobs: int | None) -> int:
         index = len(self.samples)
         if top_logprobs is None:
             top_logprobs = wire.NO_LOGPROBS
@@ -112,7 +112,7 @@ class Step:
 
     def read_chunks(
         self, logprobs: Iterator[Logprobs]
-    ) -> Iterator[tuple[Group, Sequence, int, list[Logprobs]]]:
+    ) -> Iterator[tuple[SequenceGroup, Sequence, int, list[Logprobs]]]:
         """Each chunk that still counts: how far it wrote, and the prompt logprobs that it gave."""
         for (group, sequence, epoch), end, num_scores in self.chunks:
             scores = [next(logprobs) for _ in range(num_scores)] if num_scores else []

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from octavo_common.errors import FatalError
+from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import Config, Model
 from octavo_worker.models.gpt2 import GPT2
 from octavo_worker.models.llama import Llama
-from octavo_worker.models.llama_kin import mistral, qwen2, qwen3
+from octavo_worker.models.llama_variants import mistral, qwen2, qwen3
 from octavo_worker.models.opt import OPT
-from octavo_worker.models.parts import Parts
 
-Family = Callable[[Config, Parts, int], Model]
+Family = Callable[[Config, LayerLoader, int], Model]
 
 FAMILIES: dict[str, Family] = {
     "gpt2": GPT2,

@@ -5,25 +5,25 @@ from functools import partial
 from torch import Tensor
 
 from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
+from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import Config, activation_named
-from octavo_worker.models.parts import Parts
 
 
 class GPT2:
-    def __init__(self, config: Config, parts: Parts, max_len: int) -> None:
-        width, heads = config["n_embd"], parts.shard.heads(config["n_head"], "heads")
+    def __init__(self, config: Config, loader: LayerLoader, max_len: int) -> None:
+        width, heads = config["n_embd"], loader.shard.heads(config["n_head"], "heads")
         self.shape = AttentionShape(config["n_layer"], heads, heads, width // config["n_head"])
         # The original checkpoints have no prefix; those that transformers saves do.
-        root = "transformer." if "transformer.wpe.weight" in parts.checkpoint else ""
-        self.embedding, self.head = parts.embedding_and_head(
+        root = "transformer." if "transformer.wpe.weight" in loader.checkpoint else ""
+        self.embedding, self.head = loader.embedding_and_head(
             f"{root}wte.weight", config["vocab_size"], width, tied=config["tie_word_embeddings"]
         )
-        positions = parts.checkpoint.tensor(f"{root}wpe.weight", config["n_positions"], width)
-        self.position_embedding = parts.backend.table(positions[:max_len])
+        positions = loader.checkpoint.tensor(f"{root}wpe.weight", config["n_positions"], width)
+        self.position_embedding = loader.backend.table(positions[:max_len])
         self.layers = [
-            _Layer(config, parts, f"{root}h.{index}", index) for index in range(config["n_layer"])
+            _Layer(config, loader, f"{root}h.{index}", index) for index in range(config["n_layer"])
         ]
-        self.final_norm = parts.norm(f"{root}ln_f", width, config["layer_norm_epsilon"], bias=True)
+        self.final_norm = loader.norm(f"{root}ln_f", width, config["layer_norm_epsilon"], bias=True)
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.embedding.lookup(token_ids)
@@ -36,21 +36,21 @@ class GPT2:
 
 
 class _Layer:
-    def __init__(self, config: Config, parts: Parts, name: str, index: int) -> None:
-        width, linear = config["n_embd"], parts.backend.linear
+    def __init__(self, config: Config, loader: LayerLoader, name: str, index: int) -> None:
+        width, linear = config["n_embd"], loader.backend.linear
         inner = config["n_inner"] or 4 * width
-        norm = partial(parts.norm, width=width, epsilon=config["layer_norm_epsilon"], bias=True)
-        widening = partial(parts.widening, bias=True, transposed=True)
-        narrowing = partial(parts.narrowing, bias=True, transposed=True)
+        norm = partial(loader.norm, width=width, epsilon=config["layer_norm_epsilon"], bias=True)
+        column_parallel = partial(loader.column_parallel, bias=True, transposed=True)
+        row_parallel = partial(loader.row_parallel, bias=True, transposed=True)
 
         scale = (width // config["n_head"]) ** -0.5 if config["scale_attn_weights"] else 1.0
         if config["scale_attn_by_inverse_layer_idx"]:
             scale /= index + 1
         self.attention = AttentionLayer(index, scale)
         self.attention_norm = norm(f"{name}.ln_1")
-        self.qkv = linear(widening(f"{name}.attn.c_attn", 3 * width, width, sections=3))
-        self.output = narrowing(f"{name}.attn.c_proj", width, width)
+        self.qkv = linear(column_parallel(f"{name}.attn.c_attn", 3 * width, width, sections=3))
+        self.output = row_parallel(f"{name}.attn.c_proj", width, width)
         self.mlp_norm = norm(f"{name}.ln_2")
         activation = activation_named(config["activation_function"])
-        self.up = linear(widening(f"{name}.mlp.c_fc", inner, width), activation)
-        self.down = narrowing(f"{name}.mlp.c_proj", width, inner)
+        self.up = linear(column_parallel(f"{name}.mlp.c_fc", inner, width), activation)
+        self.down = row_parallel(f"{name}.mlp.c_proj", width, inner)

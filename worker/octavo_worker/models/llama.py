@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
+from octavo_worker.loading.layer_loader import LayerLoader, fused
 from octavo_worker.models.base import Config, activation_named
-from octavo_worker.models.parts import Parts, fused
 from octavo_worker.models.rotary import rotary_table
 
 
@@ -16,7 +16,7 @@ class Llama:
     def __init__(
         self,
         config: Config,
-        parts: Parts,
+        loader: LayerLoader,
         max_len: int,
         *,
         windows: Sequence[int] = (),
@@ -26,13 +26,13 @@ class Llama:
         width = config["hidden_size"]
         self.shape = AttentionShape(
             num_layers=config["num_hidden_layers"],
-            num_heads=parts.shard.heads(config["num_attention_heads"], "heads"),
-            num_kv_heads=parts.shard.heads(config["num_key_value_heads"], "KV heads"),
+            num_heads=loader.shard.heads(config["num_attention_heads"], "heads"),
+            num_kv_heads=loader.shard.heads(config["num_key_value_heads"], "KV heads"),
             head_size=config["head_dim"],
         )
-        size, device = self.shape.head_size, parts.backend.device
+        size, device = self.shape.head_size, loader.backend.device
         rotary = rotary_table(config, size, max_len).to(device)
-        self.embedding, self.head = parts.embedding_and_head(
+        self.embedding, self.head = loader.embedding_and_head(
             "model.embed_tokens.weight",
             config["vocab_size"],
             width,
@@ -43,15 +43,16 @@ class Llama:
             name, norms = f"model.layers.{index}", None
             if head_norms:
                 weights = [
-                    parts.checkpoint.tensor(f"{name}.self_attn.{k}_norm.weight", size) for k in "qk"
+                    loader.checkpoint.tensor(f"{name}.self_attn.{k}_norm.weight", size)
+                    for k in "qk"
                 ]
                 norms = torch.stack(weights).to(device, torch.float32)
             window = windows[index] if windows else 0
             attention = AttentionLayer(
                 index, size**-0.5, rotary, window, norms, config["rms_norm_eps"]
             )
-            self.layers.append(_Layer(config, parts, name, attention, qkv_bias))
-        self.final_norm = parts.norm("model.norm", width, config["rms_norm_eps"], bias=False)
+            self.layers.append(_Layer(config, loader, name, attention, qkv_bias))
+        self.final_norm = loader.norm("model.norm", width, config["rms_norm_eps"], bias=False)
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual, update = self.embedding.lookup(token_ids), None
@@ -64,26 +65,33 @@ class Llama:
 
 class _Layer:
     def __init__(
-        self, config: Config, parts: Parts, name: str, attention: AttentionLayer, qkv_bias: bool
+        self,
+        config: Config,
+        loader: LayerLoader,
+        name: str,
+        attention: AttentionLayer,
+        qkv_bias: bool,
     ) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         queries = config["num_attention_heads"] * config["head_dim"]
         keys = config["num_key_value_heads"] * config["head_dim"]
-        norm = partial(parts.norm, width=width, epsilon=config["rms_norm_eps"], bias=False)
+        norm = partial(loader.norm, width=width, epsilon=config["rms_norm_eps"], bias=False)
 
         self.attention = attention
         self.attention_norm = norm(f"{name}.input_layernorm")
         bias = config["attention_bias"]
         q, k, v = (
-            parts.widening(f"{name}.self_attn.{kind}_proj", outputs, width, bias=bias or qkv_bias)
+            loader.column_parallel(
+                f"{name}.self_attn.{kind}_proj", outputs, width, bias=bias or qkv_bias
+            )
             for kind, outputs in (("q", queries), ("k", keys), ("v", keys))
         )
-        self.qkv = parts.backend.linear(fused(q, k, v))
-        self.output = parts.narrowing(f"{name}.self_attn.o_proj", width, queries, bias=bias)
+        self.qkv = loader.backend.linear(fused(q, k, v))
+        self.output = loader.row_parallel(f"{name}.self_attn.o_proj", width, queries, bias=bias)
 
         self.mlp_norm = norm(f"{name}.post_attention_layernorm")
         bias = config["mlp_bias"]
-        up = parts.widening(f"{name}.mlp.up_proj", inner, width, bias=bias)
-        gate = parts.widening(f"{name}.mlp.gate_proj", inner, width, bias=bias)
-        self.up = parts.backend.linear(up, activation_named(config["hidden_act"]), gate)
-        self.down = parts.narrowing(f"{name}.mlp.down_proj", width, inner, bias=bias)
+        up = loader.column_parallel(f"{name}.mlp.up_proj", inner, width, bias=bias)
+        gate = loader.column_parallel(f"{name}.mlp.gate_proj", inner, width, bias=bias)
+        self.up = loader.backend.linear(up, activation_named(config["hidden_act"]), gate)
+        self.down = loader.row_parallel(f"{name}.mlp.down_proj", width, inner, bias=bias)

@@ -1,1 +1,0 @@
-"""The public API: checks requests, and answers them over gRPC and HTTP."""

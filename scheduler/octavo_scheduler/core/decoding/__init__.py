@@ -1,0 +1,1 @@
+"""The ways of extending a request's sequences: sampling and beam search."""

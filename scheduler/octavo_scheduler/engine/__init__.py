@@ -1,0 +1,1 @@
+"""The event loop around the core: its links to workers and front ends, and its metrics."""

@@ -1,0 +1,33 @@
+"""What a worker is asked to do, and what the core may then ask of it."""
+
+from octavo_common.protos.worker_pb2 import Assignment, Ready
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.core.limits import Limits
+from octavo_scheduler.frontend.model import ServedModel
+
+
+def assignment(config: SchedulerConfig, model: ServedModel) -> Assignment:
+    return Assignment(
+        model=model.spec,
+        block_size=config.block_size,
+        required_len=config.max_model_len or 0,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens or 0,
+        swapping=config.preemption_mode == "swap",
+        step_timeout=config.step_timeout,
+    )
+
+
+def limits(config: SchedulerConfig, ready: Ready) -> Limits:
+    return Limits(
+        num_blocks=ready.num_blocks,
+        block_size=config.block_size,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=ready.max_num_batched_tokens,
+        steps_in_flight=config.steps_in_flight,
+        num_swap_blocks=ready.num_swap_blocks,
+        prefix_caching=config.enable_prefix_caching,
+        waiting_served_ratio=config.waiting_served_ratio,
+        max_waiting_steps=config.max_waiting_steps,
+        fingerprint=ready.fingerprint,
+    )

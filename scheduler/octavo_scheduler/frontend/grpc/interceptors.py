@@ -1,0 +1,90 @@
+"""Checks every gRPC call's key and message, and turns our errors into statuses."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.rpc import error_details_pb2, status_pb2
+from grpc_health.v1 import health
+from grpc_status import rpc_status
+
+from octavo_scheduler.errors import Reason, RequestError, invalid
+from octavo_scheduler.frontend.auth import Keys, Scope
+from octavo_scheduler.frontend.validation import checks
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+GENERATION, ADMIN = "octavo.v1.GenerationService", "octavo.v1.AdminService"
+_SCOPES = {GENERATION: Scope.API, ADMIN: Scope.ADMIN}
+_CODES = {
+    Reason.INVALID_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.UNKNOWN_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.CONTEXT_LENGTH_EXCEEDED: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.WORKER_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.BAD_KEY: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.CRASHES_WORKERS: grpc.StatusCode.INTERNAL,
+    Reason.QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.NO_WORKERS: grpc.StatusCode.UNAVAILABLE,
+    Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
+    Reason.NON_FINITE_LOGITS: grpc.StatusCode.INTERNAL,
+}
+_MAX_ERROR_LENGTH = 500  # a status travels in headers, which clients cap at a few kilobytes
+
+
+class AuthInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        service = handler_call_details.method.strip("/").partition("/")[0]
+        key = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        try:
+            if service != health.SERVICE_NAME:
+                self._keys.check(_SCOPES.get(service, Scope.EITHER), str(key))
+        except RequestError as error:
+            return _refusing(error)
+        handler = await continuation(handler_call_details)
+        return _checking(handler) if handler and service in _SCOPES else handler
+
+
+def _refusing(error: RequestError) -> Any:
+    async def refuse(_requests: object, context: Context) -> None:
+        await _abort(context, error)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)  # the kind that reads no message first
+
+
+def _checking(handler: Any) -> Any:
+    kind = "unary_stream" if handler.response_streaming else "unary_unary"
+
+    async def call(data: bytes, context: Context) -> Any:
+        try:
+            try:
+                request = handler.request_deserializer(data)
+            except DecodeError as error:
+                raise invalid("", "the request does not parse; is its text UTF-8?") from error
+            checks.no_unknown_fields(request)
+            return await getattr(handler, kind)(request, context)
+        except RequestError as error:
+            await _abort(context, error)
+
+    return handler._replace(request_deserializer=None, **{kind: call})
+
+
+async def _abort(context: Context, error: RequestError) -> None:
+    message = str(error).encode()[:_MAX_ERROR_LENGTH].decode(errors="ignore")
+    rich = status_pb2.Status(code=_CODES[error.reason].value[0], message=message)
+    metadata = {"field": error.field} if error.field else {}
+    rich.details.add().Pack(
+        error_details_pb2.ErrorInfo(reason=error.reason.name, domain="octavo", metadata=metadata)
+    )
+    if error.reason is Reason.QUEUE_FULL:
+        rich.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 1}))
+    status = rpc_status.to_status(rich)
+    await context.abort(status.code, status.details, status.trailing_metadata)

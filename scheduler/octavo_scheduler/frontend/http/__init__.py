@@ -1,0 +1,1 @@
+"""The HTTP server: its connections, probes and errors."""

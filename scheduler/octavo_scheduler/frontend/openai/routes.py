@@ -1,0 +1,85 @@
+"""The routes under /v1."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
+
+from octavo_scheduler.engine.engine import Engine
+from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.frontend.auth import Keys, Scope
+from octavo_scheduler.frontend.openai import bodies, requests
+from octavo_scheduler.frontend.openai.response import CompletionResponse
+from octavo_scheduler.frontend.validation import checks
+from octavo_scheduler.frontend.validation.validator import Validator
+
+_BODIES: dict[str, type[bodies.Body]] = {
+    "/v1/completions": bodies.CompletionBody,
+    "/v1/chat/completions": bodies.ChatBody,
+}
+_LARGE_BODY_BYTES = 64 << 10
+
+
+def add_routes(app: FastAPI, engine: Engine, validator: Validator, keys: Keys) -> None:
+    started = int(time.time())
+
+    def check_key(request: Request) -> None:
+        keys.check(Scope.API, request.headers.get("authorization", ""))
+
+    def describe_model() -> dict[str, Any]:
+        served = {"id": engine.model.name, "object": "model", "created": started}
+        return served | {"owned_by": "octavo", "max_model_len": engine.context_length.max_model_len}
+
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> dict[str, Any]:
+        check_key(request)
+        return {"object": "list", "data": [describe_model()]}
+
+    @app.get("/v1/models/{model:path}")
+    async def get_model(model: str, request: Request) -> dict[str, Any]:
+        check_key(request)
+        validator.check_model(model)
+        return describe_model()
+
+    async def complete(request: Request) -> Response:
+        check_key(request)
+        data = await _read(request)
+
+        def prepare() -> Response:
+            body: Any = bodies.parse(_BODIES[request.scope["route"].path], data)
+            messages = requests.translate(body, request.headers.get("x-request-id", ""))
+            return CompletionResponse(engine, validator, body, messages)
+
+        return await asyncio.to_thread(prepare) if len(data) > _LARGE_BODY_BYTES else prepare()
+
+    for path, kind in _BODIES.items():
+        content = {
+            "application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}
+        }
+        extra = {"requestBody": {"required": True, "content": content}}
+        app.post(path, openapi_extra=extra)(complete)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def describe_api(request: Request) -> Any:
+        check_key(request)
+        return _with_body_schemas(app.openapi())
+
+
+async def _read(request: Request) -> bytes:
+    """Not left to FastAPI, which would read any amount, and before the key is checked."""
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        if len(data) > checks.MAX_MESSAGE_BYTES:
+            message = f"the body has over {checks.MAX_MESSAGE_BYTES} bytes"
+            raise RequestError(Reason.MESSAGE_TOO_LARGE, message)
+    return bytes(data)
+
+
+def _with_body_schemas(document: dict[str, Any]) -> dict[str, Any]:
+    kinds = [(kind, "validation") for kind in _BODIES.values()]
+    _, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    document["components"]["schemas"] |= schemas["$defs"]
+    return document

@@ -1,0 +1,1 @@
+"""Turns the scheduler's tokens into answers for callers."""

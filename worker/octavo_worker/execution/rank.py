@@ -1,0 +1,169 @@
+"""One process's part of a worker: loads what the scheduler assigns, and runs its steps."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+import structlog
+import torch
+
+from octavo_common.errors import FatalError, first_line
+from octavo_common.protos import worker_pb2 as pb
+from octavo_kernels import selection
+from octavo_kernels.interface import Backend, BackendUnavailableError
+from octavo_worker import models
+from octavo_worker.config import WorkerConfig
+from octavo_worker.execution.profiling import heaviest_steps
+from octavo_worker.execution.runner import Runner, StartedStep
+from octavo_worker.execution.shard import Shard
+from octavo_worker.loading import capacity, resources
+from octavo_worker.loading.checkpoint import Checkpoint
+from octavo_worker.loading.layer_loader import LayerLoader
+from octavo_worker.models.base import Model
+
+log = structlog.get_logger()
+
+
+class Rank:
+    _backend: Backend
+    _model: Model
+    _checkpoint: Checkpoint
+
+    def __init__(self, config: WorkerConfig, device: torch.device, shard: Shard) -> None:
+        self._config, self._device, self._shard = config, device, shard
+        if device.type == "cuda":  # launches, events and streams all go to the current device
+            torch.cuda.set_device(device.index or 0)
+        self._spec: pb.Model | None = None
+        self.runner: Runner | None = None
+
+    def prepare(self, assignment: pb.Assignment) -> pb.Ready:
+        """Makes an empty KV cache, and loads the weights unless they are the ones that it has."""
+        self.runner = None  # frees the old cache first
+        torch.cuda.empty_cache()
+        if assignment.model != self._spec or self._checkpoint.has_changed():
+            with _out_of_memory(
+                "the weights", "raise --tensor-parallel-size, or set a narrower --dtype"
+            ):
+                self._load(assignment.model)
+        config, backend, shard = self._config, self._backend, self._shard
+
+        block_bytes = backend.block_bytes(self._model.shape, assignment.block_size)
+        num_blocks = capacity.count_blocks(
+            config, assignment, backend.device, block_bytes, lambda: self._profile(assignment)
+        )
+        num_blocks = shard.least(num_blocks, backend.device)  # one block table serves all ranks
+        num_swap_blocks = capacity.count_swap_blocks(
+            config, assignment, backend.device, num_blocks, block_bytes
+        )
+        num_swap_blocks = shard.least(num_swap_blocks, backend.device)
+        cache_mib = num_blocks * block_bytes >> 20
+        with _out_of_memory(
+            f"a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks",
+            "set a smaller --kv-cache-size, --gpu-memory-utilization or --swap-blocks",
+        ):
+            self.runner = self._make_runner(assignment, num_blocks, num_swap_blocks)
+        log.info("KV cache made", num_blocks=num_blocks, kv_cache_mib=cache_mib)
+
+        numerics = [version("octavo"), backend.name, backend.numerics, shard.size]
+        identity = json.dumps([self._weights_digest, assignment.model.config_json, numerics])
+        return pb.Ready(
+            backend=backend.name,
+            num_blocks=num_blocks,
+            num_swap_blocks=num_swap_blocks,
+            weights_digest=self._weights_digest,
+            fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
+        )
+
+    def start(self, step: pb.Step) -> StartedStep:
+        assert self.runner, "a step came before the assignment"
+        return self.runner.start(step)
+
+    def _make_runner(
+        self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int
+    ) -> Runner:
+        runner = Runner(
+            self._backend,
+            self._model,
+            self._shard,
+            assignment,
+            num_blocks=num_blocks,
+            num_swap_blocks=num_swap_blocks,
+            use_graphs=not self._config.enforce_eager,
+        )
+        if self._device.type == "cuda":  # so that no caller waits for a kernel to compile
+            for step in heaviest_steps(assignment, capacity.token_budget(assignment, self._device)):
+                runner.start(step).result()
+        return runner
+
+    def _profile(self, assignment: pb.Assignment) -> tuple[int, int]:
+        """Measures while a trial runner's graphs, and its steps' activations, are still held."""
+        fix = "lower --max-num-batched-tokens or --max-num-seqs, or set --enforce-eager"
+        with _out_of_memory("a full step", fix):
+            trial = self._make_runner(assignment, num_blocks=1, num_swap_blocks=0)
+        memory = torch.cuda.mem_get_info(self._device)
+        del trial
+        torch.cuda.empty_cache()
+        return memory
+
+    def _load(self, spec: pb.Model) -> None:
+        if self._spec:
+            del self._model, self._backend  # frees the old weights first
+        model_config = json.loads(spec.config_json)
+        family = models.family_of(model_config)
+        path = self._config.model_path
+        source = str(path.absolute()) if path else spec.source
+        checkpoint = self._checkpoint = Checkpoint(source, spec.revision or None)
+        self._backend = self._make_backend(checkpoint.dtype)
+        loader = LayerLoader(checkpoint, self._backend, self._shard)
+        self._model = family(model_config, loader, spec.max_len)
+        self._weights_digest = checkpoint.digest() if self._shard.rank == 0 else ""
+        self._spec = spec
+        log.info("model loaded", model=source)
+
+    def _make_backend(self, stored_dtype: torch.dtype) -> Backend:
+        config = self._config
+        name: str = config.backend
+        if name == "auto":
+            name = selection.best_for(self._device)
+            if reason := selection.why_missing(name):
+                log.warning(f"no {name} back end: using the slow reference back end", reason=reason)
+                name = "reference"
+        # Rounded down, because threads that spin past a quota get the whole container throttled.
+        threads = config.threads or max(1, int(resources.usable_cores() / config.ranks_on_host))
+        try:
+            backend = selection.create(
+                name,
+                self._device,
+                threads=threads,
+                deterministic=config.deterministic,
+                stored_dtype=stored_dtype,
+                dtype=_dtype(config.dtype),
+                kv_dtype=_dtype(config.kv_cache_dtype),
+                instruction_set=None
+                if config.instruction_set == "auto"
+                else config.instruction_set,
+            )
+        except BackendUnavailableError as error:
+            raise FatalError(f"the {name} back end cannot run: {error}") from error
+        log.info("back end chosen", backend=name, numerics=backend.numerics, threads=threads)
+        return backend
+
+
+@contextmanager
+def _out_of_memory(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError, OverflowError, RuntimeError) as error:
+        # torch reports a failed allocation on the host as a plain RuntimeError.
+        says_so = re.search("out of memory|(not|n't) allocate|alloc_failed", str(error).lower())
+        if not says_so and not isinstance(error, MemoryError | OverflowError):
+            raise
+        raise FatalError(f"no memory for {what} ({first_line(error)[:200]}): {fix}") from error
+
+
+def _dtype(name: str) -> torch.dtype | None:
+    return None if name == "auto" else getattr(torch, name)

@@ -1,0 +1,1 @@
+"""What a worker does before it serves: chooses devices, reads weights, sizes its cache."""

@@ -1,0 +1,28 @@
+"""Families that are Llama but for a few settings."""
+
+from octavo_worker.loading.layer_loader import LayerLoader
+from octavo_worker.models.base import Config
+from octavo_worker.models.llama import Llama
+
+
+def mistral(config: Config, loader: LayerLoader, max_len: int) -> Llama:
+    windows = [config["sliding_window"] or 0] * config["num_hidden_layers"]
+    return Llama(
+        {**config, "attention_bias": False, "mlp_bias": False}, loader, max_len, windows=windows
+    )
+
+
+def qwen2(config: Config, loader: LayerLoader, max_len: int) -> Llama:
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    settings = {"head_dim": head_size, "attention_bias": False, "mlp_bias": False}
+    return Llama({**config, **settings}, loader, max_len, windows=_windows(config), qkv_bias=True)
+
+
+def qwen3(config: Config, loader: LayerLoader, max_len: int) -> Llama:
+    settings = {**config, "mlp_bias": False}
+    return Llama(settings, loader, max_len, windows=_windows(config), head_norms=True)
+
+
+def _windows(config: Config) -> list[int]:
+    window = config["sliding_window"] or 0
+    return [window if kind == "sliding_attention" else 0 for kind in config["layer_types"]]

@@ -7,44 +7,54 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import zmq
 
-from octavo import launcher
+from benchmarks import processes
 from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
-from octavo_scheduler.config import DEFAULT_MODEL
 
 NUM_BLOCKS = 1 << 18
 _TOKENS = np.random.default_rng(0).integers(1000, 30000, 1 << 16, np.int32).tobytes()
 
 
 def answer(step: pb.Step) -> pb.StepResult:
+    """Arbitrary tokens for a step that wants no logprobs."""
     start, count = step.id * 101 % (1 << 15), len(step.samples) // wire.SAMPLE.itemsize
     return pb.StepResult(id=step.id, token_ids=_TOKENS[4 * start : 4 * (start + count)])
 
 
 @contextmanager
 def fleet(
-    count: int, step_seconds: float, num_blocks: int = NUM_BLOCKS, **options: object
-) -> Iterator[launcher.LocalServer]:
-    """A real scheduler process, and `count` simulated workers in one other process."""
-    settings = launcher.private_options(DEFAULT_MODEL) | options
-    with launcher.launch(settings | {"worker_bind": "tcp://127.0.0.1:*"}, num_workers=0) as server:
-        arguments = map(str, (server.status["workers"], count, step_seconds, num_blocks))
-        with subprocess.Popen([sys.executable, "-m", __name__, *arguments]) as workers:
+    count: int,
+    step_seconds: float,
+    num_blocks: int = NUM_BLOCKS,
+    python: Path | None = None,
+    **options: object,
+) -> Iterator[processes.Process]:
+    """A real scheduler, and `count` simulated workers in one other process.
+
+    With another commit's `python`, both speak that commit's protocol.
+    """
+    options["worker_bind"] = "tcp://127.0.0.1:*"
+    with processes.octavo("scheduler", python=python, **options) as server:
+        address = server.events("listening")[0]["workers"]
+        # At the end of the path, this checkout supplies `benchmarks` and nothing else.
+        code = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); "
+        code += f"from {__name__} import serve; serve{address, count, step_seconds, num_blocks}"
+        with subprocess.Popen([python or sys.executable, "-P", "-c", code]) as workers:
             try:
-                while len(server.status["backends"]) < count:
-                    assert workers.poll() is None, "the simulated workers exited"
-                    time.sleep(0.05)
+                server.events("worker joined", count)
                 yield server
             finally:
                 workers.kill()
 
 
 def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoReturn:
+    """Joins as `count` workers, each of which runs its steps one after another."""
     poller, busy_until = zmq.Poller(), {}
     for index in range(count):
         socket = zmq.Context.instance().socket(zmq.DEALER)
@@ -66,7 +76,3 @@ def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoR
         while due and due[0][0] <= time.monotonic() + 0.0005:
             *_, socket, reply = heapq.heappop(due)
             socket.send(reply)
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))

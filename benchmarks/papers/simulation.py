@@ -82,8 +82,7 @@ def simulate(
 
         message = step.message()
         outcome.seconds += step_seconds(message)
-        events = core.apply("w", execute(message))
-        for index in {int(event.key) for event in events if event.key not in core.groups}:
+        for index in map(int, core.apply("w", execute(message)).finished):
             gate.leave(index)
             latency = outcome.seconds - arrivals[index]
             outcome.normalized_latencies.append(latency / jobs[index].max_tokens)

@@ -46,6 +46,14 @@ def configure(socket: zmq.Socket[Any], address: str) -> None:
     socket.ipv6 = "[" in address
 
 
+def receive(socket: zmq.SyncSocket) -> bytes:
+    """The rest of the current message, with its frames joined."""
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    return b"".join([frame.bytes for frame in frames])
+
+
 def create_secret_file(config: LinkConfig) -> None:
     if (file := config.link_secret_file) and not file.exists():
         try:

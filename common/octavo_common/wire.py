@@ -1,7 +1,7 @@
 """The parts of the worker protocol that protos/octavo/worker cannot say."""
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,13 +32,18 @@ class Score(NamedTuple):
     top_logprobs: int
 
 
-SAMPLE, SCORE = (
-    np.dtype(
-        [(name, "<i4" if kind is int else "<f4") for name, kind in row.__annotations__.items()]
-    )
-    for row in (Sample, Score)
-)
-pack_sample = struct.Struct("<ififffi").pack
+def _formats(record: type[tuple[Any, ...]]) -> dict[str, str]:
+    """Each field's code, which `struct` and numpy both understand: int32 or float32."""
+    return {name: {int: "i", float: "f"}[kind] for name, kind in record.__annotations__.items()}
+
+
+def _dtype(record: type[tuple[Any, ...]]) -> np.dtype[np.void]:
+    return np.dtype([(name, f"<{code}") for name, code in _formats(record).items()])
+
+
+SAMPLE = _dtype(Sample)
+SCORE = _dtype(Score)
+SAMPLE_STRUCT = struct.Struct("<" + "".join(_formats(Sample).values()))
 
 
 def pending_token(sample: int) -> int:

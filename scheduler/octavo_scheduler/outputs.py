@@ -1,38 +1,68 @@
-"""What the core reports."""
+"""What the core reports about a request: tokens, prompt logprobs and failures."""
 
 import enum
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-Logprobs = list[tuple[int, float]]  # (token, logprob): the token in question, then the best few
+# One position's (token id, logprob) pairs: the token in question, then the likeliest tokens.
+# They stay packed until a caller reads them, since Python objects would take 12 times the memory.
+Logprobs = bytes
+LOGPROB_PAIR = struct.Struct("<if")
 
 
-class Finish(enum.Enum):
+def pack_logprobs(pairs: Iterable[tuple[int, float]]) -> Logprobs:
+    return b"".join(LOGPROB_PAIR.pack(*pair) for pair in pairs)
+
+
+def unpack_logprobs(logprobs: Logprobs) -> list[tuple[int, float]]:
+    return list(LOGPROB_PAIR.iter_unpack(logprobs))
+
+
+class FinishReason(enum.Enum):
+    """Why a choice ended."""
+
     STOP = enum.auto()
     LENGTH = enum.auto()
 
 
+class FailureReason(enum.Enum):
+    """Why the core gave up on a choice or a request."""
+
+    NON_FINITE_LOGITS = enum.auto()
+    CRASHES_WORKERS = enum.auto()
+
+
 @dataclass(slots=True)  # quicker to make than a NamedTuple
 class Token:
-    key: str
+    """One generated token of one choice."""
+
+    request_id: str
     choice: int
     token_id: int
-    logprobs: Logprobs | None
-    finish: Finish | None
+    logprobs: Logprobs  # empty unless the request asked for them
+    finish: FinishReason | None
     beam_score: float | None = None  # on a beam's last token
 
 
-class PromptLogprobs(NamedTuple):
-    """For the next few prompt tokens, from the second on."""
+@dataclass(slots=True)
+class PromptLogprobs:
+    """The logprobs of the next few prompt tokens. The prompt's first token has none."""
 
-    key: str
+    request_id: str
     entries: list[Logprobs]
 
 
-class Failure(NamedTuple):
-    """The logits were not finite. The request has ended."""
+@dataclass(slots=True)
+class Failure:
+    """The end of one choice, or of the whole request if `choice` is None.
 
-    key: str
+    The other choices go on, because a stop string may turn out to have ended this one already.
+    """
+
+    request_id: str
+    reason: FailureReason
+    choice: int | None = None
 
 
-Event = Token | PromptLogprobs | Failure
+Output = Token | PromptLogprobs | Failure

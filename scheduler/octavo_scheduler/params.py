@@ -1,4 +1,4 @@
-"""A request's settings, complete and already checked."""
+"""A request's settings, after validation and with every default filled in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
+    """How each token is chosen. The fields are those of `Sampling` in generation.proto."""
+
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
@@ -23,14 +25,18 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class BeamParams:
+    """The settings of a beam search."""
+
     width: int
-    num_options: int  # next tokens to weigh for each beam: `width`, and one for each stop id
+    num_candidates: int  # next tokens to consider for each beam: `width`, and one for each stop id
     length_penalty: float = 1.0
     early_stopping: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Params:
+    """Everything that the core needs to know of a request, beside its prompt."""
+
     max_tokens: int
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
@@ -47,7 +53,3 @@ class Params:
     def width(self) -> int:
         """The most sequences that the request has at once."""
         return self.beam.width if self.beam else self.n
-
-    @property
-    def generated_logprobs(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None

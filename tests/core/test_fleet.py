@@ -12,7 +12,7 @@ def simulation():
 
 
 def places(simulation):
-    return {name: [g.key for g in p.running] for name, p in simulation.core.planners.items()}
+    return {name: [g.request_id for g in p.running] for name, p in simulation.core.planners.items()}
 
 
 def test_a_burst_is_spread_over_the_workers(simulation):
@@ -61,7 +61,7 @@ def test_a_draining_worker_stays_until_its_requests_have_somewhere_to_go(simulat
     simulation.add_worker()
     simulation.add("running", [1], max_tokens=30)
     simulation.step()
-    simulation.core.planners["w"].is_draining = True
+    simulation.core.drain_worker("w")
     simulation.add("new", [2], max_tokens=1)
     simulation.step()
     assert (places(simulation), simulation.core.drained()) == ({"w": ["running"]}, [])
@@ -74,10 +74,10 @@ def test_when_all_workers_drain_the_last_finishes_what_has_begun(simulation):
         simulation.add_worker(name, num_blocks=8)
         simulation.add(f"r{name}", [1], max_tokens=30)
     simulation.step()
-    simulation.core.planners["a"].is_draining = True
+    simulation.core.drain_worker("a")
     assert simulation.core.drained() == ["a"]
     simulation.remove_worker("a")
-    simulation.core.planners["b"].is_draining = True
+    simulation.core.drain_worker("b")
     while not simulation.core.drained():
         assert simulation.step() and not simulation.core.stranded()
     assert sorted(simulation.finished) == ["ra", "rb"] and simulation.core.counts["preemptions"]
@@ -91,7 +91,8 @@ def test_nothing_waits_for_a_stalled_worker(simulation):
     simulation.add_worker("cold")
     simulation.add("second", [*PREFIX, 8], max_tokens=9)
     for is_stalled, keys in ((False, []), (True, ["second"])):
-        simulation.core.planners["warm"].is_stalled = is_stalled
+        if is_stalled:
+            simulation.core.note_stall("warm")
         simulation.plan()
         assert places(simulation)["cold"] == keys
 

@@ -42,7 +42,7 @@ def test_sharing_survives_preemption(simulation, num_swap_blocks):
         simulation.step()
     group = simulation.core.groups["group"]
     if num_swap_blocks:
-        assert len({tuple(table[:4]) for table in group.swapped.tables}) == 1
+        assert len({tuple(table[:4]) for table in group.swapped.tables.values()}) == 1
     while group in simulation.core.queue:
         simulation.step()
     assert len({tuple(sequence.block_table[:4]) for sequence in group.sequences}) == 1

@@ -35,7 +35,7 @@ def test_the_newest_is_preempted_and_finishes_last(simulation):
         simulation.add(key, [ord(key)] * 4, max_tokens=16)
     while not simulation.core.counts["preemptions"]:
         simulation.step()
-    assert [group.key for group in simulation.core.queue] == ["c"]
+    assert [group.request_id for group in simulation.core.queue] == ["c"]
     simulation.run_to_end()
     assert simulation.finished == ["a", "b", "c"]
 

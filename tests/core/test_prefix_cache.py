@@ -35,13 +35,13 @@ def test_a_request_cancelled_before_its_step_ran_leaves_no_hit(simulation):
 
 def test_a_prompt_found_whole_computes_its_last_token_in_a_block_of_its_own(simulation):
     cached_tokens(simulation, A + B)
-    named = dict(simulation.pool().named)
+    named = dict(simulation.pool().block_by_hash)
     simulation.add("again", A + B, max_tokens=1)
     simulation.plan()
     first, last = simulation.core.groups["again"].sequences[0].block_table
     assert first in named.values() and last not in named.values()
     simulation.run_to_end()
-    assert simulation.pool().named == named
+    assert simulation.pool().block_by_hash == named
 
 
 def test_generated_blocks_serve_the_next_turn(simulation):
@@ -80,7 +80,7 @@ def test_a_burst_computes_its_prefix_once_and_does_not_block_the_queue(leader_is
         simulation.add(f"r{index}", [*A * 10, index], max_tokens=1)
     simulation.add("other", B, max_tokens=1)
     simulation.plan()
-    assert list(simulation.cached_tokens) == ["r0", "other"]
+    assert set(simulation.cached_tokens) == {"r0", "other"}
     if leader_is_cancelled:
         simulation.cancel("r0")
     simulation.run_to_end()

@@ -7,6 +7,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.frontend import model
+from octavo_scheduler.outputs import unpack_logprobs
 from octavo_scheduler.params import Params, SamplingParams
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution.rank import Rank
@@ -39,7 +40,7 @@ class Worker:
             core.add(index, *request)
         while core.groups:
             started.extend(self.rank.start(step.message()) for _, step in core.plan())
-            for event in core.apply("w", started.popleft().result()):
-                answers[event.key][0].append(event.token_id)
-                answers[event.key][1].append(event.logprobs[0][1])
+            for event in core.apply("w", started.popleft().result()).outputs:
+                answers[event.request_id][0].append(event.token_id)
+                answers[event.request_id][1].append(unpack_logprobs(event.logprobs)[0][1])
         return [answers[index] for index in range(len(requests))]

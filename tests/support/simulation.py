@@ -9,7 +9,7 @@ from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.core.decoding.sampling import draw
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
-from octavo_scheduler.outputs import PromptLogprobs
+from octavo_scheduler.outputs import PromptLogprobs, unpack_logprobs
 from octavo_scheduler.params import BeamParams, Params
 
 VOCAB_SIZE = 11
@@ -145,7 +145,7 @@ class Simulation:
 
     def remove_worker(self, name, crashed=False):
         del self.workers[name]
-        guilty = self.core.remove_worker(name, crashed=crashed)
+        guilty = [each.request_id for each in self.core.remove_worker(name, crashed=crashed)]
         for key in guilty:
             self.cancel(key)
         return guilty
@@ -159,9 +159,11 @@ class Simulation:
                 beam_width, beam_width + len(settings.get("stop_ids", ()))
             )
         self.requests[key] = (prompt, Params(**settings))
-        if shed := self.core.add(key, *self.requests[key], arrival):
+        self.core.add(key, *self.requests[key], arrival)
+        for shed in self.core.shed([key]):
             self.cancel(shed)
-        return shed
+            return shed
+        return None
 
     def cancel(self, key):
         self.cut_short |= {(key, choice) for choice in range(self.requests[key][1].n)}
@@ -174,11 +176,13 @@ class Simulation:
 
     def finish_step(self, name="w"):
         worker = self.workers[name]
-        for event in self.core.apply(name, worker.run(worker.inbox.popleft())):
+        for event in self.core.apply(name, worker.run(worker.inbox.popleft())).outputs:
             if isinstance(event, PromptLogprobs):
-                self.scores[event.key] += [entry[0] for entry in event.entries]
+                self.scores[event.request_id] += [
+                    unpack_logprobs(entry)[0] for entry in event.entries
+                ]
                 continue
-            choice = event.key, event.choice
+            choice = event.request_id, event.choice
             assert choice not in self.ended and choice not in self.cut_short
             self.outputs[choice].append(event.token_id)
             if event.finish:
@@ -186,8 +190,8 @@ class Simulation:
             elif self.stop_after.get(choice) == len(self.outputs[choice]):
                 self.cut_short.add(choice)
                 self.core.stop_choice(*choice)
-            if event.key not in self.core.groups and event.key not in self.finished:
-                self.finished.append(event.key)
+            if event.request_id not in self.core.groups and event.request_id not in self.finished:
+                self.finished.append(event.request_id)
 
     def step(self):
         self.plan()
@@ -205,7 +209,7 @@ class Simulation:
             self._check_answer(key)
         for planner in self.core.planners.values():
             assert planner.block_manager.pool.num_used == planner.swap_space.pool.num_used == 0
-            assert not planner.block_manager.cache.promised
+            assert not planner.block_manager.prefix_cache.promised
 
     def _check_answer(self, key):
         prompt, params = self.requests[key]
@@ -230,10 +234,10 @@ class Simulation:
                 assert len(sequence.block_table) <= -(-len(sequence.tokens) // size)
                 for block in sequence.block_table:
                     holders[block] += 1
-            assert holders == pool.references
+            assert holders == pool.ref_counts
             assert pool.num_free == holders.count(0)
             swapped = [g.swapped for g in self.core.queue if g.swapped]
-            here = [s.tables for s in swapped if s.space is planner.swap_space]
+            here = [s.tables.values() for s in swapped if s.space is planner.swap_space]
             on_host = {block for tables in here for table in tables for block in table}
             assert planner.swap_space.pool.num_used == len(on_host)
             assert len(planner.in_flight) <= planner.limits.steps_in_flight

@@ -5,7 +5,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
 from octavo_scheduler.frontend.output import message_budget
 from octavo_scheduler.frontend.output.answer import Answer
-from octavo_scheduler.outputs import Finish, Token
+from octavo_scheduler.outputs import FinishReason, Token
 from octavo_scheduler.params import Params
 from octavo_scheduler.request import Request
 
@@ -19,12 +19,12 @@ def test_a_paused_stream_merges_tokens_but_delays_neither_its_first_nor_its_last
         request = Request("key", "", "prompt", [5], Params(99), True, ())
         answer = Answer(request, served, 0, SimpleNamespace(spend=lambda: 3600))
         stream = answer.stream()
-        answer.add(Token("key", 0, first, None, None))
+        answer.add(Token("key", 0, first, b"", None))
         messages, rest = [await anext(stream)], asyncio.ensure_future(anext(stream))
         for token in middle:
-            answer.add(Token("key", 0, token, None, None))
+            answer.add(Token("key", 0, token, b"", None))
             await asyncio.sleep(0)
-        answer.add(Token("key", 0, last, None, Finish.LENGTH))
+        answer.add(Token("key", 0, last, b"", FinishReason.LENGTH))
         return [message.choices[0] for message in (*messages, await rest)]
 
     pieces = asyncio.run(read())

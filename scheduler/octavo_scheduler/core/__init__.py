@@ -1,1 +1,1 @@
-"""The scheduling core. It is pure: no sockets, clocks or text. Start at `planner`."""
+"""The scheduling core. It is pure: no sockets, clocks or text. Start at `scheduler`."""

@@ -1,48 +1,51 @@
-"""A short cut for what most of a step is: lone sequences that take their next token.
+"""The fast path for most of a step: single sequences that only need their next token.
 
-It adds just what the planner's general path would add, in one loop with almost no calls, and hands
-back at the first request that needs anything more.
+It adds exactly what the planner's general path would add, in one loop with few calls, and a test
+compares the two byte for byte. A request takes it only while its `uses_fast_path` is set, so a
+feature that changes what a decode adds to a step must leave that unset, or be added here too.
 """
 
 from itertools import repeat
 
-from octavo_common import wire
-from octavo_scheduler.core.decoding import sampling
+from octavo_scheduler.core.decoding.sampling import pack_sample
 from octavo_scheduler.core.kv.block_pool import BlockPool
 from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.core.step import Chunk, Step
 
 
-def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool, block_size: int) -> int:
-    """Deals with some of the first `groups`, at a token each at most, and says how many."""
+def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool) -> int:
+    """Adds a token of each group, up to the first that needs the general path.
+
+    Returns how many groups it has dealt with.
+    """
+    block_size = step.block_size
     first_row = row = step.num_tokens
-    pending, num_done = wire.pending_token(len(step.samples)), 0
+    num_done = 0
     for group in groups:
         if not group.uses_fast_path:
             break
         (sequence,) = group.sequences
-        tokens, table = sequence.tokens, sequence.block_table
-        if (length := len(tokens)) < sequence.max_len:
+        length = len(sequence.tokens)
+        if length < sequence.max_len:  # or else its last token has been sampled
+            table = sequence.block_table
             if length != sequence.num_computed_tokens + 1:
-                break
+                break  # it is being recomputed
             if length > len(table) * block_size:
                 if not pool.num_free:
-                    break
-                table.append(pool.take())
-            elif pool.references[table[-1]] > 1:
-                break
+                    break  # it needs a preemption
+                table.append(pool.allocate())
+            elif pool.ref_counts[table[-1]] > 1:
+                break  # it needs a copy on write
             owner = group, sequence, sequence.epoch
             if length % block_size == 0:
                 step.chunks.append(Chunk(owner, length))
-            step.token_ids.append(tokens[-1])
-            step.context_lens.append(length)
+            step.token_ids.append(sequence.tokens[-1])
+            step.context_lens.append(sequence.advance(1))
             step.block_tables += table
-            step.samples.append(sampling.sample(group.params.sampling, sequence, row))
+            step.samples.append(pack_sample(group.params.sampling, sequence, row))
+            sequence.add_pending_token(len(step.sampled))
             step.sampled.append(owner)
-            sequence.num_computed_tokens = length
-            sequence.num_pending_tokens += 1
-            tokens.append(pending)
-            row, pending = row + 1, pending - 1
+            row += 1
         num_done += 1
     step.query_lens.extend(repeat(1, row - first_row))
     return num_done

@@ -1,22 +1,24 @@
-"""What one worker can take on, and how it is to be used."""
+"""One worker's capacity, and the options that govern how it is filled."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What a planner knows of its worker. Most fields are the options of the same names."""
+
     num_blocks: int
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    steps_in_flight: int = 2  # or 1; a pending token can name only the step just before
+    steps_in_flight: int = 2  # or 1; a pending token can refer only to the step just before
     num_swap_blocks: int = 0
     prefix_caching: bool = True
     waiting_served_ratio: float = 0.0
     max_waiting_steps: int = 20
-    fingerprint: str = ""  # of its numerics
+    fingerprint: str = ""  # of the worker's weights and numerics
 
     def max_len(self, width: int = 1, prompt_len: int = 1) -> int:
-        """How long `width` sequences can grow alone in the pool, if they share only the prompt."""
+        """How long `width` sequences can grow in an empty pool, if they share only the prompt."""
         shared = (prompt_len - 1) // self.block_size
         return (shared + (self.num_blocks - shared) // width) * self.block_size

@@ -1,140 +1,212 @@
-"""Plans one worker's steps.
+"""Plans one worker's steps, and applies their results.
 
 There are no prefill and decode phases. A sequence has tokens, some of them computed, and each step
-spends a budget of tokens on closing those gaps: running requests first, then newcomers.
+spends a budget of tokens on the rest: those of running requests first, then those of new ones.
 """
 
-import math
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Callable
+from typing import NamedTuple
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.core import decode_fast_path
-from octavo_scheduler.core.kv.block_manager import BlockManager, Claim
+from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
 from octavo_scheduler.core.kv.swap import SwapSpace
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.policy import quarantine
+from octavo_scheduler.core.policy.admission import Admission, Reservation
 from octavo_scheduler.core.policy.pacing import Pacing
 from octavo_scheduler.core.policy.queue import WaitingQueue, by_sort_key
-from octavo_scheduler.core.sequence_group import SequenceGroup
+from octavo_scheduler.core.sequence import Sequence
+from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 from octavo_scheduler.core.step import Step
-from octavo_scheduler.outputs import Event, Failure, PromptLogprobs
+from octavo_scheduler.outputs import Failure, FailureReason, Output, PromptLogprobs
+
+
+class StepOutputs(NamedTuple):
+    """What a step's result means for the requests in it."""
+
+    outputs: list[Output]
+    finished: list[str]  # the requests that will have no more outputs
 
 
 class Planner:
+    """The scheduler's view of one worker: its running requests, its blocks and its steps.
+
+    Invariants:
+    - `running` is sorted, and preemption takes from its end. So the first request always advances.
+    - A running request has blocks for all of its tokens but the newest.
+    - Results arrive in the order of `in_flight`.
+    """
+
     def __init__(self, limits: Limits, queue: WaitingQueue, counts: Counter[str]) -> None:
-        self.limits, self._queue, self._counts = limits, queue, counts
+        self.limits = limits
+        self._queue = queue
+        self._counts = counts
         self.block_manager = BlockManager(limits)
         self.swap_space = SwapSpace(limits.num_swap_blocks, limits.block_size)
+        self.admission = Admission(self.block_manager, queue)
         self._pacing = Pacing(limits)
-        self.running: list[SequenceGroup] = []  # best rank first
+        self.running: list[SequenceGroup] = []
         self.in_flight: deque[Step] = deque()
-        self.num_steps = 0
+        self.num_steps = 0  # finished
         self.is_draining = False
-        self.is_stalled = False  # its step is taking long, so nothing should wait for it
-        self.has_changed = False  # since it last found nothing to do
-        self._suspects: list[SequenceGroup] = []
+        self.is_stalled = False  # its step is taking long, so no request should wait for it
+        self.needs_plan = False  # something has changed since `plan` last found nothing to do
+        self._suspects: list[SequenceGroup] = []  # see quarantine.py; the first runs alone
+        self._num_running_seq_slots = 0
+        self._num_prefill_tokens_left = 0  # of running requests, after the steps in flight
 
     @property
     def num_seq_slots_taken(self) -> int:
-        return sum(group.num_seq_slots for group in self.running)
+        return self._num_running_seq_slots + self.admission.num_seq_slots
 
     @property
-    def num_tokens_in_flight(self) -> int:
-        return sum(step.num_tokens for step in self.in_flight)
+    def num_seq_slots_free(self) -> int:
+        return self.limits.max_num_seqs - self.num_seq_slots_taken
+
+    @property
+    def num_tokens_queued(self) -> int:
+        """The tokens that the worker must compute before those of one more request."""
+        return self._num_tokens_unplanned + sum([step.num_tokens for step in self.in_flight])
+
+    @property
+    def can_start_more(self) -> bool:
+        """Whether its next step has a sequence slot and some tokens to spare."""
+        return (
+            self._num_running_seq_slots + self.admission.num_seq_slots < self.limits.max_num_seqs
+            and self._num_tokens_unplanned < self.limits.max_num_batched_tokens
+            and not (self.is_stalled or self._suspects)
+        )
 
     def could_hold(self, group: SequenceGroup) -> bool:
+        """Whether the request fits the worker's empty pool at its full length."""
         return group.max_len <= self.limits.max_len(group.params.width, len(group.prompt))
 
-    def plan(self, belongs_here: Callable[[SequenceGroup], bool]) -> Step | None:
-        """The next step, if there is room for one and anything to do."""
-        self.has_changed = False
-        self._suspects = [
-            g for g in self._suspects if g in self.running and quarantine.is_suspect(g)
-        ]
+    def reserve(self, reservation: Reservation) -> None:
+        """Takes a request that placement has chosen this worker for."""
+        reservation.group.planner = self
+        self.admission.reserve(reservation)
+        self.needs_plan = True
+
+    def plan(self) -> Step | None:
+        """The next step, if the worker can take one and there is anything to do."""
+        self.needs_plan = False
+        if self._suspects:
+            self._suspects = [group for group in self._suspects if group.strikes.is_suspect(group)]
         if len(self.in_flight) >= (1 if self._suspects else self.limits.steps_in_flight):
             return None
         step = Step(self.num_steps + len(self.in_flight), self.limits.block_size)
         preemptions = self._counts["preemptions"]
-        self._continue(step, self._suspects[:1] or self.running)
-        blocks_ran_out = self._counts["preemptions"] > preemptions
-        if not blocks_ran_out and not self._suspects:
-            self._admit_waiting(step, belongs_here)
+        self._schedule_running(step, self._suspects[:1] or self.running)
+        if self._counts["preemptions"] > preemptions or self._suspects:
+            self.admission.withdraw_all()
+        elif self._pacing.allows(step.id, len(self._queue), len(self.running)):
+            self._admit_placed(step)
+        self._num_prefill_tokens_left = 0 if self._budget(step) else self._count_prefill_tokens()
         if step.is_empty:
             return None
         self.in_flight.append(step)
-        self.has_changed = True
+        self.needs_plan = len(self.in_flight) < self.limits.steps_in_flight
         return step
 
-    def apply(self, result: StepResult) -> list[Event]:
+    def apply(self, result: StepResult) -> StepOutputs:
         """Takes the result of the oldest step in flight."""
-        step, events = self.in_flight.popleft(), list[Event]()
-        self.num_steps, self.is_stalled, self.has_changed = self.num_steps + 1, False, True
-        logprobs = step.read_logprobs(result)  # the chunks take theirs first, then the tokens
+        step = self.in_flight.popleft()
+        self.num_steps += 1
+        self.is_stalled = False
+        self.needs_plan = True
+        outputs: list[Output] = []
+        shrunk: dict[SequenceGroup, None] = {}  # the requests that have lost a sequence
+        block_manager = self.block_manager
+        logprobs = step.read_logprobs(result)
+
         for group, sequence, num_written, scores in step.read_chunks(logprobs):
-            self.block_manager.cache.publish(sequence, num_written)
-            if not all(math.isfinite(entry[0][1]) for entry in scores):
-                events.append(self._fail(group))
+            block_manager.prefix_cache.publish(sequence, num_written)
+            if scores is None:
+                group.end_all(block_manager)
+                outputs.append(Failure(group.request_id, FailureReason.NON_FINITE_LOGITS))
+                shrunk[group] = None
             elif scores:
                 group.first_unscored += len(scores)
-                events.append(PromptLogprobs(group.key, scores))
+                outputs.append(PromptLogprobs(group.request_id, scores))
+
         for (group, sequence, epoch), token, entry in step.read_samples(result, logprobs):
             if sequence.epoch != epoch:
                 continue
             if token == wire.NO_TOKEN:
-                events.append(self._fail(group))
-                continue
-            events += group.receive(sequence, token, entry, self.block_manager)
-            if not group.sequences:
-                self.release(group)
-        return events
+                choice = group.fail(sequence, block_manager)
+                outputs.append(Failure(group.request_id, FailureReason.NON_FINITE_LOGITS, choice))
+            else:
+                outputs += group.receive(sequence, token, entry, block_manager)
+            if sequence.epoch != epoch:
+                shrunk[group] = None
 
-    def release(self, group: SequenceGroup) -> None:
+        finished = [group for group in shrunk if not group.sequences]
+        for group in finished:
+            self.remove(group, Status.FINISHED)
+        if len(finished) < len(shrunk):
+            self._count_seq_slots()
+        return StepOutputs(outputs, [group.request_id for group in finished])
+
+    def stop_sequence(self, group: SequenceGroup, sequence: Sequence) -> None:
+        """Ends one of a running request's several sequences."""
+        # In a prefill, its siblings may rely on it to compute the blocks that they share.
+        must_restart = sequence.is_prefilling
+        group.end(sequence, self.block_manager)
+        self._count_seq_slots()
+        self.needs_plan = True
+        if must_restart:
+            self.requeue(group)
+
+    def remove(self, group: SequenceGroup, status: Status) -> None:
+        """Takes a running request off the worker, and frees its blocks."""
         self.running.remove(group)
-        self.has_changed = True
-        group.release(self.block_manager)
+        if group in self._suspects:
+            self._suspects.remove(group)
+        group.free_blocks(self.block_manager)
+        group.status = status
+        group.planner = None
+        self._count_seq_slots()
+        self.needs_plan = True
 
     def requeue(self, group: SequenceGroup) -> None:
-        self.release(group)
+        self.remove(group, Status.PREEMPTED)
         self._queue.add(group)
 
-    def _fail(self, group: SequenceGroup) -> Failure:
-        self.release(group)
-        group.sequences.clear()
-        return Failure(group.key)
+    @property
+    def _num_tokens_unplanned(self) -> int:
+        """The tokens that wait for a step: one for each running sequence, and all prefills."""
+        running = self._num_running_seq_slots + self._num_prefill_tokens_left
+        return running + self.admission.num_tokens
 
-    def _continue(self, step: Step, groups: list[SequenceGroup]) -> None:
-        # Preemption only shortens the list from its end, so what the step holds is never taken.
-        index, pool = 0, self.block_manager.pool
+    def _count_seq_slots(self) -> None:
+        self._num_running_seq_slots = sum([group.num_seq_slots for group in self.running])
+
+    def _count_prefill_tokens(self) -> int:
+        sequences = (sequence for group in self.running for sequence in group.sequences)
+        return sum(s.num_tokens_to_compute - 1 for s in sequences if s.is_prefilling)
+
+    def _budget(self, step: Step) -> int:
+        """How many more tokens the step may take."""
+        return self.limits.max_num_batched_tokens - step.num_tokens
+
+    def _schedule_running(self, step: Step, groups: list[SequenceGroup]) -> None:
+        # Preemption shortens the list from its end, so it never takes what the step holds.
+        index = 0
         while index < len(groups) and (budget := self._budget(step)):
             group = groups[index]
-            if group.uses_fast_path and (
-                count := decode_fast_path.add_decodes(
-                    step, groups[index : index + budget], pool, self.limits.block_size
-                )
-            ):
-                index += count
-                continue
+            if group.uses_fast_path:
+                candidates = groups[index : index + budget]
+                if count := decode_fast_path.add_decodes(step, candidates, self.block_manager.pool):
+                    index += count
+                    continue
             index += 1
-            if self._make_room(step, group):
-                self._schedule(step, group, min(self._share(budget, group, groups, index), budget))
+            if self._grow_or_preempt(step, group):
+                self._schedule(step, group, min(budget, _share(budget, group, groups, index)))
 
-    def _share(
-        self, budget: int, group: SequenceGroup, groups: list[SequenceGroup], behind: int
-    ) -> int:
-        """A long prompt leaves a token for each sequence behind it, so no stream stalls."""
-        wanted, seq_slots = (
-            sum(s.num_tokens_to_compute for s in group.sequences),
-            group.num_seq_slots,
-        )
-        if wanted <= seq_slots:
-            return seq_slots
-        return max(budget - sum(each.num_seq_slots for each in groups[behind:]), seq_slots)
-
-    def _make_room(self, step: Step, group: SequenceGroup) -> bool:
-        """Preempts from the worst rank up. False if that reached the group itself."""
+    def _grow_or_preempt(self, step: Step, group: SequenceGroup) -> bool:
+        """Gets the blocks for the request's next tokens. False if it was itself preempted."""
         needed = self.block_manager.blocks_to_grow(group.sequences)
         while needed > self.block_manager.pool.num_free:
             victim = self.running[-1]
@@ -148,46 +220,31 @@ class Planner:
             step.copies += self.block_manager.grow(group.sequences)
         return True
 
-    def _admit_waiting(self, step: Step, belongs_here: Callable[[SequenceGroup], bool]) -> None:
-        if not self._pacing.allows(step.id, len(self._queue), len(self.running)):
-            return
-        admitted, free_seq_slots = [], self.limits.max_num_seqs - self.num_seq_slots_taken
-        blocks_set_aside = 0
-        for group in self._queue:
-            if not self._budget(step) or group.num_seq_slots > free_seq_slots:
-                break
-            if not belongs_here(group):
-                continue
-            claim = self.block_manager.claim(group.sequences, group.max_cached_tokens)
-            needed = claim.num_blocks - claim.num_awaited
-            if group.has_run:  # or it would come back only to be preempted by its next token
-                needed += self.block_manager.blocks_for_next_tokens(group.sequences)
-            if needed > self.block_manager.pool.num_free - blocks_set_aside:
-                break  # no overtaking, or a large request would starve
-            free_seq_slots -= group.num_seq_slots
-            if claim.num_awaited:  # it keeps its room, and those behind it may pass
-                blocks_set_aside += needed
-            else:
-                self._admit(step, group, claim)
-                admitted.append(group)
-        for group in admitted:
-            self._queue.remove(group)
+    def _admit_placed(self, step: Step) -> None:
+        if self.admission.reservations and self._budget(step):
+            for group, allocation in self.admission.take_ready():
+                self._admit(step, group, allocation)
+                if not self._budget(step):
+                    break
 
-    def _admit(self, step: Step, group: SequenceGroup, claim: Claim) -> None:
-        self.block_manager.allocate(group.sequences, claim)
-        step.admitted[group.key] = group.sequences[0].num_computed_tokens
+    def _admit(self, step: Step, group: SequenceGroup, allocation: Allocation) -> None:
+        self.block_manager.allocate(group.sequences, allocation)
+        step.admitted[group.request_id] = group.sequences[0].num_computed_tokens
         if group.swapped and group.swapped.space is self.swap_space:
             self.swap_space.swap_in(group.swapped, group.sequences, step.swaps_in)
         group.discard_swapped()
+        group.status = Status.RUNNING
         group.fingerprint = self.limits.fingerprint
         insort(self.running, group, key=by_sort_key)
+        self._num_running_seq_slots += group.num_seq_slots
         self._pacing.note_admission(step.id)
-        if quarantine.is_suspect(group):
-            self._suspects.append(group)  # it runs once this step has shown the worker alive
+        if group.strikes.is_suspect(group):
+            self._suspects.append(group)  # it runs once this step has shown that the worker lives
         else:
             self._schedule(step, group, self._budget(step))
 
     def _schedule(self, step: Step, group: SequenceGroup, budget: int) -> None:
+        """Adds up to `budget` of the request's tokens to the step, and the samples after them."""
         for sequence in group.sequences:
             if count := min(budget, sequence.num_tokens_to_compute):
                 budget -= count
@@ -195,5 +252,10 @@ class Planner:
                 if sequence.num_computed_tokens == len(sequence.tokens):
                     group.sample(sequence, step, self.block_manager)
 
-    def _budget(self, step: Step) -> int:
-        return self.limits.max_num_batched_tokens - step.num_tokens
+
+def _share(budget: int, group: SequenceGroup, groups: list[SequenceGroup], behind: int) -> int:
+    """A request's share of the budget. A prefill leaves a token for each sequence behind it."""
+    num_seq_slots = group.num_seq_slots
+    if sum(sequence.num_tokens_to_compute for sequence in group.sequences) <= num_seq_slots:
+        return num_seq_slots
+    return max(budget - sum(each.num_seq_slots for each in groups[behind:]), num_seq_slots)

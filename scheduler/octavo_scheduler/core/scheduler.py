@@ -1,116 +1,166 @@
-"""The core's front: one queue of requests, and a planner for each worker."""
+"""The core's entry point: one queue of requests, and a planner for each worker."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.core.decoding.beam_search import BeamSearch
 from octavo_scheduler.core.decoding.parallel_sampling import ParallelSampling
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.planner import Planner
-from octavo_scheduler.core.policy import quarantine
-from octavo_scheduler.core.policy.placement import Placement, places_for
+from octavo_scheduler.core.planner import Planner, StepOutputs
+from octavo_scheduler.core.policy import placement
 from octavo_scheduler.core.policy.queue import WaitingQueue
-from octavo_scheduler.core.sequence_group import SequenceGroup
+from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 from octavo_scheduler.core.step import Step
-from octavo_scheduler.outputs import Event
+from octavo_scheduler.outputs import Failure, FailureReason
 from octavo_scheduler.params import Params
 
 
 class Scheduler:
+    """Decides what every worker runs: `plan` gives steps, and `apply` takes their results.
+
+    Any other method may be called at any time between those two, whatever is in flight.
+    """
+
     def __init__(self, max_queue: int = 4096, priority_aging: float = 60.0) -> None:
         self.queue = WaitingQueue(max_queue, priority_aging)
-        self.planners: dict[str, Planner] = {}
-        self.groups: dict[str, SequenceGroup] = {}
+        self.planners: dict[str, Planner] = {}  # by worker id
+        self.groups: dict[str, SequenceGroup] = {}  # every unfinished request, by id
         self.counts = Counter[str]()  # of preemptions, swaps and migrations
 
     def add(
-        self, key: str, prompt: Iterable[int], params: Params, arrival: float = 0.0
-    ) -> str | None:
-        """Queues a request. If the queue is then too long, gives the key that was shed from it."""
+        self,
+        request_id: str,
+        prompt: Iterable[int],
+        params: Params,
+        arrival: float = 0.0,
+        prompt_hashes: Iterable[bytes] = (),
+    ) -> None:
+        """Queues a request. `prompt_hashes` spares the core from hashing the prompt's blocks."""
         kind = BeamSearch if params.beam else ParallelSampling
-        self.groups[key] = kind(key, prompt, params, self.queue.sort_key(params.priority, arrival))
-        self.queue.add(self.groups[key])
-        if shed := self.queue.overflow():
-            self.cancel(shed.key)
-        return shed.key if shed else None
+        sort_key = self.queue.sort_key(params.priority, arrival)
+        group = self.groups[request_id] = kind(request_id, prompt, params, sort_key, prompt_hashes)
+        for overtaken in [each for each in self.queue.placed if each.sort_key > sort_key]:
+            _unplace(overtaken)
+        self.queue.add(group, is_stranded=self._is_stranded(group))
 
-    def cancel(self, key: str) -> None:
+    def shed(self, newest: Collection[str]) -> list[str]:
+        """Cancels the requests that overfill the queue, and returns their ids.
+
+        `newest` are the requests of the call just added. They stay all together, or not at all.
+        """
+        shed = [group.request_id for group in self.queue.overflow()]
+        if not set(shed).isdisjoint(newest):
+            shed = list(newest)
+        for request_id in shed:
+            self.cancel(request_id)
+        return shed
+
+    def cancel(self, request_id: str) -> None:
         """Ends a request wherever it is. It may have ended already."""
-        if not (group := self.groups.pop(key, None)):
+        if not (group := self.groups.pop(request_id, None)):
             return
-        if planner := self._planner_of(group):
-            planner.release(group)
+        if group.status is Status.RUNNING:
+            assert group.planner
+            group.planner.remove(group, Status.FINISHED)
         else:
+            _unplace(group)
             self.queue.remove(group)
             group.discard_swapped()
+            group.status = Status.FINISHED
 
-    def stop_choice(self, key: str, choice: int) -> None:
-        """Ends one choice. Call it between the `apply` that gave its token and the next `plan`."""
-        if not (group := self.groups.get(key)) or not (planner := self._planner_of(group)):
+    def stop_choice(self, request_id: str, choice: int) -> None:
+        """Ends one choice wherever it is: running, queued or swapped. It may have ended already."""
+        group = self.groups.get(request_id)
+        sequence = next((s for s in group.sequences if s.choice == choice), None) if group else None
+        if not group or not sequence:
             return
-        for sequence in [s for s in group.sequences if s.choice == choice]:
-            group.end(sequence, planner.block_manager)
-        if not group.sequences:
-            self.cancel(key)
+        if len(group.sequences) == 1:
+            self.cancel(request_id)
+        elif group.status is Status.RUNNING:
+            assert group.planner
+            group.planner.stop_sequence(group, sequence)
+        else:
+            _unplace(group)
+            group.sequences.remove(sequence)
+
+    def plan(self) -> list[tuple[str, Step]]:
+        """Every step that can be sent now, with its worker's id."""
+        steps: list[tuple[str, Step]] = []
+        while True:  # one round for each step that a worker can have in flight
+            placement.place(self.queue, self.planners.values())
+            due = [each for each in self.planners.items() if each[1].needs_plan]
+            if not due:
+                return steps
+            steps += [(worker, step) for worker, planner in due if (step := planner.plan())]
+
+    def apply(self, worker: str, result: StepResult) -> StepOutputs:
+        """Takes the result of the worker's oldest step in flight."""
+        outputs = self.planners[worker].apply(result)
+        for request_id in outputs.finished:
+            del self.groups[request_id]
+        return outputs
 
     def add_worker(self, worker: str, limits: Limits) -> None:
         self.planners[worker] = Planner(limits, self.queue, self.counts)
+        self._fleet_changed()
 
-    def remove_worker(self, worker: str, *, crashed: bool = False) -> list[str]:
-        """A lost worker is a preemption: every token is here, so any other can go on.
+    def remove_worker(self, worker: str, *, crashed: bool = False) -> list[Failure]:
+        """Preempts all the worker's requests: their tokens are here, so any other can go on.
 
-        Gives the requests that have ended instead, since they are what crashes workers.
+        Returns the requests that have failed instead, because they keep crashing workers.
         """
-        planner = self.planners[worker]
+        planner = self.planners.pop(worker)
         present = {group for step in planner.in_flight for group in step.groups if crashed}
-        guilty = [group.key for group in quarantine.strike(present.intersection(planner.running))]
-        for key in guilty:
-            self.cancel(key)
+        failed = [g.request_id for g in planner.running if g in present and g.strikes.add(g)]
+        for request_id in failed:
+            self.cancel(request_id)
         self.counts["migrations"] += len(planner.running)
         while planner.running:
             planner.requeue(planner.running[-1])
-        del self.planners[worker]
-        return guilty
+        self._fleet_changed()
+        return [Failure(request_id, FailureReason.CRASHES_WORKERS) for request_id in failed]
+
+    def drain_worker(self, worker: str) -> None:
+        """Gives the worker no more new requests. `drained` says when it can leave."""
+        self.planners[worker].is_draining = True
+        self._fleet_changed()
+
+    def note_stall(self, worker: str) -> None:
+        """Keeps waiting requests away from the worker until its slow step ends."""
+        self.planners[worker].is_stalled = True
+        self.planners[worker].admission.withdraw_all()
 
     def drained(self) -> list[str]:
-        """The draining workers that can go: no request that has begun has need of them."""
+        """The draining workers that can leave, because no request that has run needs them."""
         return [
             worker
             for worker, planner in self.planners.items()
-            if planner.is_draining
-            and not any(planner in self._places(g) for g in (*planner.running, *self.queue))
+            if planner.is_draining and not self._is_needed(planner)
         ]
 
     def stranded(self) -> set[str]:
         """The waiting requests that no present worker would take."""
-        return {group.key for group in self.queue if not self._places(group)}
+        return {group.request_id for group in self.queue.stranded}
 
-    def plan(self) -> list[tuple[str, Step]]:
-        """Every step that can be sent now, with its worker."""
-        steps: list[tuple[str, Step]] = []
-        while True:
-            has_queue, num_before = len(self.queue) > 0, len(steps)
-            for worker, planner in self.planners.items():
-                # Most of a large fleet is busy or idle, and must cost next to nothing here.
-                if len(planner.in_flight) == planner.limits.steps_in_flight:
-                    continue
-                if planner.has_changed or has_queue:
-                    placement = Placement(planner, self.planners.values())
-                    if step := planner.plan(placement.belongs_here):
-                        steps.append((worker, step))
-            if len(steps) == num_before and has_queue == (len(self.queue) > 0):
-                return steps
+    def _fleet_changed(self) -> None:
+        for group in list(self.queue.placed):
+            _unplace(group)
+        self.queue.mark_stranded(self._is_stranded)
 
-    def apply(self, worker: str, result: StepResult) -> list[Event]:
-        events = self.planners[worker].apply(result)
-        for event in events:
-            if event.key in self.groups and not self.groups[event.key].sequences:
-                del self.groups[event.key]
-        return events
+    def _is_stranded(self, group: SequenceGroup) -> bool:
+        return not any(placement.would_take(planner, group) for planner in self.planners.values())
 
-    def _planner_of(self, group: SequenceGroup) -> Planner | None:
-        return next((p for p in self.planners.values() if group in p.running), None)
+    def _is_needed(self, draining: Planner) -> bool:
+        staying = [planner for planner in self.planners.values() if not planner.is_draining]
+        return any(
+            placement.would_take(draining, group) and not any(p.could_hold(group) for p in staying)
+            for groups in (draining.running, self.queue)
+            for group in groups
+        )
 
-    def _places(self, group: SequenceGroup) -> list[Planner]:
-        return places_for(group, self.planners.values())
+
+def _unplace(group: SequenceGroup) -> None:
+    """Cancels a waiting request's reservation, if it has one."""
+    if group.planner:
+        group.planner.admission.withdraw(group)

@@ -1,68 +1,90 @@
 """One growing list of tokens, and how much of it a worker has computed."""
 
 import copy
-import hashlib
 from array import array
 from collections.abc import Iterable
 
 from octavo_common import wire
+from octavo_scheduler.block_hashes import extend_hashes
 
 
 class Sequence:
-    def __init__(self, prompt: Iterable[int], max_tokens: int, cache_salt: str) -> None:
+    """A prompt and the tokens generated after it: one choice, or one beam.
+
+    Its state runs ahead of the worker, by counting the steps in flight as if they had run. So
+    `tokens` may end with pending tokens: placeholders for samples whose results have not arrived.
+    Only the methods below change `num_computed_tokens`, `num_pending_tokens` and `epoch`.
+    """
+
+    def __init__(
+        self, prompt: Iterable[int], max_tokens: int, cache_salt: str, hashes: list[bytes]
+    ) -> None:
         self.choice = 0
-        # Arrays, because each step sends them as bytes.
-        self.tokens = array("i", prompt)
+        self.tokens = array("i", prompt)  # an array, because steps send it as bytes
         self.block_table = array("i")
         self.max_len = len(self.tokens) + max_tokens
-        # These two look ahead: they count the steps in flight as if they had run.
-        self.num_computed_tokens = 0
-        self.num_pending_tokens = 0  # at the end of `tokens`, sampled but not yet reported
-        # Rises whenever the blocks are given up, which voids the results still in flight.
-        self.epoch = 0
-        self.num_published_blocks = 0  # those that the prefix cache has been told of
-        self._root_hash = hashlib.sha256(b"salt:" + cache_salt.encode()).digest()
-        self._hashes: list[bytes] = []
+        self.num_computed_tokens = 0  # whose keys and values are in the KV cache
+        self.num_pending_tokens = 0
+        self.epoch = 0  # rises at each `reset`; results planned in an earlier epoch are dropped
+        self.num_published_blocks = 0  # those already offered to the prefix cache
+        self._cache_salt = cache_salt
+        self._hashes = hashes
 
     @property
     def num_tokens_to_compute(self) -> int:
-        """0 once the last token is in flight: nothing will be sampled after it."""
+        """The tokens that still need a forward pass. The answer's last token needs none."""
         num_tokens = len(self.tokens)
         return num_tokens - self.num_computed_tokens if num_tokens < self.max_len else 0
 
     @property
     def num_confirmed_tokens(self) -> int:
+        """All tokens but the pending ones."""
         return len(self.tokens) - self.num_pending_tokens
 
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether any token before the last is still to be computed."""
+        return self.num_computed_tokens < len(self.tokens) - 1
+
     def block_hashes(self, block_size: int) -> list[bytes]:
-        """One for each full block of confirmed tokens. Each covers all the tokens before it too."""
-        hashes = self._hashes
-        for index in range(len(hashes), self.num_confirmed_tokens // block_size):
-            tokens = self.tokens[index * block_size : (index + 1) * block_size].tobytes()
-            parent = hashes[-1] if hashes else self._root_hash
-            hashes.append(hashlib.sha256(b"block:" + parent + tokens).digest())
-        return hashes
+        """The prefix cache's key for each full block of confirmed tokens."""
+        num_tokens = self.num_confirmed_tokens
+        return extend_hashes(self._hashes, self.tokens, num_tokens, block_size, self._cache_salt)
 
     def copy(self) -> "Sequence":
+        """A sequence with the same tokens and blocks. The caller counts the blocks as shared."""
         twin = copy.copy(self)
-        twin.tokens, twin.block_table = self.tokens[:], self.block_table[:]
+        twin.tokens = self.tokens[:]
+        twin.block_table = self.block_table[:]
         twin._hashes = self._hashes[:]
         return twin
 
-    def expect_token(self, sample: int) -> None:
-        self.tokens.append(wire.pending_token(sample))
+    def skip_to(self, position: int) -> None:
+        """Counts the tokens before `position` as computed: cached, shared or swapped in."""
+        self.num_computed_tokens = position
+
+    def advance(self, count: int) -> int:
+        """Counts `count` more tokens as computed by the step being planned. Returns the total."""
+        self.num_computed_tokens += count
+        return self.num_computed_tokens
+
+    def add_pending_token(self, sample_index: int) -> None:
+        """Appends a placeholder for the token that a sample of the step being planned will give."""
+        self.tokens.append(wire.pending_token(sample_index))
         self.num_pending_tokens += 1
 
     def confirm_token(self, token: int) -> int:
-        """Gives the number now confirmed."""
+        """Replaces the oldest pending token. Returns the number of confirmed tokens."""
         index = len(self.tokens) - self.num_pending_tokens
         self.tokens[index] = token
         self.num_pending_tokens -= 1
         return index + 1
 
-    def forget_progress(self) -> None:
+    def reset(self) -> None:
         """Keeps only the confirmed tokens, from which any worker can recompute the rest."""
         del self.tokens[self.num_confirmed_tokens :]
         del self.block_table[:]
-        self.num_computed_tokens = self.num_pending_tokens = self.num_published_blocks = 0
+        self.num_computed_tokens = 0
+        self.num_pending_tokens = 0
+        self.num_published_blocks = 0
         self.epoch += 1

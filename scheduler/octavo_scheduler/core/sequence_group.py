@@ -1,49 +1,71 @@
-"""A request, as the core sees it: sequences that are admitted and preempted together."""
+"""A request, as the core sees it."""
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from octavo_scheduler.core.kv.block_manager import BlockManager
-from octavo_scheduler.core.kv.swap import Swapped
+from octavo_scheduler.core.kv.swap import SwappedBlocks
+from octavo_scheduler.core.policy.quarantine import Strikes
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.outputs import Logprobs, Token
 from octavo_scheduler.params import Params
 
-SortKey = tuple[float, int]  # lower goes first, and is preempted last
+if TYPE_CHECKING:
+    from octavo_scheduler.core.planner import Planner
+    from octavo_scheduler.core.step import Step
+
+SortKey = tuple[float, int]  # lower is admitted sooner, and preempted later
 
 
-class StepBuilder(Protocol):
-    def add_sample(
-        self, group: "SequenceGroup", sequence: Sequence, top_logprobs: int | None
-    ) -> int:
-        """Samples after the last token added to the step. Gives the sample's index."""
+class Status(enum.Enum):
+    """Where a request is in its life."""
+
+    WAITING = enum.auto()  # in the queue, and has never run
+    RUNNING = enum.auto()  # holds blocks on a worker
+    PREEMPTED = enum.auto()  # in the queue again, after it lost its blocks or its worker
+    FINISHED = enum.auto()  # complete, failed or cancelled
 
 
 class SequenceGroup(ABC):
-    def __init__(self, key: str, prompt: Iterable[int], params: Params, sort_key: SortKey) -> None:
-        self.key, self.params, self.sort_key = key, params, sort_key
+    """One request's sequences, which are admitted and preempted together on one worker.
+
+    A subclass is a way of decoding. The planner knows only the methods here.
+    """
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Iterable[int],
+        params: Params,
+        sort_key: SortKey,
+        prompt_hashes: Iterable[bytes] = (),
+    ) -> None:
+        self.request_id = request_id
+        self.params = params
+        self.sort_key = sort_key
         # A request that only scores its prompt samples once too, and the token is thrown away.
-        self.sequences = [Sequence(prompt, max(1, params.max_tokens), params.cache_salt)]
-        self.prompt = self.sequences[0].tokens[:]
+        first = Sequence(prompt, max(1, params.max_tokens), params.cache_salt, list(prompt_hashes))
+        self.sequences = [first]
+        self.prompt = first.tokens[:]
+        self.status = Status.WAITING
+        self.planner: Planner | None = None  # the one that runs it, or has reserved room for it
         self.fingerprint: str | None = None  # of the worker that last ran it
-        self.strikes = (0, 0)  # see quarantine.py
-        self.swapped: Swapped | None = None
-        self.uses_fast_path = False  # from now on: one sequence, no logprobs and no logit edits
-        # Each prompt token from here on still needs the logprob of the one after it.
+        self.strikes = Strikes()
+        self.swapped: SwappedBlocks | None = None
+        self.uses_fast_path = False  # see decode_fast_path.py
+        # The first prompt position whose logits must still give the next token's logprob.
         self.first_unscored = 0 if params.prompt_logprobs else len(self.prompt) - 1
 
     @property
-    def has_run(self) -> bool:
-        return self.fingerprint is not None
-
-    @property
     def num_seq_slots(self) -> int:
-        """The most sequences that it can have from now on."""
+        """Its share of `max_num_seqs`: the most sequences that it can have from now on."""
         return self.params.width
 
     @property
     def is_scored(self) -> bool:
+        """Whether all the prompt logprobs that it wants have been computed."""
         return self.first_unscored == len(self.prompt) - 1
 
     @property
@@ -52,31 +74,42 @@ class SequenceGroup(ABC):
 
     @property
     def max_cached_tokens(self) -> int:
-        """The cache has no logits, so it is no use for tokens still to be scored."""
+        """How many tokens may come from the prefix cache, which has no logits to score with."""
         return self.max_len if self.is_scored else self.first_unscored
 
     def positions_to_score(self, sequence: Sequence, start: int, end: int) -> range:
+        """The positions of a chunk whose logits give a prompt logprob."""
         if sequence is not self.sequences[0]:
             return range(0)
         return range(max(start, self.first_unscored), min(end, len(self.prompt) - 1))
 
     @abstractmethod
-    def sample(self, sequence: Sequence, step: StepBuilder, block_manager: BlockManager) -> None:
-        """Asks for what comes next: the step has just taken the sequence's last token."""
+    def sample(self, sequence: Sequence, step: "Step", block_manager: BlockManager) -> None:
+        """Adds the sequence's samples to a step that has just been given its last token."""
 
     @abstractmethod
     def receive(
-        self, sequence: Sequence, token: int, logprobs: Logprobs | None, block_manager: BlockManager
+        self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
     ) -> list[Token]:
-        """Takes the answer to one sample. The request has ended when no sequence is left."""
+        """Takes the result of one sample, and returns the tokens that the caller can now have."""
+
+    @abstractmethod
+    def fail(self, sequence: Sequence, block_manager: BlockManager) -> int | None:
+        """Ends what depends on a failed sample. Returns the choice that ended, or None for all."""
 
     def end(self, sequence: Sequence, block_manager: BlockManager) -> None:
+        """Removes one sequence, and frees its blocks."""
         self.sequences.remove(sequence)
-        block_manager.release(sequence)
+        block_manager.free(sequence)
 
-    def release(self, block_manager: BlockManager) -> None:
+    def end_all(self, block_manager: BlockManager) -> None:
+        self.free_blocks(block_manager)
+        self.sequences.clear()
+
+    def free_blocks(self, block_manager: BlockManager) -> None:
+        """Frees every sequence's blocks, and keeps its tokens."""
         for sequence in self.sequences:
-            block_manager.release(sequence)
+            block_manager.free(sequence)
 
     def discard_swapped(self) -> None:
         if self.swapped:

@@ -1,9 +1,12 @@
-"""One step for a worker: builds its message, and reads the answer to it."""
+"""One step for a worker: builds its message, and reads its result."""
 
+import math
 from array import array
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
+
+import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2
@@ -11,33 +14,46 @@ from octavo_scheduler.core.decoding import sampling
 from octavo_scheduler.core.kv.swap import Moves
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup
-from octavo_scheduler.outputs import Logprobs
+from octavo_scheduler.outputs import LOGPROB_PAIR, Logprobs
 
-# With the sequence's epoch. If that has risen since, the sequence has stopped or moved.
+# (group, sequence, epoch when planned). A result is dropped if the epoch has changed.
 Owner = tuple[SequenceGroup, Sequence, int]
 
 
 class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence that a step computes."""
+
     owner: Owner
-    end: int
-    num_scores: int = 0
+    end: int  # the position after its last token
+    num_scores: int = 0  # how many prompt logprobs it gives
 
 
 class Step:
+    """One iteration's batch for one worker: block moves, a forward pass, and samples.
+
+    The planner fills it, `message` turns it into worker.proto's `Step`, and it is kept until the
+    result arrives, to say which sequence each token and logprob belongs to.
+    """
+
     def __init__(self, step_id: int, block_size: int) -> None:
-        self.id, self._block_size = step_id, block_size
-        self.admitted: dict[str, int] = {}  # keys, each with its tokens found in the prefix cache
+        self.id = step_id
+        self.block_size = block_size
+        self.admitted: dict[str, int] = {}  # request ids, each with its prefix cache hit in tokens
+        # These become the message's fields of the same names.
         self.swaps_out: Moves = []
         self.swaps_in: Moves = []
         self.copies: Moves = []
-        self.token_ids, self.block_tables = array("i"), array("i")
-        self.query_lens, self.context_lens = array("i"), array("i")
-        self.chunks: list[Chunk] = []  # a decode may be left out, unless it fills a block
+        self.token_ids = array("i")
+        self.query_lens = array("i")
+        self.context_lens = array("i")
+        self.block_tables = array("i")
         self.samples: list[bytes] = []
-        self.sampled: list[Owner] = []
         self._scores: list[wire.Score] = []
-        self._top_logprobs: dict[int, int] = {}  # by sample, for those that want logprobs
         self._edits: list[worker_pb2.LogitEdit] = []
+        # These are for reading the result.
+        self.chunks: list[Chunk] = []  # a decode may be left out, unless it fills a block
+        self.sampled: list[Owner] = []  # one for each sample
+        self._top_logprobs: dict[int, int] = {}  # by index, for the samples that want logprobs
 
     @property
     def num_tokens(self) -> int:
@@ -49,29 +65,35 @@ class Step:
 
     @property
     def groups(self) -> set[SequenceGroup]:
+        """The requests that have tokens in the step."""
         return {group for group, _, _ in (*self.sampled, *(chunk.owner for chunk in self.chunks))}
 
     def add_chunk(self, group: SequenceGroup, sequence: Sequence, count: int) -> None:
-        start = sequence.num_computed_tokens
-        end = sequence.num_computed_tokens = start + count
+        """Adds the sequence's next `count` uncomputed tokens to the forward pass."""
+        end = sequence.advance(count)
+        start = end - count
         scored = group.positions_to_score(sequence, start, end)
         for position in scored:
-            index, following = self.num_tokens + position - start, group.prompt[position + 1]
-            self._scores.append(wire.Score(index, following, group.params.top_logprobs))
+            row = self.num_tokens + position - start
+            following = group.prompt[position + 1]
+            self._scores.append(wire.Score(row, following, group.params.top_logprobs))
         self.token_ids += sequence.tokens[start:end]
-        self.block_tables += sequence.block_table[: -(-end // self._block_size)]
+        self.block_tables += sequence.block_table[: -(-end // self.block_size)]
         self.query_lens.append(count)
         self.context_lens.append(end)
         self.chunks.append(Chunk((group, sequence, sequence.epoch), end, len(scored)))
 
     def add_sample(self, group: SequenceGroup, sequence: Sequence, top_logprobs: int | None) -> int:
+        """Samples the sequence's next token from the last row so far. Returns its index."""
         index = len(self.samples)
         if top_logprobs is None:
             top_logprobs = wire.NO_LOGPROBS
         else:
             self._top_logprobs[index] = top_logprobs
-        values = group.params.sampling
-        self.samples.append(sampling.sample(values, sequence, self.num_tokens - 1, top_logprobs))
+        row = self.num_tokens - 1
+        self.samples.append(
+            sampling.pack_sample(group.params.sampling, sequence, row, top_logprobs)
+        )
         if edit := sampling.logit_edit(group, sequence, index):
             self._edits.append(edit)
         self.sampled.append((group, sequence, sequence.epoch))
@@ -86,47 +108,70 @@ class Step:
             block_tables=self.block_tables.tobytes(),
             samples=b"".join(self.samples),
             edits=self._edits,
-            scores=array("i", chain(*self._scores)).tobytes(),
-            swaps_out=array("i", chain(*self.swaps_out)).tobytes(),
-            swaps_in=array("i", chain(*self.swaps_in)).tobytes(),
-            copies=array("i", chain(*self.copies)).tobytes(),
+            scores=_pack_ints(self._scores),
+            swaps_out=_pack_ints(self.swaps_out),
+            swaps_in=_pack_ints(self.swaps_in),
+            copies=_pack_ints(self.copies),
         )
 
     def is_answered_by(self, result: worker_pb2.StepResult, vocab_size: int) -> bool:
+        """Whether the result has this step's id and sizes, and only tokens of the vocabulary."""
         num_logprobs = sum(self._logprob_counts())
-        sizes = (len(result.token_ids), len(result.logprob_ids), len(result.logprobs))
-        if result.id != self.id or sizes != (4 * len(self.samples), *[4 * num_logprobs] * 2):
-            return False
-        tokens, alternatives = array("i", result.token_ids), array("i", result.logprob_ids)
-        return all(
-            not ids or (least <= min(ids) and max(ids) < vocab_size)
-            for ids, least in ((tokens, wire.NO_TOKEN), (alternatives, 0))
+        tokens = result.token_ids
+        alternatives = result.logprob_ids
+        return (
+            result.id == self.id
+            and len(tokens) == 4 * len(self.samples)
+            and len(alternatives) == len(result.logprobs) == 4 * num_logprobs
+            and _all_within(tokens, wire.NO_TOKEN, vocab_size)
+            and _all_within(alternatives, 0, vocab_size)
         )
 
     def read_logprobs(self, result: worker_pb2.StepResult) -> Iterator[Logprobs]:
-        """One list for each score, and then for each sample that wants one."""
-        ids, values = wire.ints(result.logprob_ids).tolist(), wire.floats(result.logprobs).tolist()
-        pairs, end = list(zip(ids, values, strict=True)), 0
+        """Each position's logprobs. Pass it to `read_chunks` first, and then to `read_samples`."""
+        columns = [wire.ints(result.logprob_ids), wire.ints(result.logprobs)]
+        pairs = np.stack(columns, axis=1).tobytes()
+        end = 0
         for count in self._logprob_counts():
-            yield pairs[end : (end := end + count)]
+            yield pairs[end : (end := end + count * LOGPROB_PAIR.size)]
 
     def read_chunks(
         self, logprobs: Iterator[Logprobs]
-    ) -> Iterator[tuple[SequenceGroup, Sequence, int, list[Logprobs]]]:
-        """Each chunk that still counts: how far it wrote, and the prompt logprobs that it gave."""
+    ) -> Iterator[tuple[SequenceGroup, Sequence, int, list[Logprobs] | None]]:
+        """Each chunk of a current epoch, with its end and its prompt logprobs.
+
+        The logprobs are None if any is not finite.
+        """
         for (group, sequence, epoch), end, num_scores in self.chunks:
             scores = [next(logprobs) for _ in range(num_scores)] if num_scores else []
             if sequence.epoch == epoch:
-                yield group, sequence, end, scores
+                is_finite = not scores or all(map(_is_finite, scores))
+                yield group, sequence, end, scores if is_finite else None
 
     def read_samples(
         self, result: worker_pb2.StepResult, logprobs: Iterator[Logprobs]
-    ) -> Iterator[tuple[Owner, int, Logprobs | None]]:
-        entries: list[Logprobs | None] = [None] * len(self.sampled)
+    ) -> Iterator[tuple[Owner, int, Logprobs]]:
+        """Each sample's owner, token and logprobs."""
+        entries = [b""] * len(self.sampled)
         for index in self._top_logprobs:
             entries[index] = next(logprobs)
-        return zip(self.sampled, wire.ints(result.token_ids).tolist(), entries, strict=True)
+        return zip(self.sampled, array("i", result.token_ids), entries, strict=True)
 
     def _logprob_counts(self) -> list[int]:
-        tops = chain((score.top_logprobs for score in self._scores), self._top_logprobs.values())
+        """How many pairs the result has for each score, and for each sample that wants any."""
+        tops = [score.top_logprobs for score in self._scores] + [*self._top_logprobs.values()]
         return [top + 1 for top in tops]
+
+
+def _pack_ints(rows: Moves | list[wire.Score]) -> bytes:
+    return array("i", chain(*rows)).tobytes() if rows else b""
+
+
+def _all_within(packed: bytes, low: int, end: int) -> bool:
+    values = array("i", packed)
+    return not values or (low <= min(values) and max(values) < end)
+
+
+def _is_finite(logprobs: Logprobs) -> bool:
+    _, logprob = LOGPROB_PAIR.unpack_from(logprobs)
+    return math.isfinite(logprob)

@@ -71,7 +71,7 @@ class Engine:
     def drain(self, worker: Worker) -> None:
         """It leaves as soon as others can take its requests, and until then runs them itself."""
         if worker.is_ready:
-            self.core.planners[worker.id].is_draining = True
+            self.core.drain_worker(worker.id)
             self._draining.add(worker.id)
             self._fleet_changed()
         else:
@@ -83,31 +83,31 @@ class Engine:
 
     def worker_left(self, worker: Worker, crashed: bool) -> None:
         self._draining.discard(worker.id)
-        for key in self.core.remove_worker(worker.id, crashed=crashed):
+        for failure in self.core.remove_worker(worker.id, crashed=crashed):
             message = "workers keep crashing on this request, even when it runs alone"
-            self._fail(key, RequestError(Reason.CRASHES_WORKERS, message))
+            self._fail(failure.request_id, RequestError(Reason.CRASHES_WORKERS, message))
         self._fleet_changed()
 
     def worker_stalled(self, worker: Worker) -> None:
-        self.core.planners[worker.id].is_stalled = True
+        self.core.note_stall(worker.id)
         self._dispatch_soon()
 
     def step_finished(self, worker: Worker, result: StepResult) -> None:
         now = time.monotonic()
-        for event in self.core.apply(worker.id, result):
-            answer = self._answers[event.key]
+        for event in self.core.apply(worker.id, result).outputs:
+            answer = self._answers[event.request_id]
             if isinstance(event, Token):
                 self.metrics.token_made(answer, event, now)
                 if answer.add(event) and not event.finish:  # a stop string
-                    self.core.stop_choice(event.key, event.choice)
+                    self.core.stop_choice(event.request_id, event.choice)
             elif isinstance(event, PromptLogprobs):
                 answer.add_prompt_logprobs(event.entries)
             else:
                 message = (
                     "the logits are not finite; a wider --dtype or --kv-cache-dtype may cure it"
                 )
-                answer.fail(RequestError(Reason.NON_FINITE_LOGITS, message))
-        self._dispatch()
+                self._fail(event.request_id, RequestError(Reason.NON_FINITE_LOGITS, message))
+        self._dispatch_soon()
 
     def _fleet_changed(self) -> None:
         self.context_length.update(
@@ -133,7 +133,8 @@ class Engine:
             except RequestError as error:
                 answer.fail(error)
                 return
-        if shed := self.core.add(request.key, request.prompt, request.params, answer.arrival):
+        self.core.add(request.key, request.prompt, request.params, answer.arrival)
+        for shed in self.core.shed([request.key]):
             message = f"{self.config.max_queue} requests of this priority or better are waiting"
             self._fail(shed, RequestError(Reason.QUEUE_FULL, message))
         self._dispatch_soon()

@@ -1,40 +1,50 @@
-"""Ordinary generation: one prefill, then `n` choices that share its blocks."""
+"""Ordinary generation, with one choice or several."""
 
 from octavo_scheduler.core.decoding import sampling
 from octavo_scheduler.core.kv.block_manager import BlockManager
 from octavo_scheduler.core.sequence import Sequence
-from octavo_scheduler.core.sequence_group import SequenceGroup, StepBuilder
-from octavo_scheduler.outputs import Finish, Logprobs, Token
+from octavo_scheduler.core.sequence_group import SequenceGroup
+from octavo_scheduler.core.step import Step
+from octavo_scheduler.outputs import FinishReason, Logprobs, Token
 
 
 class ParallelSampling(SequenceGroup):
+    """Computes the prompt once, and then forks it into `n` choices that share its blocks."""
+
     _has_forked = False
 
     @property
     def num_seq_slots(self) -> int:
         return len(self.sequences) if self._has_forked else self.params.n
 
-    def sample(self, sequence: Sequence, step: StepBuilder, block_manager: BlockManager) -> None:
+    def sample(self, sequence: Sequence, step: Step, block_manager: BlockManager) -> None:
+        params = self.params
         choices = [sequence]
         if not self._has_forked:  # every choice draws its first token from the same logits
             self._has_forked = True
-            for index in range(1, self.params.n):
+            for index in range(1, params.n):
                 choices.append(block_manager.fork(sequence))
                 choices[-1].choice = index
             self.sequences = choices
+        top_logprobs = params.top_logprobs if params.logprobs else None
         for choice in choices:
-            choice.expect_token(step.add_sample(self, choice, self.params.generated_logprobs))
-        is_plain = len(self.sequences) == 1 and not self.params.logprobs
+            choice.add_pending_token(step.add_sample(self, choice, top_logprobs))
+        is_plain = len(self.sequences) == 1 and not params.logprobs
         self.uses_fast_path = is_plain and sampling.is_past_edits(self, sequence)
 
     def receive(
-        self, sequence: Sequence, token: int, logprobs: Logprobs | None, block_manager: BlockManager
+        self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
     ) -> list[Token]:
-        length, finish = sequence.confirm_token(token), None
+        length = sequence.confirm_token(token)
+        finish = None
         if token in self.params.stop_ids:
-            finish = Finish.STOP
+            finish = FinishReason.STOP
         elif length == sequence.max_len:
-            finish = Finish.LENGTH
+            finish = FinishReason.LENGTH
         if finish:
             self.end(sequence, block_manager)
-        return [Token(self.key, sequence.choice, token, logprobs, finish)]
+        return [Token(self.request_id, sequence.choice, token, logprobs, finish)]
+
+    def fail(self, sequence: Sequence, block_manager: BlockManager) -> int:
+        self.end(sequence, block_manager)
+        return sequence.choice

@@ -23,14 +23,14 @@ def _random_words(seed: int, choice: int, index: int) -> "array[int]":
     return array("I", hashlib.blake2b(struct.pack("<3q", seed, choice, index)).digest())
 
 
-def sample(
+def pack_sample(
     values: SamplingParams,
     sequence: Sequence,
     token_index: int,
     top_logprobs: int = wire.NO_LOGPROBS,
 ) -> bytes:
     """A packed `wire.Sample`."""
-    return wire.pack_sample(
+    return wire.SAMPLE_STRUCT.pack(
         token_index,
         values.temperature,
         values.top_k,

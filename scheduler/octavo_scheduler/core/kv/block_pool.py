@@ -5,51 +5,59 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """A block that has a name keeps its contents when released, until its room is needed."""
+    """Hands out block ids, and takes them back when their last holder lets go.
+
+    A free block that has a hash stays in the prefix cache, until no other block is free.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.references = [0] * num_blocks
-        self.named: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+        self.ref_counts = [0] * num_blocks
+        self.block_by_hash: dict[bytes, int] = {}
+        self._hashes: list[bytes | None] = [None] * num_blocks
         # A stack, so that a light load stays within memory that the worker has already touched.
-        self._blank = list(reversed(range(num_blocks)))
-        self._kept: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._empty = list(reversed(range(num_blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._kept)
+        return len(self._empty) + len(self._evictable)
 
     @property
     def num_used(self) -> int:
         return self.num_blocks - self.num_free
 
-    def take(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
+    def allocate(self) -> int:
+        """Takes a free block, for one holder."""
+        if self._empty:
+            block = self._empty.pop()
         else:
-            block, _ = self._kept.popitem(last=False)
-            del self.named[self._names.pop(block)]
-        self.references[block] = 1
+            block, _ = self._evictable.popitem(last=False)
+            del self.block_by_hash[self._hashes[block]]  # type: ignore[arg-type]
+            self._hashes[block] = None
+        self.ref_counts[block] = 1
         return block
 
     def share(self, blocks: Iterable[int]) -> None:
+        """Adds a holder to each block, which may be a free one of the prefix cache."""
         for block in blocks:
-            if not self.references[block]:
-                del self._kept[block]
-            self.references[block] += 1
+            if not self.ref_counts[block]:
+                del self._evictable[block]
+            self.ref_counts[block] += 1
 
-    def release(self, blocks: Iterable[int]) -> None:
+    def free(self, blocks: Iterable[int]) -> None:
+        """Removes a holder from each block."""
         for block in blocks:
-            self.references[block] -= 1
-            if self.references[block]:
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
                 continue
-            if block in self._names:
-                self._kept[block] = None
+            if self._hashes[block]:
+                self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._empty.append(block)
 
-    def name(self, block: int, name: bytes) -> None:
-        """Does nothing if another block has the name already."""
-        if self.named.setdefault(name, block) == block:
-            self._names[block] = name
+    def set_hashes(self, blocks: Iterable[int], hashes: Iterable[bytes]) -> None:
+        """Puts blocks in the prefix cache, but for those whose hash is there already."""
+        for block, block_hash in zip(blocks, hashes, strict=True):
+            if self.block_by_hash.setdefault(block_hash, block) == block:
+                self._hashes[block] = block_hash

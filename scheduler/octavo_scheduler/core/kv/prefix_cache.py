@@ -1,4 +1,4 @@
-"""Finds blocks that hold a prefix already, by naming each full block after its chained hash."""
+"""Finds the blocks that hold a prefix already."""
 
 from itertools import takewhile
 
@@ -7,22 +7,31 @@ from octavo_scheduler.core.sequence import Sequence
 
 
 class PrefixCache:
+    """Looks full blocks up by their hashes, and tracks those that are about to be computed.
+
+    An admitted sequence promises the blocks that it will compute, and publishes each once its step
+    has run. Other requests wait for promised blocks, so a burst computes its common prefix once.
+    """
+
     def __init__(self, pool: BlockPool, block_size: int, enabled: bool) -> None:
-        self._pool, self._block_size, self._enabled = pool, block_size, enabled
-        # Blocks that a running sequence is going to compute. Others wait for them, so that a
-        # burst computes its common prefix once.
+        self._pool = pool
+        self._block_size = block_size
+        self._enabled = enabled
         self.promised: dict[bytes, Sequence] = {}
 
     def find(self, hashes: list[bytes]) -> list[int]:
-        """The blocks of the longest prefix that is here."""
-        named = self._pool.named
-        return [named[block_hash] for block_hash in takewhile(named.__contains__, hashes)]
+        """The blocks of the longest cached prefix."""
+        cached = self._pool.block_by_hash
+        return [cached[block_hash] for block_hash in takewhile(cached.__contains__, hashes)]
 
-    def known(self, sequence: Sequence) -> int:
-        """How many of its first tokens are here, or soon will be."""
-        hashes, named = sequence.block_hashes(self._block_size), self._pool.named
-        found = takewhile(lambda each: each in named or each in self.promised, hashes)
-        return len(list(found)) * self._block_size
+    def num_reusable_tokens(self, sequence: Sequence) -> int:
+        """The length of the sequence's longest prefix that is cached or promised."""
+        count = 0
+        for block_hash in sequence.block_hashes(self._block_size):
+            if block_hash not in self._pool.block_by_hash and block_hash not in self.promised:
+                break
+            count += self._block_size
+        return count
 
     def promise(self, sequence: Sequence) -> None:
         for block_hash in self._unpublished(sequence):
@@ -34,14 +43,19 @@ class PrefixCache:
                 del self.promised[block_hash]
 
     def publish(self, sequence: Sequence, num_written: int) -> None:
-        """Call it only once a step has run: a block merely planned may never be written."""
-        first, end = sequence.num_published_blocks, num_written // self._block_size
-        if first >= end:
+        """Caches the full blocks among the sequence's first `num_written` tokens.
+
+        Call it only once their step has run: a block that is merely planned may never be written.
+        """
+        new = slice(sequence.num_published_blocks, num_written // self._block_size)
+        if new.start >= new.stop or not self._enabled:
             return
-        for index, block_hash in enumerate(self._unpublished(sequence)[: end - first], first):
-            self._pool.name(sequence.block_table[index], block_hash)
-            self.promised.pop(block_hash, None)
-        sequence.num_published_blocks = end
+        hashes = sequence.block_hashes(self._block_size)[new]
+        self._pool.set_hashes(sequence.block_table[new], hashes)
+        if self.promised:
+            for block_hash in hashes:
+                self.promised.pop(block_hash, None)
+        sequence.num_published_blocks = new.stop
 
     def _unpublished(self, sequence: Sequence) -> list[bytes]:
         if not self._enabled:

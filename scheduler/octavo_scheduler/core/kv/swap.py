@@ -9,37 +9,48 @@ Moves = list[tuple[int, int]]  # (from, to)
 
 
 @dataclass(frozen=True)
-class Swapped:
-    """Where a preempted request's blocks are. A block that its sequences share is there once."""
+class SwappedBlocks:
+    """A preempted request's blocks in a swap space. One that its sequences share is there once."""
 
     space: "SwapSpace"
-    tables: list[list[int]]  # one for each sequence
+    tables: dict[Sequence, list[int]]
 
     def discard(self) -> None:
-        self.space.pool.release({block for table in self.tables for block in table})
+        self.space.pool.free({block for table in self.tables.values() for block in table})
 
 
 class SwapSpace:
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.pool, self._block_size = BlockPool(num_blocks), block_size
+    """The pool of blocks in one worker's host memory."""
 
-    def swap_out(self, sequences: list[Sequence], moves: Moves) -> Swapped | None:
-        """Saves all but each last token. None if they are not all computed, or there is no room."""
-        if any(s.num_computed_tokens < len(s.tokens) - 1 for s in sequences):
+    def __init__(self, num_blocks: int, block_size: int) -> None:
+        self.pool = BlockPool(num_blocks)
+        self._block_size = block_size
+
+    def swap_out(self, sequences: list[Sequence], moves: Moves) -> SwappedBlocks | None:
+        """Adds to `moves` the copies that save all but each sequence's last token.
+
+        Returns None if a sequence is still in its prefill, or there is no room.
+        """
+        if any(sequence.is_prefilling for sequence in sequences):
             return None
-        tables = [
-            s.block_table[: -(-(s.num_confirmed_tokens - 1) // self._block_size)] for s in sequences
-        ]
-        blocks = dict.fromkeys(block for table in tables for block in table)
+        tables = {
+            s: s.block_table[: -(-(s.num_confirmed_tokens - 1) // self._block_size)]
+            for s in sequences
+        }
+        blocks = dict.fromkeys(block for table in tables.values() for block in table)
         if not 0 < len(blocks) <= self.pool.num_free:
             return None
-        on_host = {block: self.pool.take() for block in blocks}
+        on_host = {block: self.pool.allocate() for block in blocks}
         moves += on_host.items()
-        return Swapped(self, [[on_host[block] for block in table] for table in tables])
+        return SwappedBlocks(self, {s: [on_host[b] for b in table] for s, table in tables.items()})
 
-    def swap_in(self, swapped: Swapped, sequences: list[Sequence], moves: Moves) -> None:
-        """Fills newly allocated blocks, but for those that the cache or a sibling supplies."""
-        for sequence, table in zip(sequences, swapped.tables, strict=True):
+    def swap_in(self, swapped: SwappedBlocks, sequences: list[Sequence], moves: Moves) -> None:
+        """Adds to `moves` the copies that fill the sequences' newly allocated blocks.
+
+        Blocks that come from the prefix cache or from a sibling need no copy.
+        """
+        for sequence in sequences:
             first = sequence.num_computed_tokens // self._block_size
-            moves += zip(table[first:], sequence.block_table[first:], strict=False)
-            sequence.num_computed_tokens = len(sequence.tokens) - 1
+            saved = swapped.tables[sequence]
+            moves += zip(saved[first:], sequence.block_table[first:], strict=False)
+            sequence.skip_to(len(sequence.tokens) - 1)

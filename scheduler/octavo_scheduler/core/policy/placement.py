@@ -1,78 +1,90 @@
-"""Decides whether the worker that is planning is the best place for a waiting request.
+"""Chooses a worker for each waiting request.
 
-Requests are placed late: a worker looks down the shared queue, and leaves there what another would
-start more cheaply. The cost is the tokens to compute for the request, plus the worker's load.
+A request is placed once, and as late as possible: when some worker could start it in its next
+step. It goes where it costs least, which is the worker's load plus the tokens to compute there.
 """
 
 from collections.abc import Collection
 
 from octavo_scheduler.core.planner import Planner
-from octavo_scheduler.core.sequence_group import SequenceGroup
+from octavo_scheduler.core.policy.queue import WaitingQueue
+from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 
-# One more sequence to share a worker with weighs as much as this many prompt tokens.
-_SEQ_SLOT_COST = 32
-
-
-def places_for(group: SequenceGroup, planners: Collection[Planner]) -> list[Planner]:
-    """A draining worker takes only an answer that has begun, and has nowhere else to go."""
-    able = [planner for planner in planners if planner.could_hold(group)]
-    staying = [planner for planner in able if not planner.is_draining]
-    return staying or (able if group.has_run else [])
+LOOK_AHEAD = 16  # the most requests that are passed over, in search of one that can be placed
+_SEQ_SLOT_COST = 32  # one more sequence on a worker weighs as much as this many prompt tokens
 
 
-class Placement:
-    """Serves one look down the queue."""
-
-    def __init__(self, planner: Planner, planners: Collection[Planner]) -> None:
-        self._planner, self._planners = planner, planners
-        self._loads: dict[Planner, int] = {}  # with what this look has placed so far
-        self._left_for: dict[Planner, tuple[int, int]] = {}  # the seats and blocks of that
-
-    def belongs_here(self, group: SequenceGroup) -> bool:
-        able = places_for(group, self._planners)
-        if len(able) < 2:
-            return self._planner in able
-        # An answer that has begun keeps its numerics where it can, so that a move changes no bit.
-        able = [p for p in able if p.limits.fingerprint == group.fingerprint] or able
-        if self._planner not in able:
-            return False
-        best, least = self._planner, self._total(self._planner) + _work(self._planner, group)
-        for rival in able:
-            if rival is self._planner or rival.is_stalled or self._total(rival) >= least:
-                continue
-            cost = self._total(rival) + _work(rival, group)
-            if cost < least and self._has_room(rival, group):
-                best, least = rival, cost
-        self._loads[best] = least + _SEQ_SLOT_COST * group.num_seq_slots
-        if best is not self._planner:
-            self._left_for[best] = self._needs(best, group)
-        return best is self._planner
-
-    def _total(self, planner: Planner) -> int:
-        if planner not in self._loads:
-            self._loads[planner] = _load(planner)
-        return self._loads[planner]
-
-    def _needs(self, planner: Planner, group: SequenceGroup) -> tuple[int, int]:
-        seq_slots, blocks = self._left_for.get(planner, (0, 0))
-        claim = planner.block_manager.claim(group.sequences, group.max_cached_tokens)
-        return seq_slots + group.num_seq_slots, blocks + claim.num_blocks
-
-    def _has_room(self, planner: Planner, group: SequenceGroup) -> bool:
-        seq_slots, blocks = self._needs(planner, group)
-        free_seq_slots = planner.limits.max_num_seqs - planner.num_seq_slots_taken
-        return seq_slots <= free_seq_slots and blocks <= planner.block_manager.pool.num_free
+def place(queue: WaitingQueue, planners: Collection[Planner]) -> None:
+    """Reserves room for requests from the head of the queue, while any worker has some."""
+    if not queue.unplaced:
+        return
+    available = {planner for planner in planners if planner.can_start_more}
+    blocked: set[Planner] = set()
+    num_passed = 0
+    while available and num_passed < min(len(queue.unplaced), LOOK_AHEAD):
+        group = queue.unplaced[num_passed]
+        eligible = eligible_planners(group, planners)
+        candidates = [p for p in eligible if p not in blocked and not p.is_stalled]
+        if not available.isdisjoint(eligible) and (chosen := _reserve_cheapest(group, candidates)):
+            if not chosen.can_start_more:
+                available.discard(chosen)
+        else:  # nothing may overtake it on these workers, or a large request would starve
+            blocked.update(eligible)
+            available -= blocked
+            num_passed += 1
 
 
-def _load(planner: Planner) -> int:
-    backlog = sum(s.num_tokens_to_compute for group in planner.running for s in group.sequences)
-    return backlog + planner.num_tokens_in_flight + _SEQ_SLOT_COST * planner.num_seq_slots_taken
+def would_take(planner: Planner, group: SequenceGroup) -> bool:
+    """Whether the worker could run the request alone. A draining worker starts no new request."""
+    is_refused = planner.is_draining and group.status is Status.WAITING
+    return not is_refused and planner.could_hold(group)
 
 
-def _work(planner: Planner, group: SequenceGroup) -> int:
+def eligible_planners(group: SequenceGroup, planners: Collection[Planner]) -> list[Planner]:
+    """The workers that the request may go to. Draining ones are the last resort.
+
+    A request that has run keeps its numerics if it can, so that a move changes no bit.
+    """
+    eligible = [planner for planner in planners if would_take(planner, group)]
+    if group.status is not Status.WAITING:
+        eligible = [p for p in eligible if not p.is_draining] or eligible
+        eligible = [p for p in eligible if p.limits.fingerprint == group.fingerprint] or eligible
+    return eligible
+
+
+def _reserve_cheapest(group: SequenceGroup, candidates: list[Planner]) -> Planner | None:
+    """Places the request on the cheapest candidate that has room for it, if any has."""
+    num_seq_slots = group.num_seq_slots
+    loads = {
+        planner: planner.num_tokens_queued + _SEQ_SLOT_COST * planner.num_seq_slots_taken
+        for planner in candidates
+        if num_seq_slots <= planner.num_seq_slots_free
+        and not planner.admission.is_known_not_to_fit(group)
+    }
+    best = None
+    least_cost = float("inf")
+    for planner in sorted(loads, key=loads.__getitem__):
+        if loads[planner] >= least_cost:
+            break
+        num_tokens = _tokens_to_compute(planner, group)
+        # Only blocks to reuse are worth waiting for a worker whose next step is full.
+        if not planner.can_start_more and num_tokens == len(group.sequences[0].tokens):
+            continue
+        cost = loads[planner] + num_tokens
+        if cost < least_cost and (reservation := planner.admission.try_fit(group, num_tokens)):
+            best = planner, reservation
+            least_cost = cost
+    if best is None:
+        return None
+    planner, reservation = best
+    planner.reserve(reservation)
+    return planner
+
+
+def _tokens_to_compute(planner: Planner, group: SequenceGroup) -> int:
+    """The request's tokens that are in neither the worker's swap space nor its prefix cache."""
     if group.swapped and group.swapped.space is planner.swap_space:
         return 0
     sequence = group.sequences[0]
-    return len(sequence.tokens) - min(
-        planner.block_manager.cache.known(sequence), group.max_cached_tokens
-    )
+    reusable = planner.block_manager.prefix_cache.num_reusable_tokens(sequence)
+    return len(sequence.tokens) - min(reusable, group.max_cached_tokens)

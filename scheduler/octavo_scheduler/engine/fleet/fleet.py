@@ -1,11 +1,11 @@
-"""Who the workers are: lets them join, carries their steps, and notices when one is lost."""
+"""The workers' connections: lets workers join, carries their steps, and notices their loss."""
 
 import asyncio
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol
+from typing import Protocol, assert_never
 
 import structlog
 
@@ -22,8 +22,10 @@ _STALL_SECONDS = 2
 
 @dataclass
 class Worker:
+    """One connection of a worker. A worker that connects again is a new one, with a new id."""
+
     id: str
-    peer: bytes
+    peer: bytes  # ZeroMQ's name for the connection
     hello: pb.Hello
     ready: pb.Ready = field(default_factory=pb.Ready)  # empty while it loads
     unanswered: deque[Step] = field(default_factory=deque)
@@ -35,6 +37,8 @@ class Worker:
 
 
 class Listener(Protocol):
+    """What the fleet tells the engine. A worker has joined once it has loaded the model."""
+
     def worker_joined(self, worker: Worker) -> None: ...
     def worker_left(self, worker: Worker, crashed: bool) -> None: ...
     def worker_stalled(self, worker: Worker) -> None: ...
@@ -43,67 +47,70 @@ class Listener(Protocol):
 
 
 class Fleet:
+    """The scheduler's side of worker.proto. A worker that breaks the protocol is dropped."""
+
     def __init__(self, router: Router, assignment: pb.Assignment, listener: Listener) -> None:
-        self._router, self._assignment, self._listener = router, assignment, listener
-        self._step_timeout = assignment.step_timeout
+        self._router = router
+        self._assignment = assignment
+        self._vocab_size = assignment.model.vocab_size
+        self._listener = listener
         self.workers: dict[str, Worker] = {}
         self._by_peer: dict[bytes, Worker] = {}
-        self._gone: deque[bytes] = deque(maxlen=256)  # whose late results are no news
+        self._former_peers: deque[bytes] = deque(maxlen=256)  # whose late messages are expected
         self._numbers = count(1)
         self._weights_digest: str | None = None  # the first worker's
 
     async def run(self) -> None:
-        await asyncio.gather(self._receive(), self._watch())
+        """Serves the workers until it is cancelled."""
+        self._router.start(self._receive)
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            for worker in list(self.workers.values()):
+                self._check(worker)
 
     def send_step(self, worker: Worker, step: Step) -> None:
         if not worker.unanswered:
             worker.step_started = time.monotonic()
         worker.unanswered.append(step)
         if not self._router.send(worker.peer, pb.ToWorker(step=step.message())):
-            # Later, so that the caller's other steps still find their workers.
+            # Not at once, because the caller may have more steps for this worker.
             asyncio.get_running_loop().call_soon(self._drop, worker, "its connection closed")
 
     def retire(self, worker: Worker) -> None:
+        """Tells a drained worker to exit."""
         log.info("worker drained", worker=worker.id)
         self._remove(worker, pb.ToWorker(retirement=pb.Retirement()))
 
-    async def _receive(self) -> None:
-        while True:
-            peer, message = await self._router.receive()
-            worker, kind = self._by_peer.get(peer), message.WhichOneof("kind")
-            if worker is None and kind == "hello":
+    def _receive(self, peer: bytes, message: pb.ToScheduler) -> None:
+        kind = message.WhichOneof("kind")
+        if not (worker := self._by_peer.get(peer)):
+            if kind == "hello":
                 self._greet(peer, message.hello)
-            elif worker is None:
-                if peer not in self._gone:
-                    log.warning("dropped a message from a peer that has not joined", kind=kind)
-            elif kind == "leave":
-                self._listener.drain(worker)
-            elif kind == "ready" and not worker.is_ready and message.ready.num_blocks > 0:
+            elif peer not in self._former_peers:
+                log.warning("dropped a message from a peer that has not joined", kind=kind)
+            return
+        match kind:
+            case "result":
+                self._finish_step(worker, message.result)
+            case "ready":
                 self._admit(worker, message.ready)
-            elif kind == "result" and self._was_expected(worker, message.result):
-                worker.unanswered.popleft()
-                worker.step_started = time.monotonic()
-                self._listener.step_finished(worker, message.result)
-            else:
-                self._drop(worker, f"its {kind} broke the worker protocol", may_rejoin=False)
-            await asyncio.sleep(0)  # a busy socket never blocks, and callers need their turn
+            case "leave":
+                self._listener.drain(worker)
+            case "hello" | None:
+                self._drop_for_breach(worker, kind or "empty message")
+            case _:
+                assert_never(kind)
 
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(_PROBE_SECONDS)
-            for worker in list(self.workers.values()):
-                step_seconds = time.monotonic() - worker.step_started if worker.unanswered else 0
-                if not self._router.send(worker.peer, pb.ToWorker(probe=pb.Probe())):
-                    self._drop(worker, "its connection closed")
-                elif step_seconds > self._step_timeout:
-                    reason = f"a step took over {self._step_timeout:g} s (--step-timeout)"
-                    self._drop(worker, reason)
-                elif step_seconds > _STALL_SECONDS:
-                    self._listener.worker_stalled(worker)
-
-    def _was_expected(self, worker: Worker, result: pb.StepResult) -> bool:
-        vocab_size = self._assignment.model.vocab_size
-        return bool(worker.unanswered) and worker.unanswered[0].is_answered_by(result, vocab_size)
+    def _check(self, worker: Worker) -> None:
+        """Drops the worker if its connection has closed, or its step has timed out."""
+        step_seconds = time.monotonic() - worker.step_started if worker.unanswered else 0
+        timeout = self._assignment.step_timeout
+        if not self._router.send(worker.peer, pb.ToWorker(probe=pb.Probe())):
+            self._drop(worker, "its connection closed")
+        elif step_seconds > timeout:
+            self._drop(worker, f"a step took over {timeout:g} s (--step-timeout)")
+        elif step_seconds > _STALL_SECONDS:
+            self._listener.worker_stalled(worker)
 
     def _greet(self, peer: bytes, hello: pb.Hello) -> None:
         worker = Worker(f"w{next(self._numbers)}", peer, hello)
@@ -118,6 +125,9 @@ class Fleet:
         self._drop(worker, reason, may_rejoin=False)
 
     def _admit(self, worker: Worker, ready: pb.Ready) -> None:
+        if worker.is_ready or ready.num_blocks <= 0:
+            self._drop_for_breach(worker, "ready")
+            return
         self._weights_digest = self._weights_digest or ready.weights_digest
         if ready.weights_digest != self._weights_digest:
             reason = "its weights differ from the first worker's; new ones need a new scheduler"
@@ -134,15 +144,27 @@ class Fleet:
         )
         self._listener.worker_joined(worker)
 
+    def _finish_step(self, worker: Worker, result: pb.StepResult) -> None:
+        if worker.unanswered and worker.unanswered[0].is_answered_by(result, self._vocab_size):
+            worker.unanswered.popleft()
+            worker.step_started = time.monotonic()
+            self._listener.step_finished(worker, result)
+        else:
+            self._drop_for_breach(worker, "result")
+
+    def _drop_for_breach(self, worker: Worker, kind: str) -> None:
+        self._drop(worker, f"its {kind} broke the worker protocol", may_rejoin=False)
+
     def _drop(self, worker: Worker, reason: str, *, may_rejoin: bool = True) -> None:
         if worker.id in self.workers:
             log.warning("worker dropped", worker=worker.id, reason=reason)
             dismissal = pb.Dismissal(reason=reason, may_rejoin=may_rejoin)
             self._remove(worker, pb.ToWorker(dismissal=dismissal))
 
-    def _remove(self, worker: Worker, farewell: pb.ToWorker) -> None:
-        del self.workers[worker.id], self._by_peer[worker.peer]
-        self._gone.append(worker.peer)
-        self._router.send(worker.peer, farewell)
+    def _remove(self, worker: Worker, last_message: pb.ToWorker) -> None:
+        del self.workers[worker.id]
+        del self._by_peer[worker.peer]
+        self._former_peers.append(worker.peer)
+        self._router.send(worker.peer, last_message)
         if worker.is_ready:
-            self._listener.worker_left(worker, crashed=farewell.HasField("dismissal"))
+            self._listener.worker_left(worker, crashed=last_message.HasField("dismissal"))

@@ -1,8 +1,9 @@
-"""The scheduler's ZeroMQ socket. A peer is one connection, so a worker that rejoins is new."""
+"""The scheduler's ZeroMQ socket, which all workers connect to."""
 
 import asyncio
 import hmac
 import socket
+from collections.abc import Callable
 
 import structlog
 import zmq
@@ -17,9 +18,15 @@ from octavo_common.protos.worker_pb2 import ToScheduler, ToWorker
 log = structlog.get_logger()
 
 _MAX_MESSAGE_BYTES = 64 << 20
+_MAX_MESSAGES_IN_TURN = 1024  # so that a flood cannot keep the event loop from its other work
+# As plain numbers, because combining the library's flags takes microseconds.
+_DONTWAIT = int(zmq.DONTWAIT)
+_DONTWAIT_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
-class _OnlyKey:
+class _AllowOneKey:
+    """Tells ZeroMQ's authenticator to accept only the workers' public key."""
+
     def __init__(self, key: bytes) -> None:
         self._key = key
 
@@ -28,14 +35,22 @@ class _OnlyKey:
 
 
 class Router:
+    """Exchanges protobuf messages with peers. A peer is one connection of one worker.
+
+    It reads every waiting message in one turn of the event loop, so that the engine can apply all
+    results and then plan once. pyzmq's asyncio socket would take a turn for each.
+    """
+
     def __init__(self, address: str, link: sockets.LinkConfig) -> None:
-        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        context = zmq.asyncio.Context.instance()
+        self._socket: zmq.SyncSocket = zmq.Socket(context, zmq.ROUTER)
         sockets.configure(self._socket, address)
         self._authenticator: AsyncioAuthenticator | None = None
         if keys := sockets.keys_for(address, link):
-            self._socket.curve_server, self._socket.curve_secretkey = True, keys.scheduler.secret
-            self._authenticator = AsyncioAuthenticator(zmq.asyncio.Context.instance())
-            self._authenticator.configure_curve_callback("*", _OnlyKey(keys.worker.public))
+            self._socket.curve_server = True
+            self._socket.curve_secretkey = keys.scheduler.secret
+            self._authenticator = AsyncioAuthenticator(context)
+            self._authenticator.configure_curve_callback("*", _AllowOneKey(keys.worker.public))
             self._authenticator.start()
         self._socket.router_mandatory = True  # sending to a lost peer fails, and is not ignored
         self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
@@ -48,28 +63,57 @@ class Router:
                 f"cannot listen for workers on {address} (--worker-bind): {error.strerror}"
             ) from error
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._loop = asyncio.get_running_loop()
+        self._scheduled_read: asyncio.Handle | None = None
 
-    async def receive(self) -> tuple[bytes, ToScheduler]:
-        while True:
-            peer, *frames = await self._socket.recv_multipart()
-            try:
-                (frame,) = frames
-                return peer, ToScheduler.FromString(frame)
-            except (ValueError, DecodeError):
-                log.warning("dropped a message that is not of the worker protocol")
+    def start(self, receive: Callable[[bytes, ToScheduler], None]) -> None:
+        """From now on, calls `receive` with each message and its peer."""
+        self._receive = receive
+        self._loop.add_reader(self._socket.fileno(), self._read)
+        self._read_soon()
 
     def send(self, peer: bytes, message: ToWorker) -> bool:
-        """False if the peer is gone."""
-        sent = self._socket.send_multipart([peer, message.SerializeToString()], zmq.DONTWAIT)
-        return asyncio.ensure_future(sent).exception() is None  # with DONTWAIT it is done already
+        """Never blocks. Returns False if the peer is gone."""
+        self._read_soon()  # a send may swallow the signal that a message has arrived
+        try:
+            self._socket.send(peer, _DONTWAIT_MORE)
+            self._socket.send(message.SerializeToString(), _DONTWAIT)
+        except zmq.ZMQError:
+            return False
+        return True
 
     def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        if self._scheduled_read:
+            self._scheduled_read.cancel()
         self._socket.close()
         if self._authenticator:
             self._authenticator.stop()
 
+    def _read_soon(self) -> None:
+        if not self._scheduled_read:
+            self._scheduled_read = self._loop.call_soon(self._read)
+
+    def _read(self) -> None:
+        if self._scheduled_read:
+            self._scheduled_read.cancel()
+            self._scheduled_read = None
+        for _ in range(_MAX_MESSAGES_IN_TURN):
+            try:
+                peer = self._socket.recv(_DONTWAIT)
+            except zmq.Again:
+                return
+            try:
+                message = ToScheduler.FromString(sockets.receive(self._socket))
+            except DecodeError:
+                log.warning("dropped a message that is not of the worker protocol")
+            else:
+                self._receive(peer, message)
+        self._read_soon()
+
 
 def _is_live_ipc(address: str) -> bool:
+    """Whether another process listens at this ipc:// address."""
     if not address.startswith("ipc://"):
         return False
     with socket.socket(socket.AF_UNIX) as probe:

@@ -11,7 +11,7 @@ from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.choice import Choice, logprob_entry, token_entry
 from octavo_scheduler.frontend.output.message_budget import MessageBudget
-from octavo_scheduler.outputs import Finish, Logprobs, Token
+from octavo_scheduler.outputs import FinishReason, Logprobs, Token
 from octavo_scheduler.request import Request
 
 _TOKENS_IN_MESSAGE = 256  # keeps a message far below a client's usual limit of 4 MB
@@ -57,7 +57,7 @@ class Answer:
     def add_prompt_logprobs(self, entries: list[Logprobs]) -> None:
         self._prompt_logprobs += entries
 
-    def add(self, token: Token) -> Finish | None:
+    def add(self, token: Token) -> FinishReason | None:
         """Gives how the token's choice has ended, if it has."""
         if "first_token" not in self.timings:
             self._note_time("first_token")

@@ -3,10 +3,10 @@
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.frontend.text.detokenizer import Detokenizer
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
-from octavo_scheduler.outputs import Finish, Logprobs, Token
+from octavo_scheduler.outputs import FinishReason, Logprobs, Token, unpack_logprobs
 from octavo_scheduler.request import Request
 
-_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
+_REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FINISH_REASON_LENGTH}
 
 
 class Choice:
@@ -18,7 +18,7 @@ class Choice:
         self._ids, self._texts, self._logprobs = list[int](), list[str](), list[Logprobs]()
         self._ending: pb.Choice | None = None  # until it is read
         self.num_tokens, self.last_token_time = 0, 0.0
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
 
     @property
     def has_news(self) -> bool:
@@ -26,7 +26,7 @@ class Choice:
 
     def add(self, token: Token) -> None:
         if not self._params.max_tokens:  # only the prompt's logprobs were wanted
-            self._end(Finish.LENGTH)
+            self._end(FinishReason.LENGTH)
             return
         self.num_tokens += 1
         self._ids.append(token.token_id)
@@ -35,10 +35,10 @@ class Choice:
         if self._has_stop_strings:  # or else the text can wait, and be made a message at a time
             self._texts.append(self._text_of([token.token_id], token.finish))
             if stop_string := self._detokenizer.matched_stop:
-                self._end(Finish.STOP, stop_string)
+                self._end(FinishReason.STOP, stop_string)
                 return
         if token.finish:
-            is_stop_token = token.finish is Finish.STOP
+            is_stop_token = token.finish is FinishReason.STOP
             matched = self._vocabulary.spelling(token.token_id) if is_stop_token else ""
             self._end(token.finish, matched, token.beam_score)
 
@@ -56,15 +56,17 @@ class Choice:
             self._ending = None
         return news
 
-    def _text_of(self, ids: list[int], finish: Finish | None) -> str:
-        shown = ids[:-1] if finish is Finish.STOP else ids
+    def _text_of(self, ids: list[int], finish: FinishReason | None) -> str:
+        shown = ids[:-1] if finish is FinishReason.STOP else ids
         return self._detokenizer.add(
             b"".join(map(self._vocabulary.bytes_of, shown)),
             may_stop=self.num_tokens >= self._params.min_tokens,
             last=finish is not None,
         )
 
-    def _end(self, finish: Finish, matched_stop: str = "", beam_score: float | None = None) -> None:
+    def _end(
+        self, finish: FinishReason, matched_stop: str = "", beam_score: float | None = None
+    ) -> None:
         self.finish = finish
         self._ending = pb.Choice(
             finish_reason=_REASONS[finish], matched_stop=matched_stop, beam_score=beam_score
@@ -77,6 +79,8 @@ def token_entry(vocabulary: Vocabulary, token: int, logprob: float | None) -> pb
 
 
 def logprob_entry(vocabulary: Vocabulary, logprobs: Logprobs) -> pb.TokenLogprob:
-    entry, *top = (token_entry(vocabulary, token, logprob) for token, logprob in logprobs)
+    entry, *top = (
+        token_entry(vocabulary, token, logprob) for token, logprob in unpack_logprobs(logprobs)
+    )
     entry.top.extend(top)
     return entry

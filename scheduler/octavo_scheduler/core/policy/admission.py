@@ -1,0 +1,124 @@
+"""Reserves room on one worker for the requests placed there, and says when each can start."""
+
+from bisect import insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+
+from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
+from octavo_scheduler.core.policy.queue import WaitingQueue
+from octavo_scheduler.core.sequence_group import SequenceGroup, Status
+
+
+@dataclass(eq=False)
+class Reservation:
+    """The room that a waiting request needs on a worker."""
+
+    group: SequenceGroup
+    num_seq_slots: int
+    num_blocks: int
+    num_tokens: int  # to compute before it can sample
+    free_hits: set[int]  # the cached blocks among `num_blocks`
+    awaited_hash: bytes | None = None  # of the last block that another request computes for it
+
+
+class Admission:
+    """One worker's reservations, in the order of the queue.
+
+    Looking a long prompt up in the prefix cache is slow. So a request that has to wait, for free
+    blocks or for a prefix, is not looked up again until what it waits for has happened.
+    """
+
+    def __init__(self, block_manager: BlockManager, queue: WaitingQueue) -> None:
+        self._block_manager = block_manager
+        self._queue = queue
+        self.reservations: list[Reservation] = []
+        # The sums over all reservations.
+        self.num_seq_slots = 0
+        self.num_blocks = 0
+        self.num_tokens = 0
+        self._reserved_hits: set[int] = set()  # so that a common prefix is reserved once
+        self._too_large: Reservation | None = None  # the last that found too few free blocks
+
+    def is_known_not_to_fit(self, group: SequenceGroup) -> bool:
+        """Whether `try_fit` has failed for the request, and too few blocks were freed since."""
+        known = self._too_large
+        return known is not None and known.group is group and not self._fits(known)
+
+    def try_fit(self, group: SequenceGroup, num_tokens: int) -> Reservation | None:
+        """A reservation to pass to `reserve`, if enough blocks are free. It reserves nothing."""
+        allocation, num_blocks = self._look_up(group)
+        hits = allocation.free_hits
+        num_blocks -= len(hits & self._reserved_hits)
+        reservation = Reservation(group, group.num_seq_slots, num_blocks, num_tokens, hits)
+        self._too_large = None if self._fits(reservation) else reservation
+        return None if self._too_large else reservation
+
+    def reserve(self, reservation: Reservation) -> None:
+        self._queue.mark_placed(reservation.group)
+        insort(self.reservations, reservation, key=attrgetter("group.sort_key"))
+        self._reserved_hits |= reservation.free_hits
+        self._count(reservation, 1)
+
+    def withdraw(self, group: SequenceGroup) -> None:
+        """Cancels the request's reservation, so that placement looks at it again."""
+        self._remove(next(each for each in self.reservations if each.group is group))
+        self._queue.mark_unplaced(group)
+        group.planner = None
+
+    def withdraw_all(self) -> None:
+        while self.reservations:
+            self.withdraw(self.reservations[0].group)
+
+    def take_ready(self) -> Iterator[tuple[SequenceGroup, Allocation]]:
+        """Takes out of the queue each request that can start now. Allocate its blocks at once.
+
+        A request that waits for a promised prefix keeps its room, and those behind it may pass.
+        """
+        blocks_kept = 0
+        for reservation in self.reservations[:]:
+            group = reservation.group
+            if reservation.awaited_hash not in self._block_manager.prefix_cache.promised:
+                allocation, num_blocks = self._look_up(group)
+                if num_blocks > self._block_manager.pool.num_free - blocks_kept:
+                    self.withdraw_all()  # running requests have grown into the reserved blocks
+                    return
+                if not allocation.awaited:
+                    self._remove(reservation)
+                    self._queue.remove(group)
+                    self._too_large = None  # it may share a prefix with this request
+                    yield group, allocation
+                    continue
+                self._await_prefix(reservation, allocation.awaited[-1], num_blocks)
+            blocks_kept += reservation.num_blocks
+
+    def _await_prefix(self, reservation: Reservation, last_hash: bytes, num_blocks: int) -> None:
+        sequence = reservation.group.sequences[0]
+        reusable = self._block_manager.prefix_cache.num_reusable_tokens(sequence)
+        self._count(reservation, -1)
+        reservation.awaited_hash = last_hash
+        reservation.num_blocks = num_blocks
+        reservation.num_tokens = len(sequence.tokens) - reusable
+        self._count(reservation, 1)
+
+    def _look_up(self, group: SequenceGroup) -> tuple[Allocation, int]:
+        """The request's allocation, and how many blocks must be free for it to start."""
+        allocation = self._block_manager.plan_allocation(group.sequences, group.max_cached_tokens)
+        num_blocks = allocation.num_blocks - len(allocation.awaited)
+        if group.status is Status.PREEMPTED:  # or its next token would preempt it again
+            num_blocks += self._block_manager.blocks_for_next_tokens(group.sequences)
+        return allocation, num_blocks
+
+    def _fits(self, reservation: Reservation) -> bool:
+        return reservation.num_blocks <= self._block_manager.pool.num_free - self.num_blocks
+
+    def _remove(self, reservation: Reservation) -> None:
+        self.reservations.remove(reservation)
+        if not self.reservations:
+            self._reserved_hits.clear()
+        self._count(reservation, -1)
+
+    def _count(self, reservation: Reservation, sign: int) -> None:
+        self.num_seq_slots += sign * reservation.num_seq_slots
+        self.num_blocks += sign * reservation.num_blocks
+        self.num_tokens += sign * reservation.num_tokens

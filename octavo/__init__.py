@@ -1,4 +1,4 @@
-"""Octavo, an LLM serving engine. This package is what a user touches: clients and commands."""
+"""Octavo, an LLM serving engine. This package holds the Python clients and the commands."""
 
 from octavo.client import AsyncClient, Client
 from octavo.errors import Error

@@ -1,4 +1,4 @@
-"""Runs many requests at once, and gives their outcomes in order."""
+"""Runs many requests concurrently, and returns their results in order."""
 
 import time
 from collections.abc import Generator, Sequence
@@ -21,7 +21,11 @@ def run_many(
     concurrency: int = CONCURRENCY,
     progress: bool = True,
 ) -> Generator[Reply | Error, None, None]:
-    """An error among `requests` keeps its place. Close `client` to cancel what still runs."""
+    """Yields the reply or the error of each request, in order.
+
+    An `Error` in `requests` is yielded unchanged. A request is retried for as long as the server
+    answers with `retry_after`. Close `client` to cancel the requests that are still running.
+    """
 
     def run(request: GenerateRequest | Error) -> Reply | Error:
         while not isinstance(request, Error):
@@ -41,6 +45,6 @@ def run_many(
                 call.add_done_callback(lambda _: bar.update())
             for call in calls:
                 yield call.result()
-            pool.shutdown()  # so that the bar has counted them all
+            pool.shutdown()  # waits for the callbacks, so that the bar reaches its total
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

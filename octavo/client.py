@@ -1,4 +1,4 @@
-"""The Python clients. They load neither torch nor transformers."""
+"""The sync and async Python clients. They import neither torch nor transformers."""
 
 from collections.abc import AsyncGenerator, Generator
 from pathlib import Path
@@ -15,7 +15,9 @@ from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 
 
 class _Connection:
-    _library: Any
+    """The gRPC channel and call settings that `Client` and `AsyncClient` have in common."""
+
+    _library: Any  # grpc or grpc.aio
 
     def __init__(
         self,
@@ -26,19 +28,24 @@ class _Connection:
         ca_file: str | Path | None = None,
         timeout: float | None = None,
     ) -> None:
-        """`ca_file` implies `tls`. `timeout` is in seconds, for each call that sets none."""
-        self.address, self._timeout, self._metadata = address, timeout, bearer(api_key)
+        """Opens a channel to `address`, which is a gRPC HOST:PORT.
+
+        `ca_file` implies `tls`. `timeout` is the default for every call, in seconds.
+        """
+        self.address = address
+        self._timeout = timeout
+        self._metadata = bearer(api_key)
         security = TlsConfig(tls, Path(ca_file) if ca_file else None)
         self._channel: Any = open_channel(address, security, self._library)
         self._service: Any = GenerationServiceStub(self._channel)
 
-    def _settings(self, timeout: float | None) -> dict[str, Any]:
+    def _call_options(self, timeout: float | None) -> dict[str, Any]:
         timeout = self._timeout if timeout is None else timeout
         return {"timeout": timeout, "metadata": self._metadata}
 
 
 class Client(_Connection):
-    """Calls a server over gRPC. Threads may share one. A failure raises `octavo.Error`."""
+    """A blocking gRPC client. It is thread-safe, and a failed call raises `octavo.Error`."""
 
     _library = grpc
 
@@ -51,51 +58,52 @@ class Client(_Connection):
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Reply:
-        """Continues a text, or a list of token ids."""
+        """Completes a prompt, which is a string or a list of token ids."""
         return self.send(for_prompt(prompt, options), timeout)
 
     def chat(
         self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Reply:
-        """Answers a conversation, through the model's chat template."""
+        """Answers a conversation, using the model's chat template."""
         return self.send(for_chat(messages, options), timeout)
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Reply, None, None]:
-        """As `generate`, piece by piece. Closing or dropping the stream cancels the request."""
+        """Streams the output of `generate`. Closing or dropping the stream cancels the request."""
         return self._stream(for_prompt(prompt, options), timeout)
 
     def stream_chat(
         self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Reply, None, None]:
-        """As `chat`, piece by piece."""
+        """Streams the output of `chat`. Closing or dropping the stream cancels the request."""
         return self._stream(for_chat(messages, options), timeout)
 
     def send(self, request: pb.GenerateRequest, timeout: float | None = None) -> Reply:
-        """For a request that is built already."""
+        """Sends a `GenerateRequest` message, and returns the whole reply."""
         with translated(self.address):
-            return reply_of(self._service.Generate(request, **self._settings(timeout)))
+            return reply_of(self._service.Generate(request, **self._call_options(timeout)))
 
     def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
+        """Returns the token ids of a string, or of messages with the chat template applied."""
         request = for_tokenizing(text)
         with translated(self.address):
-            reply = self._service.Tokenize(request, **self._settings(timeout))
+            reply = self._service.Tokenize(request, **self._call_options(timeout))
         return list(reply.token_ids)
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         request = pb.GetModelRequest()
         with translated(self.address):
-            return model_info_of(self._service.GetModel(request, **self._settings(timeout)))
+            return model_info_of(self._service.GetModel(request, **self._call_options(timeout)))
 
     def close(self) -> None:
-        """Cancels any calls that are still open."""
+        """Closes the channel, which cancels any calls in progress."""
         self._channel.close()
 
     def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> Generator[Reply, None, None]:
-        call = self._service.StreamGenerate(request, **self._settings(timeout))
+        call = self._service.StreamGenerate(request, **self._call_options(timeout))
         try:
             with translated(self.address):
                 for message in call:
@@ -105,7 +113,7 @@ class Client(_Connection):
 
 
 class AsyncClient(_Connection):
-    """`Client` for asyncio. Make it within the loop that will use it."""
+    """`Client` for asyncio. Create it inside the event loop that will use it."""
 
     _library = grpc.aio
 
@@ -118,51 +126,54 @@ class AsyncClient(_Connection):
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Reply:
-        """Continues a text, or a list of token ids."""
+        """Completes a prompt, which is a string or a list of token ids."""
         return await self.send(for_prompt(prompt, options), timeout)
 
     async def chat(
         self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Reply:
-        """Answers a conversation, through the model's chat template."""
+        """Answers a conversation, using the model's chat template."""
         return await self.send(for_chat(messages, options), timeout)
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Reply, None]:
-        """As `generate`, piece by piece. Closing or dropping the stream cancels the request."""
+        """Streams the output of `generate`. Closing or dropping the stream cancels the request."""
         return self._stream(for_prompt(prompt, options), timeout)
 
     def stream_chat(
         self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Reply, None]:
-        """As `chat`, piece by piece."""
+        """Streams the output of `chat`. Closing or dropping the stream cancels the request."""
         return self._stream(for_chat(messages, options), timeout)
 
     async def send(self, request: pb.GenerateRequest, timeout: float | None = None) -> Reply:
-        """For a request that is built already."""
+        """Sends a `GenerateRequest` message, and returns the whole reply."""
         with translated(self.address):
-            return reply_of(await self._service.Generate(request, **self._settings(timeout)))
+            return reply_of(await self._service.Generate(request, **self._call_options(timeout)))
 
     async def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
+        """Returns the token ids of a string, or of messages with the chat template applied."""
         request = for_tokenizing(text)
         with translated(self.address):
-            reply = await self._service.Tokenize(request, **self._settings(timeout))
+            reply = await self._service.Tokenize(request, **self._call_options(timeout))
         return list(reply.token_ids)
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         request = pb.GetModelRequest()
         with translated(self.address):
-            return model_info_of(await self._service.GetModel(request, **self._settings(timeout)))
+            return model_info_of(
+                await self._service.GetModel(request, **self._call_options(timeout))
+            )
 
     async def close(self) -> None:
-        """Cancels any calls that are still open."""
+        """Closes the channel, which cancels any calls in progress."""
         await self._channel.close()
 
     async def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> AsyncGenerator[Reply, None]:
-        call = self._service.StreamGenerate(request, **self._settings(timeout))
+        call = self._service.StreamGenerate(request, **self._call_options(timeout))
         try:
             with translated(self.address):
                 async for message in call:

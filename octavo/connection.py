@@ -1,4 +1,4 @@
-"""How a client reaches a server."""
+"""gRPC channels and credentials for the clients."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    # A long call is silent, so only pings can tell it from a server that vanished.
+    # A long unary call sends no data, so keepalive pings are needed to detect a dead server.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
@@ -21,14 +21,16 @@ _OPTIONS = [
 
 @dataclass(frozen=True)
 class TlsConfig:
-    tls: bool = option(False, "Connect with TLS, trusting the usual authorities.")
+    """A client's TLS options."""
+
+    tls: bool = option(False, "Connect with TLS, trusting the default root certificates.")
     ca_file: Path | None = option(
-        None, "Connect with TLS, trusting this PEM file.", exists=True, dir_okay=False
+        None, "Connect with TLS, trusting the CA in this PEM file.", exists=True, dir_okay=False
     )
 
 
 def open_channel(address: str, security: TlsConfig | None = None, library: Any = grpc) -> Any:
-    """`library` is grpc or grpc.aio."""
+    """Opens a channel, with TLS if `security` asks for it. `library` is grpc or grpc.aio."""
     if address.startswith(("http://", "https://")):
         raise invalid("address", f"is the gRPC HOST:PORT, such as {DEFAULT_ADDRESS}, not a URL")
     if security and (security.tls or security.ca_file):
@@ -41,7 +43,11 @@ def open_channel(address: str, security: TlsConfig | None = None, library: Any =
 
 
 def bearer(keys: str | None) -> tuple[tuple[str, str], ...]:
-    """The variable may be a server's too, which lists several keys. Any of them will do."""
+    """Returns the authorization metadata for an API key, or nothing if there is no key.
+
+    `keys` may list several, because clients and servers read the same environment variable. The
+    first is used.
+    """
     listed = (keys or "").replace(",", " ").split()
     if listed and not (listed[0].isascii() and listed[0].isprintable()):
         raise invalid("the key", "must be printable ASCII")

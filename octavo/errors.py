@@ -1,4 +1,4 @@
-"""The one exception of the Python clients."""
+"""The exception that the Python clients raise."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,19 +22,21 @@ class Error(Exception):
         retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
-        self.code = code  # gRPC's name for the status
+        self.code = code  # the gRPC status name, such as "UNAVAILABLE"
         self.reason = reason  # such as "QUEUE_FULL"; empty if the server gave none
-        self.field = field
-        self.retry_after = retry_after  # seconds, if the server invites a retry
-        self.outcomes: list[Reply | Error] = []  # from `LLM`: what came of every prompt
+        self.field = field  # the request field at fault, if any
+        self.retry_after = retry_after  # seconds to wait, if the server suggests a retry
+        self.outcomes: list[Reply | Error] = []  # set by `LLM`: each prompt's reply or error
 
 
 def invalid(field: str, message: str) -> Error:
+    """Returns the error for a bad value that the client finds before it calls the server."""
     return Error(f"{field}: {message}", reason="INVALID_FIELD", field=field)
 
 
 @contextmanager
 def translated(address: str) -> Iterator[None]:
+    """Re-raises a gRPC error as an `Error`."""
     try:
         yield
     except grpc.RpcError as failure:
@@ -42,15 +44,16 @@ def translated(address: str) -> Iterator[None]:
 
 
 def _error(failure: Any, address: str) -> Error:
+    """Builds an `Error` from a failed call's status and its error details."""
     error = Error(failure.details() or "", failure.code().name)
     trailers = {name: value for name, value in failure.trailing_metadata() or ()}  # noqa: C416
-    for detail in status_pb2.Status.FromString(
-        trailers.get("grpc-status-details-bin", b"")
-    ).details:
+    status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
+    for detail in status.details:
         if detail.Unpack(info := error_details_pb2.ErrorInfo()):
-            error.reason, error.field = info.reason, info.metadata.get("field", "")
+            error.reason = info.reason
+            error.field = info.metadata.get("field", "")
         elif detail.Unpack(retry := error_details_pb2.RetryInfo()):
             error.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
-    if not error.reason:  # it is gRPC's own, and says nothing of where
+    if not error.reason:  # the error came from gRPC itself, so add which server it was
         error.args = (f"{address}: {error.code}: {error}",)
     return error

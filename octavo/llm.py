@@ -1,4 +1,4 @@
-"""A private server, for scripts and notebooks."""
+"""`LLM`: offline inference for scripts and notebooks, on a private local server."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,12 +22,18 @@ _SERVER_OPTIONS = {field.name for kind in (SchedulerConfig, WorkerConfig) for fi
 
 
 class LLM:
-    """Starts a scheduler and workers as child processes, which end with `close` or with Python."""
+    """A private server and a client for it.
+
+    The scheduler and the workers are child processes. They stop on `close`, or when Python exits.
+    """
 
     def __init__(
         self, model: str | Path = DEFAULT_MODEL, *, workers: int = 1, **server_options: object
     ) -> None:
-        """`server_options` are those of `octavo serve`, such as `kv_cache_size="1GiB"`."""
+        """Starts the server, and waits until it is ready.
+
+        `server_options` are options of `octavo serve`, such as `kv_cache_size="1GiB"`.
+        """
         for name in server_options.keys() - _SERVER_OPTIONS - {"log_level"}:
             raise invalid(name, "is not an option of `octavo serve`")
         if workers < 1:
@@ -39,7 +45,8 @@ class LLM:
             server = stack.enter_context(launcher.launch(options, workers))
         except FatalError as error:
             raise Error(str(error), "UNAVAILABLE") from None
-        self.address, self.backend = server.address, server.backend
+        self.address = server.address
+        self.backend = server.backend
         self._key = launcher.as_text(options["api_key"] or "")
         self.client = stack.enter_context(Client(self.address, api_key=self._key))
 
@@ -50,6 +57,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
+        """Stops the server."""
         self._finalizer()
 
     def generate(
@@ -59,13 +67,14 @@ class LLM:
         progress: bool = True,
         **options: Unpack[Options],
     ) -> list[Reply]:
-        """A reply for each prompt, in order.
+        """Completes one prompt or many, and returns a reply for each, in order.
 
-        If any fails, the others still run. Then its `Error` is raised, with all their `outcomes`.
+        If the server fails a prompt, the others still run. The first failed prompt's `Error` is
+        then raised, and its `outcomes` holds every prompt's reply or error.
         """
         listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-        is_one = bool(listed) and isinstance(listed[0], int)
-        return self._run(for_prompt, [listed] if is_one else listed, options, progress)
+        is_single = bool(listed) and isinstance(listed[0], int)
+        return self._run(for_prompt, [listed] if is_single else listed, options, progress)
 
     def chat(
         self,
@@ -74,12 +83,12 @@ class LLM:
         progress: bool = True,
         **options: Unpack[Options],
     ) -> list[Reply]:
-        """As `generate`, through the model's chat template."""
+        """Answers one conversation or many. Results and errors are as in `generate`."""
         listed: list[Any] = (
             [conversations] if isinstance(conversations, str) else list(conversations)
         )
-        is_one = bool(listed) and isinstance(listed[0], Mapping)
-        return self._run(for_chat, [listed] if is_one else listed, options, progress)
+        is_single = bool(listed) and isinstance(listed[0], Mapping)
+        return self._run(for_chat, [listed] if is_single else listed, options, progress)
 
     def _run(
         self,
@@ -91,7 +100,7 @@ class LLM:
         if not self._finalizer.alive:
             raise Error("this LLM is closed", "UNAVAILABLE")
         requests = [build(each, options) for each in inputs]
-        # A client of its own, so that an interrupt cancels just these requests.
+        # Use a separate client: closing it on an interrupt cancels only these requests.
         with (
             Client(self.address, api_key=self._key) as client,
             closing(run_many(client, requests, progress=progress)) as running,
@@ -99,6 +108,7 @@ class LLM:
             outcomes = list(running)
         for index, outcome in enumerate(outcomes):
             if isinstance(outcome, Error):
-                outcome.args, outcome.outcomes = (f"prompt {index}: {outcome}",), outcomes
+                outcome.args = (f"prompt {index}: {outcome}",)
+                outcome.outcomes = outcomes
                 raise outcome
         return [outcome for outcome in outcomes if isinstance(outcome, Reply)]

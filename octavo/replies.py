@@ -16,6 +16,8 @@ _REASONS: dict[int, FinishReason | None] = {
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token, its log probability, and in `top` the likeliest tokens at its position."""
+
     token_id: int
     token: str
     bytes: bytes
@@ -25,17 +27,21 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Choice:
+    """One of a request's `n` outputs. In a stream, it holds only the new tokens."""
+
     index: int
     text: str
     token_ids: list[int]
     logprobs: list[Logprob]
-    finish_reason: FinishReason | None  # None while it goes on
+    finish_reason: FinishReason | None  # None until the choice finishes
     matched_stop: str
     beam_score: float | None
 
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts. `cached_tokens` are prompt tokens found in the prefix cache."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -43,7 +49,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds from the request's arrival."""
+    """Seconds from a request's arrival until it first ran, its first token and its last token."""
 
     queue: float
     first_token: float
@@ -52,7 +58,10 @@ class Timings:
 
 @dataclass(frozen=True)
 class Reply:
-    """A whole answer, or what is new in a stream. Only a stream's last has usage and timings."""
+    """A complete response, or one chunk of a stream.
+
+    In a stream, only the last chunk has `usage` and `timings`.
+    """
 
     id: str
     model: str
@@ -65,12 +74,14 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """That of choice 0."""
+        """The text of choice 0."""
         return next((choice.text for choice in self.choices if choice.index == 0), "")
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """The served model's name and limits."""
+
     model: str
     revision: str
     architecture: str
@@ -81,9 +92,11 @@ class ModelInfo:
 
 
 def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
+    """Converts a protobuf response to a `Reply`."""
     usage = timings = None
     if message.HasField("usage"):
-        counts, times = message.usage, message.timings
+        counts = message.usage
+        times = message.timings
         usage = Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens)
         spans = times.queue, times.first_token, times.total
         timings = Timings(*(span.ToTimedelta().total_seconds() for span in spans))
@@ -117,7 +130,7 @@ def _choice(choice: pb.Choice) -> Choice:
         choice.text,
         list(choice.token_ids),
         [_logprob(entry) for entry in choice.logprobs],
-        _REASONS.get(choice.finish_reason, "other"),  # a newer server may have more
+        _REASONS.get(choice.finish_reason, "other"),  # a newer server may add reasons
         choice.matched_stop,
         choice.beam_score if choice.HasField("beam_score") else None,
     )

@@ -1,4 +1,4 @@
-"""Builds a request from a prompt and flat options."""
+"""Builds protobuf requests from a prompt or messages, and keyword options."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,15 +11,17 @@ Prompt = str | Sequence[int]
 
 
 class Message(TypedDict):
+    """One message of a chat."""
+
     role: str
     content: str
 
 
-Conversation = str | Sequence[Message] | Sequence[Mapping[str, str]]  # a string is a user's turn
+Conversation = str | Sequence[Message] | Sequence[Mapping[str, str]]  # a string is one user message
 
 
 class Options(TypedDict, total=False):
-    """As in generation.proto. None leaves an option unset."""
+    """A request's options, which generation.proto describes. None leaves an option unset."""
 
     model: str | None
     n: int | None
@@ -49,7 +51,7 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-# Where each option goes in the request, unless it goes at the top.
+# The path of each option that is a nested field of GenerateRequest. The rest are top-level fields.
 _PATHS = {
     **{name: ("sampling", name) for name in pb.Sampling.DESCRIPTOR.fields_by_name},
     **{name: ("stopping", name) for name in pb.Stopping.DESCRIPTOR.fields_by_name},
@@ -61,18 +63,19 @@ _PATHS = {
 
 
 def for_prompt(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest:
+    """Builds a request to complete a string or a list of token ids."""
     if options.get("chat_template_kwargs"):
         raise invalid("chat_template_kwargs", "is only for a chat")
     request = _with_options({**options, "chat_template_kwargs": None})
     if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
         raise invalid("prompt", "must be a string or a list of token ids")
-    _merge(
-        request, "prompt", ("prompt",) if isinstance(prompt, str) else ("token_ids", "ids"), prompt
-    )
+    path = ("prompt",) if isinstance(prompt, str) else ("token_ids", "ids")
+    _merge(request, "prompt", path, prompt)
     return request
 
 
 def for_chat(messages: Conversation, options: Mapping[str, Any]) -> pb.GenerateRequest:
+    """Builds a request to answer a conversation."""
     request = _with_options(options)
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
@@ -84,13 +87,14 @@ def for_chat(messages: Conversation, options: Mapping[str, Any]) -> pb.GenerateR
 
 
 def for_tokenizing(text: Conversation) -> pb.TokenizeRequest:
-    """A string is taken as it is, and messages go through the chat template."""
+    """Builds a request to tokenize a plain string, or messages with the chat template applied."""
     if isinstance(text, str):
         return pb.TokenizeRequest(prompt=for_prompt(text, {}).prompt)
     return pb.TokenizeRequest(chat=for_chat(text, {}).chat)
 
 
 def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
+    """Builds a request that has its options set, and no input yet."""
     request = pb.GenerateRequest()
     for name, value in options.items():
         if name not in Options.__annotations__:
@@ -110,6 +114,7 @@ def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
 
 
 def _merge(request: pb.GenerateRequest, name: str, path: tuple[str, ...], value: Any) -> None:
+    """Sets the field at `path` to `value`. An error calls the field `name`, as the caller does."""
     for field in reversed(path):
         value = {field: value}
     try:

@@ -1,1 +1,1 @@
-"""Loads a server, and measures it: what `octavo bench` runs."""
+"""The load generator behind `octavo bench`."""

@@ -1,4 +1,4 @@
-"""Sends a load, and notes when each piece of each answer came."""
+"""Sends a workload to a server, and records when each streamed chunk arrives."""
 
 import asyncio
 import random
@@ -16,18 +16,19 @@ from octavo.errors import Error
 
 @dataclass
 class Trace:
-    """One request. Times are seconds from the start of the run."""
+    """The measurements of one request. Times are in seconds from the start of the run."""
 
     prompt_tokens: int
     max_tokens: int
-    sent: float
-    pieces: list[float] = field(default_factory=list)
+    sent: float  # the scheduled arrival time
+    pieces: list[float] = field(default_factory=list)  # when each streamed chunk arrived
     ended: float = 0.0
     output_tokens: int = 0
     error: str = ""
 
 
 def poisson_arrivals(count: int, rate: float, rng: random.Random) -> list[float]:
+    """Returns `count` arrival times from 0, at a mean of `rate` requests per second."""
     return list(accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0))
 
 
@@ -41,16 +42,19 @@ async def drive(
     progress: bool = False,
     timeout: float | None = None,
 ) -> list[Trace]:
-    """With no `arrivals`, all at once. None waits for another, so a slow server gets no respite."""
+    """Sends each job at its arrival time, or all at once without `arrivals`.
+
+    This is an open loop: no request waits for another, so a slow server does not lower the rate.
+    """
 
     async def run(job: Job, arrival: float) -> Trace:
-        # Counted from when it was due, so that a client that lags cannot flatter the server.
+        # Latency counts from the scheduled time, so that a late send cannot hide queueing delay.
         trace = Trace(len(job.prompt), job.max_tokens, arrival)
         await asyncio.sleep(arrival - clock())
-        heard = (lambda: trace.pieces.append(clock())) if stream else None
+        on_chunk = (lambda: trace.pieces.append(clock())) if stream else None
         try:
             async with asyncio.timeout(timeout):
-                trace.output_tokens = await server.run(job, settings or {}, heard)
+                trace.output_tokens = await server.run(job, settings or {}, on_chunk)
         except TimeoutError:
             trace.error = f"no whole answer in {timeout:g} s (--timeout)"
         except Error as error:

@@ -1,4 +1,4 @@
-"""The built-in loads. Prompts are random token ids, so every engine does the same work."""
+"""The built-in workloads. Prompts are random token ids, so every engine does the same work."""
 
 import random
 from collections.abc import Sequence
@@ -18,24 +18,28 @@ _CHAT_OUTPUTS = [
 ]
 # fmt: on
 
-VOCAB_SIZE = 30_000  # for a server that does not say: most models have more
+VOCAB_SIZE = 30_000  # assumed if the server does not report one; most models have more tokens
 
 
 class Job(NamedTuple):
+    """One request to send: its prompt's token ids, and how many tokens to generate."""
+
     prompt: list[int]
     max_tokens: int
 
 
 @dataclass(frozen=True)
 class Load:
-    lengths: Sequence[tuple[int, int]]  # of each request's own prompt, and of its answer
+    """A workload: the lengths of its requests, and of a prefix that all of them share."""
+
+    lengths: Sequence[tuple[int, int]]  # (prompt tokens after the prefix, output tokens)
     shared_prefix: int = 0
 
     def jobs(
         self, rng: random.Random, count: int | None = None, vocab_size: int = VOCAB_SIZE
     ) -> list[Job]:
-        """A `count` above the load's own repeats its lengths, with other ids."""
-        ids = range(vocab_size // 30, min(vocab_size, VOCAB_SIZE))  # the first are often special
+        """Makes `count` jobs with random prompts, cycling through `lengths` as needed."""
+        ids = range(vocab_size // 30, min(vocab_size, VOCAB_SIZE))  # low ids are often special
         prefix = rng.choices(ids, k=self.shared_prefix)
         lengths = islice(cycle(self.lengths), count or len(self.lengths))
         return [Job(prefix + rng.choices(ids, k=size), out) for size, out in lengths]

@@ -1,4 +1,4 @@
-"""Turns the traces of a run into figures, a table and plots."""
+"""Turns the traces of a run into statistics, tables and plots."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _TITLES = {
 
 
 def latencies(traces: Sequence[Trace]) -> dict[str, list[float]]:
-    """In seconds, over the requests that succeeded. A kind that was not measured is left out."""
+    """Returns each kind of latency that was measured, in seconds, for successful requests."""
     done = [trace for trace in traces if not trace.error]
     kinds = {
         "time_to_first_token": [t.pieces[0] - t.sent for t in done if t.pieces],
@@ -33,6 +33,7 @@ def latencies(traces: Sequence[Trace]) -> dict[str, list[float]]:
 
 
 def summarise(traces: Sequence[Trace]) -> dict[str, Any]:
+    """Returns a run's totals, rates and latency percentiles, as `--json` prints them."""
     done = [trace for trace in traces if not trace.error]
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
     messages = sum(len(trace.pieces) for trace in done)
@@ -58,20 +59,24 @@ def summarise(traces: Sequence[Trace]) -> dict[str, Any]:
 
 
 def tables(summary: dict[str, Any]) -> list[Table]:
+    """Returns the throughput table and the latency table."""
     totals = _table(f"In {summary['seconds']:.2f} s", "Total", "Each second")
     for name in ("requests", "prompt_tokens", "output_tokens"):
         label = name.replace("_", " ").capitalize()
         totals.add_row(label, f"{summary[name]:,}", f"{summary[f'{name}_per_second']:,.2f}")
-    delays = _table("Milliseconds", "mean", *(f"p{p}" for p in _PERCENTILES))
+    latency = _table("Milliseconds", "mean", *(f"p{p}" for p in _PERCENTILES))
     for name, figures in summary["latency_seconds"].items():
-        delays.add_row(_TITLES[name], *(f"{1000 * each:,.1f}" for each in figures.values()))
-    if (merged := summary["tokens_per_message"] or 0) > 1.05:
-        delays.caption = f"Inter-token latency is between messages, of {merged:.1f} tokens each."
-    return [totals, delays]
+        latency.add_row(_TITLES[name], *(f"{1000 * each:,.1f}" for each in figures.values()))
+    if (per_message := summary["tokens_per_message"] or 0) > 1.05:
+        latency.caption = (
+            f"Inter-token latency is between messages, of {per_message:.1f} tokens each."
+        )
+    return [totals, latency]
 
 
 def plot(traces: Sequence[Trace], title: str, file: Path) -> None:
-    from matplotlib.figure import Figure  # an extra
+    """Saves a CDF of each kind of latency to `file`."""
+    from matplotlib.figure import Figure  # an optional dependency
 
     kinds = latencies(traces)
     figure = Figure(figsize=(3.6 * len(kinds), 3.4), layout="constrained")
@@ -85,6 +90,7 @@ def plot(traces: Sequence[Trace], title: str, file: Path) -> None:
 
 
 def _table(first: str, *figures: str) -> Table:
+    """Returns an empty table with a label column, then right-aligned columns for numbers."""
     table = Table(first, box=None)
     for name in figures:
         table.add_column(name, justify="right")

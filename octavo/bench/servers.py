@@ -1,4 +1,4 @@
-"""The two kinds of server that can be loaded: Octavo over gRPC, and any with OpenAI's API."""
+"""The benchmark's clients: one for Octavo's gRPC API, and one for OpenAI-compatible servers."""
 
 import json
 import ssl
@@ -19,29 +19,36 @@ from octavo_common.errors import FatalError, first_line
 from octavo_common.protos import generation_pb2 as pb
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 
-Settings = Mapping[str, Any]  # for sampling, under the names that both APIs use
-Heard = Callable[[], None] | None  # called for each piece of a stream; None asks for no stream
+Settings = Mapping[str, Any]  # sampling parameters, which both APIs name alike
+OnChunk = Callable[[], None] | None  # called for each streamed chunk; None turns streaming off
 
 _CONNECT_SECONDS = 30
 
 
 class Server(Protocol):
+    """What the benchmark needs from the server under test."""
+
     model: str
     vocab_size: int
     max_len: int | None
 
     async def tokenize(self, text: str) -> list[int]: ...
 
-    async def run(self, job: Job, settings: Settings, heard: Heard) -> int:
-        """Gives the number of tokens generated, or raises `Error`."""
+    async def run(self, job: Job, settings: Settings, on_chunk: OnChunk) -> int:
+        """Runs one request, and returns how many tokens it generated. Raises `Error` on failure."""
 
 
 class _Octavo:
+    """A `Server` called over Octavo's gRPC API."""
+
     def __init__(
         self, address: str, service: Any, metadata: object, info: pb.GetModelResponse
     ) -> None:
-        self._address, self._service, self._metadata = address, service, metadata
-        self.model, self.vocab_size = info.model, info.vocab_size
+        self._address = address
+        self._service = service
+        self._metadata = metadata
+        self.model = info.model
+        self.vocab_size = info.vocab_size
         self.max_len: int | None = info.max_model_len
 
     async def tokenize(self, text: str) -> list[int]:
@@ -49,12 +56,12 @@ class _Octavo:
             request = pb.TokenizeRequest(prompt=text)
             return list((await self._service.Tokenize(request, metadata=self._metadata)).token_ids)
 
-    async def run(self, job: Job, settings: Settings, heard: Heard) -> int:
+    async def run(self, job: Job, settings: Settings, on_chunk: OnChunk) -> int:
         request = for_prompt(job.prompt, _fields(job, settings))
         with translated(self._address):
-            if heard:
+            if on_chunk:
                 async for reply in self._service.StreamGenerate(request, metadata=self._metadata):
-                    heard()
+                    on_chunk()
                     usage = reply.usage
             else:
                 usage = (await self._service.Generate(request, metadata=self._metadata)).usage
@@ -62,12 +69,18 @@ class _Octavo:
 
 
 class _OpenAi:
+    """A `Server` called over OpenAI's completions API."""
+
     def __init__(self, url: str, http: aiohttp.ClientSession, tokenizer: str | None) -> None:
-        self._url, self._http, self._tokenizer_name = url, http, tokenizer
-        self.model, self.vocab_size = "", VOCAB_SIZE
+        self._url = url
+        self._http = http
+        self._tokenizer_name = tokenizer
+        self.model = ""
+        self.vocab_size = VOCAB_SIZE
         self.max_len: int | None = None
 
     async def choose_model(self, name: str | None) -> None:
+        """Selects the model `name`, or else the first that the server lists."""
         try:
             async with self._call("GET", "models", timeout=_CONNECT_SECONDS) as reply:
                 served = {each["id"]: each for each in json.loads(await reply.read())["data"]}
@@ -81,18 +94,25 @@ class _OpenAi:
     async def tokenize(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, verbose=False))
 
-    async def run(self, job: Job, settings: Settings, heard: Heard) -> int:
+    async def run(self, job: Job, settings: Settings, on_chunk: OnChunk) -> int:
         body = {"model": self.model, "prompt": job.prompt, **_fields(job, settings)}
-        if heard:
+        if on_chunk:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         async with self._call("POST", "completions", json=body) as reply:
-            if not heard:
+            if not on_chunk:
                 return int(json.loads(await reply.read())["usage"]["completion_tokens"])
-            return await self._read_stream(reply, heard)
+            return await self._read_stream(reply, on_chunk)
 
-    async def _read_stream(self, reply: aiohttp.ClientResponse, heard: Callable[[], None]) -> int:
-        """Without usage from the server, each piece of text counts as a token."""
-        num_pieces, usage, has_finished = 0, None, False
+    async def _read_stream(
+        self, reply: aiohttp.ClientResponse, on_chunk: Callable[[], None]
+    ) -> int:
+        """Reads server-sent events, and returns the number of output tokens.
+
+        If the server reports no usage, each chunk of text counts as one token.
+        """
+        num_chunks = 0
+        usage = None
+        has_finished = False
         async for line in reply.content:
             if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
                 continue
@@ -101,16 +121,16 @@ class _OpenAi:
             for choice in chunk.get("choices") or ():
                 has_finished = has_finished or bool(choice.get("finish_reason"))
                 if choice.get("text"):
-                    num_pieces += 1
-                    heard()
+                    num_chunks += 1
+                    on_chunk()
             usage = chunk.get("usage") or usage
         if not has_finished:
             raise Error(f"{self._url}: the stream ended before its answer did")
-        return int(usage["completion_tokens"]) if usage else num_pieces
+        return int(usage["completion_tokens"]) if usage else num_chunks
 
     @cached_property
     def _tokenizer(self) -> Any:
-        from transformers import AutoTokenizer  # slow, and only a file's texts need it
+        from transformers import AutoTokenizer  # slow to import, and only --sharegpt needs it
 
         name = self._tokenizer_name or self.model
         try:
@@ -123,13 +143,14 @@ class _OpenAi:
     async def _call(
         self, method: str, path: str, timeout: float | None = None, **body: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields an HTTP response. Network errors and malformed replies are raised as `Error`."""
         url = f"{self._url}/{path}"
         limit = aiohttp.ClientTimeout(timeout, sock_connect=_CONNECT_SECONDS)
         try:
             async with self._http.request(method, url, timeout=limit, **body) as reply:
                 if reply.status != 200:
-                    said = " ".join((await reply.text(errors="replace")).split())[:300]
-                    raise Error(f"{url}: HTTP {reply.status}: {said}")
+                    detail = " ".join((await reply.text(errors="replace")).split())[:300]
+                    raise Error(f"{url}: HTTP {reply.status}: {detail}")
                 yield reply
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Error(f"{url}: {str(error) or 'no answer'}") from error
@@ -141,6 +162,7 @@ class _OpenAi:
 async def octavo(
     address: str, key: str | None = None, security: TlsConfig | None = None
 ) -> AsyncIterator[Server]:
+    """Connects to an Octavo server over gRPC."""
     async with open_channel(address, security, grpc.aio) as channel:
         service: Any = GenerationServiceStub(channel)
         with translated(address):
@@ -158,8 +180,9 @@ async def openai(
     model: str | None = None,
     tokenizer: str | None = None,
 ) -> AsyncIterator[Server]:
+    """Connects to an OpenAI-compatible server. A URL with no path gets /v1."""
     if not url.startswith(("http://", "https://")):
-        raise FatalError(f"--url is such as http://127.0.0.1:8000/v1, and not {url}")
+        raise FatalError(f"--url must look like http://127.0.0.1:8000/v1, not {url}")
     url = url.rstrip("/")
     try:
         trust = ssl.create_default_context(cafile=ca_file)
@@ -173,4 +196,5 @@ async def openai(
 
 
 def _fields(job: Job, settings: Settings) -> dict[str, Any]:
+    """Returns a job's request options. `ignore_eos` makes it generate all of `max_tokens`."""
     return {"max_tokens": job.max_tokens, "ignore_eos": True, "temperature": 0, **settings}

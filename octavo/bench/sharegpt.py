@@ -1,4 +1,4 @@
-"""Reads a load from a file in ShareGPT's format: a JSON list, or JSON Lines."""
+"""Reads a workload from a file in ShareGPT's format: a JSON list, or JSON Lines."""
 
 import sys
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ from typing import Any
 from octavo.commands import json_lines
 from octavo_common.errors import FatalError
 
-_ASKERS, _ANSWERERS = ("human", "user"), ("gpt", "chatgpt", "assistant", "bing", "bard")
+_USER_ROLES = ("human", "user")
+_ASSISTANT_ROLES = ("gpt", "chatgpt", "assistant", "bing", "bard")
 
 
 def read(file: Path) -> list[tuple[str, str]]:
-    """Each conversation's first question, and the answer to it."""
+    """Returns the first (question, answer) pair of each conversation."""
     records = list(_records(file))
     pairs = [pair for pair in map(_first_exchange, records) if pair]
     if not pairs:
@@ -26,6 +27,7 @@ def read(file: Path) -> list[tuple[str, str]]:
 
 
 def _records(file: Path) -> Iterator[Any]:
+    """Yields the file's JSON records. Raises at the first that is not valid JSON."""
     text = json_lines.read_text(file)
     lines = json_lines.parse(text)
     if text.lstrip().startswith("[") and lines and isinstance(lines[0][1], ValueError):
@@ -37,14 +39,15 @@ def _records(file: Path) -> Iterator[Any]:
 
 
 def _first_exchange(record: Any) -> tuple[str, str] | None:
+    """Returns a record's first answered user message and its answer, or None."""
     turns = record.get("conversations") if isinstance(record, dict) else None
     question = None
     for turn in turns if isinstance(turns, list) else ():
         if not isinstance(turn, dict) or not isinstance(text := turn.get("value"), str):
             continue
-        text = text.encode(errors="replace").decode()  # JSON can spell half a character
-        if turn.get("from") in _ASKERS:
+        text = text.encode(errors="replace").decode()  # JSON can hold lone surrogates
+        if turn.get("from") in _USER_ROLES:
             question = text
-        elif turn.get("from") in _ANSWERERS and question and text:
+        elif turn.get("from") in _ASSISTANT_ROLES and question and text:
             return question, text
     return None

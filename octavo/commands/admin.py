@@ -1,4 +1,4 @@
-"""The operator's commands: the fleet at a glance, and retiring a worker."""
+"""The operator's commands: `octavo status` and `octavo drain`."""
 
 import time
 from collections.abc import Iterator
@@ -25,15 +25,19 @@ _TIMEOUT_SECONDS = 10
 
 @dataclass(frozen=True)
 class AdminConfig:
+    """The options for reaching a server's admin service."""
+
     address: str = option(DEFAULT_ADDRESS, "The server's HOST:PORT.")
-    admin_key: str | None = option(None, "The server's admin key, if it asks for one.")
+    admin_key: str | None = option(None, "The server's admin key, if it requires one.")
 
 
 def status(
     options: AdminConfig,
     security: TlsConfig,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the status as one line of JSON.")
+    ] = False,
 ) -> None:
     """Show the queue and the workers."""
     with suppress(KeyboardInterrupt), _connect(options, security) as admin:
@@ -41,11 +45,11 @@ def status(
 
 
 def drain(
-    worker: Annotated[str, typer.Argument(metavar="ID", help="As `octavo status` shows it.")],
+    worker: Annotated[str, typer.Argument(metavar="ID", help="An ID from `octavo status`.")],
     options: AdminConfig,
     security: TlsConfig,
 ) -> None:
-    """Move a worker's requests to the others, and have it exit."""
+    """Move a worker's requests to other workers, then stop it."""
     with _connect(options, security) as admin:
         admin.drain(worker)
 
@@ -57,8 +61,11 @@ def _connect(options: AdminConfig, security: TlsConfig) -> Iterator["Admin"]:
 
 
 class Admin:
+    """A client of the admin service that prints its results."""
+
     def __init__(self, channel: grpc.Channel, key: str | None) -> None:
-        self._service, self._metadata = AdminServiceStub(channel), bearer(key)
+        self._service = AdminServiceStub(channel)
+        self._metadata = bearer(key)
 
     def show_status(self, *, as_json: bool, watch: bool) -> None:
         stats = self._stats()
@@ -74,7 +81,7 @@ class Admin:
             Console().print(_table(stats))
 
     def drain(self, worker: str) -> None:
-        """Returns once the worker has left."""
+        """Asks the scheduler to drain a worker, and waits until the worker has left."""
         request = pb.DrainWorkerRequest(id=worker)
         self._service.DrainWorker(request, metadata=self._metadata, timeout=_TIMEOUT_SECONDS)
         while worker in [each.id for each in self._stats().workers]:
@@ -82,7 +89,7 @@ class Admin:
         print(f"{worker} has left the fleet.")
 
     def _watch(self) -> Iterator[pb.GetStatsResponse | None]:
-        """None while the scheduler is away."""
+        """Yields the stats every second, or None when the call fails."""
         while True:
             time.sleep(1)
             try:

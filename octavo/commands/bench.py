@@ -1,4 +1,4 @@
-"""`octavo bench`: loads a server, and reports its throughput and latencies."""
+"""`octavo bench`: load-tests a server, and reports its throughput and latencies."""
 
 import asyncio
 import json
@@ -29,26 +29,47 @@ _SHAREGPT_REQUESTS = 100
 
 @dataclass(frozen=True)
 class BenchConfig:
-    url: str | None = option(None, "An OpenAI-style server, such as http://127.0.0.1:8000/v1.")
-    load: Literal["single", "chat", "prefill", "prefix"] = option("chat", "A built-in load.")
-    sharegpt: Path | None = option(None, "A file in ShareGPT's format, in place of --load.")
-    tokenizer: str | None = option(None, "For --sharegpt with --url. Unset: the served model's.")
+    """The options of `octavo bench`."""
+
+    url: str | None = option(
+        None, "The base URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."
+    )
+    load: Literal["single", "chat", "prefill", "prefix"] = option(
+        "chat", "The built-in workload to send."
+    )
+    sharegpt: Path | None = option(
+        None, "Take the workload from this ShareGPT file, instead of --load."
+    )
+    tokenizer: str | None = option(
+        None, "The tokenizer for --sharegpt with --url. Unset: the served model's."
+    )
     requests: int | None = option(
-        None, f"Unset: the load's own number, or {_SHAREGPT_REQUESTS} from a file.", min=1
+        None,
+        f"How many requests to send. Unset: all of --load, or {_SHAREGPT_REQUESTS} of --sharegpt.",
+        min=1,
     )
-    prompt_tokens: int | None = option(None, "In place of a built-in load's lengths.", min=1)
-    output_tokens: int | None = option(None, "In place of the load's lengths.", min=1)
+    prompt_tokens: int | None = option(
+        None, "Override the prompt lengths of --load. A shared prefix is added to this.", min=1
+    )
+    output_tokens: int | None = option(None, "Override the workload's output lengths.", min=1)
     rate: float | None = option(
-        None, "Requests a second, at random (Poisson) times. Unset: all at once.", min=1e-6, max=1e9
+        None,
+        "Requests per second, with Poisson arrivals. Unset: send all at once.",
+        min=1e-6,
+        max=1e9,
     )
-    temperature: float = option(0.0, "0 is greedy.")
-    top_p: float = option(1.0, "Keep the best tokens that hold this much probability.")
-    seed: int | None = option(None, "Repeats the load, which a prefix cache may then remember.")
-    stream: bool = option(True, "Without it, only whole requests are timed.")
-    timeout: float = option(
-        1800.0, "Seconds for a request, before it counts as failed.", min=0.001, max=1e9
+    temperature: float = option(0.0, "The sampling temperature. 0 is greedy.")
+    top_p: float = option(
+        1.0, "Sample from the likeliest tokens whose probabilities add up to this."
     )
-    plot: Path | None = option(None, "Draw the latencies in this .png, .svg or .pdf file.")
+    seed: int | None = option(
+        None, "The workload's random seed. A run with the same seed may hit the prefix cache."
+    )
+    stream: bool = option(
+        True, "Stream the answers, to measure time to first token and inter-token latency."
+    )
+    timeout: float = option(1800.0, "Seconds until a request counts as failed.", min=0.001, max=1e9)
+    plot: Path | None = option(None, "Plot the latencies to this .png, .svg or .pdf file.")
 
 
 def bench(
@@ -56,7 +77,7 @@ def bench(
     target: TargetConfig,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Load an Octavo or OpenAI-style server, and report its throughput and latencies."""
+    """Load-test an Octavo or OpenAI-compatible server for throughput and latency."""
     from octavo.bench import report, servers  # aiohttp would slow every other command's start
 
     _check(config, target)
@@ -74,8 +95,8 @@ def bench(
     if as_json:
         print(json.dumps(summary))
     elif summary["requests"]:
-        first, second = report.tables(summary)
-        Console().print(first, "", second)
+        totals, latencies = report.tables(summary)
+        Console().print(totals, "", latencies)
     if summary["cut_short"]:
         print(f"{summary['cut_short']} answers ended before their length.", file=sys.stderr)
     if config.plot and summary["requests"]:
@@ -88,7 +109,7 @@ def bench(
 
 
 def _check(config: BenchConfig, target: TargetConfig) -> None:
-    """Before the run, which may be long."""
+    """Rejects bad options up front, so that a long run is not wasted."""
     if config.url and target.address not in (None, os.environ.get("OCTAVO_ADDRESS")):
         raise FatalError("give --url or --address, but not both")
     if config.sharegpt and config.prompt_tokens:
@@ -108,6 +129,7 @@ async def _run(
     texts: list[tuple[str, str]] | None,
     model: str | None,
 ) -> tuple[str, list["Trace"]]:
+    """Builds the jobs, warms the server up, and sends them. Returns the model name and traces."""
     from octavo.bench.driver import drive, poisson_arrivals
 
     rng = random.Random(config.seed)
@@ -124,7 +146,7 @@ async def _run(
                 for prompt, output in load.lengths
             ]
             jobs = replace(load, lengths=lengths).jobs(rng, config.requests, server.vocab_size)
-        # A warm-up, too short for any cache. It also stops a run that could only fail.
+        # The warm-up is too short for a prefix cache to keep. If it fails, the run stops early.
         warm_up = [Job(jobs[0].prompt[-4:], 2)]
         (first,) = await drive(
             server, warm_up, None, settings, stream=False, timeout=config.timeout
@@ -147,9 +169,10 @@ async def _run(
 async def _jobs_from(
     texts: list[tuple[str, str]], server: "Server", config: BenchConfig, rng: random.Random
 ) -> list[Job]:
-    """A random choice of them. Each asks for as many tokens as its recorded answer has."""
+    """Samples jobs from (question, answer) pairs. The answer's length sets the output length."""
     jobs: list[Job] = []
-    wanted, num_too_long = config.requests or _SHAREGPT_REQUESTS, 0
+    wanted = config.requests or _SHAREGPT_REQUESTS
+    num_too_long = 0
     for question, answer in rng.sample(texts, len(texts)):
         length = config.output_tokens or max(1, len(await server.tokenize(answer)))
         job = Job(await server.tokenize(question), length)

@@ -39,7 +39,7 @@ def chat(
             with suppress(ImportError):
                 importlib.import_module("readline")  # gives `input` editing and history
             _note(f"Chatting with {info.model}. {_HELP}")
-            # Ctrl-C only clears a line, so SIGTERM must not be taken for it.
+            # cli.py turns SIGTERM into KeyboardInterrupt, which here would only clear the line.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         conversation = Conversation(client, system, asdict(answer))
         while (line := _next_turn()) not in ("/exit", "/quit"):
@@ -49,20 +49,27 @@ def chat(
             elif line.startswith("/") and line[1:].isalpha():
                 _note(_HELP)
             elif line:
-                conversation.say(line)
+                conversation.send(line)
 
 
 class Conversation:
+    """A chat's message history. The oldest turns are dropped when the context is full."""
+
     def __init__(self, client: Client, system: str | None, options: Any) -> None:
-        self._client, self._options = client, options
-        self._preamble = [Message(role="system", content=system)] if system else []
+        self._client = client
+        self._options = options
+        self._system_messages = [Message(role="system", content=system)] if system else []
         self.turns: list[Message] = []
 
-    def say(self, text: str) -> None:
-        """Keeps as much of the answer as was shown. A failed turn changes nothing."""
-        turns, pieces = [*self.turns, Message(role="user", content=text)], list[str]()
+    def send(self, text: str) -> None:
+        """Sends a user message, and prints the answer.
+
+        The history keeps as much of the answer as was printed. If none was, it is left unchanged.
+        """
+        turns = [*self.turns, Message(role="user", content=text)]
+        chunks: list[str] = []
         try:
-            while not self._answer(turns, pieces):
+            while not self._answer(turns, chunks):
                 del turns[:2]
                 _note("(forgot the oldest turn, to make room)")
         except KeyboardInterrupt:
@@ -71,16 +78,15 @@ class Conversation:
             if not sys.stdin.isatty():
                 raise
             _note(f"octavo: {error}")
-        if pieces:
-            self.turns = [*turns, Message(role="assistant", content="".join(pieces))]
+        if chunks:
+            self.turns = [*turns, Message(role="assistant", content="".join(chunks))]
 
-    def _answer(self, turns: list[Message], pieces: list[str]) -> bool:
-        """False if it needs fewer turns."""
+    def _answer(self, turns: list[Message], chunks: list[str]) -> bool:
+        """Streams the answer. Returns False if old turns must be dropped to fit the context."""
+        messages = self._system_messages + turns
         try:
-            with closing(
-                self._client.stream_chat(self._preamble + turns, **self._options)
-            ) as stream:
-                print_stream(stream, pieces)
+            with closing(self._client.stream_chat(messages, **self._options)) as stream:
+                print_stream(stream, chunks)
         except Error as error:
             if error.reason == "CONTEXT_LENGTH_EXCEEDED" and len(turns) > 1:
                 return False
@@ -89,6 +95,7 @@ class Conversation:
 
 
 def _next_turn() -> str:
+    """Reads one line, or several between triple quotes. Returns "/exit" at the end of input."""
     on_terminal = sys.stdin.isatty()
     try:
         text = input("\n> " if on_terminal else "").strip()

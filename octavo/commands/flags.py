@@ -14,7 +14,10 @@ from octavo_common.options import environment_name
 
 
 def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer each dataclass parameter of `command` as its fields, and rebuilds it later."""
+    """Wraps `command` so that typer sees a flag for each field of its dataclass parameters.
+
+    The wrapper builds the dataclasses from the parsed flags, and passes them to `command`.
+    """
     configs: dict[str, Any] = {}
     parameters = []
     for name, parameter in inspect.signature(command).parameters.items():
@@ -27,7 +30,7 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def call(**values: Any) -> None:
         for name, value in values.items():
-            if isinstance(value, float) and math.isnan(value):  # which passes every range check
+            if isinstance(value, float) and math.isnan(value):  # NaN passes typer's range checks
                 raise FatalError(f"--{name.replace('_', '-')} is not a number")
         for name, config in configs.items():
             values[name] = config(
@@ -41,6 +44,7 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    """Returns the typer parameter for one config field."""
     settings = {"envvar": environment_name(field.name), **field.metadata}
     if settings.pop("positional", False):
         info = typer.Argument(**settings)

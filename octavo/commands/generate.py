@@ -1,4 +1,4 @@
-"""`octavo generate`: one answer, or a file of them."""
+"""`octavo generate`: answers one prompt, or a file of prompts."""
 
 import json
 import sys
@@ -24,13 +24,17 @@ from octavo_common.protos.generation_pb2 import GenerateRequest
 
 @dataclass(frozen=True)
 class GenerateConfig:
+    """The options that only `octavo generate` has."""
+
     raw: bool = option(False, "Continue the prompt as it is, without the chat template.")
     input: Path | None = option(
         None,
-        'A JSON Lines file, or - for stdin, of such as {"prompt": "Hi", "max_tokens": 9}. '
-        "A line of JSON is printed for each, in order.",
+        "A JSON Lines file of requests, or - for stdin. A line looks like "
+        '{"prompt": "Hi", "max_tokens": 9}. Each result is printed as a line of JSON, in order.',
     )
-    concurrency: int = option(CONCURRENCY, "Lines to run at once.", min=1, max=4096)
+    concurrency: int = option(
+        CONCURRENCY, "How many lines of --input to run at once.", min=1, max=4096
+    )
 
 
 def generate(
@@ -64,27 +68,29 @@ def generate(
             print_stream(stream, [])
 
 
-def print_stream(stream: Iterable[Reply], pieces: list[str]) -> None:
-    """`pieces` gets the text, even if the stream is interrupted."""
+def print_stream(stream: Iterable[Reply], chunks: list[str]) -> None:
+    """Prints a stream's text and appends it to `chunks`, so that it survives an interrupt."""
     try:
         for reply in stream:
-            pieces.append(reply.text)
+            chunks.append(reply.text)
             print(reply.text, end="", flush=True)
     finally:
-        if pieces:
+        if chunks:
             print()
     if reply.usage and reply.choices[0].finish_reason == "length":
         print(f"(cut off at {reply.usage.completion_tokens} tokens)", file=sys.stderr)
 
 
 def _request(value: Any, defaults: dict[str, Any], as_chat: bool) -> GenerateRequest | Error:
+    """Builds the request for one parsed input line, or returns what is wrong with the line."""
     if isinstance(value, ValueError):
         return Error(str(value))
     fields = {"prompt": value} if isinstance(value, str) else value
     if not isinstance(fields, dict):
         return Error("is neither a JSON object nor a string")
     options = defaults | {k: v for k, v in fields.items() if v is not None and k != "id"}
-    prompt, messages = options.pop("prompt", None), options.pop("messages", None)
+    prompt = options.pop("prompt", None)
+    messages = options.pop("messages", None)
     if (prompt is None) == (messages is None):
         return Error("needs either a prompt or messages")
     try:
@@ -96,6 +102,7 @@ def _request(value: Any, defaults: dict[str, Any], as_chat: bool) -> GenerateReq
 
 
 def _print_outcomes(lines: list[tuple[int, Any]], outcomes: Iterator[Reply | Error]) -> None:
+    """Prints a line of JSON for each input line. Raises at the end if any line failed."""
     failures = 0
     for (number, value), outcome in zip(lines, outcomes, strict=True):
         label = {"line": number, "id": value.get("id") if isinstance(value, dict) else None}
@@ -109,6 +116,7 @@ def _print_outcomes(lines: list[tuple[int, Any]], outcomes: Iterator[Reply | Err
 
 
 def _json(label: dict[str, Any], outcome: Reply | Error) -> str:
+    """Formats a reply or an error as JSON. The fields of `label` come first, and win a clash."""
     if isinstance(outcome, Error):
         error = {"message": str(outcome), "code": outcome.code, "reason": outcome.reason}
         return json.dumps(label | {"error": error})

@@ -1,4 +1,4 @@
-"""Reads JSON files as people save them: with a byte-order mark, CRLF or blank lines."""
+"""Reads JSON Lines files, allowing a byte-order mark, CRLF and blank lines."""
 
 import codecs
 import json
@@ -11,7 +11,10 @@ from octavo_common.errors import FatalError
 
 
 def read_text(file: Path) -> str:
-    """Bytes that are not UTF-8 become lone surrogates, so that they spoil only their own line."""
+    """Reads a file, or stdin for "-".
+
+    Invalid UTF-8 bytes become lone surrogates, so that only their own line fails to parse.
+    """
     try:
         data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
@@ -22,7 +25,10 @@ def read_text(file: Path) -> str:
 
 
 def parse(text: str) -> list[tuple[int, Any]]:
-    """Each line's number, with its value or a ValueError. A list's items count as lines."""
+    """Returns (line number, value) for each non-blank line. A bad line's value is a ValueError.
+
+    If the whole text is one JSON list, its items count as the lines.
+    """
     if text.lstrip().startswith("[") and isinstance(whole := value_of(text), list):
         return list(enumerate(whole, 1))
     # Not splitlines, which also splits at characters that a JSON string may hold.
@@ -31,6 +37,7 @@ def parse(text: str) -> list[tuple[int, Any]]:
 
 
 def value_of(line: str) -> Any:
+    """Parses JSON. On failure it returns a ValueError, and does not raise it."""
     try:
         return json.loads(line.encode())
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""The server that a command talks to, and how it asks."""
+"""The options that client commands share, and their connection to a server."""
 
 import sys
 from collections.abc import Iterator
@@ -15,23 +15,40 @@ from octavo_scheduler.config import DEFAULT_MODEL
 
 @dataclass(frozen=True)
 class TargetConfig(TlsConfig):
-    address: str | None = option(None, "A server's HOST:PORT. Unset: start a private one.")
-    model: str | None = option(None, f"Unset: the server's, or {DEFAULT_MODEL} for a private one.")
-    api_key: str | None = option(None, "The server's key, if it asks for one.")
+    """Which server a command calls. Without an address, it starts a private one."""
+
+    address: str | None = option(
+        None, "The server's gRPC HOST:PORT. Unset: start a private server."
+    )
+    model: str | None = option(
+        None, f"The model. Unset: the server's, or {DEFAULT_MODEL} for a private server."
+    )
+    api_key: str | None = option(None, "The server's API key, if it requires one.")
 
 
 @dataclass(frozen=True)
 class AnswerConfig:
-    max_tokens: int | None = option(None, "Unset: as far as there is room.", min=1, max=2**31 - 1)
-    temperature: float | None = option(None, "0 is greedy. Unset: the model's default.")
-    top_p: float | None = option(None, "Keep the best tokens that hold this much probability.")
-    seed: int | None = option(None, "Repeats an answer.", min=-(2**63), max=2**63 - 1)
-    # No variable, since one would be split at its spaces.
-    stop: list[str] | None = option(None, "End at this string. Repeat it for several.", envvar=None)
+    """The sampling and stopping options of `octavo generate` and `octavo chat`."""
+
+    max_tokens: int | None = option(
+        None, "The most tokens to generate. Unset: up to the context length.", min=1, max=2**31 - 1
+    )
+    temperature: float | None = option(
+        None, "The sampling temperature. 0 is greedy. Unset: the model's default."
+    )
+    top_p: float | None = option(
+        None, "Sample from the likeliest tokens whose probabilities add up to this."
+    )
+    seed: int | None = option(
+        None, "The sampling seed, for a repeatable answer.", min=-(2**63), max=2**63 - 1
+    )
+    # No environment variable, because typer would split its value at spaces.
+    stop: list[str] | None = option(None, "Stop at this string. Can be repeated.", envvar=None)
 
 
 @contextmanager
 def address_of(target: TargetConfig) -> Iterator[str]:
+    """Yields the server's address. Without --address, a private server runs until exit."""
     if target.address:
         yield target.address
         return
@@ -46,6 +63,7 @@ def address_of(target: TargetConfig) -> Iterator[str]:
 
 @contextmanager
 def connect(target: TargetConfig) -> Iterator[Client]:
+    """Yields a client, after checking that the server answers and serves --model."""
     with ExitStack() as stack:
         address = stack.enter_context(address_of(target))
         client = Client(address, api_key=target.api_key, tls=target.tls, ca_file=target.ca_file)

@@ -1,10 +1,10 @@
-"""The errors that reach a user as one clear line."""
+"""Errors that are shown to the user as one line, without a traceback."""
 
 
 class FatalError(Exception):
-    """A process cannot start or go on. The message names the cause, and any fix."""
+    """A process cannot start or continue. The message names the cause, and any fix."""
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries explain at length; their first line names the cause."""
+    """Returns the first non-blank line of an error's message, or else the name of its type."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

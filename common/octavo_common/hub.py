@@ -11,20 +11,20 @@ from octavo_common.errors import FatalError, first_line
 
 
 class _Progress(tqdm):  # type: ignore[misc]
-    """Shows only on a terminal, and only for a download that takes a while."""
+    """A download progress bar that appears only on a terminal, and only after a second."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         self._shown_from = time.monotonic() + 1
         super().__init__(*arguments, **settings | {"delay": 1, "disable": None})
 
     def display(self, *arguments: Any, **settings: Any) -> Any:
-        # The Hub redraws its bars as it closes them, which `delay` does not stop.
+        # huggingface_hub redraws a bar when it closes it, even before `delay` has passed.
         is_due = self.n and time.monotonic() > self._shown_from
         return is_due and super().display(*arguments, **settings)
 
 
 def fetch(source: str, revision: str | None, patterns: list[str]) -> Path:
-    """The folder that holds the model's files, with those that match `patterns` downloaded.
+    """Returns the folder of a model's files. For a Hub model, downloads those in `patterns`.
 
     A Hub model's folder is named after its commit.
     """
@@ -54,5 +54,5 @@ def fetch(source: str, revision: str | None, patterns: list[str]) -> Path:
         raise FatalError(
             f"{source} is neither a folder nor a model on the Hub (a private one needs HF_TOKEN)"
         ) from error
-    except Exception as error:  # the network, the disk and the Hub each raise their own kinds
+    except Exception as error:  # network, disk and Hub errors share no narrower base class
         raise FatalError(f"cannot download {source}: {first_line(error)}") from error

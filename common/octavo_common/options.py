@@ -11,7 +11,7 @@ _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def option(default: T, help: str, **settings: Any) -> T:
-    """A dataclass field. `settings` go to `typer.Option`."""
+    """Declares a dataclass field that is also a flag. `settings` go to `typer.Option`."""
     return dataclasses.field(default=default, metadata={"help": help, **settings})
 
 
@@ -20,6 +20,7 @@ def environment_name(field: str) -> str:
 
 
 def parse_size(text: str) -> int:
+    """Converts a size such as "512MiB" or "2GB" to bytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", text.strip().lower())
     if not match:
         raise ValueError(f"{text!r} is not a size such as 512MiB or 2GiB")

@@ -1,4 +1,4 @@
-"""A worker's options."""
+"""A worker's configuration."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,45 +12,63 @@ DType = Literal["auto", "float32", "float16", "bfloat16"]
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """A worker's options. Each field is a flag and an OCTAVO_* environment variable."""
+
     backend: Literal["auto", "triton", "cpu", "reference"] = option(
-        "auto", "The kernels: auto takes triton on a GPU and cpu elsewhere."
+        "auto", "Which kernels to run. auto is triton on a GPU, and cpu otherwise."
     )
-    device: str | None = option(None, "Such as cpu or cuda:1. Unset: a GPU if there is one.")
-    dtype: DType = option("auto", "Of the weights: auto keeps the checkpoint's.")
+    device: str | None = option(
+        None, "The device, such as cpu or cuda:1. Unset: a GPU if there is one."
+    )
+    dtype: DType = option("auto", "The weights' data type. auto keeps the checkpoint's.")
     threads: int | None = option(
         None,
-        "For each rank. Unset: its share of the cores that affinity and quota allow.",
+        "CPU threads for each rank. Unset: an equal share of the cores that this process may use.",
         min=1,
         max=1024,
     )
     instruction_set: Literal["auto", "avx512", "avx2", "portable"] = option(
-        "auto", "For the cpu back end: auto takes the widest that the processor has."
+        "auto", "The cpu back end's SIMD instructions. auto is the widest that the CPU has."
     )
-    model_path: Path | None = option(None, "A folder here that holds the scheduler's model.")
+    model_path: Path | None = option(
+        None, "Load the weights from this local copy of the scheduler's model."
+    )
     kv_cache_size: int | None = option(
-        None, "Such as 2GiB. Unset: from the free memory.", parser=parse_size, metavar="SIZE"
+        None,
+        "The KV cache's size, such as 2GiB. Unset: chosen from the free memory.",
+        parser=parse_size,
+        metavar="SIZE",
     )
     num_blocks: int | None = option(None, "The KV cache's size in blocks.", min=1, max=2**31 - 1)
     gpu_memory_utilization: float = option(
-        0.9, "The share of a GPU's memory to fill, if no size is given.", min=0.01, max=1.0
+        0.9,
+        "The fraction of GPU memory to fill. Ignored with --kv-cache-size or --num-blocks.",
+        min=0.01,
+        max=1.0,
     )
-    kv_cache_dtype: DType = option("auto", "auto is float16, or bfloat16 on a GPU that runs in it.")
+    kv_cache_dtype: DType = option(
+        "auto",
+        "The KV cache's data type. auto is float16, or bfloat16 if the model computes in that.",
+    )
     swap_blocks: int | None = option(
         None,
-        "The host pool for --preemption-mode swap. Unset: as the KV cache, memory allowing.",
+        "KV blocks in host memory for --preemption-mode swap. "
+        "Unset: as many as the KV cache has, if memory allows.",
         min=0,
         max=2**31 - 1,
     )
     tensor_parallel_size: int = option(
-        1, "How many processes, or GPUs, share the model.", min=1, max=64
+        1, "How many GPUs, or CPU processes, to split the model across.", min=1, max=64
     )
-    deterministic: bool = option(False, "Batch-invariant kernels on a GPU, which are slower.")
-    enforce_eager: bool = option(False, "No CUDA graphs: a quicker start, and slower steps.")
+    deterministic: bool = option(False, "Use batch-invariant kernels on a GPU. They are slower.")
+    enforce_eager: bool = option(
+        False, "Turn off CUDA graphs, for a faster start but slower steps."
+    )
     gpu_claims: Path | None = option(
-        None, "A folder that a host's workers share, to take different GPUs."
+        None, "A folder for lock files. Workers that share it pick different GPUs."
     )
     ready_file: Path | None = option(
-        None, "A file that exists while the worker serves, for probes."
+        None, "A file that exists only while the worker is serving, for readiness probes."
     )
     workers_on_host: int = option(
         1, "How many workers share this host's cores and free memory.", min=1
@@ -58,6 +76,7 @@ class WorkerConfig:
 
     @property
     def ranks_on_host(self) -> int:
+        """How many processes share this host's cores and memory."""
         return self.workers_on_host * self.tensor_parallel_size
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""One rank's place in a tensor-parallel group, and its exchanges with the other ranks."""
+"""Tensor parallelism: a rank's share of the model, and its collective operations."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,18 @@ from octavo_common.errors import FatalError
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's position in a tensor-parallel group of `size` ranks."""
+
     rank: int = 0
     size: int = 1
     deterministic: bool = False
 
     def part(self, total: int) -> slice:
+        """Returns this rank's slice of a dimension of length `total`."""
         return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
     def heads(self, total: int, kind: str) -> int:
+        """Returns this rank's number of heads. `kind` names them if `total` does not divide."""
         if total % self.size:
             raise FatalError(
                 f"--tensor-parallel-size {self.size} does not divide the model's {total} {kind}"
@@ -25,20 +29,23 @@ class Shard:
         return total // self.size
 
     def gather(self, x: Tensor) -> list[Tensor]:
-        """Every rank's `x`."""
+        """All-gather: returns every rank's `x`, in rank order."""
         if self.size == 1:
             return [x]
-        everyone = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for _ in range(self.size)]
-        distributed.all_gather(everyone, x.contiguous())
-        return everyone
+        gathered = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for _ in range(self.size)]
+        distributed.all_gather(gathered, x.contiguous())
+        return gathered
 
     def sum_in_place(self, x: Tensor) -> None:
+        """All-reduce: replaces `x` with its sum over the ranks."""
         if x.is_cuda and not self.deterministic:
             distributed.all_reduce(x)
             return
-        # A library's sum takes its order from an element's place, which breaks batch invariance.
+        # Add in rank order. all_reduce adds in an order that depends on an element's position in
+        # the tensor, which breaks batch invariance.
         first, *others = self.gather(x)
         x.copy_(sum(others, first))
 
     def least(self, value: int, device: torch.device) -> int:
+        """Returns the minimum of `value` over the ranks."""
         return min(int(each) for each in self.gather(torch.tensor([value], device=device)))

@@ -8,29 +8,39 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Arrays = Mapping[str, NDArray[Any]]  # each of one dimension
+Arrays = Mapping[str, NDArray[Any]]  # each is one-dimensional
 Tensors = Mapping[str, Tensor]
 
-_ALIGNMENT = 16  # or Triton would compile a kernel again for each alignment that it meets
+_ALIGNMENT = 16  # bytes; Triton recompiles a kernel when a pointer's alignment changes
 _DTYPES = {np.int32: torch.int32, np.int64: torch.int64, np.float32: torch.float32}
 
 
 class Staging:
-    """An array's address depends only on the sizes of those before it. Graphs rely on that."""
+    """A persistent device buffer that receives a step's input arrays.
+
+    Arrays are packed in order, so an array's address depends only on the sizes of those before it.
+    CUDA graphs rely on that, because they replay with fixed addresses.
+    """
 
     def __init__(self, device: torch.device, capacity: int) -> None:
         self._buffer = torch.zeros(capacity, dtype=torch.uint8, device=device)
 
     def holds(self, arrays: Arrays) -> bool:
+        """Whether `arrays` fit in the buffer. If not, `upload` uses a temporary one."""
         return sum(map(_padded_size, arrays.values())) <= len(self._buffer)
 
     def upload(self, arrays: Arrays) -> Tensors:
-        """Does not wait. The tensors hold until the stream reaches the next upload."""
+        """Starts an asynchronous copy to the device, and returns a device tensor for each array.
+
+        The tensors are valid until the stream reaches the next upload, which overwrites them.
+        """
         size = sum(map(_padded_size, arrays.values()))
         target = self._buffer[:size] if self.holds(arrays) else self._buffer.new_empty(size)
-        # torch reuses pinned memory only once the copies from it are done.
+        # Safe to drop on return: torch reuses pinned memory only after copies from it finish.
         host = torch.empty(size, dtype=torch.uint8, pin_memory=target.is_cuda)
-        packed, tensors, start = host.numpy(), {}, 0
+        packed = host.numpy()
+        tensors = {}
+        start = 0
         for name, array in arrays.items():
             end = start + array.nbytes
             packed[start:end].view(array.dtype)[:] = array
@@ -41,22 +51,25 @@ class Staging:
 
 
 class Download:
-    """Some tensors of 4-byte values, on their way to the host."""
+    """An asynchronous copy of tensors to the host. Their elements must be 4 bytes wide."""
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         self._shapes = [tensor.shape for tensor in tensors]
         pieces = [tensor.view(torch.int32).flatten() for tensor in tensors]
         joined = torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.int32, device=device)
         self._host = joined.to("cpu", non_blocking=True)  # into pinned memory
-        self._arrival = torch.cuda.current_stream().record_event() if joined.is_cuda else None
+        self._copied_event = torch.cuda.current_stream().record_event() if joined.is_cuda else None
 
     def is_done(self) -> bool:
-        return self._arrival is None or self._arrival.query()
+        return self._copied_event is None or self._copied_event.query()
 
     def arrays(self) -> list[NDArray[np.int32]]:
-        """Each tensor's bits. This is the one place where a step waits for the device."""
-        if self._arrival:
-            self._arrival.synchronize()
+        """Waits for the copy, and returns each tensor's bits as int32.
+
+        This is the only place where a step waits for the device.
+        """
+        if self._copied_event:
+            self._copied_event.synchronize()
         pieces = torch.split(self._host, [shape.numel() for shape in self._shapes])
         return [
             piece.view(shape).numpy() for piece, shape in zip(pieces, self._shapes, strict=True)

@@ -1,1 +1,1 @@
-"""What a worker does before it serves: chooses devices, reads weights, sizes its cache."""
+"""A worker's start-up: choosing devices, reading weights and sizing the KV cache."""

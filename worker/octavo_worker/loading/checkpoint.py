@@ -15,11 +15,14 @@ from torch import Tensor
 from octavo_common import hub
 from octavo_common.errors import FatalError, first_line
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Checkpoint:
+    """A model's safetensors files, downloaded if necessary. Tensors are read on demand."""
+
     def __init__(self, source: str, revision: str | None = None) -> None:
         folder = hub.fetch(source, revision, [_SINGLE, _INDEX])
         if (folder / _SINGLE).exists():
@@ -30,9 +33,9 @@ class Checkpoint:
         else:
             raise FatalError(f"{source} has no {_SINGLE} or {_INDEX}: Octavo reads safetensors")
         self._files = [folder / name for name in names]
-        self._stamps = _stamps(self._files)
+        self._file_stats = _file_stats(self._files)
         self._file_of: dict[str, Path] = {}
-        self.dtype = torch.float32  # that of the matrices; norms are sometimes kept wider
+        self.dtype = torch.float32  # the matrices' dtype; norms may be stored in a wider one
         for file in self._files:
             with _opened(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (not a dict)
@@ -45,10 +48,10 @@ class Checkpoint:
         return name in self._file_of
 
     def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = (slice(None),)) -> Tensor:
-        """Reads only `part` of a tensor, whose whole must have `shape`."""
+        """Reads the slice `part` of a tensor, after checking that the tensor has `shape`."""
         if name not in self:
             raise FatalError(f"the checkpoint has no tensor {name}")
-        # Opened anew each time, so that the pages read leave memory together with the tensor.
+        # Reopen the file for each tensor, so that its mapped pages are freed with the tensor.
         with _opened(self._file_of[name]) as tensors:
             stored = tensors.get_slice(name)
             if (dtype := stored.get_dtype()) not in _DTYPES:
@@ -61,14 +64,15 @@ class Checkpoint:
         return tensor
 
     def has_changed(self) -> bool:
-        return _stamps(self._files) != self._stamps
+        """Whether any file's size or modification time has changed since it was opened."""
+        return _file_stats(self._files) != self._file_stats
 
     def digest(self) -> str:
-        """The same for the same files, whether they lie in the Hub's cache or in a folder."""
+        """Returns a hash of the files' contents, the same for the Hub's cache and for a folder."""
         return hashlib.sha256("".join(map(_sha256, self._files)).encode()).hexdigest()
 
 
-def _stamps(files: list[Path]) -> list[tuple[int, int]]:
+def _file_stats(files: list[Path]) -> list[tuple[int, int]]:
     return [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
 
 

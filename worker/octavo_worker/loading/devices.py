@@ -12,27 +12,32 @@ from octavo_worker.config import WorkerConfig
 
 
 def choose(config: WorkerConfig) -> list[torch.device]:
+    """Returns one device for each tensor-parallel rank."""
     count = config.tensor_parallel_size
     try:
         first = torch.device(config.device or selection.default_device(config.backend))
     except RuntimeError as error:
-        raise FatalError(f"--device {config.device} is not such as cpu or cuda:0") from error
+        raise FatalError(f"--device {config.device} must look like cpu or cuda:0") from error
     if first.type not in ("cpu", "cuda"):
         raise FatalError(f"--device {config.device} is not supported: use cpu or cuda")
     if first.type == "cpu":
         return [first] * count
-    present, start = torch.cuda.device_count(), first.index or 0
-    if start + count > present:
-        raise FatalError(f"torch finds {present} GPUs, so no device cuda:{start + count - 1}")
+    num_gpus = torch.cuda.device_count()
+    start = first.index or 0
+    if start + count > num_gpus:
+        raise FatalError(f"torch finds {num_gpus} GPUs, so no device cuda:{start + count - 1}")
     if config.gpu_claims and not (config.device and ":" in config.device):
-        return [torch.device("cuda", i) for i in claim_gpus(config.gpu_claims, present, count)]
+        return [torch.device("cuda", i) for i in claim_gpus(config.gpu_claims, num_gpus, count)]
     return [torch.device("cuda", start + rank) for rank in range(count)]
 
 
-def claim_gpus(folder: Path, present: int, count: int) -> list[int]:
-    """Locks a file for each, so identical replicas spread out. The locks end with the process."""
+def claim_gpus(folder: Path, num_gpus: int, count: int) -> list[int]:
+    """Claims `count` free GPUs by locking a file for each, and returns their indices.
+
+    Workers with identical options thus get different GPUs. The locks last until the process exits.
+    """
     claimed = []
-    for index in range(present):
+    for index in range(num_gpus):
         try:
             lock = os.open(folder / f"gpu{index}", os.O_CREAT | os.O_WRONLY, 0o600)
         except OSError as error:
@@ -46,5 +51,5 @@ def claim_gpus(folder: Path, present: int, count: int) -> list[int]:
         if len(claimed) == count:
             return claimed
     raise FatalError(
-        f"this worker needs {count} of {present} GPUs, and {len(claimed)} are unclaimed"
+        f"this worker needs {count} of {num_gpus} GPUs, and {len(claimed)} are unclaimed"
     )

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, within its container's limits."""
+"""The cores and memory that this process may use, within its container's limits."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ ROOT = Path("/")
 
 
 def usable_cores(root: Path = ROOT) -> float:
+    """Returns the cores allowed by CPU affinity and cgroup quotas, which may be a fraction."""
     cores: float = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -24,6 +25,7 @@ def usable_cores(root: Path = ROOT) -> float:
 
 
 def free_memory(root: Path = ROOT) -> int:
+    """Returns the bytes of host memory that are available within the cgroup limits."""
     free: int = psutil.virtual_memory().available
     for group in _control_groups(root, "memory"):
         for limit, usage, prefix in (
@@ -33,14 +35,14 @@ def free_memory(root: Path = ROOT) -> int:
             with contextlib.suppress(OSError, ValueError):
                 room = int((group / limit).read_text()) - int((group / usage).read_text())
                 stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                # Usage counts the page cache, such as the checkpoint just read, which gives way.
+                # Usage includes the page cache, such as the checkpoint, which can be reclaimed.
                 cached = sum(int(stats.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
                 free = min(free, room + cached)
     return max(free, 0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, since each may set a limit. Versions 1 and 2."""
+    """Yields this process's cgroup folders (v1 or v2) and their ancestors. Each may set a limit."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -10,6 +10,7 @@ from octavo_worker.models.llama import Llama
 from octavo_worker.models.llama_variants import mistral, qwen2, qwen3
 from octavo_worker.models.opt import OPT
 
+# Builds a model from its config, a loader and the maximum sequence length.
 Family = Callable[[Config, LayerLoader, int], Model]
 
 FAMILIES: dict[str, Family] = {
@@ -23,6 +24,7 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(config: Config) -> Family:
+    """Returns the constructor for the config's `model_type`. Raises if it is not supported."""
     if config["model_type"] not in FAMILIES:
         raise FatalError(
             f"the architecture {config['model_type']} is not supported; "

@@ -22,14 +22,21 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Model(Protocol):
+    """A decoder-only transformer, written against the back ends' kernel interface.
+
+    A model keeps `residual`, the residual stream, apart from `update`, the last sublayer's output.
+    Each norm adds `update` to `residual` in place and then normalises, as one fused operation.
+    """
+
     shape: AttentionShape  # with this rank's heads only
-    head: Linear  # from hidden states to logits; kept apart, since few rows need it
+    head: Linear  # the LM head; not part of `forward`, because few tokens need logits
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """Each token's last hidden state."""
+        """Returns each token's final hidden state."""
 
 
 def activation_named(name: str) -> Activation:
+    """Maps an activation's name in config.json to the kernels' name for it."""
     if name not in _ACTIVATIONS:
         raise FatalError(f"the activation {name} is not supported")
     return _ACTIVATIONS[name]

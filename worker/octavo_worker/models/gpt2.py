@@ -10,20 +10,26 @@ from octavo_worker.models.base import Config, activation_named
 
 
 class GPT2:
+    """GPT-2: learned position embeddings, LayerNorm before each sublayer, and a plain MLP."""
+
     def __init__(self, config: Config, loader: LayerLoader, max_len: int) -> None:
-        width, heads = config["n_embd"], loader.shard.heads(config["n_head"], "heads")
+        width = config["n_embd"]
+        heads = loader.shard.heads(config["n_head"], "heads")
         self.shape = AttentionShape(config["n_layer"], heads, heads, width // config["n_head"])
         # The original checkpoints have no prefix; those that transformers saves do.
-        root = "transformer." if "transformer.wpe.weight" in loader.checkpoint else ""
+        prefix = "transformer." if "transformer.wpe.weight" in loader.checkpoint else ""
         self.embedding, self.head = loader.embedding_and_head(
-            f"{root}wte.weight", config["vocab_size"], width, tied=config["tie_word_embeddings"]
+            f"{prefix}wte.weight", config["vocab_size"], width, tied=config["tie_word_embeddings"]
         )
-        positions = loader.checkpoint.tensor(f"{root}wpe.weight", config["n_positions"], width)
+        positions = loader.checkpoint.tensor(f"{prefix}wpe.weight", config["n_positions"], width)
         self.position_embedding = loader.backend.table(positions[:max_len])
         self.layers = [
-            _Layer(config, loader, f"{root}h.{index}", index) for index in range(config["n_layer"])
+            _Layer(config, loader, f"{prefix}h.{index}", index)
+            for index in range(config["n_layer"])
         ]
-        self.final_norm = loader.norm(f"{root}ln_f", width, config["layer_norm_epsilon"], bias=True)
+        self.final_norm = loader.norm(
+            f"{prefix}ln_f", width, config["layer_norm_epsilon"], bias=True
+        )
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.embedding.lookup(token_ids)
@@ -36,8 +42,11 @@ class GPT2:
 
 
 class _Layer:
+    """The sublayers of one decoder layer. `GPT2.forward` runs them."""
+
     def __init__(self, config: Config, loader: LayerLoader, name: str, index: int) -> None:
-        width, linear = config["n_embd"], loader.backend.linear
+        width = config["n_embd"]
+        linear = loader.backend.linear
         inner = config["n_inner"] or 4 * width
         norm = partial(loader.norm, width=width, epsilon=config["layer_norm_epsilon"], bias=True)
         column_parallel = partial(loader.column_parallel, bias=True, transposed=True)

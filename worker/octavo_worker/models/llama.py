@@ -13,6 +13,13 @@ from octavo_worker.models.rotary import rotary_table
 
 
 class Llama:
+    """Llama: RoPE, RMSNorm, grouped-query attention and a gated MLP.
+
+    The keyword arguments serve its variants. `windows` is each layer's sliding window, with 0 for
+    none. `qkv_bias` adds a bias to Q, K and V only. `head_norms` applies RMSNorm to each query and
+    key head (QK-norm).
+    """
+
     def __init__(
         self,
         config: Config,
@@ -30,8 +37,9 @@ class Llama:
             num_kv_heads=loader.shard.heads(config["num_key_value_heads"], "KV heads"),
             head_size=config["head_dim"],
         )
-        size, device = self.shape.head_size, loader.backend.device
-        rotary = rotary_table(config, size, max_len).to(device)
+        head_size = self.shape.head_size
+        device = loader.backend.device
+        rotary = rotary_table(config, head_size, max_len).to(device)
         self.embedding, self.head = loader.embedding_and_head(
             "model.embed_tokens.weight",
             config["vocab_size"],
@@ -40,22 +48,24 @@ class Llama:
         )
         self.layers = []
         for index in range(self.shape.num_layers):
-            name, norms = f"model.layers.{index}", None
+            name = f"model.layers.{index}"
+            norms = None
             if head_norms:
                 weights = [
-                    loader.checkpoint.tensor(f"{name}.self_attn.{k}_norm.weight", size)
+                    loader.checkpoint.tensor(f"{name}.self_attn.{k}_norm.weight", head_size)
                     for k in "qk"
                 ]
                 norms = torch.stack(weights).to(device, torch.float32)
             window = windows[index] if windows else 0
             attention = AttentionLayer(
-                index, size**-0.5, rotary, window, norms, config["rms_norm_eps"]
+                index, head_size**-0.5, rotary, window, norms, config["rms_norm_eps"]
             )
             self.layers.append(_Layer(config, loader, name, attention, qkv_bias))
         self.final_norm = loader.norm("model.norm", width, config["rms_norm_eps"], bias=False)
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        residual, update = self.embedding.lookup(token_ids), None
+        residual = self.embedding.lookup(token_ids)
+        update = None
         for layer in self.layers:
             qkv = layer.qkv(layer.attention_norm(residual, update))
             update = layer.output(attention(layer.attention, qkv))
@@ -64,6 +74,8 @@ class Llama:
 
 
 class _Layer:
+    """The sublayers of one decoder layer. `Llama.forward` runs them."""
+
     def __init__(
         self,
         config: Config,
@@ -72,9 +84,10 @@ class _Layer:
         attention: AttentionLayer,
         qkv_bias: bool,
     ) -> None:
-        width, inner = config["hidden_size"], config["intermediate_size"]
-        queries = config["num_attention_heads"] * config["head_dim"]
-        keys = config["num_key_value_heads"] * config["head_dim"]
+        width = config["hidden_size"]
+        inner = config["intermediate_size"]
+        q_size = config["num_attention_heads"] * config["head_dim"]
+        kv_size = config["num_key_value_heads"] * config["head_dim"]
         norm = partial(loader.norm, width=width, epsilon=config["rms_norm_eps"], bias=False)
 
         self.attention = attention
@@ -84,10 +97,10 @@ class _Layer:
             loader.column_parallel(
                 f"{name}.self_attn.{kind}_proj", outputs, width, bias=bias or qkv_bias
             )
-            for kind, outputs in (("q", queries), ("k", keys), ("v", keys))
+            for kind, outputs in (("q", q_size), ("k", kv_size), ("v", kv_size))
         )
         self.qkv = loader.backend.linear(fused(q, k, v))
-        self.output = loader.row_parallel(f"{name}.self_attn.o_proj", width, queries, bias=bias)
+        self.output = loader.row_parallel(f"{name}.self_attn.o_proj", width, q_size, bias=bias)
 
         self.mlp_norm = norm(f"{name}.post_attention_layernorm")
         bias = config["mlp_bias"]

@@ -17,60 +17,64 @@ from octavo_kernels.interface import (
 from octavo_worker.loading.layer_loader import LayerLoader, fused
 from octavo_worker.models.base import Config, activation_named
 
-_FIRST_POSITION = 2  # its table of positions starts with two unused rows
+_POSITION_OFFSET = 2  # OPT's position embedding starts with two unused rows
 
 
 class OPT:
+    """OPT: learned position embeddings, and LayerNorm before or after each sublayer."""
+
     def __init__(self, config: Config, loader: LayerLoader, max_len: int) -> None:
-        width, embedded = config["hidden_size"], config["word_embed_proj_dim"]
-        all_heads = config["num_attention_heads"]
-        heads = loader.shard.heads(all_heads, "heads")
-        self.shape = AttentionShape(config["num_hidden_layers"], heads, heads, width // all_heads)
-        root = (
+        width = config["hidden_size"]
+        embed_width = config["word_embed_proj_dim"]
+        total_heads = config["num_attention_heads"]
+        heads = loader.shard.heads(total_heads, "heads")
+        self.shape = AttentionShape(config["num_hidden_layers"], heads, heads, width // total_heads)
+        prefix = (
             "model.decoder"
             if "model.decoder.embed_positions.weight" in loader.checkpoint
             else "decoder"
         )
         self.embedding, self.head = loader.embedding_and_head(
-            f"{root}.embed_tokens.weight",
+            f"{prefix}.embed_tokens.weight",
             config["vocab_size"],
-            embedded,
+            embed_width,
             tied=config["tie_word_embeddings"],
         )
-        rows = config["max_position_embeddings"] + _FIRST_POSITION
-        positions = loader.checkpoint.tensor(f"{root}.embed_positions.weight", rows, width)
-        self.position_embedding = loader.backend.table(positions[_FIRST_POSITION:][:max_len])
+        rows = config["max_position_embeddings"] + _POSITION_OFFSET
+        positions = loader.checkpoint.tensor(f"{prefix}.embed_positions.weight", rows, width)
+        self.position_embedding = loader.backend.table(positions[_POSITION_OFFSET:][:max_len])
 
-        def resizing(name: str, outputs: int, inputs: int) -> Linear:
-            if embedded == width:
+        def projection(name: str, outputs: int, inputs: int) -> Linear:
+            """Maps between the embedding and hidden widths. The identity if they are equal."""
+            if embed_width == width:
                 return lambda x: x
-            weight = loader.checkpoint.tensor(f"{root}.{name}.weight", outputs, inputs)
+            weight = loader.checkpoint.tensor(f"{prefix}.{name}.weight", outputs, inputs)
             return loader.backend.linear(Projection(weight))
 
-        self.project_in = resizing("project_in", width, embedded)
-        self.project_out = resizing("project_out", embedded, width)
+        self.project_in = projection("project_in", width, embed_width)
+        self.project_out = projection("project_out", embed_width, width)
         self.layers = [
-            _Layer(config, loader, f"{root}.layers.{index}", index)
+            _Layer(config, loader, f"{prefix}.layers.{index}", index)
             for index in range(self.shape.num_layers)
         ]
-        self.norms_come_first = config["do_layer_norm_before"]
-        if self.norms_come_first:
+        self.pre_norm = config["do_layer_norm_before"]
+        if self.pre_norm:
             if config["_remove_final_layer_norm"]:
                 raise FatalError(
                     "an OPT without its final norm (_remove_final_layer_norm) is not supported"
                 )
-            self.final_norm = _norm(config, loader, f"{root}.final_layer_norm")
+            self.final_norm = _norm(config, loader, f"{prefix}.final_layer_norm")
         self._backend = loader.backend
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.project_in(self.embedding.lookup(token_ids))
         update = self.position_embedding.lookup(positions)
-        if self.norms_come_first:
+        if self.pre_norm:
             for layer in self.layers:
                 update = layer.attend(layer.attention_norm(residual, update), attention)
                 update = layer.down(layer.up(layer.mlp_norm(residual, update)))
             return self.project_out(self.final_norm(residual, update))
-        # OPT-350M norms the stream itself, after each addition.
+        # Post-norm, as in OPT-350M: each norm's output replaces the residual stream.
         self._backend.call(partial(_add, residual.detach(), update.detach()))
         for layer in self.layers:
             residual = layer.attention_norm(residual, layer.attend(residual, attention))
@@ -79,8 +83,12 @@ class OPT:
 
 
 class _Layer:
+    """The sublayers of one decoder layer. `OPT.forward` runs them."""
+
     def __init__(self, config: Config, loader: LayerLoader, name: str, index: int) -> None:
-        width, inner, bias = config["hidden_size"], config["ffn_dim"], config["enable_bias"]
+        width = config["hidden_size"]
+        inner = config["ffn_dim"]
+        bias = config["enable_bias"]
         self.attention = AttentionLayer(index, (width // config["num_attention_heads"]) ** -0.5)
         self.attention_norm = _norm(config, loader, f"{name}.self_attn_layer_norm")
         qkv = (
@@ -99,7 +107,9 @@ class _Layer:
 
 
 def _norm(config: Config, loader: LayerLoader, name: str) -> Norm:
-    width, epsilon = config["hidden_size"], 1e-5
+    """Builds a LayerNorm. One with no learned parameters gets a weight of 1 and a bias of 0."""
+    width = config["hidden_size"]
+    epsilon = 1e-5
     if config["layer_norm_elementwise_affine"]:
         return loader.norm(name, width, epsilon, bias=True)
     return loader.backend.norm(torch.ones(width), torch.zeros(width), epsilon)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), and the ways of stretching them to longer contexts."""
+"""Rotary position embeddings (RoPE), with the scaling types that extend the context."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from octavo_worker.models.base import Config
 
 
 def rotary_table(config: Config, head_size: int, max_len: int) -> Tensor:
-    """[positions, cosines and then sines], in float32."""
+    """Returns a float32 table [max_len, head_size]: each position's cosines, then its sines."""
     rope = dict(config["rope_parameters"])
-    if (kind := rope["rope_type"]) not in _KEPT_SHARE:
+    if (kind := rope["rope_type"]) not in _EXTRAPOLATION_WEIGHTS:
         raise FatalError(
-            f"the RoPE kind {kind} is not supported; these are: {', '.join(_KEPT_SHARE)}"
+            f"the RoPE kind {kind} is not supported; these are: {', '.join(_EXTRAPOLATION_WEIGHTS)}"
         )
     if rope.get("partial_rotary_factor", 1) != 1:
         raise FatalError("RoPE on part of a head (partial_rotary_factor) is not supported")
@@ -27,52 +27,59 @@ def rotary_table(config: Config, head_size: int, max_len: int) -> Tensor:
             config["max_position_embeddings"] / rope["original_max_position_embeddings"]
         )
 
-    natural = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
-    kept = _KEPT_SHARE[kind](rope, natural).clamp(0, 1)
-    frequencies = kept * natural + (1 - kept) * natural / rope["factor"]
-    # Models are trained on angles rounded to float32. Their cosines are taken in float64, so that
-    # the table is the same whatever its length and the thread count.
+    inv_freq = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+    weights = _EXTRAPOLATION_WEIGHTS[kind](rope, inv_freq).clamp(0, 1)
+    frequencies = weights * inv_freq + (1 - weights) * inv_freq / rope["factor"]
+    # The angles are float32, as in training. The cosines and sines are computed in float64, so
+    # that their values do not depend on the table's length or on the number of threads.
     angles = torch.outer(torch.arange(max_len).float(), frequencies).double().numpy()
-    gain = _yarn_gain(rope) if kind == "yarn" else 1
-    return torch.from_numpy(gain * np.hstack([np.cos(angles), np.sin(angles)])).float()
+    attention_factor = _yarn_attention_factor(rope) if kind == "yarn" else 1
+    return torch.from_numpy(attention_factor * np.hstack([np.cos(angles), np.sin(angles)])).float()
 
 
-def _llama3(rope: Config, frequencies: Tensor) -> Tensor:
-    turns = frequencies * rope["original_max_position_embeddings"] / math.tau
-    kept: Tensor = (turns - rope["low_freq_factor"]) / (
+def _llama3_weights(rope: Config, frequencies: Tensor) -> Tensor:
+    """Llama 3's extrapolation weights: a ramp from low frequencies to high ones."""
+    rotations = frequencies * rope["original_max_position_embeddings"] / math.tau
+    weights: Tensor = (rotations - rope["low_freq_factor"]) / (
         rope["high_freq_factor"] - rope["low_freq_factor"]
     )
-    return kept
+    return weights
 
 
-def _yarn(rope: Config, frequencies: Tensor) -> Tensor:
+def _yarn_weights(rope: Config, frequencies: Tensor) -> Tensor:
+    """YaRN's extrapolation weights: a ramp down between the two correction dimensions."""
     count = len(frequencies)
 
-    def index_with(turns: float) -> float:
-        """Which frequency makes this many turns over the original context."""
-        period = rope["original_max_position_embeddings"] / turns
+    def correction_dim(rotations: float) -> float:
+        """Returns the index of the frequency with this many rotations in the original context."""
+        period = rope["original_max_position_embeddings"] / rotations
         return count * math.log(period / math.tau, rope["rope_theta"])
 
-    first, last = index_with(rope.get("beta_fast") or 32), index_with(rope.get("beta_slow") or 1)
+    low = correction_dim(rope.get("beta_fast") or 32)
+    high = correction_dim(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * count - 1)
-    return 1 - (torch.arange(count) - first) / (last - first or 0.001)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * count - 1)
+    return 1 - (torch.arange(count) - low) / (high - low or 0.001)
 
 
-def _yarn_gain(rope: Config) -> float:
+def _yarn_attention_factor(rope: Config) -> float:
+    """Returns YaRN's multiplier for the cosines and sines, also called mscale."""
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
-    growth = 0.1 * math.log(max(rope["factor"], 1))
+    log_scale = 0.1 * math.log(max(rope["factor"], 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
-    return 1 + growth
+        return float((1 + log_scale * rope["mscale"]) / (1 + log_scale * rope["mscale_all_dim"]))
+    return 1 + log_scale
 
 
-# Each kind slows frequencies by `factor`. They differ in how much of each they leave as it was.
-_KEPT_SHARE: dict[str, Callable[[Config, Tensor], Tensor]] = {
+# For each RoPE type, a function that gives each frequency a weight. At 1 the frequency is unchanged
+# (extrapolation), at 0 it is divided by `factor` (interpolation), and in between it is a blend.
+_EXTRAPOLATION_WEIGHTS: dict[str, Callable[[Config, Tensor], Tensor]] = {
     "default": lambda _, frequencies: torch.ones_like(frequencies),
     "linear": lambda _, frequencies: torch.zeros_like(frequencies),
-    "llama3": _llama3,
-    "yarn": _yarn,
+    "llama3": _llama3_weights,
+    "yarn": _yarn_weights,
 }

@@ -1,4 +1,4 @@
-"""Times Octavo and its peers in turn on the standard loads, beside the hardware's floor."""
+"""Compares Octavo's throughput on the standard loads with other engines and the roofline."""
 
 import argparse
 import random
@@ -10,7 +10,7 @@ from benchmarks import engines, hardware
 from octavo.bench.loads import LOADS, Load
 from octavo_scheduler.config import DEFAULT_MODEL
 
-# Other lengths, to show that nothing is tuned to the standard ones.
+# The extra cases use other lengths, to show that nothing is tuned to the standard loads.
 CASES = LOADS | {
     "single-long": Load([(700, 150)]),
     "chat-short": Load(
@@ -18,7 +18,7 @@ CASES = LOADS | {
     ),
     "prefill-short": Load([(150, 1)] * 13),
 }
-RIVALS = {  # the fastest peer on each kind of load
+BASELINES = {  # what each kind of load is compared with; the peer listed is the fastest one
     "single": ["llama.cpp"],
     "chat": ["OpenVINO", "Octavo, sampling"],
     "prefill": ["OpenVINO"],
@@ -28,28 +28,31 @@ RIVALS = {  # the fastest peer on each kind of load
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama's Hugging Face name")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama model on the Hub")
     parser.add_argument("--loads", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--against", nargs="*", choices=["llama.cpp", "OpenVINO"])
     options = parser.parse_args()
 
-    size, rng = hardware.ModelSize.of(options.model), random.Random(0)
+    size = hardware.ModelSize.of(options.model)
+    rng = random.Random(0)
     for name in options.loads:
-        load, kind = CASES[name], name.partition("-")[0]
-        ceilings, rates = hardware.measure_ceilings(), defaultdict(list)
-        count = sum(lengths[kind != "prefill"] for lengths in load.lengths)
+        load = CASES[name]
+        kind = name.partition("-")[0]
+        ceilings = hardware.measure_ceilings()
+        rates = defaultdict(list)
+        count = sum(prompt if kind == "prefill" else output for prompt, output in load.lengths)
         with ExitStack() as stack:
             address = stack.enter_context(engines.serving(options.model))
             timed = {"Octavo": engines.octavo(address)}
-            for rival in RIVALS[kind] if options.against is None else options.against:
-                if rival == "OpenVINO":
-                    timed[rival] = stack.enter_context(engines.openvino(options.model))
-                elif rival == "llama.cpp":
+            for baseline in BASELINES[kind] if options.against is None else options.against:
+                if baseline == "OpenVINO":
+                    timed[baseline] = stack.enter_context(engines.openvino(options.model))
+                elif baseline == "llama.cpp":
                     slots = len(load.lengths)
-                    timed[rival] = stack.enter_context(engines.llama_cpp(options.model, slots))
+                    timed[baseline] = stack.enter_context(engines.llama_cpp(options.model, slots))
                 else:
-                    timed[rival] = engines.octavo(address, temperature=0.8, top_p=0.95)
+                    timed[baseline] = engines.octavo(address, temperature=0.8, top_p=0.95)
             for _ in range(options.repeats):
                 for engine, seconds_for in timed.items():
                     rates[engine].append(count / seconds_for(load.jobs(rng)))  # new ids each time
@@ -57,7 +60,8 @@ def main() -> None:
 
         print(f"{name}, {options.model}, on {ceilings}")
         for engine, each in rates.items():
-            median, runs = statistics.median(each), " ".join(f"{rate:.1f}" for rate in each)
+            median = statistics.median(each)
+            runs = " ".join(f"{rate:.1f}" for rate in each)
             ratio = statistics.median(rates["Octavo"]) / median
             print(f"  {engine:17}{median:7.1f} tokens/s, Octavo {ratio:.2f} x ({runs})", flush=True)
 

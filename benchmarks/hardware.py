@@ -1,4 +1,4 @@
-"""What this machine could do at best: its two ceilings, and the least time for a load."""
+"""A roofline model of this machine: its peak rates, and the least time that a load can take."""
 
 import json
 import random
@@ -17,8 +17,10 @@ CORES = max(1, int(usable_cores()))
 
 
 class Ceilings(NamedTuple):
-    flops: float
-    bandwidth: float  # bytes read a second
+    """The machine's measured peak arithmetic rate and memory bandwidth."""
+
+    flops: float  # per second
+    bandwidth: float  # bytes read per second
 
     def __str__(self) -> str:
         name = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -29,25 +31,28 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings() -> Ceilings:
+    """Compiles and runs ceilings.cpp."""
     with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("ceilings.cpp"), f"{folder}/ceilings"
+        source = Path(__file__).with_name("ceilings.cpp")
+        program = f"{folder}/ceilings"
         flags = ["-O2", "-std=c++17", "-march=native", "-ffp-contract=fast", "-pthread"]
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
         return Ceilings(*map(float, subprocess.check_output([program, str(CORES)]).split()))
 
 
 class ModelSize(NamedTuple):
-    """Of a Llama. Each weight, key and value takes two bytes."""
+    """The sizes that set a Llama model's cost. Each weight, key and value takes two bytes."""
 
-    layer_weights: int
-    head_weights: int
+    layer_weights: int  # parameters in all the decoder layers
+    head_weights: int  # parameters in the LM head
     attention_flops: int  # between one query token and one key token
     kv_bytes: int  # for one token
 
     @classmethod
     def of(cls, model: str) -> "ModelSize":
         config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-        width, layers = config["hidden_size"], config["num_hidden_layers"]
+        width = config["hidden_size"]
+        layers = config["num_hidden_layers"]
         kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
         layer = width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
         head = width * config["vocab_size"]
@@ -55,7 +60,10 @@ class ModelSize(NamedTuple):
 
 
 def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
-    """Products and attention are each bound by arithmetic or by memory, and all else is free."""
+    """Returns the roofline lower bound on the time to serve `load`.
+
+    Matmuls and attention are each limited by compute or by memory bandwidth. Nothing else counts.
+    """
 
     def bound(flops: float, num_bytes: float) -> float:
         return max(flops / best.flops, num_bytes / best.bandwidth)
@@ -68,9 +76,11 @@ def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
     flops = sum(prefill_flops(len(job.prompt)) + 2 * size.head_weights for job in jobs)
     seconds = bound(flops - (len(jobs) - 1) * prefill_flops(shared), 0)
     weights = size.layer_weights + size.head_weights
-    for made in range(1, max(job.max_tokens for job in jobs)):
-        live = [len(job.prompt) + made for job in jobs if job.max_tokens > made]
-        stored = sum(live) - (len(live) - 1) * shared
-        seconds += bound(2 * weights * len(live), 2 * weights)
-        seconds += bound(size.attention_flops * sum(live), size.kv_bytes * stored)
+    for num_generated in range(1, max(job.max_tokens for job in jobs)):
+        context_lens = [
+            len(job.prompt) + num_generated for job in jobs if job.max_tokens > num_generated
+        ]
+        stored = sum(context_lens) - (len(context_lens) - 1) * shared
+        seconds += bound(2 * weights * len(context_lens), 2 * weights)
+        seconds += bound(size.attention_flops * sum(context_lens), size.kv_bytes * stored)
     return seconds

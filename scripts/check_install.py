@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def run(*command: object, folder: Path, **environment: str) -> subprocess.CompletedProcess[str]:
+    """Runs a command in `folder`, without OCTAVO_* or PYTHON* variables. Exits if it fails."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OCTAVO_", "PYTHON"))}
     words = [str(word) for word in command]
     done = subprocess.run(
@@ -21,8 +22,12 @@ def run(*command: object, folder: Path, **environment: str) -> subprocess.Comple
 
 
 def check(name: str, source: object, folder: Path, wanted: list[str], **environment: str) -> None:
-    """The dependencies stay from one check to the next, and Octavo does not."""
-    pip, octavo = folder / "venv/bin/pip", folder / "venv/bin/octavo"
+    """Installs Octavo from `source`, generates an answer, and uninstalls it.
+
+    Each string in `wanted` must appear on stderr. Dependencies stay installed for the next check.
+    """
+    pip = folder / "venv/bin/pip"
+    octavo = folder / "venv/bin/octavo"
     pins = f"--constraint={ROOT}/constraints.txt"
     run(
         pip, "install", "--no-cache-dir", "--no-compile", pins, source, folder=folder, **environment
@@ -39,18 +44,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         run(sys.executable, "-m", "venv", "venv", folder=folder)
-        run(sys.executable, "-m", "build", "--outdir", folder, ROOT, folder=folder)  # by the sdist
-        (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+        # This builds the sdist, and then the wheel from the sdist.
+        run(sys.executable, "-m", "build", "--outdir", folder, ROOT, folder=folder)
+        (wheel,) = folder.glob("*.whl")
+        (sdist,) = folder.glob("*.tar.gz")
         check("a wheel from the sdist", wheel, folder, ["the cpu back end"])
         check("git", f"git+file://{ROOT}", folder, ["the cpu back end"])
 
-        tools = folder / "tools"  # every program but the compilers
+        tools = folder / "tools"  # links to every program on PATH except the C++ compilers
         tools.mkdir()
         for directory in filter(Path.is_dir, map(Path, os.environ["PATH"].split(os.pathsep))):
             for program in directory.iterdir():
                 if "++" not in program.name and not (tools / program.name).is_symlink():
                     (tools / program.name).symlink_to(program)
-        # CMake looks in the system's folders too, unless it is told which compiler to want.
+        # Without CXX, CMake would also find a compiler in system folders that are not on PATH.
         no_compiler = {"PATH": str(tools), "CXX": "c++"}
         check("no compiler", sdist, folder, ["slow reference back end", "compiler"], **no_compiler)
 

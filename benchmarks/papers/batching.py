@@ -1,4 +1,4 @@
-"""Static against continuous batching, as the lengths of answers spread."""
+"""Compares static and continuous batching as output lengths vary, after Anyscale's study."""
 
 import argparse
 import asyncio
@@ -21,29 +21,37 @@ from octavo.bench.driver import drive, poisson_arrivals
 from octavo.bench.loads import LOADS, Job
 from octavo_scheduler.config import DEFAULT_MODEL
 
-STUDY_CAPS = (32, 128, 512, 1536)
-CAPS = [cap // 4 for cap in STUDY_CAPS]  # for real runs, with a quarter of the mean too
+STUDY_CAPS = (32, 128, 512, 1536)  # the study's limits on output length
+CAPS = [cap // 4 for cap in STUDY_CAPS]  # measured runs use a quarter of its limits and its mean
 
 
-async def static_latencies(address: str, jobs: Sequence[Job], due: Sequence[float]) -> list[float]:
-    """Static batches on our own kernels. Prompts are not padded, which favours them."""
-    gate, coming = StaticBatches(engines.STATIC_BATCH), deque(enumerate(jobs))
-    waiting, latencies = deque(), []
+async def static_latencies(
+    address: str, jobs: Sequence[Job], arrivals: Sequence[float]
+) -> list[float]:
+    """Runs the jobs on Octavo in static batches, and returns each job's latency.
+
+    Prompts are not padded, which favours static batching.
+    """
+    policy = StaticBatches(engines.STATIC_BATCH)
+    upcoming = deque(enumerate(jobs))
+    waiting = deque()
+    latencies = []
     async with servers.octavo(address) as server:
         start = time.perf_counter()
-        while coming or waiting:
+        while upcoming or waiting:
             if not waiting:
-                await asyncio.sleep(start + due[coming[0][0]] - time.perf_counter())
-            while coming and start + due[coming[0][0]] <= time.perf_counter():
-                waiting.append(coming.popleft())
-            batch = dict(gate.admit(waiting, 0))
+                await asyncio.sleep(start + arrivals[upcoming[0][0]] - time.perf_counter())
+            while upcoming and start + arrivals[upcoming[0][0]] <= time.perf_counter():
+                waiting.append(upcoming.popleft())
+            batch = dict(policy.admit(waiting, 0))
             traces = await drive(server, list(batch.values()), stream=False)
             assert not any(trace.error for trace in traces)
-            latencies += [time.perf_counter() - start - due[index] for index in batch]
+            latencies += [time.perf_counter() - start - arrivals[index] for index in batch]
     return latencies
 
 
 def throughput(axes: Axes, timed: dict[str, engines.Engine]) -> None:
+    """Plots each engine's measured throughput against the limit on output length."""
     rates: dict[str, list[float]] = {name: [] for name in timed}
     for cap in CAPS:
         for name, engine in timed.items():
@@ -54,30 +62,36 @@ def throughput(axes: Axes, timed: dict[str, engines.Engine]) -> None:
     )
 
 
-def at_the_studys_size(axes: Axes) -> None:
-    gains: dict[str, list[float]] = {
+def simulated_speedup(axes: Axes) -> None:
+    """Plots the speedup over static batching, simulated at the study's own scale."""
+    speedups: dict[str, list[float]] = {
         "continuous, reserving the maximum": [],
         "continuous, paged": [],
     }
     for cap in STUDY_CAPS:
         jobs = lengths.exponential(512, 128, cap, 1000)
         static = simulate(jobs, gate=StaticBatches(KV_SLOTS // min(MAX_LEN, 512 + cap))).seconds
-        for each, gate in zip(
-            gains.values(), (Reservation("maximum", KV_SLOTS), None), strict=True
-        ):
-            each.append(static / simulate(jobs, gate=gate).seconds)
-    gains["published: continuous"] = [np.nan] * 3 + [8]
-    gains["published: paged"] = [np.nan] * 3 + [23]
+        policies = (Reservation("maximum", KV_SLOTS), None)
+        for each, policy in zip(speedups.values(), policies, strict=True):
+            each.append(static / simulate(jobs, gate=policy).seconds)
+    speedups["published: continuous"] = [np.nan] * 3 + [8]
+    speedups["published: paged"] = [np.nan] * 3 + [23]
     title = "Simulated: 1,000 prompts of 512 tokens"
-    figures.lines(axes, title, ("cap on an answer", STUDY_CAPS), "times static batching", gains)
+    figures.lines(axes, title, ("cap on an answer", STUDY_CAPS), "times static batching", speedups)
 
 
-def latency(axes: Axes, address: str, narrow: str, rate: float) -> None:
-    due = poisson_arrivals(40, rate, random.Random(0))
+def latency(axes: Axes, address: str, limited_address: str, rate: float) -> None:
+    """Plots the CDF of request latency under Poisson arrivals.
+
+    The server at `limited_address` runs no more sequences at once than a static batch holds.
+    """
+    arrivals = poisson_arrivals(40, rate, random.Random(0))
     jobs = partial(lengths.exponential, 16, 32, CAPS[-1], 40)
-    latencies = {"static": asyncio.run(static_latencies(address, jobs(), due))}
-    for name, each in ("continuous, 8 at a time", narrow), ("continuous", address):
-        latencies[name] = [t.ended - t.sent for t in engines.run(servers.octavo(each), jobs(), due)]
+    latencies = {"static": asyncio.run(static_latencies(address, jobs(), arrivals))}
+    for name, each in ("continuous, 8 at a time", limited_address), ("continuous", address):
+        latencies[name] = [
+            t.ended - t.sent for t in engines.run(servers.octavo(each), jobs(), arrivals)
+        ]
     title = f"Measured: {rate:g} requests a second"
     for name, seconds in latencies.items():
         axes.ecdf(seconds, label=name)
@@ -86,11 +100,12 @@ def latency(axes: Axes, address: str, narrow: str, rate: float) -> None:
 
 
 def chat(timed: dict[str, engines.Engine]) -> None:
-    """Each rival runs once, and Octavo before each of them."""
-    ours, *rivals = timed
-    tokens, rng = sum(output for _, output in LOADS["chat"].lengths), random.Random()
+    """Prints each engine's throughput on the chat load. Octavo runs again before each baseline."""
+    ours, *baselines = timed
+    tokens = sum(output for _, output in LOADS["chat"].lengths)
+    rng = random.Random()
     rates = defaultdict(list)
-    for name in (each for rival in rivals for each in (ours, rival)):
+    for name in (each for baseline in baselines for each in (ours, baseline)):
         rates[name].append(tokens / timed[name](LOADS["chat"].jobs(rng)))
     for name, each in rates.items():
         rate = statistics.median(each)
@@ -99,15 +114,15 @@ def chat(timed: dict[str, engines.Engine]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--skip-chat", action="store_true", help="it takes a quarter of an hour")
+    parser.add_argument("--skip-chat", action="store_true", help="skip the 15-minute chat load")
     options = parser.parse_args()
     with (
         engines.serving(DEFAULT_MODEL) as address,
-        engines.serving(DEFAULT_MODEL, max_num_seqs=engines.STATIC_BATCH) as narrow,
+        engines.serving(DEFAULT_MODEL, max_num_seqs=engines.STATIC_BATCH) as limited_address,
     ):
         timed = {
             "continuous": engines.octavo(address),
-            "continuous, 8 at a time": engines.octavo(narrow),
+            "continuous, 8 at a time": engines.octavo(limited_address),
             "our kernels, static": lambda jobs: max(
                 asyncio.run(static_latencies(address, jobs, [0] * len(jobs)))
             ),
@@ -115,9 +130,9 @@ def main() -> None:
         }
         with figures.panels("batching", 2, 2) as axes:
             throughput(next(axes), timed)
-            at_the_studys_size(next(axes))
+            simulated_speedup(next(axes))
             for rate in (2, 6):
-                latency(next(axes), address, narrow, rate)
+                latency(next(axes), address, limited_address, rate)
         if not options.skip_chat:
             chat(timed)
 

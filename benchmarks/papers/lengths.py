@@ -4,10 +4,13 @@ import random
 
 from octavo.bench.loads import Job, Load
 
-SHAREGPT, ALPACA = (161, 338), (19, 58)  # the mean tokens in a prompt, and in its answer
+# Mean (prompt, output) lengths in tokens.
+SHAREGPT = (161, 338)
+ALPACA = (19, 58)
 
 
 def log_normal(means: tuple[int, int], count: int) -> list[Job]:
+    """Makes jobs with log-normal lengths around the (prompt, output) `means`, from 4 to 1,024."""
     rng = random.Random(0)
 
     def lengths(mean: int) -> list[int]:
@@ -19,8 +22,12 @@ def log_normal(means: tuple[int, int], count: int) -> list[Job]:
 
 
 def exponential(prompt: int, mean: int, cap: int, count: int) -> list[Job]:
-    """An answer's length is drawn again if it is above `cap`. Each call has new ids."""
-    rng, outputs = random.Random(0), []
+    """Makes jobs with a fixed prompt length, and exponential output lengths of at most `cap`.
+
+    A length above `cap` is drawn again. Every call gives the same lengths, but new token ids.
+    """
+    rng = random.Random(0)
+    outputs = []
     while len(outputs) < count:
         if (length := 1 + int(rng.expovariate(1 / mean))) <= cap:
             outputs.append(length)

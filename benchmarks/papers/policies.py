@@ -1,4 +1,4 @@
-"""The baselines, as gates that decide when a request may enter the real scheduling core."""
+"""The baselines, as admission policies in front of the real scheduling core."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,40 +9,52 @@ MAX_LEN = 2048
 
 
 class Gate:
-    """Lets everything in, which leaves it to paging and continuous batching."""
+    """An admission policy. This base class admits everything, which is Octavo's own behaviour."""
 
-    def admit(self, waiting: deque[tuple[int, Job]], num_inside: int) -> Iterator[tuple[int, Job]]:
+    def admit(
+        self, waiting: deque[tuple[int, Job]], num_admitted: int
+    ) -> Iterator[tuple[int, Job]]:
+        """Pops and yields the (index, job) pairs that may start. `num_admitted` are unfinished."""
         while waiting:
             yield waiting.popleft()
 
     def leave(self, index: int) -> None:
-        pass
+        """Releases whatever a finished job had reserved."""
 
 
 class StaticBatches(Gate):
-    """A batch starts when the last has ended, and all of it runs as long as its longest answer."""
+    """Static batching: one batch at a time, and every job runs as long as the batch's longest."""
 
     def __init__(self, size: int) -> None:
         self._size = size
 
-    def admit(self, waiting: deque[tuple[int, Job]], num_inside: int) -> Iterator[tuple[int, Job]]:
-        count = 0 if num_inside else min(self._size, len(waiting))
+    def admit(
+        self, waiting: deque[tuple[int, Job]], num_admitted: int
+    ) -> Iterator[tuple[int, Job]]:
+        count = 0 if num_admitted else min(self._size, len(waiting))
         batch = [waiting.popleft() for _ in range(count)]
         for index, job in batch:
             yield index, Job(job.prompt, max(each.max_tokens for _, each in batch))
 
 
 class Reservation(Gate):
-    """Orca's: a request holds one run of slots, from a buddy allocator, for all of its life."""
+    """Orca's policy: a request reserves contiguous KV slots for its whole life.
+
+    The slots come from a buddy allocator. `kind` says how much is reserved for the output.
+    """
 
     KINDS = ("maximum", "power of two", "true length")
 
     def __init__(self, kind: str, slots: int) -> None:
-        self._kind, self._held = kind, {}
+        self._kind = kind
+        self._held = {}  # job index: (size, start)
+        # The free list starts with one chunk for each set bit of `slots`.
         sizes = [1 << bit for bit in range(slots.bit_length()) if slots >> bit & 1]
         self._free = {(size, slots & -2 * size) for size in sizes}  # (size, start)
 
-    def admit(self, waiting: deque[tuple[int, Job]], num_inside: int) -> Iterator[tuple[int, Job]]:
+    def admit(
+        self, waiting: deque[tuple[int, Job]], num_admitted: int
+    ) -> Iterator[tuple[int, Job]]:
         while waiting:
             index, job = waiting[0]
             wanted = self._size(job)
@@ -57,16 +69,20 @@ class Reservation(Gate):
             yield waiting.popleft()
 
     def leave(self, index: int) -> None:
+        """Frees the job's chunk, merging it with its buddy for as long as that is free too."""
         size, start = self._held.pop(index)
         while (size, start ^ size) in self._free:
             self._free.remove((size, start ^ size))
-            size, start = 2 * size, start & ~size
+            start &= ~size
+            size *= 2
         self._free.add((size, start))
 
     def _size(self, job: Job) -> int:
+        """Returns how many slots to reserve for a job."""
         outputs = (MAX_LEN, _power_of_two(job.max_tokens), job.max_tokens)
         return min(MAX_LEN, _power_of_two(len(job.prompt) + outputs[self.KINDS.index(self._kind)]))
 
 
 def _power_of_two(count: int) -> int:
+    """Rounds up to a power of two."""
     return 1 << (count - 1).bit_length()

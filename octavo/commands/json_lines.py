@@ -1,6 +1,5 @@
 """Reads JSON Lines files, allowing a byte-order mark, CRLF and blank lines."""
 
-import codecs
 import json
 import re
 import sys
@@ -11,17 +10,15 @@ from octavo_common.errors import FatalError
 
 
 def read_text(file: Path) -> str:
-    """Reads a file, or stdin for "-".
+    """Reads a file, or stdin for "-", in UTF-8, UTF-16 or UTF-32.
 
     Invalid UTF-8 bytes become lone surrogates, so that only their own line fails to parse.
     """
     try:
         data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
-            return data.decode("utf-16")
+        return data.decode(json.detect_encoding(data), errors="surrogateescape")
     except (OSError, ValueError) as error:
         raise FatalError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from error
-    return data.decode("utf-8-sig", errors="surrogateescape")
 
 
 def parse(text: str) -> list[tuple[int, Any]]:

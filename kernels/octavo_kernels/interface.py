@@ -78,6 +78,24 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class LogitEdits:
+    """Biases and penalties for some rows of logits: one edit for each row.
+
+    An edit with no counts, or with no bias, points to a row of zeros.
+    """
+
+    rows: Tensor  # int32 [edits]: distinct rows of the logits
+    count_rows: Tensor  # int32 [edits]: rows of token_counts
+    bias_rows: Tensor  # int32 [edits]: rows of biases
+    repetition_penalty: Tensor  # float32 [edits]
+    presence_penalty: Tensor  # float32 [edits]
+    frequency_penalty: Tensor  # float32 [edits]
+    # int32 [any, vocab_size]: twice the times a token was generated, plus 1 if it is in the prompt
+    token_counts: Tensor
+    biases: Tensor  # float32 [any, vocab_size]
+
+
+@dataclass(frozen=True)
 class Projection:
     """A linear layer as a checkpoint holds it."""
 
@@ -147,6 +165,15 @@ class Backend(ABC):
     @abstractmethod
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
         """A cache that starts with any contents at all: unwritten slots never reach an output."""
+
+    @abstractmethod
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
+        """Applies penalties and biases in place to float32 logits, `[rows, vocab_size or more]`.
+
+        A token that has been seen gets the repetition penalty. If it has been seen or has a bias,
+        it is then clamped to +-1e30 and gains `bias - (count * frequency + (count > 0) * presence)`
+        where `count` is the times that it was generated. All other logits keep their bits.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling, /) -> Tensor:

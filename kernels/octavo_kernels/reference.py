@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from octavo_kernels import logit_edits
 from octavo_kernels.interface import (
     Activation,
     Attention,
@@ -17,6 +18,7 @@ from octavo_kernels.interface import (
     Batch,
     KVCache,
     Linear,
+    LogitEdits,
     Norm,
     Projection,
     Sampling,
@@ -73,6 +75,9 @@ class ReferenceBackend(Backend):
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
         return SlotCache(self, shape, num_blocks, block_size)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
+        logit_edits.apply(logits, edits)
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
         logits = logits[:, :vocab_size]

@@ -19,6 +19,7 @@ from octavo_kernels.interface import (
     Forward,
     KVCache,
     Linear,
+    LogitEdits,
     Norm,
     Projection,
     Sampling,
@@ -130,6 +131,19 @@ class CpuBackend(Backend):
 
     def call(self, action: Callable[[], None]) -> None:
         self._tape.call(action)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
+        self._machine.edit_logits(
+            logits.numpy(),
+            edits.rows.numpy(),
+            edits.count_rows.numpy(),
+            edits.bias_rows.numpy(),
+            edits.repetition_penalty.numpy(),
+            edits.presence_penalty.numpy(),
+            edits.frequency_penalty.numpy(),
+            edits.token_counts.numpy(),
+            edits.biases.numpy(),
+        )
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)

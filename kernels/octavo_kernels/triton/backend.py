@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
+from octavo_kernels import logit_edits
 from octavo_kernels.interface import (
     Activation,
     AttentionShape,
@@ -15,6 +16,7 @@ from octavo_kernels.interface import (
     BackendUnavailableError,
     KVCache,
     Linear,
+    LogitEdits,
     Norm,
     Projection,
     Sampling,
@@ -40,7 +42,7 @@ class TritonBackend(Backend):
         self._deterministic = deterministic
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         hardware = self._open_device()
-        build = build_id(attention, cache, kv_write, layers, sampling)
+        build = build_id(attention, cache, kv_write, layers, logit_edits, sampling)
         self.numerics = (
             f"{hardware}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
             f"cache {kv_dtype}, build {build}{', deterministic' if deterministic else ''}"
@@ -125,6 +127,9 @@ class TritonBackend(Backend):
             return result
 
         return replay
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
+        logit_edits.apply(logits, edits)
 
     def sample(self, logits: Tensor, vocab_size: int, values: Sampling) -> Tensor:
         tokens = logits.new_empty(len(logits), dtype=torch.int32)

@@ -226,6 +226,37 @@ Logits checked_logits(const Rows& logits, int vocab_size) {
   return {logits.data(), int(logits.shape(0)), int(logits.shape(1)), vocab_size};
 }
 
+void edit_logits(Machine& machine, Rows logits, Ints rows, Ints count_rows, Ints bias_rows,
+                 Floats repetition_penalty, Floats presence_penalty, Floats frequency_penalty,
+                 Array<const int32_t, 2> token_counts, Table biases) {
+  const size_t vocab_size = token_counts.shape(1);
+  require(vocab_size <= logits.shape(1), "too few logits");
+  require_shape(biases, biases.shape(0), vocab_size);
+  for (size_t size : {count_rows.size(), bias_rows.size(), repetition_penalty.size(),
+                      presence_penalty.size(), frequency_penalty.size()}) {
+    require(size == rows.size(), "each edit needs its rows and its penalties");
+  }
+  require_below(rows, logits.shape(0), "a row is outside the logits");
+  require_below(count_rows, token_counts.shape(0), "a row is outside the token counts");
+  require_below(bias_rows, biases.shape(0), "a row is outside the biases");
+  std::vector<bool> is_edited(logits.shape(0));
+  for (size_t i = 0; i < rows.size(); ++i) {
+    require(!is_edited[rows(i)], "a row is edited twice");  // two threads would race on it
+    is_edited[rows(i)] = true;
+  }
+  const LogitEdits edits{int(rows.size()),
+                         int(vocab_size),
+                         rows.data(),
+                         count_rows.data(),
+                         bias_rows.data(),
+                         repetition_penalty.data(),
+                         presence_penalty.data(),
+                         frequency_penalty.data(),
+                         token_counts.data(),
+                         biases.data()};
+  machine.table->edit_logits(machine.pool, edits, logits.data(), logits.shape(1));
+}
+
 void sample(Machine& machine, Rows logits, int vocab_size, Floats temperature, Ints top_k,
             Floats top_p, Floats min_p, Floats draw, Array<int32_t, 1> tokens) {
   for (size_t size :
@@ -279,6 +310,9 @@ NB_MODULE(_native, module) {
       .def_prop_ro("lanes", [](const Machine& machine) { return machine.table->lanes; })
       .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, own("x"),
            own("update").none(), own("y"), holds_self)
+      .def("edit_logits", edit_logits, own("logits"), "rows"_a, "count_rows"_a, "bias_rows"_a,
+           "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "token_counts"_a,
+           "biases"_a)
       .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "min_p"_a, "draw"_a, own("tokens"))
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, own("ids"), own("values"));

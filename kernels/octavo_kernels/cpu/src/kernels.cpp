@@ -6,11 +6,13 @@
 //   inline function, and might keep the AVX-512 one for a processor without AVX-512.
 #include "attention.h"
 #include "linear.h"
+#include "logit_edits.h"
 #include "norm.h"
 #include "sampling.h"
 
 namespace octavo {
 
-const KernelTable OCTAVO_TABLE = {kLanes, linear, gather, norm, attend, sample, logprobs};
+const KernelTable OCTAVO_TABLE = {kLanes, linear,      gather, norm,
+                                  attend, edit_logits, sample, logprobs};
 
 }  // namespace octavo

@@ -73,12 +73,22 @@ struct Sampling {
   const float *top_p, *min_p, *draw;
 };
 
+// As LogitEdits in interface.py.
+struct LogitEdits {
+  int num_edits, vocab_size;
+  const int32_t *rows, *count_rows, *bias_rows;
+  const float *repetition_penalty, *presence_penalty, *frequency_penalty;
+  const int32_t* token_counts;
+  const float* biases;
+};
+
 struct KernelTable {
   int lanes;
   void (*linear)(ThreadPool&, const Matrix&, const float* x, int rows, float* y);
   void (*gather)(const Matrix&, const int32_t* ids, int rows, float* y);
   void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, float* y);
   void (*attend)(ThreadPool&, const Attention&, float* qkv, float* y);
+  void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);
   void (*sample)(ThreadPool&, const Logits&, const Sampling&, int32_t* tokens);
   void (*logprobs)(ThreadPool&, const Logits&, const int32_t* tokens, int top, int32_t* ids,
                    float* logprobs);

@@ -1,0 +1,54 @@
+// Logit biases and penalties, applied in place. Each row is one task.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace octavo {
+namespace {
+
+constexpr float kMaxLogit = 1e30f;  // so that an extreme repetition penalty cannot overflow
+
+struct Penalties {
+  float repetition, presence, frequency;
+};
+
+// Edits one vector of logits. Nothing is fused, so that it rounds as the torch version does.
+OCTAVO_INLINE Vec edit_vector(Vec logits, IntVec token_counts, Vec bias, Penalties penalties) {
+  const IntVec is_seen = token_counts != 0;
+  const Vec count = __builtin_convertvector(token_counts >> 1, Vec);
+  const Vec is_generated = count > 0 ? splat(1) : Vec{};
+  Vec x = logits > 0 ? logits / penalties.repetition : logits * penalties.repetition;
+  x = is_seen ? x : logits;
+  x = lesser(greater(x, splat(-kMaxLogit)), splat(kMaxLogit));
+  x += bias - (count * penalties.frequency + is_generated * penalties.presence);
+  return is_seen | (bias != 0) ? x : logits;
+}
+
+void edit_row(float* logits, const int32_t* token_counts, const float* biases, int vocab_size,
+              Penalties penalties) {
+  int i = 0;
+  for (; i + kLanes <= vocab_size; i += kLanes) {
+    const IntVec counts = read_as<IntVec>(token_counts + i);
+    store(logits + i, edit_vector(load(logits + i), counts, load(biases + i), penalties));
+  }
+  const int rest = vocab_size - i;
+  IntVec counts{};
+  for (int lane = 0; lane < rest; ++lane) counts[lane] = token_counts[i + lane];
+  const Vec bias = load(biases + i, rest, 0);
+  store(logits + i, edit_vector(load(logits + i, rest, 0), counts, bias, penalties), rest);
+}
+
+void edit_logits(ThreadPool& pool, const LogitEdits& edits, float* logits, int width) {
+  const size_t vocab_size = edits.vocab_size;
+  pool.run(edits.num_edits, [&](int i) {
+    const Penalties penalties{edits.repetition_penalty[i], edits.presence_penalty[i],
+                              edits.frequency_penalty[i]};
+    edit_row(logits + size_t(edits.rows[i]) * width,
+             edits.token_counts + edits.count_rows[i] * vocab_size,
+             edits.biases + edits.bias_rows[i] * vocab_size, vocab_size, penalties);
+  });
+}
+
+}  // namespace
+}  // namespace octavo

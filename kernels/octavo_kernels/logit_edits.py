@@ -1,0 +1,31 @@
+"""`Backend.edit_logits` in plain torch, for the reference and triton back ends."""
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.interface import LogitEdits
+
+_MAX_LOGIT = 1e30  # so that an extreme repetition penalty cannot overflow
+_CHUNK_LOGITS = 1 << 21  # edited at a time, which keeps each temporary to 8 MiB
+
+
+def apply(logits: Tensor, edits: LogitEdits) -> None:
+    """Edits whole rows, so no shape depends on the data and the host never waits for the device."""
+    vocab_size = edits.token_counts.shape[1]
+    chunk_rows = max(1, _CHUNK_LOGITS // vocab_size)
+    for start in range(0, len(edits.rows), chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        rows = edits.rows[chunk]
+        token_counts = edits.token_counts[edits.count_rows[chunk]]
+        bias = edits.biases[edits.bias_rows[chunk]]
+        repetition = edits.repetition_penalty[chunk, None]
+        presence = edits.presence_penalty[chunk, None]
+        frequency = edits.frequency_penalty[chunk, None]
+
+        raw = logits[rows, :vocab_size]
+        is_seen = token_counts != 0
+        count = token_counts >> 1
+        edited = torch.where(raw > 0, raw / repetition, raw * repetition)
+        edited = torch.where(is_seen, edited, raw).clamp_(-_MAX_LOGIT, _MAX_LOGIT)
+        edited += bias - (count * frequency + (count > 0) * presence)
+        logits[rows, :vocab_size] = torch.where(is_seen | (bias != 0), edited, raw)

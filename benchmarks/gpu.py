@@ -16,10 +16,8 @@ from octavo_common.protos.worker_pb2 import Assignment, Model
 from octavo_kernels import selection
 from octavo_kernels.interface import AttentionLayer, Backend
 from octavo_worker import models
-from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.runner import Runner
 from octavo_worker.execution.shard import Shard
-from octavo_worker.execution.staging import Staging
 from octavo_worker.loading.layer_loader import LayerLoader
 
 # Family, layers, width, MLP width, heads, KV heads, head size, vocabulary.
@@ -89,8 +87,8 @@ def measure(backend: Backend, shape: tuple, batch: int, context: int, repeats: i
     runner.cache.blocks.normal_()
     sequence_bytes = backend.block_bytes(model.shape, context)
 
-    staged = Staging(backend.device, 0).upload(batch_arrays(steps.decode(batch), BLOCK_SIZE))
-    attend, heads = runner.cache.attention(batch_of(staged, 1)), model.shape
+    attend = runner.cache.attention(steps.decode_batch(backend.device))
+    heads = model.shape
     width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_size
     qkv = torch.randn(batch, width, device=backend.device, dtype=backend.dtype)
     layers = [AttentionLayer(index, 0.1) for index in range(heads.num_layers)]

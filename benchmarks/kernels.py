@@ -13,26 +13,25 @@ import torch
 from benchmarks import hardware
 from benchmarks.steps import Steps
 from octavo_common import logs
-from octavo_common.protos.worker_pb2 import Assignment, Step
+from octavo_common.protos.worker_pb2 import Assignment
 from octavo_kernels.cpu.backend import CpuBackend
 from octavo_kernels.cpu.tape import Tape
-from octavo_kernels.interface import AttentionLayer
+from octavo_kernels.interface import AttentionLayer, Batch
 from octavo_scheduler.config import DEFAULT_MODEL, SchedulerConfig
 from octavo_scheduler.frontend import model as served
 from octavo_worker.config import WorkerConfig
-from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.rank import Rank
 from octavo_worker.execution.runner import Runner
 from octavo_worker.execution.shard import Shard
-from octavo_worker.execution.staging import Staging
 
 SLOTS = 32 * 1024
+CPU = torch.device("cpu")
 
 
 def load_rank(model: str, block_size: int = 16, **options: object) -> Rank:
     logs.configure("benchmark", "warning")
     config = WorkerConfig(backend="cpu", num_blocks=SLOTS // block_size, **options)
-    rank = Rank(config, torch.device("cpu"), Shard())
+    rank = Rank(config, CPU, Shard())
     spec = served.load(SchedulerConfig(model=model)).spec
     rank.prepare(Assignment(model=spec, block_size=block_size, max_num_seqs=256, swapping=True))
     rank.runner.cache.blocks.fill_(0.01)  # untouched pages would all be one page of zeros
@@ -50,19 +49,18 @@ def medians(*runs: Callable[[], object], repeats: int = 9) -> list[float]:
     return [statistics.median(taken[1:]) for taken in times]
 
 
-def attend_in_every_layer(runner: Runner, step: Step, block_size: int) -> None:
+def attend_in_every_layer(runner: Runner, batch: Batch) -> None:
     shape = runner.model.shape
-    staged = Staging(torch.device("cpu"), 0).upload(batch_arrays(step, block_size))
-    attend = runner.cache.attention(batch_of(staged, 1))
+    attend = runner.cache.attention(batch)
     width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
-    qkv = torch.ones(len(staged["positions"]), width)
+    qkv = torch.ones(len(batch.positions), width)
     for index in range(shape.num_layers):
         attend(AttentionLayer(index, 0.1), qkv)
 
 
 def report_attention(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings) -> None:
-    steps = [Steps(32, 1024, 16, shuffled).decode(32) for shuffled in (True, False)]
-    runs = [partial(attend_in_every_layer, rank.runner, step, 16) for step in steps]
+    batches = [Steps(32, 1024, 16, shuffled).decode_batch(CPU) for shuffled in (True, False)]
+    runs = [partial(attend_in_every_layer, rank.runner, batch) for batch in batches]
     shuffled, consecutive = (SLOTS * size.kv_bytes / each for each in medians(*runs, repeats=25))
     print(
         f"decode attention, 32 x 1,024 tokens in shuffled blocks: {shuffled / 1e9:.1f} GB/s, "

@@ -69,7 +69,9 @@ def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoR
     while True:
         wait_ms = max(0, round((due[0][0] - time.monotonic()) * 1000)) if due else None
         for socket, _ in poller.poll(wait_ms):
-            if (message := pb.ToWorker.FromString(socket.recv())).HasField("step"):
+            if (message := pb.ToWorker.FromString(b"".join(socket.recv_multipart()))).HasField(
+                "step"
+            ):
                 end = busy_until[socket] = max(busy_until[socket], time.monotonic()) + step_seconds
                 reply = pb.ToScheduler(result=answer(message.step)).SerializeToString()
                 heapq.heappush(due, (end, id(socket), message.step.id, socket, reply))

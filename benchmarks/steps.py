@@ -1,16 +1,22 @@
 """Steps of a chosen shape, for timing a worker without a scheduler."""
 
 import numpy as np
+import torch
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Step
+from octavo_common.protos.worker_pb2 import NewBlockTable, Step
+from octavo_kernels.interface import Batch
+from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.staging import Staging
 
 
 class Steps:
-    """For `count` sequences of `context` tokens, each with blocks of its own."""
+    """Makes steps for `count` sequences of `context` tokens, each with blocks of its own."""
 
     def __init__(self, count: int, context: int, block_size: int, shuffled: bool = True) -> None:
-        self._context, self.num_blocks = context, count * -(-context // block_size)
+        self._context = context
+        self._block_size = block_size
+        self.num_blocks = count * -(-context // block_size)
         blocks = np.arange(self.num_blocks, dtype=np.int32)
         if shuffled:
             np.random.default_rng(0).shuffle(blocks)
@@ -23,15 +29,27 @@ class Steps:
         return self.chunks(count, self._context)
 
     def chunks(self, count: int, length: int, temperature: float = 0, top_p: float = 1) -> Step:
-        """Each sequence's last `length` tokens, and then a choice."""
-        ends = range(length - 1, count * length, length)
+        """Computes each sequence's last `length` tokens, and samples. It can be run repeatedly."""
+        first = (self._context - length) // self._block_size
         samples = [
-            wire.Sample(end, temperature, 0, top_p, 0, 0.5, wire.NO_LOGPROBS) for end in ends
+            wire.Sample((i + 1) * length - 1, i, temperature, 0, top_p, 0, 0.5, wire.NO_LOGPROBS)
+            for i in range(count)
         ]
         return Step(
             token_ids=(np.arange(count * length, dtype=np.int32) % 50).tobytes(),
             query_lens=np.full(count, length, np.int32).tobytes(),
             context_lens=np.full(count, self._context, np.int32).tobytes(),
-            block_tables=self._tables[:count].tobytes(),
+            sequence_ids=np.arange(count, dtype=np.int32).tobytes(),
+            new_tables=[
+                NewBlockTable(sequence_id=index, blocks=table[:first].tobytes())
+                for index, table in enumerate(self._tables[:count])
+            ],
+            written_blocks=self._tables[:count, first:].tobytes(),
             samples=np.array(samples, wire.SAMPLE).tobytes(),
         )
+
+    def decode_batch(self, device: torch.device) -> Batch:
+        """A decode of all the sequences, as the attention kernels take it."""
+        step = self.decode(len(self._tables))
+        arrays = batch_arrays(step, self._tables.flatten(), self._block_size)
+        return batch_of(Staging(device, 0).upload(arrays._asdict()), max_query_len=1)

@@ -12,3 +12,10 @@ lint:
 breaking:
   use:
     - FILE
+    - FIELD_NO_DELETE_UNLESS_NUMBER_RESERVED
+  ignore_only:
+    # The worker protocol has a version, and a mismatch is refused. Its numbers are never reused.
+    FIELD_NO_DELETE:
+      - octavo/worker/v1/worker.proto
+    MESSAGE_NO_DELETE:
+      - octavo/worker/v1/worker.proto

@@ -60,8 +60,8 @@ def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) ->
         cache._programs_to_fill = 512  # as on a real card, so that decodes split
         cache.copy_blocks(ints, ints)
         lengths = np.int32(length).tobytes()
-        step = Step(query_lens=lengths, context_lens=lengths, block_tables=bytes(28))
-        batch = batch_of(Staging(backend.device, 4096).upload(batch_arrays(step, 16)), length)
+        arrays = batch_arrays(Step(query_lens=lengths, context_lens=lengths), np.zeros(7, "i4"), 16)
+        batch = batch_of(Staging(backend.device, 4096).upload(arrays._asdict()), length)
         qkv = torch.empty(length, (heads + 2 * kv_heads) * size, dtype=backend.dtype)
         table = torch.empty(2, size)
         for rotary, norms in ((None, None), (table, None), (table, table)):

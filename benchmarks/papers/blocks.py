@@ -31,9 +31,8 @@ def kernel_seconds(size: int) -> list[float]:
     rank, blocks = kernels.load_rank(DEFAULT_MODEL, size), np.arange(PREEMPTED // size, dtype="i4")
     moves = np.repeat(blocks, 2).tobytes()
     steps = Step(swaps_out=moves, swaps_in=moves), Steps(1, PREEMPTED, size).prefill(1)
-    attend = partial(
-        kernels.attend_in_every_layer, rank.runner, Steps(32, 1024, size).decode(32), size
-    )
+    batch = Steps(32, 1024, size).decode_batch(kernels.CPU)
+    attend = partial(kernels.attend_in_every_layer, rank.runner, batch)
     return kernels.medians(attend, *(partial(rank.start, step) for step in steps), repeats=5)
 
 

@@ -1,4 +1,4 @@
-"""What both ends of the worker link agree on, below the messages: heartbeats and keys."""
+"""What both ends of the worker link agree on, below the messages: frames, heartbeats and keys."""
 
 import hashlib
 import ipaddress
@@ -16,10 +16,16 @@ from octavo_common.options import option
 
 DEFAULT_WORKER_ADDRESS = "tcp://127.0.0.1:50052"
 _SHORTEST_SECRET = 16
+_FRAME_BYTES = 16 << 10
+# As plain numbers, because combining the library's flags takes microseconds.
+DONTWAIT = int(zmq.DONTWAIT)
+DONTWAIT_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 @dataclass(frozen=True)
 class LinkConfig:
+    """The options of the worker link, which both ends take."""
+
     link_secret: str | None = option(
         None, "Encrypts and authenticates the worker link. Needed beyond loopback."
     )
@@ -29,21 +35,38 @@ class LinkConfig:
 
 
 class KeyPair(NamedTuple):
+    """CURVE keys, in Z85."""
+
     public: bytes
     secret: bytes
 
 
 class LinkKeys(NamedTuple):
+    """Both ends' keys. Each end derives them from the shared secret."""
+
     scheduler: KeyPair
     worker: KeyPair
 
 
 def configure(socket: zmq.Socket[Any], address: str) -> None:
-    # ZeroMQ's own thread answers these heartbeats, so a long step is not taken for a death.
+    """Sets the options that both ends' sockets need."""
+    # ZeroMQ's own thread answers these heartbeats, so they go on during a long step.
     socket.heartbeat_ivl = 500
     socket.heartbeat_timeout = 3000
     socket.linger = 0
     socket.ipv6 = "[" in address
+
+
+def send(socket: zmq.SyncSocket, data: bytes) -> None:
+    """Sends a message without blocking, as frames of a bounded size.
+
+    Heartbeats queue behind a message, but each frame that arrives counts as one. A message in one
+    frame would make a slow link time out.
+    """
+    last = max(0, len(data) - 1) // _FRAME_BYTES * _FRAME_BYTES
+    for start in range(0, last, _FRAME_BYTES):
+        socket.send(data[start : start + _FRAME_BYTES], DONTWAIT_MORE)
+    socket.send(data[last:], DONTWAIT)
 
 
 def receive(socket: zmq.SyncSocket) -> bytes:
@@ -55,9 +78,10 @@ def receive(socket: zmq.SyncSocket) -> bytes:
 
 
 def create_secret_file(config: LinkConfig) -> None:
+    """Writes a random secret to `--link-secret-file`, if that file is missing."""
     if (file := config.link_secret_file) and not file.exists():
         try:
-            draft = file.with_name(f".{file.name}.{os.getpid()}")  # so none reads half a secret
+            draft = file.with_name(f".{file.name}.{os.getpid()}")  # no worker may read half of it
             draft.touch(mode=0o600)
             draft.write_text(secrets.token_urlsafe(32))
             draft.rename(file)
@@ -68,7 +92,7 @@ def create_secret_file(config: LinkConfig) -> None:
 
 
 def keys_for(address: str, config: LinkConfig) -> LinkKeys | None:
-    """The CURVE keys that the shared secret stands for. Only a local address may go without."""
+    """Derives the CURVE keys from the shared secret. Only a local address may have no secret."""
     secret = config.link_secret
     if file := config.link_secret_file:
         if secret:
@@ -92,7 +116,7 @@ def keys_for(address: str, config: LinkConfig) -> LinkKeys | None:
 def _is_local(address: str) -> bool:
     if not address.startswith("tcp://"):
         if not address.startswith("ipc://"):
-            raise FatalError(f"{address} is not such as tcp://HOST:PORT or ipc://PATH")
+            raise FatalError(f"{address} must look like tcp://HOST:PORT or ipc://PATH")
         return True
     host = address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
     try:

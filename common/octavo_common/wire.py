@@ -1,4 +1,4 @@
-"""The parts of the worker protocol that protos/octavo/worker cannot say."""
+"""The parts of the worker protocol that worker.proto cannot express: its packed records."""
 
 import struct
 from typing import Any, NamedTuple
@@ -6,49 +6,51 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 NO_LOGPROBS = -1
-NO_TOKEN = -1  # sampled from logits that were not finite
+NO_TOKEN = -1  # the result of a sample whose logits were not finite
 
 
 class Sample(NamedTuple):
     """One token to choose."""
 
-    token_index: int  # whose logits, among the step's tokens
+    row: int  # the index, among the step's tokens, of the one whose logits are sampled
+    sequence_id: int  # of the sequence that the token will extend
     temperature: float
     top_k: int
     top_p: float
     min_p: float
-    draw: float  # all the randomness there is, in [0, 1)
+    draw: float  # the random number, in [0, 1), that picks the token
     top_logprobs: int  # or NO_LOGPROBS
 
 
 class Score(NamedTuple):
-    """One known token whose logprob is wanted."""
+    """One prompt token whose logprob is wanted."""
 
-    token_index: int  # of the token before it
+    row: int  # the index, among the step's tokens, of the one before it
     token: int
     top_logprobs: int
 
 
-def _formats(record: type[tuple[Any, ...]]) -> dict[str, str]:
-    """Each field's code, which `struct` and numpy both understand: int32 or float32."""
+def _type_codes(record: type[tuple[Any, ...]]) -> dict[str, str]:
+    """Each field's code for int32 or float32, which `struct` and numpy both understand."""
     return {name: {int: "i", float: "f"}[kind] for name, kind in record.__annotations__.items()}
 
 
-def _dtype(record: type[tuple[Any, ...]]) -> np.dtype[np.void]:
-    return np.dtype([(name, f"<{code}") for name, code in _formats(record).items()])
+def dtype_of(record: type[tuple[Any, ...]]) -> np.dtype[np.void]:
+    """The packed layout of a NamedTuple of ints and floats."""
+    return np.dtype([(name, f"<{code}") for name, code in _type_codes(record).items()])
 
 
-SAMPLE = _dtype(Sample)
-SCORE = _dtype(Score)
-SAMPLE_STRUCT = struct.Struct("<" + "".join(_formats(Sample).values()))
+SAMPLE = dtype_of(Sample)
+SCORE = dtype_of(Score)
+SAMPLE_STRUCT = struct.Struct("<" + "".join(_type_codes(Sample).values()))
 
 
-def pending_token(sample: int) -> int:
-    """Stands for what the previous step's `sample` chose."""
-    return -1 - sample
+def pending_token(sample_index: int) -> int:
+    """The placeholder for the token that this sample of the previous step chose."""
+    return -1 - sample_index
 
 
 def ints(data: bytes) -> NDArray[np.int32]:

@@ -1,7 +1,20 @@
 """A request's settings, after validation and with every default filled in."""
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+
+class LogitBias(NamedTuple):
+    """Token ids and their biases, packed as workers take them, since there may be very many."""
+
+    ids: bytes = b""  # int32
+    values: bytes = b""  # float32
+
+    @classmethod
+    def pack(cls, biases: Mapping[int, float]) -> Self:
+        return cls(array("i", biases).tobytes(), array("f", biases.values()).tobytes())
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +29,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: LogitBias = LogitBias()
 
     @property
     def has_penalty(self) -> bool:

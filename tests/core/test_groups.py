@@ -78,3 +78,23 @@ def test_a_choice_that_has_ended_gives_up_its_slot(simulation):
     simulation.add("next", [2], max_tokens=1)
     simulation.run_to_end()
     assert simulation.finished == ["next", "pair"]
+
+
+@pytest.mark.parametrize("where", ["queued", "swapped", "recomputing"])
+def test_a_stop_string_may_arrive_wherever_its_choice_is(simulation, where):
+    simulation.add_worker(num_blocks=14, num_swap_blocks=20, prefix_caching=False)
+    simulation.add("first", [2] * 4, max_tokens=40 if where == "swapped" else 1)
+    simulation.add("group", [1] * 17, max_tokens=11, n=3)
+    group = simulation.core.groups["group"]
+    while not (group.swapped if where == "swapped" else simulation.outputs["group", 0]):
+        simulation.step()
+    if where != "swapped":
+        simulation.remove_worker("w")
+        simulation.add_worker(max_num_batched_tokens=3)
+    if where == "recomputing":  # the first choice computes the blocks that all three share
+        simulation.step()
+        assert group.sequences[0].is_prefilling and not group.sequences[1].is_on_worker
+    simulation.cut_short.add(("group", 0))
+    simulation.core.stop_choice("group", 0)
+    simulation.run_to_end()
+    assert {("group", 1), ("group", 2)} <= simulation.ended

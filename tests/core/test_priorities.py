@@ -1,5 +1,7 @@
 import pytest
 
+from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.params import Params
 from tests.support.simulation import Simulation
 
 
@@ -78,3 +80,24 @@ def test_newcomers_are_held_until_enough_wait_or_too_many_steps_pass(ratio, newc
         simulation.step()
         waiting.append(len(simulation.core.queue))
     assert waiting == [newcomers] * steps_held + list(reversed(range(newcomers)))
+
+
+def test_a_higher_priority_takes_the_room_reserved_for_a_lower_one():
+    simulation = Simulation()
+    simulation.add_worker(max_num_seqs=2, steps_in_flight=1)
+    simulation.add("running", [1], max_tokens=9)
+    simulation.plan()
+    simulation.add("batch", [2], max_tokens=1, priority=1)
+    simulation.plan()
+    assert [group.request_id for group in simulation.core.queue.placed] == ["batch"]
+    simulation.add("chat", [3], max_tokens=1)
+    simulation.run_to_end()
+    assert simulation.finished == ["chat", "batch", "running"]
+
+
+def test_the_prompts_of_one_call_are_queued_together_or_shed_nobody():
+    core = Scheduler(max_queue=3)
+    for key, priority in (("chat", 0), ("batch", 2), ("a", 1), ("b", 1), ("c", 1)):
+        core.add(key, [1], Params(1, priority=priority))
+    assert core.shed(["a", "b", "c"]) == ["a", "b", "c"]
+    assert list(core.groups) == ["chat", "batch"]

@@ -15,7 +15,16 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from octavo_common import wire
+from octavo_scheduler.core import decode_fast_path
+from octavo_scheduler.params import LogitBias, SamplingParams
 from tests.support.simulation import VOCAB_SIZE, Simulation
+
+SAMPLINGS = [
+    SamplingParams(),
+    SamplingParams(seed=1, presence_penalty=0.5),
+    SamplingParams(seed=2, logit_bias=LogitBias.pack({3: 1.5})),
+]
 
 
 class Core(RuleBasedStateMachine):
@@ -33,8 +42,10 @@ class Core(RuleBasedStateMachine):
         prefix_caching=st.sampled_from([True, True, False]),
         waiting_served_ratio=st.sampled_from([0, 0, 1.5]),
         workers=st.sampled_from(["a", "a", "ab"]),
+        stop_delay=st.integers(0, 8),
     )
-    def start(self, workers, **limits):
+    def start(self, workers, stop_delay, **limits):
+        self.simulation.stop_delay = stop_delay
         self.limits = limits | {"steps_in_flight": self.steps_in_flight, "max_waiting_steps": 3}
         for name in workers:
             self.simulation.add_worker(name, **self.limits)
@@ -49,6 +60,8 @@ class Core(RuleBasedStateMachine):
         stop_ids=st.frozensets(st.integers(0, VOCAB_SIZE - 1), max_size=1),
         prompt_logprobs=st.booleans(),
         priority=st.integers(-1, 1),
+        sampling=st.sampled_from(SAMPLINGS),
+        min_tokens=st.sampled_from([0, 0, 3]),
         cache_salt=st.sampled_from(["", "", "salt"]),
     )
     def arrive(self, prompt, width, is_beam, shorter_by, stop_after, **params):
@@ -57,7 +70,9 @@ class Core(RuleBasedStateMachine):
             prompt = prompt[:-1]
         least = 0 if params["prompt_logprobs"] and not is_beam else 1
         params |= {"max_tokens": max(least, room - shorter_by), "n": width}
-        if not is_beam:
+        if is_beam:
+            params |= {"sampling": SamplingParams(0), "min_tokens": 0}
+        else:
             self.simulation.stop_after[f"r{count}", 0] = stop_after
         self.simulation.add(f"r{count}", prompt, count, width if is_beam else None, **params)
 
@@ -68,7 +83,8 @@ class Core(RuleBasedStateMachine):
         for _ in range(3):
             prompt = rng.choices([0, 1], k=rng.randint(1, 5))
             width, is_beam = rng.choice([(1, False), (1, False), (2, False), (2, True)])
-            self.arrive(prompt, width, is_beam, 0, None, prompt_logprobs=rng.random() < 0.2)
+            params = {"prompt_logprobs": rng.random() < 0.2, "sampling": rng.choice(SAMPLINGS)}
+            self.arrive(prompt, width, is_beam, 0, rng.choice([None, 2, 5]), **params)
 
     @precondition(lambda self: self.simulation.core.groups)
     @rule(data=st.data())
@@ -98,6 +114,7 @@ class Core(RuleBasedStateMachine):
         self.simulation.run_to_end()
         self.totals.update(self.simulation.core.counts)
         self.totals["hits"] += sum(map(bool, self.simulation.cached_tokens.values()))
+        self.totals["failures"] += sum(wire.NO_TOKEN in o for o in self.simulation.outputs.values())
         self.totals["copies"] += sum(w.num_copies for w in self.simulation.workers.values())
 
 
@@ -109,14 +126,37 @@ def test_core(steps_in_flight):
         settings=settings(max_examples=120, stateful_step_count=30),
     )
     # Hypothesis draws on the source's constants, so its examples shift. These runs do not.
-    for seed in range(12):
-        machine = Core(steps_in_flight, totals)
-        limits = {"block_size": 2, "num_blocks": 10, "max_num_seqs": 12}
-        machine.start("a", num_swap_blocks=20, max_num_batched_tokens=12, **limits)
-        for turn in range(3):
-            machine.burst(3 * seed + turn)
-            machine.step(6)
-            machine.replace_worker(crashed=False, fingerprint="")
-        machine.teardown()
-    for kind in ("preemptions", "swaps", "migrations", "hits", "copies"):
+    for seed in range(60):
+        scripted_run(seed, steps_in_flight, totals)
+    for kind in ("preemptions", "swaps", "migrations", "hits", "copies", "failures"):
         assert totals[kind] > 20, f"the runs hardly met {kind}"
+
+
+def scripted_run(seed, steps_in_flight, totals):
+    """Returns every step that was sent."""
+    machine = Core(steps_in_flight, totals)
+    limits = {"block_size": 2, "num_blocks": 10 + seed % 3 * 10, "max_num_seqs": 12}
+    budget = 12 if seed % 2 else 3
+    machine.start("a", seed % 9, num_swap_blocks=20, max_num_batched_tokens=budget, **limits)
+    for turn in range(3):
+        machine.burst(3 * seed + turn)
+        machine.step(6)
+        machine.replace_worker(crashed=False, fingerprint="")
+    machine.teardown()
+    return machine.simulation.sent
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(steps_in_flight, monkeypatch):
+    add_decodes, counts = decode_fast_path.add_decodes, []
+
+    def counted(*arguments):
+        counts.append(add_decodes(*arguments))
+        return counts[-1]
+
+    runs = []
+    for path in (counted, lambda *_: 0):
+        monkeypatch.setattr(decode_fast_path, "add_decodes", path)
+        runs.append([scripted_run(seed, steps_in_flight, Counter()) for seed in range(30)])
+    assert sum(counts) > 1000
+    assert runs[0] == runs[1]

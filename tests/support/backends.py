@@ -43,7 +43,6 @@ def batch(backend, block_size, chunks):
     step = Step(
         query_lens=np.int32(query_lens).tobytes(),
         context_lens=np.int32([end for _, _, end in chunks]).tobytes(),
-        block_tables=np.int32(tables).tobytes(),
     )
-    staged = Staging(backend.device, 0).upload(batch_arrays(step, block_size))
-    return batch_of(staged, max(query_lens))
+    arrays = batch_arrays(step, np.int32(tables), block_size)
+    return batch_of(Staging(backend.device, 0).upload(arrays._asdict()), max(query_lens))

@@ -1,14 +1,15 @@
 """The real loader, core and runner in this process, for tests of many checkpoints."""
 
+from array import array
 from collections import defaultdict, deque
 
-from octavo_common.protos.worker_pb2 import Assignment
+from octavo_common.protos.worker_pb2 import Assignment, Step
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.frontend import model
 from octavo_scheduler.outputs import unpack_logprobs
-from octavo_scheduler.params import Params, SamplingParams
+from octavo_scheduler.params import LogitBias, Params, SamplingParams
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution.rank import Rank
 from octavo_worker.execution.shard import Shard
@@ -16,6 +17,7 @@ from octavo_worker.loading import devices
 
 
 def params(count, **sampling):
+    sampling["logit_bias"] = LogitBias.pack(sampling.get("logit_bias", {}))
     return Params(count, sampling=SamplingParams(**{"temperature": 0} | sampling), logprobs=True)
 
 
@@ -43,4 +45,8 @@ class Worker:
             for event in core.apply("w", started.popleft().result()).outputs:
                 answers[event.request_id][0].append(event.token_id)
                 answers[event.request_id][1].append(unpack_logprobs(event.logprobs)[0][1])
+        self.rank.start(
+            Step(released=array("i", core.planners["w"].block_manager.released).tobytes())
+        )
+        self.num_preemptions = core.counts["preemptions"]
         return [answers[index] for index in range(len(requests))]

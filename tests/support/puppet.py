@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import zmq
 
-from octavo_common import wire
+from octavo_common import sockets, wire
 from octavo_common.protos import worker_pb2 as pb
 from tests.support.servers import wait_until
 
@@ -24,7 +24,7 @@ class Puppet:
         wait_until(server.ready_workers)
 
     def receive_any(self):
-        return pb.ToWorker.FromString(self.socket.recv())
+        return pb.ToWorker.FromString(sockets.receive(self.socket))
 
     def receive(self):
         while (message := self.receive_any()).HasField("probe"):

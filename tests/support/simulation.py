@@ -1,6 +1,7 @@
 """Drives the scheduling core with workers that have a memory but no model."""
 
 from collections import defaultdict, deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +10,16 @@ from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.core.decoding.sampling import draw
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
-from octavo_scheduler.outputs import PromptLogprobs, unpack_logprobs
+from octavo_scheduler.core.sequence_group import Status
+from octavo_scheduler.outputs import Failure, PromptLogprobs, unpack_logprobs
 from octavo_scheduler.params import BeamParams, Params
 
 VOCAB_SIZE = 11
+
+
+def overflows(context):
+    """Whether the logits are not finite. Only prompts that start with 0 are at risk."""
+    return context[0] == 0 and tuple(context[-2:]) in ((7, 10), (4, 6))
 
 
 def logprob(context, token):
@@ -24,23 +31,45 @@ def best_tokens(context, count):
     return sorted(range(VOCAB_SIZE), key=lambda token: -logprob(context, token))[:count]
 
 
-def next_token(context, chance):
-    return hash((*context, chance)) % VOCAB_SIZE
+def next_token(context, chance, edits):
+    """Depends on the edits as well, so that a wrong bias, count or ban changes the answer."""
+    if overflows(context):
+        return wire.NO_TOKEN
+    allowed = [token for token in range(VOCAB_SIZE) if token not in edits.banned]
+    return allowed[hash((*context, chance, *edits[1:])) % len(allowed)]
+
+
+class Edits(NamedTuple):
+    """What is done to one sample's logits."""
+
+    banned: frozenset = frozenset()
+    bias: tuple = ()
+    penalty: float = 0.0
+    prompt: tuple = ()
+    output: tuple = ()
 
 
 def expected_sample(prompt, params, choice):
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + max(1, params.max_tokens):
-        tokens.append(next_token(tokens, draw(params.sampling.seed, choice, len(tokens))))
-        if tokens[-1] in params.stop_ids:
+    """Ends with NO_TOKEN if the choice fails."""
+    sampling, output = params.sampling, []
+    bias = tuple(sampling.logit_bias.ids + sampling.logit_bias.values)
+    while len(output) < max(1, params.max_tokens):
+        edits = Edits(params.stop_ids if len(output) < params.min_tokens else frozenset(), bias)
+        if sampling.has_penalty:
+            edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))
+        context = (*prompt, *output)
+        output.append(next_token(context, draw(sampling.seed, choice, len(context)), edits))
+        if output[-1] in params.stop_ids or output[-1] == wire.NO_TOKEN:
             break
-    return tokens[len(prompt) :]
+    return output
 
 
 def expected_beams(prompt, params):
-    """Beam search with no cache, over the whole vocabulary."""
+    """Beam search with no cache, over the whole vocabulary. None if it fails."""
     beams, ended, width = [(0, [])], [], params.beam.width
     for length in range(1, params.max_tokens + 1):
+        if any(overflows(prompt + output) for _, output in beams):
+            return None
         options = [
             (total + logprob(prompt + output, token), [*output, token])
             for total, output in beams
@@ -65,8 +94,10 @@ class ModelWorker:
         self.blocks = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.host = [None] * limits.num_swap_blocks
         self.num_tokens_computed = self.num_copies = 0
+        self.tables, self.edits = {}, {}  # by sequence id
 
     def run(self, step):
+        self._update_sequences(step)
         self._move(step.swaps_out, self.blocks, self.host)
         self._move(step.swaps_in, self.host, self.blocks)
         self.num_copies += self._move(step.copies, self.blocks, self.blocks)
@@ -75,16 +106,59 @@ class ModelWorker:
             logprobs += self._logprobs(contexts[index], token, top)
         self.sampled = []
         for sample in map(wire.Sample._make, np.frombuffer(step.samples, wire.SAMPLE).tolist()):
-            context = contexts[sample.token_index]
-            self.sampled.append(next_token(context, sample.draw))
+            context = contexts[sample.row]
+            self.sampled.append(self._sample(sample, context))
             if sample.top_logprobs != wire.NO_LOGPROBS:
-                logprobs += self._logprobs(context, self.sampled[-1], sample.top_logprobs)
+                logprobs += self._logprobs(context, max(0, self.sampled[-1]), sample.top_logprobs)
         return StepResult(
             id=step.id,
             token_ids=np.array(self.sampled, "<i4").tobytes(),
             logprob_ids=np.array([token for token, _ in logprobs], "<i4").tobytes(),
             logprobs=np.array([value for _, value in logprobs], "<f4").tobytes(),
         )
+
+    def _update_sequences(self, step):
+        for sequence_id in wire.ints(step.released).tolist():
+            self.tables.pop(sequence_id, None)
+            self.edits.pop(sequence_id, None)
+        for new in step.new_logit_edits:
+            for index, sequence_id in enumerate(wire.ints(new.sequence_ids).tolist()):
+                assert sequence_id not in self.edits, "sent twice"
+                output = wire.ints(new.outputs[index]).tolist() if new.prompt else []
+                self.edits[sequence_id] = new, output
+
+    def _sample(self, sample, context):
+        if sample.sequence_id not in self.edits:
+            return next_token(context, sample.draw, Edits())
+        new, output = self.edits[sample.sequence_id]
+        edits = Edits(
+            frozenset(wire.ints(new.banned_ids).tolist() if len(context) < new.min_len else ()),
+            tuple(new.bias_ids + new.bias_values),
+            new.presence_penalty,
+            tuple(wire.ints(new.prompt).tolist()),
+            tuple(output),
+        )
+        token = next_token(context, sample.draw, edits)
+        if new.prompt:
+            output.append(token)
+        return token
+
+    def _chunk_tables(self, step):
+        size, written = self.limits.block_size, wire.ints(step.written_blocks).tolist()
+        new_tables = {new.sequence_id: new for new in step.new_tables}
+        columns = (step.sequence_ids, step.query_lens, step.context_lens)
+        for sequence_id, count, end in zip(*(wire.ints(c).tolist() for c in columns), strict=True):
+            if new := new_tables.pop(sequence_id, None):
+                assert sequence_id not in self.tables, "sent twice"
+                shared = self.tables[new.source_id][: new.num_shared] if new.num_shared else []
+                self.tables[sequence_id] = shared + wire.ints(new.blocks).tolist()
+            table = self.tables[sequence_id]
+            del table[(end - count) // size :]
+            assert len(table) == (end - count) // size
+            while len(table) * size < end:
+                table.append(written.pop(0))
+            yield table, count, end
+        assert not written and not new_tables
 
     def _move(self, moves, source, target):
         origins, destinations = wire.ints(moves).reshape(-1, 2).T.tolist()
@@ -100,14 +174,12 @@ class ModelWorker:
     def _forward(self, step):
         size = self.limits.block_size
         tokens = [self.sampled[-1 - t] if t < 0 else t for t in wire.ints(step.token_ids).tolist()]
-        query_lens, tables = wire.ints(step.query_lens), wire.ints(step.block_tables).tolist()
         assert len(tokens) <= self.limits.max_num_batched_tokens
-        assert len(query_lens) <= self.limits.max_num_seqs
+        assert len(wire.ints(step.query_lens)) <= self.limits.max_num_seqs
         self.num_tokens_computed += len(tokens)
 
         contexts, reads, written = [], [], set()
-        for count, end in zip(query_lens, wire.ints(step.context_lens), strict=True):
-            table = [tables.pop(0) for _ in range(-(-end // size))]
+        for table, count, end in self._chunk_tables(step):
             slots = [(table[position // size], position % size) for position in range(end)]
             context = self._read(slots[end - count - 1]) if end > count else ()
             for block, offset in slots[end - count :]:
@@ -116,7 +188,7 @@ class ModelWorker:
                 context = self.blocks[block][offset] = (*context, tokens.pop(0))
                 contexts.append(context)
             reads.append((slots, context))
-        assert not tables and not tokens
+        assert not tokens
         for slots, context in reads:
             own = [context[: i + 1] for i in range(len(slots))]
             assert [self._read(slot) for slot in slots] == own, "a foreign read"
@@ -133,7 +205,11 @@ class Simulation:
         self.ended = set()  # (key, choice)
         self.cut_short = set()  # by a cancel, a stop string or a full queue
         self.stop_after = {}  # tokens, by (key, choice): what a stop string does
+        self.stop_delay = 0  # steps, before the core hears of a stop string
         self.finished, self.cached_tokens = [], {}
+        self.sent = []  # every step, serialised
+        self._late_stops = []  # (when, key, choice)
+        self._clock = 0
 
     def add_worker(self, name="w", **settings):
         defaults = {"num_blocks": 64, "block_size": 4, "max_num_seqs": 8}
@@ -172,26 +248,34 @@ class Simulation:
     def plan(self):
         for name, step in self.core.plan():
             self.workers[name].inbox.append(step.message())
+            self.sent.append(step.message().SerializeToString())
             self.cached_tokens = step.admitted | self.cached_tokens
 
     def finish_step(self, name="w"):
         worker = self.workers[name]
-        for event in self.core.apply(name, worker.run(worker.inbox.popleft())).outputs:
+        outputs, finished = self.core.apply(name, worker.run(worker.inbox.popleft()))
+        for event in outputs:
             if isinstance(event, PromptLogprobs):
-                self.scores[event.request_id] += [
-                    unpack_logprobs(entry)[0] for entry in event.entries
-                ]
+                self.scores[event.request_id] += [unpack_logprobs(e)[0] for e in event.entries]
                 continue
             choice = event.request_id, event.choice
-            assert choice not in self.ended and choice not in self.cut_short
+            assert choice not in self.ended
+            assert choice not in self.cut_short or choice in [s[1:] for s in self._late_stops]
+            if isinstance(event, Failure):
+                self.outputs[choice].append(wire.NO_TOKEN)
+                self.ended.add(choice)
+                continue
             self.outputs[choice].append(event.token_id)
             if event.finish:
                 self.ended.add(choice)
             elif self.stop_after.get(choice) == len(self.outputs[choice]):
                 self.cut_short.add(choice)
-                self.core.stop_choice(*choice)
-            if event.request_id not in self.core.groups and event.request_id not in self.finished:
-                self.finished.append(event.request_id)
+                self._late_stops.append((self._clock + self.stop_delay, *choice))
+        self.finished += finished
+        for stop in [stop for stop in self._late_stops if stop[0] <= self._clock]:
+            self._late_stops.remove(stop)
+            self.core.stop_choice(*stop[1:])
+        self._clock += 1
 
     def step(self):
         self.plan()
@@ -210,14 +294,19 @@ class Simulation:
         for planner in self.core.planners.values():
             assert planner.block_manager.pool.num_used == planner.swap_space.pool.num_used == 0
             assert not planner.block_manager.prefix_cache.promised
+            assert not (planner.num_seq_slots_taken or planner.admission.num_blocks)
+        for name, worker in self.workers.items():
+            to_be_released = set(self.core.planners[name].block_manager.released)
+            assert worker.tables.keys() | worker.edits.keys() <= to_be_released
 
     def _check_answer(self, key):
         prompt, params = self.requests[key]
         scores = [(prompt[i], logprob(prompt[:i], prompt[i])) for i in range(1, len(prompt))]
         answers = [expected_sample(prompt, params, choice) for choice in range(params.n)]
-        for index, expected in enumerate(
-            expected_beams(prompt, params) if params.beam else answers
-        ):
+        if params.beam and (answers := expected_beams(prompt, params)) is None:
+            assert (key, None) in self.ended or (key, 0) in self.cut_short
+            return
+        for index, expected in enumerate(answers):
             output = self.outputs[key, index]
             if (key, index) in self.cut_short:
                 assert output == expected[: len(output)]
@@ -241,3 +330,9 @@ class Simulation:
             on_host = {block for tables in here for table in tables for block in table}
             assert planner.swap_space.pool.num_used == len(on_host)
             assert len(planner.in_flight) <= planner.limits.steps_in_flight
+            placed = [reservation.group for reservation in planner.admission.reservations]
+            assert all(group.planner is planner for group in planner.running + placed)
+            slots = sum(group.num_seq_slots for group in planner.running + placed)
+            assert slots == planner.num_seq_slots_taken <= planner.limits.max_num_seqs
+        waiting = {g for g in self.core.groups.values() if g.status is not Status.RUNNING}
+        assert waiting == set(self.core.queue)

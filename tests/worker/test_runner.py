@@ -5,7 +5,6 @@ import torch
 
 from benchmarks import gpu
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Step
 from octavo_worker.execution.graphs import bucket_sizes
 from octavo_worker.execution.profiling import heaviest_steps
 from tests.support import backends, in_process
@@ -50,12 +49,24 @@ def test_a_pending_token_counts_towards_penalties_as_a_known_one_does(tiny_llama
     assert worker.run(REQUESTS, steps_in_flight=2) == worker.run(REQUESTS, steps_in_flight=1)
 
 
+def test_penalties_follow_a_sequence_through_preemption_and_leave_nothing_behind(tiny_llama):
+    roomy, cramped = (in_process.Worker(tiny_llama, num_blocks=n) for n in (64, 5))
+    requests = [
+        (random_prompt(9, seed), params(50, frequency_penalty=1, logit_bias={seed: 2}))
+        for seed in range(3)
+    ]
+    assert cramped.run(requests) == roomy.run(requests)
+    assert cramped.num_preemptions
+    assert (len(cramped.rank.runner.block_tables), len(cramped.rank.runner.logit_editor)) == (0, 0)
+
+
 def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):
     worker = in_process.Worker(tiny_llama, num_blocks=1)
     steps = heaviest_steps(worker.assignment, token_budget=200)
-    assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8]
-    for step in steps:
-        assert len(wire.ints(worker.rank.start(step).result().token_ids)) == 8
+    assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8, 0]
+    results = [worker.rank.start(step).result() for step in steps]
+    assert [len(wire.ints(result.token_ids)) for result in results] == [8, 8, 0]
+    assert len(worker.rank.runner.block_tables) == len(worker.rank.runner.logit_editor) == 0
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -63,7 +74,7 @@ def test_starting_a_triton_step_never_waits_for_the_gpu(tiny_llama):
     worker = in_process.Worker(tiny_llama, **TRITON)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        started = [worker.rank.start(s) for s in (*heaviest_steps(worker.assignment, 64), Step())]
+        started = [worker.rank.start(s) for s in heaviest_steps(worker.assignment, 64)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(wire.ints(each.result().token_ids)) for each in started] == [8, 8, 0]

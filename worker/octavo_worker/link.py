@@ -1,6 +1,7 @@
 """The worker's end of one connection to the scheduler."""
 
 import os
+from typing import assert_never
 
 import structlog
 import zmq
@@ -22,6 +23,8 @@ class RetiredError(Exception):
 
 
 class Link:
+    """A ZeroMQ connection. Once it is lost, the worker makes a new one and says Hello again."""
+
     def __init__(self, address: str, keys: sockets.LinkKeys | None) -> None:
         context: zmq.SyncContext = zmq.Context.instance()
         self._socket = context.socket(zmq.DEALER)
@@ -35,55 +38,63 @@ class Link:
         self._poller = zmq.Poller()
         for source in (self._socket, self._disconnects, self._leave_asked):
             self._poller.register(source, zmq.POLLIN)
-        self._has_heard = self.is_leaving = False
+        self._has_received = False
+        self.is_leaving = False
         try:
             self._socket.connect(address)  # ZeroMQ keeps trying until the scheduler is there
         except zmq.ZMQError as error:
-            raise FatalError(f"{address} is not such as tcp://HOST:PORT or ipc://PATH") from error
+            raise FatalError(f"{address} must look like tcp://HOST:PORT or ipc://PATH") from error
 
     def send(self, message: ToScheduler) -> None:
         try:
-            self._socket.send(message.SerializeToString(), zmq.DONTWAIT)
+            sockets.send(self._socket, message.SerializeToString())
         except zmq.Again as error:
             raise self._lost() from error
 
     def ask_to_leave(self) -> None:
-        """Safe in a signal handler, which must not touch the socket."""
+        """Has the next `poll` send Leave. It is for signal handlers, which may not use a socket."""
         self.is_leaving = True
         os.write(self._ask_to_leave, b"!")
 
     def receive(self) -> ToWorker:
-        """The next assignment or step."""
+        """Waits for the next assignment or step."""
         while not (message := self.poll(timeout_ms=None)):
             pass
         return message
 
     def poll(self, timeout_ms: int | None = 0) -> ToWorker | None:
-        """The same, if it is what happens next."""
+        """Handles one event, and returns its message if that is an assignment or a step."""
         events = dict(self._poller.poll(timeout_ms))
         if self._leave_asked in events:
             os.read(self._leave_asked, 1)
             self.send(ToScheduler(leave=Leave()))
         if self._disconnects in events:
-            while self._socket.poll(0):  # its last words may be a retirement or a refusal
+            while self._socket.poll(0):  # its last message may be a retirement or a refusal
                 self._read()
             raise self._lost()
         return self._read() if self._socket in events else None
 
     def _read(self) -> ToWorker | None:
         try:
-            message = ToWorker.FromString(self._socket.recv())
+            message = ToWorker.FromString(sockets.receive(self._socket))
         except DecodeError:
             log.warning("dropped a message that is not of the worker protocol")
             return None
-        self._has_heard = True
-        if message.HasField("retirement"):
-            raise RetiredError
-        if message.HasField("dismissal"):
-            if message.dismissal.may_rejoin:
-                raise LinkLostError(message.dismissal.reason)
-            raise FatalError(f"the scheduler refused this worker: {message.dismissal.reason}")
-        return message if message.HasField("assignment") or message.HasField("step") else None
+        self._has_received = True
+        match kind := message.WhichOneof("kind"):
+            case "assignment" | "step":
+                return message
+            case "probe" | None:
+                return None
+            case "retirement":
+                raise RetiredError
+            case "dismissal":
+                reason = message.dismissal.reason
+                if message.dismissal.may_rejoin:
+                    raise LinkLostError(reason)
+                raise FatalError(f"the scheduler refused this worker: {reason}")
+            case _:
+                assert_never(kind)
 
     def close(self) -> None:
         self._socket.disable_monitor()
@@ -93,7 +104,7 @@ class Link:
         os.close(self._ask_to_leave)
 
     def _lost(self) -> LinkLostError:
-        if self._has_heard:
+        if self._has_received:
             return LinkLostError("the connection closed")
         return LinkLostError(
             "the handshake failed: is this its --worker-bind address, and the link secret the same?"

@@ -26,7 +26,7 @@ _REJOIN_SECONDS = 1
 def run(
     config: WorkerConfig, address: str, link_config: sockets.LinkConfig, supervised: bool
 ) -> None:
-    """Returns when it has been drained."""
+    """Serves the scheduler, and joins again whenever the link is lost. Returns once drained."""
     keys = sockets.keys_for(address, link_config)
     if config.ready_file:
         config.ready_file.unlink(missing_ok=True)  # a killed worker leaves its own behind
@@ -39,7 +39,7 @@ def run(
                 except LinkLostError as error:
                     if link.is_leaving:
                         break
-                    # A launcher stops its scheduler first, and itself reports one that died.
+                    # Under the launcher this is routine: it stops the scheduler first.
                     (log.info if supervised else log.warning)(
                         "lost the scheduler", reason=str(error)
                     )
@@ -48,20 +48,24 @@ def run(
 
 
 def _serve(config: WorkerConfig, link: Link, ranks: rank_group.RankGroup) -> None:
+    """One connection: Hello, the assignment, Ready, and then steps."""
     hello = Hello(
         protocol_version=wire.PROTOCOL_VERSION, host=socket.gethostname(), pid=os.getpid()
     )
     link.send(ToScheduler(hello=hello))
     message = link.receive()
-    ready, step_timeout = ranks.prepare(message), message.assignment.step_timeout
+    ready = ranks.prepare(message)
     with _leaving_on_signal(link), _marked_ready(config.ready_file):
         link.send(ToScheduler(ready=ready))
-        run_steps(link, ranks.start, step_timeout)
+        run_steps(link, ranks.start, message.assignment.step_timeout)
 
 
 @contextmanager
 def _leaving_on_signal(link: Link) -> Iterator[None]:
-    """A second signal ends it at once. So does any at another time, when it holds no request."""
+    """While the worker serves, a first signal asks to be drained, and a second exits at once.
+
+    While it is not serving, the first signal exits.
+    """
 
     def leave(*_: object) -> None:
         if link.is_leaving:
@@ -78,6 +82,7 @@ def _leaving_on_signal(link: Link) -> Iterator[None]:
 
 @contextmanager
 def _marked_ready(file: Path | None) -> Iterator[None]:
+    """Keeps `--ready-file` in existence."""
     try:
         if file:
             file.touch()

@@ -28,8 +28,6 @@ def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool) -> int
         length = len(sequence.tokens)
         if length < sequence.max_len:  # or else its last token has been sampled
             table = sequence.block_table
-            if length != sequence.num_computed_tokens + 1:
-                break  # it is being recomputed
             if length > len(table) * block_size:
                 if not pool.num_free:
                     break  # it needs a preemption
@@ -41,7 +39,8 @@ def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool) -> int
                 step.chunks.append(Chunk(owner, length))
             step.token_ids.append(sequence.tokens[-1])
             step.context_lens.append(sequence.advance(1))
-            step.block_tables += table
+            step.sequence_ids.append(sequence.id)
+            step.written_blocks.append(table[-1])
             step.samples.append(pack_sample(group.params.sampling, sequence, row))
             sequence.add_pending_token(len(step.sampled))
             step.sampled.append(owner)

@@ -106,6 +106,8 @@ class Planner:
         self._num_prefill_tokens_left = 0 if self._budget(step) else self._count_prefill_tokens()
         if step.is_empty:
             return None
+        step.released.extend(self.block_manager.released)
+        self.block_manager.released.clear()
         self.in_flight.append(step)
         self.needs_plan = len(self.in_flight) < self.limits.steps_in_flight
         return step

@@ -20,6 +20,9 @@ class Sequence:
         self, prompt: Iterable[int], max_tokens: int, cache_salt: str, hashes: list[bytes]
     ) -> None:
         self.choice = 0
+        self.id = 0  # what its worker calls it; set anew whenever it is given blocks
+        self.is_on_worker = False  # whether a step has sent the worker its block table
+        self.parent: Sequence | None = None  # what it was forked from, until then
         self.tokens = array("i", prompt)  # an array, because steps send it as bytes
         self.block_table = array("i")
         self.max_len = len(self.tokens) + max_tokens
@@ -57,7 +60,13 @@ class Sequence:
         twin.tokens = self.tokens[:]
         twin.block_table = self.block_table[:]
         twin._hashes = self._hashes[:]
+        twin.is_on_worker = False
+        twin.parent = self
         return twin
+
+    def note_table_sent(self) -> None:
+        self.is_on_worker = True
+        self.parent = None
 
     def skip_to(self, position: int) -> None:
         """Counts the tokens before `position` as computed: cached, shared or swapped in."""
@@ -87,4 +96,6 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_pending_tokens = 0
         self.num_published_blocks = 0
+        self.is_on_worker = False
+        self.parent = None
         self.epoch += 1

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator
 from itertools import chain
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
@@ -46,10 +47,13 @@ class Step:
         self.token_ids = array("i")
         self.query_lens = array("i")
         self.context_lens = array("i")
-        self.block_tables = array("i")
+        self.sequence_ids = array("i")
+        self.written_blocks = array("i")
+        self.released = array("i")
+        self._new_tables: list[worker_pb2.NewBlockTable] = []
+        self.new_logit_edits: list[worker_pb2.NewLogitEdits] = []
         self.samples: list[bytes] = []
         self._scores: list[wire.Score] = []
-        self._edits: list[worker_pb2.LogitEdit] = []
         # These are for reading the result.
         self.chunks: list[Chunk] = []  # a decode may be left out, unless it fills a block
         self.sampled: list[Owner] = []  # one for each sample
@@ -70,6 +74,8 @@ class Step:
 
     def add_chunk(self, group: SequenceGroup, sequence: Sequence, count: int) -> None:
         """Adds the sequence's next `count` uncomputed tokens to the forward pass."""
+        if not sequence.is_on_worker:
+            self._add_table(group, sequence)
         end = sequence.advance(count)
         start = end - count
         scored = group.positions_to_score(sequence, start, end)
@@ -78,7 +84,9 @@ class Step:
             following = group.prompt[position + 1]
             self._scores.append(wire.Score(row, following, group.params.top_logprobs))
         self.token_ids += sequence.tokens[start:end]
-        self.block_tables += sequence.block_table[: -(-end // self.block_size)]
+        self.sequence_ids.append(sequence.id)
+        size = self.block_size
+        self.written_blocks += sequence.block_table[start // size : (end - 1) // size + 1]
         self.query_lens.append(count)
         self.context_lens.append(end)
         self.chunks.append(Chunk((group, sequence, sequence.epoch), end, len(scored)))
@@ -94,8 +102,6 @@ class Step:
         self.samples.append(
             sampling.pack_sample(group.params.sampling, sequence, row, top_logprobs)
         )
-        if edit := sampling.logit_edit(group, sequence, index):
-            self._edits.append(edit)
         self.sampled.append((group, sequence, sequence.epoch))
         return index
 
@@ -105,9 +111,12 @@ class Step:
             token_ids=self.token_ids.tobytes(),
             query_lens=self.query_lens.tobytes(),
             context_lens=self.context_lens.tobytes(),
-            block_tables=self.block_tables.tobytes(),
+            sequence_ids=self.sequence_ids.tobytes(),
+            written_blocks=self.written_blocks.tobytes(),
+            released=self.released.tobytes(),
+            new_tables=self._new_tables,
+            new_logit_edits=self.new_logit_edits,
             samples=b"".join(self.samples),
-            edits=self._edits,
             scores=_pack_ints(self._scores),
             swaps_out=_pack_ints(self.swaps_out),
             swaps_in=_pack_ints(self.swaps_in),
@@ -156,6 +165,19 @@ class Step:
         for index in self._top_logprobs:
             entries[index] = next(logprobs)
         return zip(self.sampled, array("i", result.token_ids), entries, strict=True)
+
+    def _add_table(self, group: SequenceGroup, sequence: Sequence) -> None:
+        """Sends the blocks before the sequence's first chunk, but for those that a sibling has."""
+        blocks = sequence.block_table[: sequence.num_computed_tokens // self.block_size]
+        table = worker_pb2.NewBlockTable(sequence_id=sequence.id)
+        siblings = (sequence.parent, *group.sequences)
+        if source := next((each for each in siblings if each and each.is_on_worker), None):
+            known = source.block_table[: source.num_computed_tokens // self.block_size]
+            table.source_id = source.id
+            table.num_shared = [*map(eq, blocks, known), False].index(False)
+        table.blocks = blocks[table.num_shared :].tobytes()
+        self._new_tables.append(table)
+        sequence.note_table_sent()
 
     def _logprob_counts(self) -> list[int]:
         """How many pairs the result has for each score, and for each sample that wants any."""

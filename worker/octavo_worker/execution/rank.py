@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -26,21 +27,27 @@ from octavo_worker.models.base import Model
 
 log = structlog.get_logger()
 
+_PROCESS_ID = uuid.uuid4().hex  # a pid would repeat from one container to the next
+
 
 class Rank:
+    """The model, or one tensor-parallel shard of it, on one device, with its KV cache."""
+
     _backend: Backend
     _model: Model
     _checkpoint: Checkpoint
 
     def __init__(self, config: WorkerConfig, device: torch.device, shard: Shard) -> None:
-        self._config, self._device, self._shard = config, device, shard
+        self._config = config
+        self._device = device
+        self._shard = shard
         if device.type == "cuda":  # launches, events and streams all go to the current device
             torch.cuda.set_device(device.index or 0)
         self._spec: pb.Model | None = None
         self.runner: Runner | None = None
 
     def prepare(self, assignment: pb.Assignment) -> pb.Ready:
-        """Makes an empty KV cache, and loads the weights unless they are the ones that it has."""
+        """Loads the assigned weights, unless it has them already, and makes an empty KV cache."""
         self.runner = None  # frees the old cache first
         torch.cuda.empty_cache()
         if assignment.model != self._spec or self._checkpoint.has_changed():
@@ -48,17 +55,21 @@ class Rank:
                 "the weights", "raise --tensor-parallel-size, or set a narrower --dtype"
             ):
                 self._load(assignment.model)
-        config, backend, shard = self._config, self._backend, self._shard
+        config = self._config
+        backend = self._backend
+        shard = self._shard
 
         block_bytes = backend.block_bytes(self._model.shape, assignment.block_size)
         num_blocks = capacity.count_blocks(
             config, assignment, backend.device, block_bytes, lambda: self._profile(assignment)
         )
-        num_blocks = shard.least(num_blocks, backend.device)  # one block table serves all ranks
+        num_blocks = shard.all_reduce_min(
+            num_blocks, backend.device
+        )  # one block table serves all ranks
         num_swap_blocks = capacity.count_swap_blocks(
             config, assignment, backend.device, num_blocks, block_bytes
         )
-        num_swap_blocks = shard.least(num_swap_blocks, backend.device)
+        num_swap_blocks = shard.all_reduce_min(num_swap_blocks, backend.device)
         cache_mib = num_blocks * block_bytes >> 20
         with _out_of_memory(
             f"a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks",
@@ -74,6 +85,7 @@ class Rank:
             num_blocks=num_blocks,
             num_swap_blocks=num_swap_blocks,
             weights_digest=self._weights_digest,
+            process_id=_PROCESS_ID,
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
             max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
         )
@@ -100,7 +112,7 @@ class Rank:
         return runner
 
     def _profile(self, assignment: pb.Assignment) -> tuple[int, int]:
-        """Measures while a trial runner's graphs, and its steps' activations, are still held."""
+        """The GPU's free and total bytes, while the graphs and a full step's memory are held."""
         fix = "lower --max-num-batched-tokens or --max-num-seqs, or set --enforce-eager"
         with _out_of_memory("a full step", fix):
             trial = self._make_runner(assignment, num_blocks=1, num_swap_blocks=0)
@@ -125,6 +137,7 @@ class Rank:
         log.info("model loaded", model=source)
 
     def _make_backend(self, stored_dtype: torch.dtype) -> Backend:
+        """The back end that the options ask for. `auto` falls back to the reference one."""
         config = self._config
         name: str = config.backend
         if name == "auto":
@@ -155,6 +168,7 @@ class Rank:
 
 @contextmanager
 def _out_of_memory(what: str, fix: str) -> Iterator[None]:
+    """Turns a failed allocation into an error that says what did not fit, and how to fix it."""
     try:
         yield
     except (MemoryError, OSError, OverflowError, RuntimeError) as error:

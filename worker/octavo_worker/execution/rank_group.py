@@ -1,6 +1,7 @@
-"""A worker's ranks. The first is this process; it starts the others and repeats its orders to them.
+"""A worker's tensor-parallel ranks: one process for each device.
 
-They live and die together, so the scheduler sees one worker.
+Rank 0 is the worker's own process. It starts the others, and forwards the scheduler's messages to
+them. If any rank exits they all do, so the scheduler sees one worker.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing import connection
+from typing import assert_never
 
 import structlog
 import torch
@@ -33,36 +35,42 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 class RankGroup:
+    """Runs each assignment and step on every rank, and returns rank 0's result."""
+
     def __init__(self, own: Rank, others: Sequence[Callable[[bytes], None]]) -> None:
-        self._own, self._others = own, others
+        self._own = own
+        self._others = others
 
     def prepare(self, message: pb.ToWorker) -> pb.Ready:
-        self._repeat(message)
+        self._forward(message)
         return self._own.prepare(message.assignment)
 
     def start(self, message: pb.ToWorker) -> StartedStep:
-        self._repeat(message)
+        self._forward(message)
         return self._own.start(message.step)
 
-    def _repeat(self, message: pb.ToWorker) -> None:
+    def _forward(self, message: pb.ToWorker) -> None:
         for send in self._others:
             send(message.SerializeToString())
 
 
 @contextmanager
 def start(config: WorkerConfig) -> Iterator[RankGroup]:
+    """Starts the other ranks, if there are any, and kills them on exit."""
     first, *others = devices.choose(config)
     if not others:
         yield RankGroup(Rank(config, first, Shard()), [])
         return
-    spawn, processes, senders = multiprocessing.get_context("spawn"), [], []
+    spawn = multiprocessing.get_context("spawn")
+    processes = []
+    senders = []
     closing = threading.Event()
     with tempfile.TemporaryDirectory(prefix="octavo-ranks-") as folder:
         try:
             for rank, device in enumerate(others, 1):
                 receiver, sender = spawn.Pipe(duplex=False)
                 process = spawn.Process(
-                    target=_follow, args=(config, device, rank, folder, receiver)
+                    target=_run_other_rank, args=(config, device, rank, folder, receiver)
                 )
                 process.start()
                 processes.append(process)
@@ -75,15 +83,16 @@ def start(config: WorkerConfig) -> Iterator[RankGroup]:
                 process.kill()
 
 
-def _follow(
+def _run_other_rank(
     config: WorkerConfig,
     device: torch.device,
     index: int,
     folder: str,
-    orders: connection.Connection,
+    messages: connection.Connection,
 ) -> None:
+    """The main function of each rank but rank 0."""
     for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)  # the first rank decides when to leave
+        signal.signal(stop, signal.SIG_IGN)  # rank 0 decides when to leave
     logs.configure(f"rank {index}", "warning")
     if sys.platform == "linux":  # unlike the thread below, this also ends a stopped rank
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
@@ -93,11 +102,16 @@ def _follow(
     rank = _join(config, device, index, folder)
     try:
         while True:
-            message = pb.ToWorker.FromString(orders.recv_bytes())
-            if message.HasField("assignment"):
-                rank.prepare(message.assignment)
-            else:
-                rank.start(message.step)
+            message = pb.ToWorker.FromString(messages.recv_bytes())
+            match kind := message.WhichOneof("kind"):
+                case "assignment":
+                    rank.prepare(message.assignment)
+                case "step":
+                    rank.start(message.step)
+                case "dismissal" | "probe" | "retirement" | None:
+                    raise AssertionError(f"rank 0 forwarded a {kind}")
+                case _:
+                    assert_never(kind)
     except EOFError:
         pass
     except FatalError as error:
@@ -105,6 +119,7 @@ def _follow(
 
 
 def _join(config: WorkerConfig, device: torch.device, rank: int, folder: str) -> Rank:
+    """Joins torch's process group. The ranks find each other through a file in `folder`."""
     for library in ("GLOO", "NCCL"):  # the ranks share a host, and their link has no secret
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     if device.type == "cuda":
@@ -112,7 +127,7 @@ def _join(config: WorkerConfig, device: torch.device, rank: int, folder: str) ->
     size = config.tensor_parallel_size
     distributed.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        init_method=f"file://{folder}/meeting",
+        init_method=f"file://{folder}/rendezvous",
         rank=rank,
         world_size=size,
     )
@@ -120,7 +135,10 @@ def _join(config: WorkerConfig, device: torch.device, rank: int, folder: str) ->
 
 
 def _exit_with(sentinels: list[int], closing: threading.Event) -> None:
-    """From a thread, since the main one may be waiting for the dead rank in a collective."""
+    """Exits as soon as any of those processes does, unless `closing` is set.
+
+    A thread watches, since the main one may be waiting for the dead rank in a collective.
+    """
 
     def watch() -> None:
         connection.wait(sentinels)

@@ -28,24 +28,24 @@ class Shard:
             )
         return total // self.size
 
-    def gather(self, x: Tensor) -> list[Tensor]:
-        """All-gather: returns every rank's `x`, in rank order."""
+    def all_gather(self, x: Tensor) -> list[Tensor]:
+        """Returns every rank's `x`, in rank order."""
         if self.size == 1:
             return [x]
         gathered = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for _ in range(self.size)]
         distributed.all_gather(gathered, x.contiguous())
         return gathered
 
-    def sum_in_place(self, x: Tensor) -> None:
-        """All-reduce: replaces `x` with its sum over the ranks."""
+    def all_reduce(self, x: Tensor) -> None:
+        """Replaces `x` with its sum over the ranks."""
         if x.is_cuda and not self.deterministic:
             distributed.all_reduce(x)
             return
-        # Add in rank order. all_reduce adds in an order that depends on an element's position in
+        # Add in rank order. torch's own sum takes its order from an element's position in
         # the tensor, which breaks batch invariance.
-        first, *others = self.gather(x)
+        first, *others = self.all_gather(x)
         x.copy_(sum(others, first))
 
-    def least(self, value: int, device: torch.device) -> int:
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
         """Returns the minimum of `value` over the ranks."""
-        return min(int(each) for each in self.gather(torch.tensor([value], device=device)))
+        return min(int(each) for each in self.all_gather(torch.tensor([value], device=device)))

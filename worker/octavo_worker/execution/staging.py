@@ -1,6 +1,6 @@
 """Moves a step's arrays to the device in one transfer, and its results back in another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Staging:
     def __init__(self, device: torch.device, capacity: int) -> None:
         self._buffer = torch.zeros(capacity, dtype=torch.uint8, device=device)
 
-    def holds(self, arrays: Arrays) -> bool:
+    def _fits(self, arrays: Arrays) -> bool:
         """Whether `arrays` fit in the buffer. If not, `upload` uses a temporary one."""
         return sum(map(_padded_size, arrays.values())) <= len(self._buffer)
 
@@ -35,7 +35,7 @@ class Staging:
         The tensors are valid until the stream reaches the next upload, which overwrites them.
         """
         size = sum(map(_padded_size, arrays.values()))
-        target = self._buffer[:size] if self.holds(arrays) else self._buffer.new_empty(size)
+        target = self._buffer[:size] if self._fits(arrays) else self._buffer.new_empty(size)
         # Safe to drop on return: torch reuses pinned memory only after copies from it finish.
         host = torch.empty(size, dtype=torch.uint8, pin_memory=target.is_cuda)
         packed = host.numpy()
@@ -53,9 +53,9 @@ class Staging:
 class Download:
     """An asynchronous copy of tensors to the host. Their elements must be 4 bytes wide."""
 
-    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        self._shapes = [tensor.shape for tensor in tensors]
-        pieces = [tensor.view(torch.int32).flatten() for tensor in tensors]
+    def __init__(self, tensors: Tensors, device: torch.device) -> None:
+        self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        pieces = [tensor.view(torch.int32).flatten() for tensor in tensors.values()]
         joined = torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.int32, device=device)
         self._host = joined.to("cpu", non_blocking=True)  # into pinned memory
         self._copied_event = torch.cuda.current_stream().record_event() if joined.is_cuda else None
@@ -63,17 +63,16 @@ class Download:
     def is_done(self) -> bool:
         return self._copied_event is None or self._copied_event.query()
 
-    def arrays(self) -> list[NDArray[np.int32]]:
+    def arrays(self) -> dict[str, NDArray[np.int32]]:
         """Waits for the copy, and returns each tensor's bits as int32.
 
         This is the only place where a step waits for the device.
         """
         if self._copied_event:
             self._copied_event.synchronize()
-        pieces = torch.split(self._host, [shape.numel() for shape in self._shapes])
-        return [
-            piece.view(shape).numpy() for piece, shape in zip(pieces, self._shapes, strict=True)
-        ]
+        pieces = torch.split(self._host, [shape.numel() for shape in self._shapes.values()])
+        named = zip(self._shapes.items(), pieces, strict=True)
+        return {name: piece.view(shape).numpy() for (name, shape), piece in named}
 
 
 def _padded_size(array: NDArray[Any]) -> int:

@@ -16,12 +16,12 @@ _POLL_SECONDS = 50e-6  # a CUDA event and a socket cannot be waited for together
 def run_steps(
     link: Link, start: Callable[[ToWorker], StartedStep], step_timeout: float
 ) -> NoReturn:
-    """Ends by an exception: the link's, or a device's fault, which no process recovers from."""
+    """Runs steps until the link raises, or the device has a fault, which is fatal."""
     started: deque[StartedStep] = deque()
 
     def set_alarm(is_busy: bool) -> None:
-        # Nothing in Python can end a wedged kernel. SIGALRM's default ends the process, which
-        # whatever supervises it then replaces.
+        # Python cannot interrupt a hung kernel. SIGALRM's default action ends the process, and
+        # its supervisor then replaces it.
         signal.setitimer(signal.ITIMER_REAL, step_timeout + 1 if is_busy else 0)
 
     try:

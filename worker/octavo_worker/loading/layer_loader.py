@@ -82,7 +82,7 @@ class LayerLoader:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` across the ranks, in place, and returns it."""
-        self.backend.call(partial(self.shard.sum_in_place, x.detach()))
+        self.backend.call(partial(self.shard.all_reduce, x.detach()))
         return x
 
     def _weight(
@@ -117,7 +117,7 @@ class _VocabParallelEmbedding:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Returns the logits of the whole vocabulary, gathered from all ranks."""
-        logits = self._loader.shard.gather(self._table(x)[:, : self._rows_per_rank])
+        logits = self._loader.shard.all_gather(self._table(x)[:, : self._rows_per_rank])
         return torch.cat(logits, dim=1)[:, : self._vocab_size].contiguous()
 
     def lookup(self, ids: Tensor) -> Tensor:

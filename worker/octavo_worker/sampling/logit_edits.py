@@ -1,10 +1,7 @@
-"""Biases and penalties, as a list of the logits that they touch.
+"""Changes to the logits before sampling: `logit_bias`, the penalties, and `min_tokens`."""
 
-A history's newest token may be pending, and so known only to the device. It is counted there.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,59 +9,159 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import LogitEdit
-from octavo_worker.execution.staging import Tensors
+from octavo_common.protos.worker_pb2 import NewLogitEdits, Step
+from octavo_kernels.interface import Backend, LogitEdits
+from octavo_worker.execution.staging import Staging, Tensors
 
-_LARGEST_LOGIT = 1e30  # an extreme repetition penalty must not overflow
-_NOTHING_PENDING = 2**31 - 1  # equals no token
-_FLOATS = ("count", "seen", "bias", "presence", "frequency", "repetition")
-_ENTRY = np.dtype([(n, "i4") for n in ("row", "token", "newest")] + [(n, "f4") for n in _FLOATS])
-
-
-class LogitEdits:
-    def __init__(self, edits: Sequence[LogitEdit]) -> None:
-        self.arrays = {}
-        if edits:
-            entries = np.concatenate([_entries(edit) for edit in edits])
-            is_pending = entries["token"] < 0
-            self._num_pending = int(is_pending.sum())
-            entries = np.concatenate([entries[is_pending], entries[~is_pending]])
-            self.arrays = {f"edit_{name}": entries[name] for name in _ENTRY.names or ()}
-
-    @contextmanager
-    def applied(
-        self, logits: Tensor, staged: Tensors, resolve: Callable[[Tensor], Tensor]
-    ) -> Iterator[None]:
-        """Only for a while, since logprobs need the model's own logits."""
-        if not self.arrays:
-            yield
-            return
-        rows, tokens = staged["edit_row"], resolve(staged["edit_token"])
-        count, seen, bias, presence, frequency, repetition = (staged[f"edit_{n}"] for n in _FLOATS)
-        is_newest = tokens == resolve(staged["edit_newest"])
-        count, original = count + is_newest, logits[rows, tokens]
-        penalised = torch.where(original > 0, original / repetition, original * repetition)
-        edited = torch.where(is_newest | (seen > 0), penalised, original)
-        edited = edited.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        edited += bias - (count * frequency + (count > 0) * presence)
-        # If a pending token proves to have an entry of its own, that one is right, so it goes last.
-        for part in (slice(self._num_pending), slice(self._num_pending, None)):
-            logits[rows[part], tokens[part]] = edited[part]
-        yield
-        logits[rows, tokens] = original
+# What a token adds to its entry in `LogitEdits.token_counts`.
+_IN_PROMPT = 1
+_GENERATED = 2
 
 
-def _entries(edit: LogitEdit) -> NDArray[np.void]:
-    history, bias_ids = wire.ints(edit.history), wire.ints(edit.bias_ids)
-    tokens, places = np.unique(np.concatenate([history, bias_ids]), return_inverse=True)
-    has_pending = len(history) > 0 and history[-1] < 0
-    known = places[: len(history) - has_pending]
-    entries = np.zeros(len(tokens), _ENTRY)
-    entries["row"], entries["token"] = edit.sample, tokens
-    entries["newest"] = history[-1] if has_pending else _NOTHING_PENDING
-    entries["count"] = np.bincount(known[edit.num_prompt_tokens :], minlength=len(tokens))
-    entries["seen"][known] = 1
-    entries["bias"][places[len(history) :]] = wire.floats(edit.bias_values)
-    entries["presence"], entries["frequency"] = edit.presence_penalty, edit.frequency_penalty
-    entries["repetition"] = edit.repetition_penalty
-    return entries
+class _Edit(NamedTuple):
+    """One sequence's value for each per-row field of the kernels' `LogitEdits`."""
+
+    count_rows: int
+    bias_rows: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+
+
+_EDIT = wire.dtype_of(_Edit)
+
+
+class _Ban(NamedTuple):
+    """Tokens that a sequence may not choose while it is shorter than `min_len`."""
+
+    token_ids: NDArray[np.int32]
+    min_len: int
+
+
+class _RowPool:
+    """A device matrix whose rows are lent to sequences. Row 0 stays zero, and stands for none."""
+
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.rows = torch.zeros((2, width), dtype=dtype, device=device)
+        self._free = [1]
+        self._holders = Counter[int]()
+
+    def take(self, num_holders: int = 1) -> int:
+        """The index of a zeroed row."""
+        if not self._free:
+            size = len(self.rows)
+            self.rows = torch.cat([self.rows, torch.empty_like(self.rows[1:])])
+            self._free = list(reversed(range(size, len(self.rows))))
+        row = self._free.pop()
+        self._holders[row] = num_holders
+        self.rows[row].zero_()
+        return row
+
+    def release(self, row: int) -> None:
+        if row:
+            self._holders[row] -= 1
+            if not self._holders[row]:
+                self._free.append(row)
+
+
+class LogitEditor:
+    """Keeps each sequence's bias and token counts on the device, as rows of the vocabulary's width.
+
+    It counts each token as it is sampled. So the scheduler sends a history only once, and editing a
+    row costs the same however long the sequence is.
+    """
+
+    def __init__(self, backend: Backend, vocab_size: int) -> None:
+        self._backend = backend
+        self._token_counts = _RowPool(vocab_size, torch.int32, backend.device)
+        self._biases = _RowPool(vocab_size, torch.float32, backend.device)
+        self._staging = Staging(backend.device, 0)  # so each upload gets a buffer of its own
+        self._edits: dict[int, _Edit] = {}  # by sequence id
+        self._bans: dict[int, _Ban] = {}
+
+    def __len__(self) -> int:
+        return len(self._edits.keys() | self._bans.keys())
+
+    def update(self, step: Step) -> None:
+        """Forgets the sequences that the step releases, and takes on its new ones."""
+        for sequence_id in wire.ints(step.released).tolist():
+            self._bans.pop(sequence_id, None)
+            if edit := self._edits.pop(sequence_id, None):
+                self._token_counts.release(edit.count_rows)
+                self._biases.release(edit.bias_rows)
+        for new in step.new_logit_edits:
+            self._add(new)
+
+    def arrays(
+        self, samples: NDArray[np.void], positions: NDArray[np.int32]
+    ) -> dict[str, NDArray[Any]]:
+        """What `edit` and `count` will need staged, for one step's samples."""
+        arrays: dict[str, NDArray[Any]] = {}
+        if not (self._edits or self._bans):
+            return arrays
+        sequence_ids = samples["sequence_id"].tolist()
+        if edited := [index for index, each in enumerate(sequence_ids) if each in self._edits]:
+            edits = np.array([self._edits[sequence_ids[index]] for index in edited], _EDIT)
+            arrays["edited_samples"] = np.array(edited, np.int32)
+            arrays |= {name: edits[name] for name in _Edit._fields}
+        lengths = (positions[samples["row"]] + 1).tolist()
+        bans = {
+            index: ban.token_ids
+            for index, each in enumerate(sequence_ids)
+            if (ban := self._bans.get(each)) and lengths[index] < ban.min_len
+        }
+        if bans:
+            arrays["banned_samples"] = np.repeat(list(bans), [len(ids) for ids in bans.values()])
+            arrays["banned_tokens"] = np.concatenate(list(bans.values()))
+        return arrays
+
+    def edit(self, logits: Tensor, staged: Tensors) -> None:
+        """Applies the edits in place to the samples' logits."""
+        if "edited_samples" in staged:
+            edits = LogitEdits(
+                rows=staged["edited_samples"],
+                token_counts=self._token_counts.rows,
+                biases=self._biases.rows,
+                **{name: staged[name] for name in _Edit._fields},
+            )
+            self._backend.edit_logits(logits, edits)
+        if "banned_samples" in staged:
+            banned = staged["banned_samples"], staged["banned_tokens"]
+            logits[banned] = logits.new_full((), -torch.inf)
+
+    def count(self, tokens: Tensor, staged: Tensors) -> None:
+        """Adds the tokens just sampled to their sequences' counts."""
+        if "edited_samples" in staged:
+            rows = staged["count_rows"]
+            chosen = tokens[staged["edited_samples"]].clamp(min=0)
+            self._token_counts.rows[rows, chosen] += (rows > 0).int() * _GENERATED
+
+    def _add(self, new: NewLogitEdits) -> None:
+        sequence_ids = wire.ints(new.sequence_ids).tolist()
+        if new.banned_ids:
+            self._bans |= dict.fromkeys(sequence_ids, _Ban(wire.ints(new.banned_ids), new.min_len))
+        if new.bias_ids or new.prompt:
+            bias_row = self._add_bias(new, len(sequence_ids)) if new.bias_ids else 0
+            count_rows = self._add_counts(new) if new.prompt else [0] * len(sequence_ids)
+            penalties = new.repetition_penalty, new.presence_penalty, new.frequency_penalty
+            for sequence_id, count_row in zip(sequence_ids, count_rows, strict=True):
+                self._edits[sequence_id] = _Edit(count_row, bias_row, *penalties)
+
+    def _add_bias(self, new: NewLogitEdits, num_sequences: int) -> int:
+        row = self._biases.take(num_sequences)
+        ids = self._upload(wire.ints(new.bias_ids))
+        self._biases.rows[row][ids] = self._upload(wire.floats(new.bias_values))
+        return row
+
+    def _add_counts(self, new: NewLogitEdits) -> list[int]:
+        rows = [self._token_counts.take() for _ in new.outputs]
+        prompt = self._upload(wire.ints(new.prompt)).long()
+        for row, output in zip(rows, new.outputs, strict=True):
+            counts = self._token_counts.rows[row].index_fill_(0, prompt, _IN_PROMPT)
+            if output:
+                tokens = self._upload(wire.ints(output))
+                counts.index_add_(0, tokens, torch.full_like(tokens, _GENERATED))
+        return rows
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return self._staging.upload({"array": array})["array"]

@@ -1,12 +1,8 @@
-"""One step's sampling and scoring. Each row has its own settings.
+"""One step's sampling and prompt logprobs."""
 
-What it needs is worked out on the host first, so that it can travel with the rest of the step, and
-nothing afterwards waits for the device.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,67 +12,115 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
 from octavo_kernels.interface import Backend, Sampling
 from octavo_worker.execution.staging import Tensors
-from octavo_worker.sampling.logit_edits import LogitEdits
+from octavo_worker.sampling.logit_edits import LogitEditor
 
 _SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
-_LEAST_LOGPROB = -1e30  # JSON has no infinity
+_MIN_LOGPROB = -1e30  # JSON has no infinity
+_SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+
+LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
+
+
+class _LogprobBatch(NamedTuple):
+    """The rows of one call to `Backend.logprobs`."""
+
+    name: str
+    top_logprobs: NDArray[np.int32]  # how many alternatives each row wants
+
+    @property
+    def ids(self) -> str:
+        """The name of the call's token ids among the step's outputs."""
+        return f"{self.name} ids"
+
+    @property
+    def values(self) -> str:
+        """The name of its logprobs."""
+        return f"{self.name} logprobs"
 
 
 class Sampler:
-    def __init__(self, backend: Backend, vocab_size: int, step: Step) -> None:
-        self._backend, self._vocab_size, self._step_id = backend, vocab_size, step.id
-        samples, scores = (
-            np.frombuffer(step.samples, wire.SAMPLE),
-            np.frombuffer(step.scores, wire.SCORE),
-        )
-        self.has_samples, self._edits = len(samples) > 0, LogitEdits(step.edits)
-        (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
-        self._score_slices = [
-            slice(i, i + _SCORED_ROWS) for i in range(0, len(scores), _SCORED_ROWS)
+    """Turns one step's logits into its result. Each row has its own settings.
+
+    It works out all that it needs on the host first, as `arrays`. Those are staged with the rest of
+    the step, so nothing afterwards waits for the device.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        vocab_size: int,
+        step: Step,
+        positions: NDArray[np.int32],
+        editor: LogitEditor,
+    ) -> None:
+        self._backend = backend
+        self._vocab_size = vocab_size
+        self._step_id = step.id
+        self._editor = editor
+        self.arrays: dict[str, NDArray[Any]] = {}
+
+        scores = np.frombuffer(step.scores, wire.SCORE)
+        self._score_batches = [
+            _LogprobBatch(f"score {start}", scores["top_logprobs"][start : start + _SCORED_ROWS])
+            for start in range(0, len(scores), _SCORED_ROWS)
         ]
-        # How many alternatives each row wants, for each call that gives logprobs.
-        self._tops = [scores["top_logprobs"][rows] for rows in self._score_slices]
-        self.arrays: dict[str, NDArray[Any]] = dict(self._edits.arrays)
         if len(scores):
-            self.arrays |= {"scored_rows": scores["token_index"], "scored_tokens": scores["token"]}
+            self.arrays |= {"scored_rows": scores["row"], "scored_tokens": scores["token"]}
+
+        samples = np.frombuffer(step.samples, wire.SAMPLE)
         if len(samples):
-            self.arrays |= {field.name: samples[field.name] for field in fields(Sampling)}
-            self.arrays["sampled_rows"] = samples["token_index"]
+            self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
+            self.arrays |= {"sampled_rows": samples["row"], **editor.arrays(samples, positions)}
+        (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
+        self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
         if len(wanting):
-            self.arrays["wanting_logprobs"] = wanting
-            self._tops.append(samples["top_logprobs"][wanting])
+            self.arrays["samples_with_logprobs"] = wanting
 
-    def score(self, logits_of: Callable[[Tensor], Tensor], staged: Tensors) -> Iterator[Tensor]:
-        for rows, tops in zip(self._score_slices, self._tops, strict=False):
-            logits, tokens = logits_of(staged["scored_rows"][rows]), staged["scored_tokens"][rows]
-            yield from self._backend.logprobs(logits, self._vocab_size, tokens, int(tops.max()))
+    def score(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
+        """Computes the prompt logprobs. Returns outputs for `result`."""
+        outputs: dict[str, Tensor] = {}
+        for index, batch in enumerate(self._score_batches):
+            part = slice(index * _SCORED_ROWS, (index + 1) * _SCORED_ROWS)
+            logits = logits_of(staged["scored_rows"][part])
+            outputs |= self._logprobs(batch, logits, staged["scored_tokens"][part])
+        return outputs
 
-    def choose(
-        self, logits: Tensor, staged: Tensors, resolve: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        sampling = Sampling(*(staged[field.name] for field in fields(Sampling)))
-        with self._edits.applied(logits, staged, resolve):
-            return self._backend.sample(logits, self._vocab_size, sampling)
+    def sample(
+        self, logits_of: LogitsOf, staged: Tensors, agree: Callable[[Tensor], Tensor]
+    ) -> dict[str, Tensor]:
+        """Chooses the tokens, and computes their logprobs. Returns outputs for `result`."""
+        if "sampled_rows" not in staged:
+            return {}
+        logits = logits_of(staged["sampled_rows"])
+        wanting = staged.get("samples_with_logprobs")
+        raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
+        self._editor.edit(logits, staged)
+        sampling = Sampling(**{name: staged[name] for name in _SAMPLING_FIELDS})
+        tokens = agree(self._backend.sample(logits, self._vocab_size, sampling))
+        self._editor.count(tokens, staged)
+        outputs = {"tokens": tokens}
+        if raw_logits is not None:
+            outputs |= self._logprobs(self._sample_batch, raw_logits, tokens[wanting].clamp(min=0))
+        return outputs
 
-    def logprobs(self, logits: Tensor, tokens: Tensor, staged: Tensors) -> tuple[Tensor, ...]:
-        if (rows := staged.get("wanting_logprobs")) is None:
-            return ()
-        if len(rows) < len(tokens):
-            logits, tokens = logits[rows], tokens[rows]
-        top = int(self._tops[-1].max())
-        return self._backend.logprobs(logits, self._vocab_size, tokens.clamp(min=0), top)
-
-    def result(self, outputs: list[NDArray[np.int32]]) -> StepResult:
-        """From the ids and logprobs of `score`, those of `logprobs`, and then any tokens."""
-        tokens = outputs.pop().tobytes() if self.has_samples else b""
-        ids, logprobs = [], []
-        for tops, its_ids, bits in zip(self._tops, outputs[::2], outputs[1::2], strict=True):
-            wanted = np.arange(its_ids.shape[1]) <= tops[:, None]
-            ids.append(its_ids[wanted].tobytes())
-            logprobs.append(bits[wanted].view(np.float32).clip(min=_LEAST_LOGPROB).tobytes())
+    def result(self, outputs: Mapping[str, NDArray[np.int32]]) -> StepResult:
+        """The step's result, from the downloaded outputs of `score` and `sample`."""
+        ids = []
+        logprobs = []
+        for batch in (*self._score_batches, self._sample_batch):
+            if batch.ids in outputs:
+                wanted = np.arange(outputs[batch.ids].shape[1]) <= batch.top_logprobs[:, None]
+                ids.append(outputs[batch.ids][wanted].tobytes())
+                values = outputs[batch.values][wanted].view(np.float32)
+                logprobs.append(values.clip(min=_MIN_LOGPROB).tobytes())
         return StepResult(
             id=self._step_id,
-            token_ids=tokens,
+            token_ids=outputs["tokens"].tobytes() if "tokens" in outputs else b"",
             logprob_ids=b"".join(ids),
             logprobs=b"".join(logprobs),
         )
+
+    def _logprobs(self, batch: _LogprobBatch, logits: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+        top = int(batch.top_logprobs.max())
+        ids, values = self._backend.logprobs(logits, self._vocab_size, tokens, top)
+        return {batch.ids: ids, batch.values: values}

@@ -12,6 +12,7 @@ class ParallelSampling(SequenceGroup):
     """Computes the prompt once, and then forks it into `n` choices that share its blocks."""
 
     _has_forked = False
+    _has_sent_edits = False  # to the worker that it is on
 
     @property
     def num_seq_slots(self) -> int:
@@ -26,11 +27,14 @@ class ParallelSampling(SequenceGroup):
                 choices.append(block_manager.fork(sequence))
                 choices[-1].choice = index
             self.sequences = choices
+        if not self._has_sent_edits:
+            self._has_sent_edits = True
+            if edits := sampling.logit_edits(self):
+                step.new_logit_edits.append(edits)
         top_logprobs = params.top_logprobs if params.logprobs else None
         for choice in choices:
             choice.add_pending_token(step.add_sample(self, choice, top_logprobs))
-        is_plain = len(self.sequences) == 1 and not params.logprobs
-        self.uses_fast_path = is_plain and sampling.is_past_edits(self, sequence)
+        self.uses_fast_path = len(self.sequences) == 1 and not params.logprobs
 
     def receive(
         self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
@@ -48,3 +52,8 @@ class ParallelSampling(SequenceGroup):
     def fail(self, sequence: Sequence, block_manager: BlockManager) -> int:
         self.end(sequence, block_manager)
         return sequence.choice
+
+    def free_blocks(self, block_manager: BlockManager) -> None:
+        super().free_blocks(block_manager)
+        self._has_sent_edits = False
+        self.uses_fast_path = False

@@ -1,13 +1,12 @@
-"""What a worker is told about choosing one token."""
+"""What a worker is told about sampling: settings for each token, and logit edits for a request."""
 
 import hashlib
-import math
 import struct
 from array import array
 from functools import lru_cache
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import LogitEdit
+from octavo_common.protos.worker_pb2 import NewLogitEdits
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.params import SamplingParams
@@ -20,48 +19,45 @@ def draw(seed: int, choice: int, position: int) -> float:
 
 @lru_cache(1 << 14)
 def _random_words(seed: int, choice: int, index: int) -> "array[int]":
+    """16 random words, one for each of 16 consecutive positions."""
     return array("I", hashlib.blake2b(struct.pack("<3q", seed, choice, index)).digest())
 
 
 def pack_sample(
-    values: SamplingParams,
-    sequence: Sequence,
-    token_index: int,
-    top_logprobs: int = wire.NO_LOGPROBS,
+    sampling: SamplingParams, sequence: Sequence, row: int, top_logprobs: int = wire.NO_LOGPROBS
 ) -> bytes:
-    """A packed `wire.Sample`."""
+    """The `wire.Sample` for the sequence's next token. Making the tuple itself would be slower."""
     return wire.SAMPLE_STRUCT.pack(
-        token_index,
-        values.temperature,
-        values.top_k,
-        values.top_p,
-        values.min_p,
-        draw(values.seed, sequence.choice, len(sequence.tokens)) if values.temperature else 0.0,
+        row,
+        sequence.id,
+        sampling.temperature,
+        sampling.top_k,
+        sampling.top_p,
+        sampling.min_p,
+        draw(sampling.seed, sequence.choice, len(sequence.tokens)) if sampling.temperature else 0.0,
         top_logprobs,
     )
 
 
-def is_past_edits(group: SequenceGroup, sequence: Sequence) -> bool:
-    """Whether `logit_edit` will never again have anything for it."""
-    params, length = group.params, sequence.num_confirmed_tokens - len(group.prompt)
-    bans_stops = params.stop_ids and length < params.min_tokens
-    return not (bans_stops or params.sampling.logit_bias or params.sampling.has_penalty)
-
-
-def logit_edit(group: SequenceGroup, sequence: Sequence, sample_index: int) -> LogitEdit | None:
-    params, values = group.params, group.params.sampling
-    bias = values.logit_bias
-    if len(sequence.tokens) - len(group.prompt) < params.min_tokens:
-        bias = {**bias, **dict.fromkeys(params.stop_ids, -math.inf)}
-    if not bias and not values.has_penalty:
+def logit_edits(group: SequenceGroup) -> NewLogitEdits | None:
+    """All that a worker needs to edit the logits of the request's sequences from now on."""
+    params = group.params
+    sampling = params.sampling
+    bans_stop_ids = params.min_tokens and params.stop_ids
+    if not (sampling.logit_bias.ids or sampling.has_penalty or bans_stop_ids):
         return None
-    return LogitEdit(
-        sample=sample_index,
-        bias_ids=array("i", bias).tobytes(),
-        bias_values=array("f", bias.values()).tobytes(),
-        history=sequence.tokens.tobytes() if values.has_penalty else b"",
-        num_prompt_tokens=len(group.prompt),
-        presence_penalty=values.presence_penalty,
-        frequency_penalty=values.frequency_penalty,
-        repetition_penalty=values.repetition_penalty,
+    edits = NewLogitEdits(
+        sequence_ids=array("i", [sequence.id for sequence in group.sequences]).tobytes(),
+        bias_ids=sampling.logit_bias.ids,
+        bias_values=sampling.logit_bias.values,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
     )
+    if sampling.has_penalty:
+        edits.prompt = group.prompt.tobytes()
+        edits.outputs.extend(s.tokens[len(group.prompt) :].tobytes() for s in group.sequences)
+    if bans_stop_ids:
+        edits.banned_ids = array("i", params.stop_ids).tobytes()
+        edits.min_len = len(group.prompt) + params.min_tokens
+    return edits

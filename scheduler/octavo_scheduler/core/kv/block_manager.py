@@ -1,6 +1,6 @@
 """One worker's block tables: which blocks each sequence holds, and which it shares."""
 
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from octavo_scheduler.core.kv.block_pool import BlockPool
@@ -29,6 +29,8 @@ class BlockManager:
         self._block_size = limits.block_size
         self.pool = BlockPool(limits.num_blocks)
         self.prefix_cache = PrefixCache(self.pool, limits.block_size, limits.prefix_caching)
+        self._sequence_ids = count()
+        self.released: list[int] = []  # the ids of freed sequences, until a step tells the worker
 
     def plan_allocation(self, sequences: list[Sequence], max_cached_tokens: int) -> Allocation:
         """Looks the sequences up in the prefix cache, and changes nothing."""
@@ -44,7 +46,9 @@ class BlockManager:
             awaited.update(dict.fromkeys(takewhile(is_promised, usable[len(found) :])))
         free_hits = {block for found in hits for block in found if not self.pool.ref_counts[block]}
         last_blocks = len(sequences)
-        return Allocation(hits, free_hits, len(free_hits) + len(missing) + last_blocks, list(awaited))
+        return Allocation(
+            hits, free_hits, len(free_hits) + len(missing) + last_blocks, list(awaited)
+        )
 
     def allocate(self, sequences: list[Sequence], allocation: Allocation) -> None:
         """Gives the sequences blocks for all their tokens, so that no prefill is left half done.
@@ -63,6 +67,7 @@ class BlockManager:
             own = [self.pool.allocate() for _ in range(len(hashes) + 1)]
             if sequence is not sequences[-1]:
                 allocated.update(zip(hashes, own, strict=False))
+            sequence.id = self._next_id()
             sequence.block_table.extend(found + from_siblings + own)
             sequence.num_published_blocks = len(found)
             sequence.skip_to((len(found) + len(from_siblings)) * self._block_size)
@@ -74,18 +79,18 @@ class BlockManager:
 
     def blocks_to_grow(self, sequences: list[Sequence]) -> int:
         """How many free blocks `grow` would take."""
-        count = 0
+        needed = 0
         copies: dict[int, int] = {}  # of each shared block; its last holder needs none
         for sequence in sequences:
             if not sequence.num_tokens_to_compute:
                 continue
             last = sequence.block_table[-1]
             if len(sequence.tokens) > len(sequence.block_table) * self._block_size:
-                count += 1
+                needed += 1
             elif self.pool.ref_counts[last] - copies.get(last, 0) > 1:
                 copies[last] = copies.get(last, 0) + 1
-                count += 1
-        return count
+                needed += 1
+        return needed
 
     def grow(self, sequences: list[Sequence]) -> list[tuple[int, int]]:
         """Gives each sequence's last token a block of its own. Returns the (from, to) to copy."""
@@ -105,15 +110,21 @@ class BlockManager:
     def fork(self, parent: Sequence) -> Sequence:
         """A copy of the sequence that shares all its blocks."""
         self.pool.share(parent.block_table)
-        return parent.copy()
+        child = parent.copy()
+        child.id = self._next_id()
+        return child
 
     def free(self, sequence: Sequence) -> None:
         """Frees the blocks at once, even if a step in flight writes them: steps run in order."""
         self.prefix_cache.withdraw_promises(sequence)
         self.pool.free(reversed(sequence.block_table))  # so a prefix is evicted from its end
+        self.released.append(sequence.id)
         sequence.reset()
+
+    def _next_id(self) -> int:
+        return next(self._sequence_ids) % 2**31
 
     def _shareable_hashes(self, sequence: Sequence) -> list[bytes]:
         """The hashes of the blocks before the one that holds the sequence's last token."""
-        count = (len(sequence.tokens) - 1) // self._block_size
-        return sequence.block_hashes(self._block_size)[:count]
+        last_block = (len(sequence.tokens) - 1) // self._block_size
+        return sequence.block_hashes(self._block_size)[:last_block]

@@ -19,9 +19,6 @@ log = structlog.get_logger()
 
 _MAX_MESSAGE_BYTES = 64 << 20
 _MAX_MESSAGES_IN_TURN = 1024  # so that a flood cannot keep the event loop from its other work
-# As plain numbers, because combining the library's flags takes microseconds.
-_DONTWAIT = int(zmq.DONTWAIT)
-_DONTWAIT_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class _AllowOneKey:
@@ -76,8 +73,8 @@ class Router:
         """Never blocks. Returns False if the peer is gone."""
         self._read_soon()  # a send may swallow the signal that a message has arrived
         try:
-            self._socket.send(peer, _DONTWAIT_MORE)
-            self._socket.send(message.SerializeToString(), _DONTWAIT)
+            self._socket.send(peer, sockets.DONTWAIT_MORE)
+            sockets.send(self._socket, message.SerializeToString())
         except zmq.ZMQError:
             return False
         return True
@@ -100,7 +97,7 @@ class Router:
             self._scheduled_read = None
         for _ in range(_MAX_MESSAGES_IN_TURN):
             try:
-                peer = self._socket.recv(_DONTWAIT)
+                peer = self._socket.recv(sockets.DONTWAIT)
             except zmq.Again:
                 return
             try:

@@ -8,7 +8,7 @@ from typing import Any
 from octavo_common.protos.generation_pb2 import Sampling
 from octavo_scheduler.errors import invalid
 from octavo_scheduler.frontend.validation import checks
-from octavo_scheduler.params import SamplingParams
+from octavo_scheduler.params import LogitBias, SamplingParams
 
 _BUILT_IN = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 _GREEDY_BELOW = 1e-5
@@ -64,5 +64,5 @@ def resolve(asked: Sampling, defaults: Sampling, vocab_size: int) -> SamplingPar
         presence_penalty=values.presence_penalty,
         frequency_penalty=values.frequency_penalty,
         repetition_penalty=values.repetition_penalty,
-        logit_bias=logit_bias,
+        logit_bias=LogitBias.pack(logit_bias),
     )

@@ -1,12 +1,88 @@
-"""Logs go to stderr: readable on a terminal, JSON lines elsewhere."""
+"""Logs go to stderr: readable on a terminal, JSON lines elsewhere. Logging never blocks."""
 
+import atexit
+import io
+import os
+import select
 import sys
+import threading
+from collections import deque
 
 import structlog
 from structlog.typing import Processor
 
+_MAX_QUEUED_BYTES = 1 << 20
+_DRAIN_SECONDS = 1
+
+
+class _LossyStderr(io.TextIOBase):
+    """Stands in for `sys.stderr`, and writes from a thread of its own.
+
+    A pipe that is full or closed must not stop the service, so lines are then dropped and counted.
+    """
+
+    encoding = "utf-8"
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._changed = threading.Condition()
+        self._queue: deque[bytes] = deque()
+        self._num_queued_bytes = 0
+        self._num_dropped = 0  # lines
+        threading.Thread(target=self._write_forever, name="log", daemon=True).start()
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def isatty(self) -> bool:
+        return os.isatty(self._fd)
+
+    def write(self, text: str) -> int:
+        data = text.encode(errors="backslashreplace")
+        with self._changed:
+            if self._num_queued_bytes > _MAX_QUEUED_BYTES:
+                self._num_dropped += data.count(b"\n")
+            else:
+                self._queue.append(data)
+                self._num_queued_bytes += len(data)
+                self._changed.notify_all()
+        return len(text)
+
+    def drain(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._num_queued_bytes, _DRAIN_SECONDS)
+
+    def take_dropped_count(self) -> int:
+        with self._changed:
+            count = self._num_dropped
+            self._num_dropped = 0
+        return count
+
+    def _write_forever(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                data = self._queue.popleft()
+                # Up to this size, a write to a pipe is never mixed with another process's.
+                while self._queue and len(data) + len(self._queue[0]) <= select.PIPE_BUF:
+                    data += self._queue.popleft()
+            unwritten = data
+            try:
+                while unwritten:
+                    unwritten = unwritten[os.write(self._fd, unwritten) :]
+            except OSError:
+                pass
+            with self._changed:
+                self._num_dropped += unwritten.count(b"\n")
+                self._num_queued_bytes -= len(data)
+                self._changed.notify_all()
+
 
 def configure(process: str, level: str) -> None:
+    """Sets up logging for a process. Libraries' own writes to `sys.stderr` cannot block either."""
+    if not isinstance(sys.stderr, _LossyStderr):
+        sys.stderr = _LossyStderr(sys.stderr.fileno())
+        atexit.register(drain)
     renderers: list[Processor] = (
         [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
         if sys.stderr.isatty()
@@ -20,5 +96,16 @@ def configure(process: str, level: str) -> None:
             *renderers,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),  # type: ignore[arg-type]
     )
+
+
+def drain() -> None:
+    """Waits briefly for the queued lines to be written. Call it before `os._exit`."""
+    if isinstance(sys.stderr, _LossyStderr):
+        sys.stderr.drain()
+
+
+def take_dropped_count() -> int:
+    """How many lines this process has dropped since the last call."""
+    return sys.stderr.take_dropped_count() if isinstance(sys.stderr, _LossyStderr) else 0

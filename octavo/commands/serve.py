@@ -1,8 +1,6 @@
 """The commands that run servers."""
 
 import asyncio
-import os
-import sys
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Annotated, Literal
@@ -22,7 +20,11 @@ Supervised = Annotated[bool, typer.Option(hidden=True)]
 
 @dataclass(frozen=True)
 class LogConfig:
-    log_level: Literal["debug", "info", "warning", "error"] = option("info", "The least to log.")
+    """The logging options of every server command."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "The lowest level that is logged."
+    )
 
 
 def serve(
@@ -47,17 +49,13 @@ def serve(
 def run_scheduler(
     scheduler: SchedulerConfig, link: LinkConfig, log: LogConfig, supervised: Supervised = False
 ) -> None:
-    """Run the scheduler alone. Workers join it."""
+    """Run the scheduler and its front ends. Workers join it."""
     logs.configure("scheduler", log.log_level)
-    # transformers imports torch wherever it finds it, which costs seconds and 200 MB.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with children.tied_to_launcher() if supervised else nullcontext():
         from octavo_scheduler.main import run
 
         report = children.report_to_launcher if supervised else lambda _: None
-        asyncio.run(run(scheduler, link, report))
+        asyncio.run(run(scheduler, link, log.log_level, report))
 
 
 def run_worker(

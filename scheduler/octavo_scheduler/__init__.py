@@ -1,1 +1,1 @@
-"""The scheduler process: it owns the request queue and the KV block tables."""
+"""The scheduler, which owns the request queue and the KV block tables, and its front ends."""

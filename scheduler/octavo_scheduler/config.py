@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from octavo_common.options import option
+from octavo_common.options import option, parse_size
 from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,6 +13,8 @@ _INT32 = 2**31 - 1
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """Each field is a flag of `octavo scheduler` and of `serve`, and an environment variable."""
+
     model: str = option(DEFAULT_MODEL, "A Hugging Face name, or a folder.", positional=True)
     revision: str | None = option(None, "A branch, tag or commit on the Hub.")
     served_model_name: str | None = option(None, "The name that requests use. Unset: MODEL.")
@@ -20,8 +22,15 @@ class SchedulerConfig:
     host: str = option("127.0.0.1", "Where the API listens.")
     grpc_port: int = option(50051, "0 takes any free port.", min=0, max=65535)
     http_port: int = option(8000, "For OpenAI's API, probes and metrics.", min=0, max=65535)
-    api_key: list[str] | None = option(None, "Callers must send one. Repeat it, or use commas.")
-    admin_key: list[str] | None = option(None, "Likewise, for the admin service and /metrics.")
+    api_server_count: int = option(
+        1, "How many front-end processes serve the two ports.", min=1, max=64
+    )
+    api_key: list[str] | None = option(
+        None, "A key that callers must send. For several, repeat it or use commas."
+    )
+    admin_key: list[str] | None = option(
+        None, "A key for the admin service and /metrics. There may be several."
+    )
     ssl_certfile: Path | None = option(
         None, "A PEM certificate chain: turns TLS on for both ports."
     )
@@ -32,7 +41,9 @@ class SchedulerConfig:
         "or a private socket under `serve`.",
     )
     max_model_len: int | None = option(
-        None, "Of a prompt and its answer. Unset: the model's, cut to the KV cache.", min=2
+        None,
+        "The most tokens in a prompt and its answer. Unset: the model's, cut to the KV cache.",
+        min=2,
     )
     max_num_seqs: int = option(256, "The most sequences on each worker.", min=1, max=_INT32)
     max_num_batched_tokens: int | None = option(
@@ -46,13 +57,21 @@ class SchedulerConfig:
         "recompute", "What becomes of a preempted request's blocks."
     )
     max_queue: int = option(4096, "The most waiting requests.", min=1)
+    max_unread_output: int = option(
+        16 << 20,
+        "The most output that is kept for a caller that has stopped reading, such as 16MiB.",
+        parser=lambda size: parse_size(str(size)),
+        metavar="SIZE",
+    )
     priority_aging: float = option(
         60.0, "Seconds of waiting that make up for one level of priority.", min=0, max=1e9
     )
     waiting_served_ratio: float = option(
-        0.0, "Hold newcomers until this many wait for each that runs. 0 is off.", min=0, max=1e9
+        0.0, "Admit requests only once this many wait for each that runs. 0 is off.", min=0, max=1e9
     )
-    max_waiting_steps: int = option(20, "The most steps for which that ratio holds them.", min=0)
+    max_waiting_steps: int = option(
+        20, "The most steps for which --waiting-served-ratio delays a request.", min=0
+    )
     steps_in_flight: int = option(
         2, "With 2, a worker never waits for its next step.", min=1, max=2
     )
@@ -69,6 +88,12 @@ class SchedulerConfig:
         max=1e6,
     )
 
+    @property
+    def max_unread_in_frontend(self) -> int:
+        """The limit on unread output for all of one front end's requests together."""
+        return 16 * self.max_unread_output
+
     def address(self, port: int) -> str:
+        """HOST:PORT, with brackets around an IPv6 host."""
         host = self.host.strip("[]")
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -4,6 +4,8 @@ import enum
 
 
 class Reason(enum.Enum):
+    """The names are public: gRPC's `ErrorInfo.reason`, and the `code` of an HTTP error."""
+
     INVALID_FIELD = enum.auto()
     UNKNOWN_FIELD = enum.auto()
     CONTEXT_LENGTH_EXCEEDED = enum.auto()
@@ -17,12 +19,20 @@ class Reason(enum.Enum):
     SHUTTING_DOWN = enum.auto()
     CRASHES_WORKERS = enum.auto()
     NON_FINITE_LOGITS = enum.auto()
+    SLOW_READER = enum.auto()
 
 
 class RequestError(Exception):
+    """An error for the caller. `field` names the request's field at fault, if one is."""
+
     def __init__(self, reason: Reason, message: str, field: str = "") -> None:
-        super().__init__(f"{field}: {message}" if field else message)
-        self.reason, self.message, self.field = reason, message, field
+        super().__init__(reason, message, field)  # so that it can be pickled
+        self.reason = reason
+        self.message = message
+        self.field = field
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.field else self.message
 
 
 def invalid(field: str, message: str) -> RequestError:

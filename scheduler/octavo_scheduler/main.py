@@ -4,27 +4,30 @@ import asyncio
 import gc
 import signal
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 import structlog
 
 from octavo_common import sockets
+from octavo_common.errors import FatalError
+from octavo_scheduler import messages, ports
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.engine.engine import Engine
 from octavo_scheduler.engine.fleet.router import Router
-from octavo_scheduler.frontend import auth, model
-from octavo_scheduler.frontend.grpc.server import GrpcServer
-from octavo_scheduler.frontend.http.server import HttpServer
-from octavo_scheduler.frontend.validation.validator import Validator
+from octavo_scheduler.engine.frontends.supervisor import Supervisor
+from octavo_scheduler.frontend import auth
 
 log = structlog.get_logger()
 
-_HEALTH_NEWS_SECONDS = 0.2  # for a balancer to hear that we are not ready, before the port closes
+_NOT_READY_SECONDS = 0.2  # for a load balancer to see that we are not ready, before the ports close
 
 
 @dataclass(frozen=True)
 class Status:
+    """What the launcher is told: the scheduler's addresses, and its workers."""
+
     grpc: str
     http: str
     workers: str  # the address that they join
@@ -32,41 +35,89 @@ class Status:
 
 
 async def run(
-    config: SchedulerConfig, link: sockets.LinkConfig, report: Callable[[Status], None]
+    config: SchedulerConfig,
+    link: sockets.LinkConfig,
+    log_level: str,
+    report: Callable[[Status], None],
 ) -> None:
-    """Serves until SIGINT or SIGTERM, and then finishes its requests, unless a second one comes."""
-    keys = auth.Keys(config)
+    """Serves until a signal stops it.
+
+    Any unexpected exception, in a task or in a callback, ends the process with an error: the block
+    tables may be half updated, and going on could give wrong answers.
+    """
+    loop = asyncio.get_running_loop()
+    serving = loop.create_task(_serve(config, link, log_level, report))
+    faults: list[BaseException | None] = []
+
+    def stop_on_exception(_loop: object, context: dict[str, Any]) -> None:
+        faults.append(context.get("exception"))
+        serving.cancel()
+
+    loop.set_exception_handler(stop_on_exception)
+    try:
+        await serving
+    except FatalError:
+        raise
+    except asyncio.CancelledError:
+        if not faults:
+            raise
+    except Exception as error:
+        faults.append(error)
+    if faults:
+        log.error("internal error", exc_info=faults[0])
+        raise FatalError(f"the scheduler stopped on an internal error: {faults[0]!r}")
+
+
+async def _serve(
+    config: SchedulerConfig,
+    link: sockets.LinkConfig,
+    log_level: str,
+    report: Callable[[Status], None],
+) -> None:
+    auth.Keys(config)  # front ends use these two, but a bad option should be refused at once
     auth.check_certificate(config)
-    grpc_server, http_server = GrpcServer(config, keys), HttpServer(config)
-    sockets.create_secret_file(link)
-    with closing(Router(config.worker_bind or sockets.DEFAULT_WORKER_ADDRESS, link)) as router:
-        engine = Engine(config, model.load(config), router)
-        validator = Validator(engine.model, config)
-        await grpc_server.start(engine, validator)
-        http_server.start(engine, validator, keys)
-        gc.freeze()  # or every full collection would walk the tokenizer's libraries
+    ports.raise_open_file_limit()
+    async with AsyncExitStack() as stack:
+        api = stack.enter_context(closing(ports.Ports(config)))
+        sockets.create_secret_file(link)
+        worker_bind = config.worker_bind or sockets.DEFAULT_WORKER_ADDRESS
+        router = stack.enter_context(closing(Router(worker_bind, link)))
+        setup = messages.Setup(config, log_level, api.grpc_port, api.http_socket.fileno())
+        frontends = stack.enter_context(closing(Supervisor(setup)))
+
+        model = await frontends.load_model()
+        engine = stack.enter_context(closing(Engine(config, model.name, model.spec, router)))
+        await frontends.start(engine)
+        gc.freeze()  # or every full collection would walk the imported modules
         signals = asyncio.Semaphore(0)
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, signals.release)
 
-        addresses = {"grpc": grpc_server.address, "http": http_server.address}
-        addresses["workers"] = router.address
+        addresses = {
+            "grpc": config.address(api.grpc_port),
+            "http": config.address(api.http_port),
+            "workers": router.address,
+        }
 
         def report_status() -> None:
             ready = [worker for worker in engine.fleet.workers.values() if worker.is_ready]
             report(Status(**addresses, backends={w.hello.pid: w.ready.backend for w in ready}))
 
-        log.info("listening", model=engine.model.name, **addresses)
+        log.info("listening", model=model.name, **addresses)
         engine.watchers.append(report_status)
         report_status()
 
-        async with asyncio.TaskGroup() as tasks:
-            fleet = tasks.create_task(engine.fleet.run())
-            await signals.acquire()
-            log.info("shutting down", timeout_seconds=config.shutdown_timeout)
-            ends = [tasks.create_task(engine.finish()), tasks.create_task(signals.acquire())]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            for task in (*ends, fleet):
-                task.cancel()
-        await asyncio.sleep(_HEALTH_NEWS_SECONDS)
-        await asyncio.gather(grpc_server.stop(), http_server.stop())
+        await signals.acquire()
+        log.info("shutting down", timeout_seconds=config.shutdown_timeout)
+        await _finish_requests(engine, signals)
+        await asyncio.sleep(_NOT_READY_SECONDS)
+        await frontends.stop()
+
+
+async def _finish_requests(engine: Engine, signals: asyncio.Semaphore) -> None:
+    """Lets the open requests finish, until `--shutdown-timeout` or a second signal."""
+    async with asyncio.TaskGroup() as tasks:
+        ends = [tasks.create_task(engine.finish()), tasks.create_task(signals.acquire())]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        for task in ends:
+            task.cancel()

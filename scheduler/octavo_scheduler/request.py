@@ -1,5 +1,6 @@
-"""A request that has passed validation."""
+"""A request that has passed validation, as the scheduler receives it."""
 
+from array import array
 from dataclasses import dataclass, replace
 
 from octavo_scheduler.errors import Reason, RequestError
@@ -8,21 +9,24 @@ from octavo_scheduler.params import Params
 
 @dataclass(frozen=True)
 class Request:
-    key: str  # made here, never by the caller
-    correlation_id: str
-    input_field: str  # which one the prompt came from, for errors
-    prompt: list[int]
-    params: Params
-    max_tokens_is_stated: bool
-    stop_strings: tuple[str, ...]
+    """A prompt as token ids, and its settings. It holds no text."""
 
-    def fitted_to(self, max_len: int, holder: str = "the context holds") -> "Request":
-        """Cuts an unset `max_tokens` to the room that there is, and refuses what cannot fit."""
-        length, params = len(self.prompt), self.params
+    id: str  # made by the front end, never by the caller
+    arrival: float  # on the monotonic clock, which all of a host's processes share
+    prompt: "array[int]"
+    prompt_hashes: list[bytes]  # of its full blocks; computed by the front end to spare the core
+    params: Params
+    # These two let an error name the right field.
+    input_field: str
+    max_tokens_is_stated: bool
+
+    def fitted_to(self, max_len: int, limit_name: str = "the context holds") -> "Request":
+        """Cuts an unset `max_tokens` to fit `max_len`, and refuses a request that cannot fit."""
+        params = self.params
+        length = len(self.prompt)
         room = max_len - length
         if room < min(1, params.max_tokens):
-            message = f"has {length} tokens, and {holder} {max_len}, the answer included"
-            raise RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, self.input_field)
+            raise prompt_too_long(self.input_field, length, max_len, limit_name)
         field, wanted = (
             ("stopping.max_tokens", params.max_tokens)
             if self.max_tokens_is_stated
@@ -31,7 +35,16 @@ class Request:
         if wanted > room:
             message = (
                 f"{wanted} tokens after a prompt of {length} make {length + wanted}, "
-                f"and {holder} {max_len}"
+                f"and {limit_name} {max_len}"
             )
             raise RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, field)
-        return replace(self, params=replace(params, max_tokens=min(params.max_tokens, room)))
+        if params.max_tokens <= room:
+            return self
+        return replace(self, params=replace(params, max_tokens=room))
+
+
+def prompt_too_long(
+    field: str, length: int, max_len: int, limit_name: str = "the context holds"
+) -> RequestError:
+    message = f"has {length} tokens, and {limit_name} {max_len}, the answer included"
+    return RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, field)

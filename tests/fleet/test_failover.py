@@ -135,9 +135,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone(bare):
     with fails("INTERNAL", "CRASHES_WORKERS"):
         poison.result()
     with puppet.join(bare) as worker:
-        while bare.stats().num_running:
-            if worker.socket.poll(100) and (message := worker.receive_any()).HasField("step"):
-                worker.reply(message.step, 5)
+        worker.answer_until(innocent.done, 5)
     assert innocent.result().choices[0].token_ids == [5] * 50
 
 

@@ -1,16 +1,10 @@
 import json
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from octavo_common.errors import FatalError
 from octavo_worker.loading import devices
 from tests.support.servers import octavo, random_prompt, wait_until
-
-
-def metrics(server):
-    families = text_string_to_metric_families(server.http("/metrics")[1])
-    return [sample for family in families for sample in family.samples]
 
 
 def total(samples, name):
@@ -18,10 +12,10 @@ def total(samples, name):
 
 
 def test_metrics_and_the_log_count_a_request(tiny):
-    prompt, before = random_prompt(20, "metrics"), metrics(tiny)
+    prompt, before = random_prompt(20, "metrics"), tiny.metrics()
     tiny.generate(prompt, max_tokens=5)
     reply = tiny.generate(prompt, max_tokens=5, correlation_id="mine")
-    after = metrics(tiny)
+    after = tiny.metrics()
     expected = {
         "prompt_tokens_total": 40,
         "generation_tokens_total": 10,
@@ -33,7 +27,9 @@ def test_metrics_and_the_log_count_a_request(tiny):
         "e2e_request_latency_seconds_count": 2,
     }
     assert {name: total(after, name) - total(before, name) for name in expected} == expected
-    (line,) = [event for event in tiny.process.events("request ended") if event["id"] == reply.id]
+    (line,) = wait_until(
+        lambda: [event for event in tiny.process.events("request ended") if event["id"] == reply.id]
+    )
     assert (line["correlation_id"], line["completion_tokens"]) == ("mine", 5)
     assert 0 < line["first_token_seconds"] <= line["total_seconds"]
 
@@ -41,7 +37,7 @@ def test_metrics_and_the_log_count_a_request(tiny):
 def test_gauges_follow_the_queue_and_each_worker(bare, worker):
     calls = [bare.start(random_prompt(32, seed), n=8) for seed in range(3)]
     wait_until(lambda: bare.stats().num_waiting == 2)
-    samples = metrics(bare)
+    samples = bare.metrics()
     assert [total(samples, f"num_requests_{state}") for state in ("running", "waiting")] == [1, 2]
     (usage,) = [sample for sample in samples if sample.name == "octavo:kv_cache_usage_perc"]
     assert (usage.labels["worker"], usage.value) == (bare.stats().workers[0].id, (2 + 8) / 256)

@@ -21,5 +21,6 @@ def test_auto_takes_a_fast_back_end(tiny):
     assert tiny.stats().workers[0].backend == "cpu"
 
 
-def test_the_scheduler_loads_no_torch(bare):
-    assert not [region for region in bare.process.popen.memory_maps() if "libtorch" in region.path]
+def test_neither_the_scheduler_nor_its_front_end_loads_torch(bare):
+    for process in (bare.process.popen, *bare.frontends()):
+        assert not [region for region in process.memory_maps() if "libtorch" in region.path]

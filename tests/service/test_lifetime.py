@@ -100,8 +100,8 @@ def test_children_exit_when_the_launcher_is_killed(tiny_llama, moment):
     with run("serve", tiny_llama, grpc_port=0) as launcher:
         if moment == "ready":
             launcher.await_event("ready")
-        wait_until(lambda: len(launcher.popen.children()) == 2)
-        children = launcher.popen.children()
+        wait_until(lambda: len(launcher.popen.children(recursive=True)) >= 3)
+        children = launcher.popen.children(recursive=True)
         launcher.popen.kill()
         wait_until(lambda: all(map(has_exited, children)), timeout=20)
 
@@ -121,7 +121,7 @@ def test_serve_restarts_its_workers_with_back_off_and_shares_the_cores(tiny_llam
 
 def test_an_idle_server_uses_next_to_no_cpu(tiny):
     tiny.generate(PROMPT)
-    processes = [tiny.process.popen, *tiny.process.popen.children()]
+    processes = [tiny.process.popen, *tiny.process.popen.children(recursive=True)]
     before = sum(sum(process.cpu_times()[:2]) for process in processes)
     time.sleep(2)  # the window that is measured
     assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.1

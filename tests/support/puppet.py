@@ -46,6 +46,11 @@ class Puppet:
         )
         self.send(result=result)
 
+    def answer_until(self, condition, token):
+        while not condition():
+            if self.socket.poll(10) and (message := self.receive_any()).HasField("step"):
+                self.reply(message.step, token)
+
     def say(self, tokens):
         for token in tokens:
             self.answer(token)

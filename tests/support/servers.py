@@ -19,6 +19,7 @@ import pytest
 from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
+from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.connection import open_channel
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
@@ -151,7 +152,10 @@ class Server:
         listening = process.await_event("listening")
         self.process, self.address = process, listening["grpc"]
         self.worker_address, self.http_address = listening["workers"], listening["http"]
-        self.channel = open_channel(self.address, security)
+        self.use_channel(open_channel(self.address, security))
+
+    def use_channel(self, channel):
+        self.channel = channel
         self.api = generation_pb2_grpc.GenerationServiceStub(self.channel)
         self.admin = admin_pb2_grpc.AdminServiceStub(self.channel)
 
@@ -173,6 +177,28 @@ class Server:
 
     def stats(self):
         return self.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=30)
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.http("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for sample in self.metrics()
+            if sample.name == f"octavo:{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def frontends(self, count=1):
+        """The processes of the last `count` to have started."""
+        wait_until(lambda: len(self.process.events("front end started")) >= count)
+        return [psutil.Process(e["pid"]) for e in self.process.events("front end started")[-count:]]
+
+    def kill_frontend(self, frontend):
+        """Returns once another has taken its place."""
+        started = len(self.process.events("front end started"))
+        frontend.kill()
+        wait_until(lambda: len(self.process.events("front end started")) > started)
 
     def http(self, path, key=None, tls=None, body=None):
         """The status and the body."""

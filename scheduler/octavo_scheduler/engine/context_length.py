@@ -1,6 +1,6 @@
 """Keeps requests within what the present workers can hold."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 
 import structlog
 
@@ -11,24 +11,34 @@ log = structlog.get_logger()
 
 
 class ContextLength:
+    """The longest sequence that is served: the model's limit, cut to the smallest KV cache.
+
+    The smallest cache sets it so that any worker can take over any single sequence.
+    """
+
     def __init__(self, model_max_len: int) -> None:
-        self._model_max_len = self.max_model_len = model_max_len
-        self._limits: Collection[Limits] = ()
+        self._model_max_len = model_max_len
+        self.max_model_len = model_max_len
+        self._largest: Limits | None = None
 
     @property
     def has_workers(self) -> bool:
-        return bool(self._limits)
+        return self._largest is not None
 
-    def update(self, limits: Collection[Limits]) -> None:
-        self._limits = limits
-        # The smallest pool sets the context, so that any worker can take over any single sequence.
-        smallest = min((each.max_len() for each in limits), default=self.max_model_len)
-        if (fitted := min(self._model_max_len, smallest)) != self.max_model_len:
-            log.info("context length fitted to the KV cache", max_model_len=fitted)
-            self.max_model_len = fitted
+    def update(self, workers: Iterable[Limits]) -> None:
+        """Takes the limits of the workers that accept new requests."""
+        by_size = sorted(workers, key=Limits.max_len)
+        self._largest = by_size[-1] if by_size else None
+        if by_size:
+            fitted = min(self._model_max_len, by_size[0].max_len())
+            if fitted != self.max_model_len:
+                log.info("context length fitted to the KV cache", max_model_len=fitted)
+                self.max_model_len = fitted
 
     def fit(self, request: Request) -> Request:
+        """Cuts an unset `max_tokens`, or raises if the request cannot fit. Needs a worker."""
+        assert self._largest
         width = request.params.width
-        longest = max(each.max_len(width, len(request.prompt)) for each in self._limits)
-        holder = f"for each of {width} sequences the largest KV cache holds"
-        return request.fitted_to(self.max_model_len).fitted_to(longest, holder)
+        longest = self._largest.max_len(width, len(request.prompt))
+        limit_name = f"for each of {width} sequences the largest KV cache holds"
+        return request.fitted_to(self.max_model_len).fitted_to(longest, limit_name)

@@ -1,179 +1,202 @@
-"""Joins the pure core to the world: requests come in, steps go out, and tokens reach answers."""
+"""Joins the pure core to the front ends, the workers and the clock."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import assert_never
 
-from octavo_common.protos.worker_pb2 import StepResult
+from octavo_common.protos.worker_pb2 import Model, StepResult
+from octavo_scheduler import messages
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.engine.context_length import ContextLength
 from octavo_scheduler.engine.fleet import handshake
 from octavo_scheduler.engine.fleet.fleet import Fleet, Worker
 from octavo_scheduler.engine.fleet.router import Router
+from octavo_scheduler.engine.frontends.process import Frontend
 from octavo_scheduler.engine.metrics import Metrics
+from octavo_scheduler.engine.open_requests import OpenRequests
+from octavo_scheduler.engine.stats import stats_of
 from octavo_scheduler.engine.timers import Timers
 from octavo_scheduler.errors import Reason, RequestError
-from octavo_scheduler.frontend.model import ServedModel
-from octavo_scheduler.frontend.output.answer import Answer
-from octavo_scheduler.frontend.output.message_budget import MessageBudget
-from octavo_scheduler.outputs import PromptLogprobs, Token
-from octavo_scheduler.request import Request
+
+_HEARTBEAT_SECONDS = 0.5
+_SHUTTING_DOWN = RequestError(Reason.SHUTTING_DOWN, "the server is shutting down")
+_FRONTEND_BEHIND = RequestError(
+    Reason.SLOW_READER, "the server's front end fell too far behind (--max-unread-output)"
+)
 
 
 class Engine:
-    def __init__(self, config: SchedulerConfig, model: ServedModel, router: Router) -> None:
-        self.config, self.model = config, model
-        self.core = Scheduler(config.max_queue, config.priority_aging)
+    """The scheduler's event loop. It sees only token ids, and never waits for anyone.
+
+    Messages from front ends and workers update the core as they arrive. After all that were
+    waiting, one tick plans and sends the next steps, and sends each front end its outputs.
+    """
+
+    def __init__(
+        self, config: SchedulerConfig, model_name: str, model: Model, router: Router
+    ) -> None:
+        self._config = config
+        self._loop = asyncio.get_running_loop()
+        self._core = Scheduler(config.max_queue, config.priority_aging)
+        self._context_length = ContextLength(model.max_len)
+        self._metrics = Metrics(model_name, self._core)
+        no_worker_timers = Timers(config.worker_wait, self._give_up_waiting)
+        self._requests = OpenRequests(
+            config, self._core, self._context_length, self._metrics, no_worker_timers
+        )
+        self._drain_timers = Timers(config.shutdown_timeout, self._retire)
+        self._frontends: list[Frontend] = []
         self.fleet = Fleet(router, handshake.assignment(config, model), self)
-        self.context_length = ContextLength(model.spec.max_len)
-        self.metrics = Metrics(model.name, self.core)
-        self.watchers: list[Callable[[], None]] = []  # told when the fleet or readiness changes
-        self._answers: dict[str, Answer] = {}
-        self._messages = MessageBudget()
-        self._unfitted: set[str] = set()  # came while no worker could say what fits
-        self._stranded = Timers(config.worker_wait, self._give_up_waiting)
-        self._draining = Timers(config.shutdown_timeout, self._retire)
-        self._dispatch_is_due = self._is_closing = False
+        self.watchers: list[Callable[[], None]] = []  # called when the fleet changes
+        self._next_tick: asyncio.Handle | None = None
+        self._is_shutting_down = False
         self._nothing_to_finish = asyncio.Event()
-
-    @property
-    def is_ready(self) -> bool:
-        return self.context_length.has_workers and not self._is_closing
-
-    @asynccontextmanager
-    async def submit(self, request: Request, arrival: float) -> AsyncIterator[Answer]:
-        """Runs the request while the block lasts. Leaving it early cancels the request."""
-        answer = self._answers[request.key] = Answer(request, self.model, arrival, self._messages)
-        try:
-            if self._is_closing:
-                answer.fail(_shutting_down())
-            else:
-                self._enqueue(answer)
-            yield answer
-        finally:
-            self._withdraw(request.key)
-            del self._answers[request.key]
-            self.metrics.request_ended(answer)
+        self._heartbeat()
 
     async def finish(self) -> None:
         """Refuses new requests, and lets the others run for a while. It may be cancelled."""
-        self._is_closing = True
+        self._is_shutting_down = True
         self._fleet_changed()
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._nothing_to_finish.wait(), self.config.shutdown_timeout)
+                await asyncio.wait_for(
+                    self._nothing_to_finish.wait(), self._config.shutdown_timeout
+                )
         finally:
-            for key in self._answers:
-                self._fail(key, _shutting_down())
+            self._requests.end_all(self._requests.ids(), _SHUTTING_DOWN)
+            self._tick_soon()
+
+    def close(self) -> None:
+        """Stops all further work, before the sockets are closed."""
+        self.fleet.close()
+        self._next_heartbeat.cancel()
+        self._tick_soon()
+        assert self._next_tick
+        self._next_tick.cancel()  # it stays set, so no other tick is scheduled
+
+    # From front ends.
+
+    def frontend_joined(self, frontend: Frontend) -> None:
+        frontend.receive = partial(self._receive, frontend)
+        self._frontends.append(frontend)
+        frontend.channel.send(self._status())
+
+    def frontend_left(self, frontend: Frontend) -> None:
+        self._frontends.remove(frontend)
+        self._requests.abandon(frontend)
+        self._metrics.count_frontend_exit()
+        self._tick_soon()
+
+    def _receive(self, frontend: Frontend, message: messages.ToEngine) -> None:
+        match message:
+            case messages.Submit(requests):
+                refusal = _SHUTTING_DOWN if self._is_shutting_down else None
+                self._requests.submit(frontend, requests, refusal)
+            case messages.StopChoice(request_id, choice):
+                self._requests.stop_choice(request_id, choice)
+            case messages.Cancel(request_id):
+                self._requests.end(request_id)
+            case messages.Closed():
+                self._requests.close(message)
+            case messages.ErrorSent(reason):
+                self._metrics.count_error_reply(reason)
+            case messages.LogLinesDropped(count):
+                self._metrics.count_dropped_log_lines(count)
+            case messages.GetStats():
+                stats = stats_of(self._core, self.fleet.workers.values())
+                frontend.channel.send(messages.Reply(stats))
+            case messages.GetMetrics():
+                frontend.channel.send(messages.Reply(self._metrics.render()))
+            case messages.DrainWorker(worker_id):
+                if worker := self.fleet.workers.get(worker_id):
+                    self.drain(worker)
+                frontend.channel.send(messages.Reply(worker is not None))
+            case _:
+                assert_never(message)
+        self._tick_soon()
+
+    # From workers.
+
+    def worker_joined(self, worker: Worker) -> None:
+        self._core.add_worker(worker.id, handshake.limits(self._config, worker.ready))
+        self._fleet_changed()
+
+    def worker_left(self, worker: Worker, crashed: bool) -> None:
+        self._drain_timers.discard(worker.id)
+        self._requests.deliver(self._core.remove_worker(worker.id, crashed=crashed))
+        self._fleet_changed()
+
+    def worker_stalled(self, worker: Worker) -> None:
+        self._core.note_stall(worker.id)
+        self._tick_soon()
 
     def drain(self, worker: Worker) -> None:
-        """It leaves as soon as others can take its requests, and until then runs them itself."""
+        """Retires the worker as soon as others can take its requests. Until then it runs them."""
         if worker.is_ready:
-            self.core.drain_worker(worker.id)
-            self._draining.add(worker.id)
+            self._core.drain_worker(worker.id)
+            self._drain_timers.add(worker.id)
             self._fleet_changed()
         else:
             self.fleet.retire(worker)
 
-    def worker_joined(self, worker: Worker) -> None:
-        self.core.add_worker(worker.id, handshake.limits(self.config, worker.ready))
-        self._fleet_changed()
-
-    def worker_left(self, worker: Worker, crashed: bool) -> None:
-        self._draining.discard(worker.id)
-        for failure in self.core.remove_worker(worker.id, crashed=crashed):
-            message = "workers keep crashing on this request, even when it runs alone"
-            self._fail(failure.request_id, RequestError(Reason.CRASHES_WORKERS, message))
-        self._fleet_changed()
-
-    def worker_stalled(self, worker: Worker) -> None:
-        self.core.note_stall(worker.id)
-        self._dispatch_soon()
-
     def step_finished(self, worker: Worker, result: StepResult) -> None:
-        now = time.monotonic()
-        for event in self.core.apply(worker.id, result).outputs:
-            answer = self._answers[event.request_id]
-            if isinstance(event, Token):
-                self.metrics.token_made(answer, event, now)
-                if answer.add(event) and not event.finish:  # a stop string
-                    self.core.stop_choice(event.request_id, event.choice)
-            elif isinstance(event, PromptLogprobs):
-                answer.add_prompt_logprobs(event.entries)
-            else:
-                message = (
-                    "the logits are not finite; a wider --dtype or --kv-cache-dtype may cure it"
-                )
-                self._fail(event.request_id, RequestError(Reason.NON_FINITE_LOGITS, message))
-        self._dispatch_soon()
+        outputs, finished = self._core.apply(worker.id, result)
+        self._requests.deliver(outputs)
+        self._requests.end_all(finished)
+        self._tick_soon()
+
+    # The tick.
+
+    def _tick_soon(self) -> None:
+        """Schedules a tick, for when the messages that are waiting now have all been handled."""
+        if not self._next_tick:
+            self._next_tick = self._loop.call_soon(self._tick)
+
+    def _tick(self) -> None:
+        self._next_tick = None
+        for worker_id in self._core.drained():
+            self._retire(worker_id)
+        for worker_id, step in self._core.plan():
+            worker = self.fleet.workers[worker_id]
+            self.fleet.send_step(worker, step)
+            for request_id, cached_tokens in step.admitted.items():
+                self._requests.admitted(request_id, worker.ready.fingerprint, cached_tokens)
+        for frontend in self._frontends:
+            is_behind = frontend.channel.num_unsent_bytes > self._config.max_unread_in_frontend
+            if is_behind and frontend.outbox:
+                self._requests.end_all(self._requests.ids(frontend), _FRONTEND_BEHIND)
+                self._tick_soon()  # their blocks may let others start
+            frontend.flush()
+        if self._is_shutting_down and not (self._requests and self._core.planners):
+            self._nothing_to_finish.set()
+
+    def _heartbeat(self) -> None:
+        for frontend in self._frontends:
+            if not frontend.channel.num_unsent_bytes:
+                frontend.channel.send(self._status())
+        self._next_heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._heartbeat)
+
+    def _status(self) -> messages.Status:
+        is_ready = self._context_length.has_workers and not self._is_shutting_down
+        return messages.Status(is_ready, self._context_length.max_model_len)
 
     def _fleet_changed(self) -> None:
-        self.context_length.update(
-            [p.limits for p in self.core.planners.values() if not p.is_draining]
-        )
-        if self.context_length.has_workers:
-            for key in list(self._unfitted):
-                self._withdraw(key)
-                self._enqueue(self._answers[key])
-        self._stranded.set_to(self.core.stranded())
+        planners = self._core.planners.values()
+        self._context_length.update(each.limits for each in planners if not each.is_draining)
+        self._requests.fleet_changed()
+        for frontend in self._frontends:
+            frontend.channel.send(self._status())
         for watcher in self.watchers:
             watcher()
-        self._dispatch_soon()
+        self._tick_soon()
 
-    def _enqueue(self, answer: Answer) -> None:
-        request = answer.request
-        if not self.context_length.has_workers:
-            self._unfitted.add(request.key)
-            self._stranded.add(request.key)
-        else:
-            try:
-                request = self.context_length.fit(request)
-            except RequestError as error:
-                answer.fail(error)
-                return
-        self.core.add(request.key, request.prompt, request.params, answer.arrival)
-        for shed in self.core.shed([request.key]):
-            message = f"{self.config.max_queue} requests of this priority or better are waiting"
-            self._fail(shed, RequestError(Reason.QUEUE_FULL, message))
-        self._dispatch_soon()
-
-    def _give_up_waiting(self, key: str) -> None:
-        message = f"no worker came for the request in {self.config.worker_wait:g} s"
-        self._fail(key, RequestError(Reason.NO_WORKERS, message))
+    def _give_up_waiting(self, request_id: str) -> None:
+        message = f"no worker came for the request in {self._config.worker_wait:g} s"
+        self._requests.end(request_id, RequestError(Reason.NO_WORKERS, message))
+        self._tick_soon()
 
     def _retire(self, worker_id: str) -> None:
         self.fleet.retire(self.fleet.workers[worker_id])
-
-    def _fail(self, key: str, error: RequestError) -> None:
-        self._withdraw(key)
-        self._answers[key].fail(error)
-
-    def _withdraw(self, key: str) -> None:
-        self.core.cancel(key)
-        self._unfitted.discard(key)
-        self._stranded.discard(key)
-        self._dispatch_soon()  # its blocks, or its place in the queue, may let another start
-
-    def _dispatch_soon(self) -> None:
-        """Lets the rest of a burst join the same step."""
-        if not self._dispatch_is_due:
-            self._dispatch_is_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
-
-    def _dispatch(self) -> None:
-        self._dispatch_is_due = False
-        for worker_id in self.core.drained():
-            self._retire(worker_id)
-        for worker_id, step in self.core.plan():
-            worker = self.fleet.workers[worker_id]
-            self.fleet.send_step(worker, step)
-            for key, cached_tokens in step.admitted.items():
-                self._answers[key].note_running(worker.ready.fingerprint, cached_tokens)
-        if self._is_closing and not (self._answers and self.core.planners):
-            self._nothing_to_finish.set()
-
-
-def _shutting_down() -> RequestError:
-    return RequestError(Reason.SHUTTING_DOWN, "the server is shutting down")

@@ -1,18 +1,22 @@
-"""A set of keys, each of which sets off an action if it stays in the set too long."""
+"""Timeouts, by key."""
 
 import asyncio
 from collections.abc import Callable, Set
 
 
 class Timers:
-    def __init__(self, seconds: float, action: Callable[[str], None]) -> None:
-        self._seconds, self._action = seconds, action
+    """A set of keys. `on_timeout` is called with any key that stays in it for `seconds`."""
+
+    def __init__(self, seconds: float, on_timeout: Callable[[str], None]) -> None:
+        self._seconds = seconds
+        self._on_timeout = on_timeout
         self._handles: dict[str, asyncio.TimerHandle] = {}
 
     def add(self, key: str) -> None:
+        """A key that is here already keeps its timer."""
         if key not in self._handles:
             loop = asyncio.get_running_loop()
-            self._handles[key] = loop.call_later(self._seconds, self._action, key)
+            self._handles[key] = loop.call_later(self._seconds, self._on_timeout, key)
 
     def discard(self, key: str) -> None:
         if handle := self._handles.pop(key, None):

@@ -14,17 +14,22 @@ from octavo_scheduler.errors import Reason, RequestError
 
 
 class Scope(enum.Enum):
+    """Which keys a call accepts. The values are for error messages."""
+
     API = "--api-key"
     ADMIN = "--admin-key"
     EITHER = "--api-key or --admin-key"
 
 
 class Keys:
+    """The server's API keys and admin keys."""
+
     def __init__(self, config: SchedulerConfig) -> None:
-        api, admin = _digests(config.api_key, Scope.API), _digests(config.admin_key, Scope.ADMIN)
+        api = _digests(config.api_key, Scope.API)
+        admin = _digests(config.admin_key, Scope.ADMIN)
         if set(api) & set(admin):
             raise FatalError("an --admin-key must differ from every --api-key")
-        # None is an open scope. API keys alone lock the admin scope, since callers must not use it.
+        # None means that no key is needed. With only API keys set, nobody has the admin scope.
         self._accepted = {
             Scope.API: api or None,
             Scope.ADMIN: admin if api or admin else None,
@@ -32,6 +37,7 @@ class Keys:
         }
 
     def check(self, scope: Scope, authorization: str) -> None:
+        """Raises unless the `authorization` header holds a key of that scope."""
         if (accepted := self._accepted[scope]) is None:
             return
         scheme, _, key = authorization.partition(" ")
@@ -43,7 +49,7 @@ class Keys:
 
 
 def check_certificate(config: SchedulerConfig) -> None:
-    """Here, because gRPC would report a bad one only as a port that it cannot bind."""
+    """Checks the TLS files. gRPC would report a bad one only as a port that it cannot bind."""
     if bool(config.ssl_certfile) != bool(config.ssl_keyfile):
         raise FatalError("give both --ssl-certfile and --ssl-keyfile, or neither")
     if config.ssl_certfile:
@@ -58,7 +64,7 @@ def check_certificate(config: SchedulerConfig) -> None:
 
 def _digests(values: Iterable[str] | None, scope: Scope) -> list[bytes]:
     keys = [key.strip() for value in values or () for key in value.split(",")]
-    # An empty variable would count as unset, and so leave the door open.
+    # An empty variable would count as unset, and so leave the server open.
     variable = environment_name(f"{scope.name}_key")
     if (values or variable in os.environ) and not any(keys):
         raise FatalError(f"{scope.value} ({variable}) is empty")
@@ -66,5 +72,5 @@ def _digests(values: Iterable[str] | None, scope: Scope) -> list[bytes]:
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so a comparison does not reveal a key's."""
+    """Keys are compared by their digests, so that the time taken does not reveal their length."""
     return hashlib.sha256(key.encode(errors="replace")).digest()

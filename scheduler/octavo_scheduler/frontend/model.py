@@ -1,4 +1,4 @@
-"""What the scheduler knows of the model: all but its weights."""
+"""Reads a model's config and tokenizer. Only workers read its weights."""
 
 import json
 from dataclasses import dataclass
@@ -20,15 +20,18 @@ _TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 @dataclass(frozen=True)
 class ServedModel:
+    """All that a front end knows of the model."""
+
     name: str
     architecture: str
-    spec: worker_pb2.Model
+    spec: worker_pb2.Model  # what workers are told
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     default_sampling: generation_pb2.Sampling
 
 
 def load(options: SchedulerConfig) -> ServedModel:
+    """Downloads the files if need be. Raises FatalError if the model cannot be served."""
     is_folder = Path(options.model).is_dir()
     if is_folder and options.revision:
         raise FatalError("--revision is for a model on the Hub, not a folder")

@@ -4,10 +4,8 @@ Rank 0 is the worker's own process. It starts the others, and forwards the sched
 them. If any rank exits they all do, so the scheduler sees one worker.
 """
 
-import ctypes
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 import threading
@@ -22,6 +20,7 @@ from torch import distributed
 
 from octavo_common import logs
 from octavo_common.errors import FatalError
+from octavo_common.processes import follow_parent
 from octavo_common.protos import worker_pb2 as pb
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution.rank import Rank
@@ -30,8 +29,6 @@ from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import devices
 
 log = structlog.get_logger()
-
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class RankGroup:
@@ -91,11 +88,8 @@ def _run_other_rank(
     messages: connection.Connection,
 ) -> None:
     """The main function of each rank but rank 0."""
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)  # rank 0 decides when to leave
+    follow_parent()  # unlike the thread below, this also ends a stopped rank
     logs.configure(f"rank {index}", "warning")
-    if sys.platform == "linux":  # unlike the thread below, this also ends a stopped rank
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     parent = multiprocessing.parent_process()
     assert parent
     _exit_with([parent.sentinel], threading.Event())
@@ -144,6 +138,7 @@ def _exit_with(sentinels: list[int], closing: threading.Event) -> None:
         connection.wait(sentinels)
         if not closing.is_set():
             log.error("another rank exited, so this one does too")
+            logs.drain()
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

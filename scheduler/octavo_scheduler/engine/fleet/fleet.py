@@ -59,14 +59,11 @@ class Fleet:
         self._former_peers: deque[bytes] = deque(maxlen=256)  # whose late messages are expected
         self._numbers = count(1)
         self._weights_digest: str | None = None  # the first worker's
+        router.start(self._receive)
+        self._check_all()
 
-    async def run(self) -> None:
-        """Serves the workers until it is cancelled."""
-        self._router.start(self._receive)
-        while True:
-            await asyncio.sleep(_PROBE_SECONDS)
-            for worker in list(self.workers.values()):
-                self._check(worker)
+    def close(self) -> None:
+        self._next_check.cancel()
 
     def send_step(self, worker: Worker, step: Step) -> None:
         if not worker.unanswered:
@@ -100,6 +97,11 @@ class Fleet:
                 self._drop_for_breach(worker, kind or "empty message")
             case _:
                 assert_never(kind)
+
+    def _check_all(self) -> None:
+        for worker in list(self.workers.values()):
+            self._check(worker)
+        self._next_check = asyncio.get_running_loop().call_later(_PROBE_SECONDS, self._check_all)
 
     def _check(self, worker: Worker) -> None:
         """Drops the worker if its connection has closed, or its step has timed out."""

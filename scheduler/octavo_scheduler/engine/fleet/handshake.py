@@ -1,14 +1,14 @@
-"""What a worker is asked to do, and what the core may then ask of it."""
+"""Translates between the scheduler's options and a worker's Assignment and Ready messages."""
 
-from octavo_common.protos.worker_pb2 import Assignment, Ready
+from octavo_common.protos.worker_pb2 import Assignment, Model, Ready
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.frontend.model import ServedModel
 
 
-def assignment(config: SchedulerConfig, model: ServedModel) -> Assignment:
+def assignment(config: SchedulerConfig, model: Model) -> Assignment:
+    """What every worker is asked to load."""
     return Assignment(
-        model=model.spec,
+        model=model,
         block_size=config.block_size,
         required_len=config.max_model_len or 0,
         max_num_seqs=config.max_num_seqs,
@@ -19,6 +19,7 @@ def assignment(config: SchedulerConfig, model: ServedModel) -> Assignment:
 
 
 def limits(config: SchedulerConfig, ready: Ready) -> Limits:
+    """What the core may ask of a worker that has loaded."""
     return Limits(
         num_blocks=ready.num_blocks,
         block_size=config.block_size,

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health
 from grpc_status import rpc_status
@@ -15,7 +15,8 @@ from octavo_scheduler.frontend.validation import checks
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-GENERATION, ADMIN = "octavo.v1.GenerationService", "octavo.v1.AdminService"
+GENERATION = "octavo.v1.GenerationService"
+ADMIN = "octavo.v1.AdminService"
 _SCOPES = {GENERATION: Scope.API, ADMIN: Scope.ADMIN}
 _CODES = {
     Reason.INVALID_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
@@ -26,6 +27,7 @@ _CODES = {
     Reason.BAD_KEY: grpc.StatusCode.UNAUTHENTICATED,
     Reason.CRASHES_WORKERS: grpc.StatusCode.INTERNAL,
     Reason.QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.SLOW_READER: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.NO_WORKERS: grpc.StatusCode.UNAVAILABLE,
     Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
     Reason.NON_FINITE_LOGITS: grpc.StatusCode.INTERNAL,
@@ -34,8 +36,11 @@ _MAX_ERROR_LENGTH = 500  # a status travels in headers, which clients cap at a f
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: Keys) -> None:
+    """Refuses a call without the right key before its message is read, and wraps our services."""
+
+    def __init__(self, keys: Keys, count_error: Callable[[RequestError], None]) -> None:
         self._keys = keys
+        self._count_error = count_error
 
     async def intercept_service(
         self,
@@ -48,36 +53,45 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             if service != health.SERVICE_NAME:
                 self._keys.check(_SCOPES.get(service, Scope.EITHER), str(key))
         except RequestError as error:
-            return _refusing(error)
+            return self._refusing(error)
         handler = await continuation(handler_call_details)
-        return _checking(handler) if handler and service in _SCOPES else handler
+        return self._wrapped(handler) if handler and service in _SCOPES else handler
 
-
-def _refusing(error: RequestError) -> Any:
-    async def refuse(_requests: object, context: Context) -> None:
-        await _abort(context, error)
-
-    return grpc.stream_stream_rpc_method_handler(refuse)  # the kind that reads no message first
-
-
-def _checking(handler: Any) -> Any:
-    kind = "unary_stream" if handler.response_streaming else "unary_unary"
-
-    async def call(data: bytes, context: Context) -> Any:
-        try:
-            try:
-                request = handler.request_deserializer(data)
-            except DecodeError as error:
-                raise invalid("", "the request does not parse; is its text UTF-8?") from error
-            checks.no_unknown_fields(request)
-            return await getattr(handler, kind)(request, context)
-        except RequestError as error:
+    def _refusing(self, error: RequestError) -> Any:
+        async def refuse(_requests: object, context: Context) -> None:
+            self._count_error(error)
             await _abort(context, error)
 
-    return handler._replace(request_deserializer=None, **{kind: call})
+        return grpc.stream_stream_rpc_method_handler(refuse)  # the kind that reads no message first
+
+    def _wrapped(self, handler: Any) -> Any:
+        """The handler, made to refuse a bad message, and to turn our errors into statuses."""
+        kind = "unary_stream" if handler.response_streaming else "unary_unary"
+
+        async def call(data: bytes, context: Context) -> Any:
+            try:
+                try:
+                    request = handler.request_deserializer(data)
+                except DecodeError as error:
+                    raise invalid("", "the request does not parse; is its text UTF-8?") from error
+                checks.no_unknown_fields(request)
+                return await getattr(handler, kind)(request, context)
+            except RequestError as error:
+                self._count_error(error)
+                await _abort(context, error)
+
+        return handler._replace(
+            request_deserializer=None, response_serializer=_serialise, **{kind: call}
+        )
+
+
+def _serialise(reply: Message | bytes) -> bytes:
+    """A handler may have serialised its reply already."""
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
 
 async def _abort(context: Context, error: RequestError) -> None:
+    """Ends the call with the error's status, and its reason and field as details."""
     message = str(error).encode()[:_MAX_ERROR_LENGTH].decode(errors="ignore")
     rich = status_pb2.Status(code=_CODES[error.reason].value[0], message=message)
     metadata = {"field": error.field} if error.field else {}

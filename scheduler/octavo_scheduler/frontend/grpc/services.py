@@ -1,31 +1,37 @@
-"""The gRPC services: thin, since the validator and the engine do the work."""
+"""The gRPC services. They are thin, since the validator and the engine client do the work."""
 
 import time
 
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.engine.engine import Engine
 from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.grpc.interceptors import Context
+from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.validation.validator import Validator
 
 
 class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
-    def __init__(self, engine: Engine, validator: Validator) -> None:
-        self._engine, self._validator = engine, validator
+    """The service of generation.proto."""
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        arrival = time.monotonic()
-        async with self._engine.submit(await self._validator.generate(request), arrival) as answer:
-            return await answer.whole()
+    def __init__(self, engine: EngineClient, validator: Validator) -> None:
+        self._engine = engine
+        self._validator = validator
+
+    async def Generate(  # type: ignore[override]
+        self, request: pb.GenerateRequest, context: Context
+    ) -> bytes:
+        valid = await self._validator.generate(request, time.monotonic())
+        with self._engine.submit([valid]) as (answer,):
+            return await _serialised_reply(answer)
 
     async def StreamGenerate(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
-        # Not a generator: gRPC leaves a cancelled one to the garbage collector, blocks and all.
-        arrival = time.monotonic()
-        async with self._engine.submit(await self._validator.generate(request), arrival) as answer:
-            async for message in answer.stream():
+        # Not a generator: gRPC never closes a cancelled one, so its request would run on.
+        valid = await self._validator.generate(request, time.monotonic())
+        with self._engine.submit([valid]) as (answer,):
+            async for message in answer.messages(eager=True):
                 await context.write(message)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -37,7 +43,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
             model=model.name,
             revision=model.spec.revision,
             architecture=model.architecture,
-            max_model_len=self._engine.context_length.max_model_len,
+            max_model_len=self._engine.max_model_len,
             vocab_size=model.spec.vocab_size,
             eos_token_ids=sorted(model.eos_token_ids),
             has_chat_template=model.tokenizer.has_chat_template,
@@ -46,43 +52,52 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
 
 
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
-    def __init__(self, engine: Engine) -> None:
+    """The service of admin.proto."""
+
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
 
     async def GetStats(
         self, request: admin_pb2.GetStatsRequest, context: Context
     ) -> admin_pb2.GetStatsResponse:
-        core = self._engine.core
-        stats = admin_pb2.GetStatsResponse(
-            num_waiting=len(core.queue),
-            num_preemptions=core.counts["preemptions"],
-            num_swaps=core.counts["swaps"],
-            num_migrations=core.counts["migrations"],
-        )
-        for worker in self._engine.fleet.workers.values():
-            row = stats.workers.add(
-                id=worker.id,
-                pid=worker.hello.pid,
-                host=worker.hello.host,
-                backend=worker.ready.backend,
-                state=admin_pb2.WORKER_STATE_LOADING,
-            )
-            if planner := core.planners.get(worker.id):
-                row.state, row.num_steps = admin_pb2.WORKER_STATE_READY, planner.num_steps
-                if planner.is_draining:
-                    row.state = admin_pb2.WORKER_STATE_DRAINING
-                pool, swap_pool = planner.block_manager.pool, planner.swap_space.pool
-                row.num_blocks, row.num_used_blocks = pool.num_blocks, pool.num_used
-                row.num_swap_blocks = swap_pool.num_blocks
-                row.num_used_swap_blocks = swap_pool.num_used
-                row.num_running = len(planner.running)
-                stats.num_running += row.num_running
-        return stats
+        return await self._engine.stats()
 
     async def DrainWorker(
         self, request: admin_pb2.DrainWorkerRequest, context: Context
     ) -> admin_pb2.DrainWorkerResponse:
-        if not (worker := self._engine.fleet.workers.get(request.id)):
+        if not await self._engine.drain_worker(request.id):
             raise RequestError(Reason.WORKER_NOT_FOUND, f"there is no worker {request.id}", "id")
-        self._engine.drain(worker)
         return admin_pb2.DrainWorkerResponse()
+
+
+async def _serialised_reply(answer: Answer) -> bytes:
+    """The answer's messages as one `GenerateResponse`.
+
+    Serialised messages can be joined, and their repeated fields then add up. So the reply is
+    serialised a piece at a time, and a large one does not hold up the event loop.
+    """
+    pieces = []
+    choices = [pb.Choice() for _ in answer.choices]
+    texts: list[list[str]] = [[] for _ in answer.choices]
+    serialised_choices = [b""] * len(choices)
+    async for message in answer.messages(eager=False):
+        if message.prompt_logprobs:
+            reply = pb.GenerateResponse(prompt_logprobs=message.prompt_logprobs)
+            pieces.append(reply.SerializeToString())
+        for new in message.choices:
+            choice = choices[new.index]
+            choice.MergeFrom(new)
+            texts[new.index].append(new.text)
+            if new.finish_reason:
+                choice.text = "".join(texts[new.index])
+                reply = pb.GenerateResponse(choices=[choice])
+                serialised_choices[new.index] = reply.SerializeToString()
+    totals = pb.GenerateResponse(
+        id=message.id,
+        model=message.model,
+        fingerprint=message.fingerprint,
+        seed=message.seed,
+        usage=message.usage,
+        timings=message.timings,
+    )
+    return b"".join([*pieces, *serialised_choices, totals.SerializeToString()])

@@ -1,5 +1,6 @@
 """Our errors over HTTP, in OpenAI's shape."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -18,6 +19,7 @@ _STATUSES = {
     Reason.UNKNOWN_ROUTE: 404,
     Reason.MESSAGE_TOO_LARGE: 413,
     Reason.QUEUE_FULL: 429,
+    Reason.SLOW_READER: 429,
     Reason.CRASHES_WORKERS: 500,
     Reason.NON_FINITE_LOGITS: 500,
     Reason.NO_WORKERS: 503,
@@ -39,15 +41,19 @@ def response(error: RequestError) -> Response:
     return JSONResponse(body(error), status, _HEADERS.get(status))
 
 
-def add_handlers(app: FastAPI) -> None:
+def add_handlers(app: FastAPI, count_error: Callable[[RequestError], None]) -> None:
+    """Has the app answer our errors, and its own, in that shape."""
+
     @app.exception_handler(RequestError)
     async def refuse(_request: Request, error: RequestError) -> Response:
+        count_error(error)
         return response(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"there is no {request.method} {request.scope['path'][:200]}"
         refusal = RequestError(Reason.UNKNOWN_ROUTE, message)
+        count_error(refusal)
         return JSONResponse(body(refusal), error.status_code, error.headers)
 
     @app.exception_handler(ClientDisconnect)

@@ -4,97 +4,143 @@ import codecs
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.frontend.openai.bodies import ChatBody, CompletionBody
+from octavo_scheduler.frontend.openai.json_pieces import JsonList
+from octavo_scheduler.frontend.openai.requests import Call
 from octavo_scheduler.frontend.output.answer import Answer
+from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
-Message = pb.GenerateResponse | pb.StreamGenerateResponse
 
 _REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 
 
+@dataclass
+class _Content:
+    """What a choice has gained since it was last taken."""
+
+    texts: list[str] = field(default_factory=list)
+    logprobs: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))
+    finish_reason: str | None = None
+
+
 class Writer(ABC):
-    """Serves one HTTP request, whose prompts' choices are numbered end to end."""
+    """Collects one call's messages into OpenAI's choices, which are numbered across its prompts.
 
-    def __init__(self, reply_id: str, kind: str, n: int) -> None:
-        self._head = {"id": reply_id, "object": kind}
-        self._created, self._n = int(time.time()), n
+    A stream takes each choice as soon as it has grown, and a whole reply takes them at the end.
+    """
 
-    def envelope(self, message: Message, choices: Iterable[Json]) -> Json:
-        return self._head | {
-            "created": self._created,
-            "model": message.model,
-            "system_fingerprint": message.fingerprint,
-            "choices": list(choices),
-        }
+    def __init__(self, reply_id: str, kind: str, call: Call) -> None:
+        self._head = {"id": reply_id, "object": kind, "created": int(time.time())}
+        self._call = call
+        self._contents: dict[int, _Content] = defaultdict(_Content)
 
-    def choices(self, prompt: int, message: Message) -> Iterator[Json]:
+    def envelope(self, message: pb.StreamGenerateResponse, choices: list[Json]) -> Json:
+        """A reply or a chunk, around its choices."""
+        details = {"model": message.model, "system_fingerprint": message.fingerprint}
+        return self._head | details | {"choices": choices}
+
+    def opening_choices(self) -> list[Json]:
+        """The choices of the chunks that come before a stream's first token."""
+        return []
+
+    def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
+        """Takes the next message of that prompt's answer."""
         for choice in message.choices:
-            index = prompt * self._n + choice.index
-            ending = {"index": index, "finish_reason": _REASONS.get(choice.finish_reason)}
-            yield ending | self._content(prompt, index, choice)
+            index = prompt * self._call.n + choice.index
+            self._add_choice(prompt, index, choice)
+            self._contents[index].texts.append(choice.text)
+            self._contents[index].finish_reason = _REASONS.get(choice.finish_reason)
+
+    def take_choices(self) -> list[Json]:
+        """Each choice that has grown, with what it has gained."""
+        choices = [
+            {"index": index, "finish_reason": content.finish_reason} | self._fields(content)
+            for index, content in sorted(self._contents.items())
+        ]
+        self._contents.clear()
+        return choices
 
     @abstractmethod
-    def _content(self, prompt: int, index: int, choice: pb.Choice) -> Json: ...
+    def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
+        """Adds all but the choice's own text and finish reason to its content."""
+
+    @abstractmethod
+    def _fields(self, content: _Content) -> Json:
+        """A choice's text and logprobs, as this route names them."""
 
 
 class ChatWriter(Writer):
-    def __init__(self, key: str, body: ChatBody) -> None:
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(f"chatcmpl-{key}", kind, body.n)
-        self._body, self._owes_roles = body, body.stream
+    """The format of /v1/chat/completions."""
 
-    def choices(self, prompt: int, message: Message) -> Iterator[Json]:
-        # In chunks of their own, or OpenAI's client counts a choice's first logprobs twice.
-        for index in range(self._body.n if self._owes_roles else 0):
-            delta = {"role": "assistant", "content": ""}
-            yield {"index": index, "finish_reason": None, "delta": delta, "logprobs": None}
-        self._owes_roles = False
-        yield from super().choices(prompt, message)
+    def __init__(self, request_id: str, call: Call) -> None:
+        kind = "chat.completion.chunk" if call.stream else "chat.completion"
+        super().__init__(f"chatcmpl-{request_id}", kind, call)
 
-    def _content(self, prompt: int, index: int, choice: pb.Choice) -> Json:
-        said = {"content": choice.text} | ({} if self._body.stream else {"role": "assistant"})
-        entries = [
-            _chat_entry(entry) | {"top_logprobs": [_chat_entry(top) for top in entry.top]}
-            for entry in choice.logprobs
-        ]
-        return {
-            "delta" if self._body.stream else "message": said,
-            "logprobs": {"content": entries} if self._body.logprobs else None,
-        }
+    def opening_choices(self) -> list[Json]:
+        # Roles get chunks of their own, or OpenAI's client counts the first logprobs twice.
+        delta = {"role": "assistant", "content": ""}
+        rest = {"finish_reason": None, "delta": delta, "logprobs": None}
+        return [{"index": index} | rest for index in range(self._call.n)]
+
+    def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
+        if self._call.logprobs:
+            entries = [
+                _chat_entry(entry) | {"top_logprobs": [_chat_entry(top) for top in entry.top]}
+                for entry in choice.logprobs
+            ]
+            self._contents[index].logprobs["content"].extend(entries)
+
+    def _fields(self, content: _Content) -> Json:
+        text = "".join(content.texts)
+        logprobs = content.logprobs if self._call.logprobs else None
+        if self._call.stream:
+            return {"delta": {"content": text}, "logprobs": logprobs}
+        return {"message": {"content": text, "role": "assistant"}, "logprobs": logprobs}
 
 
 class CompletionWriter(Writer):
-    def __init__(self, key: str, body: CompletionBody, echoes: list[str]) -> None:
-        super().__init__(f"cmpl-{key}", "text_completion", body.n)
-        self._wants_logprobs, self._echoes = body.logprobs is not None, echoes
-        self._prompt_entries = defaultdict[int, list[pb.TokenLogprob]](list)
-        self._cursors: dict[int, _Cursor] = {}
+    """The format of /v1/completions. With `echo`, each choice starts with its prompt."""
 
-    def choices(self, prompt: int, message: Message) -> Iterator[Json]:
-        self._prompt_entries[prompt] += message.prompt_logprobs
-        return super().choices(prompt, message)
+    def __init__(self, request_id: str, call: Call, vocabulary: Vocabulary) -> None:
+        super().__init__(f"cmpl-{request_id}", "text_completion", call)
+        self._vocabulary = vocabulary
+        # By prompt. Its logprobs are encoded once, and all its choices share them.
+        self._echoes: dict[int, _Content] = defaultdict(_Content)
+        self._echo_offsets: dict[int, _TextOffsets] = defaultdict(lambda: _TextOffsets(0))
+        self._offsets: dict[int, _TextOffsets] = {}  # by choice, once it has begun
 
-    def _content(self, prompt: int, index: int, choice: pb.Choice) -> Json:
-        text, entries, offsets = choice.text, [], []
-        if index not in self._cursors:
-            text, entries = self._echoes[prompt] + text, list(self._prompt_entries[prompt])
-            offsets = _Cursor(0).offsets(entries)
-            self._cursors[index] = _Cursor(len(self._echoes[prompt]))
-        if not self._wants_logprobs:
-            return {"text": text, "logprobs": None}
-        entries += choice.logprobs
-        logprobs = {
-            "tokens": [entry.token for entry in entries],
-            "token_logprobs": [e.logprob if e.HasField("logprob") else None for e in entries],
-            "top_logprobs": [_alternatives(entry) for entry in entries],
-            "text_offset": offsets + self._cursors[index].offsets(choice.logprobs),
-        }
-        return {"text": text, "logprobs": logprobs}
+    def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
+        if message.prompt_logprobs:
+            _add_logprobs(self._echoes[prompt], message.prompt_logprobs, self._echo_offsets[prompt])
+        super().add(prompt, message)
+
+    def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
+        content = self._contents[index]
+        if index not in self._offsets:
+            echo = self._echoes[prompt]
+            echo.texts = echo.texts or [self._echo_text(prompt)]
+            content.texts += echo.texts
+            for name, items in echo.logprobs.items():
+                content.logprobs[name].encoded += items.encoded
+            self._offsets[index] = _TextOffsets(len(echo.texts[0]))
+        if self._call.logprobs:
+            _add_logprobs(content, choice.logprobs, self._offsets[index])
+
+    def _fields(self, content: _Content) -> Json:
+        logprobs = content.logprobs if self._call.logprobs else None
+        return {"text": "".join(content.texts), "logprobs": logprobs}
+
+    def _echo_text(self, prompt: int) -> str:
+        if not self._call.echo:
+            return ""
+        request = self._call.requests[prompt]
+        from_ids = b"".join(map(self._vocabulary.bytes_of, request.token_ids.ids))
+        return request.prompt or from_ids.decode(errors="replace")
 
 
 def usage(answers: Iterable[Answer]) -> Json:
@@ -109,18 +155,27 @@ def usage(answers: Iterable[Answer]) -> Json:
     }
 
 
-class _Cursor:
-    """Counts characters, of which a token may hold only a part."""
+class _TextOffsets:
+    """Gives each token's offset in the text, in characters. A token may hold part of one."""
 
-    def __init__(self, offset: int) -> None:
-        self._offset, self._decoder = offset, codecs.getincrementaldecoder("utf-8")("replace")
+    def __init__(self, start: int) -> None:
+        self._offset = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def offsets(self, entries: Iterable[pb.TokenLogprob]) -> list[int]:
-        starts = []
-        for entry in entries:
-            starts.append(self._offset)
-            self._offset += len(self._decoder.decode(entry.bytes))
-        return starts
+    def next(self, entry: pb.TokenLogprob) -> int:
+        start = self._offset
+        self._offset += len(self._decoder.decode(entry.bytes))
+        return start
+
+
+def _add_logprobs(
+    content: _Content, entries: Iterable[pb.TokenLogprob], offsets: _TextOffsets
+) -> None:
+    lists = content.logprobs
+    lists["tokens"].extend([entry.token for entry in entries])
+    lists["token_logprobs"].extend([e.logprob if e.HasField("logprob") else None for e in entries])
+    lists["top_logprobs"].extend([_alternatives(entry) for entry in entries])
+    lists["text_offset"].extend([offsets.next(entry) for entry in entries])
 
 
 def _chat_entry(entry: pb.TokenLogprob) -> Json:
@@ -128,7 +183,7 @@ def _chat_entry(entry: pb.TokenLogprob) -> Json:
 
 
 def _alternatives(entry: pb.TokenLogprob) -> dict[str, float] | None:
-    """With the token itself. Of tokens that are spelt alike, the likeliest stands."""
+    """The likeliest tokens and the chosen one, by spelling. Of two alike, the likelier is kept."""
     if not entry.HasField("logprob"):
         return None
     found: dict[str, float] = {}

@@ -1,10 +1,11 @@
 """Turns OpenAI's requests into ours."""
 
+from dataclasses import dataclass
 from typing import cast
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError, invalid
-from octavo_scheduler.frontend.openai.bodies import Body, ChatBody, CompletionBody
+from octavo_scheduler.frontend.openai.bodies import Body, ChatBody, CompletionBody, StreamOptions
 from octavo_scheduler.frontend.validation import checks
 
 MAX_PROMPTS = 1024
@@ -18,24 +19,51 @@ _OPENAI_NAMES = {
 }
 
 
-def translate(body: CompletionBody | ChatBody, correlation_id: str) -> list[pb.GenerateRequest]:
-    """One for each prompt."""
+@dataclass(frozen=True)
+class Call:
+    """One HTTP call: a gRPC request for each of its prompts, and the form of its reply."""
+
+    requests: list[pb.GenerateRequest]
+    is_chat: bool
+    n: int
+    stream: bool
+    stream_options: StreamOptions
+    logprobs: bool
+    echo: bool
+    field_names: dict[str, str]  # the caller's names, where they differ from gRPC's
+
+    def with_callers_names(self, error: RequestError) -> RequestError:
+        """The same error, naming the field as the caller did."""
+        name = error.field.rpartition(".")[2]
+        return RequestError(error.reason, error.message, self.field_names.get(name, name))
+
+
+def translate(body: Body, correlation_id: str) -> Call:
     shared = _shared(body)
     shared.correlation_id = correlation_id
-    return [_chat(body, shared)] if isinstance(body, ChatBody) else _completions(body, shared)
-
-
-def renamed(error: RequestError, body: Body) -> RequestError:
-    """The same refusal, naming the field as the caller did."""
-    name = error.field.rpartition(".")[2]
-    if name == "top_logprobs" and isinstance(body, CompletionBody):
-        name = "logprobs"
-    elif name == "max_tokens" and body.max_completion_tokens is not None:
-        name = "max_completion_tokens"
-    return RequestError(error.reason, error.message, _OPENAI_NAMES.get(name, name))
+    names = dict(_OPENAI_NAMES)
+    if body.max_completion_tokens is not None:
+        names["max_tokens"] = "max_completion_tokens"
+    if isinstance(body, ChatBody):
+        requests = [_chat(body, shared)]
+    else:
+        assert isinstance(body, CompletionBody)
+        requests = _completions(body, shared)
+        names["top_logprobs"] = "logprobs"
+    return Call(
+        requests=requests,
+        is_chat=isinstance(body, ChatBody),
+        n=body.n,
+        stream=body.stream,
+        stream_options=body.stream_options,
+        logprobs=requests[0].logprobs,
+        echo=isinstance(body, CompletionBody) and body.echo,
+        field_names=names,
+    )
 
 
 def _shared(body: Body) -> pb.GenerateRequest:
+    """The fields that both routes have. Those of `Sampling` have the same names in the body."""
     stated = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(stated) > 1:
         raise invalid("max_completion_tokens", "differs from max_tokens")
@@ -56,7 +84,8 @@ def _shared(body: Body) -> pb.GenerateRequest:
 
 
 def _chat(body: ChatBody, request: pb.GenerateRequest) -> pb.GenerateRequest:
-    request.logprobs, request.top_logprobs = body.logprobs, body.top_logprobs
+    request.logprobs = body.logprobs
+    request.top_logprobs = body.top_logprobs
     if request.stopping.HasField("max_tokens") and request.stopping.max_tokens < 1:
         raise invalid("max_tokens", "must be at least 1")
     request.chat.SetInParent()
@@ -85,12 +114,13 @@ def _completions(body: CompletionBody, shared: pb.GenerateRequest) -> list[pb.Ge
         shared.stopping.max_tokens = max(_COMPLETION_TOKENS, body.min_tokens)
     if shared.stopping.max_tokens == 0 and not body.echo:
         raise invalid("max_tokens", "may be 0 only with echo")
-    shared.logprobs, shared.top_logprobs = body.logprobs is not None, body.logprobs or 0
+    shared.logprobs = body.logprobs is not None
+    shared.top_logprobs = body.logprobs or 0
     shared.prompt_logprobs = body.echo and (shared.logprobs or not shared.stopping.max_tokens)
 
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
-    # Each prompt gets a copy of the other fields, so their size counts as often.
+    # Each prompt gets a copy of the other fields, so their size counts once for each.
     most = min(MAX_PROMPTS // max(1, body.n), checks.MAX_MESSAGE_BYTES // shared.ByteSize())
     checks.at_most("prompt", prompts, max(1, most), "prompts, with these options")
     requests = [

@@ -1,148 +1,187 @@
-"""One completion request, from its body to the last byte of its reply."""
+"""One completion call, from its validation to the last byte of its reply."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from itertools import chain
 
 from fastapi import Response
-from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.engine.engine import Engine
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http import errors as http_errors
-from octavo_scheduler.frontend.openai import replies, requests
-from octavo_scheduler.frontend.openai.bodies import ChatBody, CompletionBody
+from octavo_scheduler.frontend.openai import json_pieces, replies
+from octavo_scheduler.frontend.openai.requests import Call
 from octavo_scheduler.frontend.output.answer import Answer
+from octavo_scheduler.frontend.output.unread_limit import STALLED_SECONDS
+from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
-from octavo_scheduler.request import Request
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
+_WRITE_BYTES = 64 << 10
 
 
 class CompletionResponse(Response):
-    """It does the work while it is being sent, so that a disconnect can cancel that work."""
+    """A response that generates its body while it is sent, so that a disconnect can cancel that."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        validator: Validator,
-        body: CompletionBody | ChatBody,
-        messages: list[pb.GenerateRequest],
-    ) -> None:
+    def __init__(self, engine: EngineClient, validator: Validator, call: Call) -> None:
         super().__init__()
-        self._engine, self._validator = engine, validator
-        self._body, self._messages, self._has_begun = body, messages, False
+        self._engine = engine
+        self._validator = validator
+        self._call = call
+        self._has_begun = False  # whether the status has been sent
+        self._event_lock = asyncio.Lock()  # a large event takes several writes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
+
+        async def wait_for_disconnect() -> None:
+            await receive()  # the body has been read, so this is the next event
+
         async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._answer(lambda reply: reply(scope, receive, send)))
-            # The body has been read, so the next event is the connection's or the reply's end.
-            watch = tasks.create_task(_await(receive))
+            work = tasks.create_task(self._respond(scope, receive))
+            watch = tasks.create_task(wait_for_disconnect())
             watch.add_done_callback(lambda _: work.cancel())
             work.add_done_callback(lambda _: watch.cancel())
 
-    async def _answer(self, respond: Callable[[Response], Awaitable[None]]) -> None:
+    async def _respond(self, scope: Scope, receive: Receive) -> None:
         try:
-            async with self._submitted() as answers:
-                if self._body.stream:
+            with self._engine.submit(await self._validate()) as answers:
+                if self._call.stream:
                     await self._stream(answers)
                     return
-                whole = [await answer.whole() for answer in answers]
-            await respond(await asyncio.to_thread(self._whole_reply, answers, whole))
+                reply = await self._collect(answers)
+            await self._send_whole(reply)
         except RequestError as error:
-            refusal = requests.renamed(error, self._body)
+            self._engine.count_error(error)
+            renamed = self._call.with_callers_names(error)
             if self._has_begun:
-                await self._event(http_errors.body(refusal), is_last=True)
+                await self._send_event(
+                    [json_pieces.encode(http_errors.body(renamed))], is_last=True
+                )
             else:
-                await respond(http_errors.response(refusal))
+                await http_errors.response(renamed)(scope, receive, self._send)
 
-    @asynccontextmanager
-    async def _submitted(self) -> AsyncIterator[list[Answer]]:
+    async def _validate(self) -> list[TextRequest]:
         arrival = time.monotonic()
-        checks.at_most("prompt", self._messages, self._engine.config.max_queue, "prompts")
-        checked = [await self._check(index) for index in range(len(self._messages))]
-        async with AsyncExitStack() as stack:
-            submit = self._engine.submit
-            answers = [await stack.enter_async_context(submit(each, arrival)) for each in checked]
-            for answer in answers:
-                if answer.error:
-                    raise answer.error
-            yield answers
+        requests = self._call.requests
+        checks.at_most("prompt", requests, self._engine.config.max_queue, "prompts")
+        valid = []
+        for index, request in enumerate(requests):
+            try:
+                valid.append(await self._validator.generate(request, arrival))
+            except RequestError as error:
+                which = f" (prompt {index})" if len(requests) > 1 else ""
+                raise RequestError(error.reason, error.message + which, error.field) from None
+        return valid
 
-    async def _check(self, index: int) -> Request:
-        try:
-            return await self._validator.generate(self._messages[index])
-        except RequestError as error:
-            if len(self._messages) == 1:
-                raise
-            raise RequestError(
-                error.reason, f"{error.message} (prompt {index})", error.field
-            ) from None
-
-    def _whole_reply(self, answers: list[Answer], whole: list[pb.GenerateResponse]) -> Response:
+    async def _collect(self, answers: list[Answer]) -> replies.Json:
         writer = self._writer(answers)
-        choices = (c for prompt, each in enumerate(whole) for c in writer.choices(prompt, each))
-        return JSONResponse(writer.envelope(whole[0], choices) | {"usage": replies.usage(answers)})
+
+        async def add(prompt: int, message: pb.StreamGenerateResponse) -> None:
+            writer.add(prompt, message)
+
+        last = await self._read_all(answers, add)
+        return writer.envelope(last, writer.take_choices()) | {"usage": replies.usage(answers)}
 
     async def _stream(self, answers: list[Answer]) -> None:
-        writer, options = self._writer(answers), self._body.stream_options
-        last: pb.StreamGenerateResponse
+        writer = self._writer(answers)
+        options = self._call.stream_options
+        opening = writer.opening_choices()
 
-        async def relay(prompt: int) -> None:
-            nonlocal last
-            async for message in answers[prompt].stream():
-                last = message
-                for choice in writer.choices(prompt, message):
-                    chunk = writer.envelope(message, [choice])
-                    if options.include_usage:
-                        is_wanted = options.continuous_usage_stats
-                        chunk["usage"] = replies.usage(answers) if is_wanted else None
-                    await self._event(chunk)
+        async def relay(prompt: int, message: pb.StreamGenerateResponse) -> None:
+            writer.add(prompt, message)
+            choices = opening + writer.take_choices()
+            opening.clear()
+            usage = replies.usage(answers) if options.continuous_usage_stats else None
+            for choice in choices:
+                chunk = writer.envelope(message, [choice])
+                if options.include_usage:
+                    chunk["usage"] = usage
+                is_small = not self._call.logprobs  # and so is quicker to encode at once
+                await self._send_event(
+                    [json_pieces.encode(chunk)] if is_small else json_pieces.pieces(chunk)
+                )
+
+        last = await self._read_all(answers, relay)
+        if options.include_usage:
+            chunk = writer.envelope(last, []) | {"usage": replies.usage(answers)}
+            await self._send_event([json_pieces.encode(chunk)])
+        await self._send_event(["[DONE]"], is_last=True)
+
+    async def _read_all(
+        self,
+        answers: list[Answer],
+        handle: Callable[[int, pb.StreamGenerateResponse], Awaitable[None]],
+    ) -> pb.StreamGenerateResponse:
+        """Reads all the prompts' answers at once, until one fails. Returns a last message."""
+
+        async def read(prompt: int) -> pb.StreamGenerateResponse:
+            try:
+                async for message in answers[prompt].messages(eager=self._call.stream):
+                    await handle(prompt, message)
+            except RequestError:
+                async with self._event_lock:  # the others are cancelled now, so not in mid-event
+                    raise
+            return message
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for prompt in range(len(answers)):
-                    tasks.create_task(relay(prompt))
+                readers = [tasks.create_task(read(prompt)) for prompt in range(len(answers))]
         except* RequestError as failures:
             failure = failures.exceptions[0]
         else:
-            if options.include_usage:
-                await self._event(writer.envelope(last, []) | {"usage": replies.usage(answers)})
-            await self._event("[DONE]", is_last=True)
-            return
+            return readers[0].result()
         raise failure
 
-    async def _event(self, data: replies.Json | str, *, is_last: bool = False) -> None:
-        if not self._has_begun:  # only now, so that a refusal can still have its own status
-            self._has_begun = True
-            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            await self._send(start)
-        text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-        part = {"body": f"data: {text}\n\n".encode(), "more_body": not is_last}
-        await self._send({"type": "http.response.body", **part})
+    async def _send_whole(self, reply: replies.Json) -> None:
+        """Sends a JSON reply. A caller that stops reading a very large one is cut off."""
+        writes: list[bytes] = []
+        for data in json_pieces.joined(json_pieces.pieces(reply), _WRITE_BYTES):
+            if writes:
+                await self._engine.pacer.wait()
+            writes.append(data)
+        unsent = sum(map(len, writes))
+        await self._start(
+            [(b"content-type", b"application/json"), (b"content-length", b"%d" % unsent)]
+        )
+        with suppress(TimeoutError):
+            for data in writes:
+                is_over_limit = unsent > self._engine.config.max_unread_output
+                unsent -= len(data)
+                async with asyncio.timeout(STALLED_SECONDS if is_over_limit else None):
+                    await self._write(data, is_last=not unsent)
+                if unsent:
+                    await self._engine.pacer.wait()
+
+    async def _send_event(self, pieces: Iterable[str], *, is_last: bool = False) -> None:
+        """Sends one server-sent event."""
+        async with self._event_lock:
+            if not self._has_begun:  # only now, so that a refusal can still have its own status
+                await self._start(_STREAM_HEADERS)
+            for data in json_pieces.joined(chain(["data: "], pieces, ["\n\n"]), _WRITE_BYTES):
+                await self._write(data, is_last=is_last and data.endswith(b"\n\n"))
+                if len(data) >= _WRITE_BYTES:
+                    await self._engine.pacer.wait()
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_begun = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: bytes, *, is_last: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     def _writer(self, answers: list[Answer]) -> replies.Writer:
-        key = answers[0].request.key  # as in the logs
-        if isinstance(self._body, ChatBody):
-            return replies.ChatWriter(key, self._body)
-        echoes, bytes_of = [""] * len(answers), self._engine.model.tokenizer.vocabulary.bytes_of
-        if self._body.echo:
-            echoes = [
-                each.prompt or b"".join(map(bytes_of, each.token_ids.ids)).decode(errors="replace")
-                for each in self._messages
-            ]
-        return replies.CompletionWriter(key, self._body, echoes)
-
-
-async def _await(receive: Receive) -> None:
-    await receive()
+        request_id = answers[0].id  # as in the logs
+        if self._call.is_chat:
+            return replies.ChatWriter(request_id, self._call)
+        vocabulary = self._engine.model.tokenizer.vocabulary
+        return replies.CompletionWriter(request_id, self._call, vocabulary)

@@ -1,16 +1,15 @@
 """The routes under /v1."""
 
-import asyncio
 import time
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
-from octavo_scheduler.engine.engine import Engine
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.auth import Keys, Scope
-from octavo_scheduler.frontend.openai import bodies, requests
+from octavo_scheduler.frontend.engine_client import EngineClient
+from octavo_scheduler.frontend.openai import bodies, parsing
 from octavo_scheduler.frontend.openai.response import CompletionResponse
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
@@ -19,10 +18,9 @@ _BODIES: dict[str, type[bodies.Body]] = {
     "/v1/completions": bodies.CompletionBody,
     "/v1/chat/completions": bodies.ChatBody,
 }
-_LARGE_BODY_BYTES = 64 << 10
 
 
-def add_routes(app: FastAPI, engine: Engine, validator: Validator, keys: Keys) -> None:
+def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: Keys) -> None:
     started = int(time.time())
 
     def check_key(request: Request) -> None:
@@ -30,7 +28,7 @@ def add_routes(app: FastAPI, engine: Engine, validator: Validator, keys: Keys) -
 
     def describe_model() -> dict[str, Any]:
         served = {"id": engine.model.name, "object": "model", "created": started}
-        return served | {"owned_by": "octavo", "max_model_len": engine.context_length.max_model_len}
+        return served | {"owned_by": "octavo", "max_model_len": engine.max_model_len}
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
@@ -45,14 +43,10 @@ def add_routes(app: FastAPI, engine: Engine, validator: Validator, keys: Keys) -
 
     async def complete(request: Request) -> Response:
         check_key(request)
-        data = await _read(request)
-
-        def prepare() -> Response:
-            body: Any = bodies.parse(_BODIES[request.scope["route"].path], data)
-            messages = requests.translate(body, request.headers.get("x-request-id", ""))
-            return CompletionResponse(engine, validator, body, messages)
-
-        return await asyncio.to_thread(prepare) if len(data) > _LARGE_BODY_BYTES else prepare()
+        kind = _BODIES[request.scope["route"].path]
+        correlation_id = request.headers.get("x-request-id", "")
+        call = await parsing.parse(kind, await _read(request), correlation_id)
+        return CompletionResponse(engine, validator, call)
 
     for path, kind in _BODIES.items():
         content = {
@@ -68,7 +62,7 @@ def add_routes(app: FastAPI, engine: Engine, validator: Validator, keys: Keys) -
 
 
 async def _read(request: Request) -> bytes:
-    """Not left to FastAPI, which would read any amount, and before the key is checked."""
+    """Reads the body, up to the limit. FastAPI would read any amount, before the key is checked."""
     data = bytearray()
     async for piece in request.stream():
         data += piece
@@ -79,6 +73,7 @@ async def _read(request: Request) -> bytes:
 
 
 def _with_body_schemas(document: dict[str, Any]) -> dict[str, Any]:
+    """Adds the bodies to the OpenAPI document. FastAPI does not parse them, so it lacks them."""
     kinds = [(kind, "validation") for kind in _BODIES.values()]
     _, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     document["components"]["schemas"] |= schemas["$defs"]

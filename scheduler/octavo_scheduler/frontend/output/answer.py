@@ -1,4 +1,4 @@
-"""One request's output, on its way from the core to the caller."""
+"""One request's output, on its way from the scheduler to the caller."""
 
 import asyncio
 import time
@@ -9,145 +9,192 @@ from datetime import timedelta
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.model import ServedModel
-from octavo_scheduler.frontend.output.choice import Choice, logprob_entry, token_entry
-from octavo_scheduler.frontend.output.message_budget import MessageBudget
-from octavo_scheduler.outputs import FinishReason, Logprobs, Token
-from octavo_scheduler.request import Request
+from octavo_scheduler.frontend.output.choice import Choice, fill_logprobs, fill_token
+from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.request import TextRequest
+from octavo_scheduler.frontend.text.stop_strings import StopStrings
+from octavo_scheduler.outputs import LOGPROB_PAIR, FinishReason, Logprobs
 
-_TOKENS_IN_MESSAGE = 256  # keeps a message far below a client's usual limit of 4 MB
+# These keep a message quick to build, and far below a client's usual limit of 4 MB.
+_TOKENS_IN_MESSAGE = 256
+_LOGPROBS_IN_MESSAGE = 1024
 
 
 class Answer:
-    """Tokens wait here for their reader, so a slow reader loses nothing and delays nobody."""
+    """Holds a request's tokens until its caller reads them, so a slow reader delays nobody.
 
-    def __init__(
-        self, request: Request, model: ServedModel, arrival: float, budget: MessageBudget
-    ) -> None:
-        self.request, self._model, self.arrival, self._budget = request, model, arrival, budget
+    The scheduler hears of a stop string late, and runs past it. Whatever arrives for a choice that
+    has ended is dropped here, so the text and the usage are exact.
+    """
+
+    def __init__(self, request: TextRequest, model: ServedModel, pacer: Pacer) -> None:
+        self.request = request
+        self.id = request.core.id
+        self._model_name = model.name
         self._vocabulary = model.tokenizer.vocabulary
-        self.choices = [Choice(i, request, self._vocabulary) for i in range(request.params.n)]
-        self._num_open = len(self.choices)
+        self._pacer = pacer
+        params = request.core.params
+        stop_strings = StopStrings(request.stop_strings) if request.stop_strings else None
+        self.choices = [Choice(i, params, stop_strings, self._vocabulary) for i in range(params.n)]
+        self._num_open_choices = params.n
+        self._unread_choices: dict[Choice, None] = {}  # in the order in which they will be read
         self._prompt_logprobs: deque[Logprobs] = deque()
-        self._owes_first_prompt_token = request.params.prompt_logprobs
+        self._owes_first_prompt_token = params.prompt_logprobs
+        num_logprobs = 1 + params.top_logprobs if params.logprobs or params.prompt_logprobs else 0
+        self._token_bytes = 4 + num_logprobs * LOGPROB_PAIR.size
+        self._message_tokens = min(_TOKENS_IN_MESSAGE, _LOGPROBS_IN_MESSAGE // max(1, num_logprobs))
+        self._num_unread = 0  # tokens
+        self._wake_at = 1  # that many unread tokens wake the reader
         self._readable = asyncio.Event()
-        self._num_unread, self._wake_at = 0, 1  # tokens
+        self._last_read: float | None = None  # while the reader has yet to ask for more
         self._fingerprint = ""
-        self.cached_tokens = 0
-        self.timings: dict[str, float] = {}
+        self._cached_tokens = 0
+        self.timings: dict[str, float] = {}  # by the field names of `pb.Timings`
         self.error: RequestError | None = None
 
     @property
     def is_complete(self) -> bool:
-        return not self._num_open
+        return not self._num_open_choices
+
+    @property
+    def outcome(self) -> str:
+        """How the request has ended, for the log and the metrics."""
+        if self.error:
+            return self.error.reason.name.lower()
+        return "complete" if self.is_complete else "cancelled"
 
     @property
     def usage(self) -> pb.Usage:
         return pb.Usage(
-            prompt_tokens=len(self.request.prompt),
+            prompt_tokens=len(self.request.core.prompt),
             completion_tokens=sum(choice.num_tokens for choice in self.choices),
-            cached_tokens=self.cached_tokens,
+            cached_tokens=self._cached_tokens,
         )
 
-    def note_running(self, fingerprint: str, cached_tokens: int) -> None:
+    @property
+    def num_unread_bytes(self) -> int:
+        """4 bytes for each unread token, and 8 for each of its logprobs."""
+        return (self._num_unread + len(self._prompt_logprobs)) * self._token_bytes
+
+    @property
+    def seconds_since_last_read(self) -> float:
+        """How long the reader has been busy with its last message. 0 while it waits for more."""
+        return 0 if self._last_read is None else time.monotonic() - self._last_read
+
+    # What the scheduler has sent.
+
+    def note_admission(self, fingerprint: str, cached_tokens: int) -> None:
+        if self.is_complete:
+            return
         self._fingerprint = fingerprint
-        if "queue" not in self.timings:  # later hits are on its own blocks, after a preemption
-            self.cached_tokens = cached_tokens
+        if "queue" not in self.timings:  # after a preemption, the hits are on its own blocks
+            self._cached_tokens = cached_tokens
             self._note_time("queue")
 
     def add_prompt_logprobs(self, entries: list[Logprobs]) -> None:
-        self._prompt_logprobs += entries
+        if not self.error:
+            self._prompt_logprobs += entries
 
-    def add(self, token: Token) -> FinishReason | None:
-        """Gives how the token's choice has ended, if it has."""
-        if "first_token" not in self.timings:
+    def add_token(
+        self,
+        index: int,
+        token_id: int,
+        logprobs: Logprobs,
+        finish: FinishReason | None,
+        beam_score: float | None,
+    ) -> bool:
+        """Takes a choice's next token. Returns whether the scheduler must be told to stop it."""
+        choice = self.choices[index]
+        if choice.finish or self.error:
+            return False
+        if not choice.num_tokens and "first_token" not in self.timings:
             self._note_time("first_token")
-        choice = self.choices[token.choice]
-        choice.add(token)
+        choice.add(token_id, logprobs, finish, beam_score)
+        self._unread_choices[choice] = None
         self._num_unread += 1
-        if choice.finish:
-            self._num_open -= 1
-            if self.is_complete:
-                self._note_time("total")
-                self._readable.set()
         if self._num_unread >= self._wake_at:
             self._readable.set()
-        return choice.finish
+        if not choice.finish:
+            return False
+        self._num_open_choices -= 1
+        if self.is_complete:
+            self._note_time("total")
+            self._readable.set()
+        return finish is None
 
     def fail(self, error: RequestError) -> None:
+        """Ends the answer with an error after its unread tokens, unless it has ended already."""
         if not self.is_complete and not self.error:
             self.error = error
             self._readable.set()
 
-    async def stream(self) -> AsyncIterator[pb.StreamGenerateResponse]:
+    def discard_unread(self, error: RequestError) -> None:
+        """Frees the unread output, and ends the answer with an error in its place."""
+        for choice in self._unread_choices:
+            choice.discard_unread()
+        self._unread_choices.clear()
+        self._prompt_logprobs.clear()
+        self._num_unread = 0
+        self.timings.pop("total", None)
+        self.error = error
+        self._readable.set()
+
+    # What the caller reads.
+
+    async def messages(self, *, eager: bool) -> AsyncIterator[pb.StreamGenerateResponse]:
+        """The answer, piece by piece. Raises its error, if it has one, after its last token.
+
+        If `eager`, each token is given as soon as it can be. If not, only full messages are.
+        """
+        self._wake_at = 1 if eager else self._message_tokens
+        is_first = True
         while True:
             await self._readable.wait()
-            self._readable.clear()
-            self._num_unread = 0
-            if self._wake_at == 1 and (pause := self._budget.spend()):
-                self._wake_at = _TOKENS_IN_MESSAGE
-                asyncio.get_running_loop().call_later(pause, self._wake_at_each_token)
-            has_backlog = self._has_news
-            while has_backlog:  # what comes during a write waits for the next waking
-                message, has_backlog = self._next_message(), self._has_news
+            if self._unread_choices:
+                await self._pacer.wait(urgent=is_first or self.is_complete)
+            if self._unread_choices:
+                message = self._next_message()
+                is_first = False
+                self._last_read = time.monotonic()
                 yield message
-            if self.error and not self._has_news:
-                raise self.error
-            if self.is_complete and not self._has_news:
+                self._last_read = None
+            elif self.error:
+                raise RequestError(self.error.reason, self.error.message, self.error.field)
+            elif self.is_complete:
                 return
-
-    async def whole(self) -> pb.GenerateResponse:
-        self._wake_at = _TOKENS_IN_MESSAGE
-        reply = pb.GenerateResponse(choices=[pb.Choice() for _ in self.choices])
-        texts: list[list[str]] = [[] for _ in self.choices]
-        async for message in self.stream():
-            reply.prompt_logprobs.extend(message.prompt_logprobs)
-            for news in message.choices:
-                reply.choices[news.index].MergeFrom(news)
-                texts[news.index].append(news.text)
-            await asyncio.sleep(0)  # a long backlog must not hold up the event loop
-        for choice, pieces in zip(reply.choices, texts, strict=True):
-            choice.text = "".join(pieces)
-        for name in ("id", "model", "fingerprint", "seed"):
-            setattr(reply, name, getattr(message, name))
-        reply.usage.CopyFrom(message.usage)
-        reply.timings.CopyFrom(message.timings)
-        return reply
-
-    @property
-    def _has_news(self) -> bool:
-        return any(choice.has_news for choice in self.choices)
-
-    def _wake_at_each_token(self) -> None:
-        self._wake_at = 1
-        if self._num_unread:
-            self._readable.set()
+            if self._num_unread < self._wake_at and not (self.error or self.is_complete):
+                self._readable.clear()
 
     def _next_message(self) -> pb.StreamGenerateResponse:
         message = pb.StreamGenerateResponse(
-            id=self.request.key,
-            model=self._model.name,
+            id=self.id,
+            model=self._model_name,
             fingerprint=self._fingerprint,
-            seed=self.request.params.sampling.seed,
+            seed=self.request.core.params.sampling.seed,
         )
         if self._owes_first_prompt_token:  # which follows nothing, and so has no logprob
             self._owes_first_prompt_token = False
-            message.prompt_logprobs.append(
-                token_entry(self._vocabulary, self.request.prompt[0], None)
-            )
+            fill_token(message.prompt_logprobs.add(), self._vocabulary, self.request.core.prompt[0])
         while self._prompt_logprobs:
-            if len(message.prompt_logprobs) == _TOKENS_IN_MESSAGE:
+            if len(message.prompt_logprobs) == self._message_tokens:
                 return message
-            entry = logprob_entry(self._vocabulary, self._prompt_logprobs.popleft())
-            message.prompt_logprobs.append(entry)
+            entry = message.prompt_logprobs.add()
+            fill_logprobs(entry, self._vocabulary, self._prompt_logprobs.popleft())
 
-        waiting = [choice for choice in self.choices if choice.has_news]
-        share = max(1, _TOKENS_IN_MESSAGE // len(waiting))
-        message.choices.extend(choice.read(share) for choice in waiting)
-        if self.is_complete and not any(choice.has_news for choice in waiting):
+        room = self._message_tokens
+        while room and self._unread_choices:
+            choice = next(iter(self._unread_choices))
+            del self._unread_choices[choice]
+            count = max(1, choice.read(room, message.choices.add()))
+            self._num_unread -= count
+            room -= count
+            if choice.has_unread:
+                self._unread_choices[choice] = None
+        if self.is_complete and not self._unread_choices:
             message.usage.CopyFrom(self.usage)
             for name, seconds in self.timings.items():
                 getattr(message.timings, name).FromTimedelta(timedelta(seconds=seconds))
         return message
 
     def _note_time(self, name: str) -> None:
-        self.timings[name] = time.monotonic() - self.arrival
+        self.timings[name] = time.monotonic() - self.request.core.arrival

@@ -1,62 +1,95 @@
-"""One of a request's answers: its tokens as text, kept until they are read."""
+"""One choice of an answer: its tokens, kept until they are read, and their text."""
+
+from array import array
+from collections import deque
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.frontend.text.detokenizer import Detokenizer
+from octavo_scheduler.frontend.text.stop_strings import StopStrings
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
-from octavo_scheduler.outputs import FinishReason, Logprobs, Token, unpack_logprobs
-from octavo_scheduler.request import Request
+from octavo_scheduler.outputs import FinishReason, Logprobs, unpack_logprobs
+from octavo_scheduler.params import Params
 
 _REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FINISH_REASON_LENGTH}
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, vocabulary: Vocabulary) -> None:
-        self._index, self._params, self._vocabulary = index, request.params, vocabulary
-        self._detokenizer = Detokenizer(request.stop_strings)
-        self._has_stop_strings = bool(request.stop_strings)
-        # Of the tokens not yet read. There are texts, or logprobs, for each or for none.
-        self._ids, self._texts, self._logprobs = list[int](), list[str](), list[Logprobs]()
-        self._ending: pb.Choice | None = None  # until it is read
-        self.num_tokens, self.last_token_time = 0, 0.0
+    """A queue of one choice's unread tokens.
+
+    With stop strings, each token becomes text as it arrives, to find the exact token that ends the
+    choice. Without them, text is made a message at a time, which is cheaper.
+    """
+
+    def __init__(
+        self, index: int, params: Params, stop_strings: StopStrings | None, vocabulary: Vocabulary
+    ) -> None:
+        self._index = index
+        self._params = params
+        self._vocabulary = vocabulary
+        self._detokenizer = Detokenizer(stop_strings)
+        self._has_stop_strings = stop_strings is not None
+        # The unread tokens. Either each has a text or none has, and likewise logprobs.
+        self._ids = array("i")
+        self._texts: deque[str] = deque()
+        self._logprobs: deque[Logprobs] = deque()
+        self._ending: pb.Choice | None = None  # the finish reason and its details, until read
+        self.num_tokens = 0
         self.finish: FinishReason | None = None
 
     @property
-    def has_news(self) -> bool:
+    def has_unread(self) -> bool:
         return bool(self._ids) or self._ending is not None
 
-    def add(self, token: Token) -> None:
+    def add(
+        self,
+        token_id: int,
+        logprobs: Logprobs,
+        finish: FinishReason | None,
+        beam_score: float | None,
+    ) -> None:
+        """Takes the next token. `self.finish` is then set if it is the last, for any reason."""
         if not self._params.max_tokens:  # only the prompt's logprobs were wanted
             self._end(FinishReason.LENGTH)
             return
         self.num_tokens += 1
-        self._ids.append(token.token_id)
-        if token.logprobs:
-            self._logprobs.append(token.logprobs)
-        if self._has_stop_strings:  # or else the text can wait, and be made a message at a time
-            self._texts.append(self._text_of([token.token_id], token.finish))
+        self._ids.append(token_id)
+        if logprobs:
+            self._logprobs.append(logprobs)
+        if self._has_stop_strings:
+            self._texts.append(self._text_of([token_id], finish))
             if stop_string := self._detokenizer.matched_stop:
                 self._end(FinishReason.STOP, stop_string)
                 return
-        if token.finish:
-            is_stop_token = token.finish is FinishReason.STOP
-            matched = self._vocabulary.spelling(token.token_id) if is_stop_token else ""
-            self._end(token.finish, matched, token.beam_score)
+        if finish:
+            matched = self._vocabulary.spelling(token_id) if finish is FinishReason.STOP else ""
+            self._end(finish, matched, beam_score)
 
-    def read(self, most_tokens: int) -> pb.Choice:
-        part = slice(most_tokens)
-        ids, texts, logprobs = self._ids[part], self._texts[part], self._logprobs[part]
-        del self._ids[part], self._texts[part], self._logprobs[part]
-        if not self._has_stop_strings:
-            texts = [self._text_of(ids, None if self._ids else self.finish)]
-        news = pb.Choice(index=self._index, text="".join(texts), token_ids=ids)
-        for each in logprobs:
-            news.logprobs.append(logprob_entry(self._vocabulary, each))
+    def read(self, max_tokens: int, into: pb.Choice) -> int:
+        """Moves up to `max_tokens` unread tokens into a message. Returns how many."""
+        ids = self._ids[:max_tokens].tolist()
+        del self._ids[:max_tokens]
+        into.index = self._index
+        into.token_ids.extend(ids)
+        if self._has_stop_strings:
+            into.text = "".join([self._texts.popleft() for _ in ids])
+        else:
+            into.text = self._text_of(ids, None if self._ids else self.finish)
+        if self._logprobs:
+            for _ in ids:
+                fill_logprobs(into.logprobs.add(), self._vocabulary, self._logprobs.popleft())
         if self._ending is not None and not self._ids:
-            news.MergeFrom(self._ending)
+            into.MergeFrom(self._ending)
             self._ending = None
-        return news
+        return len(ids)
+
+    def discard_unread(self) -> None:
+        del self._ids[:]
+        self._texts.clear()
+        self._logprobs.clear()
+        self._ending = None
 
     def _text_of(self, ids: list[int], finish: FinishReason | None) -> str:
+        """The text that these tokens make certain. A final stop token has none."""
         shown = ids[:-1] if finish is FinishReason.STOP else ids
         return self._detokenizer.add(
             b"".join(map(self._vocabulary.bytes_of, shown)),
@@ -73,14 +106,15 @@ class Choice:
         )
 
 
-def token_entry(vocabulary: Vocabulary, token: int, logprob: float | None) -> pb.TokenLogprob:
-    spelling, data = vocabulary.spelling(token), vocabulary.bytes_of(token)
-    return pb.TokenLogprob(token_id=token, token=spelling, bytes=data, logprob=logprob)
+def fill_token(entry: pb.TokenLogprob, vocabulary: Vocabulary, token_id: int) -> None:
+    entry.token_id = token_id
+    entry.token = vocabulary.spelling(token_id)
+    entry.bytes = vocabulary.bytes_of(token_id)
 
 
-def logprob_entry(vocabulary: Vocabulary, logprobs: Logprobs) -> pb.TokenLogprob:
-    entry, *top = (
-        token_entry(vocabulary, token, logprob) for token, logprob in unpack_logprobs(logprobs)
-    )
-    entry.top.extend(top)
-    return entry
+def fill_logprobs(entry: pb.TokenLogprob, vocabulary: Vocabulary, logprobs: Logprobs) -> None:
+    """Writes one position's token and its alternatives into an empty entry."""
+    for place, (token_id, logprob) in enumerate(unpack_logprobs(logprobs)):
+        each = entry.top.add() if place else entry
+        fill_token(each, vocabulary, token_id)
+        each.logprob = logprob

@@ -1,42 +1,34 @@
 """Turns tokens into text as they come. Text once given out is never revised."""
 
 import codecs
-from collections.abc import Sequence
+
+from octavo_scheduler.frontend.text.stop_strings import StopStrings
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Holds back an unfinished character, and any ending that could grow into a stop string."""
+    """One choice's text. It holds back half a character, and what could become a stop string."""
 
-    def __init__(self, stop_strings: Sequence[str]) -> None:
+    def __init__(self, stop_strings: StopStrings | None) -> None:
         self._stop_strings = stop_strings
-        self._unfinished, self._held = b"", ""
+        self._decoder = _Utf8Decoder("replace")
+        self._held = ""
         self.matched_stop: str | None = None
 
     def add(self, token_bytes: bytes, *, may_stop: bool = True, last: bool = False) -> str:
-        """The text that is now certain."""
-        data = self._unfinished + token_bytes
-        new, used = codecs.utf_8_decode(data, "replace", last)
-        self._unfinished = data[used:]
+        """Takes the next bytes, and returns the text that is now certain.
+
+        A stop string that ends while `may_stop` is false counts neither now nor later.
+        """
+        new = self._decoder.decode(token_bytes, last)
+        if not self._stop_strings:
+            return new
         text = self._held + new
-        if may_stop:
-            # Only a match that ends in the new text counts: an older one came before min_tokens.
-            starts = [
-                (text.find(stop, max(0, len(self._held) - len(stop) + 1)), len(stop), stop)
-                for stop in self._stop_strings
-            ]
-            if matches := [match for match in starts if match[0] >= 0]:
-                start, _, self.matched_stop = min(matches)
-                return text[:start]
-        certain = len(text) if last else self._start_of_possible_stop(text)
+        match, num_held = self._stop_strings.scan(self._held, new)
+        if match and may_stop:
+            start, self.matched_stop = match
+            return text[:start]
+        certain = len(text) if last else len(text) - num_held
         self._held = text[certain:]
         return text[:certain]
-
-    def _start_of_possible_stop(self, text: str) -> int:
-        earliest = len(text)
-        for stop in self._stop_strings:
-            start = text.find(stop[0], max(0, len(text) - len(stop) + 1), earliest)
-            while start >= 0 and not stop.startswith(text[start:]):
-                start = text.find(stop[0], start + 1, earliest)
-            if start >= 0:
-                earliest = start
-        return earliest

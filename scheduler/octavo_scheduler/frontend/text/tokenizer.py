@@ -13,16 +13,22 @@ _PIECE_LENGTH = 1 << 16
 
 
 class Tokenizer:
+    """The model's tokenizer and chat template."""
+
     def __init__(self, tokenizer: TokenizersBackend) -> None:
-        self._templates, self._encoder = tokenizer, tokenizer.backend_tokenizer
-        # A tokenizer.json may carry either, left over from training.
+        self._templates = tokenizer
+        self._encoder = tokenizer.backend_tokenizer
+        # A tokenizer.json may set truncation or padding, left over from training.
         self._encoder.no_truncation()
         self._encoder.no_padding()
         self.vocabulary = Vocabulary(self._encoder)
         self.size: int = max(self._encoder.get_vocab().values()) + 1
         self.has_chat_template = tokenizer.chat_template is not None
-        # These would steer transformers and not the template: `chat_template` would replace it.
+        # Names that transformers would take as its own arguments, and not pass to the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self._templates,)  # the vocabulary's cache cannot be pickled
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets go of the GIL.
@@ -31,7 +37,10 @@ class Tokenizer:
         return ids
 
     def far_exceeds(self, text: str, num_tokens: int) -> bool:
-        """Counts a long text piece by piece, since encoding it whole takes 400 bytes a token."""
+        """Whether the text has well over `num_tokens`.
+
+        It counts piece by piece, since encoding a long text whole takes 400 bytes a token.
+        """
         count = 0
         for end in range(_PIECE_LENGTH, len(text), _PIECE_LENGTH):
             count += len(self.encode(text[end - _PIECE_LENGTH : end], add_special_tokens=False))

@@ -1,7 +1,9 @@
 """What each token adds to a text, as bytes, since a token may hold only part of a character."""
 
+import json
 import re
 from functools import cache
+from typing import Any
 
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -11,14 +13,21 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
+    """Looks single tokens up. `bytes_of(token)` is what it adds to a text: nothing, if special."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        decoder = repr(tokenizer.decoder)
-        self._byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
+        steps = (
+            _step_types(json.loads(tokenizer.decoder.__getstate__())) if tokenizer.decoder else []
+        )
+        self._byte_level = "ByteLevel" in steps
+        self._byte_fallback = "ByteFallback" in steps
         self.bytes_of = cache(self._bytes_of)
+        self.spelling = cache(self._spelling)
 
-    def spelling(self, token: int) -> str:
+    def _spelling(self, token: int) -> str:
+        """The token as logprobs show it. A special token has its name."""
         if token in self._added:
             return str(self._added[token].content)
         return self.bytes_of(token).decode(errors="replace")
@@ -35,6 +44,12 @@ class Vocabulary:
             return piece.encode()
         if (decoder := self._tokenizer.decoder) is None:
             return f" {piece}".encode()
-        # Behind another token, because a decoder strips the space from the start of a text.
+        # Decoded after another token, because a decoder strips the space from the start of a text.
         text: str = decoder.decode(["a", piece])
         return text.removeprefix("a").encode()
+
+
+def _step_types(decoder: dict[str, Any]) -> list[str]:
+    """The types of a decoder and of the steps in it, as tokenizer.json names them."""
+    inner = [kind for step in decoder.get("decoders", []) for kind in _step_types(step)]
+    return [decoder["type"], *inner]

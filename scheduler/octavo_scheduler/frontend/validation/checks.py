@@ -8,6 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from octavo_scheduler.errors import Reason, RequestError, invalid
 
 MAX_MESSAGE_BYTES = 8 << 20
+MAX_SILENT_SECONDS = 10  # for a new connection's handshake, and for an HTTP request's headers
 
 
 def in_range(field: str, value: float, low: float, high: float) -> None:
@@ -27,7 +28,7 @@ def token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 
 def no_unknown_fields(request: Message) -> None:
-    """A newer client's option must not be silently ignored."""
+    """Refuses fields that our protos lack, so that a newer client's option is not ignored."""
     known = type(request)()
     known.CopyFrom(request)
     known.DiscardUnknownFields()

@@ -11,7 +11,7 @@ MAX_BEAM_WIDTH = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
-MAX_BEAM_STOP_TOKEN_IDS = 64  # each is one more token to weigh, for every beam in every step
+MAX_BEAM_STOP_TOKEN_IDS = 64  # each is one more candidate for every beam in every step
 MAX_TOP_LOGPROBS = 20
 MAX_PRIORITY = 1000
 MAX_LABEL_LENGTH = 256
@@ -20,7 +20,9 @@ _INT32 = 2**31 - 1
 
 
 def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -> Params:
-    stopping, vocab_size = message.stopping, model.spec.vocab_size
+    """An unset `max_tokens` comes out as the largest int32, for `Request.fitted_to` to cut."""
+    stopping = message.stopping
+    vocab_size = model.spec.vocab_size
     max_tokens = stopping.max_tokens if stopping.HasField("max_tokens") else _INT32
     if max_tokens == 0 and (not message.prompt_logprobs or message.HasField("beam")):
         raise invalid("stopping.max_tokens", "may be 0 only with prompt_logprobs, and without beam")

@@ -15,6 +15,7 @@ _GREEDY_BELOW = 1e-5
 
 
 def default_sampling(generation_config: Mapping[str, Any], vocab_size: int) -> Sampling:
+    """The value of each option for a request that leaves it unset."""
     defaults = Sampling(presence_penalty=0, frequency_penalty=0)
     for name, built_in in _BUILT_IN.items():
         value = generation_config.get(name)
@@ -29,6 +30,7 @@ def default_sampling(generation_config: Mapping[str, Any], vocab_size: int) -> S
 
 
 def resolve(asked: Sampling, defaults: Sampling, vocab_size: int) -> SamplingParams:
+    """Merges the request's values into the defaults, and checks them."""
     values = Sampling()
     values.CopyFrom(defaults)
     values.MergeFrom(asked)

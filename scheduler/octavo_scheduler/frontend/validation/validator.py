@@ -1,22 +1,26 @@
-"""The one door for requests: what passes here cannot fail another caller's request."""
+"""Checks and tokenizes requests. One that passes cannot make another caller's request fail."""
 
 import asyncio
 import uuid
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from google.protobuf.json_format import MessageToDict
 
 from octavo_common.protos.generation_pb2 import Chat, GenerateRequest, TokenizeRequest
+from octavo_scheduler.block_hashes import extend_hashes
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.frontend.model import ServedModel
+from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.params import params_of
-from octavo_scheduler.request import Request
+from octavo_scheduler.request import Request, prompt_too_long
 
 _LARGE_TEXT_BYTES = 64 << 10
-_TOKENIZE_AT_LEAST = 1 << 18  # tokens: callers count those of texts too long for the context
+_TOKENIZE_AT_LEAST = 1 << 18  # tokens; callers use Tokenize on texts too long for the context
 _MAX_BACKLOG_BYTES = 32 << 20  # some tens of seconds of tokenizing
 
 
@@ -24,49 +28,60 @@ class TokenizerQueue:
     """One tokenizing thread, which keeps arrivals in order and bounds its backlog."""
 
     def __init__(self) -> None:
-        self._thread, self._backlog = ThreadPoolExecutor(1, "tokenize"), 0
+        self._thread = ThreadPoolExecutor(1, "tokenize")
+        self._backlog_bytes = 0
 
     async def run(self, size: int, encode: Callable[[], list[int]]) -> list[int]:
-        if self._backlog + size > _MAX_BACKLOG_BYTES:
+        if self._backlog_bytes + size > _MAX_BACKLOG_BYTES:
             raise RequestError(Reason.QUEUE_FULL, "too much text is waiting to be tokenized")
-        self._backlog += size
+        self._backlog_bytes += size
         try:
             return await asyncio.wrap_future(self._thread.submit(encode))
         finally:
-            self._backlog -= size
+            self._backlog_bytes -= size
 
 
 class Validator:
-    def __init__(self, model: ServedModel, config: SchedulerConfig) -> None:
-        self._model, self._max_num_seqs = model, config.max_num_seqs
-        self._small_texts, self._large_texts = (
-            TokenizerQueue(),
-            TokenizerQueue(),
-        )  # so a large one delays few
+    """Turns a caller's message into a request, or raises an error that names the field at fault.
 
-    async def generate(self, message: GenerateRequest) -> Request:
+    Both APIs use it, since OpenAI's bodies are first translated into gRPC's messages.
+    """
+
+    def __init__(self, model: ServedModel, config: SchedulerConfig, pacer: Pacer) -> None:
+        self._model = model
+        self._config = config
+        self._pacer = pacer
+        # Two queues, so that small texts never wait behind a large one.
+        self._small_texts = TokenizerQueue()
+        self._large_texts = TokenizerQueue()
+
+    async def generate(self, message: GenerateRequest, arrival: float) -> TextRequest:
+        await self._pacer.wait(urgent=True)
         self.check_model(message.model)
-        params = params_of(message, self._model, self._max_num_seqs)
-        field, max_len = message.WhichOneof("input"), self._model.spec.max_len
+        params = params_of(message, self._model, self._config.max_num_seqs)
+        field = message.WhichOneof("input")
+        max_len = self._model.spec.max_len
         if field is None:
             raise invalid("input", "set one of prompt, token_ids and chat")
-        if field == "token_ids":
-            prompt = list(message.token_ids.ids)
-        else:
-            prompt = await self._tokenize(message, max_len)
-        if not prompt:
+        is_text = field != "token_ids"
+        ids = await self._tokenize(message, max_len) if is_text else message.token_ids.ids
+        if not ids:
             raise invalid(field, "has no tokens")
+        if len(ids) > max_len:  # before anything is done for each token
+            raise prompt_too_long(field, len(ids), max_len)
+        prompt = array("i", ids[:])
+        hashes = extend_hashes([], prompt, len(prompt), self._config.block_size, params.cache_salt)
         request = Request(
-            key=uuid.uuid4().hex,
-            correlation_id=message.correlation_id,
-            input_field=field,
+            id=uuid.uuid4().hex,
+            arrival=arrival,
             prompt=prompt,
+            prompt_hashes=hashes,
             params=params,
+            input_field=field,
             max_tokens_is_stated=message.stopping.HasField("max_tokens"),
-            stop_strings=tuple(message.stopping.stop),
         ).fitted_to(max_len)
         checks.token_ids(field, prompt, self._model.spec.vocab_size)
-        return request
+        return TextRequest(request, message.correlation_id, tuple(message.stopping.stop))
 
     async def tokenize(self, message: TokenizeRequest) -> list[int]:
         self.check_model(message.model)
@@ -87,7 +102,8 @@ class Validator:
         return await queue.run(size, lambda: self._encode(message, max_len))
 
     def _encode(self, message: GenerateRequest | TokenizeRequest, max_len: int) -> list[int]:
-        tokenizer, is_chat = self._model.tokenizer, message.HasField("chat")
+        tokenizer = self._model.tokenizer
+        is_chat = message.HasField("chat")
         text = self._render(message.chat) if is_chat else message.prompt
         if tokenizer.far_exceeds(text, max_len):
             raise RequestError(

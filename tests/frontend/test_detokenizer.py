@@ -1,14 +1,17 @@
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo_scheduler.frontend.text.detokenizer import Detokenizer
+from octavo_scheduler.frontend.text.stop_strings import StopStrings
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 from tests.support import checkpoints, oracle
 
 
 def detokenize(pieces, stops=()):
-    detokenizer, texts = Detokenizer(stops), []
+    detokenizer, texts = Detokenizer(StopStrings(stops) if stops else None), []
     for index, piece in enumerate(pieces):
         texts.append(detokenizer.add(piece, last=index == len(pieces) - 1))
         if detokenizer.matched_stop:
@@ -51,6 +54,15 @@ def test_text_ends_before_the_first_stop_string_and_holds_back_no_more_than_it_m
 
 
 def test_a_stop_string_from_before_min_tokens_does_not_count_later():
-    detokenizer = Detokenizer(["ab", "abcd"])
+    detokenizer = Detokenizer(StopStrings(["ab", "abcd"]))
     assert detokenizer.add(b"ab", may_stop=False) + detokenizer.add(b"x") == "abx"
     assert detokenizer.matched_stop is None
+
+
+def test_the_work_for_stop_strings_is_linear_in_the_text():
+    stops = StopStrings([*(f"-x{index:1022}" for index in range(63)), "-" * 1023 + "y"])
+    with mock.patch.object(stops, "_could_grow", wraps=stops._could_grow) as looks:
+        detokenizer = Detokenizer(stops)
+        text = "".join(detokenizer.add(b"-" * 64) for _ in range(100)) + detokenizer.add(b"y")
+    assert (len(text), detokenizer.matched_stop) == (6400 - 1023, "-" * 1023 + "y")
+    assert looks.call_count <= 2 * 6401 + 1024

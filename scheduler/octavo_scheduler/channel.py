@@ -1,0 +1,59 @@
+"""Carries messages between the scheduler and a front end, over a socket pair.
+
+Only the two processes hold the pair, and they run the same code. So messages are pickled, and need
+no address, secret or protocol version. When either process dies, the other sees the socket close.
+"""
+
+import asyncio
+import pickle
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+_LENGTH = struct.Struct("<Q")
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
+
+
+class Channel(asyncio.Protocol, Generic[Sent, Received]):
+    """One end of the pair. It calls `receive` with each message, in the order sent."""
+
+    def __init__(self, receive: Callable[[Received], None]) -> None:
+        self.receive = receive
+        self.closed = asyncio.Event()
+        self._unparsed = bytearray()
+
+    async def open(self, end: socket.socket) -> None:
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
+
+    def send(self, message: Sent) -> None:
+        """Never blocks: what the other end has not read waits here. Does nothing once closed."""
+        if not self._transport.is_closing():
+            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            self._transport.write(_LENGTH.pack(len(data)) + data)
+
+    @property
+    def num_unsent_bytes(self) -> int:
+        return self._transport.get_write_buffer_size()
+
+    def close(self) -> None:
+        """Closes the socket once all has been sent."""
+        self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += data
+        while len(self._unparsed) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._unparsed)[0]
+            if len(self._unparsed) < end:
+                return
+            message = pickle.loads(self._unparsed[_LENGTH.size : end])
+            del self._unparsed[:end]
+            self.receive(message)
+
+    def connection_lost(self, _error: Any) -> None:
+        self.closed.set()

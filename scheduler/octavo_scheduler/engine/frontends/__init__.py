@@ -1,0 +1,1 @@
+"""The front ends, as the scheduler sees them: child processes, each with a channel."""

@@ -1,0 +1,102 @@
+"""Starts the front ends, and replaces any that exits."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import structlog
+
+from octavo_common.errors import FatalError
+from octavo_scheduler import messages
+from octavo_scheduler.engine.engine import Engine
+from octavo_scheduler.engine.frontends.process import Frontend
+
+log = structlog.get_logger()
+
+_FIRST_DELAY = 0.1  # seconds before a restart; it doubles while the front end keeps crashing
+_LONGEST_DELAY = 10.0
+_STABLE_SECONDS = 10  # after a front end has run this long, the delay starts over
+_STOP_SECONDS = 3
+
+
+class Supervisor:
+    """Keeps `--api-server-count` front ends running. A slow one is never taken for dead."""
+
+    def __init__(self, setup: messages.Setup) -> None:
+        self._setup = setup
+        self._frontends: list[Frontend] = []
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def load_model(self) -> messages.ModelLoaded:
+        """Starts the first front end, which reads the model's config and tokenizer."""
+        model = await (await self._spawn()).expect(messages.ModelLoaded)
+        self._setup = replace(self._setup, snapshot=model.snapshot)
+        return model
+
+    async def start(self, engine: Engine) -> None:
+        """Starts the other front ends, and returns once they all listen."""
+        while len(self._frontends) < self._setup.config.api_server_count:
+            await self._spawn()
+        for frontend in self._frontends:
+            engine.frontend_joined(frontend)
+        for frontend in self._frontends[:]:
+            await _await_listening(frontend)
+            task = asyncio.create_task(self._keep_running(frontend, engine))
+            task.add_done_callback(lambda task: task.cancelled() or task.result())  # raises a fault
+            self._tasks.append(task)
+
+    async def stop(self) -> None:
+        """Lets the front ends send their callers' last messages, and exit."""
+        for task in self._tasks:
+            task.cancel()
+        for frontend in self._frontends:
+            frontend.channel.send(messages.Shutdown())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_SECONDS):
+                for frontend in self._frontends:
+                    await frontend.channel.closed.wait()
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for frontend in self._frontends:
+            frontend.kill()
+
+    async def _spawn(self) -> Frontend:
+        try:
+            frontend = Frontend(self._setup)
+        except OSError as error:
+            raise FatalError(f"cannot start a front end: {error.strerror}") from error
+        self._frontends.append(frontend)
+        await frontend.connect()
+        return frontend
+
+    async def _keep_running(self, frontend: Frontend | None, engine: Engine) -> None:
+        delay = _FIRST_DELAY
+        while True:
+            started = time.monotonic()
+            if frontend:
+                await frontend.channel.closed.wait()
+                self._frontends.remove(frontend)
+                engine.frontend_left(frontend)
+                if time.monotonic() - started > _STABLE_SECONDS:
+                    delay = _FIRST_DELAY
+                status = frontend.kill()
+                log.warning(
+                    "front end exited", pid=frontend.pid, status=status, restart_in_seconds=delay
+                )
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+            frontend = None
+            try:
+                frontend = await self._spawn()
+                engine.frontend_joined(frontend)
+                await _await_listening(frontend)
+            except FatalError as error:
+                log.warning("cannot restart a front end", reason=str(error))
+
+
+async def _await_listening(frontend: Frontend) -> None:
+    await frontend.expect(messages.Listening)
+    log.info("front end started", pid=frontend.pid)

@@ -1,0 +1,173 @@
+"""The requests that front ends have submitted and not yet closed."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import assert_never
+
+from octavo_scheduler import messages
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.engine.context_length import ContextLength
+from octavo_scheduler.engine.frontends.process import Frontend
+from octavo_scheduler.engine.metrics import Metrics, RequestProgress
+from octavo_scheduler.engine.timers import Timers
+from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.outputs import Failure, FailureReason, Output, PromptLogprobs, Token
+from octavo_scheduler.request import Request
+
+_ERRORS = {
+    FailureReason.NON_FINITE_LOGITS: RequestError(
+        Reason.NON_FINITE_LOGITS,
+        "the logits are not finite; a wider --dtype or --kv-cache-dtype may cure it",
+    ),
+    FailureReason.CRASHES_WORKERS: RequestError(
+        Reason.CRASHES_WORKERS, "workers keep crashing on this request, even when it runs alone"
+    ),
+}
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What the engine keeps of one request."""
+
+    request: Request
+    frontend: Frontend
+    progress: RequestProgress
+    has_ended: bool = False  # whether its last message has been sent
+
+
+class OpenRequests:
+    """Puts requests into the core, and puts the core's outputs into their front ends' outboxes.
+
+    Every request ends exactly once, in `end`, which is the only source of `messages.Ended`.
+    """
+
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        core: Scheduler,
+        context_length: ContextLength,
+        metrics: Metrics,
+        no_worker_timers: Timers,
+    ) -> None:
+        self._max_queue = config.max_queue
+        self._core = core
+        self._context_length = context_length
+        self._metrics = metrics
+        self._no_worker_timers = no_worker_timers
+        self._entries: dict[str, _Entry] = {}
+        self._unfitted: set[str] = set()  # they came while no worker could say what length fits
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def ids(self, frontend: Frontend | None = None) -> list[str]:
+        """Those of one front end, or of all."""
+        return [key for key, entry in self._entries.items() if frontend in (None, entry.frontend)]
+
+    def submit(
+        self, frontend: Frontend, requests: list[Request], refusal: RequestError | None = None
+    ) -> None:
+        """Queues the prompts of one call, or refuses them all."""
+        for request in requests:
+            self._entries[request.id] = _Entry(request, frontend, RequestProgress(request))
+        if refusal:
+            self.end_all([request.id for request in requests], refusal)
+        else:
+            self._enqueue(requests)
+
+    def fleet_changed(self) -> None:
+        """Fits the requests that came before any worker, and times those that no worker takes."""
+        if self._context_length.has_workers:
+            for request_id in list(self._unfitted):
+                self._withdraw(request_id)
+                self._enqueue([self._entries[request_id].request])
+        self._no_worker_timers.set_to(self._core.stranded())
+
+    def admitted(self, request_id: str, fingerprint: str, cached_tokens: int) -> None:
+        entry = self._entries[request_id]
+        entry.progress.note_admission(cached_tokens)
+        entry.frontend.outbox.admitted.append(
+            messages.Admitted(request_id, fingerprint, cached_tokens)
+        )
+
+    def deliver(self, outputs: Iterable[Output]) -> None:
+        now = time.monotonic()
+        for output in outputs:
+            entry = self._entries[request_id := output.request_id]
+            outbox = entry.frontend.outbox
+            match output:
+                case Token():
+                    self._metrics.count_token(entry.progress, output.choice, now)
+                    outbox.tokens.append(
+                        (
+                            request_id,
+                            output.choice,
+                            output.token_id,
+                            output.logprobs,
+                            output.finish,
+                            output.beam_score,
+                        )
+                    )
+                case PromptLogprobs():
+                    outbox.prompt_logprobs.append(output)
+                case Failure(reason=reason, choice=choice):
+                    if choice is None:
+                        self.end(request_id, _ERRORS[reason])
+                    else:
+                        failed = messages.FailedChoice(request_id, choice, _ERRORS[reason])
+                        outbox.failed_choices.append(failed)
+                case _:
+                    assert_never(output)
+
+    def stop_choice(self, request_id: str, choice: int) -> None:
+        self._core.stop_choice(request_id, choice)
+        if request_id not in self._core.groups:
+            self.end(request_id)
+
+    def end(self, request_id: str, error: RequestError | None = None) -> None:
+        """Frees whatever the request holds, and sends its last message, unless it has ended."""
+        entry = self._entries.get(request_id)
+        if entry and not entry.has_ended:
+            entry.has_ended = True
+            self._withdraw(request_id)
+            entry.frontend.outbox.ended.append(messages.Ended(request_id, error))
+
+    def end_all(self, request_ids: Iterable[str], error: RequestError | None = None) -> None:
+        for request_id in request_ids:
+            self.end(request_id, error)
+
+    def close(self, report: messages.Closed) -> None:
+        """Forgets a request, and counts its outcome."""
+        self.end(report.request_id)
+        self._metrics.count_outcome(self._entries.pop(report.request_id).progress, report)
+
+    def abandon(self, frontend: Frontend) -> None:
+        """Cancels and forgets the requests of a front end that has exited."""
+        for request_id in self.ids(frontend):
+            num_tokens = self._entries[request_id].progress.num_tokens
+            self.close(messages.Closed(request_id, "frontend_exited", num_tokens, [], None))
+
+    def _enqueue(self, requests: list[Request]) -> None:
+        ids = [request.id for request in requests]
+        if self._context_length.has_workers:
+            try:
+                requests = [self._context_length.fit(request) for request in requests]
+            except RequestError as error:
+                self.end_all(ids, error)
+                return
+        else:
+            self._unfitted.update(ids)
+            for request_id in ids:
+                self._no_worker_timers.add(request_id)
+        for each in requests:
+            self._core.add(each.id, each.prompt, each.params, each.arrival, each.prompt_hashes)
+        if shed := self._core.shed(ids):
+            message = f"{self._max_queue} requests of this priority or better are waiting"
+            self.end_all(shed, RequestError(Reason.QUEUE_FULL, message))
+
+    def _withdraw(self, request_id: str) -> None:
+        self._core.cancel(request_id)
+        self._unfitted.discard(request_id)
+        self._no_worker_timers.discard(request_id)

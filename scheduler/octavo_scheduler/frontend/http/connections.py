@@ -1,0 +1,142 @@
+"""Accepts HTTP connections, so that no number of them, silent or busy, holds up the others."""
+
+import asyncio
+import resource
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.validation.checks import MAX_SILENT_SECONDS
+
+_ACCEPTS_IN_TURN = 256
+_SPARE_FILES = 64  # kept for the gRPC port and for the process itself
+_RETRY_SECONDS = 0.1
+_PROBES = (b"GET /health", b"GET /ready")
+_READ_BUFFER = memoryview(bytearray(8 << 10))  # each read is copied out at once
+
+
+class Acceptor:
+    """Holds each new connection until it sends something, and then passes it to `serve`.
+
+    A probe goes first, and other connections wait for the pacer. A silent connection is closed
+    after a while, or sooner if the process runs short of files.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        serve: Callable[[socket.socket], Coroutine[Any, Any, None]],
+        pacer: Pacer,
+    ) -> None:
+        self._listener = listener
+        self._serve = serve
+        self._pacer = pacer
+        self._loop = asyncio.get_running_loop()
+        self._max_fd = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES
+        self._silent: dict[socket.socket, float] = {}  # when each was accepted, oldest first
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+        self._is_closed = False
+        listener.setblocking(False)
+        self._resume_accepting()
+        self._close_expired()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+
+    def _resume_accepting(self) -> None:
+        if not self._is_closed:
+            self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_IN_TURN):
+            try:
+                connection, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # out of files or memory; the connections wait in the system's backlog
+                self._close_oldest_silent()
+                self._loop.remove_reader(self._listener)
+                self._loop.call_later(_RETRY_SECONDS, self._resume_accepting)
+                return
+            if connection.fileno() > self._max_fd:  # the system gives out the lowest free number
+                self._close_oldest_silent()
+            connection.setblocking(False)
+            if not self._pass_on(connection):
+                self._silent[connection] = time.monotonic()
+                self._loop.add_reader(connection.fileno(), self._pass_on, connection)
+
+    def _pass_on(self, connection: socket.socket) -> bool:
+        """Returns False if the connection is still silent."""
+        try:
+            start = connection.recv(16, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+        except OSError:
+            start = b""
+        if self._silent.pop(connection, None):
+            self._loop.remove_reader(connection.fileno())
+        if start:
+            task = self._loop.create_task(
+                self._serve_in_turn(connection, start.startswith(_PROBES))
+            )
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        else:
+            connection.close()
+        return True
+
+    async def _serve_in_turn(self, connection: socket.socket, is_probe: bool) -> None:
+        if not is_probe:
+            await self._pacer.wait(urgent=True)
+        with suppress(OSError):  # such as a failed TLS handshake
+            await self._serve(connection)
+
+    def _close_oldest_silent(self) -> None:
+        if self._silent:
+            connection = next(iter(self._silent))
+            if not self._pass_on(connection):
+                del self._silent[connection]
+                self._loop.remove_reader(connection.fileno())
+                connection.close()
+
+    def _close_expired(self) -> None:
+        expired = time.monotonic() - MAX_SILENT_SECONDS
+        while self._silent and next(iter(self._silent.values())) < expired:
+            self._close_oldest_silent()
+        self._loop.call_later(1, self._close_expired)
+
+
+class HttpProtocol(H11Protocol, asyncio.BufferedProtocol):
+    """uvicorn's HTTP/1.1, with small reads and a time limit on a request's headers.
+
+    A body in tiny chunks costs microseconds for each byte, so a usual read could take a second.
+    """
+
+    _header_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._time_headers()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _READ_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(bytes(_READ_BUFFER[:nbytes]))
+        self._time_headers()
+
+    def _time_headers(self) -> None:
+        is_awaiting_headers = self.cycle is None or self.cycle.response_complete
+        is_skipping_body = self.cycle is not None and self.cycle.more_body
+        if self._header_timer and (is_skipping_body or not is_awaiting_headers):
+            self._header_timer.cancel()
+            self._header_timer = None
+        if is_awaiting_headers and not self._header_timer:
+            self._header_timer = self.loop.call_later(MAX_SILENT_SECONDS, self.transport.close)

@@ -1,0 +1,70 @@
+"""A front end's process: loads the tokenizer, serves both ports, and stops with the scheduler."""
+
+import asyncio
+import gc
+import pickle
+import socket
+
+from octavo_common import logs
+from octavo_common.errors import FatalError
+from octavo_scheduler import messages
+from octavo_scheduler.channel import Channel
+from octavo_scheduler.frontend import auth, model
+from octavo_scheduler.frontend.engine_client import EngineChannel, EngineClient
+from octavo_scheduler.frontend.pacer import Pacer
+
+
+async def run(end: socket.socket) -> None:
+    """Serves until the scheduler says to stop, or its end of the channel closes."""
+    first_messages: asyncio.Queue[messages.ToFrontend] = asyncio.Queue()
+    channel: EngineChannel = Channel(first_messages.put_nowait)
+    await channel.open(end)
+    serving = asyncio.create_task(_serve(channel, first_messages))
+    closed = asyncio.create_task(channel.closed.wait())
+    await asyncio.wait([serving, closed], return_when=asyncio.FIRST_COMPLETED)
+    if serving.done():
+        try:
+            serving.result()
+        except FatalError as error:
+            channel.send(messages.StartFailed(str(error)))
+        logs.drain()  # the scheduler may kill this process once the channel has closed
+        channel.close()
+        await closed
+
+
+async def _serve(
+    channel: EngineChannel, first_messages: asyncio.Queue[messages.ToFrontend]
+) -> None:
+    setup = await first_messages.get()
+    assert isinstance(setup, messages.Setup)
+    config = setup.config
+    logs.configure("frontend", setup.log_level)
+    if setup.snapshot:
+        served: model.ServedModel = pickle.loads(setup.snapshot)
+    else:
+        served = model.load(config)
+        channel.send(messages.ModelLoaded(served.name, served.spec, pickle.dumps(served)))
+    pacer = Pacer()
+    engine = EngineClient(config, served, channel.send, pacer)
+    channel.receive = engine.receive
+    while not first_messages.empty():
+        engine.receive(first_messages.get_nowait())
+    await engine.has_status.wait()
+
+    # Imported only now, so that the workers load their weights meanwhile.
+    from octavo_scheduler.frontend.grpc.server import GrpcServer
+    from octavo_scheduler.frontend.http.server import HttpServer
+    from octavo_scheduler.frontend.validation.validator import Validator
+
+    keys = auth.Keys(config)
+    auth.check_certificate(config)
+    validator = Validator(served, config, pacer)
+    grpc_server = GrpcServer(config, setup.grpc_port, engine, validator, keys)
+    http_server = HttpServer(config, socket.socket(fileno=setup.http_fd), engine, validator, keys)
+    await grpc_server.start()
+    http_server.start()
+    gc.freeze()  # or every full collection would walk the tokenizer's libraries
+    channel.send(messages.Listening())
+
+    await engine.run()
+    await asyncio.gather(grpc_server.stop(), http_server.stop())

@@ -1,0 +1,51 @@
+"""Parses a request's body where that cannot hold up other callers.
+
+Parsing holds the GIL, for a time that grows with the number of JSON values. So a body with very
+many goes to a short-lived process, which runs this module and takes its memory with it.
+"""
+
+import asyncio
+import pickle
+import sys
+
+from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.openai import bodies, requests
+
+_THREAD_ABOVE_BYTES = 64 << 10
+_PROCESS_ABOVE_VALUES = 50_000
+
+_one_process_at_a_time = asyncio.Lock()
+
+
+async def parse(kind: type[bodies.Body], data: bytes, correlation_id: str) -> requests.Call:
+    if len(data) <= _THREAD_ABOVE_BYTES:
+        return _parse(kind, data, correlation_id)
+    if _count_values(data) <= _PROCESS_ABOVE_VALUES:
+        return await asyncio.to_thread(_parse, kind, data, correlation_id)
+    async with _one_process_at_a_time:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", __name__),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+        )
+        output, _ = await process.communicate(pickle.dumps((kind, data, correlation_id)))
+    result: requests.Call | RequestError = pickle.loads(output)
+    if isinstance(result, RequestError):
+        raise result
+    return result
+
+
+def _count_values(data: bytes) -> int:
+    """An upper bound, since commas within strings count too."""
+    return data.count(b",")
+
+
+def _parse(kind: type[bodies.Body], data: bytes, correlation_id: str) -> requests.Call:
+    return requests.translate(bodies.parse(kind, data), correlation_id)
+
+
+if __name__ == "__main__":
+    try:
+        pickle.dump(_parse(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    except RequestError as error:
+        pickle.dump(error, sys.stdout.buffer)

@@ -1,0 +1,187 @@
+"""The messages between the scheduler and one of its front ends. channel.py carries them.
+
+A front end starts like this:     <- Setup   ModelLoaded ->   <- Status   Listening ->
+A request goes like this:         Submit ->   <- Outputs ...   <- Outputs with `ended`   Closed ->
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from octavo_common.protos.worker_pb2 import Model
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.outputs import FinishReason, Logprobs, PromptLogprobs
+from octavo_scheduler.request import Request
+
+# From a front end, as it starts.
+
+
+@dataclass
+class ModelLoaded:
+    """What the first front end has read from the model's files. The scheduler reads none."""
+
+    name: str
+    spec: Model
+    snapshot: bytes  # for later front ends, which so get the same tokenizer even if files change
+
+
+@dataclass
+class Listening:
+    """The front end serves both ports."""
+
+
+@dataclass
+class StartFailed:
+    """The front end cannot start, and exits."""
+
+    reason: str
+
+
+# From a front end, as it serves.
+
+
+@dataclass
+class Submit:
+    """The prompts of one call. They are queued all together, or not at all."""
+
+    requests: list[Request]
+
+
+@dataclass
+class StopChoice:
+    """A stop string has ended a choice. The scheduler may have run past it by any distance."""
+
+    request_id: str
+    choice: int
+
+
+@dataclass
+class Cancel:
+    """Ends a request. It may be repeated, and the request may have ended already."""
+
+    request_id: str
+
+
+@dataclass
+class Closed:
+    """The front end has done with a request, which ends if it has not. This is its final usage."""
+
+    request_id: str
+    outcome: str  # "complete", "cancelled", or an error's reason in lower case
+    completion_tokens: int
+    finish_reasons: list[FinishReason]
+    total_seconds: float | None  # if it is complete
+
+
+@dataclass
+class ErrorSent:
+    """A caller was given an error. It is only counted."""
+
+    reason: Reason
+
+
+@dataclass
+class LogLinesDropped:
+    """The front end has dropped this many more lines of its log."""
+
+    count: int
+
+
+@dataclass
+class GetStats:
+    """Asks for the admin service's `GetStatsResponse`."""
+
+
+@dataclass
+class GetMetrics:
+    """Asks for the text of `/metrics`."""
+
+
+@dataclass
+class DrainWorker:
+    """Asks to drain a worker. The reply is whether there is such a worker."""
+
+    worker_id: str
+
+
+Query = GetStats | GetMetrics | DrainWorker  # each gets a Reply, in the order asked
+StartUpMessage = ModelLoaded | Listening | StartFailed
+ToEngine = Submit | StopChoice | Cancel | Closed | ErrorSent | LogLinesDropped | Query
+
+
+# To a front end.
+
+
+@dataclass
+class Setup:
+    """The first message: all that a front end needs in order to start."""
+
+    config: SchedulerConfig
+    log_level: str
+    grpc_port: int
+    http_fd: int  # the listening socket, which it has inherited
+    snapshot: bytes | None = None  # from `ModelLoaded`; without one, it loads the model's files
+
+
+@dataclass
+class Status:
+    """Sent when it changes, and twice a second to show that the scheduler's loop runs."""
+
+    is_ready: bool
+    max_model_len: int
+
+
+class Admitted(NamedTuple):
+    """A request has begun to run on a worker, for the first time or after a preemption."""
+
+    request_id: str
+    fingerprint: str
+    cached_tokens: int
+
+
+class FailedChoice(NamedTuple):
+    """The request must fail with `error`, unless a stop string has ended this choice before."""
+
+    request_id: str
+    choice: int
+    error: RequestError
+
+
+class Ended(NamedTuple):
+    """A request's last message. Every submitted request gets exactly one."""
+
+    request_id: str
+    error: RequestError | None
+
+
+# The fields of `outputs.Token`, as a plain tuple, which is ten times as quick to pickle.
+TokenRow = tuple[str, int, int, Logprobs, FinishReason | None, float | None]
+
+
+@dataclass
+class Outputs:
+    """All that has happened to a front end's requests in one tick. Apply the lists in order."""
+
+    admitted: list[Admitted] = field(default_factory=list)
+    prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
+    tokens: list[TokenRow] = field(default_factory=list)
+    failed_choices: list[FailedChoice] = field(default_factory=list)
+    ended: list[Ended] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+@dataclass
+class Reply:
+    """Answers the oldest unanswered query."""
+
+    value: Any
+
+
+@dataclass
+class Shutdown:
+    """The front end is to close its ports and exit."""
+
+
+ToFrontend = Setup | Status | Outputs | Reply | Shutdown

@@ -1,0 +1,80 @@
+import asyncio
+from array import array
+
+import pytest
+
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.frontend import model
+from octavo_scheduler.frontend.output import unread_limit
+from octavo_scheduler.frontend.output.answer import Answer
+from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.request import TextRequest
+from octavo_scheduler.outputs import FinishReason
+from octavo_scheduler.params import Params
+from octavo_scheduler.request import Request
+
+
+@pytest.fixture(scope="module")
+def served(tiny_llama):
+    return model.load(SchedulerConfig(model=str(tiny_llama)))
+
+
+def answer_with(served, tokens):
+    request = Request("id", 0, array("i", [5]), [], Params(9999), "prompt", True)
+    answer = Answer(TextRequest(request), served, Pacer())
+    for token in tokens:
+        answer.add_token(0, token, b"", None, None)
+    return answer
+
+
+def test_a_reader_that_lags_gets_the_tokens_since_its_last_message(served):
+    text = "one 日本語 two"
+    first, *middle, last = served.tokenizer.encode(text, add_special_tokens=False)
+
+    async def read():
+        answer = answer_with(served, [first])
+        stream = answer.messages(eager=True)
+        messages = [await anext(stream)]
+        for token in middle:
+            answer.add_token(0, token, b"", None, None)
+        answer.add_token(0, last, b"", FinishReason.LENGTH, None)
+        return [message.choices[0] for message in messages + [each async for each in stream]]
+
+    pieces = asyncio.run(read())
+    assert [list(piece.token_ids) for piece in pieces] == [[first], [*middle, last]]
+    assert "".join(piece.text for piece in pieces) == f" {text}"  # the tokenizer adds a space
+
+
+def test_the_pacer_keeps_turns_short_and_starves_neither_queue():
+    async def run():
+        pacer, order, turn = Pacer(), [], 0
+
+        async def work(name):
+            await pacer.wait(urgent=name == "urgent")
+            order.append((turn, name))
+
+        tasks = [asyncio.create_task(work(name)) for name in ["stream"] * 50 + ["urgent"] * 10]
+        tasks[5].cancel()
+        while len(order) < 59:
+            turn += 1
+            await asyncio.sleep(0)
+        return order
+
+    turns, names = zip(*asyncio.run(run()), strict=True)
+    assert max(map(turns.count, turns)) <= 4
+    assert names[:24].count("urgent") == 10
+
+
+def test_size_alone_ends_no_answer_until_the_front_ends_own_limit_and_then_the_largest(served):
+    config = SchedulerConfig(max_unread_output=100)
+    small, large = answer_with(served, [5] * 100), answer_with(served, [5] * 300)
+    assert unread_limit.over_limit([small, large], config) == []
+    large.add_token(0, 5, b"", None, None)
+    assert unread_limit.over_limit([small, large], config) == [large]
+
+    large.discard_unread(unread_limit.error(config))
+    assert large.num_unread_bytes == 0
+    with pytest.raises(RequestError) as caught:
+        asyncio.run(anext(large.messages(eager=True)))
+    assert caught.value.reason is Reason.SLOW_READER

@@ -1,4 +1,4 @@
-"""Kills, stops, drains and replaces workers under load, and checks every answer and every block.
+"""Kills, stops and drains workers and kills front ends, and checks every answer and block.
 
 All traffic stays on loopback, and it ends only the processes that it started.
 """
@@ -11,16 +11,20 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 import grpc
 
+from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 from tests.support import checkpoints, servers
 
 CALLERS = 8
 WORKERS = 2
+FRONTENDS = 2
 WORKER_OPTIONS = {"num_blocks": 48, "threads": 1}  # small, so that requests are preempted too
 BAD_SETTINGS = [{"temperature": float("nan")}, {"max_tokens": 10**6}, {"stop_token_ids": [-1]}]
+ACTIONS = ["kill", "front end kill", "drain", "kill", "stop"]
 MOST_GROWTH_MB = 10
 
 
@@ -34,41 +38,70 @@ def catalogue(rng: random.Random) -> list:
             requests.append(servers.beam_request(prompt, 3, **settings))
         else:
             settings |= {"n": rng.choice([1, 1, 3]), "repetition_penalty": rng.choice([1, 1.2])}
+            settings["stop"] = rng.choice([[], ["w1", "one"]])
             requests.append(servers.request(prompt, temperature=1, seed=index, **settings))
     return requests
 
 
+def own_connection(server) -> grpc.Channel:
+    """One that no other channel shares, so that the callers spread over the front ends."""
+    options = {"grpc.use_local_subchannel_pool": 1, "grpc.initial_reconnect_backoff_ms": 100}
+    return grpc.insecure_channel(server.address, list(options.items()))
+
+
+def call_once(api: GenerationServiceStub, kind: str, expected: list, rng: random.Random) -> int:
+    """Returns the number of tokens that it has checked."""
+    request, choices = rng.choice(expected)
+    if kind == "refused":
+        try:
+            api.Generate(servers.request([5], **rng.choice(BAD_SETTINGS)), timeout=240)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                return 0
+            raise
+        raise AssertionError("a bad request was answered")
+    stream = api.StreamGenerate(request, timeout=240)
+    if kind == "cancelled":
+        if rng.randrange(2):
+            next(stream)
+        stream.cancel()
+        return 0
+    messages = list(stream)
+    assert [servers.joined(messages, index) for index in range(len(choices))] == choices
+    return messages[-1].usage.completion_tokens
+
+
 def call_until(done: threading.Event, server, expected: list, seed: int) -> Counter:
-    rng, counts = random.Random(seed), Counter()
-    while not done.is_set():
-        request, choices = rng.choice(expected)
-        kind = rng.choices(["checked", "cancelled", "refused"], [8, 2, 1])[0]
-        if kind == "refused":
-            refusal = server.start([5], **rng.choice(BAD_SETTINGS)).exception()
-            assert refusal.code() == grpc.StatusCode.INVALID_ARGUMENT
-        elif kind == "cancelled":
-            stream = server.api.StreamGenerate(request, timeout=240)
-            if rng.randrange(2):
-                next(stream)
-            stream.cancel()
-        else:
-            messages = list(server.api.StreamGenerate(request, timeout=240))
-            assert [servers.joined(messages, index) for index in range(len(choices))] == choices
-            counts["tokens"] += messages[-1].usage.completion_tokens
-        counts[kind] += 1
+    rng = random.Random(seed)
+    counts = Counter()
+    with own_connection(server) as channel:
+        while not done.is_set():
+            kind = rng.choices(["checked", "cancelled", "refused"], [8, 2, 1])[0]
+            try:
+                counts["tokens"] += call_once(GenerationServiceStub(channel), kind, expected, rng)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise
+                kind = "cut off"
+                grpc.channel_ready_future(channel).result(60)
+            counts[kind] += 1
     return counts
 
 
-def disturb(server, workers: list, rng: random.Random) -> str:
-    """Does one thing to one worker, and returns once the fleet is whole again."""
-    index, action = rng.randrange(len(workers)), rng.choice(["kill", "kill", "drain", "stop"])
+def disturb(server, workers: list, action: str, rng: random.Random) -> None:
+    """Does one thing to one process, and returns once the fleet is whole again."""
+    if action == "front end kill":
+        server.kill_frontend(rng.choice(server.process.popen.children()))
+        server.use_channel(own_connection(server))
+        return
+    index = rng.randrange(len(workers))
     stack, process = workers[index]
     if action == "stop":
         process.popen.suspend()
         servers.wait_until(lambda: len(server.ready_workers()) < len(workers))
         process.popen.resume()
         servers.wait_until(lambda: len(server.ready_workers()) == len(workers))
-        return action
+        return
     if action == "kill":
         process.popen.kill()
     else:
@@ -76,7 +109,6 @@ def disturb(server, workers: list, rng: random.Random) -> str:
         assert process.popen.wait(60) == 0
     stack.close()
     workers[index] = start_worker(server)
-    return action
 
 
 def start_worker(server) -> tuple:
@@ -86,8 +118,14 @@ def start_worker(server) -> tuple:
 
 def run(model: Path | str, seconds: float, seed: int) -> Counter:
     """Raises if anything is wrong. Gives counts of what happened."""
-    rng, counts, memory, workers = random.Random(seed), Counter(), [], []
-    with servers.scheduler(model, preemption_mode="swap") as server, ExitStack() as cleanup:
+    rng = random.Random(seed)
+    counts = Counter()
+    memory = []
+    workers = []
+    with (
+        servers.scheduler(model, preemption_mode="swap", api_server_count=FRONTENDS) as server,
+        ExitStack() as cleanup,
+    ):
         cleanup.callback(lambda: [stack.close() for stack, _ in workers])
         workers.extend(start_worker(server) for _ in range(WORKERS))
         expected = [(each, list(server.api.Generate(each).choices)) for each in catalogue(rng)]
@@ -97,14 +135,20 @@ def run(model: Path | str, seconds: float, seed: int) -> Counter:
                 pool.submit(call_until, done, server, expected, seed + i) for i in range(CALLERS)
             ]
             try:
-                while time.monotonic() < deadline and not any(each.done() for each in callers):
-                    counts[disturb(server, workers, rng)] += 1
+                for action in chain(ACTIONS[:2], iter(lambda: rng.choice(ACTIONS), None)):
+                    disturb(server, workers, action, rng)
+                    counts[action] += 1
                     memory.append(server.process.popen.memory_info().rss / 1e6)
+                    is_over = time.monotonic() > deadline and len(memory) > 1
+                    if is_over or any(each.done() for each in callers):
+                        break
             finally:
                 done.set()
         counts += sum((caller.result() for caller in callers), Counter())
         servers.wait_until(server.is_idle)  # no block is leaked
         stats = server.stats()
+    # A caller has one call open, and may start one more before it sees the connection close.
+    assert counts["cut off"] <= 2 * CALLERS * counts["front end kill"], counts
     counts.update(migrations=stats.num_migrations, preemptions=stats.num_preemptions)
     warm = memory[len(memory) // 4]
     print(

@@ -28,7 +28,8 @@ WARM_UP_SECONDS = 6
 class Callers:
     """Callers that each start a new stream as soon as their last one has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompt_tokens: int) -> None:
+        self._prompt_tokens = prompt_tokens
         self.num_tokens = 0
         self.num_messages = 0
         self._rng = random.Random(0)
@@ -37,7 +38,7 @@ class Callers:
         max_tokens = self._rng.randint(1, ANSWER_TOKENS[1])  # so that they end at different times
         while True:
             request = pb.GenerateRequest(
-                token_ids={"ids": self._rng.choices(range(1000, 30000), k=PROMPT_TOKENS)},
+                token_ids={"ids": self._rng.choices(range(1000, 30000), k=self._prompt_tokens)},
                 sampling={"temperature": 0.8},
                 stopping={"max_tokens": max_tokens, "ignore_eos": True},
             )
@@ -48,13 +49,15 @@ class Callers:
             max_tokens = self._rng.randint(*ANSWER_TOKENS)
 
 
-async def drive(server: processes.Process, workers: int, seconds: float) -> dict[str, float]:
+async def drive(
+    server: processes.Process, num_callers: int, seconds: float, prompt_tokens: int
+) -> dict[str, float]:
     """Loads the server, and measures a window of `seconds` once the load is steady."""
     address = server.events("listening")[0]["grpc"]
     # Channels to one address share a connection, and so a front end, unless their options differ.
     own_connection = [("grpc.use_local_subchannel_pool", 1)]
     channels = [grpc.aio.insecure_channel(address, own_connection) for _ in range(CHANNELS)]
-    callers = Callers()
+    callers = Callers(prompt_tokens)
 
     def counters() -> list[float]:
         frontends = sum(sum(child.cpu_times()[:2]) for child in server.popen.children())
@@ -66,7 +69,7 @@ async def drive(server: processes.Process, workers: int, seconds: float) -> dict
             group.create_task(
                 callers.call_repeatedly(GenerationServiceStub(channels[i % CHANNELS]))
             )
-            for i in range(int(workers * MAX_NUM_SEQS * CALLERS_FOR_EACH_SLOT))
+            for i in range(num_callers)
         ]
         await asyncio.sleep(WARM_UP_SECONDS)
         before = counters()
@@ -78,7 +81,6 @@ async def drive(server: processes.Process, workers: int, seconds: float) -> dict
         await channel.close()
     tokens, messages, elapsed, scheduler, frontends, own = changes
     return {
-        "workers": workers,
         "tokens_per_second": round(tokens / elapsed),
         "tokens_per_scheduler_cpu_second": round(tokens / scheduler),
         "tokens_per_message": round(tokens / messages, 1),
@@ -94,7 +96,10 @@ def measure(
     with simulated_workers.fleet(
         workers, STEP_SECONDS, 4096, python, max_num_seqs=MAX_NUM_SEQS, **options
     ) as server:
-        return asyncio.run(drive(server, workers, seconds))
+        num_callers = int(workers * MAX_NUM_SEQS * CALLERS_FOR_EACH_SLOT)
+        return {"workers": workers} | asyncio.run(
+            drive(server, num_callers, seconds, PROMPT_TOKENS)
+        )
 
 
 def main() -> None:

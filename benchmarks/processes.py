@@ -1,9 +1,11 @@
 """Octavo's commands as child processes on loopback, from this checkout or from another commit."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,36 +17,51 @@ import psutil
 class Process:
     """A running command, and its log."""
 
-    def __init__(self, popen: psutil.Popen, log: Path) -> None:
+    def __init__(self, popen: psutil.Popen) -> None:
         self.popen = popen
-        self._log = log
+        self._log = bytearray()
+        self._reads_log = True
+        threading.Thread(target=self._read_log, daemon=True).start()
 
     def events(self, name: str, count: int = 1) -> list[dict]:
         """Waits until the log has `count` events of that name, and returns them."""
         while True:
-            lines = self._log.read_text().split("\n")[:-1]
+            lines = self._log.decode(errors="replace").split("\n")[:-1]
             found = [json.loads(line) for line in lines if f'"event": "{name}"' in line]
             if len(found) >= count:
                 return found
-            assert self.popen.poll() is None, self._log.read_text()
+            assert self.popen.poll() is None, "\n".join(lines)
             time.sleep(0.02)
 
     def cpu_seconds(self) -> float:
         """Those of this process alone, without its children."""
         return sum(self.popen.cpu_times()[:2])
 
+    def stop_reading_log(self) -> None:
+        self._reads_log = False
+
+    def _read_log(self) -> None:
+        while self._reads_log and (data := self.popen.stderr.read1()):
+            self._log += data
+
 
 @contextmanager
-def octavo(*arguments: object, python: Path | None = None, **options: object) -> Iterator[Process]:
-    """Runs `octavo scheduler` or `octavo serve` on free ports."""
-    options = {"grpc_port": 0, "http_port": 0, "shutdown_timeout": 0} | options
+def octavo(
+    *arguments: object, python: Path | None = None, max_files: int = 0, **options: object
+) -> Iterator[Process]:
+    """Runs a server command on free ports. `options` are its flags."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    defaults = {"OCTAVO_GRPC_PORT": "0", "OCTAVO_HTTP_PORT": "0", "OCTAVO_SHUTDOWN_TIMEOUT": "0"}
     # -P keeps the working directory's Octavo from shadowing another commit's.
     command = [python or sys.executable, "-P", "-m", "octavo", *map(str, arguments), *flags]
-    with tempfile.NamedTemporaryFile("a") as log:
-        popen = psutil.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
+    popen = psutil.Popen(command, stderr=subprocess.PIPE, env=os.environ | defaults)
+    if max_files:
+        popen.rlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    try:
+        yield Process(popen)
+    finally:
+        popen.terminate()
         try:
-            yield Process(popen, Path(log.name))
-        finally:
-            popen.terminate()
-            popen.wait(60)
+            popen.wait(10)
+        except psutil.TimeoutExpired:
+            popen.kill()

@@ -28,6 +28,21 @@ def answer(step: pb.Step) -> pb.StepResult:
 
 
 @contextmanager
+def workers(
+    address: str, count: int, step_seconds: float, num_blocks: int, python: Path | None = None
+) -> Iterator[None]:
+    """`count` simulated workers in one process. Another commit's `python` speaks its protocol."""
+    # At the end of the path, this checkout supplies `benchmarks` and nothing else.
+    code = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); "
+    code += f"from {__name__} import serve; serve{address, count, step_seconds, num_blocks}"
+    with subprocess.Popen([python or sys.executable, "-P", "-c", code]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+@contextmanager
 def fleet(
     count: int,
     step_seconds: float,
@@ -35,22 +50,13 @@ def fleet(
     python: Path | None = None,
     **options: object,
 ) -> Iterator[processes.Process]:
-    """A real scheduler, and `count` simulated workers in one other process.
-
-    With another commit's `python`, both speak that commit's protocol.
-    """
+    """A real scheduler, once `count` simulated workers have joined it."""
     options["worker_bind"] = "tcp://127.0.0.1:*"
     with processes.octavo("scheduler", python=python, **options) as server:
         address = server.events("listening")[0]["workers"]
-        # At the end of the path, this checkout supplies `benchmarks` and nothing else.
-        code = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); "
-        code += f"from {__name__} import serve; serve{address, count, step_seconds, num_blocks}"
-        with subprocess.Popen([python or sys.executable, "-P", "-c", code]) as workers:
-            try:
-                server.events("worker joined", count)
-                yield server
-            finally:
-                workers.kill()
+        with workers(address, count, step_seconds, num_blocks, python):
+            server.events("worker joined", count)
+            yield server
 
 
 def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoReturn:

@@ -1,14 +1,13 @@
-"""More workers: one and two real ones, and simulated ones until the scheduler has no time left."""
+"""Throughput against the number of workers: one and two real ones, and up to 64 simulated."""
 
 from matplotlib.axes import Axes
 
-from benchmarks import engines, scheduler, simulated_workers
+from benchmarks import engines, fleet
 from benchmarks.papers import figures
 from octavo.bench.loads import Load
 from octavo_scheduler.config import DEFAULT_MODEL
 
 COUNTS = (1, 2, 4, 8, 16, 32, 64)
-MAX_NUM_SEQS, STEP_SECONDS = 32, 0.02
 
 
 def real(axes: Axes) -> None:
@@ -22,26 +21,24 @@ def real(axes: Axes) -> None:
 
 
 def simulated(first: Axes, second: Axes) -> None:
-    runs = []
-    for count in COUNTS:
-        with simulated_workers.fleet(
-            count, STEP_SECONDS, 4096, max_num_seqs=MAX_NUM_SEQS
-        ) as server:
-            runs.append(
-                scheduler.throughput(server, Load([(100, 400)] * MAX_NUM_SEQS * count), True)
-            )
+    rows = [fleet.measure(count) for count in COUNTS]
+    across = ("workers", COUNTS)
     rates = {
-        "streamed": [run.tokens_a_second for run in runs],
-        "what the workers could make": [count * MAX_NUM_SEQS / STEP_SECONDS for count in COUNTS],
+        "streamed": [row["tokens_per_second"] for row in rows],
+        "what the workers could make": [
+            count * fleet.MAX_NUM_SEQS / fleet.STEP_SECONDS for count in COUNTS
+        ],
     }
-    across, title = ("workers", COUNTS), "A real scheduler, simulated workers"
-    figures.lines(first, title, across, "tokens/s", rates)
-    busy = {
-        "the scheduler's share of a core, %": [100 * run.busy for run in runs],
-        "tokens in a message": [run.tokens_in_message for run in runs],
+    figures.lines(first, "A real scheduler, simulated workers", across, "tokens/s", rates)
+    cores = {
+        name: [row[f"{key}_cores"] for row in rows]
+        for name, key in (
+            ("scheduler", "scheduler"),
+            ("front end", "frontend"),
+            ("callers", "caller"),
+        )
     }
-    figures.lines(second, title, across, "", busy)
-    print("p99 seconds between messages:", *(f"{run.p99_gap:.2f}" for run in runs))
+    figures.lines(second, "Where the CPU time goes", across, "cores", cores)
 
 
 def main() -> None:

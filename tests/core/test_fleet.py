@@ -124,3 +124,15 @@ def test_crashes_of_workers_that_were_dead_already_convict_nobody(simulation):
         assert simulation.remove_worker("w", crashed=True) == []
     simulation.add_worker()
     simulation.run_to_end()
+
+
+def test_a_prefill_that_gets_further_each_time_is_never_convicted(simulation):
+    simulation.add("long", [1] * 200, max_tokens=1)
+    for attempt in range(1, 6):
+        simulation.add_worker(max_num_batched_tokens=4)
+        for _ in range(5 * attempt):
+            simulation.step()
+        simulation.plan()
+        assert simulation.remove_worker("w", crashed=True) == []
+    simulation.add_worker()
+    simulation.run_to_end()

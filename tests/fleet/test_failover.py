@@ -139,6 +139,19 @@ def test_a_request_that_keeps_killing_workers_fails_alone(bare):
     assert innocent.result().choices[0].token_ids == [5] * 50
 
 
+def test_a_worker_that_keeps_losing_its_link_convicts_nobody(bare):
+    call = bare.start([7, 99], max_tokens=1)
+    for _ in range(5):
+        with puppet.join(bare, process_id="the same") as worker:
+            while 99 not in wire.ints((step := worker.receive().step).token_ids):
+                worker.reply(step, 5)
+    with puppet.join(bare) as worker:
+        worker.answer_until(call.done, 5)
+    assert call.result().choices[0].token_ids == [5]
+
+
 def test_a_short_chaos_run(tiny_llama):
     counts = chaos.run(tiny_llama, seconds=12, seed=1)
-    assert all(counts[kind] for kind in ("checked", "cancelled", "refused", "migrations"))
+    assert all(
+        counts[kind] for kind in ("checked", "cancelled", "refused", "migrations", "front end kill")
+    )

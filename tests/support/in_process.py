@@ -3,12 +3,13 @@
 from array import array
 from collections import defaultdict, deque
 
+from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Assignment, Step
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.frontend import model
-from octavo_scheduler.outputs import unpack_logprobs
+from octavo_scheduler.outputs import Failure, unpack_logprobs
 from octavo_scheduler.params import LogitBias, Params, SamplingParams
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution.rank import Rank
@@ -34,19 +35,27 @@ class Worker:
         """Greedy tokens, and their logprobs."""
         return self.run([(prompt, params(count))])[0]
 
-    def run(self, requests, budget=100, steps_in_flight=2):
+    def run(self, requests, budget=100, steps_in_flight=2, max_num_seqs=8):
         """Each step is started before the result of the one before it is read."""
         core, started, answers = Scheduler(), deque(), defaultdict(lambda: ([], []))
-        core.add_worker("w", Limits(self.ready.num_blocks, 16, 8, budget, steps_in_flight))
+        core.add_worker(
+            "w", Limits(self.ready.num_blocks, 16, max_num_seqs, budget, steps_in_flight)
+        )
+        self.cached_tokens = []
         for index, request in enumerate(requests):
             core.add(index, *request)
         while core.groups:
-            started.extend(self.rank.start(step.message()) for _, step in core.plan())
-            for event in core.apply("w", started.popleft().result()).outputs:
-                answers[event.request_id][0].append(event.token_id)
-                answers[event.request_id][1].append(unpack_logprobs(event.logprobs)[0][1])
-        self.rank.start(
-            Step(released=array("i", core.planners["w"].block_manager.released).tobytes())
-        )
+            for _, step in core.plan():
+                started.append(self.rank.start(step.message()))
+                self.cached_tokens += step.admitted.values()
+            for output in core.apply("w", started.popleft().result()).outputs:
+                tokens, logprobs = answers[output.request_id]
+                if isinstance(output, Failure):
+                    tokens.append(wire.NO_TOKEN)
+                else:
+                    tokens.append(output.token_id)
+                    logprobs.append(unpack_logprobs(output.logprobs)[0][1])
+        released = array("i", core.planners["w"].block_manager.released)
+        self.rank.start(Step(released=released.tobytes()))
         self.num_preemptions = core.counts["preemptions"]
         return [answers[index] for index in range(len(requests))]

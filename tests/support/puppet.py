@@ -17,10 +17,10 @@ class Puppet:
     def send(self, **message):
         self.socket.send(pb.ToScheduler(**message).SerializeToString())
 
-    def enrol(self, server):
+    def enrol(self, server, **ready):
         self.send(hello=pb.Hello(protocol_version=wire.PROTOCOL_VERSION, host="puppet"))
         assert self.receive().HasField("assignment")
-        self.send(ready=pb.Ready(num_blocks=256, max_num_batched_tokens=256))
+        self.send(ready=pb.Ready(num_blocks=256, max_num_batched_tokens=256, **ready))
         wait_until(server.ready_workers)
 
     def receive_any(self):
@@ -65,9 +65,9 @@ def connect(server):
 
 
 @contextmanager
-def join(server):
+def join(server, **ready):
     """The server's only worker."""
     with connect(server) as puppet:
-        puppet.enrol(server)
+        puppet.enrol(server, **ready)
         yield puppet
     wait_until(lambda: not server.stats().workers)

@@ -100,7 +100,7 @@ def octavo(*arguments, stdin=b"", **environment):
 
 
 class Process:
-    def __init__(self, arguments, options, log_file, env):
+    def __init__(self, arguments, options, log_file, env, popen):
         command = [sys.executable, "-m", "octavo", *map(str, arguments)]
         for name, value in options.items():
             flag = name.replace("_", "-")
@@ -109,7 +109,7 @@ class Process:
         any_port = {"OCTAVO_GRPC_PORT": "0", "OCTAVO_HTTP_PORT": "0"}
         self._log = Path(log_file.name)
         self.popen = psutil.Popen(
-            command, stderr=log_file, env=any_port | (env or dict(os.environ))
+            command, stderr=log_file, env=any_port | (env or dict(os.environ)), **popen
         )
 
     def output(self):
@@ -132,9 +132,9 @@ class Process:
 
 
 @contextmanager
-def run(*arguments, env=None, **options):
+def run(*arguments, env=None, popen=None, **options):
     with tempfile.NamedTemporaryFile("a") as log_file:
-        process = Process(arguments, options, log_file, env)
+        process = Process(arguments, options, log_file, env, popen or {})
         try:
             yield process
         except BaseException:
@@ -148,8 +148,8 @@ def run(*arguments, env=None, **options):
 
 
 class Server:
-    def __init__(self, process, security=None):
-        listening = process.await_event("listening")
+    def __init__(self, process, security=None, listening=None):
+        listening = listening or process.await_event("listening")
         self.process, self.address = process, listening["grpc"]
         self.worker_address, self.http_address = listening["workers"], listening["http"]
         self.use_channel(open_channel(self.address, security))

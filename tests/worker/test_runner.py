@@ -1,13 +1,14 @@
 """What a GPU worker does around its kernels. Without a GPU, only the capture call is left out."""
 
 import pytest
+import safetensors.torch
 import torch
 
 from benchmarks import gpu
 from octavo_common import wire
 from octavo_worker.execution.graphs import bucket_sizes
 from octavo_worker.execution.profiling import heaviest_steps
-from tests.support import backends, in_process
+from tests.support import backends, checkpoints, in_process
 from tests.support.in_process import params
 from tests.support.servers import random_prompt
 
@@ -58,6 +59,22 @@ def test_penalties_follow_a_sequence_through_preemption_and_leave_nothing_behind
     assert cramped.run(requests) == roomy.run(requests)
     assert cramped.num_preemptions
     assert (len(cramped.rank.runner.block_tables), len(cramped.rank.runner.logit_editor)) == (0, 0)
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+def test_a_value_that_overflows_the_cache_fails_no_other_request_with_its_prefix(tmp_path, name):
+    file, poison = checkpoints.write_llama(tmp_path) / "model.safetensors", 299
+    weights = safetensors.torch.load_file(file)
+    weights["model.embed_tokens.weight"][:, 0] = torch.arange(300) == poison
+    weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e6
+    safetensors.torch.save_file(weights, file)
+    worker = in_process.Worker(tmp_path, kv_cache_dtype="float16", **backends.options(name))
+    prefix = random_prompt(16, vocab_size=poison)
+    innocent = ([*prefix, 5], params(2))
+    # With one sequence slot, the second starts after the first has failed, from its cached block.
+    failed, after = worker.run([([*prefix, poison, 5], params(2)), innocent], max_num_seqs=1)
+    assert failed == ([wire.NO_TOKEN], []) and worker.cached_tokens == [0, 16]
+    assert after[0] == worker.run([innocent])[0][0]
 
 
 def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):

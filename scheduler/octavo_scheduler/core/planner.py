@@ -125,6 +125,7 @@ class Planner:
 
         for group, sequence, num_written, scores in step.read_chunks(logprobs):
             block_manager.prefix_cache.publish(sequence, num_written)
+            group.strikes.note_chunk(num_written)
             if scores is None:
                 group.end_all(block_manager)
                 outputs.append(Failure(group.request_id, FailureReason.NON_FINITE_LOGITS))

@@ -101,18 +101,25 @@ class Scheduler:
             del self.groups[request_id]
         return outputs
 
-    def add_worker(self, worker: str, limits: Limits) -> None:
+    def add_worker(self, worker: str, limits: Limits, process_id: str = "") -> None:
+        """`process_id` is the same each time that one worker process joins."""
+        for group in self.groups.values() if process_id else ():
+            group.strikes.withdraw(process_id)
         self.planners[worker] = Planner(limits, self.queue, self.counts)
         self._fleet_changed()
 
-    def remove_worker(self, worker: str, *, crashed: bool = False) -> list[Failure]:
+    def remove_worker(
+        self, worker: str, *, crashed: bool = False, process_id: str = ""
+    ) -> list[Failure]:
         """Preempts all the worker's requests: their tokens are here, so any other can go on.
 
-        Returns the requests that have failed instead, because they keep crashing workers.
+        Returns the requests that have failed instead, because they keep crashing workers. Give
+        `process_id` if the worker may only have lost its link: it is no crash if it joins again.
         """
         planner = self.planners.pop(worker)
         present = {group for step in planner.in_flight for group in step.groups if crashed}
-        failed = [g.request_id for g in planner.running if g in present and g.strikes.add(g)]
+        struck = [group for group in planner.running if group in present]
+        failed = [group.request_id for group in struck if group.strikes.add(group, process_id)]
         for request_id in failed:
             self.cancel(request_id)
         self.counts["migrations"] += len(planner.running)

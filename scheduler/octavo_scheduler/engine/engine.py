@@ -12,7 +12,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.engine.context_length import ContextLength
 from octavo_scheduler.engine.fleet import handshake
-from octavo_scheduler.engine.fleet.fleet import Fleet, Worker
+from octavo_scheduler.engine.fleet.fleet import Departure, Fleet, Worker
 from octavo_scheduler.engine.fleet.router import Router
 from octavo_scheduler.engine.frontends.process import Frontend
 from octavo_scheduler.engine.metrics import Metrics
@@ -121,12 +121,18 @@ class Engine:
     # From workers.
 
     def worker_joined(self, worker: Worker) -> None:
-        self._core.add_worker(worker.id, handshake.limits(self._config, worker.ready))
+        limits = handshake.limits(self._config, worker.ready)
+        self._core.add_worker(worker.id, limits, worker.ready.process_id)
         self._fleet_changed()
 
-    def worker_left(self, worker: Worker, crashed: bool) -> None:
+    def worker_left(self, worker: Worker, departure: Departure) -> None:
         self._drain_timers.discard(worker.id)
-        self._requests.deliver(self._core.remove_worker(worker.id, crashed=crashed))
+        failures = self._core.remove_worker(
+            worker.id,
+            crashed=departure is not Departure.RETIRED,
+            process_id=worker.ready.process_id if departure is Departure.DISCONNECTED else "",
+        )
+        self._requests.deliver(failures)
         self._fleet_changed()
 
     def worker_stalled(self, worker: Worker) -> None:

@@ -1,6 +1,7 @@
 """The workers' connections: lets workers join, carries their steps, and notices their loss."""
 
 import asyncio
+import enum
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -18,6 +19,14 @@ log = structlog.get_logger()
 
 _PROBE_SECONDS = 0.5
 _STALL_SECONDS = 2
+
+
+class Departure(enum.Enum):
+    """Why a worker has left."""
+
+    RETIRED = enum.auto()  # it was drained
+    DISCONNECTED = enum.auto()  # it crashed, was stopped, or lost its link
+    DISMISSED = enum.auto()  # its step timed out, or it broke the protocol
 
 
 @dataclass
@@ -40,7 +49,7 @@ class Listener(Protocol):
     """What the fleet tells the engine. A worker has joined once it has loaded the model."""
 
     def worker_joined(self, worker: Worker) -> None: ...
-    def worker_left(self, worker: Worker, crashed: bool) -> None: ...
+    def worker_left(self, worker: Worker, departure: Departure) -> None: ...
     def worker_stalled(self, worker: Worker) -> None: ...
     def drain(self, worker: Worker) -> None: ...
     def step_finished(self, worker: Worker, result: pb.StepResult) -> None: ...
@@ -71,12 +80,12 @@ class Fleet:
         worker.unanswered.append(step)
         if not self._router.send(worker.peer, pb.ToWorker(step=step.message())):
             # Not at once, because the caller may have more steps for this worker.
-            asyncio.get_running_loop().call_soon(self._drop, worker, "its connection closed")
+            asyncio.get_running_loop().call_soon(self._drop_disconnected, worker)
 
     def retire(self, worker: Worker) -> None:
         """Tells a drained worker to exit."""
         log.info("worker drained", worker=worker.id)
-        self._remove(worker, pb.ToWorker(retirement=pb.Retirement()))
+        self._remove(worker, pb.ToWorker(retirement=pb.Retirement()), Departure.RETIRED)
 
     def _receive(self, peer: bytes, message: pb.ToScheduler) -> None:
         kind = message.WhichOneof("kind")
@@ -108,7 +117,7 @@ class Fleet:
         step_seconds = time.monotonic() - worker.step_started if worker.unanswered else 0
         timeout = self._assignment.step_timeout
         if not self._router.send(worker.peer, pb.ToWorker(probe=pb.Probe())):
-            self._drop(worker, "its connection closed")
+            self._drop_disconnected(worker)
         elif step_seconds > timeout:
             self._drop(worker, f"a step took over {timeout:g} s (--step-timeout)")
         elif step_seconds > _STALL_SECONDS:
@@ -157,16 +166,26 @@ class Fleet:
     def _drop_for_breach(self, worker: Worker, kind: str) -> None:
         self._drop(worker, f"its {kind} broke the worker protocol", may_rejoin=False)
 
-    def _drop(self, worker: Worker, reason: str, *, may_rejoin: bool = True) -> None:
+    def _drop_disconnected(self, worker: Worker) -> None:
+        self._drop(worker, "its connection closed", Departure.DISCONNECTED)
+
+    def _drop(
+        self,
+        worker: Worker,
+        reason: str,
+        departure: Departure = Departure.DISMISSED,
+        *,
+        may_rejoin: bool = True,
+    ) -> None:
         if worker.id in self.workers:
             log.warning("worker dropped", worker=worker.id, reason=reason)
             dismissal = pb.Dismissal(reason=reason, may_rejoin=may_rejoin)
-            self._remove(worker, pb.ToWorker(dismissal=dismissal))
+            self._remove(worker, pb.ToWorker(dismissal=dismissal), departure)
 
-    def _remove(self, worker: Worker, last_message: pb.ToWorker) -> None:
+    def _remove(self, worker: Worker, last_message: pb.ToWorker, departure: Departure) -> None:
         del self.workers[worker.id]
         del self._by_peer[worker.peer]
         self._former_peers.append(worker.peer)
         self._router.send(worker.peer, last_message)
         if worker.is_ready:
-            self._listener.worker_left(worker, crashed=last_message.HasField("dismissal"))
+            self._listener.worker_left(worker, departure)

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
 from itertools import chain
 
+import structlog
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
@@ -20,6 +20,8 @@ from octavo_scheduler.frontend.output.unread_limit import STALLED_SECONDS
 from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
+
+log = structlog.get_logger()
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -153,7 +155,7 @@ class CompletionResponse(Response):
         await self._start(
             [(b"content-type", b"application/json"), (b"content-length", b"%d" % unsent)]
         )
-        with suppress(TimeoutError):
+        try:
             for data in writes:
                 is_over_limit = unsent > self._engine.config.max_unread_output
                 unsent -= len(data)
@@ -161,6 +163,8 @@ class CompletionResponse(Response):
                     await self._write(data, is_last=not unsent)
                 if unsent:
                     await self._engine.pacer.wait()
+        except TimeoutError:  # uvicorn closes the connection of an unfinished reply
+            log.warning("reply abandoned", id=reply["id"], reason="it was not read in time")
 
     async def _send_event(self, pieces: Iterable[str], *, is_last: bool = False) -> None:
         """Sends one server-sent event."""

@@ -123,6 +123,7 @@ class Attention(Protocol):
         """Writes the batch's keys and values to the cache, and attends causally over the cache.
 
         A row of `qkv` is a token's query heads, key heads and value heads; it may be overwritten.
+        A key or value that is not finite in the cache affects only the rows that attend to it.
         """
 
 

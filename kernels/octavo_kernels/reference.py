@@ -106,7 +106,12 @@ class _Table:
 
 
 class SlotCache:
-    """Stored as [layers, keys and values, slots, KV heads, head size]."""
+    """A KV cache stored as [layers, keys and values, slots, KV heads, head size].
+
+    A head's value that is not finite is stored as zeros, with a key of NaNs. Rows that attend to
+    it still come out NaN. The others mask the key's score, whereas they would multiply the value
+    by a weight of 0, and 0 times infinity is NaN.
+    """
 
     def __init__(
         self, backend: Backend, shape: AttentionShape, num_blocks: int, block_size: int
@@ -134,6 +139,9 @@ class SlotCache:
         if layer.rotary is not None:
             q, k = (_rotate(each, layer.rotary[batch.positions]) for each in (q, k))
         cache = self._slots[layer.index]
+        is_finite = v.to(cache.dtype).isfinite().all(dim=2, keepdim=True)
+        k = torch.where(is_finite, k, torch.nan)
+        v = torch.where(is_finite, v, 0.0)
         cache[:, batch.slot_mapping] = torch.stack([k, v]).to(cache.dtype)
 
         outputs = []

@@ -42,9 +42,7 @@ class TritonCache(SlotCache):
     def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         num_heads, num_kv_heads, head_size = self._heads
         keys, values = self._slots[layer.index]
-        kv_write.rotate_and_write[
-            (len(qkv), triton.cdiv(num_heads + 2 * num_kv_heads, _WRITE_HEADS))
-        ](
+        kv_write.rotate_and_write[(len(qkv), triton.cdiv(num_heads + num_kv_heads, _WRITE_HEADS))](
             qkv,
             keys,
             values,

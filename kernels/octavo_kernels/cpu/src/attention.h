@@ -77,6 +77,16 @@ OCTAVO_INLINE void add_products(Vec (&sums)[Rows][Vectors], const float* factors
   }
 }
 
+OCTAVO_INLINE bool all_finite(const float* x, int count) {
+  Vec zeros{};  // x - x is 0, unless x is infinite or NaN
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec part = load(x + i, count - i, 0);
+    zeros += part - part;
+  }
+  const Vec expected{};
+  return memcmp(&zeros, &expected, sizeof zeros) == 0;
+}
+
 // Of the scores from `begin` to `end`, turns those from `first_seen` to `last_seen` into weights
 // and the rest into zeros. Gives the weights' sum, in which a position always has the same lane.
 template <class Ahead>
@@ -135,6 +145,10 @@ class TileAttention {
       weigh_values(NoReadAhead{}, totals);
     }
     for (int r = 0; r < Rows; ++r) {
+      // A total of NaN means that the row attends to a bad key, so nothing can mend it.
+      if (!all_finite(outputs + r * head_stride, a.head_size) && totals[r] == totals[r]) {
+        sum_visible_values(r);
+      }
       float* out = y + (token(r) * a.num_heads + head(r)) * a.head_size;
       for (int i = 0; i < a.head_size; ++i) out[i] = outputs[r * head_stride + i] / totals[r];
     }
@@ -239,6 +253,20 @@ class TileAttention {
     }
     each_sum([&](int r, int v) { store(out + r * head_stride + v * kLanes, sums[r][v]); });
     return ahead;
+  }
+
+  // Recomputes one row's output from only the positions that it attends to, in the same order.
+  // The fast loop gives masked positions a weight of 0, which makes NaN of an infinite value.
+  __attribute__((noinline, cold)) void sum_visible_values(int r) const {
+    float* const out = outputs + r * head_stride;
+    memset(out, 0, head_stride * sizeof(float));
+    for (int i = first_seen(r); i <= position(r); ++i) {
+      const Vec weight = splat(scores[r * score_stride + i]);
+      const Cached* value = values(i / a.block_size) + i % a.block_size * a.head_size;
+      for (int part = 0; part < a.head_size; part += kLanes) {
+        store(out + part, multiply_add(weight, load(value + part), load(out + part)));
+      }
+    }
   }
 
   template <class Body>

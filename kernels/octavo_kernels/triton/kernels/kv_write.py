@@ -20,7 +20,10 @@ def rotate_and_write(
     HEADS_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
 ) -> None:
-    """For some heads of a token: norms and rotates, queries in place and keys into the cache."""
+    """Applies head norms and RoPE to some of a token's query and key heads.
+
+    Queries are updated in place. Each key goes to the cache, together with its value.
+    """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS_TILE + tl.arange(0, HEADS_TILE)[:, None]
     column = tl.arange(0, HALF_TILE)[None, :]
@@ -30,33 +33,43 @@ def rotate_and_write(
     in_low, in_high = column < half, column < HEAD_SIZE - half
 
     source = qkv + (token * all_heads + head) * HEAD_SIZE + column
-    low = tl.load(source, (head < all_heads) & in_low, other=0.0).to(tl.float32)
-    high = tl.load(source + half, (head < all_heads) & in_high, other=0.0).to(tl.float32)
-    new_low, new_high = low, high
+    low = tl.load(source, (head < first_value) & in_low, other=0.0).to(tl.float32)
+    high = tl.load(source + half, (head < first_value) & in_high, other=0.0).to(tl.float32)
     if norm_weights is not None:
         mean_square = tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_SIZE
         scale = tl.rsqrt(mean_square + epsilon)
         weight = norm_weights + tl.where(head < NUM_HEADS, 0, HEAD_SIZE) + column
-        new_low = low * scale * tl.load(weight, in_low)
-        new_high = high * scale * tl.load(weight + half, in_high)
+        low = low * scale * tl.load(weight, in_low)
+        high = high * scale * tl.load(weight + half, in_high)
     if rotary is not None:
         angles = rotary + tl.load(positions + token).to(tl.int64) * HEAD_SIZE + column
         cos, sin = tl.load(angles, in_low), tl.load(angles + half, in_low)
-        new_low, new_high = new_low * cos - new_high * sin, new_high * cos + new_low * sin
-    tl.store(source, new_low, (head < NUM_HEADS) & in_low)
-    tl.store(source + half, new_high, (head < NUM_HEADS) & in_high)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    tl.store(source, low, (head < NUM_HEADS) & in_low)
+    tl.store(source + half, high, (head < NUM_HEADS) & in_high)
 
     slot = tl.load(slot_mapping + token)
     if slot < 0:  # padding
         return
     is_key = (head >= NUM_HEADS) & (head < first_value)
-    is_value = (head >= first_value) & (head < all_heads)
-    key = keys + (slot * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_SIZE + column
-    value = values + (slot * NUM_KV_HEADS + head - first_value) * HEAD_SIZE + column
-    tl.store(key, new_low, is_key & in_low)
-    tl.store(key + half, new_high, is_key & in_high)
-    tl.store(value, low, is_value & in_low)
-    tl.store(value + half, high, is_value & in_high)
+    value_source = source + NUM_KV_HEADS * HEAD_SIZE
+    value_low = tl.load(value_source, is_key & in_low, other=0.0).to(tl.float32)
+    value_high = tl.load(value_source + half, is_key & in_high, other=0.0).to(tl.float32)
+    # A value that is not finite becomes zeros with a key of NaNs: SlotCache says why.
+    is_finite = _stays_finite(value_low, qkv, values) & _stays_finite(value_high, qkv, values)
+    is_finite = tl.min(is_finite.to(tl.int32), axis=1, keep_dims=True) > 0
+    offsets = (slot * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_SIZE + column
+    tl.store(keys + offsets, tl.where(is_finite, low, float("nan")), is_key & in_low)
+    tl.store(keys + offsets + half, tl.where(is_finite, high, float("nan")), is_key & in_high)
+    tl.store(values + offsets, tl.where(is_finite, value_low, 0.0), is_key & in_low)
+    tl.store(values + offsets + half, tl.where(is_finite, value_high, 0.0), is_key & in_high)
+
+
+@triton.jit
+def _stays_finite(x: tl.tensor, qkv: tl.tensor, cache: tl.tensor) -> tl.tensor:
+    """Whether `x` is finite as attention reads it: in the cache's dtype, then in the queries'."""
+    cached = x.to(cache.dtype.element_ty).to(tl.float32)
+    return tl.abs(cached.to(qkv.dtype.element_ty).to(tl.float32)) < float("inf")
 
 
 @triton.jit(do_not_specialize=["num_blocks"])

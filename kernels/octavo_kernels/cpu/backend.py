@@ -57,7 +57,13 @@ class CpuBackend(Backend):
         self.device, self.dtype, self.kv_dtype = torch.device("cpu"), dtype, kv_dtype
         self.numerics = f"{instruction_set}, {dtype or 'weights as stored'}, cache {kv_dtype}"
         self.numerics += f", build {build_id(_native)}"
-        self._machine = _native.Machine(instruction_set, threads)
+        try:
+            self._machine = _native.Machine(instruction_set, threads)
+        except (RuntimeError, MemoryError) as error:
+            raise BackendUnavailableError(
+                f"it could not start {threads} threads ({error}): lower --threads, "
+                "or raise the system's limits on processes and memory"
+            ) from error
         self._arena = memory.Arena()
         self._tape = Tape()
 

@@ -1,6 +1,7 @@
 #include "thread_pool.h"
 
 #include <chrono>
+#include <utility>
 
 namespace octavo {
 namespace {
@@ -29,13 +30,28 @@ int claim(std::atomic<uint64_t>& bounds, bool from_front) {
   }
 }
 
+// Makes the C library allocate this thread's thread-local variables now: ours, and those that a
+// throw needs. It otherwise does so on their first use, and aborts if there is no memory then.
+void allocate_thread_locals() {
+  thread_scratch(0);
+  [[maybe_unused]] volatile int count = std::uncaught_exceptions();
+}
+
 }  // namespace
 
 ThreadPool::ThreadPool(int num_threads) : runs_(num_threads) {
-  for (int self = 1; self < num_threads; ++self) helpers_.emplace_back([=] { serve(self); });
+  allocate_thread_locals();
+  try {
+    for (int self = 1; self < num_threads; ++self) helpers_.emplace_back([=] { serve(self); });
+  } catch (...) {
+    stop();  // destroying a thread that has not been joined ends the process
+    throw;
+  }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -64,6 +80,7 @@ void ThreadPool::run(int count, Call call, const void* task) {
   }
   work(0);
   for (unsigned spins = 0; unfinished_ > 0; ++spins) relax(spins);
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 void ThreadPool::work(size_t self) {
@@ -71,27 +88,38 @@ void ThreadPool::work(size_t self) {
   for (size_t i = 0; i < runs_.size(); ++i) {
     auto& bounds = runs_[(self + i) % runs_.size()].bounds;
     // The job is read only after a claim, and cannot change until that task is counted as done.
-    for (int index; (index = claim(bounds, i == 0)) >= 0; ++finished) call_(task_, index);
+    for (int index; (index = claim(bounds, i == 0)) >= 0; ++finished) {
+      try {
+        call_(task_, index);
+      } catch (...) {
+        std::lock_guard lock(mutex_);
+        if (!error_) error_ = std::current_exception();
+      }
+    }
   }
   if (finished) unfinished_ -= finished;
 }
 
 void ThreadPool::serve(size_t self) {
-  for (uint64_t last_job = 0; !stopping_;) {
-    const auto has_job = [&] { return job_number_ != last_job; };
-    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
-    for (unsigned spins = 0; !has_job(); ++spins) {
-      relax(spins);
-      if (spins % 64 == 0 && std::chrono::steady_clock::now() > bedtime) {
-        std::unique_lock lock(mutex_);
-        ++sleepers_;
-        wake_.wait(lock, has_job);
-        --sleepers_;
-      }
+  uint64_t job = wait_for_job(0);
+  // Not before the first job: the constructor may be using up the last of the memory on stacks.
+  if (!stopping_) allocate_thread_locals();
+  for (; !stopping_; job = wait_for_job(job)) work(self);
+}
+
+uint64_t ThreadPool::wait_for_job(uint64_t last_job) {
+  const auto has_job = [&] { return job_number_ != last_job; };
+  const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+  for (unsigned spins = 0; !has_job(); ++spins) {
+    relax(spins);
+    if (spins % 64 == 0 && std::chrono::steady_clock::now() > bedtime) {
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      wake_.wait(lock, has_job);
+      --sleepers_;
     }
-    last_job = job_number_;
-    work(self);
   }
+  return job_number_;
 }
 
 void* thread_scratch(size_t bytes) {

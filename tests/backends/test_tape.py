@@ -1,0 +1,146 @@
+"""The cpu back end's recording and replay of forward passes."""
+
+import pytest
+import torch
+
+from octavo_kernels.cpu.tape import MAX_ROWS, Tape
+from octavo_kernels.interface import AttentionLayer, AttentionShape, Projection
+from tests.support import backends
+
+WIDTH = 32
+VOCAB_SIZE = 100
+BLOCK_SIZE = 16
+BLOCKS_PER_SEQUENCE = 8
+
+
+class Model:
+    """Two layers whose activations mostly have one width, so that they compete for buffers."""
+
+    def __init__(self, *, replay):
+        torch.manual_seed(0)
+        self.backend = backend = backends.make(backends.CPU[0])
+        self.tokens = backend.table(torch.randn(VOCAB_SIZE, WIDTH))
+        self.positions = backend.table(torch.randn(BLOCKS_PER_SEQUENCE * BLOCK_SIZE, WIDTH))
+        self.norm = backend.norm(torch.randn(WIDTH), None, 1e-5)
+        self.qkv = backend.linear(Projection(torch.randn(2 * WIDTH, WIDTH) / 6))
+        self.out = backend.linear(Projection(torch.randn(WIDTH, WIDTH) / 6))
+        self.cache = backend.kv_cache(AttentionShape(2, 4, 2, 8), 4 * BLOCKS_PER_SEQUENCE, 16)
+        self.compiled = backend.compile(self.forward, self.cache) if replay else self.eager
+        self.num_forwards = 0
+        self.fails = False
+        self.action = None
+
+    def forward(self, token_ids, positions, attention):
+        self.num_forwards += 1
+        residual = self.tokens.lookup(token_ids)  # held for the whole pass
+        update = self.positions.lookup(positions)
+        for index in range(2):
+            qkv = self.qkv(self.norm(residual, update))
+            update = self.out(attention(AttentionLayer(index, 0.3), qkv))
+            if self.action:
+                self.backend.call(lambda update=update: self.action(update))
+            if self.fails:
+                raise RuntimeError("the forward pass failed")
+        return self.norm(residual, update)
+
+    def eager(self, token_ids, batch):
+        return self.forward(token_ids, batch.positions, self.cache.attention(batch))
+
+    def step(self, chunks, seed):
+        """Runs random tokens at (sequence, start, end) for each chunk."""
+        tables = torch.arange(4 * BLOCKS_PER_SEQUENCE).view(4, -1).tolist()
+        batch = backends.batch(self.backend, BLOCK_SIZE, [(tables[s], a, b) for s, a, b in chunks])
+        generator = torch.Generator().manual_seed(seed)
+        token_ids = torch.randint(VOCAB_SIZE, batch.positions.shape, generator=generator)
+        return self.compiled(token_ids.int(), batch)
+
+
+@pytest.fixture
+def model():
+    return Model(replay=True)
+
+
+@pytest.fixture
+def eager():
+    return Model(replay=False)
+
+
+def assert_same_steps(model, eager, steps):
+    for seed, chunks in enumerate(steps):
+        assert torch.equal(model.step(chunks, seed), eager.step(chunks, seed)), chunks
+
+
+def test_a_replay_equals_an_eager_run_on_new_tokens_and_batches(model, eager):
+    steps = [
+        [(0, 0, 3)],
+        [(1, 0, 2), (2, 0, 1)],
+        [(2, 1, 2), (0, 3, 4), (1, 2, 3)],
+        [(0, 4, 7)],
+    ]
+    assert_same_steps(model, eager, steps)
+    assert model.num_forwards == 1
+
+
+def test_recordings_of_different_sizes_share_buffers_safely(model, eager):
+    sizes = [5, 1, 20, 5, 20, 1, 1, 5]
+    steps = [[(0, sum(sizes[:i]), sum(sizes[: i + 1]))] for i in range(len(sizes))]
+    assert_same_steps(model, eager, steps)
+    assert model.num_forwards == 3
+
+
+def test_a_buffer_is_reused_only_once_the_model_lets_go_of_it():
+    tape = Tape()
+
+    def output(rows):
+        return tape.output(rows, WIDTH)[1]
+
+    def record_output(rows):
+        return tape.record(lambda: output(rows))[0].ctypes.data
+
+    def forward():
+        held = output(2)
+        address = held.data_ptr()
+        assert output(2).data_ptr() != address
+        view = held[:, :4]
+        del held
+        assert output(2).data_ptr() != address
+        del view
+        assert output(2).data_ptr() == address
+        return output(2)
+
+    first, _ = tape.record(forward)
+    assert record_output(7) == first.ctypes.data  # by a recording of another size too
+
+
+def test_actions_are_replayed_in_their_place(model, eager):
+    calls = []
+    model.action = lambda update: calls.append(update.tanh_())
+    eager.action = torch.Tensor.tanh_
+    assert_same_steps(model, eager, [[(0, start, start + 2)] for start in (0, 2, 4)])
+    assert model.num_forwards == 1
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize(("rows", "num_forwards"), [(MAX_ROWS, 1), (MAX_ROWS + 1, 2)])
+def test_nothing_is_recorded_above_max_rows(model, eager, rows, num_forwards):
+    assert_same_steps(model, eager, [[(0, 0, rows)], [(1, 0, rows)]])
+    assert model.num_forwards == num_forwards
+
+
+def test_calls_after_a_recording_are_not_added_to_it(model):
+    calls = []
+    model.step([(0, 0, 2)], seed=0)
+    model.backend.call(lambda: calls.append("action"))
+    model.step([(0, 2, 4)], seed=1)
+    assert calls == ["action"]
+
+
+def test_a_failed_recording_is_dropped_and_leaves_the_tape_usable(model, eager):
+    assert_same_steps(model, eager, [[(0, 0, 2)]])
+    model.fails = True
+    with pytest.raises(RuntimeError, match="forward pass failed"):
+        model.step([(1, 0, 3)], seed=0)
+    model.fails = False
+    steps = [[(2, 0, MAX_ROWS + 1)], [(0, 2, 4)], [(1, 0, 3)], [(1, 3, 6)]]
+    assert_same_steps(model, eager, steps)
+    assert model.num_forwards == 4  # size 2, the failure, the large step, and size 3

@@ -25,7 +25,7 @@ function(add_instruction_set name)
   add_library(${name} OBJECT ${src}/kernels.cpp)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(${name} PRIVATE OCTAVO_TABLE=${name}_kernels)
-  # If the compiler chose where to fuse a multiply and an add, two tile shapes could round differently.
+  # No automatic FMA contraction: it could make two tile shapes round differently.
   target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()

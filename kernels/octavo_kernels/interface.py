@@ -1,6 +1,6 @@
-"""What every back end provides.
+"""The interface that every back end implements.
 
-A back end turns checkpoint tensors into layers, and owns the layout of what is inside them.
+A back end turns checkpoint tensors into layers, and chooses how their weights are laid out.
 Activations are `[tokens, width]` tensors on its device: the batch's sequences end to end, unpadded.
 """
 
@@ -17,11 +17,11 @@ from torch import Tensor
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 
-NO_SLOT = -1  # for a padding token, which only back ends that capture graphs are given
+NO_SLOT = -1  # the slot of a padding token; only back ends that capture graphs get these
 
 
 def build_id(*modules: ModuleType) -> str:
-    """Changes with the modules' code, so that a fingerprint does too."""
+    """A short hash of the modules' files, so that a fingerprint changes when a kernel does."""
     code = b"".join(Path(str(module.__file__)).read_bytes() for module in modules)
     return hashlib.sha256(code).hexdigest()[:8]
 
@@ -32,6 +32,8 @@ class BackendUnavailableError(Exception):
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """The sizes of a model's attention, which decide the shape of its KV cache."""
+
     num_layers: int
     num_heads: int
     num_kv_heads: int
@@ -40,22 +42,22 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """Its tensors are float32, on the device."""
+    """The settings of one layer's attention. Its tensors are float32, on the device."""
 
     index: int
     scale: float
-    rotary: Tensor | None = None  # a row is one position's cosines, and then its sines
-    window: int = 0  # how many tokens each sees, itself included; 0 for all
+    rotary: Tensor | None = None  # [positions, head size]: RoPE's cosines, then its sines
+    window: int = 0  # the sliding window, including the token itself; 0 for none
     head_norms: Tensor | None = None  # [2, head size]: RMS norms of each query and key, before RoPE
     norm_epsilon: float = 0.0
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Where a step's tokens stand. Tensors are on the device, so that a kernel needs no host data.
+    """A step's attention metadata. Its tensors are on the device, so kernels need no host data.
 
     Sequence `s` has the tokens from `query_starts[s]` up to `query_starts[s + 1]`, at consecutive
-    positions, and likewise its part of `block_tables` by `table_starts`.
+    positions. Its block table is `block_tables[table_starts[s] : table_starts[s + 1]]`.
     """
 
     positions: Tensor  # int32 [tokens]
@@ -63,18 +65,18 @@ class Batch:
     query_starts: Tensor  # int32 [sequences + 1]
     table_starts: Tensor  # int32 [sequences + 1]
     block_tables: Tensor  # int32 [blocks]
-    max_query_len: int  # sizes a launch grid without a read from the device
+    max_query_len: int  # on the host, so that choosing a launch grid needs no synchronisation
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """One value for each row of logits. Filters apply in this order, and keep ties."""
+    """Sampling parameters, one for each row of logits. Filters apply in order, and keep ties."""
 
-    temperature: Tensor  # float32; 0 takes the best token, the lowest id among equals
+    temperature: Tensor  # float32; 0 is greedy, and ties then go to the lowest id
     top_k: Tensor  # int32; 0 is off
     top_p: Tensor  # float32; 1 is off
     min_p: Tensor  # float32; 0 is off
-    draw: Tensor  # float32 in [0, 1): where in the cumulative distribution, by id, to pick
+    draw: Tensor  # float32, uniform in [0, 1): the point of the CDF, in id order, to pick
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,8 @@ class Projection:
 
 
 class Linear(Protocol):
+    """A linear layer, with its bias, activation and gate if it has them."""
+
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
@@ -114,11 +118,15 @@ class Table(Linear, Protocol):
 
 
 class Norm(Protocol):
+    """A layer norm or an RMS norm, fused with the residual addition before it."""
+
     def __call__(self, residual: Tensor, update: Tensor | None, /) -> Tensor:
-        """Adds `update` to `residual` in place, and gives the sum normalised."""
+        """Adds `update` to `residual` in place, and returns the normalised sum."""
 
 
 class Attention(Protocol):
+    """Paged attention over one batch, for any layer."""
+
     def __call__(self, layer: AttentionLayer, qkv: Tensor, /) -> Tensor:
         """Writes the batch's keys and values to the cache, and attends causally over the cache.
 
@@ -128,24 +136,28 @@ class Attention(Protocol):
 
 
 class KVCache(Protocol):
-    blocks: Tensor  # a view of it all, by block; within a block, the layout is the back end's own
+    """The paged keys and values of all layers."""
+
+    blocks: Tensor  # the whole cache, indexed by block; each back end lays out a block its own way
 
     def copy_blocks(self, sources: Tensor, targets: Tensor, /) -> None:
-        """In every layer at once. No target is also a source."""
+        """Copies each source block to its target, in all layers. No target may also be a source."""
 
     def attention(self, batch: Batch, /) -> Attention:
-        """Prepares a batch once for all layers. The result holds until the next call."""
+        """Prepares a batch once for all layers. The result is valid until the next call."""
 
 
 Forward = Callable[[Tensor, Tensor, Attention], Tensor]  # token ids, positions -> hidden states
 
 
 class Backend(ABC):
+    """Builds a model's layers and KV cache on one device, and samples from its logits."""
+
     name: str
     device: torch.device
     kv_dtype: torch.dtype
-    numerics: str  # all about this back end that can change a result's bits
-    captures_graphs = False  # whether decode steps are worth padding to a few sizes, for `capture`
+    numerics: str  # describes everything about this back end that can change a result's bits
+    captures_graphs = False  # if set, decode steps are padded to a few sizes and go to `capture`
 
     @abstractmethod
     def linear(
@@ -157,7 +169,8 @@ class Backend(ABC):
         """`activation(projection(x))`, or with a gate `activation(gate(x)) * projection(x)`."""
 
     @abstractmethod
-    def table(self, weight: Tensor) -> Table: ...
+    def table(self, weight: Tensor) -> Table:
+        """An embedding table, from a `[vocab size, width]` weight."""
 
     @abstractmethod
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
@@ -165,7 +178,7 @@ class Backend(ABC):
 
     @abstractmethod
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
-        """A cache that starts with any contents at all: unwritten slots never reach an output."""
+        """Allocates a KV cache. It may start as garbage: unwritten slots never reach an output."""
 
     @abstractmethod
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
@@ -178,30 +191,34 @@ class Backend(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling, /) -> Tensor:
-        """An int32 token below `vocab_size` for each float32 row; -1 if its best is not finite."""
+        """Samples an int32 token below `vocab_size` from each row of float32 logits.
+
+        A row whose largest logit is not finite gets -1.
+        """
 
     @abstractmethod
     def logprobs(
         self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
     ) -> tuple[Tensor, Tensor]:
-        """Ids and logprobs, each `[rows, 1 + top]`: of the row's token, then of its `top` best."""
+        """Returns ids and logprobs, each `[rows, 1 + top]`: the row's token, then its top ones."""
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
-        """The fastest way to run `forward` on token ids. A result holds until the next call.
+        """Returns a fast way to run `forward` on a batch. A result is valid until the next call.
 
-        A back end may record and replay it, so it must touch activations only through layers
+        A back end may record and replay `forward`, so it must touch activations only through layers
         and `call`.
         """
         return lambda token_ids, batch: forward(token_ids, batch.positions, cache.attention(batch))
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Gives a quick way to repeat `run` on whatever its input tensors then hold."""
+        """Captures `run` as a graph, if possible. The result replays it on the same tensors."""
         return run
 
     def call(self, action: Callable[[], None]) -> None:
-        """Runs torch code within a forward pass. It must write its results in place."""
+        """Runs torch code in a forward pass, and in its replays. It must write results in place."""
         action()
 
     def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
+        """The size of one KV cache block, over all layers."""
         values = 2 * shape.num_layers * shape.num_kv_heads * shape.head_size * block_size
         return values * self.kv_dtype.itemsize

@@ -10,7 +10,10 @@ _CHUNK_LOGITS = 1 << 21  # edited at a time, which keeps each temporary to 8 MiB
 
 
 def apply(logits: Tensor, edits: LogitEdits) -> None:
-    """Edits whole rows, so no shape depends on the data and the host never waits for the device."""
+    """Applies the edits in place, a few rows at a time.
+
+    It works on whole rows, so no shape depends on the data and the host never waits for the device.
+    """
     vocab_size = edits.token_counts.shape[1]
     chunk_rows = max(1, _CHUNK_LOGITS // vocab_size)
     for start in range(0, len(edits.rows), chunk_rows):

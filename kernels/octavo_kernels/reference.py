@@ -35,14 +35,18 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceBackend(Backend):
+    """Runs every operation as plain torch, on any device."""
+
     name = "reference"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.kv_dtype = device, dtype, kv_dtype
+        self.device = device
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.numerics = f"{hardware}, torch {torch.__version__}, {dtype}, cache {kv_dtype}"
 
-    def _place(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True)
 
     def linear(
@@ -52,17 +56,19 @@ class ReferenceBackend(Backend):
         gate: Projection | None = None,
     ) -> Linear:
         if gate is not None:
-            gate_layer, layer = self.linear(gate, activation), self.linear(projection)
+            gate_layer = self.linear(gate, activation)
+            layer = self.linear(projection)
             return lambda x: gate_layer(x) * layer(x)
-        weight = self._place(projection.weight)
-        bias = None if projection.bias is None else self._place(projection.bias)
+        weight = self._to_device(projection.weight)
+        bias = None if projection.bias is None else self._to_device(projection.bias)
         return lambda x: ACTIVATIONS[activation](functional.linear(x, weight, bias))
 
     def table(self, weight: Tensor) -> Table:
-        return _Table(self._place(weight))
+        return _EmbeddingTable(self._to_device(weight))
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
-        scale, shift = self._place(weight), None if bias is None else self._place(bias)
+        scale = self._to_device(weight)
+        shift = None if bias is None else self._to_device(bias)
 
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
             if update is not None:
@@ -74,18 +80,18 @@ class ReferenceBackend(Backend):
         return normalise
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
-        return SlotCache(self, shape, num_blocks, block_size)
+        return TorchCache(self, shape, num_blocks, block_size)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
         logit_edits.apply(logits, edits)
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
         logits = logits[:, :vocab_size]
-        peak, tokens = logits.max(dim=1)
+        row_max, tokens = logits.max(dim=1)
         if sampling.temperature.any():
-            drawn = _draw(peak[:, None] - logits, sampling)
+            drawn = _filter_and_sample(row_max[:, None] - logits, sampling)
             tokens = torch.where(sampling.temperature > 0, drawn, tokens)
-        return torch.where(peak.isfinite(), tokens, -1).int()
+        return torch.where(row_max.isfinite(), tokens, -1).int()
 
     def logprobs(
         self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
@@ -94,7 +100,9 @@ class ReferenceBackend(Backend):
         return ids.int(), logits.log_softmax(dim=1).gather(1, ids)
 
 
-class _Table:
+class _EmbeddingTable:
+    """An embedding table, which can also serve as a tied output head."""
+
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
 
@@ -105,18 +113,19 @@ class _Table:
         return self.weight[ids]
 
 
-class SlotCache:
-    """A KV cache stored as [layers, keys and values, slots, KV heads, head size].
+class TorchCache:
+    """A KV cache in one tensor: [layers, keys and values, slots, KV heads, head size].
 
-    A head's value that is not finite is stored as zeros, with a key of NaNs. Rows that attend to
-    it still come out NaN. The others mask the key's score, whereas they would multiply the value
-    by a weight of 0, and 0 times infinity is NaN.
+    A value that is not finite is stored as zeros, and its key as NaNs. Rows that attend to it still
+    come out NaN, and other rows mask the key's score. Stored as it is, the value would spoil those
+    other rows too, because their weight of 0 times infinity is NaN.
     """
 
     def __init__(
         self, backend: Backend, shape: AttentionShape, num_blocks: int, block_size: int
     ) -> None:
-        self.shape, self.block_size = shape, block_size
+        self.shape = shape
+        self.block_size = block_size
         self._slots = torch.empty(
             (shape.num_layers, 2, num_blocks * block_size, shape.num_kv_heads, shape.head_size),
             dtype=backend.kv_dtype,
@@ -137,7 +146,7 @@ class SlotCache:
             q = functional.rms_norm(q, [q.shape[2]], layer.head_norms[0], layer.norm_epsilon)
             k = functional.rms_norm(k, [k.shape[2]], layer.head_norms[1], layer.norm_epsilon)
         if layer.rotary is not None:
-            q, k = (_rotate(each, layer.rotary[batch.positions]) for each in (q, k))
+            q, k = (_apply_rope(each, layer.rotary[batch.positions]) for each in (q, k))
         cache = self._slots[layer.index]
         is_finite = v.to(cache.dtype).isfinite().all(dim=2, keepdim=True)
         k = torch.where(is_finite, k, torch.nan)
@@ -159,30 +168,34 @@ class SlotCache:
         return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
 
-def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def _apply_rope(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=2)
     low, high = heads.chunk(2, dim=2)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
 
 
-def _draw(gaps: Tensor, sampling: Sampling) -> Tensor:
+def _filter_and_sample(gaps: Tensor, sampling: Sampling) -> Tensor:
     """Filters and samples each row, given how far each logit lies below the row's best."""
     weights = (-gaps / sampling.temperature[:, None]).exp()
-    if (by_count := sampling.top_k > 0).any():
-        weights *= _nearest(gaps, torch.ones_like(gaps), sampling.top_k) | ~by_count[:, None]
-    if (by_mass := sampling.top_p < 1).any():
-        weights *= _nearest(gaps, weights, sampling.top_p * weights.sum(dim=1)) | ~by_mass[:, None]
+    if (has_top_k := sampling.top_k > 0).any():
+        weights *= _top_mask(gaps, torch.ones_like(gaps), sampling.top_k) | ~has_top_k[:, None]
+    if (has_top_p := sampling.top_p < 1).any():
+        target = sampling.top_p * weights.sum(dim=1)
+        weights *= _top_mask(gaps, weights, target) | ~has_top_p[:, None]
     weights *= weights >= sampling.min_p[:, None]
-    running = weights.double().cumsum(dim=1)
-    return (running <= sampling.draw[:, None] * running[:, -1:]).sum(dim=1)
+    cumulative = weights.double().cumsum(dim=1)
+    return (cumulative <= sampling.draw[:, None] * cumulative[:, -1:]).sum(dim=1)
 
 
-def _nearest(gaps: Tensor, weights: Tensor, target: Tensor) -> Tensor:
-    """Marks the fewest best tokens whose weights reach `target`, by bisection, not by sorting."""
-    ranks = gaps.view(torch.int32)  # positive floats order as their bits do
-    too_near = torch.full_like(ranks[:, :1], -1)
+def _top_mask(gaps: Tensor, weights: Tensor, target: Tensor) -> Tensor:
+    """Marks the fewest top tokens whose weights add up to `target`, and any that tie with them.
+
+    It bisects for the cutoff on the gaps, so nothing is sorted.
+    """
+    gap_bits = gaps.view(torch.int32)  # non-negative floats sort as their bits do
+    too_small = torch.full_like(gap_bits[:, :1], -1)  # the largest cutoff that keeps too little
     for bit in reversed(range(31)):
-        trial = too_near + (1 << bit)
-        falls_short = (weights * (ranks <= trial)).sum(dim=1) < target
-        too_near = torch.where(falls_short[:, None], trial, too_near)
-    return ranks - 1 <= too_near
+        trial = too_small + (1 << bit)
+        falls_short = (weights * (gap_bits <= trial)).sum(dim=1) < target
+        too_small = torch.where(falls_short[:, None], trial, too_small)
+    return gap_bits - 1 <= too_small

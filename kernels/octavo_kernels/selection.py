@@ -1,4 +1,4 @@
-"""Chooses a back end for this machine, and makes it. Each is imported only when chosen."""
+"""Chooses and creates a back end. The cpu and triton ones are imported only when chosen."""
 
 import importlib
 
@@ -22,10 +22,12 @@ def why_missing(name: str) -> str | None:
 
 
 def best_for(device: torch.device) -> str:
+    """The name of the fastest back end for a device."""
     return "triton" if device.type == "cuda" else "cpu"
 
 
 def default_device(name: str) -> torch.device:
+    """The device that the named back end runs on if none is given."""
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
@@ -40,7 +42,10 @@ def create(
     instruction_set: str | None = None,
     deterministic: bool = False,
 ) -> Backend:
-    """Unset dtypes are chosen to suit the device and the checkpoint's `stored_dtype`."""
+    """Creates the named back end, or raises BackendUnavailableError.
+
+    Unset dtypes are chosen to suit the device and the checkpoint's `stored_dtype`.
+    """
     if reason := why_missing(name):
         raise BackendUnavailableError(reason)
     if name == "cpu":

@@ -32,10 +32,12 @@ _DTYPES = {
     torch.float16: _native.DType.float16,
     torch.bfloat16: _native.DType.bfloat16,
 }
-_PACK_BYTES = 8 << 20  # of a matrix at a time, so that packing never holds a second copy of it
+_PACK_CHUNK_BYTES = 8 << 20  # packed at a time, so that a matrix is never in memory twice
 
 
 class CpuBackend(Backend):
+    """Runs the C++ kernels on a thread pool. Its results are batch-invariant."""
+
     name = "cpu"
 
     def __init__(
@@ -45,7 +47,7 @@ class CpuBackend(Backend):
         kv_dtype: torch.dtype,
         instruction_set: str | None = None,
     ) -> None:
-        """With no `dtype`, each weight keeps the checkpoint's."""
+        """If `dtype` is None, each weight keeps the dtype that it has in the checkpoint."""
         runnable = _native.instruction_sets()
         instruction_set = instruction_set or runnable[0]
         if instruction_set not in runnable:
@@ -54,11 +56,13 @@ class CpuBackend(Backend):
             )
         if kv_dtype == torch.bfloat16:
             raise BackendUnavailableError("its KV cache is float16 or float32, not bfloat16")
-        self.device, self.dtype, self.kv_dtype = torch.device("cpu"), dtype, kv_dtype
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype
         self.numerics = f"{instruction_set}, {dtype or 'weights as stored'}, cache {kv_dtype}"
         self.numerics += f", build {build_id(_native)}"
         try:
-            self._machine = _native.Machine(instruction_set, threads)
+            self._runtime = _native.Runtime(instruction_set, threads)
         except (RuntimeError, MemoryError) as error:
             raise BackendUnavailableError(
                 f"it could not start {threads} threads ({error}): lower --threads, "
@@ -78,34 +82,35 @@ class CpuBackend(Backend):
     def table(self, weight: Tensor) -> Table:
         return self._pack([Projection(weight)], "none")
 
-    def _pack(self, parts: list[Projection], activation: Activation) -> "_Matrix":
-        """Lays out one projection, or a gate and its projection, as `Matrix` in kernels.h says."""
-        lanes, (outputs, inputs) = self._machine.lanes, parts[0].weight.shape
-        stored = {part.weight.dtype for part in parts}
-        dtype = self.dtype or (stored.pop() if len(stored) == 1 else torch.float32)
-        pair = 4 * lanes // len(parts)  # outputs in a pair of panels
+    def _pack(self, parts: list[Projection], activation: Activation) -> "_PackedLinear":
+        """Packs one projection, or a gate and its projection, as a `Matrix` of kernels.h."""
+        lanes = self._runtime.lanes
+        (outputs, inputs) = parts[0].weight.shape
+        stored_dtypes = {part.weight.dtype for part in parts}
+        dtype = self.dtype or (stored_dtypes.pop() if len(stored_dtypes) == 1 else torch.float32)
+        pair_outputs = 4 * lanes // len(parts)  # outputs in a pair of panels
 
-        def in_panels(matrices: list[Tensor]) -> Tensor:
-            """[outputs, n] to [panels, n, 2, lanes]."""
-            padded = [functional.pad(m, (0, 0, 0, -len(m) % pair)) for m in matrices]
+        def to_panels(matrices: list[Tensor]) -> Tensor:
+            """Rearranges [outputs, n] matrices as [panels, n, 2, lanes]."""
+            padded = [functional.pad(m, (0, 0, 0, -len(m) % pair_outputs)) for m in matrices]
             vectors = torch.stack([m.reshape(-1, lanes, m.shape[1]) for m in padded], dim=1)
             return vectors.view(-1, 2, lanes, vectors.shape[-1]).permute(0, 3, 1, 2)
 
         row_bytes = inputs * len(parts) * dtype.itemsize
-        panels = self._arena.take((outputs + -outputs % pair) * row_bytes)
-        stride = max(1, _PACK_BYTES // row_bytes // pair) * pair
-        for start in range(0, outputs, stride):
-            piece = in_panels([part.weight[start : start + stride] for part in parts])
+        panels = self._arena.allocate((outputs + -outputs % pair_outputs) * row_bytes)
+        chunk_outputs = max(1, _PACK_CHUNK_BYTES // row_bytes // pair_outputs) * pair_outputs
+        for start in range(0, outputs, chunk_outputs):
+            chunk = to_panels([part.weight[start : start + chunk_outputs] for part in parts])
             if dtype == torch.bfloat16:
-                piece = piece.transpose(2, 3)
-            panels[start * row_bytes :].view(dtype)[: piece.numel()].view(piece.shape).copy_(piece)
+                chunk = chunk.transpose(2, 3)
+            panels[start * row_bytes :].view(dtype)[: chunk.numel()].view(chunk.shape).copy_(chunk)
 
         bias = None
         if any(part.bias is not None for part in parts):
             biases = [torch.zeros(outputs) if p.bias is None else p.bias.float() for p in parts]
-            bias = in_panels([b[:, None] for b in biases]).flatten().numpy()
+            bias = to_panels([b[:, None] for b in biases]).flatten().numpy()
         packed = _native.PackedMatrix(
-            self._machine,
+            self._runtime,
             panels.numpy(),
             bias,
             _DTYPES[dtype],
@@ -114,7 +119,7 @@ class CpuBackend(Backend):
             _native.Activation[activation],
             gated=len(parts) == 2,
         )
-        return _Matrix(self._tape, packed, inputs, outputs)
+        return _PackedLinear(self._tape, packed, inputs, outputs)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
         scale = weight.float().numpy().copy()
@@ -123,14 +128,16 @@ class CpuBackend(Backend):
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
             y, result = self._tape.output(*residual.shape)
             added = None if update is None else update.numpy()
-            self._tape.call(self._machine.norm(scale, shift, epsilon, residual.numpy(), added, y))
+            self._tape.call(self._runtime.norm(scale, shift, epsilon, residual.numpy(), added, y))
             return result
 
         return normalise
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
         size = num_blocks * self.block_bytes(shape, block_size)
-        return _Cache(self._machine, self._tape, size, self.kv_dtype, shape, num_blocks, block_size)
+        return _PagedCache(
+            self._runtime, self._tape, size, self.kv_dtype, shape, num_blocks, block_size
+        )
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         return Replayer(self._tape, forward, cache)
@@ -139,7 +146,7 @@ class CpuBackend(Backend):
         self._tape.call(action)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
-        self._machine.edit_logits(
+        self._runtime.edit_logits(
             logits.numpy(),
             edits.rows.numpy(),
             edits.count_rows.numpy(),
@@ -153,7 +160,7 @@ class CpuBackend(Backend):
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)
-        self._machine.sample(
+        self._runtime.sample(
             logits.numpy(),
             vocab_size,
             sampling.temperature.numpy(),
@@ -170,15 +177,20 @@ class CpuBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         ids = torch.empty((len(logits), 1 + top), dtype=torch.int32)
         values = torch.empty(ids.shape)
-        self._machine.logprobs(
+        self._runtime.logprobs(
             logits.numpy(), vocab_size, tokens.numpy(), ids.numpy(), values.numpy()
         )
         return ids, values
 
 
-class _Matrix:
+class _PackedLinear:
+    """A packed weight matrix, as a linear layer or an embedding table."""
+
     def __init__(self, tape: Tape, packed: _native.PackedMatrix, inputs: int, outputs: int) -> None:
-        self._tape, self._packed, self._inputs, self._outputs = tape, packed, inputs, outputs
+        self._tape = tape
+        self._packed = packed
+        self._inputs = inputs
+        self._outputs = outputs
 
     def __call__(self, x: Tensor) -> Tensor:
         y, result = self._tape.output(len(x), self._outputs)
@@ -191,12 +203,12 @@ class _Matrix:
         return result
 
 
-class _Cache:
-    """Stored as [layers, KV heads, blocks, one block's keys and values for one head]."""
+class _PagedCache:
+    """The C++ KV cache: [layers, KV heads, blocks, one head's keys and values for a block]."""
 
     def __init__(
         self,
-        machine: _native.Machine,
+        runtime: _native.Runtime,
         tape: Tape,
         size: int,
         dtype: torch.dtype,
@@ -204,11 +216,12 @@ class _Cache:
         num_blocks: int,
         block_size: int,
     ) -> None:
-        self._tape, self._shape = tape, shape
+        self._tape = tape
+        self._shape = shape
         data = memory.allocate(size + _native.CACHE_PADDING)
         heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
         self._paged = _native.PagedCache(
-            machine, data.numpy(), _DTYPES[dtype], num_blocks, block_size, *heads
+            runtime, data.numpy(), _DTYPES[dtype], num_blocks, block_size, *heads
         )
         self.blocks = (
             data[:size]
@@ -218,7 +231,7 @@ class _Cache:
         )
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        blocks = self.blocks.numpy()  # numpy copies whole runs, where torch goes value by value
+        blocks = self.blocks.numpy()  # numpy copies contiguous spans; torch goes value by value
         blocks[targets.numpy()] = blocks[sources.numpy()]
 
     def attention(self, batch: Batch) -> Attention:

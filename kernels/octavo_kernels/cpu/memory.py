@@ -1,4 +1,4 @@
-"""Memory on huge pages, which spare a stream of weights most of its TLB misses."""
+"""Allocates memory on huge pages, which avoid most TLB misses when weights are streamed."""
 
 import contextlib
 import mmap
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_CHUNK = 256 << 20
+_ARENA_CHUNK = 256 << 20
 
 
 def allocate(size: int) -> Tensor:
-    """`size` zeroed bytes. The system backs each page only when it is first touched."""
+    """Returns `size` zeroed bytes. A page takes memory only once it is touched."""
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         region.madvise(mmap.MADV_HUGEPAGE)
@@ -21,13 +21,14 @@ def allocate(size: int) -> Tensor:
 
 
 class Arena:
-    """Lays small allocations end to end, so that they share huge pages."""
+    """A bump allocator, so that small allocations share huge pages. It never frees."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, size: int) -> Tensor:
-        if len(self._rest) < size:
-            self._rest = allocate(max(size, _CHUNK))
-        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+    def allocate(self, size: int) -> Tensor:
+        if len(self._free) < size:
+            self._free = allocate(max(size, _ARENA_CHUNK))
+        taken = self._free[:size]
+        self._free = self._free[size + -size % 64 :]
         return taken

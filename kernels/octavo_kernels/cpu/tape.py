@@ -1,8 +1,8 @@
-"""Records the kernel calls of a forward pass, to repeat them without the Python in between.
+"""Records the kernel calls of a forward pass and replays them, like a CUDA graph for the CPU.
 
-Each kernel streams weights through the caches, so the Python after it runs cold: a third of a
-one-token step. A pass over a given number of tokens always makes the same calls on the same
-buffers, which is also what a CUDA graph relies on.
+Each kernel streams weights through the processor's caches and evicts the interpreter, so the Python
+between kernels takes a third of a one-token step. Replay skips it. This works because a pass over a
+given number of tokens always makes the same calls on the same buffers.
 """
 
 import weakref
@@ -17,35 +17,38 @@ from torch import Tensor
 
 from octavo_kernels.interface import Batch, Forward, KVCache
 
-MAX_ROWS = 64  # above this, the kernels' own time hides Python's
+MAX_ROWS = 64  # larger steps are not recorded: Python's overhead is small beside their kernels
 
 Buffer = NDArray[np.float32]
 
 
 class Tape:
+    """Runs kernels and allocates their outputs. During `record`, it also keeps the calls."""
+
     def __init__(self) -> None:
         self._calls: list[Callable[[], None]] | None = None
-        self._spare: defaultdict[int, list[Buffer]] = defaultdict(list)  # by width
+        self._free_buffers: defaultdict[int, list[Buffer]] = defaultdict(list)  # by width
 
     def call(self, kernel: Callable[[], None]) -> None:
+        """Runs a kernel, and adds it to the recording if one is in progress."""
         kernel()
         if self._calls is not None:
             self._calls.append(kernel)
 
     def output(self, rows: int, width: int) -> tuple[Buffer, Tensor]:
-        """Room for a kernel's result: as the kernel writes it, and as the model holds it."""
+        """Allocates a kernel's output. Returns an array and a tensor that share it."""
         if self._calls is None:
             array = np.empty((rows, width), np.float32)
             return array, torch.from_numpy(array)
-        # Once the model lets go of a result, later calls and other recordings reuse its buffer.
-        spare = self._spare[width]
-        buffer = spare.pop() if spare else np.empty((MAX_ROWS, width), np.float32)
+        # Once the model drops the tensor, later calls and other recordings reuse its buffer.
+        free = self._free_buffers[width]
+        buffer = free.pop() if free else np.empty((MAX_ROWS, width), np.float32)
         tensor = torch.from_numpy(buffer[:rows])
-        weakref.finalize(tensor, spare.append, buffer)
+        weakref.finalize(tensor, free.append, buffer)
         return buffer[:rows], tensor
 
     def record(self, run: Callable[[], Tensor]) -> tuple[Buffer, list[Callable[[], None]]]:
-        """Runs `run`. Gives its result, and the calls that will compute that result again."""
+        """Calls `run`. Returns its result, and the calls that recompute that result in place."""
         calls = self._calls = []
         try:
             return run().numpy(), calls
@@ -54,15 +57,18 @@ class Tape:
 
 
 class Replayer:
-    """A forward pass that is recorded the first time that it meets each number of tokens."""
+    """Runs a forward pass: records it once for each number of tokens, and then replays it."""
 
     def __init__(self, tape: Tape, forward: Forward, cache: KVCache) -> None:
-        self._tape, self._forward, self._cache = tape, forward, cache
+        self._tape = tape
+        self._forward = forward
+        self._cache = cache
         self._inputs = np.zeros((2, MAX_ROWS), np.int32)  # token ids and positions
         self._recordings: dict[int, tuple[Buffer, list[Callable[[], None]]]] = {}
 
     def __call__(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        rows, attention = len(token_ids), self._cache.attention(batch)
+        rows = len(token_ids)
+        attention = self._cache.attention(batch)
         if rows > MAX_ROWS:
             return self._forward(token_ids, batch.positions, attention)
         self._inputs[:, :rows] = token_ids.numpy(), batch.positions.numpy()

@@ -1,4 +1,4 @@
-"""Layers on Triton kernels. Matrix products are cuBLAS's, unless they must be batch-invariant."""
+"""Builds layers on the Triton kernels. Matrix products use cuBLAS unless deterministic."""
 
 import weakref
 from collections.abc import Callable
@@ -26,19 +26,23 @@ from octavo_kernels.interface import (
 from octavo_kernels.triton import cache
 from octavo_kernels.triton.kernels import attention, kv_write, layers, sampling
 
-_PRODUCT_TILE = 64
-_ROW_TILE = 1024  # of an activation's row
+_MATMUL_TILE = 64
+_ACTIVATION_TILE = 1024
 _VOCAB_TILE = 2048
 
 
 class TritonBackend(Backend):
+    """Runs on an NVIDIA GPU or in Triton's interpreter. It is batch-invariant if deterministic."""
+
     name = "triton"
     captures_graphs = True
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype, deterministic: bool
     ) -> None:
-        self.device, self.dtype, self.kv_dtype = device, dtype, kv_dtype
+        self.device = device
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype
         self._deterministic = deterministic
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         hardware = self._open_device()
@@ -49,6 +53,7 @@ class TritonBackend(Backend):
         )
 
     def _open_device(self) -> str:
+        """Checks that the kernels can run on the device, selects it, and returns its name."""
         if triton.knobs.runtime.interpret:
             if torch.bfloat16 in (self.dtype, self.kv_dtype):
                 raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
@@ -64,7 +69,7 @@ class TritonBackend(Backend):
         torch.cuda.set_device(self.device.index or 0)  # Triton launches on the current device
         return name
 
-    def _place(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def linear(
@@ -73,29 +78,32 @@ class TritonBackend(Backend):
         activation: Activation = "none",
         gate: Projection | None = None,
     ) -> Linear:
-        parts, width = [gate, projection] if gate else [projection], len(projection.weight)
-        weight, bias = torch.cat([self._place(part.weight) for part in parts]), None
+        parts = [gate, projection] if gate else [projection]
+        width = len(projection.weight)
+        weight = torch.cat([self._to_device(part.weight) for part in parts])
+        bias = None
         if any(part.bias is not None for part in parts):
             zeros = torch.zeros(width)
-            bias = torch.cat([self._place(zeros if p.bias is None else p.bias) for p in parts])
-        product = _Matrix(weight, bias, self._deterministic)
+            bias = torch.cat([self._to_device(zeros if p.bias is None else p.bias) for p in parts])
+        product = _Linear(weight, bias, self._deterministic)
         if activation == "none" and not gate:
             return product
 
         def activated(x: Tensor) -> Tensor:
             output = x.new_empty((len(x), width))
-            layers.activate[(len(x), triton.cdiv(width, _ROW_TILE))](
-                output, product(x), width, activation, gate is not None, _ROW_TILE
+            layers.activate[(len(x), triton.cdiv(width, _ACTIVATION_TILE))](
+                output, product(x), width, activation, gate is not None, _ACTIVATION_TILE
             )
             return output
 
         return activated
 
     def table(self, weight: Tensor) -> Table:
-        return _Matrix(self._place(weight), None, self._deterministic)
+        return _Linear(self._to_device(weight), None, self._deterministic)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
-        scale, shift = self._place(weight), None if bias is None else self._place(bias)
+        scale = self._to_device(weight)
+        shift = None if bias is None else self._to_device(bias)
         tile = triton.next_power_of_2(len(scale))
 
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
@@ -116,7 +124,7 @@ class TritonBackend(Backend):
         run()  # compiles its kernels, which cannot happen during a capture
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        # Live graphs share one pool of memory. It ends with the last of them.
+        # All live graphs share one memory pool, which is freed with the last of them.
         pool = next((other.pool() for other in self._graphs), None)
         with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
             result = run()
@@ -131,17 +139,17 @@ class TritonBackend(Backend):
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
         logit_edits.apply(logits, edits)
 
-    def sample(self, logits: Tensor, vocab_size: int, values: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, vocab_size: int, params: Sampling) -> Tensor:
         tokens = logits.new_empty(len(logits), dtype=torch.int32)
         sampling.sample[(len(logits),)](
             tokens,
             logits,
-            values.temperature,
-            values.top_k,
-            values.top_p,
-            values.min_p,
-            values.draw,
-            *_vocabulary(logits, vocab_size),
+            params.temperature,
+            params.top_k,
+            params.top_p,
+            params.min_p,
+            params.draw,
+            *_vocab_arguments(logits, vocab_size),
             num_warps=16,
         )
         return tokens
@@ -152,25 +160,30 @@ class TritonBackend(Backend):
         ids = logits.new_empty((len(logits), 1 + top), dtype=torch.int32)
         results = logits.new_empty(ids.shape)
         sampling.logprobs[(len(logits),)](
-            ids, results, logits, tokens, top, *_vocabulary(logits, vocab_size), num_warps=16
+            ids, results, logits, tokens, top, *_vocab_arguments(logits, vocab_size), num_warps=16
         )
         return ids, results
 
 
-def _vocabulary(logits: Tensor, vocab_size: int) -> tuple[int, int, int]:
+def _vocab_arguments(logits: Tensor, vocab_size: int) -> tuple[int, int, int]:
+    """The sampling kernels' WIDTH, VOCAB and TILE."""
     return logits.shape[1], vocab_size, min(_VOCAB_TILE, triton.next_power_of_2(vocab_size))
 
 
-class _Matrix:
+class _Linear:
+    """A weight matrix, as a linear layer or an embedding table."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, deterministic: bool) -> None:
-        self._weight, self._bias, self._deterministic = weight, bias, deterministic
+        self._weight = weight
+        self._bias = bias
+        self._deterministic = deterministic
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self._deterministic:
             return functional.linear(x, self._weight, self._bias)
         output = x.new_empty((len(x), len(self._weight)))
-        layers.multiply[tuple(triton.cdiv(size, _PRODUCT_TILE) for size in output.shape)](
-            output, x, self._weight, self._bias, len(x), *self._weight.shape, _PRODUCT_TILE
+        layers.multiply[tuple(triton.cdiv(size, _MATMUL_TILE) for size in output.shape)](
+            output, x, self._weight, self._bias, len(x), *self._weight.shape, _MATMUL_TILE
         )
         return output
 

@@ -5,17 +5,19 @@ import triton
 from torch import Tensor
 
 from octavo_kernels.interface import AttentionLayer, AttentionShape, Backend, Batch
-from octavo_kernels.reference import SlotCache
+from octavo_kernels.reference import TorchCache
 from octavo_kernels.triton.kernels import attention, kv_write
 
-_SMALLEST_DOT = 16  # tl.dot takes no smaller side
-_WRITE_HEADS = 16
-_PROGRAMS_ON_EACH_PROCESSOR = 4
-_MOST_SPLITS = 16
-_NARROW = ({torch.float16}, {torch.bfloat16})
+_MIN_DOT_SIZE = 16  # the smallest dimension that tl.dot accepts
+_KV_WRITE_HEADS = 16  # heads for each program of rope_and_write
+_PROGRAMS_PER_SM = 4
+_MAX_SPLITS = 16
+_16_BIT_DTYPES = ({torch.float16}, {torch.bfloat16})
 
 
-class TritonCache(SlotCache):
+class TritonCache(TorchCache):
+    """A TorchCache whose writes, copies and attention run as Triton kernels."""
+
     def __init__(
         self,
         backend: Backend,
@@ -26,12 +28,12 @@ class TritonCache(SlotCache):
     ) -> None:
         super().__init__(backend, shape, num_blocks, block_size)
         self._deterministic = deterministic
-        processors = 3  # for the interpreter: few, but enough that small batches split
+        num_sms = 3  # for the interpreter: few, but enough that small batches split
         if backend.device.type == "cuda":
-            processors = torch.cuda.get_device_properties(backend.device).multi_processor_count
-        self._programs_to_fill = _PROGRAMS_ON_EACH_PROCESSOR * processors
+            num_sms = torch.cuda.get_device_properties(backend.device).multi_processor_count
+        self._programs_to_fill = _PROGRAMS_PER_SM * num_sms
         self._heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
-        self._head_tile = max(_SMALLEST_DOT, triton.next_power_of_2(shape.head_size))
+        self._head_tile = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.head_size))
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
         num_blocks, num_layers, _, block_values = self.blocks.shape
@@ -42,7 +44,7 @@ class TritonCache(SlotCache):
     def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         num_heads, num_kv_heads, head_size = self._heads
         keys, values = self._slots[layer.index]
-        kv_write.rotate_and_write[(len(qkv), triton.cdiv(num_heads + num_kv_heads, _WRITE_HEADS))](
+        kv_write.rope_and_write[(len(qkv), triton.cdiv(num_heads + num_kv_heads, _KV_WRITE_HEADS))](
             qkv,
             keys,
             values,
@@ -52,23 +54,26 @@ class TritonCache(SlotCache):
             batch.slot_mapping,
             layer.norm_epsilon,
             *self._heads,
-            HEADS_TILE=_WRITE_HEADS,
+            HEADS_TILE=_KV_WRITE_HEADS,
             HALF_TILE=self._head_tile // 2,
             enable_fp_fusion=False,  # so a key rounds into the cache as on the other back ends
         )
 
-        num_sequences, num_rows = len(batch.query_starts) - 1, len(qkv) * num_heads
+        num_sequences = len(batch.query_starts) - 1
+        num_rows = len(qkv) * num_heads
         is_decode = batch.max_query_len == 1
-        # These take smaller tiles, or they would overflow the registers or the shared memory.
-        is_wide = self._head_tile > 128 or {qkv.dtype, keys.dtype} not in _NARROW
-        row_tile = _SMALLEST_DOT if is_decode or self._deterministic or is_wide else 64
-        has_many_sums = self._deterministic or is_wide or row_tile * self._head_tile > 64 * 64
+        # Large heads and float32 or mixed dtypes would overflow the registers or shared memory.
+        needs_small_tiles = self._head_tile > 128 or {qkv.dtype, keys.dtype} not in _16_BIT_DTYPES
+        row_tile = _MIN_DOT_SIZE if is_decode or self._deterministic or needs_small_tiles else 64
+        needs_more_warps = (
+            self._deterministic or needs_small_tiles or row_tile * self._head_tile > 64 * 64
+        )
         num_splits = self._num_splits(num_sequences) if is_decode else 1
         output = qkv.new_empty((len(qkv), num_heads * head_size))
-        places = num_rows * num_splits if num_splits > 1 else 1
-        partials = [qkv.new_empty((places, n), dtype=torch.float32) for n in (head_size, 2)]
-        # Left free to fuse, the compiler might round a merge differently in the two kernels.
-        rounding = {"enable_fp_fusion": not self._deterministic}
+        num_partials = num_rows * num_splits if num_splits > 1 else 1
+        partials = [qkv.new_empty((num_partials, n), dtype=torch.float32) for n in (head_size, 2)]
+        # With FMA fusion on, the two kernels might round the same merge differently.
+        fusion = {"enable_fp_fusion": not self._deterministic}
         tiles = num_rows // num_kv_heads // row_tile + num_sequences
         attention.paged_attention[(tiles, num_kv_heads, num_splits)](
             output,
@@ -88,24 +93,27 @@ class TritonCache(SlotCache):
             BLOCK_SIZE=self.block_size,
             HEAD_TILE=self._head_tile,
             ROW_TILE=row_tile,
-            KEY_TILE=32 if is_wide else 64,
+            KEY_TILE=32 if needs_small_tiles else 64,
             FIXED_SEGMENTS=self._deterministic,
-            num_warps=8 if has_many_sums else 4,  # or they spill
-            maxnreg=255,  # left to itself, ptxas spills to stay under a lower count
+            num_warps=8 if needs_more_warps else 4,  # with 4, those variants spill registers
+            maxnreg=255,  # otherwise ptxas picks a lower limit, and spills
             num_stages=3,
-            **rounding,
+            **fusion,
         )
         if num_splits > 1:
             attention.merge_splits[(triton.cdiv(num_rows, 4),)](
-                output, *partials, num_rows, num_splits, head_size, self._head_tile, 4, **rounding
+                output, *partials, num_rows, num_splits, head_size, self._head_tile, 4, **fusion
             )
         return output
 
     def _num_splits(self, num_sequences: int) -> int:
-        """By the batch's size alone, not its lengths, so that a CUDA graph's grid stays right."""
+        """How many programs share each context, so that a small decode batch fills the GPU.
+
+        It depends on the batch's size and not on its lengths, so a CUDA graph's grid stays valid.
+        """
         wanted = self._programs_to_fill // (num_sequences * self.shape.num_kv_heads)
         if wanted < 2:
             return 1
         return (
-            int(attention.NUM_FIXED_SEGMENTS) if self._deterministic else min(wanted, _MOST_SPLITS)
+            int(attention.NUM_FIXED_SEGMENTS) if self._deterministic else min(wanted, _MAX_SPLITS)
         )

@@ -25,11 +25,12 @@ using Bytes = Array<uint8_t, 1>;
 using Ints = Array<const int32_t, 1>;
 using Slots = Array<const int64_t, 1>;
 using Floats = Array<const float, 1>;
-using Table = Array<const float, 2>;
+using ConstRows = Array<const float, 2>;
 using Rows = Array<float, 2>;
 
-void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
+// Raises ValueError in Python unless `condition` is true.
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
 template <class T>
@@ -37,8 +38,9 @@ void require_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
   require(array.shape(0) == rows && array.shape(1) == columns, "an array has the wrong shape");
 }
 
+// Requires 0 <= index < limit of every index.
 template <class T>
-void require_below(const Array<T, 1>& indices, int64_t limit, const char* message) {
+void require_in_range(const Array<T, 1>& indices, int64_t limit, const char* message) {
   const auto fits = [&](int64_t index) { return index >= 0 && index < limit; };
   require(std::all_of(indices.data(), indices.data() + indices.size(), fits), message);
 }
@@ -71,9 +73,9 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-// An instruction set and the threads that run it.
-struct Machine {
-  Machine(const std::string& instruction_set, int threads) : pool(std::max(threads, 1)) {
+// One instruction set's kernels, and the thread pool that runs them.
+struct Runtime {
+  Runtime(const std::string& instruction_set, int threads) : pool(std::max(threads, 1)) {
     for (const auto& [name, runnable] : runnable_tables()) {
       if (name == instruction_set) table = runnable;
     }
@@ -84,108 +86,114 @@ struct Machine {
   ThreadPool pool;
 };
 
-// A kernel bound to its arrays. Repeating it converts no arguments, which is most of a call's cost.
-struct Call {
+// A kernel with its arguments bound, which Python can call again and again. That skips the
+// conversion of arguments, which is most of the cost of a small call.
+struct BoundKernel {
   const char* name;
   std::function<void()> run;
 };
 
+// A Matrix together with the arrays that hold its weights.
 struct PackedMatrix {
-  PackedMatrix(Machine& machine, Bytes panels, std::optional<Floats> bias, DType dtype, int inputs,
+  PackedMatrix(Runtime& runtime, Bytes panels, std::optional<Floats> bias, DType dtype, int inputs,
                int outputs, Activation activation, bool gated)
-      : machine(machine), panels(panels), bias(bias) {
+      : runtime(runtime), panels(panels), bias(bias) {
     const size_t columns = panels.size() / item_size(dtype) / std::max(inputs, 1);
-    const int num_panels = columns / (4 * machine.table->lanes) * 2;
-    require(num_panels * machine.table->lanes * (gated ? 1 : 2) >= outputs, "too few panels");
+    const int num_panels = columns / (4 * runtime.table->lanes) * 2;
+    require(num_panels * runtime.table->lanes * (gated ? 1 : 2) >= outputs, "too few panels");
     require(!bias || bias->size() == columns, "the bias does not match the panels");
     matrix = {panels.data(), data_or_null(bias), dtype, num_panels, inputs,
               outputs,       activation,         gated};
   }
 
-  Call multiply(Rows x, Rows y) {
+  BoundKernel multiply(Rows x, Rows y) {
     require_shape(x, y.shape(0), matrix.inputs);
     require_shape(y, x.shape(0), matrix.outputs);
     return {"multiply",
-            [=] { machine.table->linear(machine.pool, matrix, x.data(), x.shape(0), y.data()); }};
+            [=] { runtime.table->linear(runtime.pool, matrix, x.data(), x.shape(0), y.data()); }};
   }
 
-  Call gather(Ints ids, Rows y) {
+  BoundKernel gather(Ints ids, Rows y) {
     require_shape(y, ids.size(), matrix.inputs);
     const auto run = [=] {
-      require_below(ids, matrix.outputs, "an id is outside the table");
-      machine.table->gather(matrix, ids.data(), ids.size(), y.data());
+      require_in_range(ids, matrix.outputs, "an id is outside the table");
+      runtime.table->gather(matrix, ids.data(), ids.size(), y.data());
     };
     return {"gather", run};
   }
 
-  Machine& machine;
-  Bytes panels;  // held so that the memory outlives `matrix`
+  Runtime& runtime;
+  Bytes panels;  // keeps alive the memory that `matrix` points to
   std::optional<Floats> bias;
   Matrix matrix;
 };
 
-Call norm(Machine& machine, Floats weight, std::optional<Floats> bias, float epsilon, Rows x,
-          std::optional<Rows> update, Rows y) {
-  const size_t rows = x.shape(0), width = weight.size();
+BoundKernel norm(Runtime& runtime, Floats weight, std::optional<Floats> bias, float epsilon, Rows x,
+                 std::optional<Rows> update, Rows y) {
+  const size_t rows = x.shape(0);
+  const size_t width = weight.size();
   require(!bias || bias->size() == width, "the bias does not match the weight");
   for (const Rows& array : {x, update.value_or(x), y}) require_shape(array, rows, width);
-  const auto run = [=, &machine] {
+  const auto run = [=, &runtime] {
     const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
-    machine.table->norm(machine.pool, norm, x.data(), data_or_null(update), rows, y.data());
+    runtime.table->norm(runtime.pool, norm, x.data(), data_or_null(update), rows, y.data());
   };
   return {"norm", run};
 }
 
 // A KV cache and its current batch, which is checked and tiled once for all layers.
 struct PagedCache {
-  PagedCache(Machine& machine, Bytes cache, DType dtype, int num_blocks, int block_size,
+  PagedCache(Runtime& runtime, Bytes cache, DType dtype, int num_blocks, int block_size,
              int num_heads, int num_kv_heads, int head_size)
-      : machine(machine), cache(cache) {
+      : runtime(runtime), cache(cache) {
     require(dtype != DType::bfloat16, "the cache is float16 or float32");
-    shared.dtype = dtype;
-    shared.num_blocks = num_blocks;
-    shared.block_size = block_size;
-    shared.num_heads = num_heads;
-    shared.num_kv_heads = num_kv_heads;
-    shared.head_size = head_size;
+    common.dtype = dtype;
+    common.num_blocks = num_blocks;
+    common.block_size = block_size;
+    common.num_heads = num_heads;
+    common.num_kv_heads = num_kv_heads;
+    common.head_size = head_size;
   }
 
+  // Checks a batch, and cuts it into attention tiles.
   void set_batch(Ints positions, Slots slot_mapping, Ints query_starts, Ints table_starts,
                  Ints block_tables) {
-    const int num_blocks = shared.num_blocks, block_size = shared.block_size;
-    shared.num_tokens = -1;  // so that nothing runs on a batch that was refused
+    const int num_blocks = common.num_blocks;
+    const int block_size = common.block_size;
+    common.num_tokens = -1;  // if a check below throws, attend refuses to run
     tiles.clear();
     batch = {positions, slot_mapping, block_tables};
     require(slot_mapping.size() == positions.size(), "each token needs one slot");
     require(query_starts.size() == table_starts.size(), "each sequence needs one block table");
-    require_below(slot_mapping, int64_t(num_blocks) * block_size, "a slot is outside the cache");
-    require_below(block_tables, num_blocks, "a block is outside the cache");
-    require_below(query_starts, positions.size() + 1, "a sequence is outside the batch");
-    require_below(table_starts, block_tables.size() + 1, "a block table is outside the batch");
+    require_in_range(slot_mapping, int64_t(num_blocks) * block_size, "a slot is outside the cache");
+    require_in_range(block_tables, num_blocks, "a block is outside the cache");
+    require_in_range(query_starts, positions.size() + 1, "a sequence is outside the batch");
+    require_in_range(table_starts, block_tables.size() + 1, "a block table is outside the batch");
     for (size_t s = 0; s + 1 < query_starts.size(); ++s) {
-      const int first = query_starts(s), count = query_starts(s + 1) - first;
-      const int64_t room = int64_t(table_starts(s + 1) - table_starts(s)) * block_size;
-      require(count > 0 && positions(first) >= 0 && positions(first) + count <= room,
+      const int first = query_starts(s);
+      const int count = query_starts(s + 1) - first;
+      const int64_t capacity = int64_t(table_starts(s + 1) - table_starts(s)) * block_size;
+      require(count > 0 && positions(first) >= 0 && positions(first) + count <= capacity,
               "a block table is too short for its sequence");
-      const int rows = count * (shared.num_heads / shared.num_kv_heads);
-      for (int head = 0; head < shared.num_kv_heads; ++head) {
+      const int rows = count * (common.num_heads / common.num_kv_heads);
+      for (int head = 0; head < common.num_kv_heads; ++head) {
         for (int row = 0; row < rows; row += kAttentionRows) {
           tiles.push_back({block_tables.data() + table_starts(s), head, first, positions(first),
                            row, std::min(kAttentionRows, rows - row)});
         }
       }
     }
-    shared.num_tokens = positions.size();
-    shared.positions = positions.data();
-    shared.slot_mapping = slot_mapping.data();
-    shared.tiles = tiles.data();
-    shared.num_tiles = tiles.size();
+    common.num_tokens = positions.size();
+    common.positions = positions.data();
+    common.slot_mapping = slot_mapping.data();
+    common.tiles = tiles.data();
+    common.num_tiles = tiles.size();
   }
 
-  // The call runs on whichever batch is current at the time.
-  Call attend(size_t layer, float scale, std::optional<Table> rotary, int window,
-              std::optional<Table> head_norms, float norm_epsilon, Rows qkv, Rows y) {
-    const Attention& s = shared;
+  // Binds one layer's attention. It runs on whichever batch is set when it is called.
+  BoundKernel attend(size_t layer, float scale, std::optional<ConstRows> rotary, int window,
+                     std::optional<ConstRows> head_norms, float norm_epsilon, Rows qkv, Rows y) {
+    const Attention& s = common;
     require_shape(qkv, y.shape(0), (s.num_heads + 2 * s.num_kv_heads) * s.head_size);
     require_shape(y, qkv.shape(0), s.num_heads * s.head_size);
     require(window >= 0, "the window is negative");
@@ -195,30 +203,30 @@ struct PagedCache {
         item_size(s.dtype) * s.num_kv_heads * s.num_blocks * 2 * s.block_size * s.head_size;
     require((layer + 1) * bytes + kCachePadding <= cache.size(), "a layer is outside the cache");
     const auto run = [=] {
-      Attention a = shared;
+      Attention a = common;
       require(a.num_tokens == int(y.shape(0)), "the batch has another number of tokens");
       if (rotary)
-        require_below(batch.positions, rotary->shape(0), "a position is past the rotary table");
+        require_in_range(batch.positions, rotary->shape(0), "a position is past the rotary table");
       a.cache = cache.data() + layer * bytes;
       a.rotary = data_or_null(rotary);
       a.head_norms = data_or_null(head_norms);
       a.scale = scale;
       a.norm_epsilon = norm_epsilon;
       a.window = window;
-      machine.table->attend(machine.pool, a, qkv.data(), y.data());
+      runtime.table->attend(runtime.pool, a, qkv.data(), y.data());
     };
     return {"attend", run};
   }
 
-  Machine& machine;
+  Runtime& runtime;
   Bytes cache;
   struct {
     Ints positions;
     Slots slot_mapping;
     Ints block_tables;
-  } batch;  // held so that the memory outlives `shared`
+  } batch;  // keeps alive the memory that `common` points to
   std::vector<AttentionTile> tiles;
-  Attention shared{};  // what all layers have in common
+  Attention common{};  // the arguments that are the same for all layers
 };
 
 Logits checked_logits(const Rows& logits, int vocab_size) {
@@ -226,9 +234,9 @@ Logits checked_logits(const Rows& logits, int vocab_size) {
   return {logits.data(), int(logits.shape(0)), int(logits.shape(1)), vocab_size};
 }
 
-void edit_logits(Machine& machine, Rows logits, Ints rows, Ints count_rows, Ints bias_rows,
+void edit_logits(Runtime& runtime, Rows logits, Ints rows, Ints count_rows, Ints bias_rows,
                  Floats repetition_penalty, Floats presence_penalty, Floats frequency_penalty,
-                 Array<const int32_t, 2> token_counts, Table biases) {
+                 Array<const int32_t, 2> token_counts, ConstRows biases) {
   const size_t vocab_size = token_counts.shape(1);
   require(vocab_size <= logits.shape(1), "too few logits");
   require_shape(biases, biases.shape(0), vocab_size);
@@ -236,9 +244,9 @@ void edit_logits(Machine& machine, Rows logits, Ints rows, Ints count_rows, Ints
                       presence_penalty.size(), frequency_penalty.size()}) {
     require(size == rows.size(), "each edit needs its rows and its penalties");
   }
-  require_below(rows, logits.shape(0), "a row is outside the logits");
-  require_below(count_rows, token_counts.shape(0), "a row is outside the token counts");
-  require_below(bias_rows, biases.shape(0), "a row is outside the biases");
+  require_in_range(rows, logits.shape(0), "a row is outside the logits");
+  require_in_range(count_rows, token_counts.shape(0), "a row is outside the token counts");
+  require_in_range(bias_rows, biases.shape(0), "a row is outside the biases");
   std::vector<bool> is_edited(logits.shape(0));
   for (size_t i = 0; i < rows.size(); ++i) {
     require(!is_edited[rows(i)], "a row is edited twice");  // two threads would race on it
@@ -254,10 +262,10 @@ void edit_logits(Machine& machine, Rows logits, Ints rows, Ints count_rows, Ints
                          frequency_penalty.data(),
                          token_counts.data(),
                          biases.data()};
-  machine.table->edit_logits(machine.pool, edits, logits.data(), logits.shape(1));
+  runtime.table->edit_logits(runtime.pool, edits, logits.data(), logits.shape(1));
 }
 
-void sample(Machine& machine, Rows logits, int vocab_size, Floats temperature, Ints top_k,
+void sample(Runtime& runtime, Rows logits, int vocab_size, Floats temperature, Ints top_k,
             Floats top_p, Floats min_p, Floats draw, Array<int32_t, 1> tokens) {
   for (size_t size :
        {temperature.size(), top_k.size(), top_p.size(), min_p.size(), draw.size(), tokens.size()}) {
@@ -265,18 +273,18 @@ void sample(Machine& machine, Rows logits, int vocab_size, Floats temperature, I
   }
   const Sampling sampling{temperature.data(), top_k.data(), top_p.data(), min_p.data(),
                           draw.data()};
-  machine.table->sample(machine.pool, checked_logits(logits, vocab_size), sampling, tokens.data());
+  runtime.table->sample(runtime.pool, checked_logits(logits, vocab_size), sampling, tokens.data());
 }
 
-void logprobs(Machine& machine, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids,
+void logprobs(Runtime& runtime, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids,
               Rows values) {
   const int top = int(ids.shape(1)) - 1;
   require(top >= 0 && top <= vocab_size, "more alternatives than tokens");
-  require_below(tokens, vocab_size, "a token is outside the vocabulary");
+  require_in_range(tokens, vocab_size, "a token is outside the vocabulary");
   require_shape(ids, logits.shape(0), 1 + top);
   require_shape(values, tokens.size(), 1 + top);
   require(tokens.size() == logits.shape(0), "each row needs one token");
-  machine.table->logprobs(machine.pool, checked_logits(logits, vocab_size), tokens.data(), top,
+  runtime.table->logprobs(runtime.pool, checked_logits(logits, vocab_size), tokens.data(), top,
                           ids.data(), values.data());
 }
 
@@ -286,8 +294,8 @@ void logprobs(Machine& machine, Rows logits, int vocab_size, Ints tokens, Array<
 NB_MODULE(_native, module) {
   using namespace octavo;
   using namespace nb::literals;
-  // What is written to, or read again by a Call, must be the caller's own array and never a copy.
-  const auto own = [](const char* name) { return nb::arg(name).noconvert(); };
+  // For an array that is written, or read again by a BoundKernel: it must not be a converted copy.
+  const auto no_copy = [](const char* name) { return nb::arg(name).noconvert(); };
 
   module.attr("CACHE_PADDING") = kCachePadding;
   module.def("instruction_sets", instruction_sets);
@@ -301,33 +309,34 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
-  nb::class_<Call>(module, "Call")
-      .def_ro("name", &Call::name)
-      .def("__call__", [](const Call& call) { call.run(); });
-  const auto holds_self = nb::keep_alive<0, 1>();
-  nb::class_<Machine>(module, "Machine")
+  nb::class_<BoundKernel>(module, "BoundKernel")
+      .def_ro("name", &BoundKernel::name)
+      .def("__call__", [](const BoundKernel& call) { call.run(); });
+  const auto keep_self_alive = nb::keep_alive<0, 1>();
+  nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def_prop_ro("lanes", [](const Machine& machine) { return machine.table->lanes; })
-      .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, own("x"),
-           own("update").none(), own("y"), holds_self)
-      .def("edit_logits", edit_logits, own("logits"), "rows"_a, "count_rows"_a, "bias_rows"_a,
+      .def_prop_ro("lanes", [](const Runtime& runtime) { return runtime.table->lanes; })
+      .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, no_copy("x"),
+           no_copy("update").none(), no_copy("y"), keep_self_alive)
+      .def("edit_logits", edit_logits, no_copy("logits"), "rows"_a, "count_rows"_a, "bias_rows"_a,
            "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "token_counts"_a,
            "biases"_a)
       .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
-           "min_p"_a, "draw"_a, own("tokens"))
-      .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, own("ids"), own("values"));
+           "min_p"_a, "draw"_a, no_copy("tokens"))
+      .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, no_copy("ids"),
+           no_copy("values"));
   nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Machine&, Bytes, std::optional<Floats>, DType, int, int, Activation, bool>(),
-           "machine"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a,
+      .def(nb::init<Runtime&, Bytes, std::optional<Floats>, DType, int, int, Activation, bool>(),
+           "runtime"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a,
            "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
-      .def("multiply", &PackedMatrix::multiply, own("x"), own("y"), holds_self)
-      .def("gather", &PackedMatrix::gather, own("ids"), own("y"), holds_self);
+      .def("multiply", &PackedMatrix::multiply, no_copy("x"), no_copy("y"), keep_self_alive)
+      .def("gather", &PackedMatrix::gather, no_copy("ids"), no_copy("y"), keep_self_alive);
   nb::class_<PagedCache>(module, "PagedCache")
-      .def(nb::init<Machine&, Bytes, DType, int, int, int, int, int>(), "machine"_a, own("cache"),
-           "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a, "num_kv_heads"_a,
-           "head_size"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<Runtime&, Bytes, DType, int, int, int, int, int>(), "runtime"_a,
+           no_copy("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,
+           "num_kv_heads"_a, "head_size"_a, nb::keep_alive<1, 2>())
       .def("set_batch", &PagedCache::set_batch, "positions"_a, "slot_mapping"_a, "query_starts"_a,
            "table_starts"_a, "block_tables"_a)
       .def("attend", &PagedCache::attend, "layer"_a, "scale"_a, "rotary"_a.none(), "window"_a,
-           "head_norms"_a.none(), "norm_epsilon"_a, own("qkv"), own("y"), holds_self);
+           "head_norms"_a.none(), "norm_epsilon"_a, no_copy("qkv"), no_copy("y"), keep_self_alive);
 }

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set.
+// Defines one instruction set's table of kernels. It is compiled once for each.
 //
 // Two rules hold in every header below:
 // - A row's sums run in one fixed order, whatever the tile, the batch or the thread.

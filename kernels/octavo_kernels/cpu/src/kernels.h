@@ -1,4 +1,4 @@
-// What the bindings and the kernels share: plain arguments, and a table for each instruction set.
+// The kernels' argument structs, and the table of kernels for each instruction set.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +11,10 @@ namespace octavo {
 enum class DType { float32, float16, bfloat16 };
 enum class Activation { none, relu, silu, gelu, gelu_tanh };
 
-// A weight matrix in an even number of panels. A panel is [inputs][2 vectors of outputs]; in
-// bfloat16 the two vectors are interleaved, so that a shift and a mask widen them. In a gated
-// matrix the first vector is the gate of the second, and they yield one vector of outputs.
+// A weight matrix, packed into an even number of panels. A panel is [inputs][2 vectors of outputs].
+// In bfloat16 the two vectors are interleaved, so that a shift and a mask convert them to float32.
+// In a gated matrix the first vector is the gate and the second is the up projection, so a panel
+// gives one vector of outputs.
 struct Matrix {
   const void* panels;
   const float* bias;  // [panels][2 vectors], or null
@@ -23,30 +24,33 @@ struct Matrix {
   bool gated;
 };
 
+// The parameters of a layer norm or an RMS norm.
 struct Norm {
   const float* weight;
-  const float* bias;  // null for an RMS norm, which also leaves the mean alone
+  const float* bias;  // null for an RMS norm, which does not subtract the mean
   int width;
   float epsilon;
 };
 
-// The query rows that attend together. A row is one (token, query head), and a tile's rows share a
-// sequence and a KV head, so they share every load from the cache.
-constexpr int kAttentionRows = 6;
+constexpr int kAttentionRows = 6;  // in a tile, at most
+
+// The query rows of one attention task. A row is one (token, query head). A tile's rows have the
+// same sequence and KV head, so they share every load from the cache.
 struct AttentionTile {
   const int32_t* block_table;
   int kv_head;
-  int first_token, first_position;  // of the sequence's chunk: in the batch, and in the sequence
+  int first_token, first_position;  // where the chunk starts: in the batch, and in its sequence
   int first_row, num_rows;          // counted within the chunk
 };
 
-// Vector loads may run this far past the last block. The lanes that they fill are thrown away.
+// Spare bytes after the KV cache, because vector loads may read past its last block.
 constexpr size_t kCachePadding = 4096;
 
 // One layer's attention over one batch.
 struct Attention {
-  // [kv heads][blocks][keys, values], side by side since they then share a page of memory. Keys
-  // are [head size][block size], so scores vectorise across tokens. Values are the other way round.
+  // [kv heads][blocks][keys, values], so that a block's keys and values share a memory page. Keys
+  // are [head size][block size], so that scores vectorise across tokens. Values are
+  // [block size][head size].
   void* cache;
   DType dtype;
   int num_blocks, block_size, num_heads, num_kv_heads, head_size;
@@ -61,19 +65,21 @@ struct Attention {
   int window;  // 0 for none
 };
 
+// A [rows][width] matrix of logits.
 struct Logits {
   const float* data;
   int rows, width;
-  int vocab_size;  // columns from here to `width` are spare, and never chosen
+  int vocab_size;  // columns from here to `width` are padding, and never sampled
 };
 
+// Sampling parameters, one for each row of logits. See Sampling in interface.py.
 struct Sampling {
   const float* temperature;
   const int32_t* top_k;
   const float *top_p, *min_p, *draw;
 };
 
-// As LogitEdits in interface.py.
+// Biases and penalties for some rows of logits. See LogitEdits in interface.py.
 struct LogitEdits {
   int num_edits, vocab_size;
   const int32_t *rows, *count_rows, *bias_rows;
@@ -82,6 +88,7 @@ struct LogitEdits {
   const float* biases;
 };
 
+// The kernels, as compiled for one instruction set.
 struct KernelTable {
   int lanes;
   void (*linear)(ThreadPool&, const Matrix&, const float* x, int rows, float* y);

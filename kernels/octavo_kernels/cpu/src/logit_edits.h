@@ -17,10 +17,10 @@ struct Penalties {
 OCTAVO_INLINE Vec edit_vector(Vec logits, IntVec token_counts, Vec bias, Penalties penalties) {
   const IntVec is_seen = token_counts != 0;
   const Vec count = __builtin_convertvector(token_counts >> 1, Vec);
-  const Vec is_generated = count > 0 ? splat(1) : Vec{};
+  const Vec is_generated = count > 0 ? broadcast(1) : Vec{};
   Vec x = logits > 0 ? logits / penalties.repetition : logits * penalties.repetition;
   x = is_seen ? x : logits;
-  x = lesser(greater(x, splat(-kMaxLogit)), splat(kMaxLogit));
+  x = minimum(maximum(x, broadcast(-kMaxLogit)), broadcast(kMaxLogit));
   x += bias - (count * penalties.frequency + is_generated * penalties.presence);
   return is_seen | (bias != 0) ? x : logits;
 }

@@ -7,6 +7,7 @@
 namespace octavo {
 namespace {
 
+// Adds `update`, if any, to x in place, and writes the normalised x to y.
 void norm_row(const Norm& norm, float* x, const float* update, float* y) {
   const int width = norm.width;
   if (update) {
@@ -33,9 +34,9 @@ void norm_row(const Norm& norm, float* x, const float* update, float* y) {
 void norm(ThreadPool& pool, const Norm& norm, float* x, const float* update, int rows, float* y) {
   constexpr int kTaskRows = 8;
   pool.run(ceil_div(rows, kTaskRows), [&](int task) {
-    for (int row = task * kTaskRows; row < lesser(rows, (task + 1) * kTaskRows); ++row) {
-      const size_t at = size_t(row) * norm.width;
-      norm_row(norm, x + at, update ? update + at : nullptr, y + at);
+    for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row) {
+      const size_t offset = size_t(row) * norm.width;
+      norm_row(norm, x + offset, update ? update + offset : nullptr, y + offset);
     }
   });
 }

@@ -1,4 +1,7 @@
-// Sampling and logprobs, a row to a task. Filters find their cut-off by bisection, not by sorting.
+// Sampling and logprobs. Each row is one task.
+//
+// A token's gap is the row's maximum minus its logit, and its weight is exp(-gap / temperature).
+// Top-k and top-p keep the tokens whose gap is within a cutoff, found by bisection with no sort.
 #pragma once
 
 #include "kernels.h"
@@ -10,36 +13,40 @@ namespace {
 constexpr int kChunk = 4 * kLanes;  // four independent sums hide the adder's latency
 
 // The greatest of `count` values, or NaN if any is NaN.
-float peak_of(const float* values, int count) {
-  Vec most = splat(-INFINITY), poison{};
+float max_or_nan(const float* values, int count) {
+  Vec maxima = broadcast(-INFINITY);
+  Vec nans{};
   for (int i = 0; i < count; i += kLanes) {
     const Vec x = load(values + i, count - i, -INFINITY);
-    most = greater(most, x);
-    poison = x != x ? x : poison;
+    maxima = maximum(maxima, x);
+    nans = x != x ? x : nans;
   }
-  return max_lanes(most) + sum_lanes(poison);
+  return max_lanes(maxima) + sum_lanes(nans);
 }
 
-// The sum of weight(i) over the tokens whose gap to the best logit is at most `reach`.
+// The sum of weight(i) over the tokens whose gap is at most `cutoff`.
 template <class Weight>
-float mass_within(const float* gaps, int padded, float reach, const Weight& weight) {
+float mass_within(const float* gaps, int padded_size, float cutoff, const Weight& weight) {
   Vec sums[4] = {};
-  for (int i = 0; i < padded; i += kChunk) {
+  for (int i = 0; i < padded_size; i += kChunk) {
     OCTAVO_UNROLL
     for (int v = 0; v < 4; ++v) {
-      sums[v] += load(gaps + i + v * kLanes) <= reach ? weight(i + v * kLanes) : Vec{};
+      sums[v] += load(gaps + i + v * kLanes) <= cutoff ? weight(i + v * kLanes) : Vec{};
     }
   }
   return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// The least reach, up to `most`, that holds `target` mass. Positive floats order as their bits do.
+// The smallest cutoff, up to `max_cutoff`, whose mass reaches `target`. It bisects on the cutoff's
+// bits, because non-negative floats sort as their bits do.
 template <class Weight>
-float reach_for(const float* gaps, int padded, float most, float target, const Weight& weight) {
-  uint32_t low = 0, high = read_as<uint32_t>(&most);
+float find_cutoff(const float* gaps, int padded_size, float max_cutoff, float target,
+                  const Weight& weight) {
+  uint32_t low = 0;
+  uint32_t high = read_as<uint32_t>(&max_cutoff);
   while (low < high) {
     const uint32_t middle = low + (high - low) / 2;
-    if (mass_within(gaps, padded, read_as<float>(&middle), weight) >= target) {
+    if (mass_within(gaps, padded_size, read_as<float>(&middle), weight) >= target) {
       high = middle;
     } else {
       low = middle + 1;
@@ -48,62 +55,64 @@ float reach_for(const float* gaps, int padded, float most, float target, const W
   return read_as<float>(&high);
 }
 
-// The token at which the running sum of weights, in id order, passes `draw` of their total.
-int pick(const float* weights, int padded, float draw) {
+// Inverse-CDF sampling: the token at which the cumulative weight passes `draw` times the total.
+int draw_token(const float* weights, int padded_size, float draw) {
   const auto chunk_mass = [&](int i) {
     const float* at = weights + i;
     return sum_lanes((load(at) + load(at + kLanes)) +
                      (load(at + 2 * kLanes) + load(at + 3 * kLanes)));
   };
   double total = 0;
-  for (int i = 0; i < padded; i += kChunk) total += chunk_mass(i);
+  for (int i = 0; i < padded_size; i += kChunk) total += chunk_mass(i);
   const double target = draw * total;
-  double below = 0;
+  double cumulative = 0;
   int first = 0;
-  while (first + kChunk < padded && below + chunk_mass(first) <= target) {
-    below += chunk_mass(first);
+  while (first + kChunk < padded_size && cumulative + chunk_mass(first) <= target) {
+    cumulative += chunk_mass(first);
     first += kChunk;
   }
   int token = first;
-  for (int i = first; i < first + kChunk && below <= target; ++i) {
+  for (int i = first; i < first + kChunk && cumulative <= target; ++i) {
     if (weights[i] > 0) token = i;
-    below += weights[i];
+    cumulative += weights[i];
   }
   return token;
 }
 
+// Samples one row's token. Returns -1 if its largest logit is not finite.
 int sample_row(const float* logits, int vocab_size, const Sampling& sampling, int row) {
-  const float peak = peak_of(logits, vocab_size);
-  if (!(fabsf(peak) < INFINITY)) return -1;
+  const float row_max = max_or_nan(logits, vocab_size);
+  if (!(fabsf(row_max) < INFINITY)) return -1;
   const float temperature = sampling.temperature[row];
   if (temperature == 0) {
     int token = 0;
-    while (logits[token] != peak) ++token;
+    while (logits[token] != row_max) ++token;
     return token;
   }
-  const int padded = round_up(vocab_size, kChunk);
-  float* gaps = static_cast<float*>(thread_scratch(2 * padded * sizeof(float)));
-  float* weights = gaps + padded;
-  for (int i = 0; i < padded; i += kLanes) {
-    const Vec gap = peak - load(logits + i, vocab_size - i, -INFINITY);
+  const int padded_size = round_up(vocab_size, kChunk);
+  float* gaps = static_cast<float*>(thread_scratch(2 * padded_size * sizeof(float)));
+  float* weights = gaps + padded_size;
+  for (int i = 0; i < padded_size; i += kLanes) {
+    const Vec gap = row_max - load(logits + i, vocab_size - i, -INFINITY);
     store(gaps + i, gap);
-    store(weights + i, exponential(-gap / temperature));
+    store(weights + i, vector_exp(-gap / temperature));
   }
-  float reach = INFINITY;
+  float cutoff = INFINITY;
   if (sampling.top_k[row] > 0) {
-    reach = reach_for(gaps, padded, reach, sampling.top_k[row], [](int) { return splat(1); });
+    cutoff = find_cutoff(gaps, padded_size, cutoff, sampling.top_k[row],
+                         [](int) { return broadcast(1); });
   }
   if (sampling.top_p[row] < 1) {
     const auto weight = [&](int i) { return load(weights + i); };
-    const float target = sampling.top_p[row] * mass_within(gaps, padded, reach, weight);
-    reach = reach_for(gaps, padded, reach, target, weight);
+    const float target = sampling.top_p[row] * mass_within(gaps, padded_size, cutoff, weight);
+    cutoff = find_cutoff(gaps, padded_size, cutoff, target, weight);
   }
-  for (int i = 0; i < padded; i += kLanes) {
+  for (int i = 0; i < padded_size; i += kLanes) {
     const Vec weight = load(weights + i);
     store(weights + i,
-          (load(gaps + i) <= reach) & (weight >= sampling.min_p[row]) ? weight : Vec{});
+          (load(gaps + i) <= cutoff) & (weight >= sampling.min_p[row]) ? weight : Vec{});
   }
-  return pick(weights, padded, sampling.draw[row]);
+  return draw_token(weights, padded_size, sampling.draw[row]);
 }
 
 void sample(ThreadPool& pool, const Logits& logits, const Sampling& sampling, int32_t* tokens) {
@@ -113,30 +122,31 @@ void sample(ThreadPool& pool, const Logits& logits, const Sampling& sampling, in
   });
 }
 
-// Fills `ids` with the `count` best tokens, best first. Of equals, the lower id comes first.
-void find_best(const float* logits, int vocab_size, int count, int32_t* ids) {
+// Fills `ids` with the `count` most likely tokens, best first. Ties go to the lower id.
+void find_top_tokens(const float* logits, int vocab_size, int count, int32_t* ids) {
   for (int token = 0; token < vocab_size && count > 0; ++token) {
     if (token >= count && !(logits[token] > logits[ids[count - 1]])) continue;
-    int at = lesser(token, count - 1);
+    int at = minimum(token, count - 1);
     for (; at > 0 && logits[token] > logits[ids[at - 1]]; --at) ids[at] = ids[at - 1];
     ids[at] = token;
   }
 }
 
+// Fills [rows][1 + top] ids and logprobs: each row's own token, and then its most likely ones.
 void logprobs(ThreadPool& pool, const Logits& logits, const int32_t* tokens, int top, int32_t* ids,
               float* logprobs) {
   pool.run(logits.rows, [&](int row) {
     const float* values = logits.data + size_t(row) * logits.width;
-    const float peak = peak_of(values, logits.width);
+    const float row_max = max_or_nan(values, logits.width);
     Vec sum{};
     for (int i = 0; i < logits.width; i += kLanes) {
-      sum += exponential(load(values + i, logits.width - i, -INFINITY) - peak);
+      sum += vector_exp(load(values + i, logits.width - i, -INFINITY) - row_max);
     }
-    const float log_total = logf(sum_lanes(sum));
+    const float log_sum = logf(sum_lanes(sum));
     const size_t first = size_t(row) * (1 + top);
     ids[first] = tokens[row];
-    find_best(values, logits.vocab_size, top, ids + first + 1);
-    for (size_t i = first; i <= first + top; ++i) logprobs[i] = values[ids[i]] - peak - log_total;
+    find_top_tokens(values, logits.vocab_size, top, ids + first + 1);
+    for (size_t i = first; i <= first + top; ++i) logprobs[i] = values[ids[i]] - row_max - log_sum;
   });
 }
 

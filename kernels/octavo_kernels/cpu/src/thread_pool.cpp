@@ -6,11 +6,11 @@
 namespace octavo {
 namespace {
 
-// Long enough to bridge the Python between two kernels or two steps; an idle worker then sleeps.
+// How long an idle thread spins before it sleeps: enough for the Python between kernels or steps.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
-// Waits a moment, and now and then lets the scheduler process have the core.
-void relax(unsigned spins) {
+// One iteration of a busy wait. It sometimes yields the core, for the scheduler process.
+void spin_wait(unsigned spins) {
   if (spins % 64 == 63) std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -19,14 +19,15 @@ void relax(unsigned spins) {
 #endif
 }
 
-// Takes the first or the last task of a run. Gives -1 if it is empty.
-int claim(std::atomic<uint64_t>& bounds, bool from_front) {
-  uint64_t seen = bounds.load();
+// Takes the first or the last task of a range. Returns -1 if the range is empty.
+int claim_task(std::atomic<uint64_t>& bounds, bool from_front) {
+  uint64_t current = bounds.load();
   for (;;) {
-    const uint32_t first = seen, end = seen >> 32;
+    const uint32_t first = current;
+    const uint32_t end = current >> 32;
     if (first >= end) return -1;
-    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
-    if (bounds.compare_exchange_weak(seen, rest)) return from_front ? first : end - 1;
+    const uint64_t remaining = from_front ? current + 1 : current - (uint64_t{1} << 32);
+    if (bounds.compare_exchange_weak(current, remaining)) return from_front ? first : end - 1;
   }
 }
 
@@ -39,10 +40,12 @@ void allocate_thread_locals() {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int num_threads) : runs_(num_threads) {
+ThreadPool::ThreadPool(int num_threads) : ranges_(num_threads) {
   allocate_thread_locals();
   try {
-    for (int self = 1; self < num_threads; ++self) helpers_.emplace_back([=] { serve(self); });
+    for (int thread_index = 1; thread_index < num_threads; ++thread_index) {
+      threads_.emplace_back([=] { thread_main(thread_index); });
+    }
   } catch (...) {
     stop();  // destroying a thread that has not been joined ends the process
     throw;
@@ -58,39 +61,40 @@ void ThreadPool::stop() {
     ++job_number_;
   }
   wake_.notify_all();
-  for (auto& helper : helpers_) helper.join();
+  for (auto& thread : threads_) thread.join();
 }
 
-void ThreadPool::run(int count, Call call, const void* task) {
-  if (count <= 1 || helpers_.empty()) {
-    for (int index = 0; index < count; ++index) call(task, index);
+void ThreadPool::run(int count, TaskFunction function, const void* task) {
+  if (count <= 1 || threads_.empty()) {
+    for (int index = 0; index < count; ++index) function(task, index);
     return;
   }
-  call_ = call;
+  function_ = function;
   task_ = task;
   unfinished_ = count;
-  const uint64_t threads = runs_.size();
-  for (uint64_t i = 0; i < threads; ++i) {
-    runs_[i].bounds = (count * i / threads) | (count * (i + 1) / threads) << 32;
+  const uint64_t num_ranges = ranges_.size();
+  for (uint64_t i = 0; i < num_ranges; ++i) {
+    ranges_[i].bounds = (count * i / num_ranges) | (count * (i + 1) / num_ranges) << 32;
   }
   ++job_number_;
   if (sleepers_ > 0) {
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  work(0);
-  for (unsigned spins = 0; unfinished_ > 0; ++spins) relax(spins);
+  run_tasks(0);
+  for (unsigned spins = 0; unfinished_ > 0; ++spins) spin_wait(spins);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-void ThreadPool::work(size_t self) {
+// Runs this thread's own tasks, and then steals from the others until none are left.
+void ThreadPool::run_tasks(size_t thread_index) {
   int finished = 0;
-  for (size_t i = 0; i < runs_.size(); ++i) {
-    auto& bounds = runs_[(self + i) % runs_.size()].bounds;
+  for (size_t i = 0; i < ranges_.size(); ++i) {
+    auto& bounds = ranges_[(thread_index + i) % ranges_.size()].bounds;
     // The job is read only after a claim, and cannot change until that task is counted as done.
-    for (int index; (index = claim(bounds, i == 0)) >= 0; ++finished) {
+    for (int index; (index = claim_task(bounds, i == 0)) >= 0; ++finished) {
       try {
-        call_(task_, index);
+        function_(task_, index);
       } catch (...) {
         std::lock_guard lock(mutex_);
         if (!error_) error_ = std::current_exception();
@@ -100,19 +104,20 @@ void ThreadPool::work(size_t self) {
   if (finished) unfinished_ -= finished;
 }
 
-void ThreadPool::serve(size_t self) {
+void ThreadPool::thread_main(size_t thread_index) {
   uint64_t job = wait_for_job(0);
-  // Not before the first job: the constructor may be using up the last of the memory on stacks.
+  // This waits for the first job, because a constructor that is failing may have left no memory.
   if (!stopping_) allocate_thread_locals();
-  for (; !stopping_; job = wait_for_job(job)) work(self);
+  for (; !stopping_; job = wait_for_job(job)) run_tasks(thread_index);
 }
 
+// Spins and then sleeps until there is a job after `last_job`. Returns its number.
 uint64_t ThreadPool::wait_for_job(uint64_t last_job) {
   const auto has_job = [&] { return job_number_ != last_job; };
-  const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+  const auto spin_deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (unsigned spins = 0; !has_job(); ++spins) {
-    relax(spins);
-    if (spins % 64 == 0 && std::chrono::steady_clock::now() > bedtime) {
+    spin_wait(spins);
+    if (spins % 64 == 0 && std::chrono::steady_clock::now() > spin_deadline) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, has_job);
@@ -123,11 +128,11 @@ uint64_t ThreadPool::wait_for_job(uint64_t last_job) {
 }
 
 void* thread_scratch(size_t bytes) {
-  struct alignas(64) Line {
+  struct alignas(64) CacheLine {
     char bytes[64];
   };
-  thread_local std::vector<Line> lines;
-  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line) + 1);
+  thread_local std::vector<CacheLine> lines;
+  if (lines.size() * sizeof(CacheLine) < bytes) lines.resize(bytes / sizeof(CacheLine) + 1);
   return lines.data();
 }
 

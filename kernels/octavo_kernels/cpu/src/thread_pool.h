@@ -12,9 +12,9 @@
 
 namespace octavo {
 
-// Each thread starts on its own run of consecutive tasks, which keeps its memory reads sequential,
-// and then takes tasks from the far end of the others' runs. A thread that the system has
-// descheduled therefore holds up one task at most.
+// A work-stealing pool that runs one job, a parallel for loop, at a time. Each thread starts on its
+// own range of consecutive tasks, which keeps its memory reads sequential, and then steals from the
+// end of the other ranges. So a thread that is descheduled delays one task at most.
 class ThreadPool {
  public:
   // Throws std::system_error if a thread cannot be started.
@@ -31,32 +31,33 @@ class ThreadPool {
   }
 
  private:
-  using Call = void (*)(const void* task, int index);
+  using TaskFunction = void (*)(const void* task, int index);
 
-  struct alignas(64) Run {
+  // One thread's unclaimed tasks, packed so that one compare-and-swap claims a task.
+  struct alignas(64) TaskRange {
     std::atomic<uint64_t> bounds{0};  // first task in the low half, end in the high half
   };
 
-  void run(int count, Call call, const void* task);
-  void work(size_t self);
-  void serve(size_t self);
+  void run(int count, TaskFunction function, const void* task);
+  void run_tasks(size_t thread_index);
+  void thread_main(size_t thread_index);
   uint64_t wait_for_job(uint64_t last_job);
   void stop();
 
-  std::vector<Run> runs_;
-  std::vector<std::thread> helpers_;
-  Call call_ = nullptr;
+  std::vector<TaskRange> ranges_;
+  std::vector<std::thread> threads_;
+  TaskFunction function_ = nullptr;
   const void* task_ = nullptr;
-  std::exception_ptr error_;  // the first that a task of this job threw
-  alignas(64) std::atomic<int> unfinished_{0};
-  alignas(64) std::atomic<uint64_t> job_number_{0};
-  std::atomic<int> sleepers_{0};
+  std::exception_ptr error_;                         // the first that a task of this job threw
+  alignas(64) std::atomic<int> unfinished_{0};       // tasks of the current job
+  alignas(64) std::atomic<uint64_t> job_number_{0};  // rises to wake the threads
+  std::atomic<int> sleepers_{0};                     // threads that wait on wake_
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
   std::condition_variable wake_;
 };
 
-// At least `bytes` of memory private to the calling thread, valid until its next call.
+// Returns at least `bytes` of thread-local memory, valid until this thread's next call.
 void* thread_scratch(size_t bytes);
 
 }  // namespace octavo

@@ -1,25 +1,28 @@
 """Paged attention for prefill and decode alike, with an online softmax.
 
 A row is one (token, query head). A tile's rows share a sequence and a KV head, so the query heads
-of a KV head share each `tl.dot`. A tile's context is cut into segments. One program may walk them
-all, or each may have its own program, and then `merge_splits` joins the results.
+of a KV head share each `tl.dot`. A tile's context is cut into segments. Either one program handles
+them all, or they are split over several programs and `merge_splits` joins the results.
+
+A row's softmax state is its largest score (`row_max`), the sum of exp(score - row_max) (`row_sum`),
+and the sum of the values under those weights (`acc`). Its output is `acc / row_sum`.
 """
 
 import triton
 import triton.language as tl
 
-# Fixed segment i starts at position 128 * i * i, whatever the batch, so that prefill and decode
-# round alike. They grow, so that this many reach any length; the last has no end.
+# In deterministic mode, segment i starts at position 128 * i * i in every batch, so that prefill
+# and decode round alike. Segments grow so that few cover a long context. The last is unbounded.
 NUM_FIXED_SEGMENTS = tl.constexpr(32)
-_FIRST_SEGMENT = tl.constexpr(128)
-_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a segment with nothing to see gives no NaN
+_FIRST_SEGMENT_LENGTH = tl.constexpr(128)
+_INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a fully masked segment gives no NaN
 
 
 @triton.jit(do_not_specialize=["num_sequences", "num_splits", "window"])
 def paged_attention(
     output: tl.tensor,
-    partial_sums: tl.tensor,  # [tokens, heads, splits, head size]
-    partial_stats: tl.tensor,  # [tokens, heads, splits, peak and total]
+    partial_acc: tl.tensor,  # [tokens, heads, splits, head size]
+    partial_stats: tl.tensor,  # [tokens, heads, splits, 2]: row_max and row_sum
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -40,61 +43,72 @@ def paged_attention(
     KEY_TILE: tl.constexpr,
     FIXED_SEGMENTS: tl.constexpr,
 ) -> None:
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    group: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    sequence = _sequence_of(tile, query_starts, num_sequences, group, ROW_TILE)
+    """Attends for one tile of rows, one KV head and one split of the context.
+
+    With one split it writes `output`. With more, it writes its softmax state for `merge_splits`.
+    """
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    sequence = _find_sequence(tile, query_starts, num_sequences, group_size, ROW_TILE)
     first_token = tl.load(query_starts + sequence)
-    num_rows = (tl.load(query_starts + sequence + 1) - first_token) * group
-    first_row = (tile - (first_token * group // ROW_TILE + sequence)) * ROW_TILE
+    num_rows = (tl.load(query_starts + sequence + 1) - first_token) * group_size
+    first_row = (tile - (first_token * group_size // ROW_TILE + sequence)) * ROW_TILE
     if first_row >= num_rows:
         return
 
     row = first_row + tl.arange(0, ROW_TILE)
     is_row = row < num_rows
-    row = tl.minimum(row, num_rows - 1)  # spare rows repeat the last, and are not stored
-    token, head = first_token + row // group, kv_head * group + row % group
+    row = tl.minimum(row, num_rows - 1)  # padding rows repeat the last, and are not stored
+    token = first_token + row // group_size
+    head = kv_head * group_size + row % group_size
     column = tl.arange(0, HEAD_TILE)[None, :]
-    query_at = (token.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_SIZE
-    query = tl.load(qkv + query_at[:, None] + column, column < HEAD_SIZE, other=0.0)
+    query_offsets = (token.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_SIZE
+    query = tl.load(qkv + query_offsets[:, None] + column, column < HEAD_SIZE, other=0.0)
     position = tl.load(positions + token)
-    earliest = tl.where(window > 0, tl.maximum(position - window + 1, 0), 0)
-    begin, end = tl.min(earliest) // KEY_TILE * KEY_TILE, tl.max(position) + 1
+    window_start = tl.where(window > 0, tl.maximum(position - window + 1, 0), 0)
+    begin = tl.min(window_start) // KEY_TILE * KEY_TILE
+    end = tl.max(position) + 1
 
     table = block_tables + tl.load(table_starts + sequence)
-    view = (query, earliest, position, scale, table, keys, values, kv_head)
+    inputs = (query, window_start, position, scale, table, keys, values, kv_head)
     if FIXED_SEGMENTS:
-        peak, total, sums = _nothing_seen(ROW_TILE, HEAD_TILE)
+        row_max, row_sum, acc = _initial_state(ROW_TILE, HEAD_TILE)
         for segment in range(split, NUM_FIXED_SEGMENTS, num_splits):
-            start = tl.maximum(begin, _FIRST_SEGMENT * segment * segment)
-            stop = tl.minimum(end, _FIRST_SEGMENT * (segment + 1) * (segment + 1))
+            start = tl.maximum(begin, _FIRST_SEGMENT_LENGTH * segment * segment)
+            stop = tl.minimum(end, _FIRST_SEGMENT_LENGTH * (segment + 1) * (segment + 1))
             stop = tl.where(segment == NUM_FIXED_SEGMENTS - 1, end, stop)
             if start < stop:
-                its_peak, its_total, its_sums = _attend(
-                    view, start, stop, NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, KEY_TILE
+                other_max, other_sum, other_acc = _attend_segment(
+                    inputs, start, stop, NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, KEY_TILE
                 )
-                peak, total, sums = _merge(peak, total, sums, its_peak, its_total, its_sums)
+                row_max, row_sum, acc = _merge(
+                    row_max, row_sum, acc, other_max, other_sum, other_acc
+                )
     else:
         length = tl.cdiv(tl.cdiv(end - begin, num_splits), KEY_TILE) * KEY_TILE
         start = begin + split * length
         stop = tl.minimum(end, start + length)
-        peak, total, sums = _attend(
-            view, start, stop, NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, KEY_TILE
+        row_max, row_sum, acc = _attend_segment(
+            inputs, start, stop, NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, KEY_TILE
         )
 
-    place = (token.to(tl.int64) * NUM_HEADS + head) * num_splits + split
-    at, stored = place[:, None] * HEAD_SIZE + column, is_row[:, None] & (column < HEAD_SIZE)
+    partial_index = (token.to(tl.int64) * NUM_HEADS + head) * num_splits + split
+    offsets = partial_index[:, None] * HEAD_SIZE + column
+    store_mask = is_row[:, None] & (column < HEAD_SIZE)
     if num_splits == 1:
-        tl.store(output + at, sums / total[:, None], stored)
+        tl.store(output + offsets, acc / row_sum[:, None], store_mask)
     else:
-        tl.store(partial_sums + at, sums, stored)
-        tl.store(partial_stats + 2 * place, peak, is_row)
-        tl.store(partial_stats + 2 * place + 1, total, is_row)
+        tl.store(partial_acc + offsets, acc, store_mask)
+        tl.store(partial_stats + 2 * partial_index, row_max, is_row)
+        tl.store(partial_stats + 2 * partial_index + 1, row_sum, is_row)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_splits"])
 def merge_splits(
     output: tl.tensor,
-    partial_sums: tl.tensor,
+    partial_acc: tl.tensor,
     partial_stats: tl.tensor,
     num_rows: int,
     num_splits: int,
@@ -102,45 +116,53 @@ def merge_splits(
     HEAD_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
 ) -> None:
-    """In order, exactly as one program that walks all the segments does."""
+    """Merges the splits' softmax states into `output`, in the order that a single program would."""
     row = tl.minimum(tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE), num_rows - 1)
     column = tl.arange(0, HEAD_TILE)[None, :]
-    peak, total, sums = _nothing_seen(ROW_TILE, HEAD_TILE)
+    row_max, row_sum, acc = _initial_state(ROW_TILE, HEAD_TILE)
     for split in range(num_splits):
-        place = row * num_splits + split
-        its_peak = tl.load(partial_stats + 2 * place)
-        its_total = tl.load(partial_stats + 2 * place + 1)
-        its_sums = tl.load(partial_sums + place[:, None] * HEAD_SIZE + column, column < HEAD_SIZE)
-        peak, total, sums = _merge(peak, total, sums, its_peak, its_total, its_sums)
-    tl.store(output + row[:, None] * HEAD_SIZE + column, sums / total[:, None], column < HEAD_SIZE)
+        partial_index = row * num_splits + split
+        other_max = tl.load(partial_stats + 2 * partial_index)
+        other_sum = tl.load(partial_stats + 2 * partial_index + 1)
+        other_acc = tl.load(
+            partial_acc + partial_index[:, None] * HEAD_SIZE + column, column < HEAD_SIZE
+        )
+        row_max, row_sum, acc = _merge(row_max, row_sum, acc, other_max, other_sum, other_acc)
+    tl.store(output + row[:, None] * HEAD_SIZE + column, acc / row_sum[:, None], column < HEAD_SIZE)
 
 
 @triton.jit
-def _sequence_of(
+def _find_sequence(
     tile: tl.tensor,
     query_starts: tl.tensor,
     num_sequences: tl.tensor,
-    GROUP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     ROW_TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Sequence s has the tiles from (its first row) // ROW_TILE + s on, with one spare at most."""
-    low, high = tile * 0, num_sequences
+    """Finds the sequence that a tile belongs to, by binary search.
+
+    Sequence s starts at tile (its first row) // ROW_TILE + s, so it has at most one empty tile.
+    """
+    low = tile * 0
+    high = num_sequences
     while high - low > 1:
         middle = (low + high) // 2
-        is_reached = tl.load(query_starts + middle) * GROUP // ROW_TILE + middle <= tile
-        low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
+        starts_by_tile = tl.load(query_starts + middle) * GROUP_SIZE // ROW_TILE + middle <= tile
+        low = tl.where(starts_by_tile, middle, low)
+        high = tl.where(starts_by_tile, high, middle)
     return low
 
 
 @triton.jit
-def _nothing_seen(ROWS: tl.constexpr, HEAD_TILE: tl.constexpr) -> tl.tuple:
-    peak = tl.full([ROWS], _NO_PEAK, tl.float32)
-    return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, HEAD_TILE], tl.float32)
+def _initial_state(ROWS: tl.constexpr, HEAD_TILE: tl.constexpr) -> tl.tuple:
+    """The softmax state before any key."""
+    row_max = tl.full([ROWS], _INITIAL_MAX, tl.float32)
+    return row_max, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, HEAD_TILE], tl.float32)
 
 
 @triton.jit
-def _attend(
-    view: tl.tuple,
+def _attend_segment(
+    inputs: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
@@ -148,41 +170,46 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Each row's best score, the sum of its weights, and its weighted values, over one segment."""
-    query, earliest, position, scale, table, keys, values, kv_head = view
-    peak, total, sums = _nothing_seen(query.shape[0], query.shape[1])
+    """Returns each row's softmax state over the positions from `start` up to `stop`."""
+    query, window_start, position, scale, table, keys, values, kv_head = inputs
+    row_max, row_sum, acc = _initial_state(query.shape[0], query.shape[1])
     column = tl.arange(0, query.shape[1])[None, :]
     for first in range(start, stop, KEY_TILE):
-        seen = first + tl.arange(0, KEY_TILE)
-        block = tl.load(table + seen // BLOCK_SIZE, seen < stop, other=0).to(tl.int64)
-        slot = block * BLOCK_SIZE + seen % BLOCK_SIZE
-        at = ((slot * NUM_KV_HEADS + kv_head) * HEAD_SIZE)[:, None] + column
+        key_position = first + tl.arange(0, KEY_TILE)
+        in_segment = key_position < stop
+        block = tl.load(table + key_position // BLOCK_SIZE, in_segment, other=0).to(tl.int64)
+        slot = block * BLOCK_SIZE + key_position % BLOCK_SIZE
+        offsets = ((slot * NUM_KV_HEADS + kv_head) * HEAD_SIZE)[:, None] + column
         # The loads are masked too: an unwritten slot may hold NaN, and 0 times NaN is NaN.
-        written = (seen < stop)[:, None] & (column < HEAD_SIZE)
-        key = tl.load(keys + at, written, other=0.0).to(query.dtype)
-        value = tl.load(values + at, written, other=0.0).to(query.dtype)
+        load_mask = in_segment[:, None] & (column < HEAD_SIZE)
+        key = tl.load(keys + offsets, load_mask, other=0.0).to(query.dtype)
+        value = tl.load(values + offsets, load_mask, other=0.0).to(query.dtype)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        is_visible = (seen[None, :] >= earliest[:, None]) & (seen[None, :] <= position[:, None])
+        in_window = key_position[None, :] >= window_start[:, None]
+        is_visible = in_window & (key_position[None, :] <= position[:, None])
         scores = tl.where(is_visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        total = total * fade + tl.sum(weights, axis=1)
-        sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, total, sums
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, axis=1)
+        acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
+        row_max = new_max
+    return row_max, row_sum, acc
 
 
 @triton.jit
 def _merge(
-    peak: tl.tensor,
-    total: tl.tensor,
-    sums: tl.tensor,
-    its_peak: tl.tensor,
-    its_total: tl.tensor,
-    its_sums: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
+    other_max: tl.tensor,
+    other_sum: tl.tensor,
+    other_acc: tl.tensor,
 ) -> tl.tuple:
-    new_peak = tl.maximum(peak, its_peak)
-    fade, its_fade = tl.exp(peak - new_peak), tl.exp(its_peak - new_peak)
-    merged = sums * fade[:, None] + its_sums * its_fade[:, None]
-    return new_peak, total * fade + its_total * its_fade, merged
+    """Combines two softmax states, by rescaling both to the larger maximum."""
+    new_max = tl.maximum(row_max, other_max)
+    rescale = tl.exp(row_max - new_max)
+    other_rescale = tl.exp(other_max - new_max)
+    merged = acc * rescale[:, None] + other_acc * other_rescale[:, None]
+    return new_max, row_sum * rescale + other_sum * other_rescale, merged

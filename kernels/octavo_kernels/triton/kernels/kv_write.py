@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def rotate_and_write(
+def rope_and_write(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -30,7 +30,8 @@ def rotate_and_write(
     half: tl.constexpr = (HEAD_SIZE + 1) // 2
     first_value: tl.constexpr = NUM_HEADS + NUM_KV_HEADS  # queries, then keys, then values
     all_heads: tl.constexpr = first_value + NUM_KV_HEADS
-    in_low, in_high = column < half, column < HEAD_SIZE - half
+    in_low = column < half
+    in_high = column < HEAD_SIZE - half
 
     source = qkv + (token * all_heads + head) * HEAD_SIZE + column
     low = tl.load(source, (head < first_value) & in_low, other=0.0).to(tl.float32)
@@ -43,7 +44,8 @@ def rotate_and_write(
         high = high * scale * tl.load(weight + half, in_high)
     if rotary is not None:
         angles = rotary + tl.load(positions + token).to(tl.int64) * HEAD_SIZE + column
-        cos, sin = tl.load(angles, in_low), tl.load(angles + half, in_low)
+        cos = tl.load(angles, in_low)
+        sin = tl.load(angles + half, in_low)
         low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(source, low, (head < NUM_HEADS) & in_low)
     tl.store(source + half, high, (head < NUM_HEADS) & in_high)
@@ -55,7 +57,7 @@ def rotate_and_write(
     value_source = source + NUM_KV_HEADS * HEAD_SIZE
     value_low = tl.load(value_source, is_key & in_low, other=0.0).to(tl.float32)
     value_high = tl.load(value_source + half, is_key & in_high, other=0.0).to(tl.float32)
-    # A value that is not finite becomes zeros with a key of NaNs: SlotCache says why.
+    # A value that is not finite becomes zeros with a key of NaNs: TorchCache says why.
     is_finite = _stays_finite(value_low, qkv, values) & _stays_finite(value_high, qkv, values)
     is_finite = tl.min(is_finite.to(tl.int32), axis=1, keep_dims=True) > 0
     offsets = (slot * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_SIZE + column
@@ -82,9 +84,11 @@ def copy_blocks(
     TILE: tl.constexpr,
 ) -> None:
     """Copies one block's keys, or its values, in one layer."""
-    pair, first_block = tl.program_id(0), tl.program_id(1).to(tl.int64) * num_blocks
+    pair = tl.program_id(0)
+    first_block = tl.program_id(1).to(tl.int64) * num_blocks
     source = cache + (first_block + tl.load(sources + pair)) * BLOCK_VALUES
     target = cache + (first_block + tl.load(targets + pair)) * BLOCK_VALUES
     for start in range(0, BLOCK_VALUES, TILE):
-        at = start + tl.arange(0, TILE)
-        tl.store(target + at, tl.load(source + at, at < BLOCK_VALUES), at < BLOCK_VALUES)
+        offsets = start + tl.arange(0, TILE)
+        mask = offsets < BLOCK_VALUES
+        tl.store(target + offsets, tl.load(source + offsets, mask), mask)

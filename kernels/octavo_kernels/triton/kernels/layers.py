@@ -15,32 +15,40 @@ def add_and_norm(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Adds `update` to one row of `residual` in place, and writes the row's norm to `output`.
+
+    It is a layer norm if there is a bias, and otherwise an RMS norm.
+    """
     column = tl.arange(0, TILE)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    x = tl.load(residual + at, inside, other=0.0)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + column
+    mask = column < WIDTH
+    x = tl.load(residual + offsets, mask, other=0.0)
     if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+        added = tl.load(update + offsets, mask, other=0.0)
+        x = (x.to(tl.float32) + added.to(tl.float32)).to(x.dtype)
         tl.debug_barrier()  # several warps may read one column of a narrow row
-        tl.store(residual + at, x, inside)
+        tl.store(residual + offsets, x, mask)
     x = x.to(tl.float32)
     if bias is not None:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight + column, inside)
+        x = tl.where(mask, x - tl.sum(x) / WIDTH, 0.0)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight + column, mask)
     if bias is not None:
-        y += tl.load(bias + column, inside)
-    tl.store(output + at, y, inside)
+        y += tl.load(bias + column, mask)
+    tl.store(output + offsets, y, mask)
 
 
 @triton.jit
 def activate(
     output: tl.tensor,
-    inputs: tl.tensor,  # if GATED, a row is the gate and then what it multiplies
+    inputs: tl.tensor,  # if GATED, a row is the gate and then the up projection
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    """Applies the activation to a tile of one row. If GATED, multiplies by the up projection."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     source = inputs + row * WIDTH * (1 + GATED) + column
     x = tl.load(source, column < WIDTH, other=0.0).to(tl.float32)
     if ACTIVATION == "relu":
@@ -67,18 +75,22 @@ def multiply(
     INPUTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One tile shape for every batch, and no split of the inputs, so a row's bits never vary."""
+    """Computes one tile of `x @ weight.T + bias`.
+
+    It is batch-invariant, because the tile shape is fixed and there is no split-K.
+    """
     row = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
-    sums = tl.zeros([TILE, TILE], tl.float32)
+    acc = tl.zeros([TILE, TILE], tl.float32)
     for start in range(0, INPUTS, TILE):
         k = start + tl.arange(0, TILE)
-        across, down = k[None, :], k[:, None]
-        left = tl.load(x + row * INPUTS + across, (row < num_rows) & (across < INPUTS), other=0.0)
-        right = tl.load(
-            weight + column * INPUTS + down, (column < OUTPUTS) & (down < INPUTS), other=0.0
+        k_row = k[None, :]
+        k_column = k[:, None]
+        x_tile = tl.load(x + row * INPUTS + k_row, (row < num_rows) & (k_row < INPUTS), other=0.0)
+        weight_tile = tl.load(
+            weight + column * INPUTS + k_column, (column < OUTPUTS) & (k_column < INPUTS), other=0.0
         )
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+        acc = tl.dot(x_tile, weight_tile, acc, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
-    tl.store(output + row * OUTPUTS + column, sums, (row < num_rows) & (column < OUTPUTS))
+        acc += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
+    tl.store(output + row * OUTPUTS + column, acc, (row < num_rows) & (column < OUTPUTS))

@@ -85,7 +85,7 @@ class CpuBackend(Backend):
     def _pack(self, parts: list[Projection], activation: Activation) -> "_PackedLinear":
         """Packs one projection, or a gate and its projection, as a `Matrix` of kernels.h."""
         lanes = self._runtime.lanes
-        (outputs, inputs) = parts[0].weight.shape
+        outputs, inputs = parts[0].weight.shape
         stored_dtypes = {part.weight.dtype for part in parts}
         dtype = self.dtype or (stored_dtypes.pop() if len(stored_dtypes) == 1 else torch.float32)
         pair_outputs = 4 * lanes // len(parts)  # outputs in a pair of panels

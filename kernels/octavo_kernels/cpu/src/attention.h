@@ -82,13 +82,14 @@ OCTAVO_INLINE void add_outer_product(Vec (&sums)[Rows][Vectors], const float* fa
 }
 
 OCTAVO_INLINE bool all_finite(const float* x, int count) {
-  Vec zeros{};  // x - x is 0, unless x is infinite or NaN
+  UintVec bits{};
   for (int i = 0; i < count; i += kLanes) {
     const Vec values = load(x + i, count - i, 0);
-    zeros += values - values;
+    bits |= (UintVec)(values - values);  // all zeros, unless a value is infinite or NaN
   }
-  const Vec expected{};
-  return memcmp(&zeros, &expected, sizeof zeros) == 0;
+  uint32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= bits[lane];
+  return any == 0;
 }
 
 // An unnormalised softmax, in place. Scores from `first_visible` to `last_visible` become weights,
@@ -156,11 +157,8 @@ class TileAttention {
     } else {
       compute_outputs(NoPrefetcher{}, row_sums);
     }
+    if (!all_finite(outputs, Rows * head_stride)) recompute_non_finite_rows(row_sums);
     for (int r = 0; r < Rows; ++r) {
-      // If the row's sum is NaN, it attends to a non-finite key, and recomputing cannot help.
-      if (!all_finite(outputs + r * head_stride, a.head_size) && row_sums[r] == row_sums[r]) {
-        sum_visible_values(r);
-      }
       float* out = y + (token(r) * a.num_heads + head(r)) * a.head_size;
       for (int i = 0; i < a.head_size; ++i) out[i] = outputs[r * head_stride + i] / row_sums[r];
     }
@@ -280,9 +278,17 @@ class TileAttention {
     return prefetcher;
   }
 
-  // Recomputes one row's output from only the positions that it attends to, in the same order.
-  // The fast loop gives masked positions a weight of 0, and 0 times infinity is NaN.
-  __attribute__((noinline, cold)) void sum_visible_values(int r) const {
+  // The hot loop gives masked positions a weight of 0, and 0 times an infinite value is NaN. This
+  // mends the rows that such a value spoiled. Rows that attend to it stay non-finite.
+  __attribute__((noinline, cold)) void recompute_non_finite_rows(const float* row_sums) const {
+    for (int r = 0; r < Rows; ++r) {
+      if (row_sums[r] != row_sums[r]) continue;  // it attends to a non-finite key
+      if (!all_finite(outputs + r * head_stride, a.head_size)) sum_visible_values(r);
+    }
+  }
+
+  // Computes one row's output from only the positions that it attends to, in the usual order.
+  void sum_visible_values(int r) const {
     float* const out = outputs + r * head_stride;
     memset(out, 0, head_stride * sizeof(float));
     for (int i = first_visible(r); i <= position(r); ++i) {

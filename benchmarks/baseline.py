@@ -12,7 +12,8 @@ def python_of(revision: str) -> Path:
     """An interpreter that has that commit's Octavo, and this environment's other packages."""
     commit = subprocess.check_output(["git", "rev-parse", "--short", revision], cwd=ROOT, text=True)
     folder = ROOT / "build/baselines" / commit.strip()
-    python, finished = folder / "bin/python", folder / "installed"
+    python = folder / "bin/python"
+    finished = folder / "installed"
     if not finished.exists():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
         (packages,) = folder.glob("lib/*/site-packages")

@@ -30,7 +30,8 @@ MOST_GROWTH_MB = 10
 
 def catalogue(rng: random.Random) -> list:
     """Requests of every kind, many with a common prefix."""
-    prefix, requests = servers.random_prompt(40), []
+    prefix = servers.random_prompt(40)
+    requests = []
     for index in range(40):
         prompt = prefix * rng.randrange(2) + servers.random_prompt(rng.randint(1, 60), seed=index)
         settings = {"max_tokens": rng.randint(1, 150), "logprobs": True}
@@ -129,7 +130,8 @@ def run(model: Path | str, seconds: float, seed: int) -> Counter:
         cleanup.callback(lambda: [stack.close() for stack, _ in workers])
         workers.extend(start_worker(server) for _ in range(WORKERS))
         expected = [(each, list(server.api.Generate(each).choices)) for each in catalogue(rng)]
-        done, deadline = threading.Event(), time.monotonic() + seconds
+        done = threading.Event()
+        deadline = time.monotonic() + seconds
         with ThreadPoolExecutor(CALLERS) as pool:
             callers = [
                 pool.submit(call_until, done, server, expected, seed + i) for i in range(CALLERS)

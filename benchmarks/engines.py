@@ -64,7 +64,8 @@ def octavo(address: str, **settings: float) -> Engine:
 
 def rates_in_turn(load: Load, *addresses: str) -> list[float]:
     """Each Octavo's output tokens a second: the median of three runs."""
-    rng, tokens = random.Random(), sum(output for _, output in load.lengths)
+    rng = random.Random()
+    tokens = sum(output for _, output in load.lengths)
     runs = [[octavo(address)(load.jobs(rng)) for address in addresses] for _ in range(3)]
     return [tokens / statistics.median(seconds) for seconds in zip(*runs, strict=True)]
 

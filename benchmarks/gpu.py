@@ -39,8 +39,11 @@ BLOCK_SIZE = 16
 
 
 class RandomCheckpoint:
+    """Stands in for a checkpoint, and makes each tensor that the model asks for."""
+
     def __init__(self, backend: Backend) -> None:
-        self._like, self.num_values = {"device": backend.device, "dtype": backend.dtype}, 0
+        self._like = {"device": backend.device, "dtype": backend.dtype}
+        self.num_values = 0
 
     def __contains__(self, name: str) -> bool:
         return True

@@ -78,7 +78,8 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
         spent[name] += time.perf_counter() - start
         return result
 
-    call, sample = Tape.call, CpuBackend.sample
+    call = Tape.call
+    sample = CpuBackend.sample
     print(f"{'ms for a step of':24}  all  products (floor) attention (floor) sampling  other")
     with (
         mock.patch.object(Tape, "call", lambda tape, k: call(tape, partial(timed, k.name, k))),
@@ -115,7 +116,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama's Hugging Face name")
     model = parser.parse_args().model
-    rank, size, best = load_rank(model), hardware.ModelSize.of(model), hardware.measure_ceilings()
+    rank = load_rank(model)
+    size = hardware.ModelSize.of(model)
+    best = hardware.measure_ceilings()
     print(f"{model} on {best}")
     report_attention(rank, size, best)
     report_profile(rank, size, best)

@@ -23,7 +23,8 @@ _TOKENS = np.random.default_rng(0).integers(1000, 30000, 1 << 16, np.int32).toby
 
 def answer(step: pb.Step) -> pb.StepResult:
     """Arbitrary tokens for a step that wants no logprobs."""
-    start, count = step.id * 101 % (1 << 15), len(step.samples) // wire.SAMPLE.itemsize
+    start = step.id * 101 % (1 << 15)
+    count = len(step.samples) // wire.SAMPLE.itemsize
     return pb.StepResult(id=step.id, token_ids=_TOKENS[4 * start : 4 * (start + count)])
 
 
@@ -61,7 +62,8 @@ def fleet(
 
 def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoReturn:
     """Joins as `count` workers, each of which runs its steps one after another."""
-    poller, busy_until = zmq.Poller(), {}
+    poller = zmq.Poller()
+    busy_until = {}
     for index in range(count):
         socket = zmq.Context.instance().socket(zmq.DEALER)
         socket.connect(address)

@@ -47,7 +47,9 @@ def use_every_layer(backend: TritonBackend) -> None:
     for activation, gate in product(ACTIVATIONS, (None, projection)):
         backend.linear(projection, activation, gate)(x)
 
-    logits, ints, floats = torch.empty(3, 151936), torch.zeros(3, dtype=torch.int32), torch.empty(3)
+    logits = torch.empty(3, 151936)
+    ints = torch.zeros(3, dtype=torch.int32)
+    floats = torch.empty(3)
     backend.sample(logits, 151669, Sampling(floats, ints, floats, floats, floats))
     backend.logprobs(logits, 151669, ints, 5)
     use_attention(backend, HEADS)
@@ -70,7 +72,9 @@ def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) ->
 
 def compile_for(arch: int) -> list[str]:
     """Gives the faults found."""
-    target, kernels, launch = GPUTarget("cuda", arch, 32), {}, triton.JITFunction.run
+    target = GPUTarget("cuda", arch, 32)
+    kernels = {}
+    launch = triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -93,9 +97,11 @@ def compile_for(arch: int) -> list[str]:
             backend = TritonBackend(torch.device("cpu"), dtype, kv_dtype, deterministic)
             use_attention(backend, {size: (8, 2)})
 
-    faults, by_name = [], {}
+    faults = []
+    by_name = {}
     for kernel in kernels.values():
-        usage, shared = resource_usage(kernel), kernel.metadata.shared
+        usage = resource_usage(kernel)
+        shared = kernel.metadata.shared
         by_name.setdefault(kernel.name, []).append((usage["REG"], shared))
         label = f"sm_{arch} {kernel.name} {list(kernel.src.constants.values())}"
         if usage["STACK"] or usage["LOCAL"]:

@@ -70,10 +70,10 @@ def simulated_speedup(axes: Axes) -> None:
     }
     for cap in STUDY_CAPS:
         jobs = lengths.exponential(512, 128, cap, 1000)
-        static = simulate(jobs, gate=StaticBatches(KV_SLOTS // min(MAX_LEN, 512 + cap))).seconds
+        static = simulate(jobs, policy=StaticBatches(KV_SLOTS // min(MAX_LEN, 512 + cap))).seconds
         policies = (Reservation("maximum", KV_SLOTS), None)
         for each, policy in zip(speedups.values(), policies, strict=True):
-            each.append(static / simulate(jobs, gate=policy).seconds)
+            each.append(static / simulate(jobs, policy=policy).seconds)
     speedups["published: continuous"] = [np.nan] * 3 + [8]
     speedups["published: paged"] = [np.nan] * 3 + [23]
     title = "Simulated: 1,000 prompts of 512 tokens"

@@ -28,7 +28,8 @@ def waste(axes: Axes) -> None:
 
 def kernel_seconds(size: int) -> list[float]:
     """For decode attention, to swap a sequence out and in, and to compute it again."""
-    rank, blocks = kernels.load_rank(DEFAULT_MODEL, size), np.arange(PREEMPTED // size, dtype="i4")
+    rank = kernels.load_rank(DEFAULT_MODEL, size)
+    blocks = np.arange(PREEMPTED // size, dtype="i4")
     moves = np.repeat(blocks, 2).tobytes()
     steps = Step(swaps_out=moves, swaps_in=moves), Steps(1, PREEMPTED, size).prefill(1)
     batch = Steps(32, 1024, size).decode_batch(kernels.CPU)
@@ -37,7 +38,8 @@ def kernel_seconds(size: int) -> list[float]:
 
 
 def under_pressure(axes: Axes) -> None:
-    load, modes = Load([(64, 192)] * 12), ("recompute", "swap")
+    load = Load([(64, 192)] * 12)
+    modes = ("recompute", "swap")
     options = {"num_blocks": 96, "enable_prefix_caching": False}  # half of what they come to need
     with (
         engines.serving(DEFAULT_MODEL, preemption_mode=modes[0], **options) as recomputing,

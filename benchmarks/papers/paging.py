@@ -4,7 +4,7 @@ import random
 import statistics
 
 from benchmarks.papers import figures, lengths
-from benchmarks.papers.policies import Gate, Reservation
+from benchmarks.papers.policies import AdmissionPolicy, Reservation
 from benchmarks.papers.simulation import KV_SLOTS, simulate
 from octavo.bench.driver import poisson_arrivals
 
@@ -12,14 +12,14 @@ POLICIES = [*Reservation.KINDS, "paged"]
 LOADS = (0.2, 0.4, 0.6, 0.8, 1.0, 1.2)  # request rates, as fractions of what paging sustains
 
 
-def make_policy(policy: str) -> Gate:
-    return Gate() if policy == "paged" else Reservation(policy, KV_SLOTS)
+def make_policy(policy: str) -> AdmissionPolicy:
+    return AdmissionPolicy() if policy == "paged" else Reservation(policy, KV_SLOTS)
 
 
 def main() -> None:
     jobs = lengths.log_normal(lengths.SHAREGPT, 1000)
     x_axis = ("reservation", POLICIES)
-    bursts = [simulate(jobs, gate=make_policy(policy)) for policy in POLICIES]
+    bursts = [simulate(jobs, policy=make_policy(policy)) for policy in POLICIES]
     with figures.panels("paging", 2, 2) as axes:
         shares = {
             "simulated": [each.percent_holding_tokens for each in bursts],

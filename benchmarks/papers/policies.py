@@ -8,8 +8,8 @@ from octavo.bench.loads import Job
 MAX_LEN = 2048
 
 
-class Gate:
-    """An admission policy. This base class admits everything, which is Octavo's own behaviour."""
+class AdmissionPolicy:
+    """Says which jobs may start. This base class admits them all, as Octavo does."""
 
     def admit(
         self, waiting: deque[tuple[int, Job]], num_admitted: int
@@ -22,7 +22,7 @@ class Gate:
         """Releases whatever a finished job had reserved."""
 
 
-class StaticBatches(Gate):
+class StaticBatches(AdmissionPolicy):
     """Static batching: one batch at a time, and every job runs as long as the batch's longest."""
 
     def __init__(self, size: int) -> None:
@@ -37,7 +37,7 @@ class StaticBatches(Gate):
             yield index, Job(job.prompt, max(each.max_tokens for _, each in batch))
 
 
-class Reservation(Gate):
+class Reservation(AdmissionPolicy):
     """Orca's policy: a request reserves contiguous KV slots for its whole life.
 
     The slots come from a buddy allocator. `kind` says how much is reserved for the output.

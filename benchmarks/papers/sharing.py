@@ -14,7 +14,9 @@ from octavo.bench.loads import Job, Load
 from octavo_scheduler.config import DEFAULT_MODEL
 from octavo_scheduler.params import BeamParams
 
-WIDTHS, PREFIXES, TURNS = (2, 4, 6), (80, 341), range(1, 9)
+WIDTHS = (2, 4, 6)
+PREFIXES = (80, 341)
+TURNS = range(1, 9)
 DATA = {"Alpaca": lengths.ALPACA, "ShareGPT": lengths.SHAREGPT}
 NAN = float("nan")
 
@@ -37,7 +39,8 @@ def parallel_sampling(axes: Axes) -> None:
 
 def beam_search(axes: Axes) -> None:
     """Where beams part depends on the model, so the real one continues pages of Python's manual."""
-    rank, tokenizer = kernels.load_rank(DEFAULT_MODEL), AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    rank = kernels.load_rank(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     pages = [
         tokenizer.encode(text[:6000]) for _, text in sorted(topics.items()) if len(text) > 3000
     ]

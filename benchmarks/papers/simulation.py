@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks import simulated_workers
-from benchmarks.papers.policies import Gate, Reservation
+from benchmarks.papers.policies import AdmissionPolicy, Reservation
 from octavo.bench.loads import Job
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
@@ -16,12 +16,16 @@ from octavo_scheduler.params import Params, SamplingParams
 
 # The papers' setting: OPT-13B in 16 bits, and an A100 at the rates on its data sheet.
 KV_SLOTS = 15_700
-_WEIGHTS, _KV_BYTES, _ATTENTION_FLOPS = 13e9, 2 * 2 * 5120 * 40, 4 * 5120 * 40
-_FLOPS, _BANDWIDTH = 312e12, 1555e9
+_WEIGHTS = 13e9
+_KV_BYTES = 2 * 2 * 5120 * 40
+_ATTENTION_FLOPS = 4 * 5120 * 40
+_FLOPS = 312e12
+_BANDWIDTH = 1555e9
 
 
 def step_seconds(step: Step) -> float:
-    queries, contexts = wire.ints(step.query_lens), wire.ints(step.context_lens)
+    queries = wire.ints(step.query_lens)
+    contexts = wire.ints(step.context_lens)
     products = 2 * _WEIGHTS * max(queries.sum() / _FLOPS, 1 / _BANDWIDTH)
     arithmetic = _ATTENTION_FLOPS * (queries @ (contexts - queries / 2)) / _FLOPS
     return float(products + max(arithmetic, int(contexts.sum()) * _KV_BYTES / _BANDWIDTH))
@@ -29,6 +33,8 @@ def step_seconds(step: Step) -> float:
 
 @dataclass
 class Outcome:
+    """What one simulated run measured."""
+
     seconds: float = 0.0
     normalized_latencies: list[float] = field(default_factory=list)
     # For each step at which requests were waiting: its sequences, and the tokens that they held.
@@ -48,27 +54,31 @@ class Outcome:
 def simulate(
     jobs: Sequence[Job],
     arrivals: Sequence[float] | None = None,
-    gate: Gate | None = None,
+    policy: AdmissionPolicy | None = None,
     *,
     block_size: int = 16,
     slots: int = KV_SLOTS,
     execute: Callable[[Step], StepResult] = simulated_workers.answer,
     **params: object,
 ) -> Outcome:
-    gate, arrivals = gate or Gate(), arrivals or [0.0] * len(jobs)
-    if isinstance(gate, Reservation):  # which keeps the budget itself
+    policy = policy or AdmissionPolicy()
+    arrivals = arrivals or [0.0] * len(jobs)
+    if isinstance(policy, Reservation):  # which keeps the budget itself
         slots *= 2
-    core, outcome = Scheduler(max_queue=len(jobs)), Outcome()
+    core = Scheduler(max_queue=len(jobs))
+    outcome = Outcome()
     core.add_worker(
         "w", Limits(slots // block_size, block_size, 256, 2048, 1, prefix_caching=False)
     )
-    planner, coming, waiting = core.planners["w"], deque(enumerate(jobs)), deque()
+    planner = core.planners["w"]
+    coming = deque(enumerate(jobs))
+    waiting = deque()
     while coming or waiting or core.groups:
         if not waiting and not core.groups:
             outcome.seconds = max(outcome.seconds, arrivals[coming[0][0]])
         while coming and arrivals[coming[0][0]] <= outcome.seconds:
             waiting.append(coming.popleft())
-        for index, job in gate.admit(waiting, len(core.groups)):
+        for index, job in policy.admit(waiting, len(core.groups)):
             settings = Params(job.max_tokens, sampling=SamplingParams(0), **params)
             core.add(str(index), job.prompt, settings, arrivals[index])
 
@@ -83,7 +93,7 @@ def simulate(
         message = step.message()
         outcome.seconds += step_seconds(message)
         for index in map(int, core.apply("w", execute(message)).finished):
-            gate.leave(index)
+            policy.leave(index)
             latency = outcome.seconds - arrivals[index]
             outcome.normalized_latencies.append(latency / jobs[index].max_tokens)
     return outcome

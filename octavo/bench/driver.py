@@ -21,7 +21,7 @@ class Trace:
     prompt_tokens: int
     max_tokens: int
     sent: float  # the scheduled arrival time
-    pieces: list[float] = field(default_factory=list)  # when each streamed chunk arrived
+    message_times: list[float] = field(default_factory=list)  # when each streamed chunk arrived
     ended: float = 0.0
     output_tokens: int = 0
     error: str = ""
@@ -51,7 +51,7 @@ async def drive(
         # Latency counts from the scheduled time, so that a late send cannot hide queueing delay.
         trace = Trace(len(job.prompt), job.max_tokens, arrival)
         await asyncio.sleep(arrival - clock())
-        on_chunk = (lambda: trace.pieces.append(clock())) if stream else None
+        on_chunk = (lambda: trace.message_times.append(clock())) if stream else None
         try:
             async with asyncio.timeout(timeout):
                 trace.output_tokens = await server.run(job, settings or {}, on_chunk)

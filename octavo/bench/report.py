@@ -24,8 +24,8 @@ def latencies(traces: Sequence[Trace]) -> dict[str, list[float]]:
     """Returns each kind of latency that was measured, in seconds, for successful requests."""
     done = [trace for trace in traces if not trace.error]
     kinds = {
-        "time_to_first_token": [t.pieces[0] - t.sent for t in done if t.pieces],
-        "inter_token_latency": [b - a for t in done for a, b in pairwise(t.pieces)],
+        "time_to_first_token": [t.message_times[0] - t.sent for t in done if t.message_times],
+        "inter_token_latency": [b - a for t in done for a, b in pairwise(t.message_times)],
         "normalized_latency": [(t.ended - t.sent) / max(1, t.output_tokens) for t in done],
         "request_latency": [t.ended - t.sent for t in done],
     }
@@ -36,7 +36,7 @@ def summarise(traces: Sequence[Trace]) -> dict[str, Any]:
     """Returns a run's totals, rates and latency percentiles, as `--json` prints them."""
     done = [trace for trace in traces if not trace.error]
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
-    messages = sum(len(trace.pieces) for trace in done)
+    messages = sum(len(trace.message_times) for trace in done)
     counts = {
         "requests": len(done),
         "prompt_tokens": sum(trace.prompt_tokens for trace in done),

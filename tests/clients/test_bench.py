@@ -24,8 +24,8 @@ def conversation(*turns):
 def test_the_figures_of_known_traces():
     summary = report.summarise(
         [
-            Trace(10, 3, sent=0, pieces=[1, 2, 4], ended=4, output_tokens=3),
-            Trace(20, 5, sent=2, pieces=[5], ended=8, output_tokens=2),
+            Trace(10, 3, sent=0, message_times=[1, 2, 4], ended=4, output_tokens=3),
+            Trace(20, 5, sent=2, message_times=[5], ended=8, output_tokens=2),
             Trace(99, 9, sent=1, ended=1, error="refused"),
         ]
     )
@@ -110,4 +110,4 @@ def test_a_server_that_misbehaves(chunks, tokens, error):
 
     (trace,) = asyncio.run(run())
     assert trace.output_tokens == tokens and error in trace.error
-    assert trace.error or len(trace.pieces) == 1
+    assert trace.error or len(trace.message_times) == 1

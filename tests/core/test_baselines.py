@@ -25,7 +25,7 @@ def test_reservations_fill_their_budget_and_give_it_all_back(kind, count):
 
 def test_a_static_batch_ends_with_its_longest_answer():
     jobs = [Job([1], 1), Job([1], 10)]
-    short, long = simulate(jobs, gate=StaticBatches(2)).normalized_latencies
+    short, long = simulate(jobs, policy=StaticBatches(2)).normalized_latencies
     assert short == pytest.approx(10 * long)
 
 

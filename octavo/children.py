@@ -1,4 +1,4 @@
-"""Both ends of the launcher's tie to a child process."""
+"""The launcher's child processes, and what such a child does to report back and to exit with it."""
 
 import json
 import os
@@ -15,18 +15,22 @@ import structlog
 
 from octavo_common.errors import FatalError
 
-log = structlog.wrap_logger(structlog.PrintLogger(sys.stderr))  # a script's stdout is its own
-
-_FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0  # seconds before a restart
+_FIRST_DELAY = 0.5  # seconds before a restart; it doubles while a child keeps crashing
+_LONGEST_DELAY = 30.0
 _STABLE_SECONDS = 60  # a child that ran this long starts over at the first delay
+
+
+def _warn(event: str, **details: object) -> None:
+    """Logs to stderr even in a script that has not set logging up, whose stdout is its own."""
+    structlog.wrap_logger(structlog.WriteLogger(sys.stderr)).warning(event, **details)
 
 
 @contextmanager
 def tied_to_launcher() -> Iterator[None]:
-    """For a child: it exits with the launcher, and lets the launcher say why it failed."""
+    """Makes this child exit when the launcher does, and passes a FatalError on to the launcher."""
 
     def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)  # the system closes it even after a SIGKILL
+        os.read(sys.stdin.fileno(), 1)  # returns when the launcher exits, even by SIGKILL
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -42,12 +46,15 @@ def report_to_launcher(status: Any) -> None:
 
 
 class Child:
+    """An `octavo` command that the launcher runs. It reports to it in JSON lines on stdout."""
+
     process: subprocess.Popen[str]
     _reader: threading.Thread
     _started: float
 
     def __init__(self, arguments: list[str], environment: Mapping[str, str]) -> None:
-        self._arguments, self._environment = arguments, environment
+        self._arguments = arguments
+        self._environment = environment
         self._delay = _FIRST_DELAY
         self._restart_at: float | None = None
         self.report: dict[str, Any] = {}  # all that it has told the launcher
@@ -63,14 +70,14 @@ class Child:
         )
 
     def restart_if_crashed(self) -> None:
-        """Call it again and again. One that exited with 0 was drained, and stays down."""
+        """Restarts it after a delay. One that exited with 0 was drained, and stays down."""
         if not (status := self.process.poll()):
             return
         now = time.monotonic()
         if self._restart_at is None:
             if now - self._started > _STABLE_SECONDS:
                 self._delay = _FIRST_DELAY
-            log.warning(
+            _warn(
                 "worker exited",
                 status=status,
                 reason=self.failure(),
@@ -83,9 +90,10 @@ class Child:
             try:
                 self._start()
             except OSError as error:  # it is tried again, like one that crashed
-                log.warning("cannot start a worker", reason=str(error))
+                _warn("cannot start a worker", reason=str(error))
 
     def is_stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP has suspended it."""
         with suppress(ChildProcessError):
             flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
             return os.waitid(os.P_PID, self.process.pid, flags) is not None
@@ -102,7 +110,9 @@ class Child:
             self.process.stdin.close()
 
     def _start(self) -> None:
-        self._started, self._restart_at, self.report = time.monotonic(), None, {}
+        self._started = time.monotonic()
+        self._restart_at = None
+        self.report = {}
         self.process = subprocess.Popen(
             # -P: a folder named like one of our dependencies must not shadow it.
             [sys.executable, "-P", "-m", "octavo", *self._arguments, "--supervised"],

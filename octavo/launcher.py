@@ -14,6 +14,8 @@ from octavo_common.options import environment_name
 
 
 class LocalServer:
+    """A scheduler and its workers on this host, as `octavo serve` and `octavo.LLM` run them."""
+
     def __init__(self, options: Mapping[str, object]) -> None:
         # Options travel in the environment, which other users of the host cannot read.
         settings = {environment_name(k): as_text(v) for k, v in options.items() if v is not None}
@@ -39,6 +41,7 @@ class LocalServer:
         return str(self.status["backends"][str(self._workers[0].process.pid)])
 
     def start_workers(self, count: int) -> None:
+        """Returns once they have all joined. From then on, any that crashes is replaced."""
         # A worker's imports are slow, so it starts at once unless it needs a port or a secret.
         address = self._worker_bind
         if not address.startswith("ipc://") or "OCTAVO_LINK_SECRET_FILE" in self._environment:
@@ -51,14 +54,14 @@ class LocalServer:
         self._supervisor.start()
 
     def wait(self) -> None:
-        """Until the scheduler exits."""
+        """Waits for the scheduler to exit. Raises FatalError if it failed."""
         if self._scheduler.process.wait():
             raise FatalError(self._scheduler.failure())
 
     def stop(self) -> None:
-        """The scheduler first, which needs the workers to finish its requests."""
+        """Stops the scheduler first, since it needs the workers to finish its requests."""
         self._is_stopping.set()
-        with suppress(KeyboardInterrupt):  # a second one skips the waiting
+        with suppress(KeyboardInterrupt):  # a second Ctrl-C skips the wait
             if self._supervisor.is_alive():
                 self._supervisor.join()
             self._scheduler.process.terminate()
@@ -101,7 +104,7 @@ def launch(options: Mapping[str, object], num_workers: int = 1) -> Iterator[Loca
 
 
 def private_options(model: str) -> dict[str, object]:
-    """For a server that only this process uses. An empty value overrides the environment's."""
+    """The options of a server for this process alone. An empty value unsets the environment's."""
     unset = dict.fromkeys(["api_key", "admin_key", "ssl_certfile", "ssl_keyfile"], "")
     quiet = {"log_level": os.environ.get("OCTAVO_LOG_LEVEL", "warning")}
     return {"model": model, "host": "127.0.0.1", "grpc_port": 0, "http_port": 0} | unset | quiet
@@ -112,4 +115,5 @@ def as_text(value: object) -> str:
 
 
 def _dialable(address: str) -> str:
+    """Turns an address that listens on every interface into one that can be connected to."""
     return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")

@@ -109,11 +109,11 @@ class GetStatsResponse(_message.Message):
     num_running: _builtins.int
     """Requests that hold blocks on a worker."""
     num_preemptions: _builtins.int
-    """Times since start-up that a request gave up its blocks to another."""
+    """Preemptions since start-up."""
     num_migrations: _builtins.int
     """Times since start-up that a request was moved off a worker that left."""
     num_swaps: _builtins.int
-    """The preemptions that swapped blocks out. The others recompute them."""
+    """The preemptions that swapped blocks out, and so needed no recomputation."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStats]:
         """The workers that are connected."""
@@ -172,7 +172,7 @@ class WorkerStats(_message.Message):
     num_swap_blocks: _builtins.int
     """Blocks in its swap pool."""
     num_used_swap_blocks: _builtins.int
-    """Those that a preempted request holds."""
+    """Swap blocks that a preempted request holds."""
     def __init__(
         self,
         *,

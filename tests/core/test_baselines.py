@@ -14,13 +14,13 @@ from octavo.bench.loads import Job
     ("kind", "count"), [("maximum", 2), ("power of two", 4), ("true length", 9)]
 )
 def test_reservations_fill_their_budget_and_give_it_all_back(kind, count):
-    gate = Reservation(kind, 4608)
+    policy = Reservation(kind, 4608)
     for _ in range(2):
-        admitted = list(gate.admit(deque(enumerate([Job([1] * 100, 300)] * 20)), 0))
+        admitted = list(policy.admit(deque(enumerate([Job([1] * 100, 300)] * 20)), 0))
         assert len(admitted) == count
         for index, _ in admitted:
-            gate.leave(index)
-    assert len(list(gate.admit(deque(enumerate([Job([1] * 1024, 1024)] * 3)), 0))) == 2
+            policy.leave(index)
+    assert len(list(policy.admit(deque(enumerate([Job([1] * 1024, 1024)] * 3)), 0))) == 2
 
 
 def test_a_static_batch_ends_with_its_longest_answer():

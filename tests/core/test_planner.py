@@ -1,7 +1,7 @@
 import pytest
 
 from octavo_common import wire
-from octavo_scheduler.core.decoding.sampling import draw
+from octavo_scheduler.core.draws import Draws
 from tests.support.simulation import Simulation
 
 
@@ -80,7 +80,9 @@ def test_a_request_too_long_for_this_worker_does_not_block_the_queue(simulation)
 
 
 def test_draws_are_uniform_and_depend_on_each_argument():
-    draws = [draw(seed, c, at) for seed in (-(2**63), 0, 1) for c in (0, 1) for at in range(500)]
+    draws = [
+        Draws(seed, c).at(at) for seed in (-(2**63), 0, 1) for c in (0, 1) for at in range(500)
+    ]
     assert len(set(draws)) > 2990
     for tenth in range(10):
         assert 240 < sum(int(value * 10) == tenth for value in draws) < 360

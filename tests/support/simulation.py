@@ -7,7 +7,7 @@ import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
-from octavo_scheduler.core.decoding.sampling import draw
+from octavo_scheduler.core.draws import Draws
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.core.sequence_group import Status
@@ -58,7 +58,8 @@ def expected_sample(prompt, params, choice):
         if sampling.has_penalty:
             edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))
         context = (*prompt, *output)
-        output.append(next_token(context, draw(sampling.seed, choice, len(context)), edits))
+        draw = Draws(sampling.seed, choice).at(len(context))
+        output.append(next_token(context, draw, edits))
         if output[-1] in params.stop_ids or output[-1] == wire.NO_TOKEN:
             break
     return output

@@ -16,7 +16,8 @@ from octavo_scheduler.core.step import Chunk, Step
 def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool) -> int:
     """Adds a token of each group, up to the first that needs the general path.
 
-    Returns how many groups it has dealt with.
+    Returns how many groups it has dealt with. None needs a copy on write, because only siblings
+    share a block that is not yet full.
     """
     block_size = step.block_size
     first_row = row = step.num_tokens
@@ -32,8 +33,6 @@ def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool) -> int
                 if not pool.num_free:
                     break  # it needs a preemption
                 table.append(pool.allocate())
-            elif pool.ref_counts[table[-1]] > 1:
-                break  # it needs a copy on write
             owner = group, sequence, sequence.epoch
             if length % block_size == 0:
                 step.chunks.append(Chunk(owner, length))

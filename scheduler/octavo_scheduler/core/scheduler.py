@@ -87,12 +87,17 @@ class Scheduler:
     def plan(self) -> list[tuple[str, Step]]:
         """Every step that can be sent now, with its worker's id."""
         steps: list[tuple[str, Step]] = []
-        while True:  # one round for each step that a worker can have in flight
+        while True:
             placement.place(self.queue, self.planners.values())
             due = [each for each in self.planners.items() if each[1].needs_plan]
             if not due:
                 return steps
-            steps += [(worker, step) for worker, planner in due if (step := planner.plan())]
+            for worker, planner in due:
+                # Its steps are planned together, while its sequences are in the processor's cache.
+                while planner.needs_plan and (step := planner.plan()):
+                    steps.append((worker, step))
+                    if self.queue.unplaced and planner.can_start_more:
+                        break  # placement may have more for its next step
 
     def apply(self, worker: str, result: StepResult) -> StepOutputs:
         """Takes the result of the worker's oldest step in flight."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from octavo_common import wire
 from octavo_scheduler.block_hashes import extend_hashes
+from octavo_scheduler.core.draws import Draws
+from octavo_scheduler.params import Params
 
 
 class Sequence:
@@ -16,21 +18,27 @@ class Sequence:
     Only the methods below change `num_computed_tokens`, `num_pending_tokens` and `epoch`.
     """
 
-    def __init__(
-        self, prompt: Iterable[int], max_tokens: int, cache_salt: str, hashes: list[bytes]
-    ) -> None:
+    __slots__ = (  # each token touches these, and slots save a cache miss
+        "_cache_salt", "_hashes", "block_table", "choice", "draws", "epoch", "id", "is_on_worker",
+        "max_len", "num_computed_tokens", "num_pending_tokens", "num_published_blocks", "parent",
+        "tokens",
+    )  # fmt: skip
+
+    def __init__(self, prompt: Iterable[int], params: Params, hashes: list[bytes]) -> None:
         self.choice = 0
+        self.draws = Draws(params.sampling.seed, self.choice)
         self.id = 0  # what its worker calls it; set anew whenever it is given blocks
         self.is_on_worker = False  # whether a step has sent the worker its block table
         self.parent: Sequence | None = None  # what it was forked from, until then
         self.tokens = array("i", prompt)  # an array, because steps send it as bytes
         self.block_table = array("i")
-        self.max_len = len(self.tokens) + max_tokens
+        # A request that only scores its prompt samples once too, and the token is thrown away.
+        self.max_len = len(self.tokens) + max(1, params.max_tokens)
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_pending_tokens = 0
         self.epoch = 0  # rises at each `reset`; results planned in an earlier epoch are dropped
         self.num_published_blocks = 0  # those already offered to the prefix cache
-        self._cache_salt = cache_salt
+        self._cache_salt = params.cache_salt
         self._hashes = hashes
 
     @property
@@ -63,6 +71,11 @@ class Sequence:
         twin.is_on_worker = False
         twin.parent = self
         return twin
+
+    def become_choice(self, choice: int) -> None:
+        """Makes a fork into another choice of the request, with random numbers of its own."""
+        self.choice = choice
+        self.draws = Draws(self.draws.seed, choice)
 
     def note_table_sent(self) -> None:
         self.is_on_worker = True

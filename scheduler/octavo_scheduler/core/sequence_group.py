@@ -34,6 +34,11 @@ class SequenceGroup(ABC):
     A subclass is a way of decoding. The planner knows only the methods here.
     """
 
+    __slots__ = (  # each token touches these, and slots save a cache miss
+        "fingerprint", "first_unscored", "params", "planner", "prompt", "request_id", "sequences",
+        "sort_key", "status", "strikes", "swapped", "uses_fast_path",
+    )  # fmt: skip
+
     def __init__(
         self,
         request_id: str,
@@ -45,8 +50,7 @@ class SequenceGroup(ABC):
         self.request_id = request_id
         self.params = params
         self.sort_key = sort_key
-        # A request that only scores its prompt samples once too, and the token is thrown away.
-        first = Sequence(prompt, max(1, params.max_tokens), params.cache_salt, list(prompt_hashes))
+        first = Sequence(prompt, params, list(prompt_hashes))
         self.sequences = [first]
         self.prompt = first.tokens[:]
         self.status = Status.WAITING

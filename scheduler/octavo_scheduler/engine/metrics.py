@@ -34,6 +34,7 @@ class RequestProgress:
         self.queue_seconds: float | None = None
         self.cached_tokens = 0
         self.num_tokens = 0
+        self.is_streamed = not request.params.beam  # a beam's tokens all come at its end
         self.last_token_times = [0.0] * request.params.n  # of each choice
 
     def note_admission(self, cached_tokens: int) -> None:
@@ -85,7 +86,7 @@ class Metrics:
         tokens = self._tokens
         if not progress.num_tokens:
             self._count_prompt(progress, now)
-        elif (last := progress.last_token_times[choice]) and not progress.request.params.beam:
+        elif (last := progress.last_token_times[choice]) and progress.is_streamed:
             tokens.gap_buckets[bisect_left(_BUCKET_SECONDS, now - last)] += 1
             tokens.gap_seconds += now - last
         progress.last_token_times[choice] = now

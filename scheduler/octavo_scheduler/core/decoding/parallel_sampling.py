@@ -25,7 +25,7 @@ class ParallelSampling(SequenceGroup):
             self._has_forked = True
             for index in range(1, params.n):
                 choices.append(block_manager.fork(sequence))
-                choices[-1].choice = index
+                choices[-1].become_choice(index)
             self.sequences = choices
         if not self._has_sent_edits:
             self._has_sent_edits = True

@@ -1,26 +1,12 @@
 """What a worker is told about sampling: settings for each token, and logit edits for a request."""
 
-import hashlib
-import struct
 from array import array
-from functools import lru_cache
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import NewLogitEdits
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.params import SamplingParams
-
-
-def draw(seed: int, choice: int, position: int) -> float:
-    """A uniform number in [0, 1). Being a pure function, it survives preemption and migration."""
-    return (_random_words(seed, choice, position >> 4)[position & 15] >> 8) / 2**24
-
-
-@lru_cache(1 << 14)
-def _random_words(seed: int, choice: int, index: int) -> "array[int]":
-    """16 random words, one for each of 16 consecutive positions."""
-    return array("I", hashlib.blake2b(struct.pack("<3q", seed, choice, index)).digest())
 
 
 def pack_sample(
@@ -34,7 +20,7 @@ def pack_sample(
         sampling.top_k,
         sampling.top_p,
         sampling.min_p,
-        draw(sampling.seed, sequence.choice, len(sequence.tokens)) if sampling.temperature else 0.0,
+        sequence.draws.at(len(sequence.tokens)) if sampling.temperature else 0.0,
         top_logprobs,
     )
 

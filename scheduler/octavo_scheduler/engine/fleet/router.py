@@ -3,7 +3,8 @@
 import asyncio
 import hmac
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 import structlog
 import zmq
@@ -95,17 +96,22 @@ class Router:
         if self._scheduled_read:
             self._scheduled_read.cancel()
             self._scheduled_read = None
+        # A stable sort, so one worker's results are applied together, which is kinder to the cache.
+        for peer, data in sorted(self._waiting_messages(), key=itemgetter(0)):
+            try:
+                message = ToScheduler.FromString(data)
+            except DecodeError:
+                log.warning("dropped a message that is not of the worker protocol")
+            else:
+                self._receive(peer, message)
+
+    def _waiting_messages(self) -> Iterator[tuple[bytes, bytes]]:
         for _ in range(_MAX_MESSAGES_IN_TURN):
             try:
                 peer = self._socket.recv(sockets.DONTWAIT)
             except zmq.Again:
                 return
-            try:
-                message = ToScheduler.FromString(sockets.receive(self._socket))
-            except DecodeError:
-                log.warning("dropped a message that is not of the worker protocol")
-            else:
-                self._receive(peer, message)
+            yield peer, sockets.receive(self._socket)
         self._read_soon()
 
 

@@ -1,7 +1,6 @@
 """A front end's process: loads the tokenizer, serves both ports, and stops with the scheduler."""
 
 import asyncio
-import gc
 import pickle
 import socket
 
@@ -9,7 +8,7 @@ from octavo_common import logs
 from octavo_common.errors import FatalError
 from octavo_scheduler import messages
 from octavo_scheduler.channel import Channel
-from octavo_scheduler.frontend import auth, model
+from octavo_scheduler.frontend import auth, garbage_collection, model
 from octavo_scheduler.frontend.engine_client import EngineChannel, EngineClient
 from octavo_scheduler.frontend.pacer import Pacer
 
@@ -63,7 +62,7 @@ async def _serve(
     http_server = HttpServer(config, socket.socket(fileno=setup.http_fd), engine, validator, keys)
     await grpc_server.start()
     http_server.start()
-    gc.freeze()  # or every full collection would walk the tokenizer's libraries
+    garbage_collection.start(lambda: engine.num_open_requests)
     channel.send(messages.Listening())
 
     await engine.run()

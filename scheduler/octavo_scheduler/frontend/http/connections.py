@@ -61,7 +61,10 @@ class Acceptor:
             except (BlockingIOError, ConnectionError):
                 return
             except OSError:  # out of files or memory; the connections wait in the system's backlog
-                self._close_oldest_silent()
+                if self._silent:
+                    for _ in range(_SPARE_FILES):  # several, since gRPC's thread takes them too
+                        self._close_oldest_silent()
+                    continue
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(_RETRY_SECONDS, self._resume_accepting)
                 return

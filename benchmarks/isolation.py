@@ -201,8 +201,9 @@ def server_for(send: Callable, model: Path, python: Path | None) -> Iterator[Tar
     """Inputs that depend on the sizes of the workers' caches get simulated workers."""
     from tests.support.relay import Relay
 
-    options = {"max_num_seqs": 32 if send is long_queue else 320, "max_num_batched_tokens": 512}
-    options["worker_bind"] = "tcp://127.0.0.1:*"
+    options = {"max_num_batched_tokens": 512, "worker_bind": "tcp://127.0.0.1:*"}
+    if max_num_seqs := {long_queue: 32, penalty: 257}.get(send):
+        options["max_num_seqs"] = max_num_seqs
     with ExitStack() as stack:
         process = stack.enter_context(
             processes.octavo(

@@ -1,5 +1,6 @@
 import asyncio
 from array import array
+from itertools import permutations
 
 import pytest
 
@@ -8,7 +9,7 @@ from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend import model
 from octavo_scheduler.frontend.output import unread_limit
 from octavo_scheduler.frontend.output.answer import Answer
-from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.outputs import FinishReason
 from octavo_scheduler.params import Params
@@ -46,24 +47,32 @@ def test_a_reader_that_lags_gets_the_tokens_since_its_last_message(served):
     assert "".join(piece.text for piece in pieces) == f" {text}"  # the tokenizer adds a space
 
 
-def test_the_pacer_keeps_turns_short_and_starves_neither_queue():
+@pytest.mark.parametrize(("cheap", "costly"), list(permutations(Work)))
+def test_the_pacer_keeps_turns_short_and_halves_the_time(cheap, costly):
+    costs = {cheap: 1, costly: 4}
+    order = []
+    turn = 0
+
+    async def work(pacer, kind):
+        await pacer.wait(kind)
+        order.append((turn, kind))
+
     async def run():
-        pacer, order, turn = Pacer(), [], 0
-
-        async def work(name):
-            await pacer.wait(urgent=name == "urgent")
-            order.append((turn, name))
-
-        tasks = [asyncio.create_task(work(name)) for name in ["stream"] * 50 + ["urgent"] * 10]
+        nonlocal turn
+        pacer = Pacer(clock=lambda: sum(costs[kind] for _, kind in order))
+        for _ in range(20):  # time that one kind has had alone is not held against it
+            await work(pacer, cheap)
+        tasks = [asyncio.create_task(work(pacer, kind)) for kind in [costly, cheap] * 50]
+        await asyncio.sleep(0)
         tasks[5].cancel()
-        while len(order) < 59:
+        while len(order) < 119:
             turn += 1
             await asyncio.sleep(0)
-        return order
 
-    turns, names = zip(*asyncio.run(run()), strict=True)
-    assert max(map(turns.count, turns)) <= 4
-    assert names[:24].count("urgent") == 10
+    asyncio.run(run())
+    turns, kinds = zip(*order[20:], strict=True)
+    assert len(set(turns)) == len(turns)
+    assert 9 <= kinds[:50].count(costly) <= 11
 
 
 def test_size_alone_ends_no_answer_until_the_front_ends_own_limit_and_then_the_largest(served):

@@ -69,10 +69,6 @@ class EngineClient:
     def max_model_len(self) -> int:
         return self._status.max_model_len
 
-    @property
-    def num_open_requests(self) -> int:
-        return len(self._answers)
-
     @contextmanager
     def submit(self, requests: Sequence[TextRequest]) -> Iterator[list[Answer]]:
         """Runs the prompts of one call while the block lasts. Leaving it early cancels them."""

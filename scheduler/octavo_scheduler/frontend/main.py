@@ -62,7 +62,7 @@ async def _serve(
     http_server = HttpServer(config, socket.socket(fileno=setup.http_fd), engine, validator, keys)
     await grpc_server.start()
     http_server.start()
-    garbage_collection.start(lambda: engine.num_open_requests)
+    garbage_collection.start()
     channel.send(messages.Listening())
 
     await engine.run()

@@ -1,11 +1,21 @@
 """Keeps each turn of a front end's event loop short."""
 
 import asyncio
+import enum
+import time
 from collections import deque
+from collections.abc import Callable
 
 # grpc.aio may read only one completion in a turn, and a write or a call makes at least one. With a
 # task in every turn they would pile up, and new calls would wait unseen behind them.
 _TURNS_FOR_TASK = 3
+
+
+class Work(enum.Enum):
+    """The kinds of work that take turns."""
+
+    STREAMING = enum.auto()  # the next piece of a reply that has begun
+    TURNOVER = enum.auto()  # accepting a call, and its first and last messages
 
 
 class Pacer:
@@ -14,37 +24,43 @@ class Pacer:
     Accepting a call or answering a probe takes several turns. If every stream wrote in every turn,
     those would wait for seconds. A stream that waits here loses nothing: its next message carries
     all the tokens that have come meanwhile, and a message costs far more than a token.
+
+    Each kind of work has a queue and half of the time, so a burst of calls cannot stall the open
+    streams, and thousands of streams cannot keep new calls out.
     """
 
-    def __init__(self) -> None:
-        self._queues: list[deque[asyncio.Future[None]]] = [deque(), deque()]
-        self._urgent, self._others = self._queues
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._queues = {work: deque[asyncio.Future[None]]() for work in Work}
+        self._seconds = dict.fromkeys(Work, 0.0)  # that each has had
         self._is_busy = False
 
-    async def wait(self, *, urgent: bool = False) -> None:
-        """Returns at once, unless another task has just gone. Urgent ones have their own queue."""
-        if not self._is_busy:
-            self._is_busy = True
-            self._pass_turns(_TURNS_FOR_TASK)
-            return
-        waiter = asyncio.get_running_loop().create_future()
-        (self._urgent if urgent else self._others).append(waiter)
-        await waiter
-
-    def _pass_turns(self, count: int) -> None:
-        if count:
-            asyncio.get_running_loop().call_soon(self._pass_turns, count - 1)
-        elif self._wake_next():
-            self._pass_turns(_TURNS_FOR_TASK)
+    async def wait(self, work: Work) -> None:
+        """Returns at once, unless another task has just gone."""
+        if self._is_busy:
+            self._queues[work].append(waiter := asyncio.get_running_loop().create_future())
+            await waiter
         else:
-            self._is_busy = False
+            self._is_busy = True
+            self._pass_turns(_TURNS_FOR_TASK, work, self._clock())
 
-    def _wake_next(self) -> bool:
-        """Takes from the two queues alternately, so that neither can starve the other."""
-        self._queues.reverse()
-        for queue in self._queues:
-            while queue:
-                if not (waiter := queue.popleft()).cancelled():
-                    waiter.set_result(None)
-                    return True
+    def _pass_turns(self, count: int, work: Work, start: float) -> None:
+        if count:
+            asyncio.get_running_loop().call_soon(self._pass_turns, count - 1, work, start)
+            return
+        now = self._clock()
+        self._seconds[work] += now - start
+        for next_work in sorted(Work, key=self._seconds.__getitem__):
+            if self._wake_next(next_work):
+                self._pass_turns(_TURNS_FOR_TASK, next_work, now)
+                return
+            self._seconds[next_work] = max(self._seconds.values())  # it cannot save up time
+        self._is_busy = False
+
+    def _wake_next(self, work: Work) -> bool:
+        queue = self._queues[work]
+        while queue:
+            if not (waiter := queue.popleft()).cancelled():
+                waiter.set_result(None)
+                return True
         return False

@@ -10,13 +10,13 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.validation.checks import MAX_SILENT_SECONDS
 
 _ACCEPTS_IN_TURN = 256
 _SPARE_FILES = 64  # kept for the gRPC port and for the process itself
 _RETRY_SECONDS = 0.1
-_PROBES = (b"GET /health", b"GET /ready")
+_PROBES = (b"GET /health", b"GET /ready", b"GET /metrics")
 _READ_BUFFER = memoryview(bytearray(8 << 10))  # each read is copied out at once
 
 
@@ -97,7 +97,7 @@ class Acceptor:
 
     async def _serve_in_turn(self, connection: socket.socket, is_probe: bool) -> None:
         if not is_probe:
-            await self._pacer.wait(urgent=True)
+            await self._pacer.wait(Work.TURNOVER)
         with suppress(OSError):  # such as a failed TLS handshake
             await self._serve(connection)
 

@@ -17,6 +17,7 @@ from octavo_scheduler.frontend.openai import json_pieces, replies
 from octavo_scheduler.frontend.openai.requests import Call
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.unread_limit import STALLED_SECONDS
+from octavo_scheduler.frontend.pacer import Work
 from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
@@ -149,7 +150,7 @@ class CompletionResponse(Response):
         writes: list[bytes] = []
         for data in json_pieces.joined(json_pieces.pieces(reply), _WRITE_BYTES):
             if writes:
-                await self._engine.pacer.wait()
+                await self._engine.pacer.wait(Work.STREAMING)
             writes.append(data)
         unsent = sum(map(len, writes))
         await self._start(
@@ -162,7 +163,7 @@ class CompletionResponse(Response):
                 async with asyncio.timeout(STALLED_SECONDS if is_over_limit else None):
                     await self._write(data, is_last=not unsent)
                 if unsent:
-                    await self._engine.pacer.wait()
+                    await self._engine.pacer.wait(Work.STREAMING)
         except TimeoutError:  # uvicorn closes the connection of an unfinished reply
             log.warning("reply abandoned", id=reply["id"], reason="it was not read in time")
 
@@ -174,7 +175,7 @@ class CompletionResponse(Response):
             for data in json_pieces.joined(chain(["data: "], pieces, ["\n\n"]), _WRITE_BYTES):
                 await self._write(data, is_last=is_last and data.endswith(b"\n\n"))
                 if len(data) >= _WRITE_BYTES:
-                    await self._engine.pacer.wait()
+                    await self._engine.pacer.wait(Work.STREAMING)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         self._has_begun = True

@@ -10,7 +10,7 @@ from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.choice import Choice, fill_logprobs, fill_token
-from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.text.stop_strings import StopStrings
 from octavo_scheduler.outputs import LOGPROB_PAIR, FinishReason, Logprobs
@@ -150,8 +150,10 @@ class Answer:
         is_first = True
         while True:
             await self._readable.wait()
-            if self._unread_choices:
-                await self._pacer.wait(urgent=is_first or self.is_complete)
+            if self._unread_choices and not (is_first or self.is_complete):
+                await self._pacer.wait(Work.STREAMING)
+            if self._unread_choices and (is_first or self.is_complete):  # it may be so only now
+                await self._pacer.wait(Work.TURNOVER)
             if self._unread_choices:
                 message = self._next_message()
                 is_first = False

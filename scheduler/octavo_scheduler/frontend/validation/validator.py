@@ -13,7 +13,7 @@ from octavo_scheduler.block_hashes import extend_hashes
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.frontend.model import ServedModel
-from octavo_scheduler.frontend.pacer import Pacer
+from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.params import params_of
@@ -56,7 +56,7 @@ class Validator:
         self._large_texts = TokenizerQueue()
 
     async def generate(self, message: GenerateRequest, arrival: float) -> TextRequest:
-        await self._pacer.wait(urgent=True)
+        await self._pacer.wait(Work.TURNOVER)
         self.check_model(message.model)
         params = params_of(message, self._model, self._config.max_num_seqs)
         field = message.WhichOneof("input")

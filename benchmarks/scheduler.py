@@ -7,6 +7,7 @@ import statistics
 import time
 from array import array
 from collections import deque
+from collections.abc import Iterator
 
 from benchmarks import fleet, simulated_workers
 from octavo.bench.loads import Load
@@ -14,6 +15,7 @@ from octavo_common.protos.worker_pb2 import ToWorker
 from octavo_scheduler.block_hashes import extend_hashes
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.main import ALLOCATIONS_BETWEEN_COLLECTIONS
 from octavo_scheduler.params import Params, SamplingParams
 
 SEQUENCES = 256
@@ -23,8 +25,8 @@ CASES = {"base": (384, 400), "10 x the queue": (3840, 400), "10 x the context": 
 REPEATS = 5
 
 
-def core_step_seconds(waiting: int, context: int, turnover: bool) -> float:
-    """The time to plan a step, serialise it, check its result and apply that, with sampling on.
+def core_steps(waiting: int, context: int, turnover: bool) -> Iterator[float]:
+    """The seconds for each full step: to plan it, serialise it, check its result and apply that.
 
     With `turnover`, answers end after about 400 tokens, and others are admitted in their place.
     """
@@ -38,8 +40,8 @@ def core_step_seconds(waiting: int, context: int, turnover: bool) -> float:
         core.add(str(index), job.prompt, params, prompt_hashes=hashes)
     gc.collect()
     sent = deque()
-    times: list[float] = []
-    while len(times) < 200:
+    has_filled = False
+    while len(core.queue):
         start = time.perf_counter()
         for _, step in core.plan():
             sent.append((step, ToWorker(step=step.message()).SerializeToString()))
@@ -49,10 +51,16 @@ def core_step_seconds(waiting: int, context: int, turnover: bool) -> float:
         start = time.perf_counter()
         assert step.is_answered_by(result, 49152)
         core.apply("w", result)
-        if times or len(step.samples) > 0.98 * SEQUENCES:
-            times.append(planning + time.perf_counter() - start)
-    assert len(core.queue), "the queue ran dry"
-    return statistics.mean(times)
+        applying = time.perf_counter() - start
+        if has_filled := has_filled or len(step.samples) > 0.98 * SEQUENCES:
+            yield planning + applying
+
+
+def core_step_seconds(turnover: bool) -> list[float]:
+    """Each case's mean. They take turns of a few steps, so that drift affects them all alike."""
+    cases = [core_steps(*case, turnover) for case in CASES.values()]
+    turns = [[sum(next(steps) for _ in range(10)) / 10 for steps in cases] for _ in range(20)]
+    return [statistics.mean(each) for each in zip(*turns, strict=True)]
 
 
 def process_step_seconds(waiting: int, context: int) -> float:
@@ -64,16 +72,18 @@ def process_step_seconds(waiting: int, context: int) -> float:
 
 def report(title: str, runs: list[list[float]]) -> None:
     print(title)
-    medians = [statistics.median(each) for each in zip(*runs, strict=True)]
-    for name, seconds in zip(CASES, medians, strict=True):
-        print(f"  {name}: {seconds * 1e3:.2f} ms, {seconds / medians[0]:.2f} x", flush=True)
+    for index, name in enumerate(CASES):
+        seconds = statistics.median(run[index] for run in runs)
+        ratio = statistics.median(run[index] / run[0] for run in runs)
+        print(f"  {name}: {seconds * 1e3:.2f} ms, {ratio:.2f} x", flush=True)
 
 
 def main() -> None:
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)  # as in the scheduler's process
     for turnover in (False, True):
-        runs = [[core_step_seconds(*c, turnover) for c in CASES.values()] for _ in range(REPEATS)]
+        runs = [core_step_seconds(turnover) for _ in range(REPEATS)]
         report(f"{SEQUENCES} sequences in the core, {'with' if turnover else 'no'} turnover", runs)
-    runs = [[process_step_seconds(*case) for case in CASES.values()] for _ in range(3)]
+    runs = [[process_step_seconds(*case) for case in CASES.values()] for _ in range(REPEATS)]
     report(f"{SEQUENCES} sequences in the whole process, with turnover", runs)
 
 

@@ -23,7 +23,7 @@ log = structlog.get_logger()
 
 _NOT_READY_SECONDS = 0.2  # for a load balancer to see that we are not ready, before the ports close
 # Above the objects of all steps in flight, which would otherwise be taken for long-lived ones.
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ async def _serve(
         engine = stack.enter_context(closing(Engine(config, model.name, model.spec, router)))
         await frontends.start(engine)
         gc.freeze()  # or every full collection would walk the imported modules
-        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
         signals = asyncio.Semaphore(0)
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, signals.release)

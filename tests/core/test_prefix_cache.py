@@ -26,6 +26,22 @@ def test_equal_second_blocks_after_different_first_blocks_do_not_match(simulatio
     assert cached_tokens(simulation, [*A, *C, 8]) == 8
 
 
+def test_requests_that_await_one_block_reserve_their_cached_prefix_once():
+    simulation = Simulation()
+    simulation.add_worker(num_blocks=12, max_num_batched_tokens=32)
+    prefix = [*A, *B, *C, *A]
+    cached_tokens(simulation, [*prefix, 9])
+    prompt = [*prefix, *B, 9]
+    simulation.add("scored", prompt, max_tokens=0, prompt_logprobs=True)  # takes no cached block
+    simulation.plan()
+    simulation.add("a", prompt, max_tokens=1)
+    simulation.add("b", prompt, max_tokens=1)
+    simulation.plan()
+    assert len(simulation.core.queue.placed) == 2
+    simulation.run_to_end()
+    assert simulation.cached_tokens["a"] == simulation.cached_tokens["b"] == 20
+
+
 def test_a_request_cancelled_before_its_step_ran_leaves_no_hit(simulation):
     simulation.add("first", [*A, *B, 9], max_tokens=1)
     simulation.plan()

@@ -87,17 +87,22 @@ class Scheduler:
     def plan(self) -> list[tuple[str, Step]]:
         """Every step that can be sent now, with its worker's id."""
         steps: list[tuple[str, Step]] = []
-        while True:
+        # A round with no step may have withdrawn requests, which then get one more try.
+        num_empty_rounds = 0
+        while num_empty_rounds < 2:
             placement.place(self.queue, self.planners.values())
             due = [each for each in self.planners.items() if each[1].needs_plan]
             if not due:
-                return steps
+                break
+            num_empty_rounds += 1
             for worker, planner in due:
                 # Its steps are planned together, while its sequences are in the processor's cache.
                 while planner.needs_plan and (step := planner.plan()):
                     steps.append((worker, step))
+                    num_empty_rounds = 0
                     if self.queue.unplaced and planner.can_start_more:
                         break  # placement may have more for its next step
+        return steps
 
     def apply(self, worker: str, result: StepResult) -> StepOutputs:
         """Takes the result of the worker's oldest step in flight."""

@@ -18,7 +18,7 @@ class Reservation:
     num_seq_slots: int
     num_blocks: int
     num_tokens: int  # to compute before it can sample
-    free_hits: set[int]  # the cached blocks among `num_blocks`
+    free_hits: set[int]  # its cached blocks that nobody holds; the first to want one counts it
     awaited_hash: bytes | None = None  # of the last block that another request computes for it
 
 
@@ -76,10 +76,12 @@ class Admission:
         A request that waits for a promised prefix keeps its room, and those behind it may pass.
         """
         blocks_kept = 0
+        hits_kept: set[int] = set()  # so that a common prefix is kept once
         for reservation in self.reservations[:]:
             group = reservation.group
             if reservation.awaited_hash not in self._block_manager.prefix_cache.promised:
                 allocation, num_blocks = self._look_up(group)
+                num_blocks -= len(allocation.free_hits & hits_kept)
                 if num_blocks > self._block_manager.pool.num_free - blocks_kept:
                     self.withdraw_all()  # running requests have grown into the reserved blocks
                     return
@@ -89,14 +91,18 @@ class Admission:
                     self._too_large = None  # it may share a prefix with this request
                     yield group, allocation
                     continue
-                self._await_prefix(reservation, allocation.awaited[-1], num_blocks)
+                self._await_prefix(reservation, allocation, num_blocks)
             blocks_kept += reservation.num_blocks
+            hits_kept |= reservation.free_hits
 
-    def _await_prefix(self, reservation: Reservation, last_hash: bytes, num_blocks: int) -> None:
+    def _await_prefix(
+        self, reservation: Reservation, allocation: Allocation, num_blocks: int
+    ) -> None:
         sequence = reservation.group.sequences[0]
         reusable = self._block_manager.prefix_cache.num_reusable_tokens(sequence)
         self._count(reservation, -1)
-        reservation.awaited_hash = last_hash
+        reservation.awaited_hash = allocation.awaited[-1]
+        reservation.free_hits = allocation.free_hits
         reservation.num_blocks = num_blocks
         reservation.num_tokens = len(sequence.tokens) - reusable
         self._count(reservation, 1)

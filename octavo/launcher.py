@@ -29,7 +29,7 @@ class LocalServer:
 
     @property
     def status(self) -> dict[str, Any]:
-        """The scheduler's latest `Status`."""
+        """The scheduler's latest `Report`."""
         return self._scheduler.report
 
     @property

@@ -40,6 +40,7 @@ spec:
           readinessProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 2
+            timeoutSeconds: 5
           lifecycle:
             preStop:  # until every node has stopped sending it new connections
               exec: {command: [sleep, "5"]}

@@ -11,6 +11,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _INT32 = 2**31 - 1
 
 
+def _parse_unread_limit(text: object) -> int:
+    if (size := parse_size(str(text))) < 1000:
+        raise ValueError("it must be at least 1kB")
+    return size
+
+
 @dataclass(frozen=True)
 class SchedulerConfig:
     """Each field is a flag of `octavo scheduler` and of `serve`, and an environment variable."""
@@ -60,7 +66,7 @@ class SchedulerConfig:
     max_unread_output: int = option(
         16 << 20,
         "The most output that is kept for a caller that has stopped reading, such as 16MiB.",
-        parser=lambda size: parse_size(str(size)),
+        parser=_parse_unread_limit,
         metavar="SIZE",
     )
     priority_aging: float = option(

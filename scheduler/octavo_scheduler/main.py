@@ -22,12 +22,12 @@ from octavo_scheduler.frontend import auth
 log = structlog.get_logger()
 
 _NOT_READY_SECONDS = 0.2  # for a load balancer to see that we are not ready, before the ports close
-# Above the objects of all steps in flight, which would otherwise be taken for long-lived ones.
+# The garbage collector's first threshold. It is high so that steps in flight die before promotion.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 @dataclass(frozen=True)
-class Status:
+class Report:
     """What the launcher is told: the scheduler's addresses, and its workers."""
 
     grpc: str
@@ -40,7 +40,7 @@ async def run(
     config: SchedulerConfig,
     link: sockets.LinkConfig,
     log_level: str,
-    report: Callable[[Status], None],
+    report: Callable[[Report], None],
 ) -> None:
     """Serves until a signal stops it.
 
@@ -74,7 +74,7 @@ async def _serve(
     config: SchedulerConfig,
     link: sockets.LinkConfig,
     log_level: str,
-    report: Callable[[Status], None],
+    report: Callable[[Report], None],
 ) -> None:
     auth.Keys(config)  # front ends use these two, but a bad option should be refused at once
     auth.check_certificate(config)
@@ -104,7 +104,7 @@ async def _serve(
 
         def report_status() -> None:
             ready = [worker for worker in engine.fleet.workers.values() if worker.is_ready]
-            report(Status(**addresses, backends={w.hello.pid: w.ready.backend for w in ready}))
+            report(Report(**addresses, backends={w.hello.pid: w.ready.backend for w in ready}))
 
         log.info("listening", model=model.name, **addresses)
         engine.watchers.append(report_status)

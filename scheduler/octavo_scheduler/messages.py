@@ -1,7 +1,9 @@
 """The messages between the scheduler and one of its front ends. channel.py carries them.
 
-A front end starts like this:     <- Setup   ModelLoaded ->   <- Status   Listening ->
+A front end starts like this:     <- Setup   ModelLoaded ->   <- EngineStatus   Listening ->
 A request goes like this:         Submit ->   <- Outputs ...   <- Outputs with `ended`   Closed ->
+
+`Closed` comes before `ended` if the caller leaves, or a stop string ends the answer.
 """
 
 from dataclasses import dataclass, field
@@ -64,7 +66,7 @@ class Cancel:
 
 @dataclass
 class Closed:
-    """The front end has done with a request, which ends if it has not. This is its final usage."""
+    """The call is over. Cancels the request if it still runs, and reports its usage."""
 
     request_id: str
     outcome: str  # "complete", "cancelled", or an error's reason in lower case
@@ -124,8 +126,8 @@ class Setup:
 
 
 @dataclass
-class Status:
-    """Sent when it changes, and twice a second to show that the scheduler's loop runs."""
+class EngineStatus:
+    """The scheduler's state. It is sent on a change, and twice a second as a heartbeat."""
 
     is_ready: bool
     max_model_len: int
@@ -140,7 +142,7 @@ class Admitted(NamedTuple):
 
 
 class FailedChoice(NamedTuple):
-    """The request must fail with `error`, unless a stop string has ended this choice before."""
+    """Fails the request with `error`, unless this choice has already ended at a stop string."""
 
     request_id: str
     choice: int
@@ -184,4 +186,4 @@ class Shutdown:
     """The front end is to close its ports and exit."""
 
 
-ToFrontend = Setup | Status | Outputs | Reply | Shutdown
+ToFrontend = Setup | EngineStatus | Outputs | Reply | Shutdown

@@ -2,7 +2,8 @@
 
 import resource
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from octavo_common.errors import FatalError
 from octavo_scheduler.config import SchedulerConfig
@@ -15,21 +16,20 @@ class Ports:
     """Takes both ports at once, so that a clash shows before anything slow has started.
 
     Front ends inherit the HTTP socket. gRPC cannot take over a socket, so each front end binds its
-    own with SO_REUSEPORT, beside a placeholder here that keeps any other Octavo off the port.
+    own. Until one has, a placeholder holds the port, and a lock keeps any other Octavo off it.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
-        # Without SO_REUSEPORT, this fails if another server or placeholder has the port.
-        with _listen(config, config.grpc_port, "--grpc-port") as probe:
-            family = probe.family
-            address = probe.getsockname()
-        self._grpc_placeholder = socket.socket(family)  # it never listens, so it gets no calls
-        self._grpc_placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self._grpc_placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._grpc_placeholder.bind(address)
-        # That let it bind beside a former server's closed connections, but would let others in.
-        self._grpc_placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        with _listen(config, config.grpc_port, "--grpc-port") as trial:
+            family = trial.family
+            address = trial.getsockname()
         self.grpc_port: int = address[1]
+        self._grpc_placeholder = socket.socket(family)  # it never listens, so it gets no calls
+        self._grpc_placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._grpc_lock = socket.socket(socket.AF_UNIX)
+        with _naming_the_port(config, self.grpc_port, "--grpc-port"):
+            self._grpc_placeholder.bind(address)
+            self._grpc_lock.bind(f"\0octavo {address[0]} {self.grpc_port}")  # a name, not a file
 
         self.http_socket = _listen(config, config.http_port, "--http-port")
         # Connections inherit it. Without it, a reply's second write waits 40 ms for an ACK.
@@ -38,6 +38,7 @@ class Ports:
 
     def close(self) -> None:
         self._grpc_placeholder.close()
+        self._grpc_lock.close()
         self.http_socket.close()
 
 
@@ -52,8 +53,15 @@ def raise_open_file_limit() -> None:
 def _listen(config: SchedulerConfig, port: int, flag: str) -> socket.socket:
     host = config.host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
+    with _naming_the_port(config, port, flag):
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+
+
+@contextmanager
+def _naming_the_port(config: SchedulerConfig, port: int, flag: str) -> Iterator[None]:
+    """Turns a failure to bind into an error that names the port and its flag."""
+    try:
+        yield
     except OSError as error:
         address = config.address(port)
         raise FatalError(

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
@@ -73,6 +74,10 @@ def test_a_killed_front_end_fails_only_its_own_calls_and_comes_back(pair):
 
 def test_a_second_octavo_is_refused_even_while_no_front_end_listens(tiny_llama):
     with scheduler(tiny_llama) as server:
+        with pytest.raises(
+            RuntimeError, match="Failed to bind"
+        ):  # nor is another gRPC server let in
+            grpc.server(ThreadPoolExecutor(1)).add_insecure_port(server.address)
         server.process.popen.suspend()  # so that it starts no other
         (frontend,) = server.frontends()
         frontend.kill()

@@ -1,4 +1,5 @@
 import asyncio
+import json
 from array import array
 from itertools import permutations
 
@@ -7,6 +8,7 @@ import pytest
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend import model
+from octavo_scheduler.frontend.openai import whole_reply
 from octavo_scheduler.frontend.output import unread_limit
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.pacer import Pacer, Work
@@ -73,6 +75,36 @@ def test_the_pacer_keeps_turns_short_and_halves_the_time(cheap, costly):
     turns, kinds = zip(*order[20:], strict=True)
     assert len(set(turns)) == len(turns)
     assert 9 <= kinds[:50].count(costly) <= 11
+
+
+def test_stalled_whole_replies_are_given_up_until_the_rest_fit_the_front_ends_limit(monkeypatch):
+    monkeypatch.setattr(whole_reply, "STALLED_SECONDS", 0.01)
+    config = SchedulerConfig(max_unread_output=1000)
+    body = {"text": "x" * 900}  # 17 of them fit
+
+    async def run():
+        reads_again = asyncio.Event()
+        received = []
+
+        async def send(message):
+            if "body" in message:
+                await reads_again.wait()
+                received.append(json.loads(message["body"]))
+
+        async def serve():
+            reply = whole_reply.WholeReply(config, Pacer())
+            await reply.encode(body)
+            return await reply.send(send)
+
+        outcomes = []
+        for finished in asyncio.as_completed([serve() for _ in range(20)]):
+            outcomes.append(await finished)
+            if len(outcomes) == 3:
+                reads_again.set()
+        assert outcomes == [False] * 3 + [True] * 17
+        assert received == [body] * 17
+
+    asyncio.run(run())
 
 
 def test_size_alone_ends_no_answer_until_the_front_ends_own_limit_and_then_the_largest(served):

@@ -77,9 +77,9 @@ def test_a_body_of_very_many_values_is_refused_or_served_like_any_other(wide):
     unknown = {"prompt": "one"} | dict.fromkeys(map(str, range(600_000)), 0)
     status, _, text = wide.post(COMPLETE, json.dumps(unknown, separators=(",", ":")).encode())
     assert (status, json.loads(text)["error"]["code"]) == (400, "UNKNOWN_FIELD")
-    prompts = [random_prompt(1000, seed) for seed in range(60)]
+    prompts = [random_prompt(1000, seed) for seed in range(160)]
     status, _, text = wide.post(COMPLETE, {"prompt": prompts, "max_tokens": 1})
-    assert (status, json.loads(text)["usage"]["prompt_tokens"]) == (200, 60_000)
+    assert (status, json.loads(text)["usage"]["prompt_tokens"]) == (200, 160_000)
 
 
 def test_a_body_in_one_byte_chunks(wide):
@@ -134,10 +134,12 @@ def test_silent_connections_beyond_the_limit_of_open_files(tiny_llama):
         assert server.frontends()[0].rlimit(psutil.RLIMIT_NOFILE) == (512, 512)
         partial = stack.enter_context(connect(server.http_address))
         partial.sendall(b"GET /v1/mod")
+        no_body = stack.enter_context(connect(server.http_address))
+        no_body.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
         addresses = [server.address] * 400 + [server.http_address] * 550
         silent = [stack.enter_context(connect(address)) for address in addresses]
         assert server.http("/health")[0] == 200
-        for connection in (partial, *silent):
+        for connection in (partial, no_body, *silent):
             with suppress(ConnectionResetError):
                 while connection.recv(4096):  # gRPC speaks first
                     pass

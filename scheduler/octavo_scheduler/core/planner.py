@@ -1,6 +1,6 @@
 """Plans one worker's steps, and applies their results.
 
-There are no prefill and decode phases. A sequence has tokens, some of them computed, and each step
+Prefill and decode share a step. A sequence has tokens, some of them computed, and each step
 spends a budget of tokens on the rest: those of running requests first, then those of new ones.
 """
 
@@ -15,7 +15,7 @@ from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
 from octavo_scheduler.core.kv.swap import SwapSpace
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.policy.admission import Admission, Reservation
-from octavo_scheduler.core.policy.pacing import Pacing
+from octavo_scheduler.core.policy.prefill_delay import PrefillDelay
 from octavo_scheduler.core.policy.queue import WaitingQueue, by_sort_key
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup, Status
@@ -46,7 +46,7 @@ class Planner:
         self.block_manager = BlockManager(limits)
         self.swap_space = SwapSpace(limits.num_swap_blocks, limits.block_size)
         self.admission = Admission(self.block_manager, queue)
-        self._pacing = Pacing(limits)
+        self._prefill_delay = PrefillDelay(limits)
         self.running: list[SequenceGroup] = []
         self.in_flight: deque[Step] = deque()
         self.num_steps = 0  # finished
@@ -101,7 +101,7 @@ class Planner:
         self._schedule_running(step, self._suspects[:1] or self.running)
         if self._counts["preemptions"] > preemptions or self._suspects:
             self.admission.withdraw_all()
-        elif self._pacing.allows(step.id, len(self._queue), len(self.running)):
+        elif self._prefill_delay.allows(step.id, len(self._queue), len(self.running)):
             self._admit_placed(step)
         self._num_prefill_tokens_left = 0 if self._budget(step) else self._count_prefill_tokens()
         if step.is_empty:
@@ -206,7 +206,9 @@ class Planner:
                     continue
             index += 1
             if self._grow_or_preempt(step, group):
-                self._schedule(step, group, min(budget, _share(budget, group, groups, index)))
+                self._schedule(
+                    step, group, min(budget, _token_allowance(budget, group, groups, index))
+                )
 
     def _grow_or_preempt(self, step: Step, group: SequenceGroup) -> bool:
         """Gets the blocks for the request's next tokens. False if it was itself preempted."""
@@ -240,7 +242,7 @@ class Planner:
         group.fingerprint = self.limits.fingerprint
         insort(self.running, group, key=by_sort_key)
         self._num_running_seq_slots += group.num_seq_slots
-        self._pacing.note_admission(step.id)
+        self._prefill_delay.note_admission(step.id)
         if group.strikes.is_suspect(group):
             self._suspects.append(group)  # it runs once this step has shown that the worker lives
         else:
@@ -256,9 +258,11 @@ class Planner:
                     group.sample(sequence, step, self.block_manager)
 
 
-def _share(budget: int, group: SequenceGroup, groups: list[SequenceGroup], behind: int) -> int:
-    """A request's share of the budget. A prefill leaves a token for each sequence behind it."""
+def _token_allowance(
+    budget: int, group: SequenceGroup, groups: list[SequenceGroup], next_index: int
+) -> int:
+    """A request's part of the budget. A prefill leaves a token for each sequence behind it."""
     num_seq_slots = group.num_seq_slots
     if sum(sequence.num_tokens_to_compute for sequence in group.sequences) <= num_seq_slots:
         return num_seq_slots
-    return max(budget - sum(each.num_seq_slots for each in groups[behind:]), num_seq_slots)
+    return max(budget - sum(each.num_seq_slots for each in groups[next_index:]), num_seq_slots)

@@ -29,7 +29,7 @@ class Sequence:
         self.draws = Draws(params.sampling.seed, self.choice)
         self.id = 0  # what its worker calls it; set anew whenever it is given blocks
         self.is_on_worker = False  # whether a step has sent the worker its block table
-        self.parent: Sequence | None = None  # what it was forked from, until then
+        self.parent: Sequence | None = None  # what it was forked from, until its table is sent
         self.tokens = array("i", prompt)  # an array, because steps send it as bytes
         self.block_table = array("i")
         # A request that only scores its prompt samples once too, and the token is thrown away.

@@ -185,9 +185,9 @@ class Engine:
                 frontend.channel.send(self._status())
         self._next_heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._heartbeat)
 
-    def _status(self) -> messages.Status:
+    def _status(self) -> messages.EngineStatus:
         is_ready = self._context_length.has_workers and not self._is_shutting_down
-        return messages.Status(is_ready, self._context_length.max_model_len)
+        return messages.EngineStatus(is_ready, self._context_length.max_model_len)
 
     def _fleet_changed(self) -> None:
         planners = self._core.planners.values()

@@ -57,7 +57,7 @@ class OpenRequests:
         self._metrics = metrics
         self._no_worker_timers = no_worker_timers
         self._entries: dict[str, _Entry] = {}
-        self._unfitted: set[str] = set()  # they came while no worker could say what length fits
+        self._awaiting_length_check: set[str] = set()  # they came while there was no worker
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -80,7 +80,7 @@ class OpenRequests:
     def fleet_changed(self) -> None:
         """Fits the requests that came before any worker, and times those that no worker takes."""
         if self._context_length.has_workers:
-            for request_id in list(self._unfitted):
+            for request_id in list(self._awaiting_length_check):
                 self._withdraw(request_id)
                 self._enqueue([self._entries[request_id].request])
         self._no_worker_timers.set_to(self._core.stranded())
@@ -158,7 +158,7 @@ class OpenRequests:
                 self.end_all(ids, error)
                 return
         else:
-            self._unfitted.update(ids)
+            self._awaiting_length_check.update(ids)
             for request_id in ids:
                 self._no_worker_timers.add(request_id)
         for each in requests:
@@ -169,5 +169,5 @@ class OpenRequests:
 
     def _withdraw(self, request_id: str) -> None:
         self._core.cancel(request_id)
-        self._unfitted.discard(request_id)
+        self._awaiting_length_check.discard(request_id)
         self._no_worker_timers.discard(request_id)

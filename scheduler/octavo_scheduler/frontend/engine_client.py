@@ -47,7 +47,7 @@ class EngineClient:
         self.model = model
         self.pacer = pacer
         self._send = send
-        self._status = messages.Status(is_ready=False, max_model_len=model.spec.max_len)
+        self._status = messages.EngineStatus(is_ready=False, max_model_len=model.spec.max_len)
         self.has_status = asyncio.Event()
         self.watchers: list[Callable[[], None]] = []  # called when `is_ready` may have changed
         self._last_heard = time.monotonic()
@@ -113,7 +113,7 @@ class EngineClient:
         match message:
             case messages.Outputs():
                 self._apply(message)
-            case messages.Status():
+            case messages.EngineStatus():
                 self._status = message
                 self.has_status.set()
                 self._notify_watchers()

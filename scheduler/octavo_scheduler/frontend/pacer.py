@@ -15,7 +15,7 @@ class Work(enum.Enum):
     """The kinds of work that take turns."""
 
     STREAMING = enum.auto()  # the next piece of a reply that has begun
-    TURNOVER = enum.auto()  # accepting a call, and its first and last messages
+    START_OR_END = enum.auto()  # accepting a call, and its first and last messages
 
 
 class Pacer:
@@ -36,7 +36,7 @@ class Pacer:
         self._is_busy = False
 
     async def wait(self, work: Work) -> None:
-        """Returns at once, unless another task has just gone."""
+        """Waits for this task's turn. It returns at once if no other task has one."""
         if self._is_busy:
             self._queues[work].append(waiter := asyncio.get_running_loop().create_future())
             await waiter

@@ -1,1 +1,1 @@
-"""Who runs when and where: the queue, placement, pacing and quarantine."""
+"""Who runs when and where: the queue, placement, admission and quarantine."""

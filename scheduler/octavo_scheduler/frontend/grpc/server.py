@@ -18,7 +18,6 @@ from octavo_scheduler.frontend.validation.checks import MAX_MESSAGE_BYTES, MAX_S
 from octavo_scheduler.frontend.validation.validator import Validator
 
 _OPTIONS = {
-    "grpc.so_reuseport": 1,  # front ends share the port; see ports.py
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.server_handshake_timeout_ms": MAX_SILENT_SECONDS * 1000,
     # A unary call can be silent for minutes, and by default a client that pings is cut off.
@@ -49,7 +48,11 @@ class GrpcServer:
         self._engine = engine
         # The rest of the open files are kept for HTTP, so that probes are always answered.
         max_connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
-        options = _OPTIONS | {"grpc.max_allowed_incoming_connections": max_connections}
+        options = _OPTIONS | {
+            "grpc.max_allowed_incoming_connections": max_connections,
+            # Only if front ends must share the port, since other servers can then share it too.
+            "grpc.so_reuseport": int(config.api_server_count > 1),
+        }
         interceptor = AuthInterceptor(keys, engine.count_error)
         self._server = grpc.aio.server(options=list(options.items()), interceptors=[interceptor])
         address = config.address(port)

@@ -97,7 +97,7 @@ class Acceptor:
 
     async def _serve_in_turn(self, connection: socket.socket, is_probe: bool) -> None:
         if not is_probe:
-            await self._pacer.wait(Work.TURNOVER)
+            await self._pacer.wait(Work.START_OR_END)
         with suppress(OSError):  # such as a failed TLS handshake
             await self._serve(connection)
 
@@ -117,29 +117,30 @@ class Acceptor:
 
 
 class HttpProtocol(H11Protocol, asyncio.BufferedProtocol):
-    """uvicorn's HTTP/1.1, with small reads and a time limit on a request's headers.
+    """uvicorn's HTTP/1.1, with small reads and time limits on a silent request.
 
     A body in tiny chunks costs microseconds for each byte, so a usual read could take a second.
     """
 
-    _header_timer: asyncio.TimerHandle | None = None
+    _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._time_headers()
+        self._time_request()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _READ_BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
         self.data_received(bytes(_READ_BUFFER[:nbytes]))
-        self._time_headers()
+        self._time_request()
 
-    def _time_headers(self) -> None:
+    def _time_request(self) -> None:
+        """The headers have one time limit in all, and a body has one for each piece."""
+        is_awaiting_body = self.cycle is not None and self.cycle.more_body
         is_awaiting_headers = self.cycle is None or self.cycle.response_complete
-        is_skipping_body = self.cycle is not None and self.cycle.more_body
-        if self._header_timer and (is_skipping_body or not is_awaiting_headers):
-            self._header_timer.cancel()
-            self._header_timer = None
-        if is_awaiting_headers and not self._header_timer:
-            self._header_timer = self.loop.call_later(MAX_SILENT_SECONDS, self.transport.close)
+        if self._timer and (is_awaiting_body or not is_awaiting_headers):
+            self._timer.cancel()
+            self._timer = None
+        if (is_awaiting_headers or is_awaiting_body) and not self._timer:
+            self._timer = self.loop.call_later(MAX_SILENT_SECONDS, self.transport.close)

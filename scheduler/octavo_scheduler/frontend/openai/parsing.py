@@ -8,13 +8,15 @@ import asyncio
 import pickle
 import sys
 
-from octavo_scheduler.errors import RequestError
+from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.openai import bodies, requests
 
 _THREAD_ABOVE_BYTES = 64 << 10
-_PROCESS_ABOVE_VALUES = 50_000
+_PROCESS_ABOVE_VALUES = 150_000  # more than a prompt of 128k token ids
+_MAX_WAITING_BODIES = 32
 
 _one_process_at_a_time = asyncio.Lock()
+_backlog = asyncio.Semaphore(_MAX_WAITING_BODIES)
 
 
 async def parse(kind: type[bodies.Body], data: bytes, correlation_id: str) -> requests.Call:
@@ -22,13 +24,18 @@ async def parse(kind: type[bodies.Body], data: bytes, correlation_id: str) -> re
         return _parse(kind, data, correlation_id)
     if _count_values(data) <= _PROCESS_ABOVE_VALUES:
         return await asyncio.to_thread(_parse, kind, data, correlation_id)
-    async with _one_process_at_a_time:
+    if _backlog.locked():
+        raise RequestError(Reason.QUEUE_FULL, "too many large bodies are waiting to be parsed")
+    async with _backlog, _one_process_at_a_time:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", __name__),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
         )
         output, _ = await process.communicate(pickle.dumps((kind, data, correlation_id)))
+    if process.returncode:  # as when it runs out of memory
+        message = f"the process that parsed the body exited with status {process.returncode}"
+        raise RequestError(Reason.MESSAGE_TOO_LARGE, message)
     result: requests.Call | RequestError = pickle.loads(output)
     if isinstance(result, RequestError):
         raise result

@@ -15,8 +15,8 @@ from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http import errors as http_errors
 from octavo_scheduler.frontend.openai import json_pieces, replies
 from octavo_scheduler.frontend.openai.requests import Call
+from octavo_scheduler.frontend.openai.whole_reply import WRITE_BYTES, WholeReply
 from octavo_scheduler.frontend.output.answer import Answer
-from octavo_scheduler.frontend.output.unread_limit import STALLED_SECONDS
 from octavo_scheduler.frontend.pacer import Work
 from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
@@ -29,7 +29,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
-_WRITE_BYTES = 64 << 10
 
 
 class CompletionResponse(Response):
@@ -61,8 +60,10 @@ class CompletionResponse(Response):
                 if self._call.stream:
                     await self._stream(answers)
                     return
-                reply = await self._collect(answers)
-            await self._send_whole(reply)
+                reply = WholeReply(self._engine.config, self._engine.pacer)
+                await reply.encode(await self._collect(answers))
+            if not await reply.send(self._send):  # uvicorn then closes the connection
+                log.warning("reply abandoned", id=answers[0].id, reason="it was not read in time")
         except RequestError as error:
             self._engine.count_error(error)
             renamed = self._call.with_callers_names(error)
@@ -145,44 +146,21 @@ class CompletionResponse(Response):
             return readers[0].result()
         raise failure
 
-    async def _send_whole(self, reply: replies.Json) -> None:
-        """Sends a JSON reply. A caller that stops reading a very large one is cut off."""
-        writes: list[bytes] = []
-        for data in json_pieces.joined(json_pieces.pieces(reply), _WRITE_BYTES):
-            if writes:
-                await self._engine.pacer.wait(Work.STREAMING)
-            writes.append(data)
-        unsent = sum(map(len, writes))
-        await self._start(
-            [(b"content-type", b"application/json"), (b"content-length", b"%d" % unsent)]
-        )
-        try:
-            for data in writes:
-                is_over_limit = unsent > self._engine.config.max_unread_output
-                unsent -= len(data)
-                async with asyncio.timeout(STALLED_SECONDS if is_over_limit else None):
-                    await self._write(data, is_last=not unsent)
-                if unsent:
-                    await self._engine.pacer.wait(Work.STREAMING)
-        except TimeoutError:  # uvicorn closes the connection of an unfinished reply
-            log.warning("reply abandoned", id=reply["id"], reason="it was not read in time")
-
     async def _send_event(self, pieces: Iterable[str], *, is_last: bool = False) -> None:
         """Sends one server-sent event."""
         async with self._event_lock:
             if not self._has_begun:  # only now, so that a refusal can still have its own status
-                await self._start(_STREAM_HEADERS)
-            for data in json_pieces.joined(chain(["data: "], pieces, ["\n\n"]), _WRITE_BYTES):
-                await self._write(data, is_last=is_last and data.endswith(b"\n\n"))
-                if len(data) >= _WRITE_BYTES:
+                self._has_begun = True
+                await self._send(
+                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                )
+            for data in json_pieces.joined(chain(["data: "], pieces, ["\n\n"]), WRITE_BYTES):
+                has_more = not (is_last and data.endswith(b"\n\n"))
+                await self._send(
+                    {"type": "http.response.body", "body": data, "more_body": has_more}
+                )
+                if len(data) >= WRITE_BYTES:
                     await self._engine.pacer.wait(Work.STREAMING)
-
-    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
-        self._has_begun = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-
-    async def _write(self, data: bytes, *, is_last: bool) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     def _writer(self, answers: list[Answer]) -> replies.Writer:
         request_id = answers[0].id  # as in the logs

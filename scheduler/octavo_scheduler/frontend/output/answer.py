@@ -41,7 +41,7 @@ class Answer:
         self._prompt_logprobs: deque[Logprobs] = deque()
         self._owes_first_prompt_token = params.prompt_logprobs
         num_logprobs = 1 + params.top_logprobs if params.logprobs or params.prompt_logprobs else 0
-        self._token_bytes = 4 + num_logprobs * LOGPROB_PAIR.size
+        self._token_bytes = 4 + num_logprobs * LOGPROB_PAIR.size + (64 if stop_strings else 0)
         self._message_tokens = min(_TOKENS_IN_MESSAGE, _LOGPROBS_IN_MESSAGE // max(1, num_logprobs))
         self._num_unread = 0  # tokens
         self._wake_at = 1  # that many unread tokens wake the reader
@@ -73,7 +73,12 @@ class Answer:
 
     @property
     def num_unread_bytes(self) -> int:
-        """4 bytes for each unread token, and 8 for each of its logprobs."""
+        """4 bytes for each unread token, 8 for each of its logprobs, and 64 if its text is kept.
+
+        Tokens that are only waiting to fill a message do not count.
+        """
+        if self._num_unread < self._wake_at:
+            return len(self._prompt_logprobs) * self._token_bytes
         return (self._num_unread + len(self._prompt_logprobs)) * self._token_bytes
 
     @property
@@ -153,7 +158,7 @@ class Answer:
             if self._unread_choices and not (is_first or self.is_complete):
                 await self._pacer.wait(Work.STREAMING)
             if self._unread_choices and (is_first or self.is_complete):  # it may be so only now
-                await self._pacer.wait(Work.TURNOVER)
+                await self._pacer.wait(Work.START_OR_END)
             if self._unread_choices:
                 message = self._next_message()
                 is_first = False

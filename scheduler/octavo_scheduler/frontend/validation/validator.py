@@ -56,7 +56,7 @@ class Validator:
         self._large_texts = TokenizerQueue()
 
     async def generate(self, message: GenerateRequest, arrival: float) -> TextRequest:
-        await self._pacer.wait(Work.TURNOVER)
+        await self._pacer.wait(Work.START_OR_END)
         self.check_model(message.model)
         params = params_of(message, self._model, self._config.max_num_seqs)
         field = message.WhichOneof("input")

@@ -3,7 +3,7 @@
 from octavo_scheduler.core.limits import Limits
 
 
-class Pacing:
+class PrefillDelay:
     """Holds back one worker's admissions until enough requests wait, or too many steps pass."""
 
     def __init__(self, limits: Limits) -> None:

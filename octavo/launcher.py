@@ -12,6 +12,8 @@ from octavo.children import Child
 from octavo_common.errors import FatalError
 from octavo_common.options import environment_name
 
+_EXIT_SECONDS = 5  # for the scheduler to exit, once its requests have ended
+
 
 class LocalServer:
     """A scheduler and its workers on this host, as `octavo serve` and `octavo.LLM` run them."""
@@ -61,13 +63,17 @@ class LocalServer:
     def stop(self) -> None:
         """Stops the scheduler first, since it needs the workers to finish its requests."""
         self._is_stopping.set()
-        with suppress(KeyboardInterrupt):  # a second Ctrl-C skips the wait
+        try:
             if self._supervisor.is_alive():
                 self._supervisor.join()
             self._scheduler.process.terminate()
             has_begun = "grpc" in self.status  # and so has accepted its options
             timeout = self._environment.get("OCTAVO_SHUTDOWN_TIMEOUT", 30) if has_begun else 0
-            self._scheduler.wait(float(timeout) + 5)
+            self._scheduler.wait(float(timeout) + _EXIT_SECONDS)
+        except KeyboardInterrupt:  # at a second signal, the scheduler fails its requests at once
+            self._scheduler.process.terminate()
+            with suppress(KeyboardInterrupt):
+                self._scheduler.wait(_EXIT_SECONDS)
         # Workers hold nothing once it is gone, and would only complain that they lost it.
         for child in (*self._workers, self._scheduler):
             child.kill()

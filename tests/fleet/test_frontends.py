@@ -69,14 +69,13 @@ def test_a_killed_front_end_fails_only_its_own_calls_and_comes_back(pair):
         assert joined(list(stream)).token_ids == [5] * 6
         assert pair.metric("request_failure_total", reason="frontend_exited") == 1
         assert pair.metric("num_frontend_exits_total") == 1
+        assert pair.process.await_event("front end exited")["requests_lost"] == 1
         assert frontend_of(pair, stack, *pair.frontends())  # it needed none of the model's files
 
 
 def test_a_second_octavo_is_refused_even_while_no_front_end_listens(tiny_llama):
     with scheduler(tiny_llama) as server:
-        with pytest.raises(
-            RuntimeError, match="Failed to bind"
-        ):  # nor is another gRPC server let in
+        with pytest.raises(RuntimeError, match="Failed to bind"):  # nor may another gRPC server
             grpc.server(ThreadPoolExecutor(1)).add_insecure_port(server.address)
         server.process.popen.suspend()  # so that it starts no other
         (frontend,) = server.frontends()
@@ -85,6 +84,11 @@ def test_a_second_octavo_is_refused_even_while_no_front_end_listens(tiny_llama):
         for name, address in (("grpc_port", server.address), ("http_port", server.http_address)):
             with run("scheduler", tiny_llama, **{name: address.split(":")[1]}) as second:
                 assert f"cannot listen on {address}" in second.failure()
+        server.process.popen.resume()
+        wait_until(lambda: len(server.process.events("front end started")) == 2)
+        with own_connection(server) as channel:
+            server.use_channel(channel)
+            assert server.stats().num_waiting == 0
 
 
 def test_probes_fail_while_the_schedulers_loop_is_stopped(pair):

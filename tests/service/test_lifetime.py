@@ -119,6 +119,19 @@ def test_serve_restarts_its_workers_with_back_off_and_shares_the_cores(tiny_llam
         assert [e["restart_in_seconds"] for e in server.process.events("worker exited")] == [0.5, 1]
 
 
+def test_a_second_signal_to_serve_ends_open_calls_with_a_reason(tiny_llama):
+    with serve(tiny_llama, shutdown_timeout=200) as server:
+        worker = psutil.Process(server.ready_workers()[0].pid)
+        worker.suspend()  # so that the call stays open
+        call = server.start(PROMPT)
+        wait_until(lambda: server.stats().num_running)
+        server.process.popen.terminate()
+        server.process.await_event("shutting down")
+        server.process.popen.terminate()
+        with fails("UNAVAILABLE", "SHUTTING_DOWN"):
+            call.result()
+
+
 def test_an_idle_server_uses_next_to_no_cpu(tiny):
     tiny.generate(PROMPT)
     processes = [tiny.process.popen, *tiny.process.popen.children(recursive=True)]

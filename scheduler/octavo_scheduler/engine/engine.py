@@ -84,11 +84,14 @@ class Engine:
         self._frontends.append(frontend)
         frontend.channel.send(self._status())
 
-    def frontend_left(self, frontend: Frontend) -> None:
+    def frontend_left(self, frontend: Frontend) -> int:
+        """Returns how many requests were lost with it."""
         self._frontends.remove(frontend)
+        num_requests = len(self._requests.ids(frontend))
         self._requests.abandon(frontend)
         self._metrics.count_frontend_exit()
         self._tick_soon()
+        return num_requests
 
     def _receive(self, frontend: Frontend, message: messages.ToEngine) -> None:
         match message:

@@ -79,12 +79,16 @@ class Supervisor:
             if frontend:
                 await frontend.channel.closed.wait()
                 self._frontends.remove(frontend)
-                engine.frontend_left(frontend)
+                num_lost = engine.frontend_left(frontend)
                 if time.monotonic() - started > _STABLE_SECONDS:
                     delay = _FIRST_DELAY
                 status = frontend.kill()
                 log.warning(
-                    "front end exited", pid=frontend.pid, status=status, restart_in_seconds=delay
+                    "front end exited",
+                    pid=frontend.pid,
+                    status=status,
+                    requests_lost=num_lost,
+                    restart_in_seconds=delay,
                 )
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_DELAY)

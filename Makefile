@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
 PACKAGES := octavo common kernels scheduler worker
 RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
 
-.PHONY: run test lint check-protos record-protos check-install check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
+.PHONY: run test test-slow lint check-protos record-protos check-install check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
 
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
 
-test: setup ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
+test: setup ## Run the tests, but for the slow ones
+	$(PYTEST) -m "not slow"
+
+test-slow: setup ## Run the tests that wait out time limits, fuzz, or start many servers
+	$(PYTEST) -m slow
 
 lint: setup ## Check style, types, imports and the generated stubs
 	$(BIN)/ruff check .

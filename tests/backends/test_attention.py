@@ -67,6 +67,7 @@ def test_equals_the_reference(name, heads, kv_heads, head_size, block_size, kv_d
 
 @pytest.mark.parametrize("name", backends.FAST)
 @pytest.mark.parametrize("window", [0, 1, 20, 150])
+@pytest.mark.slow
 def test_windows_head_norms_and_long_decodes(name, window):
     shape, ends = AttentionShape(1, 4, 2, 32), [[3, 190], [4, 299], [5, 300]]
     actual, expected = (

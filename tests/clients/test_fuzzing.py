@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
+import pytest
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
@@ -17,6 +18,8 @@ from hypothesis import strategies as st
 
 from octavo_common.protos import generation_pb2 as pb
 from tests.support.servers import joined, random_prompt, wait_until
+
+pytestmark = pytest.mark.slow
 
 _REFUSALS = {
     ("INVALID_ARGUMENT", "INVALID_FIELD"),

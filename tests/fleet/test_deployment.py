@@ -25,6 +25,7 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_the_compose_services_run_as_processes(tiny_llama, tmp_path):
     services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
     # What the container's network and volumes would provide, on loopback.

@@ -79,6 +79,7 @@ def test_a_stopped_worker_whose_late_results_are_ignored(fleet):
     assert len(fleet.workers[0].events("model loaded")) == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_cut_off(fleet):
     with Relay(fleet.worker_address) as relay, fleet.worker(scheduler=relay.address) as far:
         fleet.workers.insert(0, far)
@@ -99,6 +100,7 @@ def test_a_worker_that_ends(fleet, how):
     fleet.workers.append(fleet.add_worker(num_blocks=1024))
 
 
+@pytest.mark.slow
 def test_the_only_worker_being_replaced(fleet):
     spare = fleet.workers.pop().popen
     (worker_id,) = [worker.id for worker in fleet.ready_workers() if worker.pid == spare.pid]
@@ -150,6 +152,7 @@ def test_a_worker_that_keeps_losing_its_link_convicts_nobody(bare):
     assert call.result().choices[0].token_ids == [5]
 
 
+@pytest.mark.slow
 def test_a_short_chaos_run(tiny_llama):
     counts = chaos.run(tiny_llama, seconds=12, seed=1)
     assert all(

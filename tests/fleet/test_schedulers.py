@@ -5,11 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import pytest
 
 from octavo_common.protos import admin_pb2
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 from tests.support import puppet
 from tests.support.servers import fails, joined, random_prompt, request, run, scheduler, wait_until
+
+pytestmark = pytest.mark.slow
 
 PROMPT = random_prompt(9)
 SERVICE_CONFIG = Path(__file__).parents[2] / "deploy/service_config.json"

@@ -12,6 +12,8 @@ from tests.support.servers import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"kv_cache_dtype": "float32", "num_blocks": 64}
 
 

@@ -5,6 +5,7 @@ from tests.support.servers import random_prompt, request, serve
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton", "reference"])
+@pytest.mark.slow
 def test_a_small_model_through_the_whole_service(tiny_llama, backend):
     prompts = [random_prompt(length, seed=length) for length in (1, 14, 45)]
     options = {"kv_cache_dtype": "float32", "num_blocks": 6, "max_num_batched_tokens": 32}

@@ -54,6 +54,7 @@ def test_among_31_others_with_the_cache_cold_and_warm(smollm, alone):
     assert hits[0] == 10 * 16 < hits[1]  # eleven share a block, and it is computed once
 
 
+@pytest.mark.slow
 def test_with_other_chunks_threads_blocks_and_depth_and_no_cache(alone):
     options = {"max_num_batched_tokens": 7, "threads": 3, "block_size": 5, "steps_in_flight": 1}
     with serve(SMOLLM, enable_prefix_caching=False, **options) as server:
@@ -63,6 +64,7 @@ def test_with_other_chunks_threads_blocks_and_depth_and_no_cache(alone):
 
 
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
+@pytest.mark.slow
 def test_when_preempted(alone, mode):
     with serve(SMOLLM, num_blocks=24, preemption_mode=mode) as server:
         assert answers(server.together(REQUESTS)) == alone

@@ -91,6 +91,7 @@ def test_a_body_in_one_byte_chunks(wide):
         assert connection.recv(12) == b"HTTP/1.1 200"
 
 
+@pytest.mark.slow
 def test_a_reader_that_never_reads_is_ended_and_told_why(wide):
     settings = {"n": 8, "max_tokens": 30_000, "top_logprobs": 20}
     body = {"prompt": [5], "stream": True, "ignore_eos": True, "logprobs": 20, "n": 8}
@@ -104,6 +105,7 @@ def test_a_reader_that_never_reads_is_ended_and_told_why(wide):
         list(stream)
 
 
+@pytest.mark.slow
 def test_a_caller_that_stops_reading_a_large_whole_reply_is_cut_off(wide):
     body = {"prompt": random_prompt(400), "echo": True, "logprobs": 20, "n": 128, "max_tokens": 1}
     with closing(wide.begin_post(COMPLETE, body)) as connection:
@@ -113,6 +115,7 @@ def test_a_caller_that_stops_reading_a_large_whole_reply_is_cut_off(wide):
             reply.read()
 
 
+@pytest.mark.slow
 def test_a_long_prompt_with_128_choices_and_a_large_bias_over_a_slow_link(wide_llama):
     """The bias alone takes longer to arrive than a heartbeat may."""
     with (
@@ -126,6 +129,7 @@ def test_a_long_prompt_with_128_choices_and_a_large_bias_over_a_slow_link(wide_l
         assert not server.process.events("worker dropped")
 
 
+@pytest.mark.slow
 def test_silent_connections_beyond_the_limit_of_open_files(tiny_llama):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 512))
@@ -149,6 +153,7 @@ def test_silent_connections_beyond_the_limit_of_open_files(tiny_llama):
 
 
 @pytest.mark.parametrize("pipe", ["full", "closed"])
+@pytest.mark.slow
 def test_a_log_that_cannot_be_written_is_dropped_and_counted(tiny_llama, pipe):
     command = [
         sys.executable,

@@ -82,6 +82,7 @@ def test_a_wedged_worker_is_dropped_and_without_another_the_stream_fails(tiny_ll
             assert "--step-timeout" in server.process.await_event("worker dropped")["reason"]
 
 
+@pytest.mark.slow
 def test_a_wedged_worker_ends_itself_but_a_long_step_is_no_death(tiny_llama):
     """Under the interpreter, a long prompt's step far outlasts the heartbeat timeout."""
     options = {"backend": "triton", "enforce_eager": True, "num_blocks": 64}
@@ -106,6 +107,7 @@ def test_children_exit_when_the_launcher_is_killed(tiny_llama, moment):
         wait_until(lambda: all(map(has_exited, children)), timeout=20)
 
 
+@pytest.mark.slow
 def test_serve_restarts_its_workers_with_back_off_and_shares_the_cores(tiny_llama):
     with serve(tiny_llama, workers=2) as server:
         threads = [event["threads"] for event in server.process.events("back end chosen")]

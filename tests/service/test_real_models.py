@@ -33,6 +33,7 @@ def test_greedy_with_a_float32_cache(source, exact):
     assert largest_difference(source, exact, same_tokens=True) < 1e-3
 
 
+@pytest.mark.slow
 def test_greedy_with_a_float16_cache(source):
     with serve(source, backend="cpu", num_blocks=128) as server:
         assert largest_difference(source, server, same_tokens=False) < 0.02

@@ -39,6 +39,7 @@ def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowher
 
 
 @pytest.mark.usefixtures("ordered_dot")
+@pytest.mark.slow
 def test_deterministic_triton_gives_the_same_bits_alone_and_in_a_batch(tiny_llama):
     worker = in_process.Worker(tiny_llama, deterministic=True, enforce_eager=True, **TRITON)
     request = (random_prompt(9), params(2))
@@ -97,6 +98,7 @@ def test_starting_a_triton_step_never_waits_for_the_gpu(tiny_llama):
     assert [len(wire.ints(each.result().token_ids)) for each in started] == [8, 8, 0]
 
 
+@pytest.mark.slow
 def test_the_triton_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["gpu", "--toy"])
     gpu.main()

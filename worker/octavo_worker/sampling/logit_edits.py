@@ -46,12 +46,20 @@ class _RowPool:
         self._free = [1]
         self._holders = Counter[int]()
 
+    def make_room(self, count: int) -> None:
+        """Grows the matrix, by doubling and with one copy, until `count` rows are free."""
+        old = self.rows
+        size = len(old)
+        while size - len(old) + len(self._free) < count:
+            size += size - 1
+        if size > len(old):
+            self.rows = old.new_empty((size, old.shape[1]))
+            self.rows[: len(old)] = old
+            self._free[:0] = reversed(range(len(old), size))
+
     def take(self, num_holders: int = 1) -> int:
         """The index of a zeroed row."""
-        if not self._free:
-            size = len(self.rows)
-            self.rows = torch.cat([self.rows, torch.empty_like(self.rows[1:])])
-            self._free = list(reversed(range(size, len(self.rows))))
+        self.make_room(1)
         row = self._free.pop()
         self._holders[row] = num_holders
         self.rows[row].zero_()
@@ -154,6 +162,7 @@ class LogitEditor:
         return row
 
     def _add_counts(self, new: NewLogitEdits) -> list[int]:
+        self._token_counts.make_room(len(new.outputs))
         rows = [self._token_counts.take() for _ in new.outputs]
         prompt = self._upload(wire.ints(new.prompt)).long()
         for row, output in zip(rows, new.outputs, strict=True):

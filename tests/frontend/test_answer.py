@@ -1,7 +1,6 @@
 import asyncio
 import json
 from array import array
-from itertools import permutations
 
 import pytest
 
@@ -49,8 +48,9 @@ def test_a_reader_that_lags_gets_the_tokens_since_its_last_message(served):
     assert "".join(piece.text for piece in pieces) == f" {text}"  # the tokenizer adds a space
 
 
-@pytest.mark.parametrize(("cheap", "costly"), list(permutations(Work)))
-def test_the_pacer_keeps_turns_short_and_halves_the_time(cheap, costly):
+@pytest.mark.parametrize(("count", "streams_for_each_call"), [(100, 8), (700, 4)])
+def test_the_pacer_keeps_turns_short_and_shares_the_time(count, streams_for_each_call):
+    cheap, costly = Work.STREAMING, Work.START_OR_END
     costs = {cheap: 1, costly: 4}
     order = []
     turn = 0
@@ -64,17 +64,17 @@ def test_the_pacer_keeps_turns_short_and_halves_the_time(cheap, costly):
         pacer = Pacer(clock=lambda: sum(costs[kind] for _, kind in order))
         for _ in range(20):  # time that one kind has had alone is not held against it
             await work(pacer, cheap)
-        tasks = [asyncio.create_task(work(pacer, kind)) for kind in [costly, cheap] * 50]
+        tasks = [asyncio.create_task(work(pacer, kind)) for kind in [costly, cheap] * count]
         await asyncio.sleep(0)
         tasks[5].cancel()
-        while len(order) < 119:
+        while len(order) < 20 + 2 * count - 1:
             turn += 1
             await asyncio.sleep(0)
 
     asyncio.run(run())
     turns, kinds = zip(*order[20:], strict=True)
     assert len(set(turns)) == len(turns)
-    assert 9 <= kinds[:50].count(costly) <= 11
+    assert abs(kinds[:90].count(costly) - 90 / (1 + streams_for_each_call)) <= 1
 
 
 def test_stalled_whole_replies_are_given_up_until_the_rest_fit_the_front_ends_limit(monkeypatch):

@@ -9,6 +9,9 @@ from collections.abc import Callable
 # grpc.aio may read only one completion in a turn, and a write or a call makes at least one. With a
 # task in every turn they would pile up, and new calls would wait unseen behind them.
 _TURNS_FOR_TASK = 3
+# Up to this many waiting streams get two thirds of the time, which keeps their gaps short. More
+# streams end more often, so the calls that replace them need a full half.
+_FEW_STREAMS = 500
 
 
 class Work(enum.Enum):
@@ -25,14 +28,14 @@ class Pacer:
     those would wait for seconds. A stream that waits here loses nothing: its next message carries
     all the tokens that have come meanwhile, and a message costs far more than a token.
 
-    Each kind of work has a queue and half of the time, so a burst of calls cannot stall the open
+    Each kind of work has a queue and a share of the time, so a burst of calls cannot stall the open
     streams, and thousands of streams cannot keep new calls out.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._queues = {work: deque[asyncio.Future[None]]() for work in Work}
-        self._seconds = dict.fromkeys(Work, 0.0)  # that each has had
+        self._seconds = dict.fromkeys(Work, 0.0)  # that each is charged for
         self._is_busy = False
 
     async def wait(self, work: Work) -> None:
@@ -49,7 +52,8 @@ class Pacer:
             asyncio.get_running_loop().call_soon(self._pass_turns, count - 1, work, start)
             return
         now = self._clock()
-        self._seconds[work] += now - start
+        is_favoured = work is Work.STREAMING and len(self._queues[work]) <= _FEW_STREAMS
+        self._seconds[work] += (now - start) / (2 if is_favoured else 1)
         for next_work in sorted(Work, key=self._seconds.__getitem__):
             if self._wake_next(next_work):
                 self._pass_turns(_TURNS_FOR_TASK, next_work, now)

@@ -44,12 +44,6 @@ def catalogue(rng: random.Random) -> list:
     return requests
 
 
-def own_connection(server) -> grpc.Channel:
-    """One that no other channel shares, so that the callers spread over the front ends."""
-    options = {"grpc.use_local_subchannel_pool": 1, "grpc.initial_reconnect_backoff_ms": 100}
-    return grpc.insecure_channel(server.address, list(options.items()))
-
-
 def call_once(api: GenerationServiceStub, kind: str, expected: list, rng: random.Random) -> int:
     """Returns the number of tokens that it has checked."""
     request, choices = rng.choice(expected)
@@ -75,7 +69,7 @@ def call_once(api: GenerationServiceStub, kind: str, expected: list, rng: random
 def call_until(done: threading.Event, server, expected: list, seed: int) -> Counter:
     rng = random.Random(seed)
     counts = Counter()
-    with own_connection(server) as channel:
+    with server.own_connection() as channel:
         while not done.is_set():
             kind = rng.choices(["checked", "cancelled", "refused"], [8, 2, 1])[0]
             try:
@@ -93,7 +87,7 @@ def disturb(server, workers: list, action: str, rng: random.Random) -> None:
     """Does one thing to one process, and returns once the fleet is whole again."""
     if action == "front end kill":
         server.kill_frontend(rng.choice(server.process.popen.children()))
-        server.use_channel(own_connection(server))
+        server.use_channel(server.own_connection())
         return
     index = rng.randrange(len(workers))
     stack, process = workers[index]

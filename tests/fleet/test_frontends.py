@@ -27,10 +27,6 @@ from tests.support.servers import (
 PROMPT = random_prompt(40)
 
 
-def own_connection(server):
-    return grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1)])
-
-
 @pytest.fixture(scope="module")
 def pair(tiny_llama, tmp_path_factory):
     """A scheduler with two front ends, whose model folder has since been deleted."""
@@ -45,7 +41,7 @@ def frontend_of(server, stack, frontend):
 
     def connect():
         before = len(frontend.net_connections())
-        channel = stack.enter_context(own_connection(server))
+        channel = stack.enter_context(server.own_connection())
         GenerationServiceStub(channel).Tokenize(pb.TokenizeRequest(prompt="one"), timeout=30)
         return len(frontend.net_connections()) > before and channel
 
@@ -57,7 +53,7 @@ def test_a_killed_front_end_fails_only_its_own_calls_and_comes_back(pair):
     with ExitStack() as stack:
         lost, kept = (frontend_of(pair, stack, each) for each in (victim, survivor))
         pair.use_channel(kept)
-        stack.callback(lambda: pair.use_channel(own_connection(pair)))
+        stack.callback(lambda: pair.use_channel(pair.own_connection()))
         worker = stack.enter_context(puppet.join(pair))
         doomed = GenerationServiceStub(lost).StreamGenerate(request(PROMPT, max_tokens=500))
         stream = GenerationServiceStub(kept).StreamGenerate(request([5], max_tokens=6))
@@ -86,7 +82,7 @@ def test_a_second_octavo_is_refused_even_while_no_front_end_listens(tiny_llama):
                 assert f"cannot listen on {address}" in second.failure()
         server.process.popen.resume()
         wait_until(lambda: len(server.process.events("front end started")) == 2)
-        with own_connection(server) as channel:
+        with server.own_connection() as channel:
             server.use_channel(channel)
             assert server.stats().num_waiting == 0
 
@@ -108,7 +104,7 @@ def test_a_stopped_front_end_is_not_waited_for_nor_replaced_and_its_backlog_is_b
     with ExitStack() as stack:
         behind, fine = (frontend_of(pair, stack, each) for each in (stopped, other))
         pair.use_channel(fine)
-        stack.callback(lambda: pair.use_channel(own_connection(pair)))
+        stack.callback(lambda: pair.use_channel(pair.own_connection()))
         worker = stack.enter_context(puppet.join(pair))
         settings = {"n": 16, "max_tokens": 250, "logprobs": True, "top_logprobs": 20}
         stream = GenerationServiceStub(behind).StreamGenerate(request([5], **settings))
@@ -141,7 +137,7 @@ def test_waiting_calls_are_counted_and_ranked_and_shed(tiny_llama):
         assert sum(call.done() for call in calls) == 1
         assert server.metric("error_replies_total", reason="queue_full") == 2
         server.channel.close()
-        server.use_channel(own_connection(server))
+        server.use_channel(server.own_connection())
         wait_until(server.is_idle)
 
 

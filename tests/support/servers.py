@@ -154,6 +154,11 @@ class Server:
         self.worker_address, self.http_address = listening["workers"], listening["http"]
         self.use_channel(open_channel(self.address, security))
 
+    def own_connection(self):
+        """A channel that shares no connection, so that it may reach another front end."""
+        options = {"grpc.use_local_subchannel_pool": 1, "grpc.initial_reconnect_backoff_ms": 100}
+        return grpc.insecure_channel(self.address, list(options.items()))
+
     def use_channel(self, channel):
         self.channel = channel
         self.api = generation_pb2_grpc.GenerationServiceStub(self.channel)

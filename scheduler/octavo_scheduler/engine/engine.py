@@ -87,8 +87,7 @@ class Engine:
     def frontend_left(self, frontend: Frontend) -> int:
         """Returns how many requests were lost with it."""
         self._frontends.remove(frontend)
-        num_requests = len(self._requests.ids(frontend))
-        self._requests.abandon(frontend)
+        num_requests = self._requests.abandon(frontend)
         self._metrics.count_frontend_exit()
         self._tick_soon()
         return num_requests

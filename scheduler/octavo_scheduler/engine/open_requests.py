@@ -31,7 +31,6 @@ _ERRORS = {
 class _Entry:
     """What the engine keeps of one request."""
 
-    request: Request
     frontend: Frontend
     progress: RequestProgress
     has_ended: bool = False  # whether its last message has been sent
@@ -71,7 +70,7 @@ class OpenRequests:
     ) -> None:
         """Queues the prompts of one call, or refuses them all."""
         for request in requests:
-            self._entries[request.id] = _Entry(request, frontend, RequestProgress(request))
+            self._entries[request.id] = _Entry(frontend, RequestProgress(request))
         if refusal:
             self.end_all([request.id for request in requests], refusal)
         else:
@@ -82,7 +81,7 @@ class OpenRequests:
         if self._context_length.has_workers:
             for request_id in list(self._awaiting_length_check):
                 self._withdraw(request_id)
-                self._enqueue([self._entries[request_id].request])
+                self._enqueue([self._entries[request_id].progress.request])
         self._no_worker_timers.set_to(self._core.stranded())
 
     def admitted(self, request_id: str, fingerprint: str, cached_tokens: int) -> None:
@@ -143,11 +142,13 @@ class OpenRequests:
         self.end(report.request_id)
         self._metrics.count_outcome(self._entries.pop(report.request_id).progress, report)
 
-    def abandon(self, frontend: Frontend) -> None:
-        """Cancels and forgets the requests of a front end that has exited."""
-        for request_id in self.ids(frontend):
+    def abandon(self, frontend: Frontend) -> int:
+        """Cancels and forgets the requests of a front end that has exited. Returns how many."""
+        request_ids = self.ids(frontend)
+        for request_id in request_ids:
             num_tokens = self._entries[request_id].progress.num_tokens
             self.close(messages.Closed(request_id, "frontend_exited", num_tokens, [], None))
+        return len(request_ids)
 
     def _enqueue(self, requests: list[Request]) -> None:
         ids = [request.id for request in requests]

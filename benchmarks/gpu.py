@@ -81,7 +81,8 @@ def measure(backend: Backend, shape: tuple, batch: int, context: int, repeats: i
     settings = dict(zip(SETTINGS, sizes, strict=True)) | {"tie_word_embeddings": True}
     config = transformers.AutoConfig.for_model(family, **settings).to_dict()
     checkpoint = RandomCheckpoint(backend)
-    model = models.family_of(config)(config, LayerLoader(checkpoint, backend, Shard()), context)
+    model = models.FAMILIES[family](config, LayerLoader(checkpoint, backend, Shard()))
+    model.set_max_len(context)
     assignment = Assignment(
         model=Model(vocab_size=config["vocab_size"]), block_size=BLOCK_SIZE, max_num_seqs=batch
     )

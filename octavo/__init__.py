@@ -1,13 +1,13 @@
 """Octavo, an LLM serving engine. This package holds the Python clients and the commands."""
 
+from importlib.util import find_spec
+
 from octavo.client import AsyncClient, Client
 from octavo.errors import Error
-from octavo.llm import LLM
 from octavo.replies import Choice, Logprob, ModelInfo, Reply, Timings, Usage
 from octavo.requests import Message, Options
 
 __all__ = [
-    "LLM",
     "AsyncClient",
     "Choice",
     "Client",
@@ -20,3 +20,8 @@ __all__ = [
     "Timings",
     "Usage",
 ]
+
+if find_spec("octavo.llm"):  # the octavo-client distribution has no server to run
+    from octavo.llm import LLM
+
+    __all__ += ["LLM"]

@@ -5,19 +5,23 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from octavo.commands import admin, bench, chat, generate, serve
+from octavo.commands import admin, bench, chat, generate, serve, vllm_flags
 from octavo.commands.flags import expand_configs
 from octavo.errors import Error
+from octavo_common import processes
 from octavo_common.errors import FatalError
 
 app = typer.Typer(
     help="Octavo serves language models over gRPC and OpenAI's HTTP API.",
     add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),  # as vLLM allows
+    },
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -45,13 +49,22 @@ def version(
         raise typer.Exit
 
 
+def run(words: list[str]) -> Any:
+    """Runs the command that `words` spell, and returns its exit status."""
+    command, *arguments = words or ["--help"]
+    if command in ("serve", "scheduler"):
+        arguments = vllm_flags.translate(arguments)
+    return app([command, *arguments], prog_name="octavo", standalone_mode=False)
+
+
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # both unwind, and so clean up
+    for stop in set(processes.stop_signals()) - {signal.SIGINT}:
+        signal.signal(stop, signal.default_int_handler)  # they too unwind, and so clean up
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it prints raw lines for errors that we report
     try:
         if any(0xD800 <= ord(c) < 0xE000 for c in "".join(sys.argv)):  # Python's mark for bad bytes
             raise FatalError("an argument is not valid UTF-8")
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="octavo", standalone_mode=False))
+        sys.exit(run(sys.argv[1:]))
     except (FatalError, Error) as error:
         sys.exit(f"octavo: {error}")
     except typer.TyperException as error:

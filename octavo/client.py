@@ -1,17 +1,19 @@
 """The sync and async Python clients. They import neither torch nor transformers."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Mapping
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 import grpc
 
-from octavo.connection import DEFAULT_ADDRESS, TlsConfig, bearer, open_channel
+from octavo.connection import DEFAULT_ADDRESS, TlsConfig, bearer, headers, open_channel
 from octavo.errors import translated
 from octavo.replies import ModelInfo, Reply, model_info_of, reply_of
 from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt, for_tokenizing
 from octavo_common.protos import generation_pb2 as pb
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
+
+Metadata = Mapping[str, str]  # a call's headers, such as traceparent and x-request-id
 
 
 class _Connection:
@@ -39,9 +41,11 @@ class _Connection:
         self._channel: Any = open_channel(address, security, self._library)
         self._service: Any = GenerationServiceStub(self._channel)
 
-    def _call_options(self, timeout: float | None) -> dict[str, Any]:
+    def _call_options(
+        self, timeout: float | None, metadata: Metadata | None = None
+    ) -> dict[str, Any]:
         timeout = self._timeout if timeout is None else timeout
-        return {"timeout": timeout, "metadata": self._metadata}
+        return {"timeout": timeout, "metadata": (*self._metadata, *headers(metadata or {}))}
 
 
 class Client(_Connection):
@@ -56,33 +60,60 @@ class Client(_Connection):
         self.close()
 
     def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
         """Completes a prompt, which is a string or a list of token ids."""
-        return self.send(for_prompt(prompt, options), timeout)
+        return self.send(for_prompt(prompt, options), timeout, metadata)
 
     def chat(
-        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        messages: Conversation,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
         """Answers a conversation, using the model's chat template."""
-        return self.send(for_chat(messages, options), timeout)
+        return self.send(for_chat(messages, options), timeout, metadata)
 
     def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> Generator[Reply, None, None]:
         """Streams the output of `generate`. Closing or dropping the stream cancels the request."""
-        return self._stream(for_prompt(prompt, options), timeout)
+        return self._stream(for_prompt(prompt, options), timeout, metadata)
 
     def stream_chat(
-        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        messages: Conversation,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> Generator[Reply, None, None]:
         """Streams the output of `chat`. Closing or dropping the stream cancels the request."""
-        return self._stream(for_chat(messages, options), timeout)
+        return self._stream(for_chat(messages, options), timeout, metadata)
 
-    def send(self, request: pb.GenerateRequest, timeout: float | None = None) -> Reply:
+    def send(
+        self,
+        request: pb.GenerateRequest,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+    ) -> Reply:
         """Sends a `GenerateRequest` message, and returns the whole reply."""
         with translated(self.address):
-            return reply_of(self._service.Generate(request, **self._call_options(timeout)))
+            return reply_of(
+                self._service.Generate(request, **self._call_options(timeout, metadata))
+            )
 
     def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
         """Returns the token ids of a string, or of messages with the chat template applied."""
@@ -101,9 +132,9 @@ class Client(_Connection):
         self._channel.close()
 
     def _stream(
-        self, request: pb.GenerateRequest, timeout: float | None
+        self, request: pb.GenerateRequest, timeout: float | None, metadata: Metadata | None
     ) -> Generator[Reply, None, None]:
-        call = self._service.StreamGenerate(request, **self._call_options(timeout))
+        call = self._service.StreamGenerate(request, **self._call_options(timeout, metadata))
         try:
             with translated(self.address):
                 for message in call:
@@ -124,33 +155,60 @@ class AsyncClient(_Connection):
         await self.close()
 
     async def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
         """Completes a prompt, which is a string or a list of token ids."""
-        return await self.send(for_prompt(prompt, options), timeout)
+        return await self.send(for_prompt(prompt, options), timeout, metadata)
 
     async def chat(
-        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        messages: Conversation,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
         """Answers a conversation, using the model's chat template."""
-        return await self.send(for_chat(messages, options), timeout)
+        return await self.send(for_chat(messages, options), timeout, metadata)
 
     def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> AsyncGenerator[Reply, None]:
         """Streams the output of `generate`. Closing or dropping the stream cancels the request."""
-        return self._stream(for_prompt(prompt, options), timeout)
+        return self._stream(for_prompt(prompt, options), timeout, metadata)
 
     def stream_chat(
-        self, messages: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        messages: Conversation,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[Options],
     ) -> AsyncGenerator[Reply, None]:
         """Streams the output of `chat`. Closing or dropping the stream cancels the request."""
-        return self._stream(for_chat(messages, options), timeout)
+        return self._stream(for_chat(messages, options), timeout, metadata)
 
-    async def send(self, request: pb.GenerateRequest, timeout: float | None = None) -> Reply:
+    async def send(
+        self,
+        request: pb.GenerateRequest,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+    ) -> Reply:
         """Sends a `GenerateRequest` message, and returns the whole reply."""
         with translated(self.address):
-            return reply_of(await self._service.Generate(request, **self._call_options(timeout)))
+            return reply_of(
+                await self._service.Generate(request, **self._call_options(timeout, metadata))
+            )
 
     async def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
         """Returns the token ids of a string, or of messages with the chat template applied."""
@@ -171,9 +229,9 @@ class AsyncClient(_Connection):
         await self._channel.close()
 
     async def _stream(
-        self, request: pb.GenerateRequest, timeout: float | None
+        self, request: pb.GenerateRequest, timeout: float | None, metadata: Metadata | None
     ) -> AsyncGenerator[Reply, None]:
-        call = self._service.StreamGenerate(request, **self._call_options(timeout))
+        call = self._service.StreamGenerate(request, **self._call_options(timeout, metadata))
         try:
             with translated(self.address):
                 async for message in call:

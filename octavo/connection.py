@@ -1,5 +1,7 @@
 """gRPC channels and credentials for the clients."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import grpc
 
 from octavo.errors import invalid
+from octavo_common import addresses
 from octavo_common.options import option
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -33,13 +36,15 @@ def open_channel(address: str, security: TlsConfig | None = None, library: Any =
     """Opens a channel, with TLS if `security` asks for it. `library` is grpc or grpc.aio."""
     if address.startswith(("http://", "https://")):
         raise invalid("address", f"is the gRPC HOST:PORT, such as {DEFAULT_ADDRESS}, not a URL")
+    is_direct = addresses.is_loopback(addresses.host_of(address))  # whatever https_proxy says
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_direct))]
     if security and (security.tls or security.ca_file):
         try:
             roots = security.ca_file.read_bytes() if security.ca_file else None
         except OSError as error:
             raise invalid("ca_file", f"cannot read {security.ca_file}: {error.strerror}") from None
-        return library.secure_channel(address, grpc.ssl_channel_credentials(roots), _OPTIONS)
-    return library.insecure_channel(address, _OPTIONS)
+        return library.secure_channel(address, grpc.ssl_channel_credentials(roots), options)
+    return library.insecure_channel(address, options)
 
 
 def bearer(keys: str | None) -> tuple[tuple[str, str], ...]:
@@ -52,3 +57,12 @@ def bearer(keys: str | None) -> tuple[tuple[str, str], ...]:
     if listed and not (listed[0].isascii() and listed[0].isprintable()):
         raise invalid("the key", "must be printable ASCII")
     return (("authorization", f"Bearer {listed[0]}"),) if listed else ()
+
+
+def headers(metadata: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """Returns a caller's own metadata as gRPC takes it."""
+    for name, value in metadata.items():
+        is_text = isinstance(value, str) and value.isascii() and value.isprintable()
+        if not is_text or not re.fullmatch(r"[\w.-]+(?<!-bin)", name, re.ASCII | re.IGNORECASE):
+            raise invalid("metadata", f"{name!r} needs a header's name, and printable ASCII")
+    return tuple((name.lower(), value) for name, value in metadata.items())

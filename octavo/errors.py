@@ -1,5 +1,6 @@
 """The exception that the Python clients raise."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,16 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 from octavo.replies import Reply
+
+# The likely cause of a connection's failure, by what gRPC says of it.
+_HINTS = {
+    "WRONG_VERSION_NUMBER": "the server seems to have no TLS, so leave out --tls and --ca-file",
+    "CERTIFICATE_VERIFY_FAILED": "give the CA of the server's certificate as --ca-file (ca_file)",
+    "http1|parsing HTTP/2": "this seems to be the HTTP port, and the address is the gRPC one",
+    "failed to connect.*(Socket closed|reset by peer|Broken pipe)": (
+        "if the server has TLS, give --tls or --ca-file (tls, ca_file)"
+    ),
+}
 
 
 class Error(Exception):
@@ -55,5 +66,6 @@ def _error(failure: Any, address: str) -> Error:
         elif detail.Unpack(retry := error_details_pb2.RetryInfo()):
             error.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
     if not error.reason:  # the error came from gRPC itself, so add which server it was
-        error.args = (f"{address}: {error.code}: {error}",)
+        hints = [hint for sign, hint in _HINTS.items() if re.search(sign, str(error))]
+        error.args = ("; ".join([f"{address}: {error.code}: {error}", *hints[:1]]),)
     return error

@@ -9,10 +9,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from octavo.children import Child
+from octavo_common import processes
 from octavo_common.errors import FatalError
 from octavo_common.options import environment_name
 
 _EXIT_SECONDS = 5  # for the scheduler to exit, once its requests have ended
+_MAX_SOCKET_PATH = 107  # bytes
 
 
 class LocalServer:
@@ -21,6 +23,7 @@ class LocalServer:
     def __init__(self, options: Mapping[str, object]) -> None:
         # Options travel in the environment, which other users of the host cannot read.
         settings = {environment_name(k): as_text(v) for k, v in options.items() if v is not None}
+        settings["OCTAVO_CONFIG"] = ""  # a file's options are among these, or are not for us
         inherited = {name: value for name, value in os.environ.items() if name not in settings}
         self._environment = inherited | {name: value for name, value in settings.items() if value}
         self._worker_bind = str(options["worker_bind"])
@@ -66,12 +69,10 @@ class LocalServer:
         try:
             if self._supervisor.is_alive():
                 self._supervisor.join()
-            self._scheduler.process.terminate()
-            has_begun = "grpc" in self.status  # and so has accepted its options
-            timeout = self._environment.get("OCTAVO_SHUTDOWN_TIMEOUT", 30) if has_begun else 0
-            self._scheduler.wait(float(timeout) + _EXIT_SECONDS)
+            self._scheduler.process.send_signal(processes.STOP)
+            self._scheduler.wait(self.status.get("seconds_to_stop", 0) + _EXIT_SECONDS)
         except KeyboardInterrupt:  # at a second signal, the scheduler fails its requests at once
-            self._scheduler.process.terminate()
+            self._scheduler.process.send_signal(processes.STOP_NOW)
             with suppress(KeyboardInterrupt):
                 self._scheduler.wait(_EXIT_SECONDS)
         # Workers hold nothing once it is gone, and would only complain that they lost it.
@@ -97,7 +98,7 @@ class LocalServer:
 @contextmanager
 def launch(options: Mapping[str, object], num_workers: int = 1) -> Iterator[LocalServer]:
     """Yields a server whose workers are all ready. `options` are config fields, by name."""
-    with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
+    with _private_folder() as folder:
         defaults = {"worker_bind": f"ipc://{folder}/workers", "gpu_claims": folder}
         settings = defaults | {k: v for k, v in options.items() if v is not None}
         on_host = max(num_workers, int(str(settings.get("workers_on_host", 1))))
@@ -107,6 +108,18 @@ def launch(options: Mapping[str, object], num_workers: int = 1) -> Iterator[Loca
             yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def _private_folder() -> Iterator[str]:
+    """A temporary folder, by a path that is short enough for a socket in it."""
+    with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
+        descriptor = os.open(folder, os.O_PATH)
+        try:
+            fits = len(os.fsencode(f"{folder}/workers")) <= _MAX_SOCKET_PATH
+            yield folder if fits else f"/proc/{os.getpid()}/fd/{descriptor}"
+        finally:
+            os.close(descriptor)
 
 
 def private_options(model: str) -> dict[str, object]:

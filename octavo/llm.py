@@ -15,10 +15,13 @@ from octavo.replies import Reply
 from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt
 from octavo_common.errors import FatalError
 from octavo_common.protos.generation_pb2 import GenerateRequest
+from octavo_common.sockets import LinkConfig
 from octavo_scheduler.config import DEFAULT_MODEL, SchedulerConfig
 from octavo_worker.config import WorkerConfig
 
-_SERVER_OPTIONS = {field.name for kind in (SchedulerConfig, WorkerConfig) for field in fields(kind)}
+_SERVER_OPTIONS = {
+    field.name for kind in (SchedulerConfig, WorkerConfig, LinkConfig) for field in fields(kind)
+}
 
 
 class LLM:

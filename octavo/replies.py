@@ -1,6 +1,6 @@
 """What the clients return. generation.proto describes each field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from octavo_common.protos import generation_pb2 as pb
@@ -89,6 +89,9 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: list[int]
     has_chat_template: bool
+    served_names: list[str] = field(default_factory=list)  # `model` is the first
+    root: str = ""  # the Hub name or the folder behind those names
+    version: str = ""
 
 
 def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
@@ -121,6 +124,9 @@ def model_info_of(message: pb.GetModelResponse) -> ModelInfo:
         message.vocab_size,
         list(message.eos_token_ids),
         message.has_chat_template,
+        list(message.served_names) or [message.model],  # an older server has only that
+        message.root,
+        message.version,
     )
 
 

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import RepoFile, errors, list_repo_tree, snapshot_download
 from tqdm import tqdm
 
 from octavo_common.errors import FatalError, first_line
@@ -56,3 +56,12 @@ def fetch(source: str, revision: str | None, patterns: list[str]) -> Path:
         ) from error
     except Exception as error:  # network, disk and Hub errors share no narrower base class
         raise FatalError(f"cannot download {source}: {first_line(error)}") from error
+
+
+def file_hashes(source: str, commit: str) -> dict[str, str]:
+    """The SHA-256 hash of each large file of a Hub model. Empty if the Hub cannot be asked."""
+    try:
+        files = list(list_repo_tree(source, revision=commit))
+    except Exception:  # as in `fetch`; a model in the cache is served without the Hub
+        return {}
+    return {file.path: file.lfs.sha256 for file in files if isinstance(file, RepoFile) and file.lfs}

@@ -6,7 +6,8 @@ import os
 import select
 import sys
 import threading
-from collections import deque
+import time
+from collections import Counter, deque
 
 import structlog
 from structlog.typing import Processor
@@ -78,10 +79,30 @@ class _LossyStderr(io.TextIOBase):
                 self._changed.notify_all()
 
 
+class Throttle:
+    """Logs a warning at most once in `seconds`, so that a peer cannot flood the log."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._next_due: dict[str, float] = {}
+        self._suppressed = Counter[str]()
+
+    def warning(self, event: str, reason: str, key: str = "", **details: object) -> None:
+        """Each reason and key has its own allowance, so they must be few."""
+        key += reason
+        if (now := time.monotonic()) < self._next_due.get(key, now):
+            self._suppressed[key] += 1
+            return
+        self._next_due[key] = now + self._seconds
+        if count := self._suppressed.pop(key, 0):
+            details["suppressed"] = count  # since the last such line
+        structlog.get_logger().warning(event, reason=reason, **details)
+
+
 def configure(process: str, level: str) -> None:
     """Sets up logging for a process. Libraries' own writes to `sys.stderr` cannot block either."""
     if not isinstance(sys.stderr, _LossyStderr):
-        sys.stderr = _LossyStderr(sys.stderr.fileno())
+        sys.stderr = _LossyStderr(os.dup(sys.stderr.fileno()))  # descriptor 2 may be redirected
         atexit.register(drain)
     renderers: list[Processor] = (
         [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]

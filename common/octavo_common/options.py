@@ -2,16 +2,23 @@
 
 import dataclasses
 import re
+from decimal import Decimal
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_TOKEN_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 def option(default: T, help: str, **settings: Any) -> T:
-    """Declares a dataclass field that is also a flag. `settings` go to `typer.Option`."""
+    """Declares a dataclass field that is also a flag.
+
+    `aliases` are its other flags, `positional` makes it an argument, `secret` keeps its value out
+    of the log, and `whole_variable` lets a list's variable hold spaces. The other
+    `settings` go to `typer.Option`.
+    """
     return dataclasses.field(default=default, metadata={"help": help, **settings})
 
 
@@ -25,3 +32,12 @@ def parse_size(text: str) -> int:
     if not match:
         raise ValueError(f"{text!r} is not a size such as 512MiB or 2GiB")
     return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def parse_tokens(text: object) -> int:
+    """Converts a number of tokens. As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    match = re.fullmatch(r"\+?(\d+(?:\.\d+)?)([kKmM]?)", str(text).strip().replace("_", ""))
+    count = Decimal(match[1]) * _TOKEN_UNITS[match[2]] if match else None
+    if count is None or count % 1:
+        raise ValueError(f"{text!r} is not a number of tokens such as 4096, 8k or 32K")
+    return int(count)

@@ -1,7 +1,6 @@
 """What both ends of the worker link agree on, below the messages: frames, heartbeats and keys."""
 
 import hashlib
-import ipaddress
 import os
 import secrets
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import zmq
 from zmq.utils import z85
 
+from octavo_common import addresses
 from octavo_common.errors import FatalError
 from octavo_common.options import option
 
@@ -27,7 +27,7 @@ class LinkConfig:
     """The options of the worker link, which both ends take."""
 
     link_secret: str | None = option(
-        None, "Encrypts and authenticates the worker link. Needed beyond loopback."
+        None, "Encrypts and authenticates the worker link. Needed beyond loopback.", secret=True
     )
     link_secret_file: Path | None = option(
         None, "A file that holds that secret. The scheduler creates it if it is missing."
@@ -48,13 +48,13 @@ class LinkKeys(NamedTuple):
     worker: KeyPair
 
 
-def configure(socket: zmq.Socket[Any], address: str) -> None:
+def configure(socket: zmq.Socket[Any], *, ipv6: bool) -> None:
     """Sets the options that both ends' sockets need."""
     # ZeroMQ's own thread answers these heartbeats, so they go on during a long step.
     socket.heartbeat_ivl = 500
     socket.heartbeat_timeout = 3000
     socket.linger = 0
-    socket.ipv6 = "[" in address
+    socket.ipv6 = ipv6
 
 
 def send(socket: zmq.SyncSocket, data: bytes) -> None:
@@ -118,8 +118,4 @@ def _is_local(address: str) -> bool:
         if not address.startswith("ipc://"):
             raise FatalError(f"{address} must look like tcp://HOST:PORT or ipc://PATH")
         return True
-    host = address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return addresses.is_loopback(addresses.host_of(address))

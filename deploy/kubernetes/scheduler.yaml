@@ -26,6 +26,7 @@ spec:
           envFrom:
             - secretRef: {name: octavo-link}
             - secretRef: {name: octavo-keys, optional: true}
+            - secretRef: {name: octavo-hub, optional: true}  # HF_TOKEN
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}

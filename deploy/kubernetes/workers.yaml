@@ -4,7 +4,8 @@ metadata:
   name: octavo-worker
 spec:
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    # An old worker leaves first, so that a rollout needs no spare GPU.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: worker}
   template:
@@ -25,18 +26,21 @@ spec:
             - {name: OCTAVO_READY_FILE, value: /tmp/octavo-ready}
           envFrom:
             - secretRef: {name: octavo-link}
+            - secretRef: {name: octavo-hub, optional: true}  # HF_TOKEN
           # It needs no liveness probe: a worker ends itself when a step wedges.
           readinessProbe:
             exec: {command: [test, -e, /tmp/octavo-ready]}
             periodSeconds: 5
           resources:
-            # Threads and the KV cache follow these. For a GPU, add nvidia.com/gpu: 1.
+            # Threads and the KV cache follow these. For GPUs, see patches/gpu.yaml.
             limits: {cpu: "2", memory: 4Gi}
           securityContext: {allowPrivilegeEscalation: false}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: shm, mountPath: /dev/shm}  # NCCL needs more than the usual 64 MB
       volumes:
         - {name: models, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
 ---
 # Needs an adapter that offers octavo:num_requests_waiting as an external metric.
 apiVersion: autoscaling/v2

@@ -16,8 +16,8 @@ def why_missing(name: str) -> str | None:
         if name in _MODULES:
             importlib.import_module(_MODULES[name])
     except ImportError as error:
-        advice = "; reinstall Octavo where there is a C++17 compiler" if name == "cpu" else ""
-        return f"{error}{advice}"
+        advice = "; reinstall Octavo where there are a C++17 compiler and Python's headers"
+        return f"{error}{advice if name == 'cpu' else ''}"
     return None
 
 

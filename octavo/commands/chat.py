@@ -1,9 +1,9 @@
 """`octavo chat`: a conversation on the terminal."""
 
-import importlib
 import signal
 import sys
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from octavo.commands.generate import print_stream
 from octavo.commands.target import AnswerConfig, TargetConfig, connect
 from octavo.errors import Error
 from octavo.requests import Message
+from octavo_common import processes
 from octavo_common.errors import FatalError
 
 _FENCE = '"""'
@@ -35,14 +36,15 @@ def chat(
         info = client.model_info()
         if not info.has_chat_template:
             raise FatalError(f"{info.model} has no chat template: use `octavo generate`")
+        read_line: Callable[[str], str] = _plain_line
         if sys.stdin.isatty():
-            with suppress(ImportError):
-                importlib.import_module("readline")  # gives `input` editing and history
+            read_line = _line_editor()
             _note(f"Chatting with {info.model}. {_HELP}")
-            # cli.py turns SIGTERM into KeyboardInterrupt, which here would only clear the line.
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+            # cli.py turns these into KeyboardInterrupt, which here would only clear the line.
+            for stop in set(processes.stop_signals()) - {signal.SIGINT}:
+                signal.signal(stop, lambda *_: sys.exit(1))
         conversation = Conversation(client, system, asdict(answer))
-        while (line := _next_turn()) not in ("/exit", "/quit"):
+        while (line := _next_turn(read_line)) not in ("/exit", "/quit"):
             if line == "/reset":
                 conversation.turns.clear()
                 _note("(starting over)")
@@ -94,19 +96,41 @@ class Conversation:
         return True
 
 
-def _next_turn() -> str:
+def _plain_line(_prompt: str) -> str:
+    return input()
+
+
+def _line_editor() -> Callable[[str], str]:
+    """Reads from the terminal, with editing and history. Pasted lines stay together."""
+    from prompt_toolkit import PromptSession  # only here, since every command imports this module
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    @keys.add("c-j")
+    def end_line(event: KeyPressEvent) -> None:
+        # A terminal that does not mark a paste still sends all its lines at once.
+        if event.key_processor.input_queue:
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    return PromptSession[str](key_bindings=keys, output=create_output(sys.stderr)).prompt
+
+
+def _next_turn(read_line: Callable[[str], str]) -> str:
     """Reads one line, or several between triple quotes. Returns "/exit" at the end of input."""
     on_terminal = sys.stdin.isatty()
     try:
-        text = input("\n> " if on_terminal else "").strip()
+        text = read_line("\n> ").strip()
         if not text.startswith(_FENCE):
             return text
         while not text[len(_FENCE) :].rstrip().endswith(_FENCE):
-            text += "\n" + input("  " if on_terminal else "")
+            text += "\n" + read_line("  ")
         return text.rstrip()[len(_FENCE) : -len(_FENCE)].strip()
     except (EOFError, KeyboardInterrupt) as end:
-        if on_terminal:
-            print()
         return "" if on_terminal and isinstance(end, KeyboardInterrupt) else "/exit"
     except UnicodeError as error:
         raise FatalError("the input is not valid UTF-8") from error

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -46,13 +47,37 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     """Returns the typer parameter for one config field."""
     settings = {"envvar": environment_name(field.name), **field.metadata}
+    settings.pop("secret", None)
+    if parser := settings.get("parser"):
+        settings["parser"] = functools.partial(_parse, parser)
+    if settings.pop("whole_variable", False):
+        settings["callback"] = _whole_variable(settings["envvar"])
     if settings.pop("positional", False):
         info = typer.Argument(**settings)
     else:
-        info = typer.Option(**settings)
+        aliases = settings.pop("aliases", ())
+        names = [f"--{field.name.replace('_', '-')}", *aliases] if aliases else []
+        info = typer.Option(*names, case_sensitive=False, **settings)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=field.default,
         annotation=Annotated[field.type, info],
     )
+
+
+def _parse(parser: Callable[[Any], object], text: object) -> object:
+    try:
+        return parser(text)
+    except ValueError as error:  # typer would reword it
+        raise typer.BadParameter(str(error)) from None
+
+
+def _whole_variable(name: str) -> Callable[[list[str] | None], list[str] | None]:
+    """typer splits a repeatable option's variable at spaces. This callback undoes that."""
+
+    def rejoin(values: list[str] | None) -> list[str] | None:
+        whole = os.environ.get(name, "")
+        return [whole] if values and values == whole.split() else values
+
+    return rejoin

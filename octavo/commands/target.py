@@ -68,7 +68,7 @@ def connect(target: TargetConfig) -> Iterator[Client]:
         address = stack.enter_context(address_of(target))
         client = Client(address, api_key=target.api_key, tls=target.tls, ca_file=target.ca_file)
         stack.enter_context(client)
-        served = client.model_info(timeout=30).model
-        if target.address and target.model not in (None, served):
-            raise FatalError(f"{address} serves {served}, not --model {target.model}")
+        served = client.model_info(timeout=30).served_names
+        if target.address and target.model not in (None, *served):
+            raise FatalError(f"{address} serves {' and '.join(served)}, not --model {target.model}")
         yield client

@@ -1,10 +1,11 @@
 """The scheduler's options."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from octavo_common.options import option, parse_size
+from octavo_common.options import option, parse_size, parse_tokens
 from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,25 +18,52 @@ def _parse_unread_limit(text: object) -> int:
     return size
 
 
+def _parse_max_model_len(text: object) -> int | None:
+    if str(text).lower() in ("auto", "-1"):  # vLLM's ways to ask for what unset means here
+        return None
+    if (length := parse_tokens(text)) < 2:
+        raise ValueError("it must be at least 2")
+    return length
+
+
+def _parse_token_budget(text: object) -> int:
+    if not 1 <= (count := parse_tokens(text)) <= _INT32:
+        raise ValueError(f"it must be from 1 to {_INT32}")
+    return count
+
+
+def _parse_metrics_prefix(text: str) -> str:
+    if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*:?", text):
+        raise ValueError(f"{text!r} is not a metric's name, such as vllm")
+    return text.removesuffix(":")
+
+
 @dataclass(frozen=True)
 class SchedulerConfig:
     """Each field is a flag of `octavo scheduler` and of `serve`, and an environment variable."""
 
     model: str = option(DEFAULT_MODEL, "A Hugging Face name, or a folder.", positional=True)
     revision: str | None = option(None, "A branch, tag or commit on the Hub.")
-    served_model_name: str | None = option(None, "The name that requests use. Unset: MODEL.")
+    served_model_name: list[str] | None = option(
+        None,
+        "A name that requests use. For several, repeat it or use commas; replies have the first. "
+        "Unset: MODEL.",
+        whole_variable=True,
+    )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's.")
     host: str = option("127.0.0.1", "Where the API listens.")
     grpc_port: int = option(50051, "0 takes any free port.", min=0, max=65535)
-    http_port: int = option(8000, "For OpenAI's API, probes and metrics.", min=0, max=65535)
+    http_port: int = option(
+        8000, "For OpenAI's API, probes and metrics.", aliases=["--port"], min=0, max=65535
+    )
     api_server_count: int = option(
-        1, "How many front-end processes serve the two ports.", min=1, max=64
+        1, "How many front-end processes serve the two ports.", aliases=["-asc"], min=1, max=64
     )
     api_key: list[str] | None = option(
-        None, "A key that callers must send. For several, repeat it or use commas."
+        None, "A key that callers must send. For several, repeat it or use commas.", secret=True
     )
     admin_key: list[str] | None = option(
-        None, "A key for the admin service and /metrics. There may be several."
+        None, "A key for the admin service and /metrics. There may be several.", secret=True
     )
     ssl_certfile: Path | None = option(
         None, "A PEM certificate chain: turns TLS on for both ports."
@@ -48,12 +76,17 @@ class SchedulerConfig:
     )
     max_model_len: int | None = option(
         None,
-        "The most tokens in a prompt and its answer. Unset: the model's, cut to the KV cache.",
-        min=2,
+        "The most tokens in a prompt and its answer, such as 4096 or 8K. "
+        "Unset: the model's, cut to the KV cache.",
+        parser=_parse_max_model_len,
+        metavar="TOKENS",
     )
     max_num_seqs: int = option(256, "The most sequences on each worker.", min=1, max=_INT32)
     max_num_batched_tokens: int | None = option(
-        None, "The most tokens in a step. Unset: 256 on a CPU, 2048 on a GPU.", min=1, max=_INT32
+        None,
+        "The most tokens in a step. Unset: 256 on a CPU, 2048 on a GPU.",
+        parser=_parse_token_budget,
+        metavar="TOKENS",
     )
     block_size: int = option(16, "Tokens in a KV block.", min=1, max=1024)
     enable_prefix_caching: bool = option(
@@ -67,6 +100,7 @@ class SchedulerConfig:
         16 << 20,
         "The most output that is kept for a caller that has stopped reading, such as 16MiB.",
         parser=_parse_unread_limit,
+        show_default="16MiB",
         metavar="SIZE",
     )
     priority_aging: float = option(
@@ -87,12 +121,39 @@ class SchedulerConfig:
     worker_wait: float = option(
         60.0, "Seconds that a request waits while there is no worker.", min=0, max=1e6
     )
+    refuse_without_workers: bool = option(
+        False, "Refuse new requests at once while there is no worker, so that a retry moves on."
+    )
+    shutdown_delay: float = option(
+        0.0,
+        "Seconds for which a stopping scheduler is not ready but still takes requests, "
+        "until its load balancer has noticed.",
+        min=0,
+        max=1e6,
+    )
     shutdown_timeout: float = option(
         30.0,
         "Seconds to finish requests when the scheduler, or its last worker, stops.",
         min=0,
         max=1e6,
     )
+    metrics_prefix: str = option(
+        "octavo",
+        "What the metrics' names start with. vllm suits vLLM's dashboards and autoscalers.",
+        parser=_parse_metrics_prefix,
+        metavar="NAME",
+    )
+    otlp_traces_endpoint: str | None = option(
+        None,
+        "Where to send OpenTelemetry traces, such as http://localhost:4317 for gRPC, "
+        "or http://localhost:4318/v1/traces for HTTP.",
+    )
+
+    @property
+    def served_names(self) -> list[str]:
+        """The names under which the model is served. Replies and metrics have the first."""
+        names = [name.strip() for each in self.served_model_name or () for name in each.split(",")]
+        return list(dict.fromkeys(filter(None, names))) or [self.model]
 
     @property
     def max_unread_in_frontend(self) -> int:

@@ -12,6 +12,7 @@ class Reason(enum.Enum):
     MODEL_NOT_FOUND = enum.auto()
     WORKER_NOT_FOUND = enum.auto()
     UNKNOWN_ROUTE = enum.auto()
+    MALFORMED_REQUEST = enum.auto()
     MESSAGE_TOO_LARGE = enum.auto()
     BAD_KEY = enum.auto()
     QUEUE_FULL = enum.auto()

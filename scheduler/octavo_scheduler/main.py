@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 import structlog
 
-from octavo_common import sockets
+from octavo_common import processes, sockets
 from octavo_common.errors import FatalError
 from octavo_scheduler import messages, ports
 from octavo_scheduler.config import SchedulerConfig
@@ -34,6 +33,7 @@ class Report:
     http: str
     workers: str  # the address that they join
     backends: dict[int, str]  # of the ready workers, by process id
+    seconds_to_stop: float  # the longest that an orderly stop takes
 
 
 async def run(
@@ -88,13 +88,16 @@ async def _serve(
         frontends = stack.enter_context(closing(Supervisor(setup)))
 
         model = await frontends.load_model()
-        engine = stack.enter_context(closing(Engine(config, model.name, model.spec, router)))
+        engine = stack.enter_context(closing(Engine(config, model, router)))
         await frontends.start(engine)
         gc.freeze()  # or every full collection would walk the imported modules
         gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
-        signals = asyncio.Semaphore(0)
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(stop, signals.release)
+        stop = asyncio.Event()
+        stop_now = asyncio.Event()
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        stack.enter_context(
+            processes.on_stop_signals(lambda: soon(stop.set), lambda: soon(stop_now.set))
+        )
 
         addresses = {
             "grpc": config.address(api.grpc_port),
@@ -104,23 +107,25 @@ async def _serve(
 
         def report_status() -> None:
             ready = [worker for worker in engine.fleet.workers.values() if worker.is_ready]
-            report(Report(**addresses, backends={w.hello.pid: w.ready.backend for w in ready}))
+            backends = {worker.hello.pid: worker.ready.backend for worker in ready}
+            seconds = config.shutdown_delay + config.shutdown_timeout
+            report(Report(**addresses, backends=backends, seconds_to_stop=seconds))
 
-        log.info("listening", model=model.name, **addresses)
+        log.info("listening", model=config.served_names[0], **addresses)
         engine.watchers.append(report_status)
         report_status()
 
-        await signals.acquire()
+        await stop.wait()
         log.info("shutting down", timeout_seconds=config.shutdown_timeout)
-        await _finish_requests(engine, signals)
+        await _finish_requests(engine, stop_now)
         await asyncio.sleep(_NOT_READY_SECONDS)
         await frontends.stop()
 
 
-async def _finish_requests(engine: Engine, signals: asyncio.Semaphore) -> None:
+async def _finish_requests(engine: Engine, stop_now: asyncio.Event) -> None:
     """Lets the open requests finish, until `--shutdown-timeout` or a second signal."""
     async with asyncio.TaskGroup() as tasks:
-        ends = [tasks.create_task(engine.finish()), tasks.create_task(signals.acquire())]
+        ends = [tasks.create_task(engine.finish()), tasks.create_task(stop_now.wait())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         for task in ends:
             task.cancel()

@@ -7,6 +7,7 @@ A request goes like this:         Submit ->   <- Outputs ...   <- Outputs with `
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from octavo_common.protos.worker_pb2 import Model
@@ -14,16 +15,25 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.outputs import FinishReason, Logprobs, PromptLogprobs
 from octavo_scheduler.request import Request
+from octavo_scheduler.transitions import Transition
 
 # From a front end, as it starts.
 
 
 @dataclass
-class ModelLoaded:
-    """What the first front end has read from the model's files. The scheduler reads none."""
+class ModelWeights:
+    """What is known of the model's weights: their files on this host, their digest, or nothing."""
 
-    name: str
+    files: list[Path] = field(default_factory=list)
+    digest: str = ""
+
+
+@dataclass
+class ModelLoaded:
+    """What the first front end has read from the model's files."""
+
     spec: Model
+    weights: ModelWeights
     snapshot: bytes  # for later front ends, which so get the same tokenizer even if files change
 
 
@@ -69,8 +79,8 @@ class Closed:
     """The call is over. Cancels the request if it still runs, and reports its usage."""
 
     request_id: str
-    outcome: str  # "complete", "cancelled", or an error's reason in lower case
-    completion_tokens: int
+    outcome: str  # "complete", "cancelled", "deadline_exceeded", or an error's reason in lower case
+    choice_lengths: list[int]  # in tokens
     finish_reasons: list[FinishReason]
     total_seconds: float | None  # if it is complete
 
@@ -133,14 +143,6 @@ class EngineStatus:
     max_model_len: int
 
 
-class Admitted(NamedTuple):
-    """A request has begun to run on a worker, for the first time or after a preemption."""
-
-    request_id: str
-    fingerprint: str
-    cached_tokens: int
-
-
 class FailedChoice(NamedTuple):
     """Fails the request with `error`, unless this choice has already ended at a stop string."""
 
@@ -164,7 +166,7 @@ TokenRow = tuple[str, int, int, Logprobs, FinishReason | None, float | None]
 class Outputs:
     """All that has happened to a front end's requests in one tick. Apply the lists in order."""
 
-    admitted: list[Admitted] = field(default_factory=list)
+    transitions: list[Transition] = field(default_factory=list)
     prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
     tokens: list[TokenRow] = field(default_factory=list)
     failed_choices: list[FailedChoice] = field(default_factory=list)

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from octavo_common import addresses
 from octavo_common.errors import FatalError
 from octavo_scheduler.config import SchedulerConfig
 
@@ -52,9 +53,11 @@ def raise_open_file_limit() -> None:
 
 def _listen(config: SchedulerConfig, port: int, flag: str) -> socket.socket:
     host = config.host.strip("[]")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with _naming_the_port(config, port, flag):
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        family = addresses.family_of(host)
+        return socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=family == socket.AF_INET6
+        )
 
 
 @contextmanager

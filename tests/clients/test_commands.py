@@ -1,4 +1,8 @@
 import json
+import os
+import pty
+import subprocess
+import sys
 
 import pytest
 
@@ -86,3 +90,21 @@ def test_several_lines_can_be_one_prompt(tiny):
     options, expected = ["--address", tiny.address, *GREEDY], answer(tiny, "one\n two") + "\n"
     assert octavo("chat", *options, stdin=b'"""\none\n two"""\n').stdout.decode() == expected
     assert octavo("generate", "-", *options, stdin=b"one\n two").stdout.decode() == expected
+
+
+@pytest.mark.parametrize("paste", ["\x1b[200~{}\x1b[201~", "{}"], ids=["marked", "unmarked"])
+def test_lines_pasted_into_a_chat_are_one_turn(tiny, paste):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "octavo", "chat", "--address", tiny.address, *GREEDY]
+    terminal = {"stdin": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **terminal) as process:
+        try:
+            for keys in (paste.format("one\rtwo\rthree") + "\r", "/exit\r"):
+                shown = b""
+                while b"\x1b[?2004h" not in shown:  # the editor has asked for marked pastes
+                    shown += os.read(ours, 9999)
+                os.write(ours, keys.encode())
+            said, _ = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert said.decode() == answer(tiny, "one\ntwo\nthree") + "\n"

@@ -10,14 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import chat
+from tests.support.servers import chat, need
 
 ROOT = Path(__file__).parents[2]
-
-
-def need(program):
-    if not shutil.which(program):
-        pytest.skip(f"{program} is not installed; .ci/run installs it")
 
 
 def need_npm_registry():
@@ -65,6 +60,38 @@ def test_an_example_needs_only_the_protos(smollm, tmp_path, language):
             None, chat=chat("Name three rivers."), max_tokens=40, ignore_eos=False
         ).text
     )
+
+
+@pytest.mark.slow
+def test_the_go_example_reads_an_errors_details(smollm, tmp_path):
+    for program in ("go", "protoc", "protoc-gen-go", "protoc-gen-go-grpc"):
+        need(program)
+    shutil.copytree(ROOT / "protos", tmp_path / "protos")
+    folder = shutil.copytree(ROOT / "examples/go", tmp_path / "src/example")
+    output(["./stubs.sh"], folder)
+    # With Debian's copies of the libraries, so that no module is downloaded.
+    output(["go", "build"], folder, GO111MODULE="off", GOPATH=f"{tmp_path}:/usr/share/gocode")
+    expected = smollm.choice(None, chat=chat("Name three rivers."), max_tokens=40, ignore_eos=False)
+    assert output(["./example"], folder, OCTAVO_ADDRESS=smollm.address) == expected.text + "\n"
+    refused = subprocess.run(
+        [folder / "example", "99999"], env={"OCTAVO_ADDRESS": smollm.address}, capture_output=True
+    )
+    details = b"domain=octavo reason=CONTEXT_LENGTH_EXCEEDED field=stopping.max_tokens"
+    assert (refused.returncode, refused.stderr.splitlines()[1:]) == (1, [details])
+
+
+def test_protocs_own_output_imports_beside_octavo(tiny, tmp_path):
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/protos"]
+    output(
+        [*protoc, "--python_out=.", "--grpc_python_out=.", "octavo/v1/generation.proto"], tmp_path
+    )
+    program = f"""
+import grpc, octavo
+from octavo.v1 import admin_pb2, admin_pb2_grpc, generation_pb2, generation_pb2_grpc
+stub = generation_pb2_grpc.GenerationServiceStub(grpc.insecure_channel("{tiny.address}"))
+print(stub.GetModel(generation_pb2.GetModelRequest()).architecture, octavo.Client.__name__)
+"""
+    assert output([sys.executable, "-c", program], tmp_path) == "llama Client\n"
 
 
 def blocks():

@@ -69,6 +69,19 @@ def test_a_draining_worker_stays_until_its_requests_have_somewhere_to_go(simulat
     assert simulation.core.drained() == ["w"]
 
 
+def test_the_last_worker_also_runs_what_was_waiting_when_its_drain_began(simulation):
+    simulation.add_worker(max_num_seqs=1)
+    for key in ("running", "waiting"):
+        simulation.add(key, [1], max_tokens=3)
+    simulation.step()
+    simulation.core.drain_worker("w")
+    simulation.add("late", [2], max_tokens=1)
+    simulation.core.drain_worker("w")  # a second request to drain changes nothing
+    while not simulation.core.drained():
+        assert simulation.step()
+    assert (simulation.finished, simulation.core.stranded()) == (["running", "waiting"], {"late"})
+
+
 def test_when_all_workers_drain_the_last_finishes_what_has_begun(simulation):
     for name in "ab":
         simulation.add_worker(name, num_blocks=8)

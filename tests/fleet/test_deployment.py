@@ -3,75 +3,24 @@
 import json
 import os
 import re
-import shutil
-import socket
 import subprocess
-import sys
 import tomllib
-from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 
 import kubernetes_validate
 import pytest
 import yaml
 
-from tests.support.servers import Server, run, wait_until
+from tests.support.containers import compose_command
 
 ROOT = Path(__file__).parents[2]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
-
-
-@pytest.mark.slow
-def test_the_compose_services_run_as_processes(tiny_llama, tmp_path):
-    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
-    # What the container's network and volumes would provide, on loopback.
-    local = {port: free_port() for port in ("50051", "50052", "8000")}
-    local |= {"0.0.0.0": "127.0.0.1", "//scheduler": "//127.0.0.1", "/run/octavo": str(tmp_path)}
-
-    def start(name, replica):
-        places = local | {"/tmp": str(tmp_path / replica)}
-        (tmp_path / replica).mkdir()
-
-        def adapt(text):
-            text = re.sub(r"\$\{\w+:-(.*)\}", r"\1", text)
-            return re.sub("|".join(map(re.escape, places)), lambda match: places[match[0]], text)
-
-        service = services[name]
-        settings = {key: adapt(value) for key, value in service["environment"].items() if value}
-        environment = os.environ | settings | {"OCTAVO_MODEL": str(tiny_llama)}
-        process = stack.enter_context(run(*service["command"], env=environment))
-        check = [
-            {"python": sys.executable}.get(w, adapt(w)) for w in service["healthcheck"]["test"][1:]
-        ]
-        wait_until(lambda: subprocess.run(check, capture_output=True).returncode == 0)
-        return process
-
-    with ExitStack() as stack:
-        server = Server(start("scheduler", "scheduler"))
-        workers = [start("worker", f"worker{index}") for index in range(2)]
-        wait_until(lambda: len(server.ready_workers()) == 2)
-        assert server.generate("one").usage.completion_tokens == 8
-        assert workers[0].await_event("KV cache made")["kv_cache_mib"] == 1024
-        assert (tmp_path / "link-secret").exists()
-    assert [process.popen.returncode for process in (server.process, *workers)] == [0, 0, 0]
-
-
-def compose_command():
-    """Version 1 is still common under the same name, and cannot read these files."""
-    for command in (["docker-compose"], ["docker", "compose"]):
-        if shutil.which(command[0]):
-            done = subprocess.run([*command, "version", "--short"], capture_output=True, text=True)
-            if done.returncode == 0 and not done.stdout.startswith("1."):
-                return command
-    pytest.skip("Docker Compose 2 or later is not installed; .ci/run installs it")
-
-
 def test_compose_accepts_the_files():
-    command = compose_command()
+    command = compose_command() or pytest.skip(
+        "Docker Compose 2 is not installed; .ci/run installs it"
+    )
     for files, replicas in ((["compose.yaml"], None), (["compose.yaml", "compose.gpu.yaml"], 4)):
         arguments = [*command, *(f"--file={file}" for file in files), "config", "--format=json"]
         output = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | {"GPUS": "4"})
@@ -91,14 +40,46 @@ def test_the_manifests_fit_their_schemas_and_workers_can_reach_an_unready_schedu
         for role in ("scheduler", "worker")
     ]
     assert [pod["enableServiceLinks"] for pod in pods] == [False, False]
+    for pod in pods:
+        hub = {"secretRef": {"name": "octavo-hub", "optional": True}}
+        assert hub in pod["containers"][0]["envFrom"]
+    assert "/dev/shm" in [each["mountPath"] for each in pods[1]["containers"][0]["volumeMounts"]]
+    assert specs["Deployment", "octavo-worker"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 1
     variables = {each["name"]: each["value"] for each in pods[1]["containers"][0]["env"]}
     host, port = variables["OCTAVO_SCHEDULER"].removeprefix("tcp://").split(":")
     assert specs["Service", host]["publishNotReadyAddresses"]
     assert int(port) in [each["port"] for each in specs["Service", host]["ports"]]
 
 
-def test_the_schedulers_image_lacks_only_the_workers_libraries():
+def test_the_images_install_every_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     everything = {re.match(r"[\w-]+", each)[0] for each in project["project"]["dependencies"]}
-    left_out = everything ^ set(project["dependency-groups"]["scheduler"])
-    assert left_out == {"torch", "triton", "safetensors", "psutil"}
+    groups = project["dependency-groups"]
+    assert everything == {*groups["scheduler"], *groups["worker"], "triton"}  # torch brings that
+
+
+def test_the_gpu_patch_fits_the_workers_manifest():
+    deployment = next(yaml.safe_load_all((ROOT / "deploy/kubernetes/workers.yaml").read_text()))
+    patch = yaml.safe_load((ROOT / "deploy/kubernetes/patches/gpu.yaml").read_text())
+    (container,), (changes,) = (
+        d["spec"]["template"]["spec"]["containers"] for d in (deployment, patch)
+    )
+    assert container["name"] == changes["name"]
+    container.update(changes)
+    kubernetes_validate.validate(deployment, "1.32", strict=True)
+
+
+@pytest.mark.parametrize("package", ["numpy", "torch", "triton"])
+def test_what_tritons_interpreter_depends_on_is_pinned(package):
+    """Triton 3.6 fails with numpy 2.5, so the tests must not drift onto another pair."""
+    pin = f"{package}=={metadata.version(package).partition('+')[0]}"
+    assert pin in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_client_has_the_version_and_the_floors_of_the_full_package():
+    full, client = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "client")
+    )
+    assert client["version"] == full["version"]
+    assert set(client["dependencies"]) < set(full["dependencies"])

@@ -1,8 +1,9 @@
 """Workers come and go under 32 streams, and no stream can tell."""
 
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -120,6 +121,35 @@ def test_other_weights_are_refused(fleet, tmp_path):
     other = checkpoints.write_llama(tmp_path, max_shard_size="100KB", seed=1)
     with run("worker", scheduler=fleet.worker_address, model_path=other) as stranger:
         assert "its weights differ" in stranger.failure()
+
+
+@pytest.mark.parametrize("state", ["loading", "ready"])
+def test_a_drained_worker_that_loses_its_link_still_leaves(bare, state):
+    call = bare.start([5], max_tokens=9)  # which keeps the only worker from being retired at once
+    with puppet.connect(bare) as worker:
+        worker.enrol(bare, state) if state == "ready" else worker.greet(state)
+        (row,) = wait_until(lambda: bare.stats().workers)
+        bare.admin.DrainWorker(admin_pb2.DrainWorkerRequest(id=row.id))
+    wait_until(lambda: not bare.stats().workers)
+    with puppet.connect(bare) as worker:
+        worker.greet(state)
+        assert worker.receive().HasField("retirement")
+    call.cancel()
+    wait_until(bare.is_idle)
+
+
+@pytest.mark.parametrize(("tokens", "fingerprint"), [(0, "b"), (1, "a+b")])
+def test_an_answer_shows_whose_numerics_it_holds(bare, tokens, fingerprint):
+    call, stream = bare.start([5], max_tokens=3), bare.stream([6], max_tokens=3)
+    with closing(bare.begin_post("/v1/completions", {"prompt": [7], "max_tokens": 3})) as http:
+        wait_until(lambda: bare.stats().num_waiting == 3)
+        with puppet.join(bare, fingerprint="a") as worker:
+            worker.say([5] * tokens)
+            worker.receive()
+        with puppet.join(bare, fingerprint="b") as worker:
+            worker.answer_until(call.done, 5)
+        assert json.load(http.getresponse())["system_fingerprint"] == fingerprint
+    assert call.result().fingerprint == list(stream)[-1].fingerprint == fingerprint
 
 
 def test_draining_an_unknown_worker(fleet):

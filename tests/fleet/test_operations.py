@@ -1,10 +1,18 @@
 import json
+import socket
+import time
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
+from openai import OpenAI
 
+from octavo import Client
 from octavo_common.errors import FatalError
+from octavo_scheduler.errors import Reason
 from octavo_worker.loading import devices
-from tests.support.servers import octavo, random_prompt, wait_until
+from tests.support import puppet
+from tests.support.servers import octavo, random_prompt, request, scheduler, wait_until
 
 
 def total(samples, name):
@@ -57,3 +65,111 @@ def test_replicas_claim_different_gpus(tmp_path):
     assert [devices.claim_gpus(tmp_path, 4, count) for count in (1, 2)] == [[0], [1, 2]]
     with pytest.raises(FatalError, match="needs 2 of 4 GPUs, and 1 are unclaimed"):
         devices.claim_gpus(tmp_path, 4, 2)
+
+
+def ended(server, correlation_id):
+    lines = server.process.events("request ended")
+    return [line for line in lines if line["correlation_id"] == correlation_id]
+
+
+def test_the_log_line_of_a_request_that_was_preempted_and_moved_explains_its_time(bare):
+    first = bare.start(random_prompt(1000), n=3, max_tokens=24)
+    wait_until(lambda: bare.stats().num_waiting == 1)
+    call = bare.start(random_prompt(1000, 1), n=3, max_tokens=24, correlation_id="unlucky")
+    wait_until(lambda: bare.stats().num_waiting == 2)
+    before = bare.stats().num_preemptions
+    with puppet.join(bare, num_blocks=131) as worker:
+        worker.answer_until(first.done, 5)
+        worker.receive()
+        wait_until(lambda: bare.stats().num_running)
+    with puppet.join(bare) as worker:
+        worker.answer_until(call.done, 5)
+        last = bare.stats().workers[0].id
+    (line,) = wait_until(lambda: ended(bare, "unlucky"))
+    assert (line["worker"], line["moves"]) == (last, 1)
+    assert line["preemptions"] == bare.stats().num_preemptions - before > 0
+    phases = [line[f"{p}_seconds"] for p in ("queue", "prefill", "decode", "preempted", "moving")]
+    assert sum(phases) == pytest.approx(line["total_seconds"], abs=0.001)
+
+
+@pytest.mark.parametrize("outcome", ["cancelled", "deadline_exceeded"])
+def test_a_request_that_never_ran_has_its_wait_logged_and_counted(bare, outcome):
+    def counts():
+        failures = bare.metric("request_failure_total", reason=outcome)
+        return failures, bare.metric("request_queue_time_seconds_count")
+
+    failures, waits = counts()
+    call = bare.start([5], timeout=60 if outcome == "cancelled" else 1, correlation_id=outcome)
+    wait_until(lambda: bare.stats().num_waiting)
+    if outcome == "cancelled":
+        call.cancel()
+    (line,) = wait_until(lambda: ended(bare, outcome))
+    assert (line["outcome"], line["worker"]) == (outcome, "")
+    assert line["queue_seconds"] == line["total_seconds"] > 0
+    assert counts() == (failures + 1, waits + 1)
+
+
+def test_x_request_id_is_logged_and_echoed_whatever_the_outcome(tiny):
+    header = ("x-request-id", "from-grpc")
+    _, call = tiny.api.Generate.with_call(request([5]), metadata=[header])
+    stream = tiny.api.StreamGenerate(request([5]), metadata=[header])
+    refused = tiny.api.Generate.future(request([5], temperature=-1), metadata=[header])
+    assert list(stream) and refused.exception()
+    assert all(header in each.trailing_metadata() for each in (call, stream, refused))
+    with Client(tiny.address) as client:
+        client.generate([5], max_tokens=1, metadata={"X-Request-Id": "from-grpc"})
+        client.generate([5], max_tokens=1, metadata={"x-request-id": "long" * 100})
+    wait_until(lambda: len(ended(tiny, "from-grpc")) == 3)
+
+    for path, body, status in [
+        ("/v1/completions", {"prompt": "one"}, 200),
+        ("/v1/completions", {"prompt": "one", "stream": True}, 200),
+        ("/v1/completions", {}, 400),
+        ("/nowhere", {}, 404),
+    ]:
+        with closing(HTTPConnection(tiny.http_address)) as connection:
+            connection.request("POST", path, json.dumps(body), {"X-Request-Id": "from-http"})
+            reply = connection.getresponse()
+            assert (reply.status, reply.headers["x-request-id"]) == (status, "from-http")
+
+
+def test_probes_answer_head(tiny):
+    for path in ("/health", "/ready"):
+        with closing(HTTPConnection(tiny.http_address)) as connection:
+            connection.request("HEAD", path)
+            assert connection.getresponse().status == 200
+
+
+@pytest.mark.slow
+def test_every_refusal_is_counted_from_zero_and_few_are_logged(tiny_llama):
+    with scheduler(tiny_llama) as server:
+        zeros = {(s.name, s.labels.get("reason")) for s in server.metrics() if s.value == 0}
+        assert {("octavo:error_replies_total", r.name.lower()) for r in Reason} <= zeros
+        assert ("octavo:request_failure_total", "queue_full") in zeros
+        started = time.monotonic()
+        for _ in range(50):
+            server.post("/v1/completions", {"prompt": "private", "temperature": "private"})
+            server.http("/nowhere")
+            assert server.channel.unary_unary("/no/Such").future(b"").code().name == "UNIMPLEMENTED"
+            with socket.create_connection(server.http_address.split(":")) as connection:
+                connection.sendall(b"not HTTP\r\n\r\n")
+                assert b" 400 " in connection.recv(99)
+        counts = {"invalid_field": 50, "unknown_route": 100, "malformed_request": 50}
+        assert {r: server.metric("error_replies_total", reason=r) for r in counts} == counts
+        lines = server.process.events("call refused")
+        assert {line["reason"] for line in lines} == set(counts)
+        assert len(lines) <= 3 * (1 + (time.monotonic() - started) // 10)
+        assert (lines[0]["route"], lines[0]["field"]) == ("/v1/completions", "temperature")
+        assert "private" not in server.process.output()
+
+
+@pytest.mark.slow
+def test_a_queued_stream_gets_comments_that_clients_ignore(bare):
+    client = OpenAI(base_url=f"http://{bare.http_address}/v1", api_key="-", max_retries=0)
+    body = {"model": "", "prompt": [5], "max_tokens": 1, "stream": True}
+    with closing(bare.begin_post("/v1/completions", body)) as connection:
+        stream = client.completions.create(**body)  # it returns once the headers have come
+        assert connection.getresponse().readline() == b": keep-alive\n"
+    with puppet.join(bare) as worker:
+        worker.answer_until(bare.is_idle, 5)
+    assert [chunk.choices[0].finish_reason for chunk in stream] == ["length"]

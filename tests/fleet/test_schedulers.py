@@ -1,21 +1,36 @@
 """Schedulers that restart, stop and share a load."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import json
+import os
+import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
 import pytest
+from openai import OpenAI
 
 from octavo_common.protos import admin_pb2
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 from tests.support import puppet
-from tests.support.servers import fails, joined, random_prompt, request, run, scheduler, wait_until
+from tests.support.load import under_load
+from tests.support.servers import (
+    fails,
+    free_port,
+    joined,
+    need,
+    random_prompt,
+    request,
+    run,
+    scheduler,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
 PROMPT = random_prompt(9)
-SERVICE_CONFIG = Path(__file__).parents[2] / "deploy/service_config.json"
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SERVICE_CONFIG = DEPLOY / "service_config.json"
 
 
 def test_a_worker_outlives_schedulers_and_reloads_only_for_another_model(
@@ -76,26 +91,85 @@ def test_one_of_two_schedulers_retires_under_load_and_no_call_fails(tiny_llama):
             f"ipv4:{old.address},{new.address}",
             [("grpc.service_config", SERVICE_CONFIG.read_text())],
         ) as channel,
-        ThreadPoolExecutor(8) as pool,
     ):
-        api, done = GenerationServiceStub(channel), threading.Event()
+        api = GenerationServiceStub(channel)
         message, expected = request(PROMPT, **settings), new.choice(PROMPT, **settings)
 
-        def call_again_and_again():
-            while not done.is_set():
-                assert api.Generate(message, timeout=60).choices[0] == expected
-                assert joined(api.StreamGenerate(message, timeout=60)) == expected
+        def call():
+            assert api.Generate(message, timeout=60).choices[0] == expected
+            assert joined(api.StreamGenerate(message, timeout=60)) == expected
 
-        def served(server):
-            return len(server.process.events("request ended"))
-
-        callers = [pool.submit(call_again_and_again) for _ in range(8)]
-        try:
-            wait_until(lambda: min(served(old), served(new)) > 20)
+        with under_load([call] * 8) as load:
+            wait_until(lambda: min(len(s.process.events("request ended")) for s in (old, new)) > 20)
             old.process.popen.terminate()
             assert old.process.popen.wait(30) == 0
-            so_far = served(new)
-            wait_until(lambda: served(new) > so_far + 20)
-        finally:
-            done.set()
-        assert [caller.exception() for caller in callers] == [None] * 8
+            load.await_calls(2)
+
+
+def test_a_client_that_checks_no_health_moves_on_from_a_scheduler_with_no_worker(tiny_llama, tiny):
+    settings = json.loads(SERVICE_CONFIG.read_text())
+    del settings["healthCheckConfig"]  # as grpc-js ignores it
+    with (
+        scheduler(tiny_llama, refuse_without_workers=True) as empty,
+        grpc.insecure_channel(
+            f"ipv4:{empty.address},{tiny.address}", [("grpc.service_config", json.dumps(settings))]
+        ) as channel,
+    ):
+        labelled = [("x-request-id", "mine")]  # its echo must not stop the retry
+        for _ in range(6):
+            assert GenerationServiceStub(channel).Generate(request(PROMPT), 20, labelled).choices
+        assert empty.metric("error_replies_total", reason="no_workers") >= 2
+
+        with puppet.join(empty) as worker:  # a request that it has taken still waits for a worker
+            call = empty.start(PROMPT, max_tokens=2)
+            worker.answer(5)
+        with puppet.join(empty) as worker:
+            worker.answer_until(call.done, 5)
+        assert call.result().choices[0].token_ids == [5, 5]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+def test_a_rolling_upgrade_behind_haproxy_fails_no_call(tiny_llama):
+    need("haproxy")
+    names = [f"{who}_{kind}" for who in ("PROXY", "BLUE", "GREEN") for kind in ("GRPC", "HTTP")]
+    ports = {name: free_port() for name in names}
+    addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+    settings = {"temperature": 1, "seed": 1, "max_tokens": 20, "ignore_eos": True}
+
+    def start(slot):
+        own = {"grpc_port": ports[f"{slot}_GRPC"], "http_port": ports[f"{slot}_HTTP"]}
+        server = stack.enter_context(scheduler(tiny_llama, shutdown_delay=3, **own))
+        stack.enter_context(server.worker(num_blocks=256))
+        return server
+
+    with ExitStack() as stack:
+        old = start("BLUE")
+        expected = old.choice(PROMPT, **settings)
+        command = ["haproxy", "-db", "-f", DEPLOY / "haproxy.cfg"]
+        proxy = stack.enter_context(subprocess.Popen(command, env=os.environ | addresses))
+        stack.callback(proxy.kill)
+        channel = stack.enter_context(grpc.insecure_channel(addresses["PROXY_GRPC"]))
+        grpc.channel_ready_future(channel).result(30)
+        api, message = GenerationServiceStub(channel), request(PROMPT, **settings)
+        client = OpenAI(base_url=f"http://{addresses['PROXY_HTTP']}/v1", api_key="-", max_retries=0)
+
+        def complete(**more):
+            return client.completions.create(model="", prompt=PROMPT, extra_body=settings, **more)
+
+        def over_grpc():
+            assert api.Generate(message, timeout=60).choices[0] == expected
+            assert joined(api.StreamGenerate(message, timeout=60)) == expected
+
+        def over_http():
+            assert complete().choices[0].text == expected.text
+            assert "".join(c.choices[0].text for c in complete(stream=True)) == expected.text
+
+        with under_load([over_grpc, over_http] * 3) as load:
+            for slot in ("GREEN", "BLUE"):
+                new = start(slot)
+                wait_until(lambda new=new: len(new.process.events("request ended")) > 20)
+                old.process.popen.terminate()
+                assert old.process.popen.wait(30) == 0
+                load.await_calls(2)
+                old = new
+        print(f"{2 * sum(load.counts)} calls through two upgrades")

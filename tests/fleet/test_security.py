@@ -15,7 +15,7 @@ from octavo_common.protos import admin_pb2, generation_pb2, worker_pb2
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend import auth
-from tests.support.servers import fails, octavo, request, run, serve
+from tests.support.servers import fails, octavo, request, run, serve, wait_until
 
 SECRET = "a-secret-of-some-length"
 
@@ -96,10 +96,38 @@ def test_commands_use_keys_and_tls_and_plain_text_gets_nowhere(locked):
         channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=10)
 
 
-def test_a_worker_with_another_secret_is_kept_out_and_says_so(locked):
-    with run("worker", scheduler=locked.worker_address, link_secret=SECRET + "x") as stranger:
+def test_both_ends_say_once_that_plain_text_met_tls(locked, tiny):
+    for _ in range(2):
+        assert b"if the server has TLS" in octavo("status", "--address", locked.address).stderr
+        status, body = locked.http("/health")
+        assert status == 400 and "use https://" in body
+    (line,) = wait_until(lambda: locked.process.events("a TLS handshake failed"))
+    assert "plain text" in line["reason"]
+    assert any("https://" in e.get("cause", "") for e in locked.process.events("call refused"))
+    assert all(line.startswith("{") for line in locked.process.output().splitlines())
+    assert b"seems to have no TLS" in octavo("status", "--tls", "--address", tiny.address).stderr
+    assert b"HTTP port" in octavo("status", "--address", tiny.http_address).stderr
+
+
+def test_both_ends_name_a_wrong_admin_key(locked):
+    target = ["--address", locked.address, "--ca-file", locked.ca_file]
+    cause = "the key is not one of the server's --admin-key"
+    assert cause in octavo("status", *target, "--admin-key=new-key").stderr.decode()
+    wait_until(lambda: cause in [e.get("cause") for e in locked.process.events("call refused")])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"link_secret": SECRET + "x"}, "is not the scheduler's"), ({}, "only one of the two")],
+)
+def test_both_ends_say_once_that_their_link_secrets_differ(locked, options, cause):
+    def lines():
+        return [e for e in locked.process.events("a worker's handshake") if cause in e["reason"]]
+
+    with run("worker", scheduler=locked.worker_address, **options) as stranger:
         assert "link secret" in stranger.await_event("lost the scheduler")["reason"]
-    assert len(locked.process.events("worker joined")) == 1
+        wait_until(lines)
+    assert (len(lines()), len(locked.process.events("worker joined"))) == (1, 1)
 
 
 def test_knowing_the_schedulers_public_key_is_not_enough(locked):
@@ -145,7 +173,7 @@ def test_an_empty_variable_does_not_leave_a_door_open(variable, monkeypatch):
 
 
 def test_api_keys_alone_lock_the_admin_service():
-    with pytest.raises(RequestError, match="--admin-key"):
+    with pytest.raises(RequestError, match="no --admin-key, so nobody"):
         auth.Keys(SchedulerConfig(api_key=["k"])).check(auth.Scope.ADMIN, "Bearer k")
     with pytest.raises(FatalError, match="is empty"):
         auth.Keys(SchedulerConfig(api_key=[""]))

@@ -11,7 +11,7 @@ from octavo_scheduler.frontend.openai import whole_reply
 from octavo_scheduler.frontend.output import unread_limit
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.pacer import Pacer, Work
-from octavo_scheduler.frontend.request import TextRequest
+from octavo_scheduler.frontend.request import CallInfo, TextRequest
 from octavo_scheduler.outputs import FinishReason
 from octavo_scheduler.params import Params
 from octavo_scheduler.request import Request
@@ -24,7 +24,7 @@ def served(tiny_llama):
 
 def answer_with(served, tokens):
     request = Request("id", 0, array("i", [5]), [], Params(9999), "prompt", True)
-    answer = Answer(TextRequest(request), served, Pacer())
+    answer = Answer(TextRequest(request), CallInfo(), served, Pacer())
     for token in tokens:
         answer.add_token(0, token, b"", None, None)
     return answer

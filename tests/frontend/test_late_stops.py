@@ -22,7 +22,7 @@ from octavo_scheduler.engine.frontends.process import Frontend
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.pacer import Pacer
-from octavo_scheduler.frontend.request import TextRequest
+from octavo_scheduler.frontend.request import CallInfo, TextRequest
 from octavo_scheduler.params import Params, SamplingParams
 from octavo_scheduler.request import Request
 from tests.support.servers import joined
@@ -78,9 +78,13 @@ class World:
         self.last_messages, self.seen = Counter(), Counter()
         mode = rng.choice(["swap", "recompute"])
         config = SchedulerConfig(
-            block_size=2, max_num_seqs=24, steps_in_flight=rng.randint(1, 2), preemption_mode=mode
+            model="m",
+            block_size=2,
+            max_num_seqs=24,
+            steps_in_flight=rng.randint(1, 2),
+            preemption_mode=mode,
         )
-        self.engine = Engine(config, "m", SPEC, self)
+        self.engine = Engine(config, messages.ModelLoaded(SPEC, messages.ModelWeights(), b""), self)
         self.frontend = Frontend.__new__(Frontend)
         self.frontend.channel = SimpleNamespace(send=self.to_frontend.append, num_unsent_bytes=0)
         self.frontend.outbox = messages.Outputs()
@@ -157,7 +161,7 @@ def random_request(rng, name):
 async def check_call(world, request):
     """Returns the tokens that its usage counts."""
     expected = [expected_choice(request, index) for index in range(request.core.params.n)]
-    with world.client.submit([request]) as (answer,):
+    with world.client.submit([request], CallInfo()) as (answer,):
         try:
             received = [message async for message in answer.messages(eager=True)]
         except RequestError as error:

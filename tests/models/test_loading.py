@@ -1,4 +1,5 @@
 import gc
+import re
 import shutil
 import sys
 import threading
@@ -6,12 +7,17 @@ import weakref
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import torch
 from structlog.testing import capture_logs
 
+from octavo_common import architectures
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
+from octavo_worker.config import WorkerConfig
+from octavo_worker.loading import devices
+from octavo_worker.models import FAMILIES, base, rotary
 from tests.support import in_process
 from tests.support.checkpoints import edit_json, write_llama
 from tests.support.servers import octavo
@@ -31,6 +37,41 @@ def folder(tiny_llama, tmp_path):
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
         ({"hidden_act": "mish"}, "activation mish"),
+    ],
+)
+def test_the_scheduler_itself_refuses_what_no_worker_could_run(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(FatalError, match=message):
+        model.load(SchedulerConfig(model=str(folder)))
+
+
+def test_the_workers_can_run_all_that_the_scheduler_accepts():
+    assert set(architectures.MODEL_TYPES) == set(FAMILIES)
+    assert set(architectures.ROPE_TYPES) == set(rotary.EXTRAPOLATION_WEIGHTS)
+    assert set(architectures.ACTIVATIONS) == set(base.ACTIVATIONS)
+
+
+def test_the_rope_table_follows_the_cache_and_not_the_models_length(folder, tiny_llama):
+    edit_json(folder / "config.json", max_position_embeddings=1_010_000)
+    worker = in_process.Worker(folder, num_blocks=256)
+    assert len(worker.rank.runner.model.layers[0].attention.rotary) == 4096
+    assert worker.generate([5] * 900, 4) == in_process.Worker(tiny_llama).generate([5] * 900, 4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a GPU that torch cannot use")
+def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "NVIDIA_DEVICE", tmp_path)
+    with capture_logs() as logs:
+        assert devices.choose(WorkerConfig())[0].type == "cpu"
+    (warning,) = logs
+    assert re.search("driver|CUDA", warning["reason"])
+    with pytest.raises(FatalError, match=re.escape(warning["reason"])):
+        devices.choose(WorkerConfig(device="cuda"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 99}, r"shape \[100, 72\], and config.json implies \[99, 72\]"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
@@ -69,14 +110,8 @@ def test_a_gated_or_missing_model_gets_one_line(status, code, message, tmp_path)
         ports = ["--grpc-port=0", "--http-port=0", f"--worker-bind=ipc://{tmp_path}/link"]
         result = octavo("scheduler", "some/model", *ports, **settings)
         hub.shutdown()
-    (line,) = result.stderr.decode().splitlines()
+    _starting, line = result.stderr.decode().splitlines()
     assert result.returncode == 1 and message in line
-
-
-def test_new_weights_in_the_same_folder_are_loaded_for_the_next_scheduler(folder):
-    worker = in_process.Worker(folder)
-    write_llama(folder, seed=1)
-    assert worker.rank.prepare(worker.assignment).weights_digest != worker.ready.weights_digest
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

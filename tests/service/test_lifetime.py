@@ -134,6 +134,35 @@ def test_a_second_signal_to_serve_ends_open_calls_with_a_reason(tiny_llama):
             call.result()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["the launcher first", "the scheduler first", "all", "SIGHUP"])
+def test_one_signal_to_each_process_lets_calls_finish(tiny_llama, tmp_path, how):
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with serve(tiny_llama, env=environment, max_num_seqs=1) as server:
+        launcher = server.process.popen
+        child, worker = (
+            server.frontends()[0].parent(),
+            psutil.Process(server.ready_workers()[0].pid),
+        )
+        calls = [server.start(PROMPT, max_tokens=900) for _ in range(4)]
+        wait_until(lambda: server.stats().num_waiting == 3)
+        first, *others = {
+            "the launcher first": [launcher, child],
+            "the scheduler first": [child, launcher],
+            "all": [launcher, child, worker, *server.frontends()],
+            "SIGHUP": [launcher, launcher],
+        }[how]
+        number = signal.SIGHUP if how == "SIGHUP" else signal.SIGTERM
+        first.send_signal(number)
+        server.process.await_event("shutting down")
+        for process in others:
+            process.send_signal(number)
+        assert not all(call.done() for call in calls)
+        assert [call.result().usage.completion_tokens for call in calls] == [900] * 4
+        assert launcher.wait(30) == 0
+    assert not list(tmp_path.glob("octavo-*"))
+
+
 def test_an_idle_server_uses_next_to_no_cpu(tiny):
     tiny.generate(PROMPT)
     processes = [tiny.process.popen, *tiny.process.popen.children(recursive=True)]

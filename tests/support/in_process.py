@@ -11,6 +11,7 @@ from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.frontend import model
 from octavo_scheduler.outputs import Failure, unpack_logprobs
 from octavo_scheduler.params import LogitBias, Params, SamplingParams
+from octavo_scheduler.transitions import Admitted
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution.rank import Rank
 from octavo_worker.execution.shard import Shard
@@ -37,17 +38,16 @@ class Worker:
 
     def run(self, requests, budget=100, steps_in_flight=2, max_num_seqs=8):
         """Each step is started before the result of the one before it is read."""
-        core, started, answers = Scheduler(), deque(), defaultdict(lambda: ([], []))
+        transitions, started, answers = [], deque(), defaultdict(lambda: ([], []))
+        core = Scheduler(notify=transitions.append)
         core.add_worker(
             "w", Limits(self.ready.num_blocks, 16, max_num_seqs, budget, steps_in_flight)
         )
-        self.cached_tokens = []
         for index, request in enumerate(requests):
             core.add(index, *request)
         while core.groups:
             for _, step in core.plan():
                 started.append(self.rank.start(step.message()))
-                self.cached_tokens += step.admitted.values()
             for output in core.apply("w", started.popleft().result()).outputs:
                 tokens, logprobs = answers[output.request_id]
                 if isinstance(output, Failure):
@@ -57,5 +57,6 @@ class Worker:
                     logprobs.append(unpack_logprobs(output.logprobs)[0][1])
         released = array("i", core.planners["w"].block_manager.released)
         self.rank.start(Step(released=released.tobytes()))
+        self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]
         self.num_preemptions = core.counts["preemptions"]
         return [answers[index] for index in range(len(requests))]

@@ -17,10 +17,14 @@ class Puppet:
     def send(self, **message):
         self.socket.send(pb.ToScheduler(**message).SerializeToString())
 
-    def enrol(self, server, **ready):
-        self.send(hello=pb.Hello(protocol_version=wire.PROTOCOL_VERSION, host="puppet"))
+    def greet(self, process_id=""):
+        version = wire.PROTOCOL_VERSION
+        self.send(hello=pb.Hello(protocol_version=version, host="puppet", process_id=process_id))
+
+    def enrol(self, server, process_id="", num_blocks=256, **ready):
+        self.greet(process_id)
         assert self.receive().HasField("assignment")
-        self.send(ready=pb.Ready(num_blocks=256, max_num_batched_tokens=256, **ready))
+        self.send(ready=pb.Ready(num_blocks=num_blocks, max_num_batched_tokens=256, **ready))
         wait_until(server.ready_workers)
 
     def receive_any(self):

@@ -4,6 +4,8 @@ import http.client
 import json
 import os
 import random
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -32,6 +34,16 @@ def wait_until(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+def need(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed; .ci/run installs it")
 
 
 def has_exited(process):
@@ -100,8 +112,8 @@ def octavo(*arguments, stdin=b"", **environment):
 
 
 class Process:
-    def __init__(self, arguments, options, log_file, env, popen):
-        command = [sys.executable, "-m", "octavo", *map(str, arguments)]
+    def __init__(self, arguments, options, log_file, env, popen, prefix):
+        command = [*prefix, sys.executable, "-m", "octavo", *map(str, arguments)]
         for name, value in options.items():
             flag = name.replace("_", "-")
             switches = {True: f"--{flag}", False: f"--no-{flag}"}
@@ -132,9 +144,9 @@ class Process:
 
 
 @contextmanager
-def run(*arguments, env=None, popen=None, **options):
+def run(*arguments, env=None, popen=None, prefix=(), **options):
     with tempfile.NamedTemporaryFile("a") as log_file:
-        process = Process(arguments, options, log_file, env, popen or {})
+        process = Process(arguments, options, log_file, env, popen or {}, prefix)
         try:
             yield process
         except BaseException:

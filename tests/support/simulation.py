@@ -13,6 +13,7 @@ from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.core.sequence_group import Status
 from octavo_scheduler.outputs import Failure, PromptLogprobs, unpack_logprobs
 from octavo_scheduler.params import BeamParams, Params
+from octavo_scheduler.transitions import Admitted
 
 VOCAB_SIZE = 11
 
@@ -201,7 +202,7 @@ class ModelWorker:
 
 class Simulation:
     def __init__(self, **settings):
-        self.core, self.workers, self.requests = Scheduler(**settings), {}, {}
+        self.core, self.workers, self.requests = Scheduler(**settings, notify=self._note), {}, {}
         self.outputs, self.scores = defaultdict(list), defaultdict(list)  # by (key, choice); by key
         self.ended = set()  # (key, choice)
         self.cut_short = set()  # by a cancel, a stop string or a full queue
@@ -250,7 +251,10 @@ class Simulation:
         for name, step in self.core.plan():
             self.workers[name].inbox.append(step.message())
             self.sent.append(step.message().SerializeToString())
-            self.cached_tokens = step.admitted | self.cached_tokens
+
+    def _note(self, transition):
+        if isinstance(transition, Admitted):
+            self.cached_tokens.setdefault(transition.request_id, transition.cached_tokens)
 
     def finish_step(self, name="w"):
         worker = self.workers[name]

@@ -2,12 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from octavo_common.errors import FatalError
 from octavo_common.options import option, parse_size
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
+_DTYPE_NAMES = {name: name for name in get_args(DType)} | {"half": "float16", "float": "float32"}
+_DTYPE_METAVAR = "|".join(get_args(DType))
+
+
+def _parse_dtype(text: str) -> str:
+    if text.lower() not in _DTYPE_NAMES:
+        raise ValueError(f"{text!r} is not one of {', '.join(_DTYPE_NAMES)}")
+    return _DTYPE_NAMES[text.lower()]
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,13 @@ class WorkerConfig:
     device: str | None = option(
         None, "The device, such as cpu or cuda:1. Unset: a GPU if there is one."
     )
-    dtype: DType = option("auto", "The weights' data type. auto keeps the checkpoint's.")
+    dtype: DType = option(
+        "auto",
+        "The weights' data type. auto keeps the checkpoint's, but the reference back end "
+        "takes float32 on a CPU.",
+        parser=_parse_dtype,
+        metavar=_DTYPE_METAVAR,
+    )
     threads: int | None = option(
         None,
         "CPU threads for each rank. Unset: an equal share of the cores that this process may use.",
@@ -36,10 +50,17 @@ class WorkerConfig:
     kv_cache_size: int | None = option(
         None,
         "The KV cache's size, such as 2GiB. Unset: chosen from the free memory.",
+        aliases=["--kv-cache-memory-bytes"],
         parser=parse_size,
         metavar="SIZE",
     )
-    num_blocks: int | None = option(None, "The KV cache's size in blocks.", min=1, max=2**31 - 1)
+    num_blocks: int | None = option(
+        None,
+        "The KV cache's size in blocks.",
+        aliases=["--num-gpu-blocks-override"],
+        min=1,
+        max=2**31 - 1,
+    )
     gpu_memory_utilization: float = option(
         0.9,
         "The fraction of GPU memory to fill. Ignored with --kv-cache-size or --num-blocks.",
@@ -49,6 +70,8 @@ class WorkerConfig:
     kv_cache_dtype: DType = option(
         "auto",
         "The KV cache's data type. auto is float16, or bfloat16 if the model computes in that.",
+        parser=_parse_dtype,
+        metavar=_DTYPE_METAVAR,
     )
     swap_blocks: int | None = option(
         None,
@@ -58,7 +81,11 @@ class WorkerConfig:
         max=2**31 - 1,
     )
     tensor_parallel_size: int = option(
-        1, "How many GPUs, or CPU processes, to split the model across.", min=1, max=64
+        1,
+        "How many GPUs, or CPU processes, to split the model across.",
+        aliases=["-tp"],
+        min=1,
+        max=64,
     )
     deterministic: bool = option(False, "Use batch-invariant kernels on a GPU. They are slower.")
     enforce_eager: bool = option(

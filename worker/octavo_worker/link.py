@@ -1,34 +1,46 @@
 """The worker's end of one connection to the scheduler."""
 
 import os
+import socket
+import time
+from contextlib import suppress
 from typing import assert_never
 
 import structlog
 import zmq
 from google.protobuf.message import DecodeError
 
-from octavo_common import sockets
+from octavo_common import addresses, sockets
 from octavo_common.errors import FatalError
-from octavo_common.protos.worker_pb2 import Leave, ToScheduler, ToWorker
+from octavo_common.protos.worker_pb2 import Fatal, Leave, ToScheduler, ToWorker
 
 log = structlog.get_logger()
+
+_REPORT_SECONDS = 2
 
 
 class LinkLostError(Exception):
     """The scheduler has forgotten this worker, which may join again on a new link."""
+
+    was_serving = False
 
 
 class RetiredError(Exception):
     """The worker was drained, and is to exit."""
 
 
+class RefusedError(FatalError):
+    """The scheduler will not have this worker."""
+
+
 class Link:
     """A ZeroMQ connection. Once it is lost, the worker makes a new one and says Hello again."""
 
     def __init__(self, address: str, keys: sockets.LinkKeys | None) -> None:
+        ipv6 = _needs_ipv6(address)
         context: zmq.SyncContext = zmq.Context.instance()
         self._socket = context.socket(zmq.DEALER)
-        sockets.configure(self._socket, address)
+        sockets.configure(self._socket, ipv6=ipv6)
         self._socket.rcvhwm = 0  # probes pile up during a download, and must not block heartbeats
         if keys:
             self._socket.curve_publickey, self._socket.curve_secretkey = keys.worker
@@ -50,6 +62,14 @@ class Link:
             sockets.send(self._socket, message.SerializeToString())
         except zmq.Again as error:
             raise self._lost() from error
+
+    def report_fatal(self, reason: str) -> None:
+        """Tells the scheduler why the worker is exiting, and waits briefly until it has heard."""
+        deadline = time.monotonic() + _REPORT_SECONDS
+        with suppress(LinkLostError, RefusedError, RetiredError):
+            self.send(ToScheduler(fatal=Fatal(reason=reason)))
+            while time.monotonic() < deadline:
+                self.poll(timeout_ms=100)
 
     def ask_to_leave(self) -> None:
         """Has the next `poll` send Leave. It is for signal handlers, which may not use a socket."""
@@ -92,7 +112,7 @@ class Link:
                 reason = message.dismissal.reason
                 if message.dismissal.may_rejoin:
                     raise LinkLostError(reason)
-                raise FatalError(f"the scheduler refused this worker: {reason}")
+                raise RefusedError(f"the scheduler refused this worker: {reason}")
             case _:
                 assert_never(kind)
 
@@ -109,3 +129,13 @@ class Link:
         return LinkLostError(
             "the handshake failed: is this its --worker-bind address, and the link secret the same?"
         )
+
+
+def _needs_ipv6(address: str) -> bool:
+    """ZeroMQ tries only one of a name's addresses, so IPv6 must be on only where it is needed."""
+    if not address.startswith("tcp://") or not (host := addresses.host_of(address)):
+        return False
+    try:
+        return addresses.family_of(host) == socket.AF_INET6
+    except OSError as error:
+        raise LinkLostError(f"cannot resolve {host}: {error.strerror}") from error

@@ -1,26 +1,27 @@
 """The worker's loop: join the scheduler, load its model, and run its steps."""
 
 import os
-import signal
 import socket
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import structlog
 
-from octavo_common import sockets, wire
-from octavo_common.errors import FatalError
+from octavo_common import processes, sockets, wire
+from octavo_common.errors import FatalError, first_line
 from octavo_common.protos.worker_pb2 import Hello, ToScheduler
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution import rank_group
 from octavo_worker.execution.step_loop import run_steps
-from octavo_worker.link import Link, LinkLostError, RetiredError
+from octavo_worker.link import Link, LinkLostError, RefusedError, RetiredError
 
 log = structlog.get_logger()
 
 _REJOIN_SECONDS = 1
+_PROCESS_ID = uuid.uuid4().hex  # a pid would repeat from one container to the next
 
 
 def run(
@@ -32,52 +33,53 @@ def run(
         config.ready_file.unlink(missing_ok=True)  # a killed worker leaves its own behind
     with rank_group.start(config) as ranks, suppress(RetiredError):
         log.info("waiting for the scheduler", address=address)
+        last_reason = None
         while True:
-            with closing(Link(address, keys)) as link:
-                try:
+            try:
+                with closing(Link(address, keys)) as link:
                     _serve(config, link, ranks)
-                except LinkLostError as error:
-                    if link.is_leaving:
-                        break
+            except LinkLostError as error:
+                if error.was_serving or str(error) != last_reason:  # and not at every retry
                     # Under the launcher this is routine: it stops the scheduler first.
-                    (log.info if supervised else log.warning)(
-                        "lost the scheduler", reason=str(error)
-                    )
+                    report = log.info if supervised else log.warning
+                    report("lost the scheduler", reason=(last_reason := str(error)))
             time.sleep(_REJOIN_SECONDS)
     log.info("drained")
 
 
 def _serve(config: WorkerConfig, link: Link, ranks: rank_group.RankGroup) -> None:
-    """One connection: Hello, the assignment, Ready, and then steps."""
+    """One connection: Hello, the assignment, Ready, and then steps.
+
+    While the worker serves, a first signal asks to be drained, and a second exits at once. While
+    it is not serving, the first signal exits.
+    """
     hello = Hello(
-        protocol_version=wire.PROTOCOL_VERSION, host=socket.gethostname(), pid=os.getpid()
+        protocol_version=wire.PROTOCOL_VERSION,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        process_id=_PROCESS_ID,
     )
     link.send(ToScheduler(hello=hello))
     message = link.receive()
-    ready = ranks.prepare(message)
-    with _leaving_on_signal(link), _marked_ready(config.ready_file):
-        link.send(ToScheduler(ready=ready))
-        run_steps(link, ranks.start, message.assignment.step_timeout)
-
-
-@contextmanager
-def _leaving_on_signal(link: Link) -> Iterator[None]:
-    """While the worker serves, a first signal asks to be drained, and a second exits at once.
-
-    While it is not serving, the first signal exits.
-    """
-
-    def leave(*_: object) -> None:
-        if link.is_leaving:
-            raise KeyboardInterrupt
-        link.ask_to_leave()
-
-    previous = {stop: signal.signal(stop, leave) for stop in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield
-    finally:
-        for stop, handler in previous.items():
-            signal.signal(stop, handler)
+        ready = ranks.prepare(message)
+        with (
+            processes.on_stop_signals(link.ask_to_leave, processes.interrupt),
+            _marked_ready(config.ready_file),
+        ):
+            link.send(ToScheduler(ready=ready))
+            run_steps(link, ranks.start, message.assignment.step_timeout)
+    except LinkLostError as error:
+        if link.is_leaving:
+            raise RetiredError from error
+        error.was_serving = True
+        raise
+    except (RefusedError, RetiredError):
+        raise
+    except Exception as error:
+        kind = "" if isinstance(error, FatalError) else f"{type(error).__name__}: "
+        link.report_fatal(kind + first_line(error))
+        raise
 
 
 @contextmanager

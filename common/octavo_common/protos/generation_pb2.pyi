@@ -63,7 +63,7 @@ class GenerateRequest(_message.Message):
     model: _builtins.str
     """The served model's name. Empty means whichever model is served."""
     correlation_id: _builtins.str
-    """The caller's own label, copied to the logs. It need not be unique."""
+    """The caller's own label, copied to the logs. It need not be unique. Default: x-request-id."""
     prompt: _builtins.str
     """Text to continue."""
     logprobs: _builtins.bool
@@ -410,7 +410,9 @@ class GenerateResponse(_message.Message):
     model: _builtins.str
     """The served model's name."""
     fingerprint: _builtins.str
-    """Identifies the weights and numerics. Seeded answers repeat while it stays the same."""
+    """Identifies the weights and numerics. Seeded answers repeat while it stays the same.
+    An answer that has moved between workers of different numerics has theirs, joined by "+".
+    """
     seed: _builtins.int
     """The seed that was used."""
     @_builtins.property
@@ -466,7 +468,9 @@ class StreamGenerateResponse(_message.Message):
     model: _builtins.str
     """The served model's name."""
     fingerprint: _builtins.str
-    """Identifies the weights and numerics. Seeded answers repeat while it stays the same."""
+    """Identifies the weights and numerics. Seeded answers repeat while it stays the same.
+    An answer that has moved between workers of different numerics has theirs, joined by "+".
+    """
     seed: _builtins.int
     """The seed that was used."""
     @_builtins.property
@@ -744,6 +748,9 @@ class GetModelResponse(_message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     DEFAULT_SAMPLING_FIELD_NUMBER: _builtins.int
+    SERVED_NAMES_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name that requests use."""
     revision: _builtins.str
@@ -756,6 +763,10 @@ class GetModelResponse(_message.Message):
     """Token ids run from 0 to below this."""
     has_chat_template: _builtins.bool
     """Whether chat input is accepted."""
+    root: _builtins.str
+    """The model behind those names: its Hub name, or its folder."""
+    version: _builtins.str
+    """The server's release."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that end an answer."""
@@ -763,6 +774,10 @@ class GetModelResponse(_message.Message):
     @_builtins.property
     def default_sampling(self) -> Global___Sampling:
         """What unset sampling values become."""
+
+    @_builtins.property
+    def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every name that requests may use. `model` is the first."""
 
     def __init__(
         self,
@@ -775,10 +790,13 @@ class GetModelResponse(_message.Message):
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         has_chat_template: _builtins.bool = ...,
         default_sampling: Global___Sampling | None = ...,
+        served_names: _abc.Iterable[_builtins.str] | None = ...,
+        root: _builtins.str = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "model", b"model", "revision", b"revision", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "model", b"model", "revision", b"revision", "root", b"root", "served_names", b"served_names", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

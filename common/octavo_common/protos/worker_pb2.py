@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doctavo/worker/v1/worker.proto\x12\x10octavo.worker.v1\"\xc3\x01\n\x0bToScheduler\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.octavo.worker.v1.HelloH\x00\x12(\n\x05ready\x18\x02 \x01(\x0b\x32\x17.octavo.worker.v1.ReadyH\x00\x12.\n\x06result\x18\x03 \x01(\x0b\x32\x1c.octavo.worker.v1.StepResultH\x00\x12(\n\x05leave\x18\x04 \x01(\x0b\x32\x17.octavo.worker.v1.LeaveH\x00\x42\x06\n\x04kind\"\xfe\x01\n\x08ToWorker\x12\x30\n\tdismissal\x18\x01 \x01(\x0b\x32\x1b.octavo.worker.v1.DismissalH\x00\x12\x32\n\nassignment\x18\x02 \x01(\x0b\x32\x1c.octavo.worker.v1.AssignmentH\x00\x12&\n\x04step\x18\x03 \x01(\x0b\x32\x16.octavo.worker.v1.StepH\x00\x12(\n\x05probe\x18\x04 \x01(\x0b\x32\x17.octavo.worker.v1.ProbeH\x00\x12\x32\n\nretirement\x18\x05 \x01(\x0b\x32\x1c.octavo.worker.v1.RetirementH\x00\x42\x06\n\x04kind\"<\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\x05\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\"/\n\tDismissal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x12\n\nmay_rejoin\x18\x02 \x01(\x08\"\x07\n\x05Probe\"\x07\n\x05Leave\"\x0c\n\nRetirement\"\xbc\x01\n\nAssignment\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.octavo.worker.v1.Model\x12\x12\n\nblock_size\x18\x02 \x01(\x05\x12\x14\n\x0crequired_len\x18\x03 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x04 \x01(\x05\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\x05\x12\x10\n\x08swapping\x18\x06 \x01(\x08\x12\x14\n\x0cstep_timeout\x18\x07 \x01(\x01\"c\n\x05Model\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x0f\n\x07max_len\x18\x05 \x01(\x05\"\xa6\x01\n\x05Ready\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x12\n\nnum_blocks\x18\x02 \x01(\x05\x12\x16\n\x0eweights_digest\x18\x03 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\x05\x12\x17\n\x0fnum_swap_blocks\x18\x06 \x01(\x05\x12\x12\n\nprocess_id\x18\x07 \x01(\t\"\xf5\x02\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x12\n\nquery_lens\x18\x03 \x01(\x0c\x12\x14\n\x0c\x63ontext_lens\x18\x04 \x01(\x0c\x12\x14\n\x0csequence_ids\x18\x0c \x01(\x0c\x12\x16\n\x0ewritten_blocks\x18\r \x01(\x0c\x12\x10\n\x08released\x18\x0e \x01(\x0c\x12\x33\n\nnew_tables\x18\x0f \x03(\x0b\x32\x1f.octavo.worker.v1.NewBlockTable\x12\x38\n\x0fnew_logit_edits\x18\x10 \x03(\x0b\x32\x1f.octavo.worker.v1.NewLogitEdits\x12\x0f\n\x07samples\x18\x06 \x01(\x0c\x12\x0e\n\x06scores\x18\x08 \x01(\x0c\x12\x11\n\tswaps_out\x18\t \x01(\x0c\x12\x10\n\x08swaps_in\x18\n \x01(\x0c\x12\x0e\n\x06\x63opies\x18\x0b \x01(\x0cJ\x04\x08\x05\x10\x06J\x04\x08\x07\x10\x08R\x0c\x62lock_tablesR\x05\x65\x64its\"[\n\rNewBlockTable\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x05\x12\x11\n\tsource_id\x18\x02 \x01(\x05\x12\x12\n\nnum_shared\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x0c\"\xe3\x01\n\rNewLogitEdits\x12\x14\n\x0csequence_ids\x18\x01 \x01(\x0c\x12\x10\n\x08\x62ias_ids\x18\x02 \x01(\x0c\x12\x13\n\x0b\x62ias_values\x18\x03 \x01(\x0c\x12\x0e\n\x06prompt\x18\x04 \x01(\x0c\x12\x0f\n\x07outputs\x18\x05 \x03(\x0c\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x08 \x01(\x02\x12\x12\n\nbanned_ids\x18\t \x01(\x0c\x12\x0f\n\x07min_len\x18\n \x01(\x05\"R\n\nStepResult\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x13\n\x0blogprob_ids\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x42\x1bZ\x19octavo/worker/v1;workerv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doctavo/worker/v1/worker.proto\x12\x10octavo.worker.v1\"\xed\x01\n\x0bToScheduler\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.octavo.worker.v1.HelloH\x00\x12(\n\x05ready\x18\x02 \x01(\x0b\x32\x17.octavo.worker.v1.ReadyH\x00\x12.\n\x06result\x18\x03 \x01(\x0b\x32\x1c.octavo.worker.v1.StepResultH\x00\x12(\n\x05leave\x18\x04 \x01(\x0b\x32\x17.octavo.worker.v1.LeaveH\x00\x12(\n\x05\x66\x61tal\x18\x05 \x01(\x0b\x32\x17.octavo.worker.v1.FatalH\x00\x42\x06\n\x04kind\"\xfe\x01\n\x08ToWorker\x12\x30\n\tdismissal\x18\x01 \x01(\x0b\x32\x1b.octavo.worker.v1.DismissalH\x00\x12\x32\n\nassignment\x18\x02 \x01(\x0b\x32\x1c.octavo.worker.v1.AssignmentH\x00\x12&\n\x04step\x18\x03 \x01(\x0b\x32\x16.octavo.worker.v1.StepH\x00\x12(\n\x05probe\x18\x04 \x01(\x0b\x32\x17.octavo.worker.v1.ProbeH\x00\x12\x32\n\nretirement\x18\x05 \x01(\x0b\x32\x1c.octavo.worker.v1.RetirementH\x00\x42\x06\n\x04kind\"P\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\x05\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x12\n\nprocess_id\x18\x04 \x01(\t\"/\n\tDismissal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x12\n\nmay_rejoin\x18\x02 \x01(\x08\"\x07\n\x05Probe\"\x07\n\x05Leave\"\x17\n\x05\x46\x61tal\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x0c\n\nRetirement\"\xd2\x01\n\nAssignment\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.octavo.worker.v1.Model\x12\x12\n\nblock_size\x18\x02 \x01(\x05\x12\x14\n\x0crequired_len\x18\x03 \x01(\x05\x12\x14\n\x0cmax_num_seqs\x18\x04 \x01(\x05\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\x05\x12\x10\n\x08swapping\x18\x06 \x01(\x08\x12\x14\n\x0cstep_timeout\x18\x07 \x01(\x01\x12\x14\n\x0cscheduler_id\x18\x08 \x01(\t\"c\n\x05Model\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x0f\n\x07max_len\x18\x05 \x01(\x05\"\xa4\x01\n\x05Ready\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x12\n\nnum_blocks\x18\x02 \x01(\x05\x12\x16\n\x0eweights_digest\x18\x03 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\x05\x12\x17\n\x0fnum_swap_blocks\x18\x06 \x01(\x05J\x04\x08\x07\x10\x08R\nprocess_id\"\xf5\x02\n\x04Step\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x12\n\nquery_lens\x18\x03 \x01(\x0c\x12\x14\n\x0c\x63ontext_lens\x18\x04 \x01(\x0c\x12\x14\n\x0csequence_ids\x18\x0c \x01(\x0c\x12\x16\n\x0ewritten_blocks\x18\r \x01(\x0c\x12\x10\n\x08released\x18\x0e \x01(\x0c\x12\x33\n\nnew_tables\x18\x0f \x03(\x0b\x32\x1f.octavo.worker.v1.NewBlockTable\x12\x38\n\x0fnew_logit_edits\x18\x10 \x03(\x0b\x32\x1f.octavo.worker.v1.NewLogitEdits\x12\x0f\n\x07samples\x18\x06 \x01(\x0c\x12\x0e\n\x06scores\x18\x08 \x01(\x0c\x12\x11\n\tswaps_out\x18\t \x01(\x0c\x12\x10\n\x08swaps_in\x18\n \x01(\x0c\x12\x0e\n\x06\x63opies\x18\x0b \x01(\x0cJ\x04\x08\x05\x10\x06J\x04\x08\x07\x10\x08R\x0c\x62lock_tablesR\x05\x65\x64its\"[\n\rNewBlockTable\x12\x13\n\x0bsequence_id\x18\x01 \x01(\x05\x12\x11\n\tsource_id\x18\x02 \x01(\x05\x12\x12\n\nnum_shared\x18\x03 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x0c\"\xe3\x01\n\rNewLogitEdits\x12\x14\n\x0csequence_ids\x18\x01 \x01(\x0c\x12\x10\n\x08\x62ias_ids\x18\x02 \x01(\x0c\x12\x13\n\x0b\x62ias_values\x18\x03 \x01(\x0c\x12\x0e\n\x06prompt\x18\x04 \x01(\x0c\x12\x0f\n\x07outputs\x18\x05 \x03(\x0c\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x08 \x01(\x02\x12\x12\n\nbanned_ids\x18\t \x01(\x0c\x12\x0f\n\x07min_len\x18\n \x01(\x05\"R\n\nStepResult\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x13\n\x0blogprob_ids\x18\x03 \x01(\x0c\x12\x10\n\x08logprobs\x18\x04 \x01(\x0c\x42\x1bZ\x19octavo/worker/v1;workerv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,31 +33,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\031octavo/worker/v1;workerv1'
   _globals['_TOSCHEDULER']._serialized_start=52
-  _globals['_TOSCHEDULER']._serialized_end=247
-  _globals['_TOWORKER']._serialized_start=250
-  _globals['_TOWORKER']._serialized_end=504
-  _globals['_HELLO']._serialized_start=506
-  _globals['_HELLO']._serialized_end=566
-  _globals['_DISMISSAL']._serialized_start=568
-  _globals['_DISMISSAL']._serialized_end=615
-  _globals['_PROBE']._serialized_start=617
-  _globals['_PROBE']._serialized_end=624
-  _globals['_LEAVE']._serialized_start=626
-  _globals['_LEAVE']._serialized_end=633
-  _globals['_RETIREMENT']._serialized_start=635
-  _globals['_RETIREMENT']._serialized_end=647
-  _globals['_ASSIGNMENT']._serialized_start=650
-  _globals['_ASSIGNMENT']._serialized_end=838
-  _globals['_MODEL']._serialized_start=840
-  _globals['_MODEL']._serialized_end=939
-  _globals['_READY']._serialized_start=942
-  _globals['_READY']._serialized_end=1108
-  _globals['_STEP']._serialized_start=1111
-  _globals['_STEP']._serialized_end=1484
-  _globals['_NEWBLOCKTABLE']._serialized_start=1486
-  _globals['_NEWBLOCKTABLE']._serialized_end=1577
-  _globals['_NEWLOGITEDITS']._serialized_start=1580
-  _globals['_NEWLOGITEDITS']._serialized_end=1807
-  _globals['_STEPRESULT']._serialized_start=1809
-  _globals['_STEPRESULT']._serialized_end=1891
+  _globals['_TOSCHEDULER']._serialized_end=289
+  _globals['_TOWORKER']._serialized_start=292
+  _globals['_TOWORKER']._serialized_end=546
+  _globals['_HELLO']._serialized_start=548
+  _globals['_HELLO']._serialized_end=628
+  _globals['_DISMISSAL']._serialized_start=630
+  _globals['_DISMISSAL']._serialized_end=677
+  _globals['_PROBE']._serialized_start=679
+  _globals['_PROBE']._serialized_end=686
+  _globals['_LEAVE']._serialized_start=688
+  _globals['_LEAVE']._serialized_end=695
+  _globals['_FATAL']._serialized_start=697
+  _globals['_FATAL']._serialized_end=720
+  _globals['_RETIREMENT']._serialized_start=722
+  _globals['_RETIREMENT']._serialized_end=734
+  _globals['_ASSIGNMENT']._serialized_start=737
+  _globals['_ASSIGNMENT']._serialized_end=947
+  _globals['_MODEL']._serialized_start=949
+  _globals['_MODEL']._serialized_end=1048
+  _globals['_READY']._serialized_start=1051
+  _globals['_READY']._serialized_end=1215
+  _globals['_STEP']._serialized_start=1218
+  _globals['_STEP']._serialized_end=1591
+  _globals['_NEWBLOCKTABLE']._serialized_start=1593
+  _globals['_NEWBLOCKTABLE']._serialized_end=1684
+  _globals['_NEWLOGITEDITS']._serialized_start=1687
+  _globals['_NEWLOGITEDITS']._serialized_end=1914
+  _globals['_STEPRESULT']._serialized_start=1916
+  _globals['_STEPRESULT']._serialized_end=1998
 # @@protoc_insertion_point(module_scope)

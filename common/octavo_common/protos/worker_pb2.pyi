@@ -6,8 +6,8 @@ The link between the scheduler (a ZeroMQ ROUTER) and a worker (a DEALER):
   Hello ->   <- Assignment   Ready ->   then, again and again:   <- Step   StepResult ->
 
 A long message is cut into several frames, so that heartbeats do not time out on a slow link.
-Each connection starts afresh, with an empty KV cache. Hello and Dismissal never change, so that
-any two versions can tell each other apart. A `bytes` field is a little-endian array.
+Each connection starts afresh, with an empty KV cache. Hello and Dismissal never lose a field, so
+that any two versions can tell each other apart. A `bytes` field is a little-endian array.
 """
 
 from collections import abc as _abc
@@ -33,6 +33,7 @@ class ToScheduler(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    FATAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Opens the link."""
@@ -49,6 +50,10 @@ class ToScheduler(_message.Message):
     def leave(self) -> Global___Leave:
         """Asks to be drained. The worker goes on running steps until it is retired."""
 
+    @_builtins.property
+    def fatal(self) -> Global___Fatal:
+        """The worker cannot go on. It exits once it is dismissed."""
+
     def __init__(
         self,
         *,
@@ -56,12 +61,13 @@ class ToScheduler(_message.Message):
         ready: Global___Ready | None = ...,
         result: Global___StepResult | None = ...,
         leave: Global___Leave | None = ...,
+        fatal: Global___Fatal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "leave", b"leave", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fatal", b"fatal", "hello", b"hello", "kind", b"kind", "leave", b"leave", "ready", b"ready", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "kind", b"kind", "leave", b"leave", "ready", b"ready", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fatal", b"fatal", "hello", b"hello", "kind", b"kind", "leave", b"leave", "ready", b"ready", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "ready", "result", "leave"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "ready", "result", "leave", "fatal"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -122,22 +128,26 @@ class Hello(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """Must equal the scheduler's."""
     host: _builtins.str
     """The worker's host name."""
     pid: _builtins.int
     """Its process id."""
+    process_id: _builtins.str
+    """A random name for its process. If it joins again, it did not crash: it lost its link."""
     def __init__(
         self,
         *,
         protocol_version: _builtins.int = ...,
         host: _builtins.str = ...,
         pid: _builtins.int = ...,
+        process_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "pid", b"pid", "protocol_version", b"protocol_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "pid", b"pid", "process_id", b"process_id", "protocol_version", b"protocol_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -198,6 +208,26 @@ class Leave(_message.Message):
 Global___Leave: _TypeAlias = Leave  # noqa: Y015
 
 @_typing.final
+class Fatal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """Why, for the scheduler's log."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fatal: _TypeAlias = Fatal  # noqa: Y015
+
+@_typing.final
 class Retirement(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -223,6 +253,7 @@ class Assignment(_message.Message):
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     SWAPPING_FIELD_NUMBER: _builtins.int
     STEP_TIMEOUT_FIELD_NUMBER: _builtins.int
+    SCHEDULER_ID_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in a KV block."""
     required_len: _builtins.int
@@ -235,6 +266,8 @@ class Assignment(_message.Message):
     """Whether the worker needs a swap pool."""
     step_timeout: _builtins.float
     """Seconds for a step, after which the scheduler gives the worker up."""
+    scheduler_id: _builtins.str
+    """A random name for the scheduler's process. A worker that joins it again keeps its weights."""
     @_builtins.property
     def model(self) -> Global___Model:
         """What to load."""
@@ -249,10 +282,11 @@ class Assignment(_message.Message):
         max_num_batched_tokens: _builtins.int = ...,
         swapping: _builtins.bool = ...,
         step_timeout: _builtins.float = ...,
+        scheduler_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len", "step_timeout", b"step_timeout", "swapping", b"swapping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len", "scheduler_id", b"scheduler_id", "step_timeout", b"step_timeout", "swapping", b"swapping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -304,21 +338,18 @@ class Ready(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
-    PROCESS_ID_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The back end's name."""
     num_blocks: _builtins.int
     """Blocks in the KV cache."""
     weights_digest: _builtins.str
-    """A digest of the weight files."""
+    """A digest of the weight files. Empty for a simulated worker, which has none."""
     fingerprint: _builtins.str
     """A digest of the weights and the numerics."""
     max_num_batched_tokens: _builtins.int
     """The most tokens in a step."""
     num_swap_blocks: _builtins.int
     """Blocks in the swap pool."""
-    process_id: _builtins.str
-    """A random name for the worker's process. If it joins again, it did not crash: it lost its link."""
     def __init__(
         self,
         *,
@@ -328,11 +359,10 @@ class Ready(_message.Message):
         fingerprint: _builtins.str = ...,
         max_num_batched_tokens: _builtins.int = ...,
         num_swap_blocks: _builtins.int = ...,
-        process_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "fingerprint", b"fingerprint", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "process_id", b"process_id", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "fingerprint", b"fingerprint", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_ARENA_CHUNK = 256 << 20
+_ARENA_CHUNK = 64 << 20  # its unused end takes no memory, but does count towards `ulimit -v`
 
 
 def allocate(size: int) -> Tensor:

@@ -21,6 +21,7 @@ from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 from octavo_scheduler.core.step import Step
 from octavo_scheduler.outputs import Failure, FailureReason, Output, PromptLogprobs
+from octavo_scheduler.transitions import Admitted, Cause, Interrupted, Listener
 
 
 class StepOutputs(NamedTuple):
@@ -39,10 +40,19 @@ class Planner:
     - Results arrive in the order of `in_flight`.
     """
 
-    def __init__(self, limits: Limits, queue: WaitingQueue, counts: Counter[str]) -> None:
+    def __init__(
+        self,
+        worker_id: str,
+        limits: Limits,
+        queue: WaitingQueue,
+        counts: Counter[str],
+        notify: Listener,
+    ) -> None:
+        self._worker_id = worker_id
         self.limits = limits
         self._queue = queue
         self._counts = counts
+        self._notify = notify
         self.block_manager = BlockManager(limits)
         self.swap_space = SwapSpace(limits.num_swap_blocks, limits.block_size)
         self.admission = Admission(self.block_manager, queue)
@@ -51,6 +61,7 @@ class Planner:
         self.in_flight: deque[Step] = deque()
         self.num_steps = 0  # finished
         self.is_draining = False
+        self.last_arrival = 0  # if it is draining, the last request that came before that
         self.is_stalled = False  # its step is taking long, so no request should wait for it
         self.needs_plan = False  # something has changed since `plan` last found nothing to do
         self._suspects: list[SequenceGroup] = []  # see quarantine.py; the first runs alone
@@ -219,6 +230,7 @@ class Planner:
                 victim.swapped = self.swap_space.swap_out(victim.sequences, step.swaps_out)
             self._counts.update(preemptions=1, swaps=int(victim.swapped is not None))
             self.requeue(victim)
+            self._notify(Interrupted(victim.request_id, Cause.PREEMPTED))
             if victim is group:
                 return False
         if needed:
@@ -234,12 +246,16 @@ class Planner:
 
     def _admit(self, step: Step, group: SequenceGroup, allocation: Allocation) -> None:
         self.block_manager.allocate(group.sequences, allocation)
-        step.admitted[group.request_id] = group.sequences[0].num_computed_tokens
+        step.admits_any = True
+        cached = group.sequences[0].num_computed_tokens
+        fingerprint = group.fingerprint = self.limits.fingerprint
+        self._notify(
+            Admitted(group.request_id, self._worker_id, fingerprint, cached, group.has_output)
+        )
         if group.swapped and group.swapped.space is self.swap_space:
             self.swap_space.swap_in(group.swapped, group.sequences, step.swaps_in)
         group.discard_swapped()
         group.status = Status.RUNNING
-        group.fingerprint = self.limits.fingerprint
         insort(self.running, group, key=by_sort_key)
         self._num_running_seq_slots += group.num_seq_slots
         self._prefill_delay.note_admission(step.id)

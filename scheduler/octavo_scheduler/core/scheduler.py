@@ -14,6 +14,7 @@ from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 from octavo_scheduler.core.step import Step
 from octavo_scheduler.outputs import Failure, FailureReason
 from octavo_scheduler.params import Params
+from octavo_scheduler.transitions import Cause, Interrupted, Listener
 
 
 class Scheduler:
@@ -22,7 +23,10 @@ class Scheduler:
     Any other method may be called at any time between those two, whatever is in flight.
     """
 
-    def __init__(self, max_queue: int = 4096, priority_aging: float = 60.0) -> None:
+    def __init__(
+        self, max_queue: int = 4096, priority_aging: float = 60.0, notify: Listener = lambda _: None
+    ) -> None:
+        self._notify = notify
         self.queue = WaitingQueue(max_queue, priority_aging)
         self.planners: dict[str, Planner] = {}  # by worker id
         self.groups: dict[str, SequenceGroup] = {}  # every unfinished request, by id
@@ -115,7 +119,7 @@ class Scheduler:
         """`process_id` is the same each time that one worker process joins."""
         for group in self.groups.values() if process_id else ():
             group.strikes.withdraw(process_id)
-        self.planners[worker] = Planner(limits, self.queue, self.counts)
+        self.planners[worker] = Planner(worker, limits, self.queue, self.counts, self._notify)
         self._fleet_changed()
 
     def remove_worker(
@@ -134,14 +138,17 @@ class Scheduler:
             self.cancel(request_id)
         self.counts["migrations"] += len(planner.running)
         while planner.running:
-            planner.requeue(planner.running[-1])
+            planner.requeue(group := planner.running[-1])
+            self._notify(Interrupted(group.request_id, Cause.MOVED))
         self._fleet_changed()
         return [Failure(request_id, FailureReason.CRASHES_WORKERS) for request_id in failed]
 
     def drain_worker(self, worker: str) -> None:
-        """Gives the worker no more new requests. `drained` says when it can leave."""
-        self.planners[worker].is_draining = True
-        self._fleet_changed()
+        """Gives the worker no request that comes later. `drained` says when it can leave."""
+        if not (planner := self.planners[worker]).is_draining:
+            planner.is_draining = True
+            planner.last_arrival = self.queue.num_arrivals
+            self._fleet_changed()
 
     def note_stall(self, worker: str) -> None:
         """Keeps waiting requests away from the worker until its slow step ends."""
@@ -149,7 +156,7 @@ class Scheduler:
         self.planners[worker].admission.withdraw_all()
 
     def drained(self) -> list[str]:
-        """The draining workers that can leave, because no request that has run needs them."""
+        """The draining workers that can leave, because no earlier request needs them."""
         return [
             worker
             for worker, planner in self.planners.items()

@@ -73,6 +73,12 @@ class SequenceGroup(ABC):
         return self.first_unscored == len(self.prompt) - 1
 
     @property
+    def has_output(self) -> bool:
+        """Whether it has generated a token, or scored one of its prompt."""
+        has_scores = self.params.prompt_logprobs and self.first_unscored > 0
+        return has_scores or self.sequences[0].num_confirmed_tokens > len(self.prompt)
+
+    @property
     def max_len(self) -> int:
         return len(self.prompt) + self.params.max_tokens
 

@@ -39,7 +39,7 @@ class Step:
     def __init__(self, step_id: int, block_size: int) -> None:
         self.id = step_id
         self.block_size = block_size
-        self.admitted: dict[str, int] = {}  # request ids, each with its prefix cache hit in tokens
+        self.admits_any = False
         # These become the message's fields of the same names.
         self.swaps_out: Moves = []
         self.swaps_in: Moves = []
@@ -65,7 +65,7 @@ class Step:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.token_ids or self.swaps_out or self.admitted)
+        return not (self.token_ids or self.swaps_out or self.admits_any)
 
     @property
     def groups(self) -> set[SequenceGroup]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import assert_never
 
-from octavo_common.protos.worker_pb2 import Model, StepResult
+from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler import messages
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
@@ -14,6 +14,7 @@ from octavo_scheduler.engine.context_length import ContextLength
 from octavo_scheduler.engine.fleet import handshake
 from octavo_scheduler.engine.fleet.fleet import Departure, Fleet, Worker
 from octavo_scheduler.engine.fleet.router import Router
+from octavo_scheduler.engine.fleet.weights import ExpectedWeights
 from octavo_scheduler.engine.frontends.process import Frontend
 from octavo_scheduler.engine.metrics import Metrics
 from octavo_scheduler.engine.open_requests import OpenRequests
@@ -23,6 +24,7 @@ from octavo_scheduler.errors import Reason, RequestError
 
 _HEARTBEAT_SECONDS = 0.5
 _SHUTTING_DOWN = RequestError(Reason.SHUTTING_DOWN, "the server is shutting down")
+_NO_WORKERS = RequestError(Reason.NO_WORKERS, "no worker is ready")
 _FRONTEND_BEHIND = RequestError(
     Reason.SLOW_READER, "the server's front end fell too far behind (--max-unread-output)"
 )
@@ -36,36 +38,47 @@ class Engine:
     """
 
     def __init__(
-        self, config: SchedulerConfig, model_name: str, model: Model, router: Router
+        self, config: SchedulerConfig, model: messages.ModelLoaded, router: Router
     ) -> None:
         self._config = config
         self._loop = asyncio.get_running_loop()
-        self._core = Scheduler(config.max_queue, config.priority_aging)
-        self._context_length = ContextLength(model.max_len)
-        self._metrics = Metrics(model_name, self._core)
+        self._core = Scheduler(
+            config.max_queue,
+            config.priority_aging,
+            lambda each: self._requests.note_transition(each),
+        )
+        self._context_length = ContextLength(model.spec.max_len)
+        self._metrics = Metrics(config, self._core)
         no_worker_timers = Timers(config.worker_wait, self._give_up_waiting)
-        self._requests = OpenRequests(
+        self._requests: OpenRequests = OpenRequests(
             config, self._core, self._context_length, self._metrics, no_worker_timers
         )
         self._drain_timers = Timers(config.shutdown_timeout, self._retire)
         self._frontends: list[Frontend] = []
-        self.fleet = Fleet(router, handshake.assignment(config, model), self)
+        assignment = handshake.assignment(config, model.spec)
+        self.fleet = Fleet(router, assignment, ExpectedWeights(model.weights), self)
         self.watchers: list[Callable[[], None]] = []  # called when the fleet changes
         self._next_tick: asyncio.Handle | None = None
-        self._is_shutting_down = False
+        self._is_stopping = False  # it is not ready
+        self._is_shutting_down = False  # it refuses new requests too
         self._nothing_to_finish = asyncio.Event()
         self._heartbeat()
 
     async def finish(self) -> None:
-        """Refuses new requests, and lets the others run for a while. It may be cancelled."""
-        self._is_shutting_down = True
+        """Turns not-ready, then refuses new requests, and finishes the others. May be cancelled."""
+        self._is_stopping = True
         self._fleet_changed()
         try:
+            if self._config.shutdown_delay:
+                await asyncio.sleep(self._config.shutdown_delay)
+            self._is_shutting_down = True
+            self._tick_soon()
             with suppress(TimeoutError):
                 await asyncio.wait_for(
                     self._nothing_to_finish.wait(), self._config.shutdown_timeout
                 )
         finally:
+            self._is_shutting_down = True
             self._requests.end_all(self._requests.ids(), _SHUTTING_DOWN)
             self._tick_soon()
 
@@ -95,8 +108,7 @@ class Engine:
     def _receive(self, frontend: Frontend, message: messages.ToEngine) -> None:
         match message:
             case messages.Submit(requests):
-                refusal = _SHUTTING_DOWN if self._is_shutting_down else None
-                self._requests.submit(frontend, requests, refusal)
+                self._requests.submit(frontend, requests, self._refusal())
             case messages.StopChoice(request_id, choice):
                 self._requests.stop_choice(request_id, choice)
             case messages.Cancel(request_id):
@@ -114,17 +126,25 @@ class Engine:
                 frontend.channel.send(messages.Reply(self._metrics.render()))
             case messages.DrainWorker(worker_id):
                 if worker := self.fleet.workers.get(worker_id):
-                    self.drain(worker)
+                    self.fleet.drain(worker)
                 frontend.channel.send(messages.Reply(worker is not None))
             case _:
                 assert_never(message)
         self._tick_soon()
 
+    def _refusal(self) -> RequestError | None:
+        """Why no new request is taken now, if none is."""
+        if self._is_shutting_down:
+            return _SHUTTING_DOWN
+        if self._config.refuse_without_workers and not self._context_length.has_workers:
+            return _NO_WORKERS
+        return None
+
     # From workers.
 
     def worker_joined(self, worker: Worker) -> None:
         limits = handshake.limits(self._config, worker.ready)
-        self._core.add_worker(worker.id, limits, worker.ready.process_id)
+        self._core.add_worker(worker.id, limits, worker.hello.process_id)
         self._fleet_changed()
 
     def worker_left(self, worker: Worker, departure: Departure) -> None:
@@ -132,7 +152,7 @@ class Engine:
         failures = self._core.remove_worker(
             worker.id,
             crashed=departure is not Departure.RETIRED,
-            process_id=worker.ready.process_id if departure is Departure.DISCONNECTED else "",
+            process_id=worker.hello.process_id if departure is Departure.DISCONNECTED else "",
         )
         self._requests.deliver(failures)
         self._fleet_changed()
@@ -141,14 +161,11 @@ class Engine:
         self._core.note_stall(worker.id)
         self._tick_soon()
 
-    def drain(self, worker: Worker) -> None:
+    def worker_draining(self, worker: Worker) -> None:
         """Retires the worker as soon as others can take its requests. Until then it runs them."""
-        if worker.is_ready:
-            self._core.drain_worker(worker.id)
-            self._drain_timers.add(worker.id)
-            self._fleet_changed()
-        else:
-            self.fleet.retire(worker)
+        self._core.drain_worker(worker.id)
+        self._drain_timers.add(worker.id)
+        self._fleet_changed()
 
     def step_finished(self, worker: Worker, result: StepResult) -> None:
         outputs, finished = self._core.apply(worker.id, result)
@@ -168,10 +185,7 @@ class Engine:
         for worker_id in self._core.drained():
             self._retire(worker_id)
         for worker_id, step in self._core.plan():
-            worker = self.fleet.workers[worker_id]
-            self.fleet.send_step(worker, step)
-            for request_id, cached_tokens in step.admitted.items():
-                self._requests.admitted(request_id, worker.ready.fingerprint, cached_tokens)
+            self.fleet.send_step(self.fleet.workers[worker_id], step)
         for frontend in self._frontends:
             is_behind = frontend.channel.num_unsent_bytes > self._config.max_unread_in_frontend
             if is_behind and frontend.outbox:
@@ -188,7 +202,7 @@ class Engine:
         self._next_heartbeat = self._loop.call_later(_HEARTBEAT_SECONDS, self._heartbeat)
 
     def _status(self) -> messages.EngineStatus:
-        is_ready = self._context_length.has_workers and not self._is_shutting_down
+        is_ready = self._context_length.has_workers and not self._is_stopping
         return messages.EngineStatus(is_ready, self._context_length.max_model_len)
 
     def _fleet_changed(self) -> None:

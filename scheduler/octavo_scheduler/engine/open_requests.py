@@ -15,6 +15,7 @@ from octavo_scheduler.engine.timers import Timers
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.outputs import Failure, FailureReason, Output, PromptLogprobs, Token
 from octavo_scheduler.request import Request
+from octavo_scheduler.transitions import Admitted, Transition
 
 _ERRORS = {
     FailureReason.NON_FINITE_LOGITS: RequestError(
@@ -84,12 +85,11 @@ class OpenRequests:
                 self._enqueue([self._entries[request_id].progress.request])
         self._no_worker_timers.set_to(self._core.stranded())
 
-    def admitted(self, request_id: str, fingerprint: str, cached_tokens: int) -> None:
-        entry = self._entries[request_id]
-        entry.progress.note_admission(cached_tokens)
-        entry.frontend.outbox.admitted.append(
-            messages.Admitted(request_id, fingerprint, cached_tokens)
-        )
+    def note_transition(self, transition: Transition) -> None:
+        entry = self._entries[transition.request_id]
+        entry.frontend.outbox.transitions.append(transition)
+        if isinstance(transition, Admitted):
+            self._metrics.count_admission(entry.progress, transition.cached_tokens)
 
     def deliver(self, outputs: Iterable[Output]) -> None:
         now = time.monotonic()
@@ -130,6 +130,7 @@ class OpenRequests:
         entry = self._entries.get(request_id)
         if entry and not entry.has_ended:
             entry.has_ended = True
+            self._metrics.end_first_wait(entry.progress)
             self._withdraw(request_id)
             entry.frontend.outbox.ended.append(messages.Ended(request_id, error))
 
@@ -147,7 +148,7 @@ class OpenRequests:
         request_ids = self.ids(frontend)
         for request_id in request_ids:
             num_tokens = self._entries[request_id].progress.num_tokens
-            self.close(messages.Closed(request_id, "frontend_exited", num_tokens, [], None))
+            self.close(messages.Closed(request_id, "frontend_exited", [num_tokens], [], None))
         return len(request_ids)
 
     def _enqueue(self, requests: list[Request]) -> None:
@@ -167,6 +168,8 @@ class OpenRequests:
         if shed := self._core.shed(ids):
             message = f"{self._max_queue} requests of this priority or better are waiting"
             self.end_all(shed, RequestError(Reason.QUEUE_FULL, message))
+        for entry in map(self._entries.__getitem__, ids):
+            entry.progress.is_in_first_wait = not entry.has_ended
 
     def _withdraw(self, request_id: str) -> None:
         self._core.cancel(request_id)

@@ -43,9 +43,15 @@ class Keys:
         scheme, _, key = authorization.partition(" ")
         offered = _digest(key.strip())
         matches = [hmac.compare_digest(offered, each) for each in accepted]  # all, for even timing
-        if scheme.lower() != "bearer" or not any(matches):
+        if scheme.lower() == "bearer" and any(matches):
+            return
+        if not accepted:
+            message = "the server has --api-key but no --admin-key, so nobody can reach this"
+        elif scheme.lower() != "bearer":
             message = f"send a key from the server's {scope.value} as `authorization: Bearer KEY`"
-            raise RequestError(Reason.BAD_KEY, message)
+        else:
+            message = f"the key is not one of the server's {scope.value}"
+        raise RequestError(Reason.BAD_KEY, message)
 
 
 def check_certificate(config: SchedulerConfig) -> None:

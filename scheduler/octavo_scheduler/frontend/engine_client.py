@@ -7,21 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, assert_never
 
-import structlog
-
 from octavo_common import logs
 from octavo_common.protos.admin_pb2 import GetStatsResponse
 from octavo_scheduler import messages
 from octavo_scheduler.channel import Channel
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend import request_log
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output import unread_limit
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.pacer import Pacer
-from octavo_scheduler.frontend.request import TextRequest
-
-log = structlog.get_logger()
+from octavo_scheduler.frontend.request import CallInfo, TextRequest
 
 EngineChannel = Channel[messages.StartUpMessage | messages.ToEngine, messages.ToFrontend]
 
@@ -42,7 +39,10 @@ class EngineClient:
         model: ServedModel,
         send: Callable[[messages.ToEngine], None],
         pacer: Pacer,
+        trace: Callable[[Answer, float], str] | None = None,
     ) -> None:
+        """`trace` is given each request that has ended, and when. It returns the trace's id."""
+        self._trace = trace
         self.config = config
         self.model = model
         self.pacer = pacer
@@ -70,9 +70,9 @@ class EngineClient:
         return self._status.max_model_len
 
     @contextmanager
-    def submit(self, requests: Sequence[TextRequest]) -> Iterator[list[Answer]]:
+    def submit(self, requests: Sequence[TextRequest], call: CallInfo) -> Iterator[list[Answer]]:
         """Runs the prompts of one call while the block lasts. Leaving it early cancels them."""
-        answers = [Answer(request, self.model, self.pacer) for request in requests]
+        answers = [Answer(request, call, self.model, self.pacer) for request in requests]
         self._answers |= {answer.id: answer for answer in answers}
         self._send(messages.Submit([request.core for request in requests]))
         try:
@@ -93,8 +93,9 @@ class EngineClient:
         """Returns whether there is such a worker."""
         return bool(await self._ask(messages.DrainWorker(worker_id)))
 
-    def count_error(self, error: RequestError) -> None:
-        """Reports, for the metrics, that a caller is given this error."""
+    def report_error(self, error: RequestError, call: CallInfo) -> None:
+        """Counts and logs that a caller is given this error."""
+        request_log.log_error(error, call)
         self._send(messages.ErrorSent(error.reason))
 
     async def run(self) -> None:
@@ -130,9 +131,9 @@ class EngineClient:
     def _apply(self, outputs: messages.Outputs) -> None:
         """Outputs for a request that has been closed here are dropped."""
         find = self._answers.get
-        for request_id, fingerprint, cached_tokens in outputs.admitted:
-            if answer := find(request_id):
-                answer.note_admission(fingerprint, cached_tokens)
+        for transition in outputs.transitions:
+            if answer := find(transition.request_id):
+                answer.note(transition)
         for scores in outputs.prompt_logprobs:
             if answer := find(scores.request_id):
                 answer.add_prompt_logprobs(scores.entries)
@@ -149,24 +150,14 @@ class EngineClient:
                 answer.fail(error)
 
     def _close(self, answer: Answer) -> None:
-        """Reports the request's final usage, and logs it. The log holds no text."""
+        """Reports the request's final usage, and traces and logs it."""
         del self._answers[answer.id]
-        usage = answer.usage
+        lengths = [choice.num_tokens for choice in answer.choices]
         finishes = [choice.finish for choice in answer.choices if choice.finish]
         total = answer.timings.get("total")
-        self._send(
-            messages.Closed(answer.id, answer.outcome, usage.completion_tokens, finishes, total)
-        )
-        log.info(
-            "request ended",
-            id=answer.id,
-            correlation_id=answer.request.correlation_id,
-            outcome=answer.outcome,
-            prompt_tokens=usage.prompt_tokens,
-            cached_tokens=usage.cached_tokens,
-            completion_tokens=usage.completion_tokens,
-            **{f"{name}_seconds": round(seconds, 4) for name, seconds in answer.timings.items()},
-        )
+        self._send(messages.Closed(answer.id, answer.outcome, lengths, finishes, total))
+        end = time.monotonic() if total is None else answer.request.core.arrival + total
+        request_log.log_end(answer, end, self._trace(answer, end) if self._trace else "")
 
     def _ask(self, query: messages.Query) -> asyncio.Future[Any]:
         self._queries.append(reply := asyncio.get_running_loop().create_future())

@@ -10,6 +10,7 @@ from octavo_scheduler import messages
 from octavo_scheduler.channel import Channel
 from octavo_scheduler.frontend import auth, garbage_collection, model
 from octavo_scheduler.frontend.engine_client import EngineChannel, EngineClient
+from octavo_scheduler.frontend.grpc import handshake_log
 from octavo_scheduler.frontend.pacer import Pacer
 
 
@@ -38,13 +39,20 @@ async def _serve(
     assert isinstance(setup, messages.Setup)
     config = setup.config
     logs.configure("frontend", setup.log_level)
+    if config.ssl_certfile:
+        handshake_log.start()
     if setup.snapshot:
         served: model.ServedModel = pickle.loads(setup.snapshot)
     else:
         served = model.load(config)
-        channel.send(messages.ModelLoaded(served.name, served.spec, pickle.dumps(served)))
+        channel.send(messages.ModelLoaded(served.spec, served.weights, pickle.dumps(served)))
     pacer = Pacer()
-    engine = EngineClient(config, served, channel.send, pacer)
+    tracer = None
+    if config.otlp_traces_endpoint:
+        from octavo_scheduler.frontend.tracing import Tracer
+
+        tracer = Tracer(config.otlp_traces_endpoint, served.name)
+    engine = EngineClient(config, served, channel.send, pacer, tracer.record if tracer else None)
     channel.receive = engine.receive
     while not first_messages.empty():
         engine.receive(first_messages.get_nowait())
@@ -67,3 +75,5 @@ async def _serve(
 
     await engine.run()
     await asyncio.gather(grpc_server.stop(), http_server.stop())
+    if tracer:
+        tracer.flush()

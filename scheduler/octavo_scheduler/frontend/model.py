@@ -1,19 +1,20 @@
-"""Reads a model's config and tokenizer. Only workers read its weights."""
+"""Reads a model's config and tokenizer. Only workers load its weights."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, TokenizersBackend
+from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
 
-from octavo_common import hub
+from octavo_common import architectures, hub, weights
 from octavo_common.errors import FatalError, first_line
 from octavo_common.protos import generation_pb2, worker_pb2
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.text.tokenizer import Tokenizer
 from octavo_scheduler.frontend.validation.sampling import default_sampling
+from octavo_scheduler.messages import ModelWeights
 
 _TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
@@ -22,9 +23,10 @@ _TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 class ServedModel:
     """All that a front end knows of the model."""
 
-    name: str
+    name: str  # the first of its served names
     architecture: str
     spec: worker_pb2.Model  # what workers are told
+    weights: ModelWeights
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     default_sampling: generation_pb2.Sampling
@@ -42,15 +44,14 @@ def load(options: SchedulerConfig) -> ServedModel:
     generation_file = folder / "generation_config.json"
     generation = _read_json(generation_file) if generation_file.exists() else {}
 
-    positions = getattr(config, "max_position_embeddings", None)
-    if positions is None or not hasattr(config, "vocab_size"):
-        raise FatalError(f"the architecture {config.model_type} is not supported")
+    positions = config.max_position_embeddings
     if options.max_model_len and options.max_model_len > positions:
         raise FatalError(
             f"--max-model-len {options.max_model_len} is above the model's {positions} positions"
         )
     # The writer's version and the path would make equal models look different to a worker.
     settings = config.to_dict() | {"transformers_version": None, "_name_or_path": None}
+    architectures.check_settings(settings)
     spec = worker_pb2.Model(
         source=str(folder.resolve()) if is_folder else options.model,
         revision="" if is_folder else folder.name,
@@ -65,13 +66,26 @@ def load(options: SchedulerConfig) -> ServedModel:
     except RequestError as error:
         raise FatalError(f"{generation_file}: {error}") from error
     return ServedModel(
-        name=options.served_model_name or options.model,
+        name=options.served_names[0],
         architecture=config.model_type,
         spec=spec,
+        weights=_find_weights(folder, spec),
         tokenizer=tokenizer,
         eos_token_ids=frozenset(t for t in eos if isinstance(t, int) and 0 <= t < spec.vocab_size),
         default_sampling=sampling,
     )
+
+
+def _find_weights(folder: Path, spec: worker_pb2.Model) -> ModelWeights:
+    """Downloads no weights: those of a Hub model that is not in the cache are known by hash."""
+    files = [folder / name for name in weights.file_names(folder)]
+    if not spec.revision or (files and all(map(Path.exists, files))):
+        return ModelWeights(files)
+    hashes = hub.file_hashes(spec.source, spec.revision)
+    names = weights.file_names(folder, elsewhere=hashes)
+    if names and hashes.keys() >= set(names):
+        return ModelWeights(digest=weights.digest(hashes[name] for name in names))
+    return ModelWeights()
 
 
 def _read_json(file: Path) -> dict[str, Any]:
@@ -90,8 +104,7 @@ def _read_config(folder: Path) -> Any:
     kind = settings.pop("model_type", None)
     if not isinstance(kind, str):
         raise FatalError(f"{file} names no model_type")
-    if kind not in CONFIG_MAPPING:
-        raise FatalError(f"the architecture {kind} is not supported")
+    architectures.check_model_type(kind)
     try:
         return AutoConfig.for_model(kind, **settings)
     except Exception as error:  # transformers raises many kinds

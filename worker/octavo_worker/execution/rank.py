@@ -3,9 +3,8 @@
 import hashlib
 import json
 import re
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 
 import structlog
@@ -23,11 +22,11 @@ from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import capacity, resources
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.layer_loader import LayerLoader
-from octavo_worker.models.base import Model
+from octavo_worker.models.base import Config, Model
 
 log = structlog.get_logger()
 
-_PROCESS_ID = uuid.uuid4().hex  # a pid would repeat from one container to the next
+_LOAD_ATTEMPTS = 3
 
 
 class Rank:
@@ -43,18 +42,19 @@ class Rank:
         self._shard = shard
         if device.type == "cuda":  # launches, events and streams all go to the current device
             torch.cuda.set_device(device.index or 0)
-        self._spec: pb.Model | None = None
+        self._assignment = pb.Assignment()  # the last that it has loaded weights for
         self.runner: Runner | None = None
 
     def prepare(self, assignment: pb.Assignment) -> pb.Ready:
         """Loads the assigned weights, unless it has them already, and makes an empty KV cache."""
         self.runner = None  # frees the old cache first
         torch.cuda.empty_cache()
-        if assignment.model != self._spec or self._checkpoint.has_changed():
+        if self._needs_other_weights(assignment):
             with _out_of_memory(
                 "the weights", "raise --tensor-parallel-size, or set a narrower --dtype"
             ):
                 self._load(assignment.model)
+        self._assignment = assignment
         config = self._config
         backend = self._backend
         shard = self._shard
@@ -85,7 +85,6 @@ class Rank:
             num_blocks=num_blocks,
             num_swap_blocks=num_swap_blocks,
             weights_digest=self._weights_digest,
-            process_id=_PROCESS_ID,
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
             max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
         )
@@ -97,6 +96,9 @@ class Rank:
     def _make_runner(
         self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int
     ) -> Runner:
+        budget = capacity.token_budget(assignment, self._device)
+        longest = max(num_blocks * assignment.block_size, budget)  # a trial step needs no cache
+        self._model.set_max_len(min(assignment.model.max_len, longest))
         runner = Runner(
             self._backend,
             self._model,
@@ -107,7 +109,7 @@ class Rank:
             use_graphs=not self._config.enforce_eager,
         )
         if self._device.type == "cuda":  # so that no caller waits for a kernel to compile
-            for step in heaviest_steps(assignment, capacity.token_budget(assignment, self._device)):
+            for step in heaviest_steps(assignment, budget):
                 runner.start(step).result()
         return runner
 
@@ -121,20 +123,41 @@ class Rank:
         torch.cuda.empty_cache()
         return memory
 
+    def _needs_other_weights(self, assignment: pb.Assignment) -> bool:
+        """Files that have changed are loaded for a new scheduler, and never for the same one."""
+        if assignment.model != self._assignment.model:
+            return True
+        if assignment.scheduler_id == self._assignment.scheduler_id:
+            return False
+        return not self._shard.all_reduce_min(int(not self._checkpoint.has_changed()), self._device)
+
     def _load(self, spec: pb.Model) -> None:
-        if self._spec:
-            del self._model, self._backend  # frees the old weights first
-        model_config = json.loads(spec.config_json)
-        family = models.family_of(model_config)
+        """Loads the weights, again if their files change meanwhile, so as never to serve a mix."""
         path = self._config.model_path
         source = str(path.absolute()) if path else spec.source
-        checkpoint = self._checkpoint = Checkpoint(source, spec.revision or None)
-        self._backend = self._make_backend(checkpoint.dtype)
-        loader = LayerLoader(checkpoint, self._backend, self._shard)
-        self._model = family(model_config, loader, spec.max_len)
-        self._weights_digest = checkpoint.digest() if self._shard.rank == 0 else ""
-        self._spec = spec
-        log.info("model loaded", model=source)
+        for _ in range(_LOAD_ATTEMPTS):
+            self._checkpoint = Checkpoint(source, spec.revision or None)
+            try:
+                self._build_model(json.loads(spec.config_json))
+            except FatalError:
+                if not self._checkpoint.has_changed():
+                    raise
+            finally:
+                self._checkpoint.close()
+            version = 0 if self._checkpoint.has_changed() else hash(self._checkpoint.stamp)
+            if self._shard.all_equal(version, self._device) and version:
+                log.info("model loaded", model=source)
+                return
+            log.warning("the weights changed as they were loaded", model=source)
+        raise FatalError(f"the weight files of {source} keep changing")
+
+    def _build_model(self, model_config: Config) -> None:
+        with suppress(AttributeError):
+            del self._backend, self._model  # frees any old weights first
+        self._backend = self._make_backend(self._checkpoint.dtype)
+        loader = LayerLoader(self._checkpoint, self._backend, self._shard)
+        self._model = models.FAMILIES[model_config["model_type"]](model_config, loader)
+        self._weights_digest = self._checkpoint.digest() if self._shard.rank == 0 else ""
 
     def _make_backend(self, stored_dtype: torch.dtype) -> Backend:
         """The back end that the options ask for. `auto` falls back to the reference one."""

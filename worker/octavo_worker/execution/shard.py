@@ -49,3 +49,7 @@ class Shard:
     def all_reduce_min(self, value: int, device: torch.device) -> int:
         """Returns the minimum of `value` over the ranks."""
         return min(int(each) for each in self.all_gather(torch.tensor([value], device=device)))
+
+    def all_equal(self, value: int, device: torch.device) -> bool:
+        """Whether every rank has the same `value`."""
+        return all(each == value for each in self.all_gather(torch.tensor([value], device=device)))

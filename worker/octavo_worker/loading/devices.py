@@ -4,11 +4,16 @@ import fcntl
 import os
 from pathlib import Path
 
+import structlog
 import torch
 
-from octavo_common.errors import FatalError
+from octavo_common.errors import FatalError, first_line
 from octavo_kernels import selection
 from octavo_worker.config import WorkerConfig
+
+log = structlog.get_logger()
+
+NVIDIA_DEVICE = Path("/dev/nvidiactl")  # it exists wherever an NVIDIA GPU has been made available
 
 
 def choose(config: WorkerConfig) -> list[torch.device]:
@@ -21,7 +26,11 @@ def choose(config: WorkerConfig) -> list[torch.device]:
     if first.type not in ("cpu", "cuda"):
         raise FatalError(f"--device {config.device} is not supported: use cpu or cuda")
     if first.type == "cpu":
+        if not config.device and config.backend != "cpu" and NVIDIA_DEVICE.exists():
+            log.warning("running on the CPU, since the GPU cannot be used", reason=_why_no_gpu())
         return [first] * count
+    if not torch.cuda.is_available():
+        raise FatalError(f"there is no device {config.device}: {_why_no_gpu()}")
     num_gpus = torch.cuda.device_count()
     start = first.index or 0
     if start + count > num_gpus:
@@ -29,6 +38,15 @@ def choose(config: WorkerConfig) -> list[torch.device]:
     if config.gpu_claims and not (config.device and ":" in config.device):
         return [torch.device("cuda", i) for i in claim_gpus(config.gpu_claims, num_gpus, count)]
     return [torch.device("cuda", start + rank) for rank in range(count)]
+
+
+def _why_no_gpu() -> str:
+    """CUDA's own reason, such as a driver that is too old for this build of torch."""
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except (RuntimeError, AssertionError) as error:  # the second is from a build without CUDA
+        return first_line(error)
+    return "torch finds no GPU"
 
 
 def claim_gpus(folder: Path, num_gpus: int, count: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,8 +26,12 @@ def usable_cores(root: Path = ROOT) -> float:
 
 
 def free_memory(root: Path = ROOT) -> int:
-    """Returns the bytes of host memory that are available within the cgroup limits."""
+    """Returns the bytes of host memory that are available within cgroup limits and ulimits."""
     free: int = psutil.virtual_memory().available
+    used = psutil.Process().memory_info()
+    for kind, size in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+        if (ulimit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, ulimit - size)
     for group in _control_groups(root, "memory"):
         for limit, usage, prefix in (
             ("memory.max", "memory.current", ""),

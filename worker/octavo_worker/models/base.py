@@ -5,12 +5,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from octavo_common.errors import FatalError
 from octavo_kernels.interface import Activation, Attention, AttentionShape, Linear
 
 Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
 
-_ACTIVATIONS: dict[str, Activation] = {
+# The kernels' name for each activation's name in config.json.
+ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
@@ -34,9 +34,5 @@ class Model(Protocol):
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """Returns each token's final hidden state."""
 
-
-def activation_named(name: str) -> Activation:
-    """Maps an activation's name in config.json to the kernels' name for it."""
-    if name not in _ACTIVATIONS:
-        raise FatalError(f"the activation {name} is not supported")
-    return _ACTIVATIONS[name]
+    def set_max_len(self, max_len: int) -> None:
+        """Prepares for sequences of up to that length. It is called before any `forward`."""

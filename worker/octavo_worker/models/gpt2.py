@@ -6,13 +6,13 @@ from torch import Tensor
 
 from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
 from octavo_worker.loading.layer_loader import LayerLoader
-from octavo_worker.models.base import Config, activation_named
+from octavo_worker.models.base import ACTIVATIONS, Config
 
 
 class GPT2:
     """GPT-2: learned position embeddings, LayerNorm before each sublayer, and a plain MLP."""
 
-    def __init__(self, config: Config, loader: LayerLoader, max_len: int) -> None:
+    def __init__(self, config: Config, loader: LayerLoader) -> None:
         width = config["n_embd"]
         heads = loader.shard.heads(config["n_head"], "heads")
         self.shape = AttentionShape(config["n_layer"], heads, heads, width // config["n_head"])
@@ -22,7 +22,7 @@ class GPT2:
             f"{prefix}wte.weight", config["vocab_size"], width, tied=config["tie_word_embeddings"]
         )
         positions = loader.checkpoint.tensor(f"{prefix}wpe.weight", config["n_positions"], width)
-        self.position_embedding = loader.backend.table(positions[:max_len])
+        self.position_embedding = loader.backend.table(positions)
         self.layers = [
             _Layer(config, loader, f"{prefix}h.{index}", index)
             for index in range(config["n_layer"])
@@ -30,6 +30,9 @@ class GPT2:
         self.final_norm = loader.norm(
             f"{prefix}ln_f", width, config["layer_norm_epsilon"], bias=True
         )
+
+    def set_max_len(self, max_len: int) -> None:
+        """Its positions are all among its weights."""
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.embedding.lookup(token_ids)
@@ -60,6 +63,6 @@ class _Layer:
         self.qkv = linear(column_parallel(f"{name}.attn.c_attn", 3 * width, width, sections=3))
         self.output = row_parallel(f"{name}.attn.c_proj", width, width)
         self.mlp_norm = norm(f"{name}.ln_2")
-        activation = activation_named(config["activation_function"])
+        activation = ACTIVATIONS[config["activation_function"]]
         self.up = linear(column_parallel(f"{name}.mlp.c_fc", inner, width), activation)
         self.down = row_parallel(f"{name}.mlp.c_proj", width, inner)

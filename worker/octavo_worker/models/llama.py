@@ -8,7 +8,7 @@ from torch import Tensor
 
 from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
 from octavo_worker.loading.layer_loader import LayerLoader, fused
-from octavo_worker.models.base import Config, activation_named
+from octavo_worker.models.base import ACTIVATIONS, Config
 from octavo_worker.models.rotary import rotary_table
 
 
@@ -24,7 +24,6 @@ class Llama:
         self,
         config: Config,
         loader: LayerLoader,
-        max_len: int,
         *,
         windows: Sequence[int] = (),
         qkv_bias: bool = False,
@@ -39,7 +38,8 @@ class Llama:
         )
         head_size = self.shape.head_size
         device = loader.backend.device
-        rotary = rotary_table(config, head_size, max_len).to(device)
+        self._config = config
+        self._rotary = torch.empty(0, head_size, device=device)  # `set_max_len` fills it
         self.embedding, self.head = loader.embedding_and_head(
             "model.embed_tokens.weight",
             config["vocab_size"],
@@ -58,10 +58,14 @@ class Llama:
                 norms = torch.stack(weights).to(device, torch.float32)
             window = windows[index] if windows else 0
             attention = AttentionLayer(
-                index, head_size**-0.5, rotary, window, norms, config["rms_norm_eps"]
+                index, head_size**-0.5, self._rotary, window, norms, config["rms_norm_eps"]
             )
             self.layers.append(_Layer(config, loader, name, attention, qkv_bias))
         self.final_norm = loader.norm("model.norm", width, config["rms_norm_eps"], bias=False)
+
+    def set_max_len(self, max_len: int) -> None:
+        table = rotary_table(self._config, self.shape.head_size, max_len)
+        self._rotary.data = table.to(self._rotary.device)  # in place, since every layer has it
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.embedding.lookup(token_ids)
@@ -106,5 +110,5 @@ class _Layer:
         bias = config["mlp_bias"]
         up = loader.column_parallel(f"{name}.mlp.up_proj", inner, width, bias=bias)
         gate = loader.column_parallel(f"{name}.mlp.gate_proj", inner, width, bias=bias)
-        self.up = loader.backend.linear(up, activation_named(config["hidden_act"]), gate)
+        self.up = loader.backend.linear(up, ACTIVATIONS[config["hidden_act"]], gate)
         self.down = loader.row_parallel(f"{name}.mlp.down_proj", width, inner, bias=bias)

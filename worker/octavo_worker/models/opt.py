@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo_common.errors import FatalError
 from octavo_kernels.interface import (
     Attention,
     AttentionLayer,
@@ -15,7 +14,7 @@ from octavo_kernels.interface import (
     Projection,
 )
 from octavo_worker.loading.layer_loader import LayerLoader, fused
-from octavo_worker.models.base import Config, activation_named
+from octavo_worker.models.base import ACTIVATIONS, Config
 
 _POSITION_OFFSET = 2  # OPT's position embedding starts with two unused rows
 
@@ -23,7 +22,7 @@ _POSITION_OFFSET = 2  # OPT's position embedding starts with two unused rows
 class OPT:
     """OPT: learned position embeddings, and LayerNorm before or after each sublayer."""
 
-    def __init__(self, config: Config, loader: LayerLoader, max_len: int) -> None:
+    def __init__(self, config: Config, loader: LayerLoader) -> None:
         width = config["hidden_size"]
         embed_width = config["word_embed_proj_dim"]
         total_heads = config["num_attention_heads"]
@@ -42,7 +41,7 @@ class OPT:
         )
         rows = config["max_position_embeddings"] + _POSITION_OFFSET
         positions = loader.checkpoint.tensor(f"{prefix}.embed_positions.weight", rows, width)
-        self.position_embedding = loader.backend.table(positions[_POSITION_OFFSET:][:max_len])
+        self.position_embedding = loader.backend.table(positions[_POSITION_OFFSET:])
 
         def projection(name: str, outputs: int, inputs: int) -> Linear:
             """Maps between the embedding and hidden widths. The identity if they are equal."""
@@ -59,12 +58,11 @@ class OPT:
         ]
         self.pre_norm = config["do_layer_norm_before"]
         if self.pre_norm:
-            if config["_remove_final_layer_norm"]:
-                raise FatalError(
-                    "an OPT without its final norm (_remove_final_layer_norm) is not supported"
-                )
             self.final_norm = _norm(config, loader, f"{prefix}.final_layer_norm")
         self._backend = loader.backend
+
+    def set_max_len(self, max_len: int) -> None:
+        """Its positions are all among its weights."""
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.project_in(self.embedding.lookup(token_ids))
@@ -99,7 +97,7 @@ class _Layer:
         self.output = loader.row_parallel(f"{name}.self_attn.out_proj", width, width, bias=bias)
         self.mlp_norm = _norm(config, loader, f"{name}.final_layer_norm")
         up = loader.column_parallel(f"{name}.fc1", inner, width, bias=bias)
-        self.up = loader.backend.linear(up, activation_named(config["activation_function"]))
+        self.up = loader.backend.linear(up, ACTIVATIONS[config["activation_function"]])
         self.down = loader.row_parallel(f"{name}.fc2", width, inner, bias=bias)
 
     def attend(self, x: Tensor, attention: Attention) -> Tensor:

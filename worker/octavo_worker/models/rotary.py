@@ -7,19 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo_common.errors import FatalError
 from octavo_worker.models.base import Config
+
+_ROWS_AT_A_TIME = 4096  # the float64 values of a whole table would take five times its memory
 
 
 def rotary_table(config: Config, head_size: int, max_len: int) -> Tensor:
     """Returns a float32 table [max_len, head_size]: each position's cosines, then its sines."""
     rope = dict(config["rope_parameters"])
-    if (kind := rope["rope_type"]) not in _EXTRAPOLATION_WEIGHTS:
-        raise FatalError(
-            f"the RoPE kind {kind} is not supported; these are: {', '.join(_EXTRAPOLATION_WEIGHTS)}"
-        )
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise FatalError("RoPE on part of a head (partial_rotary_factor) is not supported")
+    kind = rope["rope_type"]
     if kind == "default":
         rope["factor"] = 1
     elif rope.get("factor") is None:
@@ -28,13 +24,17 @@ def rotary_table(config: Config, head_size: int, max_len: int) -> Tensor:
         )
 
     inv_freq = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
-    weights = _EXTRAPOLATION_WEIGHTS[kind](rope, inv_freq).clamp(0, 1)
+    weights = EXTRAPOLATION_WEIGHTS[kind](rope, inv_freq).clamp(0, 1)
     frequencies = weights * inv_freq + (1 - weights) * inv_freq / rope["factor"]
     # The angles are float32, as in training. The cosines and sines are computed in float64, so
     # that their values do not depend on the table's length or on the number of threads.
-    angles = torch.outer(torch.arange(max_len).float(), frequencies).double().numpy()
     attention_factor = _yarn_attention_factor(rope) if kind == "yarn" else 1
-    return torch.from_numpy(attention_factor * np.hstack([np.cos(angles), np.sin(angles)])).float()
+    table = torch.empty(max_len, head_size)
+    for positions in torch.split(torch.arange(max_len), _ROWS_AT_A_TIME):
+        angles = torch.outer(positions.float(), frequencies).double().numpy()
+        rows = attention_factor * np.hstack([np.cos(angles), np.sin(angles)])
+        table[positions] = torch.from_numpy(rows).float()
+    return table
 
 
 def _llama3_weights(rope: Config, frequencies: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def _yarn_attention_factor(rope: Config) -> float:
 
 # For each RoPE type, a function that gives each frequency a weight. At 1 the frequency is unchanged
 # (extrapolation), at 0 it is divided by `factor` (interpolation), and in between it is a blend.
-_EXTRAPOLATION_WEIGHTS: dict[str, Callable[[Config, Tensor], Tensor]] = {
+EXTRAPOLATION_WEIGHTS: dict[str, Callable[[Config, Tensor], Tensor]] = {
     "default": lambda _, frequencies: torch.ones_like(frequencies),
     "linear": lambda _, frequencies: torch.zeros_like(frequencies),
     "llama3": _llama3_weights,

@@ -35,8 +35,10 @@ def place(queue: WaitingQueue, planners: Collection[Planner]) -> None:
 
 
 def would_take(planner: Planner, group: SequenceGroup) -> bool:
-    """Whether the worker could run the request alone. A draining worker starts no new request."""
-    is_refused = planner.is_draining and group.status is Status.WAITING
+    """Whether the worker could run the request alone. A draining worker starts no later one."""
+    _, arrival_number = group.sort_key
+    is_late = planner.is_draining and arrival_number > planner.last_arrival
+    is_refused = is_late and group.status is Status.WAITING
     return not is_refused and planner.could_hold(group)
 
 
@@ -46,8 +48,8 @@ def eligible_planners(group: SequenceGroup, planners: Collection[Planner]) -> li
     A request that has run keeps its numerics if it can, so that a move changes no bit.
     """
     eligible = [planner for planner in planners if would_take(planner, group)]
+    eligible = [p for p in eligible if not p.is_draining] or eligible
     if group.status is not Status.WAITING:
-        eligible = [p for p in eligible if not p.is_draining] or eligible
         eligible = [p for p in eligible if p.limits.fingerprint == group.fingerprint] or eligible
     return eligible
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
-from itertools import chain, count
+from itertools import chain
 from operator import attrgetter
 
 from octavo_scheduler.core.sequence_group import SequenceGroup, SortKey, Status
@@ -26,7 +26,7 @@ class WaitingQueue:
         self.placed: dict[SequenceGroup, None] = {}  # dicts serve as sets with a repeatable order
         self.stranded: dict[SequenceGroup, None] = {}
         self._never_run: list[SequenceGroup] = []  # the next to be shed comes last
-        self._arrivals = count()
+        self.num_arrivals = 0
 
     def __len__(self) -> int:
         return len(self.unplaced) + len(self.placed) + len(self.stranded)
@@ -39,7 +39,8 @@ class WaitingQueue:
 
         A request thus overtakes newer ones of any priority in the end, and its key never changes.
         """
-        return arrival + priority * self._priority_aging, next(self._arrivals)
+        self.num_arrivals += 1
+        return arrival + priority * self._priority_aging, self.num_arrivals
 
     def add(self, group: SequenceGroup, *, is_stranded: bool = False) -> None:
         if is_stranded:

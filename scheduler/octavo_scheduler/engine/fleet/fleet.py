@@ -14,6 +14,7 @@ from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
 from octavo_scheduler.core.step import Step
 from octavo_scheduler.engine.fleet.router import Router
+from octavo_scheduler.engine.fleet.weights import ExpectedWeights
 
 log = structlog.get_logger()
 
@@ -26,7 +27,7 @@ class Departure(enum.Enum):
 
     RETIRED = enum.auto()  # it was drained
     DISCONNECTED = enum.auto()  # it crashed, was stopped, or lost its link
-    DISMISSED = enum.auto()  # its step timed out, or it broke the protocol
+    DISMISSED = enum.auto()  # its step timed out, it failed, or it broke the protocol
 
 
 @dataclass
@@ -51,14 +52,20 @@ class Listener(Protocol):
     def worker_joined(self, worker: Worker) -> None: ...
     def worker_left(self, worker: Worker, departure: Departure) -> None: ...
     def worker_stalled(self, worker: Worker) -> None: ...
-    def drain(self, worker: Worker) -> None: ...
+    def worker_draining(self, worker: Worker) -> None: ...
     def step_finished(self, worker: Worker, result: pb.StepResult) -> None: ...
 
 
 class Fleet:
     """The scheduler's side of worker.proto. A worker that breaks the protocol is dropped."""
 
-    def __init__(self, router: Router, assignment: pb.Assignment, listener: Listener) -> None:
+    def __init__(
+        self,
+        router: Router,
+        assignment: pb.Assignment,
+        weights: ExpectedWeights,
+        listener: Listener,
+    ) -> None:
         self._router = router
         self._assignment = assignment
         self._vocab_size = assignment.model.vocab_size
@@ -67,7 +74,8 @@ class Fleet:
         self._by_peer: dict[bytes, Worker] = {}
         self._former_peers: deque[bytes] = deque(maxlen=256)  # whose late messages are expected
         self._numbers = count(1)
-        self._weights_digest: str | None = None  # the first worker's
+        self._weights = weights
+        self._drained_processes: deque[str] = deque(maxlen=4096)
         router.start(self._receive)
         self._check_all()
 
@@ -81,6 +89,15 @@ class Fleet:
         if not self._router.send(worker.peer, pb.ToWorker(step=step.message())):
             # Not at once, because the caller may have more steps for this worker.
             asyncio.get_running_loop().call_soon(self._drop_disconnected, worker)
+
+    def drain(self, worker: Worker) -> None:
+        """Makes the worker leave, even if it loses its link first and then joins again."""
+        if worker.hello.process_id and worker.hello.process_id not in self._drained_processes:
+            self._drained_processes.append(worker.hello.process_id)
+        if worker.is_ready:
+            self._listener.worker_draining(worker)
+        else:
+            self.retire(worker)
 
     def retire(self, worker: Worker) -> None:
         """Tells a drained worker to exit."""
@@ -101,7 +118,9 @@ class Fleet:
             case "ready":
                 self._admit(worker, message.ready)
             case "leave":
-                self._listener.drain(worker)
+                self.drain(worker)
+            case "fatal":
+                self._drop(worker, f"it failed: {message.fatal.reason[:1000]}", may_rejoin=False)
             case "hello" | None:
                 self._drop_for_breach(worker, kind or "empty message")
             case _:
@@ -126,22 +145,28 @@ class Fleet:
     def _greet(self, peer: bytes, hello: pb.Hello) -> None:
         worker = Worker(f"w{next(self._numbers)}", peer, hello)
         self.workers[worker.id] = self._by_peer[peer] = worker
-        if hello.protocol_version == wire.PROTOCOL_VERSION:
+        if hello.protocol_version != wire.PROTOCOL_VERSION:
+            reason = (
+                f"the worker speaks protocol version {hello.protocol_version} and the scheduler "
+                f"{wire.PROTOCOL_VERSION}: run the same release on both"
+            )
+            self._drop(worker, reason, may_rejoin=False)
+        elif hello.process_id in self._drained_processes:
+            self.retire(worker)
+        else:
             self._router.send(peer, pb.ToWorker(assignment=self._assignment))
-            return
-        reason = (
-            f"the worker speaks protocol version {hello.protocol_version} and the scheduler "
-            f"{wire.PROTOCOL_VERSION}: run the same release on both"
-        )
-        self._drop(worker, reason, may_rejoin=False)
 
     def _admit(self, worker: Worker, ready: pb.Ready) -> None:
+        if worker.id not in self.workers:  # it has left while the weights were hashed
+            return
+        if not self._weights.digest.done():
+            self._weights.digest.add_done_callback(lambda _: self._admit(worker, ready))
+            return
         if worker.is_ready or ready.num_blocks <= 0:
             self._drop_for_breach(worker, "ready")
             return
-        self._weights_digest = self._weights_digest or ready.weights_digest
-        if ready.weights_digest != self._weights_digest:
-            reason = "its weights differ from the first worker's; new ones need a new scheduler"
+        present = {each.ready.weights_digest for each in self.workers.values() if each.is_ready}
+        if reason := self._weights.objection(ready.weights_digest, present):
             self._drop(worker, reason, may_rejoin=False)
             return
         worker.ready = ready
@@ -178,7 +203,7 @@ class Fleet:
         may_rejoin: bool = True,
     ) -> None:
         if worker.id in self.workers:
-            log.warning("worker dropped", worker=worker.id, reason=reason)
+            log.warning("worker dropped", worker=worker.id, host=worker.hello.host, reason=reason)
             dismissal = pb.Dismissal(reason=reason, may_rejoin=may_rejoin)
             self._remove(worker, pb.ToWorker(dismissal=dismissal), departure)
 

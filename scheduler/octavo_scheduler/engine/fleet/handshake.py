@@ -1,5 +1,7 @@
 """Translates between the scheduler's options and a worker's Assignment and Ready messages."""
 
+import uuid
+
 from octavo_common.protos.worker_pb2 import Assignment, Model, Ready
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits
@@ -15,6 +17,7 @@ def assignment(config: SchedulerConfig, model: Model) -> Assignment:
         max_num_batched_tokens=config.max_num_batched_tokens or 0,
         swapping=config.preemption_mode == "swap",
         step_timeout=config.step_timeout,
+        scheduler_id=uuid.uuid4().hex,
     )
 
 

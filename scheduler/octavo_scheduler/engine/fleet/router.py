@@ -11,8 +11,9 @@ import zmq
 import zmq.asyncio
 from google.protobuf.message import DecodeError
 from zmq.auth.asyncio import AsyncioAuthenticator
+from zmq.utils.monitor import parse_monitor_message
 
-from octavo_common import sockets
+from octavo_common import logs, sockets
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import ToScheduler, ToWorker
 
@@ -20,6 +21,8 @@ log = structlog.get_logger()
 
 _MAX_MESSAGE_BYTES = 64 << 20
 _MAX_MESSAGES_IN_TURN = 1024  # so that a flood cannot keep the event loop from its other work
+_FAILED_HANDSHAKES = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_HANDSHAKE_LOG_SECONDS = 600  # such a worker tries again every second
 
 
 class _AllowOneKey:
@@ -42,7 +45,7 @@ class Router:
     def __init__(self, address: str, link: sockets.LinkConfig) -> None:
         context = zmq.asyncio.Context.instance()
         self._socket: zmq.SyncSocket = zmq.Socket(context, zmq.ROUTER)
-        sockets.configure(self._socket, address)
+        sockets.configure(self._socket, ipv6="[" in address)
         self._authenticator: AsyncioAuthenticator | None = None
         if keys := sockets.keys_for(address, link):
             self._socket.curve_server = True
@@ -50,6 +53,10 @@ class Router:
             self._authenticator = AsyncioAuthenticator(context)
             self._authenticator.configure_curve_callback("*", _AllowOneKey(keys.worker.public))
             self._authenticator.start()
+        monitor = context.socket(zmq.PAIR)
+        monitor.rcvhwm = 0  # or a burst of failures would block ZeroMQ's thread
+        self._socket.monitor("inproc://handshakes", _FAILED_HANDSHAKES)
+        monitor.connect("inproc://handshakes")
         self._socket.router_mandatory = True  # sending to a lost peer fails, and is not ignored
         self._socket.maxmsgsize = _MAX_MESSAGE_BYTES
         try:
@@ -63,6 +70,7 @@ class Router:
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._loop = asyncio.get_running_loop()
         self._scheduled_read: asyncio.Handle | None = None
+        self._monitoring = self._loop.create_task(_log_failed_handshakes(monitor))
 
     def start(self, receive: Callable[[bytes, ToScheduler], None]) -> None:
         """From now on, calls `receive` with each message and its peer."""
@@ -84,6 +92,8 @@ class Router:
         self._loop.remove_reader(self._socket.fileno())
         if self._scheduled_read:
             self._scheduled_read.cancel()
+        self._monitoring.cancel()
+        self._socket.disable_monitor()
         self._socket.close()
         if self._authenticator:
             self._authenticator.stop()
@@ -113,6 +123,20 @@ class Router:
                 return
             yield peer, sockets.receive(self._socket)
         self._read_soon()
+
+
+async def _log_failed_handshakes(monitor: zmq.asyncio.Socket) -> None:
+    throttle = logs.Throttle(_HANDSHAKE_LOG_SECONDS)
+    with monitor:
+        while True:
+            event = parse_monitor_message(await monitor.recv_multipart())
+            is_one_sided = event["value"] == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
+            throttle.warning(
+                "a worker's handshake failed",
+                "only one of the two ends has a link secret"
+                if is_one_sided
+                else "its link secret is not the scheduler's, or it is no worker",
+            )
 
 
 def _is_live_ipc(address: str) -> bool:

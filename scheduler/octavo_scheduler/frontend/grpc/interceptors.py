@@ -1,6 +1,8 @@
 """Checks every gRPC call's key and message, and turns our errors into statuses."""
 
+import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
 import grpc
@@ -11,9 +13,11 @@ from grpc_status import rpc_status
 
 from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.frontend.auth import Keys, Scope
+from octavo_scheduler.frontend.request import REQUEST_ID_HEADER, CallInfo
 from octavo_scheduler.frontend.validation import checks
 
 Context = grpc.aio.ServicerContext[Any, Any]
+current_call = ContextVar[CallInfo]("current_call")  # for the services; each call has its own task
 
 GENERATION = "octavo.v1.GenerationService"
 ADMIN = "octavo.v1.AdminService"
@@ -24,6 +28,7 @@ _CODES = {
     Reason.CONTEXT_LENGTH_EXCEEDED: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     Reason.WORKER_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.UNKNOWN_ROUTE: grpc.StatusCode.UNIMPLEMENTED,
     Reason.BAD_KEY: grpc.StatusCode.UNAUTHENTICATED,
     Reason.CRASHES_WORKERS: grpc.StatusCode.INTERNAL,
     Reason.QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -35,40 +40,68 @@ _CODES = {
 _MAX_ERROR_LENGTH = 500  # a status travels in headers, which clients cap at a few kilobytes
 
 
+def _call_info(route: str, context: Context) -> CallInfo:
+    headers = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
+    remaining = context.time_remaining()
+    if remaining is None:
+        return CallInfo(route, headers)
+    # A caller whose deadline passes cancels the call, a little before our copy of it does:
+    # the timeout took time to get here, and was rounded up.
+    return CallInfo(route, headers, time.monotonic() + 0.99 * remaining - min(0.1, remaining / 4))
+
+
+def _echoed(call: CallInfo) -> tuple[tuple[str, str], ...]:
+    """The metadata that gives the caller its x-request-id back."""
+    value = call.request_id
+    return (
+        ((REQUEST_ID_HEADER, value),) if value and value.isascii() and value.isprintable() else ()
+    )
+
+
 class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Refuses a call without the right key before its message is read, and wraps our services."""
 
-    def __init__(self, keys: Keys, count_error: Callable[[RequestError], None]) -> None:
+    def __init__(self, keys: Keys, report_error: Callable[[RequestError, CallInfo], None]) -> None:
         self._keys = keys
-        self._count_error = count_error
+        self._report_error = report_error
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        service = handler_call_details.method.strip("/").partition("/")[0]
+        route = handler_call_details.method
+        service = route.strip("/").partition("/")[0]
         key = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
         try:
             if service != health.SERVICE_NAME:
                 self._keys.check(_SCOPES.get(service, Scope.EITHER), str(key))
         except RequestError as error:
-            return self._refusing(error)
+            return self._refusing(route, error)
         handler = await continuation(handler_call_details)
-        return self._wrapped(handler) if handler and service in _SCOPES else handler
+        if not handler:
+            unknown = RequestError(Reason.UNKNOWN_ROUTE, f"there is no method {route[:200]}")
+            return self._refusing(route, unknown)
+        return self._wrapped(route, handler) if service in _SCOPES else handler
 
-    def _refusing(self, error: RequestError) -> Any:
+    def _refusing(self, route: str, error: RequestError) -> Any:
         async def refuse(_requests: object, context: Context) -> None:
-            self._count_error(error)
-            await _abort(context, error)
+            await self._abort(context, _call_info(route, context), error)
 
         return grpc.stream_stream_rpc_method_handler(refuse)  # the kind that reads no message first
 
-    def _wrapped(self, handler: Any) -> Any:
-        """The handler, made to refuse a bad message, and to turn our errors into statuses."""
+    def _wrapped(self, route: str, handler: Any) -> Any:
+        """The handler, made to refuse a bad message, and to turn our errors into statuses.
+
+        Any x-request-id goes back in the trailers, because headers would stop a client's retries.
+        """
         kind = "unary_stream" if handler.response_streaming else "unary_unary"
 
         async def call(data: bytes, context: Context) -> Any:
+            info = _call_info(route, context)
+            current_call.set(info)
+            if trailers := _echoed(info):
+                context.set_trailing_metadata(trailers)
             try:
                 try:
                     request = handler.request_deserializer(data)
@@ -77,11 +110,17 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
                 checks.no_unknown_fields(request)
                 return await getattr(handler, kind)(request, context)
             except RequestError as error:
-                self._count_error(error)
-                await _abort(context, error)
+                await self._abort(context, info, error)
 
         return handler._replace(
             request_deserializer=None, response_serializer=_serialise, **{kind: call}
+        )
+
+    async def _abort(self, context: Context, call: CallInfo, error: RequestError) -> None:
+        self._report_error(error, call)
+        status = _status_of(error)
+        await context.abort(
+            status.code, status.details, (*status.trailing_metadata, *_echoed(call))
         )
 
 
@@ -90,8 +129,8 @@ def _serialise(reply: Message | bytes) -> bytes:
     return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
 
-async def _abort(context: Context, error: RequestError) -> None:
-    """Ends the call with the error's status, and its reason and field as details."""
+def _status_of(error: RequestError) -> Any:
+    """The error's gRPC status, with its reason and field as details."""
     message = str(error).encode()[:_MAX_ERROR_LENGTH].decode(errors="ignore")
     rich = status_pb2.Status(code=_CODES[error.reason].value[0], message=message)
     metadata = {"field": error.field} if error.field else {}
@@ -100,5 +139,4 @@ async def _abort(context: Context, error: RequestError) -> None:
     )
     if error.reason is Reason.QUEUE_FULL:
         rich.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 1}))
-    status = rpc_status.to_status(rich)
-    await context.abort(status.code, status.details, status.trailing_metadata)
+    return rpc_status.to_status(rich)

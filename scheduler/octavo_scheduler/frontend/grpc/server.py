@@ -53,7 +53,7 @@ class GrpcServer:
             # Only if front ends must share the port, since other servers can then share it too.
             "grpc.so_reuseport": int(config.api_server_count > 1),
         }
-        interceptor = AuthInterceptor(keys, engine.count_error)
+        interceptor = AuthInterceptor(keys, engine.report_error)
         self._server = grpc.aio.server(options=list(options.items()), interceptors=[interceptor])
         address = config.address(port)
         try:

@@ -1,12 +1,13 @@
 """The gRPC services. They are thin, since the validator and the engine client do the work."""
 
 import time
+from importlib.metadata import version
 
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.engine_client import EngineClient
-from octavo_scheduler.frontend.grpc.interceptors import Context
+from octavo_scheduler.frontend.grpc.interceptors import Context, current_call
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.validation.validator import Validator
 
@@ -17,12 +18,13 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     def __init__(self, engine: EngineClient, validator: Validator) -> None:
         self._engine = engine
         self._validator = validator
+        self._version = version("octavo")
 
     async def Generate(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> bytes:
         valid = await self._validator.generate(request, time.monotonic())
-        with self._engine.submit([valid]) as (answer,):
+        with self._engine.submit([valid], current_call.get()) as (answer,):
             return await _serialised_reply(answer)
 
     async def StreamGenerate(  # type: ignore[override]
@@ -30,7 +32,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     ) -> None:
         # Not a generator: gRPC never closes a cancelled one, so its request would run on.
         valid = await self._validator.generate(request, time.monotonic())
-        with self._engine.submit([valid]) as (answer,):
+        with self._engine.submit([valid], current_call.get()) as (answer,):
             async for message in answer.messages(eager=True):
                 await context.write(message)
 
@@ -48,6 +50,9 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
             eos_token_ids=sorted(model.eos_token_ids),
             has_chat_template=model.tokenizer.has_chat_template,
             default_sampling=model.default_sampling,
+            served_names=self._engine.config.served_names,
+            root=self._engine.config.model,
+            version=self._version,
         )
 
 

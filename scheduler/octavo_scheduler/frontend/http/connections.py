@@ -16,12 +16,14 @@ from octavo_scheduler.frontend.validation.checks import MAX_SILENT_SECONDS
 _ACCEPTS_IN_TURN = 256
 _SPARE_FILES = 64  # kept for the gRPC port and for the process itself
 _RETRY_SECONDS = 0.1
-_PROBES = (b"GET /health", b"GET /ready", b"GET /metrics")
+_PROBES = (b"GET /health", b"GET /ready", b"GET /metrics", b"HEAD /health", b"HEAD /ready")
 _READ_BUFFER = memoryview(bytearray(8 << 10))  # each read is copied out at once
 
 
 class Acceptor:
     """Holds each new connection until it sends something, and then passes it to `serve`.
+
+    `serve` also gets its first bytes, which are still to be read.
 
     A probe goes first, and other connections wait for the pacer. A silent connection is closed
     after a while, or sooner if the process runs short of files.
@@ -30,7 +32,7 @@ class Acceptor:
     def __init__(
         self,
         listener: socket.socket,
-        serve: Callable[[socket.socket], Coroutine[Any, Any, None]],
+        serve: Callable[[socket.socket, bytes], Coroutine[Any, Any, None]],
         pacer: Pacer,
     ) -> None:
         self._listener = listener
@@ -86,20 +88,18 @@ class Acceptor:
         if self._silent.pop(connection, None):
             self._loop.remove_reader(connection.fileno())
         if start:
-            task = self._loop.create_task(
-                self._serve_in_turn(connection, start.startswith(_PROBES))
-            )
+            task = self._loop.create_task(self._serve_in_turn(connection, start))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         else:
             connection.close()
         return True
 
-    async def _serve_in_turn(self, connection: socket.socket, is_probe: bool) -> None:
-        if not is_probe:
+    async def _serve_in_turn(self, connection: socket.socket, start: bytes) -> None:
+        if not start.startswith(_PROBES):
             await self._pacer.wait(Work.START_OR_END)
         with suppress(OSError):  # such as a failed TLS handshake
-            await self._serve(connection)
+            await self._serve(connection, start)
 
     def _close_oldest_silent(self) -> None:
         if self._silent:
@@ -123,6 +123,7 @@ class HttpProtocol(H11Protocol, asyncio.BufferedProtocol):
     """
 
     _timer: asyncio.TimerHandle | None = None
+    on_malformed: Callable[[], object]
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -134,6 +135,10 @@ class HttpProtocol(H11Protocol, asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self.data_received(bytes(_READ_BUFFER[:nbytes]))
         self._time_request()
+
+    def send_400_response(self, msg: str) -> None:
+        self.on_malformed()
+        super().send_400_response(msg)
 
     def _time_request(self) -> None:
         """The headers have one time limit in all, and a body has one for each piece."""

@@ -9,11 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.frontend.request import CallInfo
 
 _STATUSES = {
     Reason.INVALID_FIELD: 400,
     Reason.UNKNOWN_FIELD: 400,
     Reason.CONTEXT_LENGTH_EXCEEDED: 400,
+    Reason.MALFORMED_REQUEST: 400,
     Reason.BAD_KEY: 401,
     Reason.MODEL_NOT_FOUND: 404,
     Reason.UNKNOWN_ROUTE: 404,
@@ -41,19 +43,23 @@ def response(error: RequestError) -> Response:
     return JSONResponse(body(error), status, _HEADERS.get(status))
 
 
-def add_handlers(app: FastAPI, count_error: Callable[[RequestError], None]) -> None:
+def call_info(request: Request) -> CallInfo:
+    return CallInfo(request.scope["path"], request.headers)
+
+
+def add_handlers(app: FastAPI, report_error: Callable[[RequestError, CallInfo], None]) -> None:
     """Has the app answer our errors, and its own, in that shape."""
 
     @app.exception_handler(RequestError)
-    async def refuse(_request: Request, error: RequestError) -> Response:
-        count_error(error)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        report_error(error, call_info(request))
         return response(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"there is no {request.method} {request.scope['path'][:200]}"
         refusal = RequestError(Reason.UNKNOWN_ROUTE, message)
-        count_error(refusal)
+        report_error(refusal, call_info(request))
         return JSONResponse(body(refusal), error.status_code, error.headers)
 
     @app.exception_handler(ClientDisconnect)

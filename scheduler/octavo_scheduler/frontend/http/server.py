@@ -4,33 +4,48 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Iterator
+from importlib.metadata import version
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.types import ASGIApp, Message, Receive, Send
+from starlette.types import Scope as AsgiScope
 
 from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.auth import Keys, Scope
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http import errors
 from octavo_scheduler.frontend.http.connections import Acceptor, HttpProtocol
 from octavo_scheduler.frontend.openai.routes import add_routes
+from octavo_scheduler.frontend.request import REQUEST_ID_HEADER, CallInfo
 from octavo_scheduler.frontend.validation.checks import MAX_SILENT_SECONDS
 from octavo_scheduler.frontend.validation.validator import Validator
+
+_TLS_HANDSHAKE = b"\x16"  # the first byte that a TLS client sends
 
 
 def make_app(engine: EngineClient, validator: Validator, keys: Keys) -> FastAPI:
     # Every route is async, since the engine client may be used only from the event loop.
     app = FastAPI(title="Octavo", openapi_url=None)
-    errors.add_handlers(app, engine.count_error)
+    errors.add_handlers(app, engine.report_error)
     add_routes(app, engine, validator, keys)
 
+    release = {"version": version("octavo")}
+
+    @app.get("/version")
+    async def get_version() -> dict[str, str]:
+        return release
+
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         return JSONResponse({"alive": engine.is_alive}, 200 if engine.is_alive else 503)
 
     @app.get("/ready")
+    @app.head("/ready", include_in_schema=False)
     async def ready() -> Response:
         return JSONResponse({"ready": engine.is_ready}, 200 if engine.is_ready else 503)
 
@@ -40,6 +55,23 @@ def make_app(engine: EngineClient, validator: Validator, keys: Keys) -> FastAPI:
         return Response(await engine.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _echoing_request_id(app: ASGIApp) -> ASGIApp:
+    """Gives any X-Request-Id back in the reply, whatever its route and its status."""
+    name = REQUEST_ID_HEADER.encode()
+
+    async def call(scope: AsgiScope, receive: Receive, send: Send) -> None:
+        echoed = [header for header in scope["headers"] if header[0] == name][:1]
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], *echoed]}
+            await send(message)
+
+        await app(scope, receive, send_with_id if echoed else send)
+
+    return call
 
 
 class _Uvicorn(uvicorn.Server):
@@ -62,9 +94,9 @@ class HttpServer:
         keys: Keys,
     ) -> None:
         self._listener = listener
-        self._pacer = engine.pacer
+        self._engine = engine
         self._settings = uvicorn.Config(
-            make_app(engine, validator, keys),
+            _echoing_request_id(make_app(engine, validator, keys)),
             http=HttpProtocol,
             ws="none",
             ssl_certfile=config.ssl_certfile,
@@ -80,18 +112,46 @@ class HttpServer:
 
     def start(self) -> None:
         self._serving = asyncio.create_task(self._uvicorn.serve(sockets=[]))
-        self._acceptor = Acceptor(self._listener, self._serve, self._pacer)
+        self._acceptor = Acceptor(self._listener, self._serve, self._engine.pacer)
 
     async def stop(self) -> None:
         self._acceptor.close()
         self._uvicorn.should_exit = True
         await self._serving
 
-    async def _serve(self, connection: socket.socket) -> None:
+    async def _serve(self, connection: socket.socket, start: bytes) -> None:
         tls = self._settings.ssl
+        if start.startswith(_TLS_HANDSHAKE) != bool(tls):
+            self._refuse(
+                connection,
+                "this port has TLS, and the caller sent plain text: use https://"
+                if tls
+                else "this port has no TLS, and the caller began a TLS handshake: use http://",
+            )
+            return
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: HttpProtocol(self._settings, self._uvicorn.server_state, app_state={}),
+            self._make_protocol,
             connection,
             ssl=tls,
             ssl_handshake_timeout=MAX_SILENT_SECONDS if tls else None,
         )
+
+    def _make_protocol(self) -> HttpProtocol:
+        protocol = HttpProtocol(self._settings, self._uvicorn.server_state, app_state={})
+        protocol.on_malformed = lambda: self._report_malformed("the request is not valid HTTP/1.1")
+        return protocol
+
+    def _refuse(self, connection: socket.socket, message: str) -> None:
+        """Answers in plain text, and closes the connection."""
+        body = bytes(errors.response(self._report_malformed(message)).body)
+        head = (
+            b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-type: application/json\r\n"
+        )
+        with connection:
+            connection.recv(1 << 16)  # closing it with unread data would discard the reply
+            connection.send(head + b"content-length: %d\r\n\r\n%b" % (len(body), body))
+
+    def _report_malformed(self, message: str) -> RequestError:
+        error = RequestError(Reason.MALFORMED_REQUEST, message)
+        self._engine.report_error(error, CallInfo())
+        return error

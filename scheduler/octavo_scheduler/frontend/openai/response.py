@@ -16,14 +16,15 @@ from octavo_scheduler.frontend.http import errors as http_errors
 from octavo_scheduler.frontend.openai import json_pieces, replies
 from octavo_scheduler.frontend.openai.requests import Call
 from octavo_scheduler.frontend.openai.whole_reply import WRITE_BYTES, WholeReply
-from octavo_scheduler.frontend.output.answer import Answer
+from octavo_scheduler.frontend.output.answer import Answer, joined_fingerprint
 from octavo_scheduler.frontend.pacer import Work
-from octavo_scheduler.frontend.request import TextRequest
+from octavo_scheduler.frontend.request import CallInfo, TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
 
 log = structlog.get_logger()
 
+_KEEP_ALIVE_SECONDS = 15  # a proxy cuts off a stream that is silent for 30 or 60
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,13 +35,17 @@ _STREAM_HEADERS = [
 class CompletionResponse(Response):
     """A response that generates its body while it is sent, so that a disconnect can cancel that."""
 
-    def __init__(self, engine: EngineClient, validator: Validator, call: Call) -> None:
+    def __init__(
+        self, engine: EngineClient, validator: Validator, call: Call, info: CallInfo
+    ) -> None:
         super().__init__()
         self._engine = engine
         self._validator = validator
         self._call = call
+        self._info = info
         self._has_begun = False  # whether the status has been sent
         self._event_lock = asyncio.Lock()  # a large event takes several writes
+        self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -56,7 +61,7 @@ class CompletionResponse(Response):
 
     async def _respond(self, scope: Scope, receive: Receive) -> None:
         try:
-            with self._engine.submit(await self._validate()) as answers:
+            with self._engine.submit(await self._validate(), self._info) as answers:
                 if self._call.stream:
                     await self._stream(answers)
                     return
@@ -65,8 +70,8 @@ class CompletionResponse(Response):
             if not await reply.send(self._send):  # uvicorn then closes the connection
                 log.warning("reply abandoned", id=answers[0].id, reason="it was not read in time")
         except RequestError as error:
-            self._engine.count_error(error)
             renamed = self._call.with_callers_names(error)
+            self._engine.report_error(renamed, self._info)
             if self._has_begun:
                 await self._send_event(
                     [json_pieces.encode(http_errors.body(renamed))], is_last=True
@@ -94,6 +99,7 @@ class CompletionResponse(Response):
             writer.add(prompt, message)
 
         last = await self._read_all(answers, add)
+        last.fingerprint = joined_fingerprint(answer.fingerprint for answer in answers)
         return writer.envelope(last, writer.take_choices()) | {"usage": replies.usage(answers)}
 
     async def _stream(self, answers: list[Answer]) -> None:
@@ -115,7 +121,11 @@ class CompletionResponse(Response):
                     [json_pieces.encode(chunk)] if is_small else json_pieces.pieces(chunk)
                 )
 
-        last = await self._read_all(answers, relay)
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        try:
+            last = await self._read_all(answers, relay)
+        finally:
+            keeping_alive.cancel()
         if options.include_usage:
             chunk = writer.envelope(last, []) | {"usage": replies.usage(answers)}
             await self._send_event([json_pieces.encode(chunk)])
@@ -146,15 +156,26 @@ class CompletionResponse(Response):
             return readers[0].result()
         raise failure
 
-    async def _send_event(self, pieces: Iterable[str], *, is_last: bool = False) -> None:
-        """Sends one server-sent event."""
+    async def _keep_alive(self) -> None:
+        """Sends a comment, which clients ignore, while a stream waits in the queue or is moved."""
+        while True:
+            if (wait := self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self._send_event(["keep-alive"], field="")
+
+    async def _send_event(
+        self, pieces: Iterable[str], *, field: str = "data", is_last: bool = False
+    ) -> None:
+        """Sends one server-sent event, or a comment if `field` is empty."""
         async with self._event_lock:
+            self._last_sent = time.monotonic()
             if not self._has_begun:  # only now, so that a refusal can still have its own status
                 self._has_begun = True
                 await self._send(
                     {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                 )
-            for data in json_pieces.joined(chain(["data: "], pieces, ["\n\n"]), WRITE_BYTES):
+            for data in json_pieces.joined(chain([f"{field}: "], pieces, ["\n\n"]), WRITE_BYTES):
                 has_more = not (is_last and data.endswith(b"\n\n"))
                 await self._send(
                     {"type": "http.response.body", "body": data, "more_body": has_more}

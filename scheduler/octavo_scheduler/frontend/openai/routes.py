@@ -9,8 +9,10 @@ from pydantic.json_schema import models_json_schema
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.auth import Keys, Scope
 from octavo_scheduler.frontend.engine_client import EngineClient
+from octavo_scheduler.frontend.http.errors import call_info
 from octavo_scheduler.frontend.openai import bodies, parsing
 from octavo_scheduler.frontend.openai.response import CompletionResponse
+from octavo_scheduler.frontend.request import REQUEST_ID_HEADER
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
 
@@ -26,27 +28,27 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
     def check_key(request: Request) -> None:
         keys.check(Scope.API, request.headers.get("authorization", ""))
 
-    def describe_model() -> dict[str, Any]:
-        served = {"id": engine.model.name, "object": "model", "created": started}
-        return served | {"owned_by": "octavo", "max_model_len": engine.max_model_len}
+    def describe_model(name: str) -> dict[str, Any]:
+        served = {"id": name, "object": "model", "created": started, "owned_by": "octavo"}
+        return served | {"root": engine.config.model, "max_model_len": engine.max_model_len}
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
         check_key(request)
-        return {"object": "list", "data": [describe_model()]}
+        return {"object": "list", "data": list(map(describe_model, engine.config.served_names))}
 
     @app.get("/v1/models/{model:path}")
     async def get_model(model: str, request: Request) -> dict[str, Any]:
         check_key(request)
         validator.check_model(model)
-        return describe_model()
+        return describe_model(model or engine.model.name)
 
     async def complete(request: Request) -> Response:
         check_key(request)
         kind = _BODIES[request.scope["route"].path]
-        correlation_id = request.headers.get("x-request-id", "")
+        correlation_id = request.headers.get(REQUEST_ID_HEADER, "")
         call = await parsing.parse(kind, await _read(request), correlation_id)
-        return CompletionResponse(engine, validator, call)
+        return CompletionResponse(engine, validator, call, call_info(request))
 
     for path, kind in _BODIES.items():
         content = {

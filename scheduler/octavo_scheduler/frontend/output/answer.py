@@ -3,21 +3,28 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.choice import Choice, fill_logprobs, fill_token
+from octavo_scheduler.frontend.output.timeline import Timeline
 from octavo_scheduler.frontend.pacer import Pacer, Work
-from octavo_scheduler.frontend.request import TextRequest
+from octavo_scheduler.frontend.request import CallInfo, TextRequest
 from octavo_scheduler.frontend.text.stop_strings import StopStrings
 from octavo_scheduler.outputs import LOGPROB_PAIR, FinishReason, Logprobs
+from octavo_scheduler.transitions import Admitted, Transition
 
 # These keep a message quick to build, and far below a client's usual limit of 4 MB.
 _TOKENS_IN_MESSAGE = 256
 _LOGPROBS_IN_MESSAGE = 1024
+
+
+def joined_fingerprint(fingerprints: Iterable[str]) -> str:
+    """Several numerics show as "a+b", which is no worker's: none can repeat such an answer."""
+    return "+".join(dict.fromkeys("+".join(fingerprints).split("+")))
 
 
 class Answer:
@@ -27,8 +34,12 @@ class Answer:
     has ended is dropped here, so the text and the usage are exact.
     """
 
-    def __init__(self, request: TextRequest, model: ServedModel, pacer: Pacer) -> None:
+    def __init__(
+        self, request: TextRequest, call: CallInfo, model: ServedModel, pacer: Pacer
+    ) -> None:
         self.request = request
+        self.call = call
+        self.correlation_id = request.correlation_id or call.request_id
         self.id = request.core.id
         self._model_name = model.name
         self._vocabulary = model.tokenizer.vocabulary
@@ -47,7 +58,8 @@ class Answer:
         self._wake_at = 1  # that many unread tokens wake the reader
         self._readable = asyncio.Event()
         self._last_read: float | None = None  # while the reader has yet to ask for more
-        self._fingerprint = ""
+        self.fingerprint = ""  # of all the workers whose results it holds
+        self.timeline = Timeline(request.core.arrival)
         self._cached_tokens = 0
         self.timings: dict[str, float] = {}  # by the field names of `pb.Timings`
         self.error: RequestError | None = None
@@ -61,7 +73,9 @@ class Answer:
         """How the request has ended, for the log and the metrics."""
         if self.error:
             return self.error.reason.name.lower()
-        return "complete" if self.is_complete else "cancelled"
+        if self.is_complete:
+            return "complete"
+        return "deadline_exceeded" if time.monotonic() >= self.call.deadline else "cancelled"
 
     @property
     def usage(self) -> pb.Usage:
@@ -88,13 +102,16 @@ class Answer:
 
     # What the scheduler has sent.
 
-    def note_admission(self, fingerprint: str, cached_tokens: int) -> None:
+    def note(self, transition: Transition) -> None:
         if self.is_complete:
             return
-        self._fingerprint = fingerprint
-        if "queue" not in self.timings:  # after a preemption, the hits are on its own blocks
-            self._cached_tokens = cached_tokens
-            self._note_time("queue")
+        self.timeline.note(transition)
+        if isinstance(transition, Admitted):
+            earlier = [self.fingerprint] if transition.has_output else []
+            self.fingerprint = joined_fingerprint([*earlier, transition.fingerprint])
+            if "queue" not in self.timings:  # after a preemption, the hits are on its own blocks
+                self._cached_tokens = transition.cached_tokens
+                self._note_time("queue")
 
     def add_prompt_logprobs(self, entries: list[Logprobs]) -> None:
         if not self.error:
@@ -114,6 +131,7 @@ class Answer:
             return False
         if not choice.num_tokens and "first_token" not in self.timings:
             self._note_time("first_token")
+            self.timeline.note_first_token()
         choice.add(token_id, logprobs, finish, beam_score)
         self._unread_choices[choice] = None
         self._num_unread += 1
@@ -176,7 +194,7 @@ class Answer:
         message = pb.StreamGenerateResponse(
             id=self.id,
             model=self._model_name,
-            fingerprint=self._fingerprint,
+            fingerprint=self.fingerprint,
             seed=self.request.core.params.sampling.seed,
         )
         if self._owes_first_prompt_token:  # which follows nothing, and so has no logprob

@@ -3,6 +3,7 @@
 from octavo_common.protos.generation_pb2 import GenerateRequest, Stopping
 from octavo_scheduler.errors import invalid
 from octavo_scheduler.frontend.model import ServedModel
+from octavo_scheduler.frontend.request import MAX_LABEL_LENGTH
 from octavo_scheduler.frontend.validation import checks, sampling
 from octavo_scheduler.params import BeamParams, Params, SamplingParams
 
@@ -14,7 +15,6 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_BEAM_STOP_TOKEN_IDS = 64  # each is one more candidate for every beam in every step
 MAX_TOP_LOGPROBS = 20
 MAX_PRIORITY = 1000
-MAX_LABEL_LENGTH = 256
 
 _INT32 = 2**31 - 1
 

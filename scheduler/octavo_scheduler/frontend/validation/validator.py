@@ -90,8 +90,10 @@ class Validator:
         return await self._tokenize(message, max(self._model.spec.max_len, _TOKENIZE_AT_LEAST))
 
     def check_model(self, name: str) -> None:
-        if name and name != self._model.name:
-            message = f"this server has {self._model.name}, not {name[:200]}"
+        served = self._config.served_names
+        # A name that was given with a comma in it is served whole too.
+        if name and name not in (*served, *(self._config.served_model_name or ())):
+            message = f"this server has {' and '.join(served)}, not {name[:200]}"
             raise RequestError(Reason.MODEL_NOT_FOUND, message, "model")
 
     async def _tokenize(

@@ -1,0 +1,73 @@
+"""The parts of vLLM's command line that an alias of one of our flags cannot express."""
+
+from collections.abc import Sequence
+
+from octavo_common.errors import FatalError
+
+# Switches for what Octavo always does, or never needs.
+_SWITCHES = {
+    "async-scheduling",
+    "disable-log-requests",
+    "disable-log-stats",
+    "disable-uvicorn-access-log",
+    "enable-chunked-prefill",
+    "enable-prompt-tokens-details",
+    "enable-request-id-headers",
+    "no-enable-log-requests",
+    "trust-remote-code",  # a model's own code is never run
+}
+# Flags that change nothing at these values.
+_SETTLED = {
+    "distributed-executor-backend": ["mp"],
+    "generation-config": ["auto"],
+    "load-format": ["auto", "safetensors"],
+    "pipeline-parallel-size": ["1"],
+    "scheduling-policy": ["fcfs", "priority"],
+    "tokenizer-mode": ["auto"],
+    "uvicorn-log-level": ["critical", "error", "warning", "info", "debug", "trace"],
+}
+_TAKE_SEVERAL = ("served-model-name", "api-key")
+
+
+def is_ignored(name: str, value: str) -> bool:
+    """Whether this is an option of vLLM's that changes nothing. Raises if its value would."""
+    if name in _SETTLED and value.lower() not in _SETTLED[name]:
+        raise FatalError(f"vLLM's --{name} is supported only as {' or '.join(_SETTLED[name])}")
+    return name in _SETTLED or name in _SWITCHES
+
+
+def translate(arguments: Sequence[str]) -> list[str]:
+    """Rewrites the arguments of `serve` or `scheduler`, so that vLLM's mean what they do there.
+
+    `--model X` becomes MODEL. After MODEL, `--served-model-name a b` becomes a repeated flag.
+    """
+    left = list(arguments)
+    kept: list[str] = []
+    while left:
+        word = left.pop(0)
+        flag, has_value, value = word.partition("=")
+        name = _name_of(flag)
+        if name == "model" or name in _SETTLED:
+            if not has_value and not left:
+                raise FatalError(f"--{name} needs a value")
+            value = value if has_value else left.pop(0)
+        if name == "model":
+            kept.insert(0, value)
+        elif not is_ignored(name, value):
+            kept.append(word)
+    has_model = bool(kept) and not kept[0].startswith("-")
+    return _with_repeated_flags(kept) if has_model else kept
+
+
+def _with_repeated_flags(arguments: list[str]) -> list[str]:
+    repeated: list[str] = []
+    for word in arguments:
+        follows_value = len(repeated) > 1 and _name_of(repeated[-2]) in _TAKE_SEVERAL
+        if follows_value and not word.startswith("-"):
+            repeated.append(repeated[-2])
+        repeated.append(word)
+    return repeated
+
+
+def _name_of(flag: str) -> str:
+    return flag[2:].replace("_", "-") if flag.startswith("--") else ""

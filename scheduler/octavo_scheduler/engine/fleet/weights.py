@@ -1,0 +1,60 @@
+"""Which weights a worker must have, so that one fleet never serves two models under one name."""
+
+import asyncio
+import threading
+from collections.abc import Collection
+from concurrent.futures import Future
+from pathlib import Path
+
+from octavo_common import weights
+from octavo_scheduler.messages import ModelWeights
+
+
+class ExpectedWeights:
+    """The weights of the model that the scheduler started with, if it can know them.
+
+    If it cannot, the workers that are present decide, and only while they are present.
+    """
+
+    def __init__(self, known: ModelWeights) -> None:
+        self.digest: asyncio.Future[str]  # empty if it cannot be known
+        if known.files:  # they are hashed while the workers load them
+            hashing: Future[str] = Future()
+            self.digest = asyncio.wrap_future(hashing)
+            threading.Thread(  # not an executor's, which the process would wait for at its exit
+                target=lambda: hashing.set_result(_digest_of(known.files)), daemon=True
+            ).start()
+        else:
+            self.digest = asyncio.get_running_loop().create_future()
+            self.digest.set_result(known.digest)
+
+    def objection(self, digest: str, present: Collection[str]) -> str | None:
+        """Why a worker with this digest may not join workers with those, if it may not."""
+        if digest and (expected := self.digest.result()) and digest != expected:
+            return (
+                "its weights differ from those that the scheduler's model had at its start: "
+                "check --model-path, or restart the scheduler to serve new weights"
+            )
+        if any(other != digest for other in present):
+            return "its weights differ from those of the other workers: check --model-path"
+        return None
+
+
+def _digest_of(files: list[Path]) -> str:
+    """Empty unless all are there to be read, and hold weights: git may leave pointers instead."""
+    try:
+        while True:
+            stamp = weights.stamp(files)
+            digest = (
+                weights.digest(map(weights.sha256, files)) if all(map(_has_header, files)) else ""
+            )
+            if weights.stamp(files) == stamp:
+                return digest
+    except OSError:
+        return ""
+
+
+def _has_header(file: Path) -> bool:
+    """A safetensors file starts with eight bytes of length, and then a JSON object."""
+    with file.open("rb") as stream:
+        return stream.read(9)[8:] == b"{"

@@ -1,0 +1,134 @@
+"""OpenTelemetry traces: a span for each request, with a child for each of its phases.
+
+The spans are made from the timeline when the request has ended, so a token costs nothing.
+"""
+
+import logging
+import os
+import threading
+import time
+from importlib.metadata import version
+from itertools import islice
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc_exporter
+from opentelemetry.exporter.otlp.proto.http import trace_exporter as http_exporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from octavo_common import addresses, logs
+from octavo_common.errors import FatalError, first_line
+from octavo_scheduler.frontend.output.answer import Answer
+
+_MAX_PHASES = 64  # a request that is preempted again and again must not flood the exporter
+_FLUSH_SECONDS = 2
+_LATENCY_NAMES = {"queue": "time_in_queue", "first_token": "time_to_first_token", "total": "e2e"}
+
+
+class Tracer:
+    """Sends spans from a thread, and drops them if the receiver is slow or away."""
+
+    def __init__(self, endpoint: str, model_name: str) -> None:
+        logging.getLogger("opentelemetry").addHandler(_ExportErrors())
+        identity = {"service.name": "octavo", "service.version": version("octavo")}
+        try:
+            # The variables of OpenTelemetry, such as OTEL_SERVICE_NAME, come last, and so win.
+            resource = Resource.create(identity).merge(OTELResourceDetector().detect())
+            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        except (ValueError, OSError) as error:
+            raise FatalError(f"--otlp-traces-endpoint: {first_line(error)}") from error
+        self._tracer = self._provider.get_tracer("octavo")
+        self._model_name = model_name
+
+    def record(self, answer: Answer, end: float) -> str:
+        """Makes the spans of a request that has ended. Returns its trace's id."""
+        epoch = time.time() - time.monotonic()
+
+        def nanoseconds(moment: float) -> int:
+            return int((epoch + moment) * 1e9)
+
+        span = self._tracer.start_span(
+            "llm_request",
+            TraceContextTextMapPropagator().extract(answer.call.headers),
+            trace.SpanKind.SERVER,
+            self._attributes(answer),
+            start_time=nanoseconds(answer.request.core.arrival),
+        )
+        parent = trace.set_span_in_context(span)
+        for phase in islice(answer.timeline.phases(end), _MAX_PHASES * span.is_recording()):
+            self._tracer.start_span(
+                phase.name,
+                parent,
+                attributes={"octavo.worker": phase.worker_id} if phase.worker_id else None,
+                start_time=nanoseconds(phase.start),
+            ).end(nanoseconds(phase.end))
+        if answer.outcome not in ("complete", "cancelled"):
+            span.set_status(trace.StatusCode.ERROR, answer.outcome)
+        span.end(nanoseconds(end))
+        return trace.format_trace_id(span.get_span_context().trace_id)
+
+    def flush(self) -> None:
+        """Sends the last spans. It does not wait long for a receiver that is away."""
+        sending = threading.Thread(target=self._provider.shutdown, daemon=True)
+        sending.start()
+        sending.join(_FLUSH_SECONDS)
+
+    def _attributes(self, answer: Answer) -> dict[str, str | int | float]:
+        """Those that start with gen_ai have vLLM's names. None holds a prompt or an answer."""
+        params = answer.request.core.params
+        usage = answer.usage
+        return {
+            "gen_ai.request.id": answer.id,
+            "gen_ai.request.n": params.n,
+            "gen_ai.request.max_tokens": params.max_tokens,
+            "gen_ai.request.temperature": params.sampling.temperature,
+            "gen_ai.request.top_p": params.sampling.top_p,
+            "gen_ai.response.model": self._model_name,
+            "gen_ai.usage.prompt_tokens": usage.prompt_tokens,
+            "gen_ai.usage.completion_tokens": usage.completion_tokens,
+            **{f"gen_ai.latency.{_LATENCY_NAMES[k]}": v for k, v in answer.timings.items()},
+            "octavo.route": answer.call.route,
+            "octavo.correlation_id": answer.correlation_id,
+            "octavo.outcome": answer.outcome,
+            "octavo.fingerprint": answer.fingerprint,
+            "octavo.cached_tokens": usage.cached_tokens,
+            "octavo.preemptions": answer.timeline.counts["preempted"],
+            "octavo.moves": answer.timeline.counts["moving"],
+        }
+
+
+def _exporter(endpoint: str) -> SpanExporter:
+    """gRPC, as in vLLM, unless the URL has a path or OpenTelemetry's variables ask for HTTP."""
+    url = urlsplit(endpoint if "//" in endpoint else f"//{endpoint}")
+    if not url.hostname or url.scheme not in ("", "grpc", "http", "https") or url.port == 0:
+        raise ValueError("it must look like http://HOST:4317 or http://HOST:4318/v1/traces")
+    is_direct = addresses.is_loopback(url.hostname)
+    protocol = (
+        os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
+        or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        or ("http/protobuf" if url.path.strip("/") else "grpc")
+    )
+    if protocol == "grpc":
+        options: Any = (("grpc.enable_http_proxy", int(not is_direct)),)
+        return grpc_exporter.OTLPSpanExporter(endpoint, channel_options=options)
+    if protocol != "http/protobuf" or url.scheme not in ("http", "https"):
+        raise ValueError(f"the protocol is grpc, or http/protobuf with a URL, and not {protocol}")
+    session = requests.Session()
+    session.trust_env = not is_direct
+    url = url._replace(path=url.path.rstrip("/") or "/v1/traces")
+    return http_exporter.OTLPSpanExporter(url.geturl(), session=session)
+
+
+class _ExportErrors(logging.Handler):
+    """Puts the library's complaints in our log, at a bounded rate."""
+
+    _throttle = logs.Throttle(seconds=60)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._throttle.warning("tracing failed", record.name, cause=record.getMessage()[:300])

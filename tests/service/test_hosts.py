@@ -1,0 +1,76 @@
+"""Hosts that are set up in awkward ways: proxies, long paths, memory limits and IPv6."""
+
+import os
+import resource
+import socket
+import sys
+from functools import partial
+
+import pytest
+
+from octavo import Client
+from tests.support.checkpoints import SMOLLM
+from tests.support.containers import succeeds
+from tests.support.servers import free_port, octavo, run, scheduler, serve, wait_until
+
+pytestmark = pytest.mark.slow
+
+GIB = 1 << 30
+
+
+def test_a_private_server_runs_behind_a_proxy_and_under_a_long_tmpdir(tiny_llama, tmp_path):
+    (long := tmp_path / ("x" * 120)).mkdir()
+    proxy = f"http://127.0.0.1:{free_port()}"
+    proxies = dict.fromkeys(["https_proxy", "http_proxy", "grpc_proxy"], proxy) | {"no_proxy": ""}
+    done = octavo(
+        "generate", "one", "--max-tokens=4", "--model", tiny_llama, TMPDIR=str(long), **proxies
+    )
+    assert done.returncode == 0 and done.stdout.strip(), done.stderr
+    assert not list(long.glob("octavo-*"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        (resource.RLIMIT_AS, 4 * GIB),
+        (resource.RLIMIT_AS, 5 * GIB // 2),
+        (resource.RLIMIT_DATA, 2 * GIB),
+    ],
+    ids=["-v 4 GiB", "-v 2.5 GiB", "-d 2 GiB"],
+)
+def test_the_cache_fits_a_ulimit(kind, size):
+    limited = {"preexec_fn": partial(resource.setrlimit, kind, (size, size))}
+    if not succeeds(sys.executable, "-c", "import torch", **limited):  # its CUDA build maps 3 GB
+        with run("serve", SMOLLM, popen=limited) as launcher:
+            assert "raise `ulimit -v` from 2560 MiB" in launcher.failure()
+        return
+    with serve(SMOLLM, popen=limited) as server:
+        assert "Paris" in server.choice("The capital of France is").text
+
+
+def test_every_ipv6_address_includes_ipv4(tiny_llama):
+    with scheduler(tiny_llama, host="::") as server:
+        grpc_port, http_port = (a.rpartition(":")[2] for a in (server.address, server.http_address))
+        for host in ("127.0.0.1", "[::1]"):
+            server.http_address = f"{host}:{http_port}"
+            assert server.http("/health")[0] == 200
+            with Client(f"{host}:{grpc_port}", timeout=30) as client:
+                assert client.model_info().architecture == "llama"
+
+
+def test_a_host_name_with_only_an_ipv6_address(tiny_llama, tmp_path):
+    (hosts := tmp_path / "hosts").write_text(f"127.0.0.1 {socket.gethostname()}\n::1 six\n")
+    script = 'mount --bind "$0" /etc/hosts && exec "$@"'
+    with_name = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, hosts]
+    if not succeeds(*with_name, "true"):
+        pytest.skip("this user cannot make a mount namespace, to give a process its own /etc/hosts")
+    port, secret = free_port(), {"OCTAVO_LINK_SECRET": "a-secret-of-some-length"}
+    options = {"prefix": with_name, "env": os.environ | secret}
+    with (
+        run("scheduler", tiny_llama, host="six", worker_bind=f"tcp://[::1]:{port}", **options) as s,
+        run("worker", scheduler=f"tcp://six:{port}", num_blocks=64, **options),
+    ):
+        wait_until(lambda: s.events("worker joined"))
+        address = s.await_event("listening")["grpc"].replace("six", "[::1]")
+        with Client(address, timeout=30) as client:
+            assert client.generate("one", max_tokens=1).usage.completion_tokens == 1

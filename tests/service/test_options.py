@@ -1,0 +1,183 @@
+"""Flags, variables and --config, in Octavo's spellings and in vLLM's."""
+
+import json
+import os
+from importlib import metadata
+
+import pytest
+from structlog.testing import capture_logs
+
+from octavo import Client, Error, cli, launcher
+from octavo_common import logs
+from octavo_common.errors import FatalError
+from tests.support.servers import octavo, serve
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    """Gives the options with which `octavo serve` would launch, and the log before that."""
+
+    def parse(*arguments, file=None, **variables):
+        launched = {}
+
+        def launch(options, workers):
+            launched.update(options, workers=workers)
+            raise KeyboardInterrupt
+
+        if file is not None:
+            (tmp_path / "c.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
+            arguments = (*arguments, f"--config={tmp_path}/c.yaml")
+        with monkeypatch.context() as patch, capture_logs() as lines:
+            patch.setattr(launcher, "launch", launch)
+            patch.setattr(logs, "configure", lambda *_: None)
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            cli.run(["serve", *arguments])
+        return launched | {"log": lines}
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "--port 1 --model m -tp 2 -dp 3",
+            {"http_port": 1, "model": "m", "tensor_parallel_size": 2, "workers": 3},
+        ),
+        ("--dtype half --kv-cache-dtype=float", {"dtype": "float16", "kv_cache_dtype": "float32"}),
+        (
+            "--max-model-len 8k --max_num_batched_tokens=1.5K",
+            {"max_model_len": 8000, "max_num_batched_tokens": 1536},
+        ),
+        ("m --max-model-len -1", {"max_model_len": None}),
+        (
+            "m --served-model-name a b c --api-key k l",
+            {"model": "m", "served_model_name": list("abc"), "api_key": list("kl")},
+        ),
+        ("--served-model-name a b --model=m", {"model": "m", "served_model_name": list("ab")}),
+        ("--served-model-name a m", {"model": "m", "served_model_name": ["a"]}),
+        ("--enable-chunked-prefill --load-format auto --trust_remote_code m", {"model": "m"}),
+        (
+            "--api-key --a_b --no-enable-prefix-caching",
+            {"api_key": ["--a_b"], "enable_prefix_caching": False},
+        ),
+    ],
+)
+def test_vllms_spellings(parse, line, expected):
+    assert expected.items() <= parse(*line.split()).items()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--pipeline-parallel-size 2", "only as 1"),
+        ("--max-model-len 8x", "'8x' is not a number of tokens"),
+        ("--max-model-len 1", "at least 2"),
+        ("--metrics-prefix a-b", "not a metric's name"),
+        ("--kv-cache-size lots", "^'lots' is not a size"),
+        ("--model", "needs a value"),
+        ("one --model two", "extra argument"),
+    ],
+)
+def test_bad_flags(parse, line, words):
+    with pytest.raises(Exception, match=words):
+        parse(*line.split())
+
+
+def test_flags_win_over_variables_and_those_over_the_file(parse):
+    file = "model: file\nport: 1\ngrpc-port: 1\nmax-num-seqs: 1\nscheduler: tcp://for-workers:1\n"
+    options = parse("--port=3", file=file, OCTAVO_HTTP_PORT="2", OCTAVO_GRPC_PORT="2")
+    names = ("model", "http_port", "grpc_port", "max_num_seqs")
+    assert [options[name] for name in names] == ["file", 3, 2, 1]
+    assert parse("--model=flag", file=file, OCTAVO_MODEL="variable")["model"] == "flag"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_type_it(parse, encoding):
+    lines = [
+        "---", "# a comment", "", "Max_Model_Len: 8K  ", "revision: 0123", "api-key: [012, no]",
+        "served-model-name: é b", "dtype: BFloat16", "log-level: DEBUG", "threads:", "num-blocks: ~",
+        "no-enable-prefix-caching: true", "enforce-eager: yes", "enable-chunked-prefill: true",
+    ]  # fmt: skip
+    expected = {
+        "max_model_len": 8192, "revision": "0123", "api_key": ["012", "no"], "dtype": "bfloat16",
+        "served_model_name": ["é b"], "log_level": "debug", "threads": None, "num_blocks": None,
+        "enable_prefix_caching": False, "enforce_eager": True,
+    }  # fmt: skip
+    assert expected.items() <= parse(file="\r\n".join(lines).encode(encoding)).items()
+    assert parse(file="# nothing yet\n")["http_port"] == 8000
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        (
+            "\nmax-model-length: 8",
+            "line 2: max-model-length: is not an option; did you mean max-model-len",
+        ),
+        ("port: 1\nhttp-port: 2", "line 2: http-port: is given twice"),
+        ("port: eighty", "line 1: port: "),
+        ("port: [1, 2]", "takes one value"),
+        ("api-key:", "is empty"),
+        ("admin-key: []", "is empty"),
+        ("port:8000", "must hold lines such as"),
+        ("api-key: 'hunter2\n", "line 2: not valid YAML"),
+        (b"model: caf\xe9", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(parse, file, words):
+    with pytest.raises(FatalError, match=words) as caught:
+        parse(file=file)
+    assert "c.yaml" in str(caught.value) and "hunter2" not in str(caught.value)
+
+
+def test_the_start_logs_no_secret_and_warns_of_a_mistyped_variable(parse):
+    flags = ["--admin-key=hunter2", "--otlp-traces-endpoint=http://me:hunter2@localhost:1"]
+    starting, warning = parse(*flags, OCTAVO_API_KEYS="hunter2", OCTAVO_LINK_SECRET="hunter2")[
+        "log"
+    ]
+    assert (starting["version"], starting["settings"]["max_num_seqs"]) == (
+        metadata.version("octavo"),
+        256,
+    )
+    assert (warning["variable"], warning["did_you_mean"]) == ("OCTAVO_API_KEYS", "OCTAVO_API_KEY")
+    assert "hunter2" not in json.dumps([starting, warning])
+
+
+def test_a_served_name_in_a_variable_keeps_its_spaces(parse):
+    assert parse(OCTAVO_SERVED_MODEL_NAME="my model")["served_model_name"] == ["my model"]
+
+
+@pytest.mark.slow
+def test_a_server_from_a_file_with_several_names_and_vllms_prefix(tiny_llama, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(
+        "served-model-name: [my model, b]\nmetrics-prefix: vllm"
+    )
+    environment = os.environ | {"OCTAVO_CONFIG": str(file)}
+    with (
+        serve(tiny_llama, env=environment, dtype="half") as server,
+        Client(server.address) as client,
+    ):
+        assert [client.generate("one", model=m, max_tokens=1).model for m in ("my model", "b")] == [
+            "my model"
+        ] * 2
+        with pytest.raises(Error, match="has my model and b, not c"):
+            client.generate("one", model="c")
+        info, version = client.model_info(), metadata.version("octavo")
+        assert (info.served_names, info.root, info.version) == (
+            ["my model", "b"],
+            str(tiny_llama),
+            version,
+        )
+        listed = json.loads(server.http("/v1/models")[1])["data"]
+        assert [(m["id"], m["root"]) for m in listed] == [(n, info.root) for n in info.served_names]
+        assert json.loads(server.http("/v1/models/b")[1]) == listed[1]
+        assert json.loads(server.http("/version")[1]) == {"version": version}
+        assert not octavo(
+            "generate", "one", "--max-tokens=1", "--model=b", f"--address={server.address}"
+        ).returncode
+        samples = {s.name: s for s in server.metrics() if not s.name.startswith("process_")}
+        assert all(name.startswith("vllm:") for name in samples)
+        assert samples["vllm:kv_cache_usage_perc"].labels == {"model_name": "my model"}
+        assert len(server.process.events("starting")) == 1

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(octavo LANGUAGES NONE)
 
-# No compiler is not an error: the worker then falls back to the reference back end.
+# A missing compiler or header is not an error: the worker then falls back to the reference back end.
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
@@ -12,7 +12,11 @@ enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(WARNING "Python's headers were not found: Octavo is installed without its cpu back end.")
+  return()
+endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -1,44 +1,45 @@
 # Two images: `--target scheduler`, which has no torch, and `--target worker`.
+# The source comes last in both, so a change to it installs no dependency again.
 ARG BASE_IMAGE=python:3.11-slim
 
-FROM ${BASE_IMAGE} AS tools
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
-RUN python -m venv /opt/octavo
-ENV PATH=/opt/octavo/bin:$PATH PIP_NO_CACHE_DIR=1
-WORKDIR /src
-COPY pyproject.toml constraints.txt ./
-RUN pip install --constraint constraints.txt pip
-
-FROM tools AS wheel
-COPY . .
-RUN pip wheel --no-deps --wheel-dir /wheel .
-
-FROM tools AS scheduler-packages
-RUN pip install --constraint constraints.txt --group scheduler
-COPY --from=wheel /wheel /wheel
-RUN pip install --no-deps /wheel/*.whl
-
-FROM tools AS worker-packages
-RUN pip install --constraint constraints.txt torch
-COPY --from=wheel /wheel /wheel
-RUN pip install --constraint constraints.txt /wheel/*.whl
-
-FROM ${BASE_IMAGE} AS runtime
+FROM ${BASE_IMAGE} AS base
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --create-home --uid 10001 octavo && install -d -o octavo /models /run/octavo
-ENV PATH=/opt/octavo/bin:$PATH HF_HOME=/models
+ENV PATH=/opt/octavo/bin:$PATH HF_HOME=/models PIP_NO_CACHE_DIR=1
+COPY pyproject.toml constraints.txt /opt/requirements/
+WORKDIR /opt/requirements
+RUN python -m venv /opt/octavo && pip install --constraint constraints.txt pip
 ENTRYPOINT ["octavo"]
 
-FROM runtime AS scheduler
-COPY --from=scheduler-packages /opt/octavo /opt/octavo
+FROM base AS wheel
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+RUN pip install --constraint constraints.txt --group build
+COPY . /src
+RUN pip wheel --no-deps --no-build-isolation --wheel-dir /wheel /src
+
+FROM base AS dependencies
+RUN pip install --constraint constraints.txt --group scheduler
+
+FROM dependencies AS scheduler
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps /wheel/*.whl
 USER 10001
+WORKDIR /home/octavo
 EXPOSE 8000 50051 50052
 CMD ["scheduler"]
 
-FROM runtime AS worker
+FROM dependencies AS worker
 # Triton compiles its launchers when it first runs.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-COPY --from=worker-packages /opt/octavo /opt/octavo
+# Where torch comes from. Unset, it is the CUDA build; PyTorch's index for CPUs has a far smaller one.
+ARG TORCH_INDEX_URL
+RUN if [ -n "$TORCH_INDEX_URL" ]; then \
+      pip install --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch; \
+    fi \
+    && pip install --constraint constraints.txt --group worker
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-deps /wheel/*.whl
 USER 10001
+WORKDIR /home/octavo
 CMD ["worker"]

@@ -6,7 +6,7 @@ PACKAGES := octavo common kernels scheduler worker
 RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
 
-.PHONY: run test test-slow lint check-protos record-protos check-install check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
+.PHONY: run test test-slow test-compose lint check-protos record-protos check-install check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
 
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
@@ -16,6 +16,9 @@ test: setup ## Run the tests, but for the slow ones
 
 test-slow: setup ## Run the tests that wait out time limits, fuzz, or start many servers
 	$(PYTEST) -m slow
+
+test-compose: setup ## Build both images, and run compose.yaml on a Docker engine
+	$(BIN)/pytest tests/compose --verbose --capture=no -rsfE --timeout=1800
 
 lint: setup ## Check style, types, imports and the generated stubs
 	$(BIN)/ruff check .

@@ -3,18 +3,23 @@
 name: octavo
 
 x-service: &service
-  restart: on-failure  # a drained worker exits with 0, and stays down
+  pull_policy: build
+  restart: unless-stopped  # `on-failure` would stay down after a reboot
+  init: true  # process 1 would ignore the alarm that ends a wedged worker, and would reap no orphan
   stop_grace_period: 40s  # longer than --shutdown-timeout
   volumes:
     - models:/models
     - run:/run/octavo
 
+x-build: &build
+  context: .
+  args: [BASE_IMAGE, TORCH_INDEX_URL]
+
 services:
   scheduler:
     <<: *service
-    image: octavo-scheduler
-    pull_policy: build
-    build: {context: ., target: scheduler}
+    image: octavo-scheduler:${IMAGE_TAG:-latest}
+    build: {<<: *build, target: scheduler}
     command: [scheduler]
     environment:
       OCTAVO_HOST: 0.0.0.0
@@ -23,38 +28,48 @@ services:
       OCTAVO_WORKER_BIND: tcp://0.0.0.0:50052
       OCTAVO_LINK_SECRET_FILE: /run/octavo/link-secret  # made at the first start
       OCTAVO_MODEL:
+      OCTAVO_SERVED_MODEL_NAME:
+      OCTAVO_MAX_MODEL_LEN:
+      OCTAVO_METRICS_PREFIX:
+      OCTAVO_OTLP_TRACES_ENDPOINT:
       OCTAVO_API_KEY:
       OCTAVO_ADMIN_KEY:
       HF_TOKEN:
     ports:
-      - 127.0.0.1:50051:50051
-      - 127.0.0.1:8000:8000
+      - 127.0.0.1:${GRPC_PORT:-50051}:50051
+      - 127.0.0.1:${HTTP_PORT:-8000}:8000
     healthcheck:
-      # Not /ready: that needs a worker, and the workers wait for this check.
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      # Not /ready: that needs a worker, and the workers wait for this check. It uses no proxy.
+      test:
+        - CMD
+        - python
+        - -c
+        - |
+          import http.client, sys
+          connection = http.client.HTTPConnection("127.0.0.1", 8000)
+          connection.request("GET", "/health")
+          sys.exit(connection.getresponse().status != 200)
       interval: 5s
       timeout: 5s
       start_period: 2m
 
   worker:
     <<: *service
-    image: octavo-worker
-    pull_policy: build
-    build: {context: ., target: worker}
+    image: octavo-worker:${IMAGE_TAG:-latest}
+    build: {<<: *build, target: worker}
     command: [worker]
     environment:
       OCTAVO_SCHEDULER: tcp://scheduler:50052
       OCTAVO_LINK_SECRET_FILE: /run/octavo/link-secret
-      OCTAVO_READY_FILE: /tmp/octavo-ready
-      # Each replica's budget. Without these, each would claim the whole host.
-      OCTAVO_THREADS: ${OCTAVO_THREADS:-2}
-      OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE:-1GiB}
+      OCTAVO_READY_FILE: /dev/shm/octavo-ready  # unlike /tmp, this is emptied at each restart
+      # Each replica's budget. Set to nothing, they follow the container's limits, or take the host.
+      OCTAVO_THREADS: ${OCTAVO_THREADS-2}
+      OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE-1GiB}
       HF_TOKEN:
-    init: true  # process 1 would ignore the alarm that ends a wedged worker
     depends_on:
       scheduler: {condition: service_healthy}
     healthcheck:
-      test: [CMD, test, -e, /tmp/octavo-ready]
+      test: [CMD, test, -e, /dev/shm/octavo-ready]
       interval: 5s
       start_period: 30m
 

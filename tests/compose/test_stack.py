@@ -1,0 +1,156 @@
+"""compose.yaml with its default model. The tests share one stack, and run in this order."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+
+from tests.support.containers import Stack
+from tests.support.load import under_load
+from tests.support.servers import chat, joined, random_prompt, request, wait_until
+
+REQUESTS = [
+    request(
+        None,
+        chat=chat(f"Tell me of river {i}."),
+        temperature=1,
+        seed=i,
+        max_tokens=60,
+        logprobs=True,
+    )
+    for i in range(9)
+]
+
+
+@pytest.fixture(scope="module")
+def stack(images, base_image):
+    stack = Stack(BASE_IMAGE=base_image)
+    try:
+        stack.compose("up", "--detach", "--wait", "--scale=worker=3")
+        stack.server = stack.connect()
+        stack.expected = [stack.server.api.Generate(each).choices[0] for each in REQUESTS]
+        yield stack
+    finally:
+        stack.compose("down", "--volumes", "--timeout=1")
+
+
+def await_workers(stack, count):
+    server = stack.server
+    wait_until(lambda: len(server.ready_workers()) == len(server.stats().workers) == count, 180)
+
+
+def scale(stack, count):
+    stack.compose("up", "--detach", f"--scale=worker={count}")
+    await_workers(stack, count)
+
+
+def check_stream(stack, index):
+    messages = stack.server.api.StreamGenerate(REQUESTS[index], timeout=180)
+    assert joined(messages) == stack.expected[index]
+
+
+def test_three_workers_start_on_an_empty_volume(stack):
+    await_workers(stack, 3)
+    for container in stack.containers("scheduler") + stack.containers("worker"):
+        assert (stack.health(container), stack.inspect(container)["RestartCount"]) == ("healthy", 0)
+    logs = stack.compose("logs", "--no-log-prefix")
+    assert '"level": "warning"' not in logs and '"level": "error"' not in logs, logs
+    assert len(stack.events("worker", "model loaded")) == 3
+
+
+def test_nothing_runs_as_root_or_belongs_to_it(stack):
+    for container in stack.containers("scheduler") + stack.containers("worker"):
+        _, *rows = stack.docker("top", container, "-o", "uid,pid").splitlines()
+        assert {row.split()[0] for row in rows} == {"10001"}
+        run = partial(stack.docker, "exec", container)
+        assert run("find", "/models", "/run/octavo", "!", "-uid", "10001") == ""
+        assert run("stat", "--format=%a", "/run/octavo/link-secret") == "600\n"
+
+
+def test_no_stream_notices_what_happens_to_the_workers(stack):
+    server = stack.server
+
+    @contextmanager
+    def moving_streams(what):
+        """Yields a busy worker's container. Streams must move off it, and all must then finish."""
+        before = server.stats().num_migrations
+        (busy, *_) = wait_until(lambda: [w for w in server.ready_workers() if w.num_running > 1])
+        yield busy.host
+        moved = wait_until(lambda: server.stats().num_migrations - before)
+        load.await_calls(2)
+        print(f"\n{what}: {moved} streams moved", end="")
+
+    scale(stack, 1)
+    with under_load([partial(check_stream, stack, i) for i in range(len(REQUESTS))]) as load:
+        scale(stack, 3)
+        wait_until(lambda: all(worker.num_steps for worker in server.ready_workers()))
+
+        with moving_streams("killed") as victim:
+            stack.docker("kill", victim)
+        scale(stack, 3)
+
+        with moving_streams("crashed") as victim:  # and so is restarted by the engine
+            (pid,) = [worker.pid for worker in server.ready_workers() if worker.host == victim]
+            stack.docker("exec", "--detach", victim, "sh", "-c", f"kill -KILL {pid}")
+        await_workers(stack, 3)
+        assert stack.inspect(victim)["RestartCount"] == 1
+
+        with moving_streams("cut off") as victim:
+            stack.docker("network", "disconnect", f"{stack.name}_default", victim)
+        wait_until(lambda: stack.health(victim) == "unhealthy")
+        stack.docker("network", "connect", f"{stack.name}_default", victim)
+        await_workers(stack, 3)
+
+        with moving_streams("paused") as victim:
+            stack.docker("pause", victim)
+        stack.docker("unpause", victim)
+        await_workers(stack, 3)
+
+        with moving_streams("scaled to 1"):
+            wait_until(lambda: all(worker.num_running for worker in server.ready_workers()))
+            scale(stack, 1)
+    print(f"\n{sum(load.counts)} streams, each equal to an undisturbed one", end="")
+    assert server.is_idle() and server.metric("request_failure_total") == 0
+
+
+def test_workers_rejoin_a_restarted_scheduler_with_the_weights_that_they_hold(stack):
+    scale(stack, 2)
+    loads = len(stack.events("worker", "model loaded"))
+    stack.docker("restart", *stack.containers("scheduler"))
+    stack.server = stack.connect()
+    await_workers(stack, 2)
+    check_stream(stack, 0)
+    assert len(stack.events("worker", "model loaded")) == loads
+
+
+def test_stopping_the_stack_finishes_its_streams(stack):
+    with ThreadPoolExecutor(len(REQUESTS)) as pool:
+        streams = [pool.submit(check_stream, stack, i) for i in range(len(REQUESTS))]
+        wait_until(lambda: stack.server.stats().num_running == len(REQUESTS))
+        stack.compose("stop")
+        assert [stream.exception() for stream in streams] == [None] * len(REQUESTS)
+    ended = stack.events("scheduler", "request ended")[-len(REQUESTS) :]
+    assert any(line["moves"] for line in ended), "they had ended before the signal"
+    for container in stack.containers("scheduler") + stack.containers("worker"):
+        assert stack.inspect(container)["State"]["ExitCode"] == 0  # and not the engine's SIGKILL
+
+
+def test_limits_are_honoured_and_a_proxy_disturbs_no_check(stack, tmp_path):
+    proxied = dict.fromkeys(["http_proxy", "https_proxy"], "http://127.0.0.1:9") | {
+        "HF_HUB_OFFLINE": "1"
+    }
+    stack.env |= {"OCTAVO_THREADS": "", "OCTAVO_KV_CACHE_SIZE": ""}
+    limits = {"cpus": 1.5, "mem_limit": "1g", "memswap_limit": "1g"}
+    stack.override(tmp_path / "limits.json", scheduler={"environment": proxied}, worker=limits)
+    stack.compose("up", "--detach", "--wait", "--scale=worker=1")
+    server = stack.server = stack.connect()
+    assert "ready" in stack.docker("exec", *stack.containers("scheduler"), "octavo", "status")
+    assert stack.events("worker", "back end chosen")[-1]["threads"] == 1
+    cache = stack.events("worker", "KV cache made")[-1]
+    assert 0 < cache["kv_cache_mib"] < 512
+    prompts = [random_prompt(256, seed) for seed in range(cache["num_blocks"] // 16 + 1)]
+    server.together([request(prompt, max_tokens=1) for prompt in prompts])  # they fill every block
+    worker = stack.inspect(*stack.containers("worker"))
+    assert (worker["State"]["OOMKilled"], worker["RestartCount"]) == (False, 0)
+    print(f"\nwithin 1 GiB: a KV cache of {cache['kv_cache_mib']} MiB", end="")

@@ -24,7 +24,6 @@ def private_engine(folder, stack):
         "hosts": [stack.env["DOCKER_HOST"]],
         "storage-driver": output("docker", "info", "--format={{.Driver}}").strip(),
         "containerd-namespace": stack.name,
-        "containerd-plugin-namespace": f"{stack.name}-plugins",
     }
     (folder / "daemon.json").write_text(json.dumps(settings))
     script = 'ip link set lo up && exec dockerd --log-level=error --config-file "$0"'

@@ -97,7 +97,8 @@ def test_flags_win_over_variables_and_those_over_the_file(parse):
 def test_a_file_as_people_type_it(parse, encoding):
     lines = [
         "---", "# a comment", "", "Max_Model_Len: 8K  ", "revision: 0123", "api-key: [012, no]",
-        "served-model-name: é b", "dtype: BFloat16", "log-level: DEBUG", "threads:", "num-blocks: ~",
+        "served-model-name: é b", "dtype: BFloat16", "log-level: DEBUG", "threads:",
+        "num-blocks: ~",
         "no-enable-prefix-caching: true", "enforce-eager: yes", "enable-chunked-prefill: true",
     ]  # fmt: skip
     expected = {

@@ -12,11 +12,12 @@ enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python COMPONENTS Interpreter Development.Module)
-if(NOT Python_Development.Module_FOUND)
+# scikit-build-core names this folder, and find_package fails outright if the headers are not in it.
+if(NOT EXISTS "${Python_INCLUDE_DIR}/Python.h")
   message(WARNING "Python's headers were not found: Octavo is installed without its cpu back end.")
   return()
 endif()
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -39,7 +39,7 @@ services:
       - 127.0.0.1:${GRPC_PORT:-50051}:50051
       - 127.0.0.1:${HTTP_PORT:-8000}:8000
     healthcheck:
-      # Not /ready: that needs a worker, and the workers wait for this check. It uses no proxy.
+      # Not /ready, since a scheduler with no worker is sound. It uses no proxy.
       test:
         - CMD
         - python
@@ -53,6 +53,7 @@ services:
       timeout: 5s
       start_period: 2m
 
+  # It has no `depends_on`, which would stop the workers while the scheduler still takes requests.
   worker:
     <<: *service
     image: octavo-worker:${IMAGE_TAG:-latest}
@@ -66,8 +67,6 @@ services:
       OCTAVO_THREADS: ${OCTAVO_THREADS-2}
       OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE-1GiB}
       HF_TOKEN:
-    depends_on:
-      scheduler: {condition: service_healthy}
     healthcheck:
       test: [CMD, test, -e, /dev/shm/octavo-ready]
       interval: 5s

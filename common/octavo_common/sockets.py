@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from octavo_common.options import option
 
 DEFAULT_WORKER_ADDRESS = "tcp://127.0.0.1:50052"
 _SHORTEST_SECRET = 16
+_SECRET_FILE_SECONDS = 10
 _FRAME_BYTES = 16 << 10
 # As plain numbers, because combining the library's flags takes microseconds.
 DONTWAIT = int(zmq.DONTWAIT)
@@ -89,6 +91,15 @@ def create_secret_file(config: LinkConfig) -> None:
             raise FatalError(
                 f"cannot create --link-secret-file {file}: {error.strerror}"
             ) from error
+
+
+def await_secret_file(config: LinkConfig) -> None:
+    """Gives a scheduler that was started at the same time a moment to create the file."""
+    deadline = time.monotonic() + _SECRET_FILE_SECONDS
+    while (file := config.link_secret_file) and not os.access(file, os.F_OK):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.1)
 
 
 def keys_for(address: str, config: LinkConfig) -> LinkKeys | None:

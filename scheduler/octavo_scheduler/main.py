@@ -10,6 +10,7 @@ from typing import Any
 import structlog
 
 from octavo_common import processes, sockets
+from octavo_common.addresses import is_loopback
 from octavo_common.errors import FatalError
 from octavo_scheduler import messages, ports
 from octavo_scheduler.config import SchedulerConfig
@@ -112,6 +113,8 @@ async def _serve(
             report(Report(**addresses, backends=backends, seconds_to_stop=seconds))
 
         log.info("listening", model=config.served_names[0], **addresses)
+        if not config.api_key and not is_loopback(config.host):
+            log.warning("there is no --api-key, so anyone who can reach the ports may call")
         engine.watchers.append(report_status)
         report_status()
 

@@ -27,12 +27,12 @@ def private_engine(folder, stack):
     }
     (folder / "daemon.json").write_text(json.dumps(settings))
     script = 'ip link set lo up && exec dockerd --log-level=error --config-file "$0"'
-    with subprocess.Popen(
-        ["unshare", "--net", "sh", "-c", script, folder / "daemon.json"]
-    ) as engine:
+    command = ["unshare", "--net", "sh", "-c", script, folder / "daemon.json"]
+    log = folder / "engine.log"
+    with log.open("a") as sink, subprocess.Popen(command, stdout=sink, stderr=sink) as engine:
         try:
             wait_until(lambda: engine.poll() or succeeds("docker", "info", env=stack.env))
-            assert engine.poll() is None
+            assert engine.poll() is None, log.read_text()[-3000:]
             yield
         finally:
             engine.terminate()

@@ -1,5 +1,6 @@
 """compose.yaml with its default model. The tests share one stack, and run in this order."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support.containers import Stack
 from tests.support.load import under_load
-from tests.support.servers import chat, joined, random_prompt, request, wait_until
+from tests.support.servers import chat, fails, joined, random_prompt, request, wait_until
 
 REQUESTS = [
     request(
@@ -55,7 +56,8 @@ def test_three_workers_start_on_an_empty_volume(stack):
     for container in stack.containers("scheduler") + stack.containers("worker"):
         assert (stack.health(container), stack.inspect(container)["RestartCount"]) == ("healthy", 0)
     logs = stack.compose("logs", "--no-log-prefix")
-    assert '"level": "warning"' not in logs and '"level": "error"' not in logs, logs
+    complaints = [line for line in logs.splitlines() if re.search('"(warning|error)"', line)]
+    assert len(complaints) == 1 and "there is no --api-key" in complaints[0], logs
     assert len(stack.events("worker", "model loaded")) == 3
 
 
@@ -124,14 +126,21 @@ def test_workers_rejoin_a_restarted_scheduler_with_the_weights_that_they_hold(st
     assert len(stack.events("worker", "model loaded")) == loads
 
 
-def test_stopping_the_stack_finishes_its_streams(stack):
-    with ThreadPoolExecutor(len(REQUESTS)) as pool:
-        streams = [pool.submit(check_stream, stack, i) for i in range(len(REQUESTS))]
-        wait_until(lambda: stack.server.stats().num_running == len(REQUESTS))
-        stack.compose("stop")
-        assert [stream.exception() for stream in streams] == [None] * len(REQUESTS)
-    ended = stack.events("scheduler", "request ended")[-len(REQUESTS) :]
-    assert any(line["moves"] for line in ended), "they had ended before the signal"
+def test_stopping_the_stack_finishes_its_streams_and_refuses_new_calls_at_once(stack):
+    server = stack.server
+    long = [request([5, 6], temperature=1, seed=seed, max_tokens=300) for seed in range(9)]
+    expected = [reply.choices[0] for reply in server.together(long)]
+    with ThreadPoolExecutor(len(long) + 1) as pool:
+        streams = [pool.submit(joined, server.api.StreamGenerate(each)) for each in long]
+        wait_until(lambda: server.stats().num_running == len(long))
+        stops = partial(stack.events, "scheduler", "shutting down")
+        earlier, stopping = stops(), pool.submit(stack.compose, "stop")
+        wait_until(lambda: stops() != earlier)
+        with fails("UNAVAILABLE", "SHUTTING_DOWN"):
+            server.generate([5])
+        assert not all(stream.done() for stream in streams)
+        assert [stream.result() for stream in streams] == expected
+        stopping.result()
     for container in stack.containers("scheduler") + stack.containers("worker"):
         assert stack.inspect(container)["State"]["ExitCode"] == 0  # and not the engine's SIGKILL
 

@@ -1,5 +1,6 @@
 import asyncio
 import ssl
+import threading
 
 import grpc
 import pytest
@@ -163,6 +164,13 @@ def test_a_secret_file_is_private_kept_and_read_as_people_save_it(tmp_path):
     )
     with pytest.raises(FatalError, match="at least 16"):
         sockets.keys_for("ipc://x", sockets.LinkConfig("short"))
+
+
+def test_a_worker_waits_for_the_secret_file_of_a_scheduler_that_starts_with_it(tmp_path):
+    config = sockets.LinkConfig(link_secret_file=tmp_path / "secret")
+    threading.Timer(0.2, sockets.create_secret_file, [config]).start()
+    sockets.await_secret_file(config)
+    assert sockets.keys_for("ipc://x", config)
 
 
 @pytest.mark.parametrize("variable", ["OCTAVO_API_KEY", "OCTAVO_ADMIN_KEY"])

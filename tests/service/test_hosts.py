@@ -29,27 +29,35 @@ def test_a_private_server_runs_behind_a_proxy_and_under_a_long_tmpdir(tiny_llama
     assert not list(long.glob("octavo-*"))
 
 
+def limited(kind, size):
+    return {"preexec_fn": partial(resource.setrlimit, kind, (size, size))}
+
+
+def torch_fits(limit):
+    return succeeds(sys.executable, "-c", "import torch", **limit)  # its CUDA build maps 3 GB
+
+
 @pytest.mark.parametrize(
-    ("kind", "size"),
-    [
-        (resource.RLIMIT_AS, 4 * GIB),
-        (resource.RLIMIT_AS, 5 * GIB // 2),
-        (resource.RLIMIT_DATA, 2 * GIB),
-    ],
-    ids=["-v 4 GiB", "-v 2.5 GiB", "-d 2 GiB"],
+    "limit",
+    [limited(resource.RLIMIT_AS, 4 * GIB), limited(resource.RLIMIT_DATA, 2 * GIB)],
+    ids=["-v 4 GiB", "-d 2 GiB"],
 )
-def test_the_cache_fits_a_ulimit(kind, size):
-    limited = {"preexec_fn": partial(resource.setrlimit, kind, (size, size))}
-    if not succeeds(sys.executable, "-c", "import torch", **limited):  # its CUDA build maps 3 GB
-        with run("serve", SMOLLM, popen=limited) as launcher:
-            assert "raise `ulimit -v` from 2560 MiB" in launcher.failure()
-        return
-    with serve(SMOLLM, popen=limited) as server:
+def test_the_cache_fits_a_ulimit(limit):
+    with serve(SMOLLM, popen=limit) as server:
         assert "Paris" in server.choice("The capital of France is").text
+
+
+def test_a_low_ulimit_is_enough_for_torchs_cpu_build_and_is_named_for_its_cuda_build():
+    if torch_fits(limit := limited(resource.RLIMIT_AS, 5 * GIB // 2)):
+        test_the_cache_fits_a_ulimit(limit)
+    else:
+        with run("serve", SMOLLM, popen=limit) as launcher:
+            assert "raise `ulimit -v` from 2560 MiB" in launcher.failure()
 
 
 def test_every_ipv6_address_includes_ipv4(tiny_llama):
     with scheduler(tiny_llama, host="::") as server:
+        server.process.await_event("there is no --api-key")
         grpc_port, http_port = (a.rpartition(":")[2] for a in (server.address, server.http_address))
         for host in ("127.0.0.1", "[::1]"):
             server.http_address = f"{host}:{http_port}"

@@ -22,8 +22,6 @@ _REPORT_SECONDS = 2
 class LinkLostError(Exception):
     """The scheduler has forgotten this worker, which may join again on a new link."""
 
-    was_serving = False
-
 
 class RetiredError(Exception):
     """The worker was drained, and is to exit."""

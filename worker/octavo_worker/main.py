@@ -12,7 +12,7 @@ import structlog
 
 from octavo_common import processes, sockets, wire
 from octavo_common.errors import FatalError, first_line
-from octavo_common.protos.worker_pb2 import Hello, ToScheduler
+from octavo_common.protos.worker_pb2 import Hello, ToScheduler, ToWorker
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution import rank_group
 from octavo_worker.execution.step_loop import run_steps
@@ -28,6 +28,7 @@ def run(
     config: WorkerConfig, address: str, link_config: sockets.LinkConfig, supervised: bool
 ) -> None:
     """Serves the scheduler, and joins again whenever the link is lost. Returns once drained."""
+    sockets.await_secret_file(link_config)
     keys = sockets.keys_for(address, link_config)
     if config.ready_file:
         config.ready_file.unlink(missing_ok=True)  # a killed worker leaves its own behind
@@ -37,9 +38,11 @@ def run(
         while True:
             try:
                 with closing(Link(address, keys)) as link:
-                    _serve(config, link, ranks)
+                    message = _greet(link)
+                    last_reason = None
+                    _serve(config, link, ranks, message)
             except LinkLostError as error:
-                if error.was_serving or str(error) != last_reason:  # and not at every retry
+                if str(error) != last_reason:  # and not at every retry
                     # Under the launcher this is routine: it stops the scheduler first.
                     report = log.info if supervised else log.warning
                     report("lost the scheduler", reason=(last_reason := str(error)))
@@ -47,12 +50,8 @@ def run(
     log.info("drained")
 
 
-def _serve(config: WorkerConfig, link: Link, ranks: rank_group.RankGroup) -> None:
-    """One connection: Hello, the assignment, Ready, and then steps.
-
-    While the worker serves, a first signal asks to be drained, and a second exits at once. While
-    it is not serving, the first signal exits.
-    """
+def _greet(link: Link) -> ToWorker:
+    """Says Hello, and waits for the assignment."""
     hello = Hello(
         protocol_version=wire.PROTOCOL_VERSION,
         host=socket.gethostname(),
@@ -60,7 +59,17 @@ def _serve(config: WorkerConfig, link: Link, ranks: rank_group.RankGroup) -> Non
         process_id=_PROCESS_ID,
     )
     link.send(ToScheduler(hello=hello))
-    message = link.receive()
+    return link.receive()
+
+
+def _serve(
+    config: WorkerConfig, link: Link, ranks: rank_group.RankGroup, message: ToWorker
+) -> None:
+    """Loads what `message` assigns, says Ready, and then runs steps.
+
+    While the worker serves, a first signal asks to be drained, and a second exits at once. While
+    it is not serving, the first signal exits.
+    """
     try:
         ready = ranks.prepare(message)
         with (
@@ -72,7 +81,6 @@ def _serve(config: WorkerConfig, link: Link, ranks: rank_group.RankGroup) -> Non
     except LinkLostError as error:
         if link.is_leaving:
             raise RetiredError from error
-        error.was_serving = True
         raise
     except (RefusedError, RetiredError):
         raise

@@ -6,6 +6,8 @@ import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from octavo_common.errors import FatalError, first_line
 
 SINGLE = "model.safetensors"
@@ -39,6 +41,16 @@ def stamp(files: Iterable[Path]) -> Stamp:
         except OSError:
             stamps.append(())
     return tuple(stamps)
+
+
+def are_whole(files: Iterable[Path]) -> bool:
+    """Whether all can be opened. A copy may be under way, and git may leave pointers instead."""
+    try:
+        for file in files:
+            safe_open(file, "numpy", backend="pread")
+    except (SafetensorError, OSError):
+        return False
+    return True
 
 
 def sha256(file: Path) -> str:

@@ -71,6 +71,16 @@ def test_a_worker_that_loses_its_link_rejoins_with_the_weights_that_it_holds(
         assert server.choice([5], logprobs=True) == expected
 
 
+def test_a_file_that_is_cut_short_costs_no_worker_when_the_scheduler_restarts(tiny_llama, tmp_path):
+    folder, address = shutil.copytree(tiny_llama, tmp_path / "model"), f"ipc://{tmp_path}/link"
+    with run("worker", scheduler=address, num_blocks=64):
+        with scheduler(folder, worker_bind=address) as server:
+            expected = server.choice([5], logprobs=True)
+        os.truncate(file := folder / weights.SINGLE, file.stat().st_size - 1)
+        with scheduler(folder, worker_bind=address) as server:
+            assert server.choice([5], logprobs=True) == expected
+
+
 def test_a_workers_fatal_reason_reaches_the_schedulers_log(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     edit_json(folder / "config.json", num_hidden_layers=3)

@@ -124,12 +124,14 @@ class Rank:
         return memory
 
     def _needs_other_weights(self, assignment: pb.Assignment) -> bool:
-        """Files that have changed are loaded for a new scheduler, and never for the same one."""
+        """New files that are whole are loaded for a new scheduler, but never for the same one."""
         if assignment.model != self._assignment.model:
             return True
         if assignment.scheduler_id == self._assignment.scheduler_id:
             return False
-        return not self._shard.all_reduce_min(int(not self._checkpoint.has_changed()), self._device)
+        return not self._shard.all_reduce_min(
+            int(not self._checkpoint.has_successor()), self._device
+        )
 
     def _load(self, spec: pb.Model) -> None:
         """Loads the weights, again if their files change meanwhile, so as never to serve a mix."""

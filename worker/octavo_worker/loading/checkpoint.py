@@ -22,7 +22,7 @@ class Checkpoint:
     """
 
     def __init__(self, source: str, revision: str | None = None) -> None:
-        folder = hub.fetch(source, revision, [weights.SINGLE, weights.INDEX])
+        folder = self._folder = hub.fetch(source, revision, [weights.SINGLE, weights.INDEX])
         if not (names := weights.file_names(folder)):
             raise FatalError(
                 f"{source} has no {weights.SINGLE} or {weights.INDEX}: Octavo reads safetensors"
@@ -37,7 +37,8 @@ class Checkpoint:
         for file in self._files:
             with _reading(file):
                 # Not mapped: a mapped tensor changes with its file, and crashes if that is cut.
-                tensors = self._open_files[file] = safe_open(file, "pt", backend="pread")
+                tensors: Any = safe_open(file, "pt", backend="pread")
+                self._open_files[file] = tensors
                 for name in tensors.keys():  # noqa: SIM118 (not a dict)
                     self._file_of[name] = file
                     header = tensors.get_slice(name)
@@ -71,6 +72,14 @@ class Checkpoint:
     def has_changed(self) -> bool:
         """Whether any file has been written or replaced since the checkpoint was opened."""
         return weights.stamp(self._files) != self.stamp
+
+    def has_successor(self) -> bool:
+        """Whether its folder now has other weights, which could be loaded."""
+        try:
+            files = [self._folder / name for name in weights.file_names(self._folder)]
+        except FatalError:
+            return False
+        return bool(files) and weights.stamp(files) != self.stamp and weights.are_whole(files)
 
     def digest(self) -> str:
         try:

@@ -41,20 +41,12 @@ class ExpectedWeights:
 
 
 def _digest_of(files: list[Path]) -> str:
-    """Empty unless all are there to be read, and hold weights: git may leave pointers instead."""
+    """Empty unless all are whole."""
     try:
         while True:
             stamp = weights.stamp(files)
-            digest = (
-                weights.digest(map(weights.sha256, files)) if all(map(_has_header, files)) else ""
-            )
+            digest = weights.digest(map(weights.sha256, files)) if weights.are_whole(files) else ""
             if weights.stamp(files) == stamp:
                 return digest
     except OSError:
         return ""
-
-
-def _has_header(file: Path) -> bool:
-    """A safetensors file starts with eight bytes of length, and then a JSON object."""
-    with file.open("rb") as stream:
-        return stream.read(9)[8:] == b"{"

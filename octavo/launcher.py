@@ -130,7 +130,7 @@ def private_options(model: str) -> dict[str, object]:
 
 
 def as_text(value: object) -> str:
-    return ",".join(value) if isinstance(value, list | tuple) else str(value)
+    return "\n".join(value) if isinstance(value, list | tuple) else str(value)
 
 
 def _dialable(address: str) -> str:

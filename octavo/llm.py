@@ -1,5 +1,6 @@
 """`LLM`: offline inference for scripts and notebooks, on a private local server."""
 
+import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -50,7 +51,7 @@ class LLM:
             raise Error(str(error), "UNAVAILABLE") from None
         self.address = server.address
         self.backend = server.backend
-        self._key = launcher.as_text(options["api_key"] or "")
+        self._key = re.split("[,\n]", launcher.as_text(options["api_key"] or ""))[0]
         self.client = stack.enter_context(Client(self.address, api_key=self._key))
 
     def __enter__(self) -> Self:

@@ -16,8 +16,8 @@ def option(default: T, help: str, **settings: Any) -> T:
     """Declares a dataclass field that is also a flag.
 
     `aliases` are its other flags, `positional` makes it an argument, `secret` keeps its value out
-    of the log, and `whole_variable` lets a list's variable hold spaces. The other
-    `settings` go to `typer.Option`.
+    of the log, and `one_per_line` splits a list's variable at line ends and not at spaces. The
+    other `settings` go to `typer.Option`.
     """
     return dataclasses.field(default=default, metadata={"help": help, **settings})
 

@@ -50,8 +50,8 @@ def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     settings.pop("secret", None)
     if parser := settings.get("parser"):
         settings["parser"] = functools.partial(_parse, parser)
-    if settings.pop("whole_variable", False):
-        settings["callback"] = _whole_variable(settings["envvar"])
+    if settings.pop("one_per_line", False):
+        settings["callback"] = _split_into_lines(settings["envvar"])
     if settings.pop("positional", False):
         info = typer.Argument(**settings)
     else:
@@ -73,11 +73,11 @@ def _parse(parser: Callable[[Any], object], text: object) -> object:
         raise typer.BadParameter(str(error)) from None
 
 
-def _whole_variable(name: str) -> Callable[[list[str] | None], list[str] | None]:
-    """typer splits a repeatable option's variable at spaces. This callback undoes that."""
+def _split_into_lines(name: str) -> Callable[[list[str] | None], list[str] | None]:
+    """typer splits a repeatable option's variable at spaces. This callback keeps lines whole."""
 
     def rejoin(values: list[str] | None) -> list[str] | None:
         whole = os.environ.get(name, "")
-        return [whole] if values and values == whole.split() else values
+        return whole.splitlines() if values and values == whole.split() else values
 
     return rejoin

@@ -60,6 +60,7 @@ def serve(
     logs.configure("launcher", common.log_level)
     start_up.announce(context, scheduler, worker, link, common, workers=workers)
     options = asdict(scheduler) | asdict(worker) | asdict(link) | {"log_level": common.log_level}
+    options["max_model_len"] = scheduler.max_model_len or "auto"  # None would yield to its variable
     with (
         suppress(KeyboardInterrupt),
         processes.on_stop_signals(processes.interrupt, processes.interrupt),

@@ -43,5 +43,5 @@ def _warn_of_unknown_variables(context: typer.Context) -> None:
 
 def _shown(value: object) -> object:
     if isinstance(value, str | os.PathLike):
-        return re.sub("//[^/]*@", "//(hidden)@", str(value))  # a URL's password
+        return re.sub("((?<=//)|^[^/]*:)[^/]*@", "(hidden)@", str(value))  # a URL's password
     return value

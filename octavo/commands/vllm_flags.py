@@ -1,5 +1,6 @@
 """The parts of vLLM's command line that an alias of one of our flags cannot express."""
 
+import os
 from collections.abc import Sequence
 
 from octavo_common.errors import FatalError
@@ -45,8 +46,8 @@ def translate(arguments: Sequence[str]) -> list[str]:
     kept: list[str] = []
     while left:
         word = left.pop(0)
-        flag, has_value, value = word.partition("=")
-        name = _name_of(flag)
+        _, has_value, value = word.partition("=")
+        name = _name_of(word)
         if name == "model" or name in _SETTLED:
             if not has_value and not left:
                 raise FatalError(f"--{name} needs a value")
@@ -55,19 +56,28 @@ def translate(arguments: Sequence[str]) -> list[str]:
             kept.insert(0, value)
         elif not is_ignored(name, value):
             kept.append(word)
-    has_model = bool(kept) and not kept[0].startswith("-")
-    return _with_repeated_flags(kept) if has_model else kept
+    repeated = _with_repeated_flags(kept)
+    if repeated == kept or not kept[0].startswith("-"):
+        return repeated
+    # One such word is MODEL, as in `--api-key KEY MODEL`, unless a file may name the model.
+    has_file = os.environ.get("OCTAVO_CONFIG") or any(_name_of(w) == "config" for w in kept)
+    if has_file or len(repeated) > len(kept) + 1:
+        raise FatalError(
+            "several words follow --api-key or --served-model-name, and one may be MODEL: "
+            "put MODEL first, or repeat the flag"
+        )
+    return kept
 
 
 def _with_repeated_flags(arguments: list[str]) -> list[str]:
     repeated: list[str] = []
     for word in arguments:
-        follows_value = len(repeated) > 1 and _name_of(repeated[-2]) in _TAKE_SEVERAL
-        if follows_value and not word.startswith("-"):
-            repeated.append(repeated[-2])
+        flag = repeated[-2] if len(repeated) > 1 else ""
+        if _name_of(flag) in _TAKE_SEVERAL and "=" not in flag and not word.startswith("-"):
+            repeated.append(flag)
         repeated.append(word)
     return repeated
 
 
-def _name_of(flag: str) -> str:
-    return flag[2:].replace("_", "-") if flag.startswith("--") else ""
+def _name_of(word: str) -> str:
+    return word[2:].partition("=")[0].replace("_", "-") if word.startswith("--") else ""

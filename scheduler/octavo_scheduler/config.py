@@ -46,9 +46,8 @@ class SchedulerConfig:
     revision: str | None = option(None, "A branch, tag or commit on the Hub.")
     served_model_name: list[str] | None = option(
         None,
-        "A name that requests use. For several, repeat it or use commas; replies have the first. "
-        "Unset: MODEL.",
-        whole_variable=True,
+        "A name that requests use. For several, repeat it; replies have the first. Unset: MODEL.",
+        one_per_line=True,
     )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's.")
     host: str = option("127.0.0.1", "Where the API listens.")
@@ -152,8 +151,7 @@ class SchedulerConfig:
     @property
     def served_names(self) -> list[str]:
         """The names under which the model is served. Replies and metrics have the first."""
-        names = [name.strip() for each in self.served_model_name or () for name in each.split(",")]
-        return list(dict.fromkeys(filter(None, names))) or [self.model]
+        return list(dict.fromkeys(filter(None, self.served_model_name or ()))) or [self.model]
 
     @property
     def max_unread_in_frontend(self) -> int:

@@ -18,7 +18,7 @@ class Admitted(NamedTuple):
 class Cause(enum.Enum):
     """Why a running request is back in the queue. The values name that wait in logs and traces."""
 
-    PREEMPTED = "preempted"  # its blocks were needed
+    PREEMPTED = "preempted"  # it has lost its blocks
     MOVED = "moving"  # its worker has left
 
 

@@ -147,6 +147,7 @@ def test_every_refusal_is_counted_from_zero_and_few_are_logged(tiny_llama):
         assert {("octavo:error_replies_total", r.name.lower()) for r in Reason} <= zeros
         assert ("octavo:request_failure_total", "queue_full") in zeros
         started = time.monotonic()
+        server.post("/v1/completions", {"prompt": "one", "A private prompt": 1})
         for _ in range(50):
             server.post("/v1/completions", {"prompt": "private", "temperature": "private"})
             server.http("/nowhere")
@@ -154,22 +155,33 @@ def test_every_refusal_is_counted_from_zero_and_few_are_logged(tiny_llama):
             with socket.create_connection(server.http_address.split(":")) as connection:
                 connection.sendall(b"not HTTP\r\n\r\n")
                 assert b" 400 " in connection.recv(99)
-        counts = {"invalid_field": 50, "unknown_route": 100, "malformed_request": 50}
+        counts = {
+            "unknown_field": 1,
+            "invalid_field": 50,
+            "unknown_route": 100,
+            "malformed_request": 50,
+        }
         assert {r: server.metric("error_replies_total", reason=r) for r in counts} == counts
         lines = server.process.events("call refused")
         assert {line["reason"] for line in lines} == set(counts)
-        assert len(lines) <= 3 * (1 + (time.monotonic() - started) // 10)
-        assert (lines[0]["route"], lines[0]["field"]) == ("/v1/completions", "temperature")
+        assert len(lines) <= 1 + 3 * (1 + (time.monotonic() - started) // 10)
+        assert (lines[1]["route"], lines[1]["field"]) == ("/v1/completions", "temperature")
         assert "private" not in server.process.output()
 
 
 @pytest.mark.slow
-def test_a_queued_stream_gets_comments_that_clients_ignore(bare):
+def test_a_silent_stream_gets_comments_that_clients_ignore(bare, worker):
     client = OpenAI(base_url=f"http://{bare.http_address}/v1", api_key="-", max_retries=0)
     body = {"model": "", "prompt": [5], "max_tokens": 1, "stream": True}
     with closing(bare.begin_post("/v1/completions", body)) as connection:
         stream = client.completions.create(**body)  # it returns once the headers have come
         assert connection.getresponse().readline() == b": keep-alive\n"
-    with puppet.join(bare) as worker:
-        worker.answer_until(bare.is_idle, 5)
+    worker.answer_until(bare.is_idle, 5)
     assert [chunk.choices[0].finish_reason for chunk in stream] == ["length"]
+
+
+@pytest.mark.slow
+def test_a_stream_that_waits_long_for_a_worker_still_gets_its_503(tiny_llama):
+    with scheduler(tiny_llama, worker_wait=17) as server:
+        status, _, text = server.post("/v1/completions", {"prompt": [5], "stream": True})
+        assert (status, json.loads(text)["error"]["code"]) == (503, "NO_WORKERS")

@@ -114,21 +114,32 @@ def test_a_trace_continues_the_callers_and_shows_what_befell_the_request(tiny_ll
     assert b"green" not in sent and bytes.fromhex("c" * 32) not in sent
 
 
-def test_a_receiver_that_is_away_costs_one_warning(tiny_llama):
-    endpoint, soon = f"http://127.0.0.1:{free_port()}", {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+@pytest.mark.parametrize("url", ["http://127.0.0.1:{}", "http://me:hunter2@127.0.0.1:{}/v1/traces"])
+def test_a_receiver_that_is_away_costs_a_warning_that_holds_no_secret(tiny_llama, url):
+    endpoint = url.format(free_port())
+    soon = {"OTEL_BSP_SCHEDULE_DELAY": "50", "OTEL_EXPORTER_OTLP_HEADERS": "Bearer hunter2"}
     with scheduler(tiny_llama, otlp_traces_endpoint=endpoint, env=os.environ | soon) as server:
         with puppet.join(server) as worker:
             for _ in range(2):
                 call = server.start([5], max_tokens=1)
                 worker.answer(5)
                 assert call.result().choices
-                server.process.await_event("tracing failed")
+                wait_until(lambda: "Transient error" in server.process.output())
         server.process.popen.terminate()
         assert server.process.popen.wait(30) == 0
         assert all(line.startswith("{") for line in server.process.output().splitlines())
+        assert "hunter2" not in server.process.output()
 
 
-def test_a_bad_endpoint_is_refused_at_start(tiny_llama, tmp_path):
-    options = {"otlp_traces_endpoint": "ftp://127.0.0.1", "worker_bind": f"ipc://{tmp_path}/link"}
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("ftp://127.0.0.1", "it must look like"),
+        ("me:hunter2@127.0.0.1:9", "gRPC takes no password"),
+    ],
+)
+def test_a_bad_endpoint_is_refused_at_start(tiny_llama, tmp_path, url, words):
+    options = {"otlp_traces_endpoint": url, "worker_bind": f"ipc://{tmp_path}/link"}
     with run("scheduler", tiny_llama, **options) as process:
-        assert "--otlp-traces-endpoint: it must look like" in process.failure()
+        assert f"--otlp-traces-endpoint: {words}" in process.failure()
+        assert "hunter2" not in process.output()

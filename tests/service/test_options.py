@@ -50,12 +50,13 @@ def parse(monkeypatch, tmp_path):
             "--max-model-len 8k --max_num_batched_tokens=1.5K",
             {"max_model_len": 8000, "max_num_batched_tokens": 1536},
         ),
-        ("m --max-model-len -1", {"max_model_len": None}),
+        ("m --max-model-len -1", {"max_model_len": "auto"}),
         (
             "m --served-model-name a b c --api-key k l",
             {"model": "m", "served_model_name": list("abc"), "api_key": list("kl")},
         ),
         ("--served-model-name a b --model=m", {"model": "m", "served_model_name": list("ab")}),
+        ("--api-key=k --served-model-name=a m", {"model": "m", "api_key": ["k"]}),
         ("--served-model-name a m", {"model": "m", "served_model_name": ["a"]}),
         ("--enable-chunked-prefill --load-format auto --trust_remote_code m", {"model": "m"}),
         (
@@ -76,6 +77,8 @@ def test_vllms_spellings(parse, line, expected):
         ("--max-model-len 1", "at least 2"),
         ("--metrics-prefix a-b", "not a metric's name"),
         ("--kv-cache-size lots", "^'lots' is not a size"),
+        ("--api-key k l m", "put MODEL first"),
+        ("--config=/dev/null --api-key k l", "put MODEL first"),
         ("--model", "needs a value"),
         ("one --model two", "extra argument"),
     ],
@@ -146,31 +149,32 @@ def test_the_start_logs_no_secret_and_warns_of_a_mistyped_variable(parse):
     assert "hunter2" not in json.dumps([starting, warning])
 
 
-def test_a_served_name_in_a_variable_keeps_its_spaces(parse):
-    assert parse(OCTAVO_SERVED_MODEL_NAME="my model")["served_model_name"] == ["my model"]
+def test_a_variable_has_one_served_name_on_each_line(parse):
+    assert parse(OCTAVO_SERVED_MODEL_NAME="a b,c\r\nd\n")["served_model_name"] == ["a b,c", "d"]
 
 
 @pytest.mark.slow
 def test_a_server_from_a_file_with_several_names_and_vllms_prefix(tiny_llama, tmp_path):
     (file := tmp_path / "c.yaml").write_text(
-        "served-model-name: [my model, b]\nmetrics-prefix: vllm"
+        "served-model-name: ['my, model', b]\nmetrics-prefix: vllm"
     )
-    environment = os.environ | {"OCTAVO_CONFIG": str(file)}
+    environment = os.environ | {"OCTAVO_CONFIG": str(file), "OCTAVO_MAX_MODEL_LEN": "16"}
     with (
-        serve(tiny_llama, env=environment, dtype="half") as server,
+        serve(tiny_llama, env=environment, dtype="half", max_model_len="auto") as server,
         Client(server.address) as client,
     ):
-        assert [client.generate("one", model=m, max_tokens=1).model for m in ("my model", "b")] == [
-            "my model"
-        ] * 2
-        with pytest.raises(Error, match="has my model and b, not c"):
+        assert [
+            client.generate("one", model=m, max_tokens=1).model for m in ("my, model", "b")
+        ] == ["my, model"] * 2
+        with pytest.raises(Error, match="has my, model and b, not c"):
             client.generate("one", model="c")
         info, version = client.model_info(), metadata.version("octavo")
         assert (info.served_names, info.root, info.version) == (
-            ["my model", "b"],
+            ["my, model", "b"],
             str(tiny_llama),
             version,
         )
+        assert info.max_model_len > 16
         listed = json.loads(server.http("/v1/models")[1])["data"]
         assert [(m["id"], m["root"]) for m in listed] == [(n, info.root) for n in info.served_names]
         assert json.loads(server.http("/v1/models/b")[1]) == listed[1]
@@ -180,5 +184,5 @@ def test_a_server_from_a_file_with_several_names_and_vllms_prefix(tiny_llama, tm
         ).returncode
         samples = {s.name: s for s in server.metrics() if not s.name.startswith("process_")}
         assert all(name.startswith("vllm:") for name in samples)
-        assert samples["vllm:kv_cache_usage_perc"].labels == {"model_name": "my model"}
+        assert samples["vllm:kv_cache_usage_perc"].labels == {"model_name": "my, model"}
         assert len(server.process.events("starting")) == 1

@@ -208,7 +208,7 @@ class Simulation:
         self.cut_short = set()  # by a cancel, a stop string or a full queue
         self.stop_after = {}  # tokens, by (key, choice): what a stop string does
         self.stop_delay = 0  # steps, before the core hears of a stop string
-        self.finished, self.cached_tokens = [], {}
+        self.finished, self.cached_tokens, self._is_running = [], {}, {}
         self.sent = []  # every step, serialised
         self._late_stops = []  # (when, key, choice)
         self._clock = 0
@@ -253,7 +253,10 @@ class Simulation:
             self.sent.append(step.message().SerializeToString())
 
     def _note(self, transition):
-        if isinstance(transition, Admitted):
+        is_admitted = isinstance(transition, Admitted)
+        assert is_admitted != self._is_running.get(transition.request_id, False), "one was missed"
+        self._is_running[transition.request_id] = is_admitted
+        if is_admitted:
             self.cached_tokens.setdefault(transition.request_id, transition.cached_tokens)
 
     def finish_step(self, name="w"):

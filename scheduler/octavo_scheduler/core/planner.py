@@ -184,9 +184,10 @@ class Planner:
         self._count_seq_slots()
         self.needs_plan = True
 
-    def requeue(self, group: SequenceGroup) -> None:
+    def requeue(self, group: SequenceGroup, cause: Cause = Cause.PREEMPTED) -> None:
         self.remove(group, Status.PREEMPTED)
         self._queue.add(group)
+        self._notify(Interrupted(group.request_id, cause))
 
     @property
     def _num_tokens_unplanned(self) -> int:
@@ -230,7 +231,6 @@ class Planner:
                 victim.swapped = self.swap_space.swap_out(victim.sequences, step.swaps_out)
             self._counts.update(preemptions=1, swaps=int(victim.swapped is not None))
             self.requeue(victim)
-            self._notify(Interrupted(victim.request_id, Cause.PREEMPTED))
             if victim is group:
                 return False
         if needed:

@@ -14,7 +14,7 @@ from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 from octavo_scheduler.core.step import Step
 from octavo_scheduler.outputs import Failure, FailureReason
 from octavo_scheduler.params import Params
-from octavo_scheduler.transitions import Cause, Interrupted, Listener
+from octavo_scheduler.transitions import Cause, Listener
 
 
 class Scheduler:
@@ -138,8 +138,7 @@ class Scheduler:
             self.cancel(request_id)
         self.counts["migrations"] += len(planner.running)
         while planner.running:
-            planner.requeue(group := planner.running[-1])
-            self._notify(Interrupted(group.request_id, Cause.MOVED))
+            planner.requeue(planner.running[-1], Cause.MOVED)
         self._fleet_changed()
         return [Failure(request_id, FailureReason.CRASHES_WORKERS) for request_id in failed]
 

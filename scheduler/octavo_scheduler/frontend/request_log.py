@@ -1,5 +1,6 @@
 """The log's lines about calls. They hold no prompt, answer or key."""
 
+import re
 from collections import defaultdict
 
 import structlog
@@ -12,7 +13,10 @@ from octavo_scheduler.frontend.request import CallInfo
 log = structlog.get_logger()
 
 _refusals = logs.Throttle(seconds=10)
-_MAX_NAME_LENGTH = 100  # an unknown route or field is the caller's text
+_MAX_ROUTE_LENGTH = 100
+_FIELD_NAME = re.compile(
+    r"[a-z0-9_.\[\]]{1,64}"
+)  # an unknown field could be any of a caller's text
 _FIXED_MESSAGES = (Reason.BAD_KEY, Reason.MALFORMED_REQUEST)  # the others may quote the request
 
 
@@ -46,8 +50,8 @@ def log_error(error: RequestError, call: CallInfo) -> None:
     cause = error.message if error.reason in _FIXED_MESSAGES else ""
     details = {
         "cause": cause,
-        "field": error.field[:_MAX_NAME_LENGTH],
-        "route": call.route[:_MAX_NAME_LENGTH],
+        "field": error.field if _FIELD_NAME.fullmatch(error.field) else "",
+        "route": call.route[:_MAX_ROUTE_LENGTH],
         "correlation_id": call.request_id,
     }
     stated = {name: value for name, value in details.items() if value}

@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 import time
+from enum import Enum
 from importlib.metadata import version
 from itertools import islice
 from typing import Any
@@ -115,6 +116,8 @@ def _exporter(endpoint: str) -> SpanExporter:
         or ("http/protobuf" if url.path.strip("/") else "grpc")
     )
     if protocol == "grpc":
+        if "@" in url.netloc:
+            raise ValueError("gRPC takes no password in the URL: set OTEL_EXPORTER_OTLP_HEADERS")
         options: Any = (("grpc.enable_http_proxy", int(not is_direct)),)
         return grpc_exporter.OTLPSpanExporter(endpoint, channel_options=options)
     if protocol != "http/protobuf" or url.scheme not in ("http", "https"):
@@ -131,4 +134,12 @@ class _ExportErrors(logging.Handler):
     _throttle = logs.Throttle(seconds=60)
 
     def emit(self, record: logging.LogRecord) -> None:
+        record.args = tuple(map(_without_secrets, record.args or ()))
         self._throttle.warning("tracing failed", record.name, cause=record.getMessage()[:300])
+
+
+def _without_secrets(value: object) -> object:
+    """A status or an error's kind. The library's texts may quote a header or a password."""
+    if isinstance(value, BaseException):
+        return type(value).__name__
+    return value if isinstance(value, int | float | Enum) else "(hidden)"

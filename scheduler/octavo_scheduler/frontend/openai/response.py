@@ -157,12 +157,16 @@ class CompletionResponse(Response):
         raise failure
 
     async def _keep_alive(self) -> None:
-        """Sends a comment, which clients ignore, while a stream waits in the queue or is moved."""
+        """Sends a comment, which clients ignore, while a stream waits in the queue or is moved.
+
+        With no worker it does not begin the reply, which may yet have to be a 503.
+        """
         while True:
-            if (wait := self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            else:
+            wait = self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()
+            if wait <= 0 and (self._has_begun or self._engine.is_ready):
                 await self._send_event(["keep-alive"], field="")
+            else:
+                await asyncio.sleep(max(wait, 1))
 
     async def _send_event(
         self, pieces: Iterable[str], *, field: str = "data", is_last: bool = False

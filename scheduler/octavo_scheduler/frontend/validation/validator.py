@@ -91,8 +91,7 @@ class Validator:
 
     def check_model(self, name: str) -> None:
         served = self._config.served_names
-        # A name that was given with a comma in it is served whole too.
-        if name and name not in (*served, *(self._config.served_model_name or ())):
+        if name and name not in served:
             message = f"this server has {' and '.join(served)}, not {name[:200]}"
             raise RequestError(Reason.MODEL_NOT_FOUND, message, "model")
 

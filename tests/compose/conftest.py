@@ -13,5 +13,5 @@ def base_image():
 @pytest.fixture(scope="session")
 def images(base_image):
     """Both images' names, once compose has built them."""
-    containers.Stack(BASE_IMAGE=base_image).compose("build")
+    containers.Stack(BASE_IMAGE=base_image).build()
     return {service: f"octavo-{service}:test" for service in ("scheduler", "worker")}

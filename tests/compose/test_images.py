@@ -22,9 +22,7 @@ def test_a_change_to_the_source_installs_no_dependency_again(images, base_image,
     )
     with (copy / "octavo/cli.py").open("a") as source:
         source.write("# changed\n")
-    log = Stack(copy, BASE_IMAGE=base_image, IMAGE_TAG="test-changed").compose(
-        "--progress=plain", "build"
-    )
+    log = Stack(copy, BASE_IMAGE=base_image, IMAGE_TAG="test-changed").build()
     assert "Successfully built octavo" in log
     assert "Collecting" not in log and "Setting up" not in log  # what pip and apt would say
     for image in images.values():

@@ -82,6 +82,10 @@ class Stack:
         project = [f"--project-name={self.name}", f"--env-file={os.devnull}", *files]
         return output(*self._command, *project, *arguments, env=self.env)
 
+    def build(self):
+        """One image at a time, or the classic builder makes their shared layers twice."""
+        return self.compose("--parallel=1", "--progress=plain", "build")
+
     def docker(self, *arguments):
         return output("docker", *arguments, env=self.env)
 

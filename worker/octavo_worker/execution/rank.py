@@ -54,6 +54,7 @@ class Rank:
                 "the weights", "raise --tensor-parallel-size, or set a narrower --dtype"
             ):
                 self._load(assignment.model)
+            resources.trim_heap()
         self._assignment = assignment
         config = self._config
         backend = self._backend

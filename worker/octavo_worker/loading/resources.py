@@ -1,6 +1,7 @@
 """The cores and memory that this process may use, within its container's limits."""
 
 import contextlib
+import ctypes
 import os
 import resource
 from collections.abc import Iterator
@@ -44,6 +45,15 @@ def free_memory(root: Path = ROOT) -> int:
                 cached = sum(int(stats.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
                 free = min(free, room + cached)
     return max(free, 0)
+
+
+def trim_heap() -> None:
+    """Gives the heap's free pages back to the system, which glibc does only for those at its end.
+
+    Loading leaves freed buffers between the weights, of a tenth to a fifth of their size.
+    """
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

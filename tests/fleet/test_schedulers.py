@@ -167,8 +167,8 @@ def test_a_rolling_upgrade_behind_haproxy_fails_no_call(tiny_llama):
         with under_load([over_grpc, over_http] * 3) as load:
             for slot in ("GREEN", "BLUE"):
                 new = start(slot)
-                wait_until(lambda new=new: len(new.process.events("request ended")) > 20)
-                old.process.popen.terminate()
+                wait_until(lambda new=new: new.http("/ready")[0] == 200)
+                old.process.popen.terminate()  # before the proxy can have seen the new one
                 assert old.process.popen.wait(30) == 0
                 load.await_calls(2)
                 old = new

@@ -1,4 +1,4 @@
-# With --metrics-prefix, replace `octavo:` below. Suit the thresholds to your own targets.
+# These fit the prefixes `octavo` and `vllm`. Suit the thresholds to your own targets.
 groups:
   - name: octavo
     rules:
@@ -9,11 +9,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The scheduler does not answer scrapes.
-          description: Check its log, and that Prometheus sends the admin key.
+          description: Check its log, and that Prometheus sends the admin key. If an upgrade retired it, remove the target.
 
       - alert: OctavoNoWorkers
         expr: >-
-          octavo:num_workers == 0
+          {__name__=~"(octavo|vllm):num_workers"} == 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -22,7 +22,7 @@ groups:
 
       - alert: OctavoRequestsFailing
         expr: >-
-          sum by (job, instance) (increase(octavo:request_failure_total{reason=~"no_workers|crashes_workers|non_finite_logits|frontend_exited"}[5m]))
+          sum by (job, instance) (increase({__name__=~"(octavo|vllm):request_failure_total", reason=~"no_workers|crashes_workers|non_finite_logits|frontend_exited"}[5m]))
           > 0
         for: 0m
         labels: {severity: critical}
@@ -32,7 +32,7 @@ groups:
 
       - alert: OctavoQueueFull
         expr: >-
-          increase(octavo:error_replies_total{reason="queue_full"}[5m]) > 0
+          increase({__name__=~"(octavo|vllm):error_replies_total", reason="queue_full"}[5m]) > 0
         for: 0m
         labels: {severity: warning}
         annotations:
@@ -41,7 +41,7 @@ groups:
 
       - alert: OctavoSlowFirstToken
         expr: >-
-          histogram_quantile(0.95, sum by (job, instance, le) (rate(octavo:time_to_first_token_seconds_bucket[5m])))
+          histogram_quantile(0.95, sum by (job, instance, le) (rate({__name__=~"(octavo|vllm):time_to_first_token_seconds_bucket"}[5m])))
           > 5
         for: 10m
         labels: {severity: warning}
@@ -51,7 +51,7 @@ groups:
 
       - alert: OctavoSlowStreams
         expr: >-
-          histogram_quantile(0.95, sum by (job, instance, le) (rate(octavo:inter_token_latency_seconds_bucket[5m])))
+          histogram_quantile(0.95, sum by (job, instance, le) (rate({__name__=~"(octavo|vllm):inter_token_latency_seconds_bucket"}[5m])))
           > 0.5
         for: 10m
         labels: {severity: warning}
@@ -61,7 +61,7 @@ groups:
 
       - alert: OctavoPreempting
         expr: >-
-          rate(octavo:num_preemptions_total[5m]) > 0.1
+          rate({__name__=~"(octavo|vllm):num_preemptions_total"}[5m]) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -70,7 +70,7 @@ groups:
 
       - alert: OctavoFrontEndExited
         expr: >-
-          increase(octavo:num_frontend_exits_total[15m]) > 0
+          increase({__name__=~"(octavo|vllm):num_frontend_exits_total"}[15m]) > 0
         for: 0m
         labels: {severity: warning}
         annotations:
@@ -79,7 +79,7 @@ groups:
 
       - alert: OctavoLogLinesDropped
         expr: >-
-          increase(octavo:log_lines_dropped_total[15m]) > 0
+          increase({__name__=~"(octavo|vllm):log_lines_dropped_total"}[15m]) > 0
         for: 0m
         labels: {severity: warning}
         annotations:

@@ -33,7 +33,7 @@ def apply(context: typer.Context, file: Path | None) -> Path | None:
     values: dict[str, Any] = {}
     for line, name, node in _entries(file):
         try:
-            if vllm_flags.is_ignored(name, str(node.value)):
+            if vllm_flags.is_ignored(name, "" if node.tag == _NULL else str(node.value)):
                 continue
             if not (parameter := parameters.get(name)):
                 near = get_close_matches(name, parameters, 1)

@@ -35,8 +35,8 @@ def _warn_of_unknown_variables(context: typer.Context) -> None:
     known = {parameter.envvar for command in commands for parameter in command.params}
     options = [name.removeprefix(_PREFIX) for name in known if name]
     for name in sorted(os.environ.keys() - known):
-        if name.upper().startswith(_PREFIX):
-            near = get_close_matches(name.upper().removeprefix(_PREFIX), options, 1)
+        if name.upper().startswith(_PREFIX) or name == "VLLM_API_KEY":
+            near = get_close_matches(name.upper().partition("_")[2], options, 1)
             guess = {"did_you_mean": _PREFIX + near[0]} if near else {}
             log.warning("ignoring an unknown variable", variable=name, **guess)
 

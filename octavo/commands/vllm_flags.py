@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from octavo_common.errors import FatalError
 
-# Switches for what Octavo always does, or never needs.
+# Switches for what Octavo always does, or never needs. Each may have `no-` in front.
 _SWITCHES = {
     "async-scheduling",
     "disable-log-requests",
     "disable-log-stats",
     "disable-uvicorn-access-log",
     "enable-chunked-prefill",
+    "enable-log-requests",
     "enable-prompt-tokens-details",
     "enable-request-id-headers",
-    "no-enable-log-requests",
     "trust-remote-code",  # a model's own code is never run
 }
 # Flags that change nothing at these values.
@@ -32,9 +32,9 @@ _TAKE_SEVERAL = ("served-model-name", "api-key")
 
 def is_ignored(name: str, value: str) -> bool:
     """Whether this is an option of vLLM's that changes nothing. Raises if its value would."""
-    if name in _SETTLED and value.lower() not in _SETTLED[name]:
+    if name in _SETTLED and value.lower() not in ("", *_SETTLED[name]):
         raise FatalError(f"vLLM's --{name} is supported only as {' or '.join(_SETTLED[name])}")
-    return name in _SETTLED or name in _SWITCHES
+    return name in _SETTLED or name.removeprefix("no-") in _SWITCHES
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
@@ -80,4 +80,7 @@ def _with_repeated_flags(arguments: list[str]) -> list[str]:
 
 
 def _name_of(word: str) -> str:
-    return word[2:].partition("=")[0].replace("_", "-") if word.startswith("--") else ""
+    flag = word.partition("=")[0]
+    if flag == "-pp":
+        return "pipeline-parallel-size"
+    return flag[2:].replace("_", "-") if flag.startswith("--") else ""

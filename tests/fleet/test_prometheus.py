@@ -35,13 +35,13 @@ VLLM_SERIES = [
 
 
 class Prometheus:
-    def __init__(self, stack, folder, target, prefix):
+    def __init__(self, stack, folder, target):
         """With the shipped files, but quick, and with alerts that fire without their delay."""
         config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
         config["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-        rules = (DEPLOY / "prometheus/alerts.yml").read_text().replace("octavo:", f"{prefix}:")
+        rules = (DEPLOY / "prometheus/alerts.yml").read_text()
         (folder / "alerts.yml").write_text(re.sub(r"for: \w+", "for: 0m", rules))
         self._address = f"127.0.0.1:{free_port()}"
         command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
@@ -84,7 +84,7 @@ def test_every_query_has_data_and_alerts_fire(tiny_llama, tmp_path, prefix):
     with ExitStack() as stack:
         options = {"served_model_name": "m", "metrics_prefix": prefix, "max_queue": 8}
         server = stack.enter_context(scheduler(tiny_llama, **options))
-        prometheus = Prometheus(stack, tmp_path, server.http_address, prefix)
+        prometheus = Prometheus(stack, tmp_path, server.http_address)
         wait_until(lambda: prometheus.firing() == {"OctavoNoWorkers"})
 
         def call():

@@ -59,6 +59,7 @@ def parse(monkeypatch, tmp_path):
         ("--api-key=k --served-model-name=a m", {"model": "m", "api_key": ["k"]}),
         ("--served-model-name a m", {"model": "m", "served_model_name": ["a"]}),
         ("--enable-chunked-prefill --load-format auto --trust_remote_code m", {"model": "m"}),
+        ("--enable-log-requests --no-trust-remote-code -pp 1 -pp=1 m", {"model": "m"}),
         (
             "--api-key --a_b --no-enable-prefix-caching",
             {"api_key": ["--a_b"], "enable_prefix_caching": False},
@@ -73,6 +74,7 @@ def test_vllms_spellings(parse, line, expected):
     ("line", "words"),
     [
         ("--pipeline-parallel-size 2", "only as 1"),
+        ("-pp 2", "only as 1"),
         ("--max-model-len 8x", "'8x' is not a number of tokens"),
         ("--max-model-len 1", "at least 2"),
         ("--metrics-prefix a-b", "not a metric's name"),
@@ -101,7 +103,7 @@ def test_a_file_as_people_type_it(parse, encoding):
     lines = [
         "---", "# a comment", "", "Max_Model_Len: 8K  ", "revision: 0123", "api-key: [012, no]",
         "served-model-name: é b", "dtype: BFloat16", "log-level: DEBUG", "threads:",
-        "num-blocks: ~",
+        "num-blocks: ~", "load-format:", "tokenizer-mode: null", "enable-log-requests: false",
         "no-enable-prefix-caching: true", "enforce-eager: yes", "enable-chunked-prefill: true",
     ]  # fmt: skip
     expected = {
@@ -147,6 +149,13 @@ def test_the_start_logs_no_secret_and_warns_of_a_mistyped_variable(parse):
     )
     assert (warning["variable"], warning["did_you_mean"]) == ("OCTAVO_API_KEYS", "OCTAVO_API_KEY")
     assert "hunter2" not in json.dumps([starting, warning])
+
+
+def test_vllms_variable_for_the_key_is_not_passed_over_in_silence(parse):
+    options = parse(VLLM_API_KEY="hunter2")
+    _, warning = options["log"]
+    assert (warning["variable"], warning["did_you_mean"]) == ("VLLM_API_KEY", "OCTAVO_API_KEY")
+    assert not options["api_key"]
 
 
 def test_a_variable_has_one_served_name_on_each_line(parse):

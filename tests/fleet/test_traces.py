@@ -114,9 +114,12 @@ def test_a_trace_continues_the_callers_and_shows_what_befell_the_request(tiny_ll
     assert b"green" not in sent and bytes.fromhex("c" * 32) not in sent
 
 
-@pytest.mark.parametrize("url", ["http://127.0.0.1:{}", "http://me:hunter2@127.0.0.1:{}/v1/traces"])
-def test_a_receiver_that_is_away_costs_a_warning_that_holds_no_secret(tiny_llama, url):
-    endpoint = url.format(free_port())
+@pytest.mark.parametrize(
+    ("url", "tls"), [("http://{}", False), ("{}", True), ("http://me:hunter2@{}/v1/traces", False)]
+)
+def test_a_receiver_that_is_away_costs_a_warning_that_holds_no_secret(tiny_llama, url, tls):
+    address = f"127.0.0.1:{free_port()}"
+    endpoint = url.format(address)
     soon = {"OTEL_BSP_SCHEDULE_DELAY": "50", "OTEL_EXPORTER_OTLP_HEADERS": "Bearer hunter2"}
     with scheduler(tiny_llama, otlp_traces_endpoint=endpoint, env=os.environ | soon) as server:
         with puppet.join(server) as worker:
@@ -129,6 +132,8 @@ def test_a_receiver_that_is_away_costs_a_warning_that_holds_no_secret(tiny_llama
         assert server.process.popen.wait(30) == 0
         assert all(line.startswith("{") for line in server.process.output().splitlines())
         assert "hunter2" not in server.process.output()
+        warnings = server.process.events("tracing failed")
+        assert {(line["endpoint"], line["tls"]) for line in warnings} == {(address, tls)}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from enum import Enum
 from importlib.metadata import version
 from itertools import islice
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import requests
 from opentelemetry import trace
@@ -35,13 +35,14 @@ class Tracer:
     """Sends spans from a thread, and drops them if the receiver is slow or away."""
 
     def __init__(self, endpoint: str, model_name: str) -> None:
-        logging.getLogger("opentelemetry").addHandler(_ExportErrors())
         identity = {"service.name": "octavo", "service.version": version("octavo")}
         try:
+            url = _parsed(endpoint)
+            logging.getLogger("opentelemetry").addHandler(_ExportErrors(url))
             # The variables of OpenTelemetry, such as OTEL_SERVICE_NAME, come last, and so win.
             resource = Resource.create(identity).merge(OTELResourceDetector().detect())
             self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-            self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+            self._provider.add_span_processor(BatchSpanProcessor(_exporter(url)))
         except (ValueError, OSError) as error:
             raise FatalError(f"--otlp-traces-endpoint: {first_line(error)}") from error
         self._tracer = self._provider.get_tracer("octavo")
@@ -104,22 +105,36 @@ class Tracer:
         }
 
 
-def _exporter(endpoint: str) -> SpanExporter:
-    """gRPC, as in vLLM, unless the URL has a path or OpenTelemetry's variables ask for HTTP."""
+def _parsed(endpoint: str) -> SplitResult:
     url = urlsplit(endpoint if "//" in endpoint else f"//{endpoint}")
     if not url.hostname or url.scheme not in ("", "grpc", "http", "https") or url.port == 0:
         raise ValueError("it must look like http://HOST:4317 or http://HOST:4318/v1/traces")
-    is_direct = addresses.is_loopback(url.hostname)
-    protocol = (
-        os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
-        or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-        or ("http/protobuf" if url.path.strip("/") else "grpc")
-    )
+    return url
+
+
+def _setting(name: str) -> str:
+    """OpenTelemetry's variable for traces, or else its variable for all signals."""
+    prefix = "OTEL_EXPORTER_OTLP"
+    return os.environ.get(f"{prefix}_TRACES_{name}") or os.environ.get(f"{prefix}_{name}", "")
+
+
+def _has_tls(url: SplitResult) -> bool:
+    if url.scheme in ("http", "https"):
+        return url.scheme == "https"
+    return _setting("INSECURE").lower() != "true"
+
+
+def _exporter(url: SplitResult) -> SpanExporter:
+    """gRPC, as in vLLM, unless the URL has a path or OpenTelemetry's variables ask for HTTP."""
+    is_direct = addresses.is_loopback(url.hostname or "")
+    protocol = _setting("PROTOCOL") or ("http/protobuf" if url.path.strip("/") else "grpc")
     if protocol == "grpc":
         if "@" in url.netloc:
             raise ValueError("gRPC takes no password in the URL: set OTEL_EXPORTER_OTLP_HEADERS")
         options: Any = (("grpc.enable_http_proxy", int(not is_direct)),)
-        return grpc_exporter.OTLPSpanExporter(endpoint, channel_options=options)
+        return grpc_exporter.OTLPSpanExporter(
+            url.netloc, insecure=not _has_tls(url), channel_options=options
+        )
     if protocol != "http/protobuf" or url.scheme not in ("http", "https"):
         raise ValueError(f"the protocol is grpc, or http/protobuf with a URL, and not {protocol}")
     session = requests.Session()
@@ -131,11 +146,20 @@ def _exporter(endpoint: str) -> SpanExporter:
 class _ExportErrors(logging.Handler):
     """Puts the library's complaints in our log, at a bounded rate."""
 
-    _throttle = logs.Throttle(seconds=60)
+    def __init__(self, url: SplitResult) -> None:
+        super().__init__()
+        self._throttle = logs.Throttle(seconds=60)
+        self._endpoint, self._has_tls = url.netloc.rpartition("@")[2], _has_tls(url)
 
     def emit(self, record: logging.LogRecord) -> None:
         record.args = tuple(map(_without_secrets, record.args or ()))
-        self._throttle.warning("tracing failed", record.name, cause=record.getMessage()[:300])
+        self._throttle.warning(
+            "tracing failed",
+            record.name,
+            cause=record.getMessage()[:300],
+            endpoint=self._endpoint,
+            tls=self._has_tls,
+        )
 
 
 def _without_secrets(value: object) -> object:

@@ -1,19 +1,17 @@
 """The sync and async Python clients. They import neither torch nor transformers."""
 
-from collections.abc import AsyncGenerator, Generator, Mapping
+from collections.abc import AsyncGenerator, Generator
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 import grpc
 
-from octavo.connection import DEFAULT_ADDRESS, TlsConfig, bearer, headers, open_channel
+from octavo.connection import DEFAULT_ADDRESS, Metadata, TlsConfig, bearer, headers, open_channel
 from octavo.errors import translated
 from octavo.replies import ModelInfo, Reply, model_info_of, reply_of
 from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt, for_tokenizing
 from octavo_common.protos import generation_pb2 as pb
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
-
-Metadata = Mapping[str, str]  # a call's headers, such as traceparent and x-request-id
 
 
 class _Connection:

@@ -1,7 +1,7 @@
 """gRPC channels and credentials for the clients."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,9 @@ from octavo_common import addresses
 from octavo_common.options import option
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+# A call's headers, such as traceparent and x-request-id: a dict, or pairs as gRPC has them.
+Metadata = Mapping[str, str] | Iterable[tuple[str, str]]
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -59,10 +62,17 @@ def bearer(keys: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {listed[0]}"),) if listed else ()
 
 
-def headers(metadata: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+def headers(metadata: Metadata) -> tuple[tuple[str, str], ...]:
     """Returns a caller's own metadata as gRPC takes it."""
-    for name, value in metadata.items():
-        is_text = isinstance(value, str) and value.isascii() and value.isprintable()
-        if not is_text or not re.fullmatch(r"[\w.-]+(?<!-bin)", name, re.ASCII | re.IGNORECASE):
+    pairs = metadata.items() if isinstance(metadata, Mapping) else metadata
+    return tuple(map(_header, pairs if isinstance(pairs, Iterable) else [pairs]))
+
+
+def _header(pair: object) -> tuple[str, str]:
+    match pair:
+        case [str(name), str(value)]:
+            is_name = re.fullmatch(r"[\w.-]+(?<!-bin)", name, re.ASCII | re.IGNORECASE)
+            if is_name and value.isascii() and value.isprintable():
+                return name.lower(), value
             raise invalid("metadata", f"{name!r} needs a header's name, and printable ASCII")
-    return tuple((name.lower(), value) for name, value in metadata.items())
+    raise invalid("metadata", "is a dict or a list of (name, value) pairs, all of them strings")

@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 import pytest
 from openai import OpenAI
 
-from octavo import Client
+from octavo import Client, Error
 from octavo_common.errors import FatalError
 from octavo_scheduler.errors import Reason
 from octavo_worker.loading import devices
@@ -118,8 +118,13 @@ def test_x_request_id_is_logged_and_echoed_whatever_the_outcome(tiny):
     assert all(header in each.trailing_metadata() for each in (call, stream, refused))
     with Client(tiny.address) as client:
         client.generate([5], max_tokens=1, metadata={"X-Request-Id": "from-grpc"})
+        client.generate([5], max_tokens=1, metadata=[header])
         client.generate([5], max_tokens=1, metadata={"x-request-id": "long" * 100})
-    wait_until(lambda: len(ended(tiny, "from-grpc")) == 3)
+        for bad in (header, "ab", 1, [("a", 1)], {1: "a"}, {"a b": "c"}, {"a": "\n"}):
+            with pytest.raises(Error) as caught:
+                client.generate([5], metadata=bad)
+            assert caught.value.field == "metadata"
+    wait_until(lambda: len(ended(tiny, "from-grpc")) == 4)
 
     for path, body, status in [
         ("/v1/completions", {"prompt": "one"}, 200),

@@ -36,8 +36,8 @@ services:
       OCTAVO_ADMIN_KEY:
       HF_TOKEN:
     ports:
-      - 127.0.0.1:${GRPC_PORT:-50051}:50051
-      - 127.0.0.1:${HTTP_PORT:-8000}:8000
+      - ${BIND_ADDRESS:-127.0.0.1}:${GRPC_PORT:-50051}:50051
+      - ${BIND_ADDRESS:-127.0.0.1}:${HTTP_PORT:-8000}:8000
     healthcheck:
       # Not /ready, since a scheduler with no worker is sound. It uses no proxy.
       test:

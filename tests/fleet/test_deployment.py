@@ -17,16 +17,26 @@ from tests.support.containers import compose_command
 ROOT = Path(__file__).parents[2]
 
 
-def test_compose_accepts_the_files():
+def services(*files, **variables):
     command = compose_command() or pytest.skip(
         "Docker Compose 2 is not installed; .ci/run installs it"
     )
+    command = [*command, "--env-file=/dev/null", *(f"--file={file}" for file in files)]
+    output = subprocess.check_output(
+        [*command, "config", "--format=json"], cwd=ROOT, env=os.environ | variables
+    )
+    return json.loads(output)["services"]
+
+
+def test_compose_accepts_the_files():
     for files, replicas in ((["compose.yaml"], None), (["compose.yaml", "compose.gpu.yaml"], 4)):
-        arguments = [*command, *(f"--file={file}" for file in files), "config", "--format=json"]
-        output = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | {"GPUS": "4"})
-        assert (
-            json.loads(output)["services"]["worker"].get("deploy", {}).get("replicas") == replicas
-        )
+        assert services(*files, GPUS="4")["worker"].get("deploy", {}).get("replicas") == replicas
+
+
+@pytest.mark.parametrize(("given", "address"), [("", "127.0.0.1"), ("0.0.0.0", "0.0.0.0")])
+def test_compose_publishes_on_loopback_unless_told_otherwise(given, address):
+    ports = services("compose.yaml", BIND_ADDRESS=given)["scheduler"]["ports"]
+    assert [port["host_ip"] for port in ports] == [address] * 2
 
 
 def test_the_manifests_fit_their_schemas_and_workers_can_reach_an_unready_scheduler():

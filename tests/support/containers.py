@@ -70,7 +70,8 @@ class Stack:
     def __init__(self, folder=ROOT, **variables):
         self.name = f"octavo-test-{os.getpid()}"
         self.files = [folder / "compose.yaml"]
-        ours = {"IMAGE_TAG": "test", "GRPC_PORT": free_port(), "HTTP_PORT": free_port()}
+        ours = {"IMAGE_TAG": "test", "BIND_ADDRESS": "127.0.0.1"}
+        ours |= {"GRPC_PORT": free_port(), "HTTP_PORT": free_port()}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("OCTAVO_")}
         self.env = (
             inherited | ours | {"OCTAVO_THREADS": "1"} | {k: v for k, v in variables.items() if v}

@@ -59,8 +59,8 @@ class Engine:
         self.fleet = Fleet(router, assignment, ExpectedWeights(model.weights), self)
         self.watchers: list[Callable[[], None]] = []  # called when the fleet changes
         self._next_tick: asyncio.Handle | None = None
-        self._is_stopping = False  # it is not ready
-        self._is_shutting_down = False  # it refuses new requests too
+        self._is_stopping = False
+        self._refuses_requests = False  # from --shutdown-delay after that
         self._nothing_to_finish = asyncio.Event()
         self._heartbeat()
 
@@ -71,14 +71,14 @@ class Engine:
         try:
             if self._config.shutdown_delay:
                 await asyncio.sleep(self._config.shutdown_delay)
-            self._is_shutting_down = True
+            self._refuses_requests = True
             self._tick_soon()
             with suppress(TimeoutError):
                 await asyncio.wait_for(
                     self._nothing_to_finish.wait(), self._config.shutdown_timeout
                 )
         finally:
-            self._is_shutting_down = True
+            self._refuses_requests = True
             self._requests.end_all(self._requests.ids(), _SHUTTING_DOWN)
             self._tick_soon()
 
@@ -134,7 +134,7 @@ class Engine:
 
     def _refusal(self) -> RequestError | None:
         """Why no new request is taken now, if none is."""
-        if self._is_shutting_down:
+        if self._refuses_requests:
             return _SHUTTING_DOWN
         if self._config.refuse_without_workers and not self._context_length.has_workers:
             return _NO_WORKERS
@@ -192,7 +192,7 @@ class Engine:
                 self._requests.end_all(self._requests.ids(frontend), _FRONTEND_BEHIND)
                 self._tick_soon()  # their blocks may let others start
             frontend.flush()
-        if self._is_shutting_down and not (self._requests and self._core.planners):
+        if self._refuses_requests and not (self._requests and self._core.planners):
             self._nothing_to_finish.set()
 
     def _heartbeat(self) -> None:

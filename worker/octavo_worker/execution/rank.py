@@ -147,8 +147,8 @@ class Rank:
                     raise
             finally:
                 self._checkpoint.close()
-            version = 0 if self._checkpoint.has_changed() else hash(self._checkpoint.stamp)
-            if self._shard.all_equal(version, self._device) and version:
+            stamp = 0 if self._checkpoint.has_changed() else hash(self._checkpoint.stamp)
+            if self._shard.all_equal(stamp, self._device) and stamp:
                 log.info("model loaded", model=source)
                 return
             log.warning("the weights changed as they were loaded", model=source)

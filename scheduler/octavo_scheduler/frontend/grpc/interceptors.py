@@ -58,7 +58,7 @@ def _echoed(call: CallInfo) -> tuple[tuple[str, str], ...]:
     )
 
 
-class AuthInterceptor(grpc.aio.ServerInterceptor):
+class CallInterceptor(grpc.aio.ServerInterceptor):
     """Refuses a call without the right key before its message is read, and wraps our services."""
 
     def __init__(self, keys: Keys, report_error: Callable[[RequestError, CallInfo], None]) -> None:

@@ -12,7 +12,7 @@ from octavo_common.protos import admin_pb2_grpc, generation_pb2_grpc
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend.auth import Keys
 from octavo_scheduler.frontend.engine_client import EngineClient
-from octavo_scheduler.frontend.grpc.interceptors import ADMIN, GENERATION, AuthInterceptor
+from octavo_scheduler.frontend.grpc.interceptors import ADMIN, GENERATION, CallInterceptor
 from octavo_scheduler.frontend.grpc.services import AdminService, GenerationService
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGE_BYTES, MAX_SILENT_SECONDS
 from octavo_scheduler.frontend.validation.validator import Validator
@@ -53,7 +53,7 @@ class GrpcServer:
             # Only if front ends must share the port, since other servers can then share it too.
             "grpc.so_reuseport": int(config.api_server_count > 1),
         }
-        interceptor = AuthInterceptor(keys, engine.report_error)
+        interceptor = CallInterceptor(keys, engine.report_error)
         self._server = grpc.aio.server(options=list(options.items()), interceptors=[interceptor])
         address = config.address(port)
         try:

@@ -18,7 +18,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: scheduler
-          image: octavo-scheduler:0.1.0
+          image: octavo-scheduler:0.2.0
           args: [scheduler, HuggingFaceTB/SmolLM2-135M-Instruct]
           env:
             - {name: OCTAVO_HOST, value: 0.0.0.0}

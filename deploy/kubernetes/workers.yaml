@@ -19,7 +19,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: worker
-          image: octavo-worker:0.1.0
+          image: octavo-worker:0.2.0
           args: [worker]
           env:
             - {name: OCTAVO_SCHEDULER, value: "tcp://octavo-internal:50052"}

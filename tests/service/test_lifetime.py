@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import time
 
 import psutil
@@ -161,6 +162,18 @@ def test_one_signal_to_each_process_lets_calls_finish(tiny_llama, tmp_path, how)
         assert [call.result().usage.completion_tokens for call in calls] == [900] * 4
         assert launcher.wait(30) == 0
     assert not list(tmp_path.glob("octavo-*"))
+
+
+@pytest.mark.slow
+def test_under_nohup_a_hangup_stops_nothing(tiny_llama):
+    with serve(tiny_llama, prefix=["nohup"], popen={"stdout": subprocess.DEVNULL}) as server:
+        processes = [server.process.popen, *server.process.popen.children(recursive=True)]
+        for process in processes:
+            process.send_signal(signal.SIGHUP)
+        for _ in range(2):  # a server that is shutting down might still finish the first
+            assert server.generate(PROMPT, max_tokens=900).usage.completion_tokens == 900
+        assert not server.process.events("shutting down")
+        assert not any(map(has_exited, processes))
 
 
 def test_an_idle_server_uses_next_to_no_cpu(tiny):

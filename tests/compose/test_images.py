@@ -1,5 +1,6 @@
 import json
 import shutil
+import uuid
 
 from tests.support.containers import ROOT, Stack, output, succeeds
 
@@ -21,7 +22,7 @@ def test_a_change_to_the_source_installs_no_dependency_again(images, base_image,
         ROOT, tmp_path / "octavo", ignore=shutil.ignore_patterns(".venv", ".git", "build")
     )
     with (copy / "octavo/cli.py").open("a") as source:
-        source.write("# changed\n")
+        source.write(f"# {uuid.uuid4()}\n")  # the engine has cached the changes of earlier runs
     log = Stack(copy, BASE_IMAGE=base_image, IMAGE_TAG="test-changed").build()
     assert "Successfully built octavo" in log
     assert "Collecting" not in log and "Setting up" not in log  # what pip and apt would say

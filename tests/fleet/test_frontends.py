@@ -172,3 +172,32 @@ def test_an_exception_anywhere_in_the_loop_ends_the_scheduler(tiny_llama, tmp_pa
         assert server.process.popen.wait(30) == 1
         assert call.exception().code() == grpc.StatusCode.UNAVAILABLE
         assert "ZeroDivisionError" in server.process.await_event("internal error")["exception"]
+
+
+def test_calls_end_unavailable_if_a_front_end_outlives_its_killed_scheduler(tiny_llama, tmp_path):
+    # The system's signal to the front end races with the closing of its channel. Here it loses.
+    (tmp_path / "sitecustomize.py").write_text(
+        "from octavo_common import processes\nprocesses.follow_parent = lambda: None\n"
+    )
+    with scheduler(tiny_llama, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+        (frontend,) = server.frontends()
+        calls = [server.start(PROMPT), server.stream(PROMPT)]
+        wait_until(lambda: server.stats().num_waiting == 2)
+        server.process.popen.kill()
+        assert [call.code() for call in calls] == [grpc.StatusCode.UNAVAILABLE] * 2
+        wait_until(lambda: has_exited(frontend))
+
+
+def test_an_exception_in_a_front_end_is_logged_and_its_calls_end_unavailable(tiny_llama, tmp_path):
+    trigger = tmp_path / "trigger"
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nfrom octavo_common import logs\n"
+        f"logs.take_dropped_count = lambda: os.path.exists({str(trigger)!r}) and 1 / 0\n"
+    )
+    with scheduler(tiny_llama, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+        calls = [server.start(PROMPT), server.stream(PROMPT)]
+        wait_until(lambda: server.stats().num_waiting == 2)
+        trigger.touch()
+        assert [call.code() for call in calls] == [grpc.StatusCode.UNAVAILABLE] * 2
+        assert server.process.await_event("front end exited")["status"] == 1
+        assert "ZeroDivisionError" in server.process.await_event("internal error")["exception"]

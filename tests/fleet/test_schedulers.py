@@ -49,7 +49,9 @@ def test_a_worker_outlives_schedulers_and_reloads_only_for_another_model(
                 next(stream)
                 assert len(worker.events("model loaded")) == loads
                 server.process.popen.kill()
-                assert stream.exception().code() == grpc.StatusCode.UNAVAILABLE
+                with pytest.raises(grpc.RpcError):
+                    list(stream)
+                assert stream.code() == grpc.StatusCode.UNAVAILABLE
 
 
 def test_sigterm_turns_not_ready_and_finishes_requests_up_to_a_deadline(tiny_llama):

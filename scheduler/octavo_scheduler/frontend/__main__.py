@@ -5,7 +5,6 @@ import os
 import socket
 import sys
 
-from octavo_common import logs
 from octavo_common.processes import follow_parent
 
 follow_parent()
@@ -17,5 +16,3 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 from octavo_scheduler.frontend.main import run  # noqa: E402
 
 asyncio.run(run(socket.socket(fileno=int(sys.argv[1]))))
-logs.drain()
-os._exit(0)  # a tokenizing thread must not delay the exit

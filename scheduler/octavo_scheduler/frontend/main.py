@@ -1,8 +1,12 @@
 """A front end's process: loads the tokenizer, serves both ports, and stops with the scheduler."""
 
 import asyncio
+import os
 import pickle
 import socket
+from typing import NoReturn
+
+import structlog
 
 from octavo_common import logs
 from octavo_common.errors import FatalError
@@ -13,8 +17,26 @@ from octavo_scheduler.frontend.engine_client import EngineChannel, EngineClient
 from octavo_scheduler.frontend.grpc import handshake_log
 from octavo_scheduler.frontend.pacer import Pacer
 
+log = structlog.get_logger()
 
-async def run(end: socket.socket) -> None:
+
+async def run(end: socket.socket) -> NoReturn:
+    """Serves, and then ends the process without returning to the event loop.
+
+    asyncio would cancel any open calls, and gRPC would end them as CANCELLED, which no client
+    retries. A closed connection ends them as UNAVAILABLE. Nor can a tokenizing thread delay this.
+    """
+    status = 0
+    try:
+        await _serve_until_closed(end)
+    except Exception:
+        log.exception("internal error")
+        status = 1
+    logs.drain()
+    os._exit(status)
+
+
+async def _serve_until_closed(end: socket.socket) -> None:
     """Serves until the scheduler says to stop, or its end of the channel closes."""
     first_messages: asyncio.Queue[messages.ToFrontend] = asyncio.Queue()
     channel: EngineChannel = Channel(first_messages.put_nowait)

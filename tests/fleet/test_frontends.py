@@ -57,7 +57,7 @@ def test_a_killed_front_end_fails_only_its_own_calls_and_comes_back(pair):
         worker = stack.enter_context(puppet.join(pair))
         doomed = GenerationServiceStub(lost).StreamGenerate(request(PROMPT, max_tokens=500))
         stream = GenerationServiceStub(kept).StreamGenerate(request([5], max_tokens=6))
-        wait_until(lambda: pair.stats().num_running + pair.stats().num_waiting == 2)
+        wait_until(lambda: pair.num_requests() == 2)
         worker.say([5] * 3)
         pair.kill_frontend(victim)
         assert doomed.exception().code() == grpc.StatusCode.UNAVAILABLE
@@ -188,16 +188,20 @@ def test_calls_end_unavailable_if_a_front_end_outlives_its_killed_scheduler(tiny
         wait_until(lambda: has_exited(frontend))
 
 
-def test_an_exception_in_a_front_end_is_logged_and_its_calls_end_unavailable(tiny_llama, tmp_path):
-    trigger = tmp_path / "trigger"
+@pytest.mark.parametrize(
+    "faulty", ["_report_dropped_log_lines", "receive"], ids=["task", "callback"]
+)
+def test_an_exception_in_a_front_end_is_logged_and_its_calls_end_unavailable(
+    tiny_llama, tmp_path, faulty
+):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os\nfrom octavo_common import logs\n"
-        f"logs.take_dropped_count = lambda: os.path.exists({str(trigger)!r}) and 1 / 0\n"
+        "import sys\nsys.modules['torch'] = None\n"
+        "from octavo_scheduler.frontend.engine_client import EngineClient\n"
+        f"sound = EngineClient.{faulty}\n"
+        f"EngineClient.{faulty} = lambda c, *a: 1 / 0 if len(c._answers) == 2 else sound(c, *a)\n"
     )
     with scheduler(tiny_llama, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
-        calls = [server.start(PROMPT), server.stream(PROMPT)]
-        wait_until(lambda: server.stats().num_waiting == 2)
-        trigger.touch()
+        calls = [server.start(PROMPT, timeout=60), server.stream(PROMPT, timeout=60)]
         assert [call.code() for call in calls] == [grpc.StatusCode.UNAVAILABLE] * 2
         assert server.process.await_event("front end exited")["status"] == 1
         assert "ZeroDivisionError" in server.process.await_event("internal error")["exception"]

@@ -4,6 +4,8 @@ import asyncio
 import os
 import pickle
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import structlog
@@ -21,19 +23,29 @@ log = structlog.get_logger()
 
 
 async def run(end: socket.socket) -> NoReturn:
-    """Serves, and then ends the process without returning to the event loop.
-
-    asyncio would cancel any open calls, and gRPC would end them as CANCELLED, which no client
-    retries. A closed connection ends them as UNAVAILABLE. Nor can a tokenizing thread delay this.
-    """
-    status = 0
-    try:
+    """Serves, and then ends the process."""
+    with _exit_on_exception():
         await _serve_until_closed(end)
-    except Exception:
-        log.exception("internal error")
-        status = 1
+    _exit(0)
+
+
+def _exit(status: int) -> NoReturn:
+    """Ends the process without returning to the event loop, or waiting for a tokenizing thread.
+
+    asyncio would cancel any open calls, and gRPC would end them as CANCELLED, which few clients
+    retry. A closed connection ends them as UNAVAILABLE.
+    """
     logs.drain()
     os._exit(status)
+
+
+@contextmanager
+def _exit_on_exception() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.exception("internal error")
+        _exit(1)
 
 
 async def _serve_until_closed(end: socket.socket) -> None:
@@ -75,7 +87,7 @@ async def _serve(
 
         tracer = Tracer(config.otlp_traces_endpoint, served.name)
     engine = EngineClient(config, served, channel.send, pacer, tracer.record if tracer else None)
-    channel.receive = engine.receive
+    channel.receive = _exit_on_exception()(engine.receive)  # or asyncio would swallow it
     while not first_messages.empty():
         engine.receive(first_messages.get_nowait())
     await engine.has_status.wait()

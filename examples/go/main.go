@@ -60,7 +60,8 @@ func main() {
 // explain logs a failure. It returns how long to wait before a retry, or 0 if none would help.
 func explain(failure *status.Status) (wait time.Duration) {
 	log.Printf("%s: %s", failure.Code(), failure.Message())
-	if failure.Code() == codes.Unavailable {
+	// This program cancels no call, so Canceled means that the server's port was closing.
+	if failure.Code() == codes.Unavailable || failure.Code() == codes.Canceled {
 		wait = time.Second
 	}
 	for _, detail := range failure.Details() {

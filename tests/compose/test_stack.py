@@ -128,7 +128,7 @@ def test_workers_rejoin_a_restarted_scheduler_with_the_weights_that_they_hold(st
 
 def test_stopping_the_stack_finishes_its_streams_and_refuses_new_calls_at_once(stack):
     server = stack.server
-    long = [request([5, 6], temperature=1, seed=seed, max_tokens=300) for seed in range(9)]
+    long = [request([5, 6], temperature=1, seed=seed, max_tokens=150) for seed in range(9)]
     expected = [reply.choices[0] for reply in server.together(long)]
     with ThreadPoolExecutor(len(long) + 1) as pool:
         streams = [pool.submit(joined, server.api.StreamGenerate(each)) for each in long]

@@ -79,7 +79,8 @@ def test_the_log_line_of_a_request_that_was_preempted_and_moved_explains_its_tim
     wait_until(lambda: bare.stats().num_waiting == 2)
     before = bare.stats().num_preemptions
     with puppet.join(bare, num_blocks=131) as worker:
-        worker.answer_until(first.done, 5)
+        worker.answer_until(lambda: bare.num_requests() == 1, 5)
+        assert first.result()
         worker.receive()
         wait_until(lambda: bare.stats().num_running)
     with puppet.join(bare) as worker:

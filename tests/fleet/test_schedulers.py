@@ -45,7 +45,7 @@ def test_a_worker_outlives_schedulers_and_reloads_only_for_another_model(
             (tiny_gpt2, 8, 2),
         ):
             with scheduler(model, worker_bind=address, block_size=block_size) as server:
-                stream = server.stream(PROMPT, max_tokens=1000)
+                stream = server.stream(PROMPT, max_tokens=1000, n=4)
                 next(stream)
                 assert len(worker.events("model loaded")) == loads
                 server.process.popen.kill()
@@ -58,7 +58,7 @@ def test_sigterm_turns_not_ready_and_finishes_requests_up_to_a_deadline(tiny_lla
     with scheduler(tiny_llama, shutdown_timeout=3) as server, puppet.connect(server) as worker:
         worker.enrol(server)
         short, endless = server.start(PROMPT, max_tokens=3), server.start([5], max_tokens=1000)
-        wait_until(lambda: server.stats().num_running + server.stats().num_waiting == 2)
+        wait_until(lambda: server.num_requests() == 2)
         server.process.popen.terminate()
         wait_until(lambda: not server.is_healthy())
         assert server.http("/ready")[0] == 503
@@ -118,9 +118,12 @@ def test_a_client_that_checks_no_health_moves_on_from_a_scheduler_with_no_worker
         ) as channel,
     ):
         labelled = [("x-request-id", "mine")]  # its echo must not stop the retry
-        for _ in range(6):
+
+        def has_moved_on_twice():
             assert GenerationServiceStub(channel).Generate(request(PROMPT), 20, labelled).choices
-        assert empty.metric("error_replies_total", reason="no_workers") >= 2
+            return empty.metric("error_replies_total", reason="no_workers") >= 2
+
+        wait_until(has_moved_on_twice)
 
         with puppet.join(empty) as worker:  # a request that it has taken still waits for a worker
             call = empty.start(PROMPT, max_tokens=2)

@@ -85,7 +85,8 @@ def test_a_trace_continues_the_callers_and_shows_what_befell_the_request(tiny_ll
         unlucky = server.api.Generate.future(message, metadata=[*traceparent("a").items()])
         wait_until(lambda: server.stats().num_waiting == 2)
         with puppet.join(server, num_blocks=10) as worker:
-            worker.answer_until(first.done, 5)
+            worker.answer_until(lambda: server.num_requests() == 1, 5)
+            assert first.result()
             wait_until(lambda: server.stats().num_running)
         with server.worker(num_blocks=64), Client(server.address) as client:
             unlucky.result()

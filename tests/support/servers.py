@@ -27,6 +27,10 @@ from octavo.connection import open_channel
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
 
+# Below the system's ephemeral range, and apart for each of pytest-xdist's processes.
+_FIRST_PORT = 20_000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 100))
+
 
 def wait_until(condition, timeout=60):
     deadline = time.monotonic() + timeout
@@ -37,8 +41,11 @@ def wait_until(condition, timeout=60):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
+    """A port that stays free: no other test is given it, and nor is a socket that binds port 0."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return str(port)
+    pytest.fail("this process has used all its ports")
 
 
 def need(program):
@@ -194,6 +201,11 @@ class Server:
 
     def stats(self):
         return self.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=30)
+
+    def num_requests(self):
+        """The scheduler's own count. A call's reply can lag many steps behind it."""
+        stats = self.stats()
+        return stats.num_running + stats.num_waiting
 
     def metrics(self):
         families = text_string_to_metric_families(self.http("/metrics")[1])

@@ -22,7 +22,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(src kernels/octavo_kernels/cpu/src)
-nanobind_add_module(_native ${src}/bindings.cpp ${src}/thread_pool.cpp)
+nanobind_add_module(_native ${src}/bindings.cpp ${src}/instruction_sets.cpp ${src}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Compiles the one kernel source for an instruction set, as the table octavo::<name>_kernels.
@@ -33,12 +33,21 @@ function(add_instruction_set name)
   # No automatic FMA contraction: it could make two tile shapes round differently.
   target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
+  target_compile_definitions(_native PRIVATE OCTAVO_HAS_${name})
 endfunction()
 
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512dq -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512dq -mfma -mf16c)
+  add_instruction_set(avx512 ${avx512})
+  # GCC before 11 and Clang before 12 lack these, and then the arithmetic stays float32.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mamx-bf16 HAS_BFLOAT16_INSTRUCTIONS)
+  if(HAS_BFLOAT16_INSTRUCTIONS)
+    add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+    add_instruction_set(amx ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION octavo_kernels/cpu)

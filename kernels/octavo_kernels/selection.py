@@ -39,6 +39,7 @@ def create(
     stored_dtype: torch.dtype,
     dtype: torch.dtype | None = None,
     kv_dtype: torch.dtype | None = None,
+    compute_dtype: torch.dtype | None = None,
     instruction_set: str | None = None,
     deterministic: bool = False,
 ) -> Backend:
@@ -49,15 +50,27 @@ def create(
     if reason := why_missing(name):
         raise BackendUnavailableError(reason)
     if name == "cpu":
+        from octavo_kernels.cpu import numerics
         from octavo_kernels.cpu.backend import CpuBackend
 
         if device.type != "cpu":
             raise BackendUnavailableError(f"it does not run on {device}")
         torch.set_num_threads(1)  # torch's threads would fight ours for the cores
-        return CpuBackend(threads, dtype, kv_dtype or torch.float16, instruction_set)
+        chosen = numerics.choose(
+            stored_dtype,
+            instruction_set=instruction_set,
+            compute_dtype=compute_dtype,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+        )
+        return CpuBackend(threads, chosen)
 
     torch.set_num_threads(threads)
-    dtype = dtype or (stored_dtype if device.type == "cuda" else torch.float32)
+    if dtype and compute_dtype and dtype != compute_dtype:
+        raise BackendUnavailableError(
+            "it computes in its weights' type, so --dtype and --compute-dtype must agree"
+        )
+    dtype = dtype or compute_dtype or (stored_dtype if device.type == "cuda" else torch.float32)
     kv_dtype = kv_dtype or (torch.bfloat16 if dtype == torch.bfloat16 else torch.float16)
     if name == "triton":
         from octavo_kernels.triton.backend import TritonBackend

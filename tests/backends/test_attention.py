@@ -1,48 +1,16 @@
-import random
-
 import pytest
 import torch
 
 from octavo_kernels.interface import AttentionLayer, AttentionShape
 from tests.support import backends
+from tests.support.attention import attend
 
 LENGTHS = [1, 17, 70, 33]
 ENDS = [[1, 16, 41, 32], LENGTHS]  # so the second step mixes decodes with a chunk of prefill
+LONG = 600  # the cpu back end reads this many positions in three spans
 
-
-def attend(
-    backend, shape, block_size, ends, *, rotate=True, window=0, norms=False, num_blocks=None
-):
-    """Runs the same sequences in the given chunks, over shuffled blocks that start as NaN."""
-    generator, lengths = torch.Generator().manual_seed(0), ends[-1]
-    width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
-    qkv = [torch.randn(length, width, generator=generator) for length in lengths]
-    angles = torch.rand(max(lengths), shape.head_size // 2, generator=generator) * 6
-    rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device) if rotate else None
-    weights = torch.randn(2, shape.head_size, generator=generator).to(backend.device)
-    layer = AttentionLayer(
-        shape.num_layers - 1, 0.2, rotary, window, weights if norms else None, 1e-6
-    )
-
-    each = -(-max(lengths) // block_size)
-    cache = backend.kv_cache(shape, num_blocks or each * len(lengths), block_size)
-    if not num_blocks:
-        cache.blocks.fill_(torch.nan)
-    blocks = list(range(num_blocks or each * len(lengths))[-each * len(lengths) :])
-    random.Random(block_size).shuffle(blocks)
-
-    done, outputs = [0] * len(lengths), [[] for _ in lengths]
-    for step in ends:
-        active = [s for s, end in enumerate(step) if end > done[s]]
-        chunks = [(blocks[s * each :], done[s], step[s]) for s in active]
-        rows = torch.cat([qkv[s][done[s] : step[s]] for s in active])
-        attention = cache.attention(backends.batch(backend, block_size, chunks))
-        result = attention(layer, rows.to(backend.device, backend.dtype)).cpu()
-        for s, part in zip(active, result.split([b - a for _, a, b in chunks]), strict=True):
-            outputs[s].append(part)
-        done = step
-    return torch.cat([part for parts in outputs for part in parts])
-
+every_cache_type = pytest.mark.parametrize(("name", "kv_dtype"), backends.CPU_CACHES)
+make = backends.make_for_cache
 
 @pytest.mark.parametrize("name", backends.FAST)
 @pytest.mark.parametrize(
@@ -100,17 +68,37 @@ def test_deterministic_triton_splits_prefill_and_decode_alike(window):
     torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", backends.CPU)
-@pytest.mark.parametrize("window", [0, 21])
-@pytest.mark.parametrize("kv_dtype", [torch.float16, torch.float32])
-def test_bits_do_not_depend_on_chunks_threads_or_blocks(name, kv_dtype, window):
-    shape = AttentionShape(1, 8, 2, 48)
-    alone = backends.make(name, threads=1, kv_dtype=kv_dtype)
-    whole = attend(alone, shape, 16, [LENGTHS], window=window)
-    backend = backends.make(name, threads=3, kv_dtype=kv_dtype)
-    for chunk, block_size in [(1, 16), (7, 3), (32, 64)]:
-        ends = [[min(end, n) for n in LENGTHS] for end in range(chunk, 70 + chunk, chunk)]
+@every_cache_type
+@pytest.mark.parametrize("window", [0, 21, 300])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(8, 2, 48), (7, 1, 22), (1, 1, 64)])
+def test_bits_do_not_depend_on_chunks_threads_or_blocks(
+    name, kv_dtype, window, heads, kv_heads, head_size
+):
+    shape, lengths = AttentionShape(1, heads, kv_heads, head_size), [*LENGTHS, LONG]
+    whole = attend(make(name, kv_dtype, threads=1), shape, 16, [lengths], window=window)
+    backend = make(name, kv_dtype, threads=3)
+    for chunk, block_size in [(1, 16), (7, 3), (32, 64), (100, 300), (45, 1)]:
+        ends = [[min(end, n) for n in lengths] for end in range(chunk, LONG + chunk, chunk)]
         assert torch.equal(attend(backend, shape, block_size, ends, window=window), whole)
+
+
+@every_cache_type
+@pytest.mark.parametrize("window", [0, 1, 300])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "block_size"),
+    [(9, 3, 64, 16), (2, 2, 128, 32), (4, 2, 80, 5), (7, 1, 21, 1), (40, 1, 6, 24)],
+)
+def test_long_prompts_and_their_decodes_equal_the_reference(
+    name, kv_dtype, window, heads, kv_heads, head_size, block_size
+):
+    shape, ends = AttentionShape(1, heads, kv_heads, head_size), [[3, 250], [4, LONG], [5, LONG + 1]]
+    actual, expected = (
+        attend(backend, shape, block_size, ends, window=window, rotate=head_size % 2 == 0)
+        for backend in (make(name, kv_dtype), backends.make("reference", kv_dtype=kv_dtype))
+    )
+    # In bfloat16, queries and weights are rounded too. Outputs reach 4.
+    tolerance = 4 * torch.finfo(kv_dtype).eps if kv_dtype == torch.bfloat16 else 2e-5
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", backends.FAST)
@@ -121,18 +109,22 @@ def test_a_block_whose_offset_passes_2_to_the_31(name):
     assert torch.equal(far, attend(backend, shape, 16, ENDS))
 
 
-@pytest.mark.parametrize("name", backends.CPU)
-def test_values_are_rounded_to_float16_as_torch_does(name):
-    backend = backends.make(name, kv_dtype=torch.float16)
-    halves = torch.arange(0x7C00).short().view(torch.float16).float()
-    ties = (halves[:-1] + halves[1:]) / 2
-    values = torch.cat(
-        [halves, -ties, ties.nextafter(halves[1:]), torch.tensor([65519.0, 65520.0])]
-    )
+@pytest.mark.parametrize(
+    ("name", "kv_dtype"), [case for case in backends.CPU_CACHES if case[1] != torch.float32]
+)
+def test_values_are_rounded_to_16_bits_as_torch_does(name, kv_dtype):
+    backend = make(name, kv_dtype)
+    exact = torch.arange(2**15).short().view(kv_dtype).float()
+    exact = exact[exact.isfinite()]
+    if kv_dtype == torch.bfloat16:  # which flushes subnormal numbers
+        exact = exact[exact >= torch.finfo(kv_dtype).smallest_normal]
+    ties = exact + exact.diff(append=exact[-1:]) / 2
+    ties[-1] += (exact[-1] - exact[-2]) / 2  # the least that overflows
+    values = torch.cat([exact, -ties, ties.nextafter(exact * 2), ties.nextafter(exact)])
     cache = backend.kv_cache(AttentionShape(1, 1, 1, len(values)), 1, 1)
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
     output = cache.attention(backends.batch(backend, 1, [([0], 0, 1)]))(AttentionLayer(0, 1.0), qkv)
-    assert torch.equal(output[0], values.half().float())
+    assert torch.equal(output[0], values.to(kv_dtype).float())
 
 
 def test_a_block_outside_the_cache_is_refused():
@@ -142,9 +134,12 @@ def test_a_block_outside_the_cache_is_refused():
         cache.attention(backends.batch(backend, 16, [([4, 0], 16, 17)]))
 
 
-@pytest.mark.parametrize("name", backends.ALL)
-def test_a_copied_block_attends_as_its_source(name):
-    backend, shape = backends.make(name), AttentionShape(2, 4, 2, 16)
+@pytest.mark.parametrize(
+    ("name", "kv_dtype"),
+    [*((name, torch.float32) for name in backends.ALL), ("portable", torch.bfloat16)],
+)
+def test_a_copied_block_attends_as_its_source(name, kv_dtype):
+    backend, shape = make(name, kv_dtype), AttentionShape(2, 4, 2, 16)
     cache, qkv = backend.kv_cache(shape, 4, 8), torch.randn(6, 128).to(backend.device)
     cache.blocks.fill_(torch.nan)
 

@@ -35,7 +35,7 @@ def attend(backend, qkv, ends, window):
     outputs = []
     for start, end in zip([0, *ends], ends, strict=False):
         attention = cache.attention(backends.batch(backend, BLOCK_SIZE, [([2, 0, 1], start, end)]))
-        rows = qkv[start:end].flatten(1).to(backend.device, backend.dtype, copy=True)
+        rows = backends.activations(backend, qkv[start:end].flatten(1))
         outputs.append(attention(AttentionLayer(0, 0.2, window=window), rows).cpu())
     return torch.cat(outputs).view(-1, HEADS, HEAD_SIZE)
 
@@ -69,6 +69,15 @@ def test_earlier_rows_of_the_chunk_keep_their_bits(
     backend = backends.make(name, kv_dtype=kv_dtype, deterministic=deterministic)
     # From token 3 on, every back end has a tile with both the bad token and the one before it.
     check(backend, head, column, number, [3, LENGTH])
+
+
+@pytest.mark.parametrize("name", backends.INSTRUCTION_SETS)
+@pytest.mark.parametrize("head", [KEY, VALUE])
+@pytest.mark.parametrize("number", [3.4e38, torch.nan])  # the first overflows
+@pytest.mark.parametrize("window", [0, 5])
+@pytest.mark.parametrize("ends", [[3, LENGTH], [20, 21, 22, LENGTH]], ids=["prefill", "decode"])
+def test_in_bfloat16(name, head, number, window, ends):
+    check(backends.make_for_cache(name, torch.bfloat16), head, 3, number, ends, window)
 
 
 def test_triton_in_float16_with_its_larger_tiles():

@@ -14,10 +14,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest, torch
+from octavo_kernels.cpu import numerics
 from octavo_kernels.cpu.backend import CpuBackend
 from octavo_kernels.interface import BackendUnavailableError, Sampling
 
 torch.set_num_threads(1)
+NUMERICS = numerics.choose(torch.float32)
 
 @contextmanager
 def spare_memory(megabytes):
@@ -47,17 +49,17 @@ def num_threads():
 before = num_threads()
 with spare_memory(40):  # enough for a few stacks
     with pytest.raises(BackendUnavailableError) as caught:
-        CpuBackend(1024, None, torch.float16)
+        CpuBackend(1024, NUMERICS)
     print(caught.value)
     deadline = time.monotonic() + 10  # a thread stays listed for a moment after it is joined
     while num_threads() > before:
         assert time.monotonic() < deadline, "the threads that did start were left running"
-    print(sample(CpuBackend(2, None, torch.float16), logits_for(4, 100)))
+    print(sample(CpuBackend(2, NUMERICS), logits_for(4, 100)))
 """
 
 # Sampling takes 8 bytes of scratch memory for each token, which a thread then keeps.
 NO_SCRATCH = """
-backend = CpuBackend(3, None, torch.float16)
+backend = CpuBackend(3, NUMERICS)
 large = logits_for(3, 10_000_000)
 with spare_memory(16):
     with pytest.raises(MemoryError):  # on every thread

@@ -9,7 +9,12 @@ from octavo_kernels.cpu import _native
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.staging import Staging
 
-CPU = _native.instruction_sets()
+INSTRUCTION_SETS = _native.instruction_sets()  # each has bfloat16 arithmetic, fast or not
+CPU = [name for name in INSTRUCTION_SETS if name not in ("amx", "avx512_bf16")]  # for float32
+CPU_CACHES = [
+    *((name, kv_dtype) for name in CPU for kv_dtype in (torch.float32, torch.float16)),
+    *((name, torch.bfloat16) for name in INSTRUCTION_SETS),
+]
 FAST = [*CPU, "triton"]
 ALL = [*FAST, "reference"]
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -19,7 +24,7 @@ TRITON_HALVES = [torch.float16] + [torch.bfloat16] * torch.cuda.is_available()
 
 def options(name):
     """A worker's, for that back end."""
-    if name in CPU:
+    if name in INSTRUCTION_SETS:
         return {"backend": "cpu", "instruction_set": name}
     return {"backend": name, "device": TRITON_DEVICE if name == "triton" else "cpu"}
 
@@ -31,9 +36,20 @@ def make(name, *, threads=2, kv_dtype=torch.float32, **settings):
         threads=threads,
         stored_dtype=torch.float32,
         kv_dtype=kv_dtype,
-        instruction_set=name if name in CPU else None,
+        instruction_set=name if name in INSTRUCTION_SETS else None,
         **settings,
     )
+
+
+def make_for_cache(name, kv_dtype, threads=2):
+    """With the arithmetic that such a cache needs."""
+    compute_dtype = torch.bfloat16 if kv_dtype == torch.bfloat16 else torch.float32
+    return make(name, threads=threads, kv_dtype=kv_dtype, compute_dtype=compute_dtype)
+
+
+def activations(backend, x):
+    """A copy of `x`, as that back end takes it."""
+    return x.to(backend.device, torch.float32 if backend.name == "cpu" else backend.dtype, copy=True)
 
 
 def batch(backend, block_size, chunks):

@@ -35,14 +35,19 @@ class WorkerConfig:
         parser=_parse_dtype,
         metavar=_DTYPE_METAVAR,
     )
+    compute_dtype: Literal["auto", "float32", "bfloat16"] = option(
+        "auto",
+        "The arithmetic of matrix products on a CPU. auto is bfloat16 for bfloat16 weights where "
+        "the processor is faster in it, unless the KV cache is float32.",
+    )
     threads: int | None = option(
         None,
         "CPU threads for each rank. Unset: an equal share of the cores that this process may use.",
         min=1,
         max=1024,
     )
-    instruction_set: Literal["auto", "avx512", "avx2", "portable"] = option(
-        "auto", "The cpu back end's SIMD instructions. auto is the widest that the CPU has."
+    instruction_set: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable"] = option(
+        "auto", "The cpu back end's SIMD instructions. auto is the best that the CPU has."
     )
     model_path: Path | None = option(
         None, "Load the weights from this local copy of the scheduler's model."

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo_kernels.cpu import _native, memory
+from octavo_kernels.cpu.numerics import Numerics
 from octavo_kernels.cpu.tape import Replayer, Tape
 from octavo_kernels.interface import (
     Activation,
@@ -40,29 +41,14 @@ class CpuBackend(Backend):
 
     name = "cpu"
 
-    def __init__(
-        self,
-        threads: int,
-        dtype: torch.dtype | None,
-        kv_dtype: torch.dtype,
-        instruction_set: str | None = None,
-    ) -> None:
-        """If `dtype` is None, each weight keeps the dtype that it has in the checkpoint."""
-        runnable = _native.instruction_sets()
-        instruction_set = instruction_set or runnable[0]
-        if instruction_set not in runnable:
-            raise BackendUnavailableError(
-                f"this processor runs {' and '.join(runnable)}, not {instruction_set}"
-            )
-        if kv_dtype == torch.bfloat16:
-            raise BackendUnavailableError("its KV cache is float16 or float32, not bfloat16")
+    def __init__(self, threads: int, numerics: Numerics) -> None:
         self.device = torch.device("cpu")
-        self.dtype = dtype
-        self.kv_dtype = kv_dtype
-        self.numerics = f"{instruction_set}, {dtype or 'weights as stored'}, cache {kv_dtype}"
-        self.numerics += f", build {build_id(_native)}"
+        self.dtype = numerics.dtype
+        self.compute_dtype = numerics.compute_dtype
+        self.kv_dtype = numerics.kv_dtype
+        self.numerics = f"{numerics}, build {build_id(_native)}"
         try:
-            self._runtime = _native.Runtime(instruction_set, threads)
+            self._runtime = _native.Runtime(numerics.instruction_set, threads)
         except (RuntimeError, MemoryError) as error:
             raise BackendUnavailableError(
                 f"it could not start {threads} threads ({error}): lower --threads, "
@@ -89,19 +75,24 @@ class CpuBackend(Backend):
         stored_dtypes = {part.weight.dtype for part in parts}
         dtype = self.dtype or (stored_dtypes.pop() if len(stored_dtypes) == 1 else torch.float32)
         pair_outputs = 4 * lanes // len(parts)  # outputs in a pair of panels
+        pairs_inputs = self.compute_dtype == torch.bfloat16
+        extra_inputs = -inputs % _native.BFLOAT16_DEPTH if pairs_inputs else 0
 
-        def to_panels(matrices: list[Tensor]) -> Tensor:
-            """Rearranges [outputs, n] matrices as [panels, n, 2, lanes]."""
-            padded = [functional.pad(m, (0, 0, 0, -len(m) % pair_outputs)) for m in matrices]
+        def to_panels(matrices: list[Tensor], extra: int = 0) -> Tensor:
+            """Rearranges [outputs, n] matrices as [panels, n + extra, 2, lanes]."""
+            padded = [functional.pad(m, (0, extra, 0, -len(m) % pair_outputs)) for m in matrices]
             vectors = torch.stack([m.reshape(-1, lanes, m.shape[1]) for m in padded], dim=1)
             return vectors.view(-1, 2, lanes, vectors.shape[-1]).permute(0, 3, 1, 2)
 
-        row_bytes = inputs * len(parts) * dtype.itemsize
+        row_bytes = (inputs + extra_inputs) * len(parts) * dtype.itemsize
         panels = self._arena.allocate((outputs + -outputs % pair_outputs) * row_bytes)
         chunk_outputs = max(1, _PACK_CHUNK_BYTES // row_bytes // pair_outputs) * pair_outputs
         for start in range(0, outputs, chunk_outputs):
-            chunk = to_panels([part.weight[start : start + chunk_outputs] for part in parts])
-            if dtype == torch.bfloat16:
+            weights = [part.weight[start : start + chunk_outputs] for part in parts]
+            chunk = to_panels(weights, extra_inputs)
+            if pairs_inputs:
+                chunk = chunk.unflatten(1, (-1, 2)).movedim(2, -1)
+            elif dtype == torch.bfloat16:
                 chunk = chunk.transpose(2, 3)
             panels[start * row_bytes :].view(dtype)[: chunk.numel()].view(chunk.shape).copy_(chunk)
 
@@ -114,6 +105,7 @@ class CpuBackend(Backend):
             panels.numpy(),
             bias,
             _DTYPES[dtype],
+            _DTYPES[self.compute_dtype],
             inputs,
             outputs,
             _native.Activation[activation],
@@ -231,7 +223,8 @@ class _PagedCache:
         )
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        blocks = self.blocks.numpy()  # numpy copies contiguous spans; torch goes value by value
+        # numpy copies contiguous spans, where torch goes value by value. It has no bfloat16.
+        blocks = self.blocks.view(torch.uint8).numpy()
         blocks[targets.numpy()] = blocks[sources.numpy()]
 
     def attention(self, batch: Batch) -> Attention:

@@ -182,6 +182,7 @@ class Rank:
                 stored_dtype=stored_dtype,
                 dtype=_dtype(config.dtype),
                 kv_dtype=_dtype(config.kv_cache_dtype),
+                compute_dtype=_dtype(config.compute_dtype),
                 instruction_set=None
                 if config.instruction_set == "auto"
                 else config.instruction_set,

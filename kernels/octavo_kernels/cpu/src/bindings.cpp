@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "instruction_sets.h"
 #include "kernels.h"
 
 namespace nb = nanobind;
@@ -52,37 +53,25 @@ auto data_or_null(const std::optional<A>& array) {
 
 size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
 
-// The tables that this processor can run, fastest first.
-std::vector<std::pair<std::string, const KernelTable*>> runnable_tables() {
-  std::vector<std::pair<std::string, const KernelTable*>> tables;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-    tables.emplace_back("avx512", &avx512_kernels);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    tables.emplace_back("avx2", &avx2_kernels);
-  }
-#endif
-  tables.emplace_back("portable", &portable_kernels);
-  return tables;
-}
-
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const auto& entry : runnable_tables()) names.push_back(entry.first);
+  for (const InstructionSet& set : runnable_instruction_sets()) names.push_back(set.name);
   return names;
+}
+
+InstructionSet instruction_set_named(const std::string& name) {
+  for (const InstructionSet& set : runnable_instruction_sets()) {
+    if (set.name == name) return set;
+  }
+  throw std::invalid_argument("this processor cannot run that instruction set");
 }
 
 // One instruction set's kernels, and the thread pool that runs them.
 struct Runtime {
-  Runtime(const std::string& instruction_set, int threads) : pool(std::max(threads, 1)) {
-    for (const auto& [name, runnable] : runnable_tables()) {
-      if (name == instruction_set) table = runnable;
-    }
-    require(table, "this processor cannot run that instruction set");
-  }
+  Runtime(const std::string& instruction_set, int threads)
+      : table(instruction_set_named(instruction_set).table), pool(std::max(threads, 1)) {}
 
-  const KernelTable* table = nullptr;
+  const KernelTable* table;
   ThreadPool pool;
 };
 
@@ -95,14 +84,18 @@ struct BoundKernel {
 
 // A Matrix together with the arrays that hold its weights.
 struct PackedMatrix {
-  PackedMatrix(Runtime& runtime, Bytes panels, std::optional<Floats> bias, DType dtype, int inputs,
+  PackedMatrix(Runtime& runtime, Bytes panels, std::optional<Floats> bias, DType dtype, DType compute_dtype, int inputs,
                int outputs, Activation activation, bool gated)
       : runtime(runtime), panels(panels), bias(bias) {
-    const size_t columns = panels.size() / item_size(dtype) / std::max(inputs, 1);
+    require(compute_dtype == DType::float32 || (compute_dtype == DType::bfloat16 && dtype == compute_dtype),
+            "the arithmetic is float32, or bfloat16 on bfloat16 weights");
+    const int multiple = compute_dtype == DType::bfloat16 ? kBFloat16Depth : 1;
+    const int padded_inputs = (inputs + multiple - 1) / multiple * multiple;
+    const size_t columns = panels.size() / item_size(dtype) / std::max(padded_inputs, 1);
     const int num_panels = columns / (4 * runtime.table->lanes) * 2;
     require(num_panels * runtime.table->lanes * (gated ? 1 : 2) >= outputs, "too few panels");
     require(!bias || bias->size() == columns, "the bias does not match the panels");
-    matrix = {panels.data(), data_or_null(bias), dtype, num_panels, inputs,
+    matrix = {panels.data(), data_or_null(bias), dtype, compute_dtype, num_panels, inputs,
               outputs,       activation,         gated};
   }
 
@@ -117,7 +110,7 @@ struct PackedMatrix {
     require_shape(y, ids.size(), matrix.inputs);
     const auto run = [=] {
       require_in_range(ids, matrix.outputs, "an id is outside the table");
-      runtime.table->gather(matrix, ids.data(), ids.size(), y.data());
+      runtime.table->gather(runtime.pool, matrix, ids.data(), ids.size(), y.data());
     };
     return {"gather", run};
   }
@@ -146,13 +139,19 @@ struct PagedCache {
   PagedCache(Runtime& runtime, Bytes cache, DType dtype, int num_blocks, int block_size,
              int num_heads, int num_kv_heads, int head_size)
       : runtime(runtime), cache(cache) {
-    require(dtype != DType::bfloat16, "the cache is float16 or float32");
     common.dtype = dtype;
     common.num_blocks = num_blocks;
     common.block_size = block_size;
     common.num_heads = num_heads;
     common.num_kv_heads = num_kv_heads;
     common.head_size = head_size;
+  }
+
+  // Large tiles read the cache least often, but each thread needs several to even out the work.
+  int rows_per_tile(size_t batch_rows) const {
+    size_t rows = kAttentionRows;
+    while (rows > kAttentionRows / 4 && batch_rows < rows * 4 * runtime.pool.size()) rows /= 2;
+    return rows;
   }
 
   // Checks a batch, and cuts it into attention tiles.
@@ -169,6 +168,7 @@ struct PagedCache {
     require_in_range(block_tables, num_blocks, "a block is outside the cache");
     require_in_range(query_starts, positions.size() + 1, "a sequence is outside the batch");
     require_in_range(table_starts, block_tables.size() + 1, "a block table is outside the batch");
+    const int tile_rows = rows_per_tile(positions.size() * common.num_heads);
     for (size_t s = 0; s + 1 < query_starts.size(); ++s) {
       const int first = query_starts(s);
       const int count = query_starts(s + 1) - first;
@@ -177,9 +177,9 @@ struct PagedCache {
               "a block table is too short for its sequence");
       const int rows = count * (common.num_heads / common.num_kv_heads);
       for (int head = 0; head < common.num_kv_heads; ++head) {
-        for (int row = 0; row < rows; row += kAttentionRows) {
+        for (int row = 0; row < rows; row += tile_rows) {
           tiles.push_back({block_tables.data() + table_starts(s), head, first, positions(first),
-                           row, std::min(kAttentionRows, rows - row)});
+                           row, std::min(tile_rows, rows - row)});
         }
       }
     }
@@ -298,7 +298,12 @@ NB_MODULE(_native, module) {
   const auto no_copy = [](const char* name) { return nb::arg(name).noconvert(); };
 
   module.attr("CACHE_PADDING") = kCachePadding;
+  module.attr("BFLOAT16_DEPTH") = kBFloat16Depth;
   module.def("instruction_sets", instruction_sets);
+  module.def(
+      "has_fast_bfloat16",
+      [](const std::string& name) { return instruction_set_named(name).has_fast_bfloat16; },
+      "instruction_set"_a);
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("float16", DType::float16)
@@ -326,8 +331,8 @@ NB_MODULE(_native, module) {
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, no_copy("ids"),
            no_copy("values"));
   nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Runtime&, Bytes, std::optional<Floats>, DType, int, int, Activation, bool>(),
-           "runtime"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "inputs"_a, "outputs"_a,
+      .def(nb::init<Runtime&, Bytes, std::optional<Floats>, DType, DType, int, int, Activation, bool>(),
+           "runtime"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "compute_dtype"_a, "inputs"_a, "outputs"_a,
            "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
       .def("multiply", &PackedMatrix::multiply, no_copy("x"), no_copy("y"), keep_self_alive)
       .def("gather", &PackedMatrix::gather, no_copy("ids"), no_copy("y"), keep_self_alive);

@@ -11,14 +11,18 @@ namespace octavo {
 enum class DType { float32, float16, bfloat16 };
 enum class Activation { none, relu, silu, gelu, gelu_tanh };
 
+// In bfloat16 arithmetic, the length of a dot product is padded with zeros to a multiple of this.
+constexpr int kBFloat16Depth = 32;
+
 // A weight matrix, packed into an even number of panels. A panel is [inputs][2 vectors of outputs].
-// In bfloat16 the two vectors are interleaved, so that a shift and a mask convert them to float32.
 // In a gated matrix the first vector is the gate and the second is the up projection, so a panel
-// gives one vector of outputs.
+// gives one vector of outputs. bfloat16 weights come in pairs, which depend on the arithmetic:
+// - For float32, the two vectors are interleaved, so that a shift and a mask convert them.
+// - For bfloat16, two inputs are interleaved: a panel is [padded inputs / 2][2 vectors][2].
 struct Matrix {
   const void* panels;
   const float* bias;  // [panels][2 vectors], or null
-  DType dtype;
+  DType dtype, compute_dtype;
   int num_panels, inputs, outputs;
   Activation activation;
   bool gated;
@@ -32,7 +36,7 @@ struct Norm {
   float epsilon;
 };
 
-constexpr int kAttentionRows = 6;  // in a tile, at most
+constexpr int kAttentionRows = 192;  // in a tile, at most
 
 // The query rows of one attention task. A row is one (token, query head). A tile's rows have the
 // same sequence and KV head, so they share every load from the cache.
@@ -52,7 +56,7 @@ struct Attention {
   // are [head size][block size], so that scores vectorise across tokens. Values are
   // [block size][head size].
   void* cache;
-  DType dtype;
+  DType dtype;  // a bfloat16 cache is multiplied in bfloat16, and the others in float32
   int num_blocks, block_size, num_heads, num_kv_heads, head_size;
   int num_tokens;
   const int32_t* positions;
@@ -92,15 +96,16 @@ struct LogitEdits {
 struct KernelTable {
   int lanes;
   void (*linear)(ThreadPool&, const Matrix&, const float* x, int rows, float* y);
-  void (*gather)(const Matrix&, const int32_t* ids, int rows, float* y);
+  void (*gather)(ThreadPool&, const Matrix&, const int32_t* ids, int rows, float* y);
   void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, float* y);
-  void (*attend)(ThreadPool&, const Attention&, float* qkv, float* y);
+  void (*attend)(ThreadPool&, const Attention&, const float* qkv, float* y);
   void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);
   void (*sample)(ThreadPool&, const Logits&, const Sampling&, int32_t* tokens);
   void (*logprobs)(ThreadPool&, const Logits&, const int32_t* tokens, int top, int32_t* ids,
                    float* logprobs);
 };
 
-extern const KernelTable portable_kernels, avx2_kernels, avx512_kernels;
+extern const KernelTable portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels,
+    amx_kernels;
 
 }  // namespace octavo

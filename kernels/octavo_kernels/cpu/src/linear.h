@@ -1,43 +1,22 @@
-// Matrix products on packed weights. Each output is summed over the inputs in order.
+// Linear layers on packed weights: the tiling, the prefetching, and the bias and activation.
 #pragma once
 
 #include "kernels.h"
-#include "simd.h"
+#include "prefetch.h"
+#include "tile.h"
 
 namespace octavo {
 namespace {
 
-constexpr int kPanelWidth = 2 * kLanes;
-constexpr int kTileRows = kRegisters == 32 ? 8 : 6;  // the most rows whose sums fit in registers
-constexpr int kSmallBatchRows = kRegisters / 8;      // up to this many, a tile takes two panels
-constexpr int kPrefetchDistance = 1024;              // in bytes
-constexpr int kBlockBytes = 256 << 10;               // of input rows for each task, to fit in L2
+constexpr int kPrefetchDistance = 1024;  // in bytes
+constexpr int kBlockBytes = 256 << 10;   // of input rows for each task, to fit in L2
 
-// Loads a panel's two vectors of weights for one input, as float32.
-template <class Weight>
-OCTAVO_INLINE void load_pair(const Weight* from, Vec& first, Vec& second) {
-  first = load(from);
-  second = load(from + kLanes);
-}
-
-OCTAVO_INLINE void load_pair(const BFloat16* from, Vec& first, Vec& second) {
-  const UintVec both = read_as<UintVec>(from);
-  first = (Vec)(both << 16);
-  second = (Vec)(both & 0xffff0000);
-}
-
-// Calls body(panels), with the pointer cast to the matrix's element type.
-template <class Body>
-OCTAVO_INLINE void dispatch_dtype(const Matrix& matrix, const Body& body) {
-  switch (matrix.dtype) {
-    case DType::float32:
-      return body(static_cast<const float*>(matrix.panels));
-    case DType::float16:
-      return body(static_cast<const Half*>(matrix.panels));
-    case DType::bfloat16:
-      return body(static_cast<const BFloat16*>(matrix.panels));
-  }
-}
+// A layer's inputs, in the type that its arithmetic takes.
+template <class Input>
+struct Inputs {
+  const Input* data;
+  size_t stride, depth;  // in elements
+};
 
 OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
   switch (activation) {
@@ -58,12 +37,13 @@ OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
 }
 
 // Adds the bias to one panel's sums, activates them and writes them out.
-void finish_panel(const Matrix& matrix, int panel, const Vec* sums, int rows, float* y) {
+void finish_panel(const Matrix& matrix, int panel, const float* sums, size_t sum_stride, int rows,
+                  float* y) {
   const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
   const int count = matrix.outputs - column;
   for (int row = 0; row < rows; ++row) {
-    Vec first = sums[2 * row];
-    Vec second = sums[2 * row + 1];
+    Vec first, second;
+    load_two(sums + row * sum_stride, first, second);
     if (matrix.bias) {
       first += load(matrix.bias + panel * kPanelWidth);
       second += load(matrix.bias + panel * kPanelWidth + kLanes);
@@ -79,105 +59,161 @@ void finish_panel(const Matrix& matrix, int panel, const Vec* sums, int rows, fl
   }
 }
 
-// Multiplies `Rows` rows of x by `Panels` panels, with all sums in registers. prefetch_address(k)
-// is what to prefetch for the first panel while input k is multiplied.
-template <int Rows, int Panels, class Weight, class PrefetchAddress>
-void multiply_tile(const Matrix& matrix, const Weight* panels, int first_panel, const float* x,
-                   float* y, PrefetchAddress prefetch_address) {
-  const size_t inputs = matrix.inputs;
-  const size_t panel_size = inputs * kPanelWidth;
-  const Weight* weights = panels + first_panel * panel_size;
-  Vec sums[Panels][Rows][2] = {};
-  _Pragma("GCC unroll 2") for (size_t k = 0; k < inputs; ++k) {
-    OCTAVO_UNROLL
-    for (int p = 0; p < Panels; ++p) {
-      __builtin_prefetch(prefetch_address(k) + p * panel_size * sizeof(Weight));
-      Vec first, second;
-      load_pair(weights + p * panel_size + k * kPanelWidth, first, second);
-      OCTAVO_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Vec input = broadcast(x[r * inputs + k]);
-        sums[p][r][0] = multiply_add(input, first, sums[p][r][0]);
-        sums[p][r][1] = multiply_add(input, second, sums[p][r][1]);
-      }
-    }
-  }
-  OCTAVO_UNROLL
-  for (int p = 0; p < Panels; ++p) {
-    Vec copy[Rows * 2];  // passing the address of `sums` would force it out of registers
-    OCTAVO_UNROLL
-    for (int i = 0; i < Rows * 2; ++i) copy[i] = sums[p][i / 2][i % 2];
-    finish_panel(matrix, first_panel + p, copy, Rows, y);
-  }
-}
+// One task of a linear layer: multiplies a block of rows by two panels.
+template <class Input, class Weight>
+class LinearTask {
+ public:
+  LinearTask(const Matrix& matrix, const Inputs<Input>& x, float* y)
+      : matrix(matrix), x(x), y(y), panel_bytes(kBytesPerInput * x.depth) {}
 
-// Multiplies `rows` rows by the two panels from `first_panel`.
-template <class Weight>
-void multiply_pair(const Matrix& matrix, const Weight* panels, int first_panel, const float* x,
-                   int rows, float* y) {
-  constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
-  const auto start_of = [&](int panel) {
-    return reinterpret_cast<const char*>(panels) + panel * kBytesPerInput * matrix.inputs;
-  };
-  if (rows <= kSmallBatchRows) {
-    // One panel has too few independent sums to hide the FMA latency, so take both at once.
-    // This case is memory-bound. Prefetch a short way ahead, running on into the next pair.
-    const size_t panel_bytes = kBytesPerInput * matrix.inputs;
-    const auto prefetch_address = [=, from = start_of(first_panel)](size_t k) {
-      const size_t offset = k * kBytesPerInput + kPrefetchDistance;
-      return from + (offset < panel_bytes ? offset : offset + panel_bytes);
-    };
-    return dispatch_constant<kSmallBatchRows>(rows, [&](auto count) {
-      multiply_tile<count.value, 2>(matrix, panels, first_panel, x, y, prefetch_address);
-    });
-  }
-  const int tiles = ceil_div(rows, kTileRows);
-  for (int panel = first_panel; panel < first_panel + 2; ++panel) {
-    for (int tile = 0; tile < tiles; ++tile) {
+  void run(int first_row, int rows, int first_panel) {
+    if (rows <= Multiplier<Input>::kTwoPanelRows) {
+      // One panel has too few independent sums to hide the multiplier's latency, so take both.
+      // This case is memory-bound. Prefetch a short way ahead, running on into the next pair.
+      const auto prefetch = [from = start_of(first_panel), size = panel_bytes](size_t k) {
+        const size_t offset = k * kBytesPerInput + kPrefetchDistance;
+        const char* first = from + (offset < size ? offset : offset + size);
+        prefetch_lines<kBytesPerInput>(first);
+        prefetch_lines<kBytesPerInput>(first + size);
+      };
+      return multiply<2>(first_row, rows, first_panel, prefetch);
+    }
+    const int tiles = ceil_div(rows, Multiplier<Input>::kRows);
+    const size_t step = ceil_div(kBytesPerInput, tiles);
+    for (int panel = first_panel; panel < first_panel + 2; ++panel) {
       // Each tile prefetches its share of the next panel, to overlap loads with arithmetic.
-      const char* from = start_of(panel + 1) + kBytesPerInput * matrix.inputs * tile / tiles;
-      const auto prefetch_address = [from, step = size_t(ceil_div(kBytesPerInput, tiles))](
-                                        size_t k) { return from + k * step; };
-      const size_t first = rows * tile / tiles;
-      const size_t end = rows * (tile + 1) / tiles;
-      dispatch_constant<kTileRows>(end - first, [&](auto count) {
-        multiply_tile<count.value, 1>(matrix, panels, panel, x + first * matrix.inputs,
-                                      y + first * matrix.outputs, prefetch_address);
+      const char* from = start_of(panel + 1);
+      for_each_tile<Multiplier<Input>::kRows>(rows, [&](int first, int count) {
+        const auto prefetch = [from, step](size_t k) { prefetch_lines<1>(from + k * step); };
+        multiply<1>(first_row + first, count, panel, prefetch);
+        from += step * x.depth;
       });
     }
   }
-}
 
-// y = activation(x * matrix + bias). A task is one block of rows and one pair of panels.
-void linear(ThreadPool& pool, const Matrix& matrix, const float* x, int rows, float* y) {
-  const int tiles_in_cache = maximum<int>(4, kBlockBytes / (kTileRows * matrix.inputs * 4));
-  const int tiles = ceil_div(rows, kTileRows);
+ private:
+  static constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
+
+  const char* start_of(int panel) const {
+    return static_cast<const char*>(matrix.panels) + panel * panel_bytes;
+  }
+
+  template <int Panels, class Prefetch>
+  OCTAVO_INLINE void multiply(size_t first_row, int rows, int panel, Prefetch prefetch) {
+    constexpr int kWidth = Panels * kPanelWidth;
+    alignas(64) float sums[Multiplier<Input>::kRows * kWidth];
+    float* const out = y + first_row * matrix.outputs;
+    const bool sums_are_outputs = !matrix.bias && !matrix.gated &&
+                                  matrix.activation == Activation::none &&
+                                  (panel + Panels) * kPanelWidth <= matrix.outputs;
+    const Product<Input, Weight> product{x.data + first_row * x.stride,
+                                         x.stride,
+                                         reinterpret_cast<const Weight*>(start_of(panel)),
+                                         x.depth,
+                                         sums_are_outputs ? out + panel * kPanelWidth : sums,
+                                         size_t(sums_are_outputs ? matrix.outputs : kWidth),
+                                         false};
+    multiplier.template multiply<Panels>(rows, product, prefetch);
+    if (sums_are_outputs) return;
+    for (int p = 0; p < Panels; ++p)
+      finish_panel(matrix, panel + p, sums + p * kPanelWidth, kWidth, rows, out);
+  }
+
+  const Matrix& matrix;
+  const Inputs<Input>& x;
+  float* const y;
+  const size_t panel_bytes;
+  Multiplier<Input> multiplier;
+};
+
+template <class Weight, class Input>
+void run_linear_tasks(ThreadPool& pool, const Matrix& matrix, const Inputs<Input>& x, int rows,
+                      float* y) {
+  constexpr int kRows = Multiplier<Input>::kRows;
+  const int tiles_in_cache = maximum<int>(4, kBlockBytes / (kRows * x.depth * sizeof(Input)));
+  const int tiles = ceil_div(rows, kRows);
   const int blocks = ceil_div(tiles, tiles_in_cache);
   const int pairs = matrix.num_panels / 2;
-  dispatch_dtype(matrix, [&](auto panels) {
-    pool.run(blocks * pairs, [&](int task) {
-      const int block = task / pairs;
-      const size_t first = tiles * block / blocks * kTileRows;
-      const size_t end = minimum(rows, tiles * (block + 1) / blocks * kTileRows);
-      multiply_pair(matrix, panels, task % pairs * 2, x + first * matrix.inputs, end - first,
-                    y + first * matrix.outputs);
-    });
+  pool.run(blocks * pairs, [&](int task) {
+    const int block = task / pairs;
+    const int first = tiles * block / blocks * kRows;
+    const int end = minimum(rows, tiles * (block + 1) / blocks * kRows);
+    LinearTask<Input, Weight>(matrix, x, y).run(first, end - first, task % pairs * 2);
   });
+}
+
+// Rounds x to bfloat16, in the calling thread's scratch memory.
+Inputs<Pair> round_inputs(ThreadPool& pool, const float* x, int rows, int width) {
+  constexpr int kTaskRows = 16;
+  const int padded = round_up(width, kBFloat16Depth);
+  const size_t stride = padded / 2 | 16;  // an odd number of cache lines spreads over all sets
+  Pair* const rounded = scratch<Pair>(Scratch::inputs, rows * stride);
+  pool.run(ceil_div(rows, kTaskRows), [=](int task) {
+    for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row) {
+      const float* from = x + size_t(row) * width;
+      for (int i = 0; i < padded; i += 2 * kLanes) {
+        store_two(rounded + row * stride + i / 2, load(from + i, width - i, 0),
+                  load(from + i + kLanes, width - i - kLanes, 0));
+      }
+    }
+  });
+  return {rounded, stride, size_t(padded / 2)};
+}
+
+// Calls body(panels), with the pointer cast to the type of the matrix's elements.
+template <class Body>
+OCTAVO_INLINE void dispatch_weights(const Matrix& matrix, const Body& body) {
+  if (matrix.compute_dtype == DType::bfloat16) return body(static_cast<const Pair*>(matrix.panels));
+  switch (matrix.dtype) {
+    case DType::float32:
+      return body(static_cast<const float*>(matrix.panels));
+    case DType::float16:
+      return body(static_cast<const Half*>(matrix.panels));
+    case DType::bfloat16:
+      return body(static_cast<const BFloat16*>(matrix.panels));
+  }
+}
+
+template <class Weight>
+void linear_with(const Weight*, ThreadPool& pool, const Matrix& matrix, const float* x, int rows,
+                 float* y) {
+  if constexpr (kValuesIn<Weight> == 2) {
+    run_linear_tasks<Weight>(pool, matrix, round_inputs(pool, x, rows, matrix.inputs), rows, y);
+  } else {
+    const size_t width = matrix.inputs;
+    run_linear_tasks<Weight>(pool, matrix, Inputs<float>{x, width, width}, rows, y);
+  }
+}
+
+// y = activation(x * matrix + bias).
+void linear(ThreadPool& pool, const Matrix& matrix, const float* x, int rows, float* y) {
+  dispatch_weights(matrix, [&](auto panels) { linear_with(panels, pool, matrix, x, rows, y); });
+}
+
+// The weight between one input and one output.
+template <class Weight>
+OCTAVO_INLINE float weight_at(const Weight* panels, size_t inputs, size_t input, size_t output) {
+  Vec both[2];
+  load_two(panels + (output / kPanelWidth * inputs + input) * kPanelWidth, both[0], both[1]);
+  return both[output % kPanelWidth / kLanes][output % kLanes];
+}
+
+OCTAVO_INLINE float weight_at(const Pair* panels, size_t inputs, size_t input, size_t output) {
+  const size_t depth = round_up(inputs, kBFloat16Depth) / 2;
+  const UintVec pair = broadcast(
+      panels[(output / kPanelWidth * depth + input / 2) * kPanelWidth + output % kPanelWidth]);
+  return (input % 2 ? high_halves(pair) : low_halves(pair))[0];
 }
 
 // An embedding lookup: reads rows of the original matrix out of the panels, so that tied embeddings
 // need only one copy.
-void gather(const Matrix& matrix, const int32_t* ids, int rows, float* y) {
-  dispatch_dtype(matrix, [&](auto panels) {
-    for (int row = 0; row < rows; ++row) {
-      const size_t panel = ids[row] / kPanelWidth;
-      const size_t column = ids[row] % kPanelWidth;
-      for (int k = 0; k < matrix.inputs; ++k) {
-        Vec pair[2];
-        load_pair(panels + (panel * matrix.inputs + k) * kPanelWidth, pair[0], pair[1]);
-        *y++ = pair[column / kLanes][column % kLanes];
-      }
-    }
+void gather(ThreadPool& pool, const Matrix& matrix, const int32_t* ids, int rows, float* y) {
+  const size_t inputs = matrix.inputs;
+  dispatch_weights(matrix, [&](auto panels) {
+    pool.run(rows, [=](int row) {
+      for (size_t k = 0; k < inputs; ++k)
+        y[row * inputs + k] = weight_at(panels, inputs, k, ids[row]);
+    });
   });
 }
 

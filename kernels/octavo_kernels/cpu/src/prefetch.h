@@ -1,4 +1,4 @@
-// Software prefetching of KV cache blocks, for attention.
+// Software prefetching, of weights and of KV cache blocks.
 #pragma once
 
 #include "simd.h"
@@ -6,11 +6,21 @@
 namespace octavo {
 namespace {
 
+constexpr int kLineBytes = 64;
+#ifndef LOC
+#define LOC 3
+#endif
+
+template <int Bytes>
+OCTAVO_INLINE void prefetch_lines(const char* from) {
+  OCTAVO_UNROLL
+  for (int i = 0; i < Bytes; i += kLineBytes) __builtin_prefetch(from + i, 0, LOC);
+}
+
 // Prefetches a list of blocks, kBlocks at a time, one cache line of each in turn. A block is too
 // short for the hardware prefetcher, and several steady streams get the most memory bandwidth.
 struct BlockPrefetcher {
   static constexpr int kBlocks = 4;
-  static constexpr int kLineBytes = 64;
   const char* const* blocks;  // the next kBlocks to prefetch
   const char* const* end;
   size_t block_bytes;
@@ -21,19 +31,13 @@ struct BlockPrefetcher {
   OCTAVO_INLINE void step(size_t iteration) {
     if (iteration % maximum(1, kBlocks * kLineBytes / Bytes) || blocks >= end) return;
     OCTAVO_UNROLL
-    for (int i = 0; i < kBlocks; ++i) __builtin_prefetch(blocks[i] + offset);
+    for (int i = 0; i < kBlocks; ++i) prefetch_lines<1>(blocks[i] + offset);
     offset += kLineBytes;
     if (offset >= block_bytes) {
       offset = 0;
       blocks += kBlocks;
     }
   }
-};
-
-// Does nothing: for blocks that are already in the processor's cache.
-struct NoPrefetcher {
-  template <int Bytes>
-  OCTAVO_INLINE void step(size_t) {}
 };
 
 }  // namespace

@@ -90,7 +90,7 @@ int sample_row(const float* logits, int vocab_size, const Sampling& sampling, in
     return token;
   }
   const int padded_size = round_up(vocab_size, kChunk);
-  float* gaps = static_cast<float*>(thread_scratch(2 * padded_size * sizeof(float)));
+  float* gaps = scratch<float>(Scratch::outputs, 2 * padded_size);
   float* weights = gaps + padded_size;
   for (int i = 0; i < padded_size; i += kLanes) {
     const Vec gap = row_max - load(logits + i, vocab_size - i, -INFINITY);

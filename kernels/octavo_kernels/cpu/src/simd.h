@@ -11,6 +11,9 @@
 #include <arm_neon.h>
 #endif
 
+#include "thread_pool.h"
+
+#define OCTAVO_NOINLINE __attribute__((noinline))
 #define OCTAVO_INLINE inline __attribute__((always_inline))
 #define OCTAVO_UNROLL _Pragma("GCC unroll 16")
 
@@ -36,23 +39,28 @@ constexpr int kRegisters = 16;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using UintVec = uint32_t __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
-// The bits of a float16 and of a bfloat16.
-enum class Half : uint16_t {};
-enum class BFloat16 : uint16_t {};
+// Half a register: one 16-bit value for each lane.
+using ShortVec = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 // std::min and std::max for scalars and vectors. A NaN in `a` is returned.
 template <class T>
-OCTAVO_INLINE T minimum(T a, T b) {
+constexpr OCTAVO_INLINE T minimum(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-OCTAVO_INLINE T maximum(T a, T b) {
+constexpr OCTAVO_INLINE T maximum(T a, T b) {
   return b > a ? b : a;
 }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// One of this thread's scratch buffers, as an array.
+template <class T>
+OCTAVO_INLINE T* scratch(Scratch buffer, size_t count) {
+  return static_cast<T*>(thread_scratch(buffer, count * sizeof(T)));
+}
 
 // Reads unaligned memory as a `To`.
 template <class To>
@@ -63,6 +71,13 @@ OCTAVO_INLINE To read_as(const void* from) {
 }
 
 OCTAVO_INLINE Vec broadcast(float x) { return x - Vec{}; }
+
+// 0, 1, 2 and so on.
+OCTAVO_INLINE IntVec lane_numbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read_as<IntVec>(kNumbers);
+}
+
 OCTAVO_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
 
 // An unaligned store. It avoids memcpy, which may alias anything and so forces reloads.
@@ -97,46 +112,6 @@ OCTAVO_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Loads float16 values as float32.
-OCTAVO_INLINE Vec load(const Half* from) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, read_as<__m256i>(from));
-#elif defined(__AVX2__)
-  return _mm256_cvtph_ps(read_as<__m128i>(from));
-#elif defined(__aarch64__)
-  return vcvt_f32_f16(read_as<float16x4_t>(from));
-#else
-  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
-  const UintVec half = __builtin_convertvector(read_as<Halves>(from), UintVec);
-  const UintVec magnitude = half & 0x7fff;
-  const UintVec finite = (UintVec)((Vec)(magnitude << 13) * 0x1p112f);  // rebiases the exponent
-  return (Vec)(finite | ((UintVec)(magnitude >= 0x7c00) & 0x7f800000) | (half ^ magnitude) << 16);
-#endif
-}
-
-// Stores one value in the KV cache's type, rounded to nearest.
-OCTAVO_INLINE void store_as(float x, float* to) { *to = x; }
-
-OCTAVO_INLINE void store_as(float x, Half* to) {
-#if defined(__AVX2__)
-  *to = Half(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(__aarch64__)
-  const __fp16 half = x;
-  *to = read_as<Half>(&half);
-#else
-  const uint32_t sign = read_as<uint32_t>(&x) >> 16 & 0x8000;
-  const float magnitude = fabsf(x);
-  uint32_t half = magnitude != magnitude ? 0x7e00 : 0x7c00;  // NaN or infinity
-  if (magnitude < 0x1p-14f) {                                // subnormal
-    half = lrintf(magnitude * 0x1p24f);
-  } else if (magnitude < 65520.0f) {
-    const uint32_t bits = read_as<uint32_t>(&magnitude) - (112u << 23);
-    half = (bits + 0xfff + (bits >> 13 & 1)) >> 13;  // ties go to even
-  }
-  *to = Half(sign | half);
-#endif
-}
-
 OCTAVO_INLINE float sum_lanes(Vec x) {
   float sum = x[0];
   for (int lane = 1; lane < kLanes; ++lane) sum += x[lane];
@@ -144,12 +119,22 @@ OCTAVO_INLINE float sum_lanes(Vec x) {
 }
 
 OCTAVO_INLINE float max_lanes(Vec x) {
-  float result = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) result = maximum<float>(result, x[lane]);
-  return result;
+#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  const __m256 eight = _mm256_max_ps(_mm512_maskz_extractf32x8_ps(0xff, x, 0),
+                                     _mm512_maskz_extractf32x8_ps(0xff, x, 1));
+#else
+  const __m256 eight = x;
+#endif
+  const __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+  const __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
+#else
+  return maximum<float>(maximum<float>(x[0], x[1]), maximum<float>(x[2], x[3]));
+#endif
 }
 
-// exp(x), within a few units in the last place. Exactly 0 below -87, so masked scores weigh 0.
+// exp(x), within a few units in the last place. Exactly 0 below -87.
 OCTAVO_INLINE Vec vector_exp(Vec x) {
   constexpr float kRoundingBias = 0x1.8p23f;  // adding it leaves an integer in the low bits
   x = minimum(x, broadcast(88.0f));
@@ -164,6 +149,34 @@ OCTAVO_INLINE Vec vector_exp(Vec x) {
   for (float term : kTaylor) series = multiply_add(series, remainder, broadcast(term));
   const Vec power = (Vec)(((UintVec)shifted + 127) << 23);
   return x < -87.0f ? Vec{} : series * power;
+}
+
+// 2 to the power of x, for x up to 127. Exactly 1 at 0, and exactly 0 below -125. A polynomial of
+// `Degree` 6 is as accurate as float32, and one of 3 is within 1e-4: 40 times finer than bfloat16.
+template <int Degree>
+OCTAVO_INLINE Vec vector_exp2(Vec x) {
+  static_assert(Degree == 3 || Degree == 6);
+#if defined(__AVX512F__)
+  const Vec remainder = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  constexpr float kRoundingBias = 0x1.8p23f + 127;  // adding it leaves an exponent in the low bits
+  const Vec shifted = x + kRoundingBias;
+  const Vec remainder = x - (shifted - kRoundingBias);
+#endif
+  // Minimax fits from -0.5 to 0.5, with the highest power first.
+  constexpr float kCubic[] = {0.0550089292f, 0.242210969f, 0.693282902f, 1};
+  constexpr float kSextic[] = {0.00015353362f, 0.0013398875f, 0.00961843692f, 0.0555033237f,
+                               0.240226477f,   0.693147182f,  1};
+  const float* terms = Degree == 3 ? kCubic : kSextic;
+  Vec series = broadcast(terms[0]);
+  OCTAVO_UNROLL
+  for (int i = 1; i <= Degree; ++i) series = multiply_add(series, remainder, broadcast(terms[i]));
+#if defined(__AVX512F__)
+  const __mmask16 is_nonzero = _mm512_cmp_ps_mask(x, broadcast(-125), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(is_nonzero, series, x - remainder);
+#else
+  return x < -125.0f ? Vec{} : series * (Vec)((UintVec)shifted << 23);
+#endif
 }
 
 // An integer as a type, like std::integral_constant.

@@ -34,7 +34,7 @@ int claim_task(std::atomic<uint64_t>& bounds, bool from_front) {
 // Makes the C library allocate this thread's thread-local variables now: ours, and those that a
 // throw needs. It otherwise does so on their first use, and aborts if there is no memory then.
 void allocate_thread_locals() {
-  thread_scratch(0);
+  thread_scratch(Scratch::inputs, 0);
   [[maybe_unused]] volatile int count = std::uncaught_exceptions();
 }
 
@@ -127,11 +127,12 @@ uint64_t ThreadPool::wait_for_job(uint64_t last_job) {
   return job_number_;
 }
 
-void* thread_scratch(size_t bytes) {
+void* thread_scratch(Scratch buffer, size_t bytes) {
   struct alignas(64) CacheLine {
     char bytes[64];
   };
-  thread_local std::vector<CacheLine> lines;
+  thread_local std::vector<CacheLine> buffers[size_t(Scratch::count)];
+  auto& lines = buffers[size_t(buffer)];
   if (lines.size() * sizeof(CacheLine) < bytes) lines.resize(bytes / sizeof(CacheLine) + 1);
   return lines.data();
 }

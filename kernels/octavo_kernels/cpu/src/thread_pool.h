@@ -21,6 +21,8 @@ class ThreadPool {
   explicit ThreadPool(int num_threads);
   ~ThreadPool();
 
+  size_t size() const { return ranges_.size(); }
+
   // Calls task(0) to task(count - 1), on the caller's thread too, and returns when all are done.
   // If any threw, it then rethrows the first exception, and the pool stays usable.
   template <class Task>
@@ -57,7 +59,11 @@ class ThreadPool {
   std::condition_variable wake_;
 };
 
-// Returns at least `bytes` of thread-local memory, valid until this thread's next call.
-void* thread_scratch(size_t bytes);
+// The buffers that each thread has for its own use.
+enum class Scratch { inputs, outputs, keys, values, zeros, prefetches, count };
+
+// Returns at least `bytes` of thread-local memory, valid until the thread next asks for that buffer.
+// What has never been written is zero.
+void* thread_scratch(Scratch buffer, size_t bytes);
 
 }  // namespace octavo

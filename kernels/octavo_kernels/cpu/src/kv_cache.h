@@ -1,0 +1,147 @@
+// The paged KV cache: where a position's keys and values lie, and how they are written.
+#pragma once
+
+#include "bfloat16.h"
+#include "float16.h"
+#include "kernels.h"
+#include "norm.h"
+#include "prefetch.h"
+
+namespace octavo {
+namespace {
+
+// Attention reads the context in spans of this many positions, counted from position 0.
+#ifndef SPAN
+#define SPAN 256
+#endif
+constexpr int kSpan = SPAN;
+
+// The positions from `begin` up to `end`.
+struct Range {
+  int begin, end;
+};
+
+// The keys of one KV head in one block. Its values follow them.
+template <class Cached>
+OCTAVO_INLINE Cached* block_keys(const Attention& a, int kv_head, size_t block) {
+  return static_cast<Cached*>(a.cache) +
+         (size_t(kv_head) * a.num_blocks + block) * 2 * a.block_size * a.head_size;
+}
+
+// One of a token's heads in `qkv`: its queries come first, then its keys, and then its values.
+OCTAVO_INLINE const float* qkv_head(const Attention& a, const float* qkv, size_t token, int index) {
+  return qkv + (token * (a.num_heads + 2 * a.num_kv_heads) + index) * a.head_size;
+}
+
+// Copies a query or key head to `to`, and applies its norm and RoPE there.
+void prepare_head(const Attention& a, const float* qkv, int token, int index,
+                  float* __restrict to) {
+  const int size = a.head_size;
+  const float* from = qkv_head(a, qkv, token, index);
+  for (int i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i, 0));
+  if (a.head_norms) {
+    const float* weight = a.head_norms + (index < a.num_heads ? 0 : size);
+    norm_row({weight, nullptr, size, a.norm_epsilon}, to, nullptr, to);
+  }
+  if (!a.rotary) return;
+  const int half = size / 2;  // column i is paired with column half + i
+  const float* cosines = a.rotary + size_t(a.positions[token]) * size;
+  for (int i = 0; i < half; i += kLanes) {
+    const Vec cosine = load(cosines + i, half - i, 0);
+    const Vec sine = load(cosines + half + i, half - i, 0);
+    const Vec low = load(to + i, half - i, 0);
+    const Vec high = load(to + half + i, half - i, 0);
+    store(to + i, low * cosine - high * sine, half - i);
+    store(to + half + i, high * cosine + low * sine, half - i);
+  }
+}
+
+// Rounds `count` floats to the cache's type, and stores them `stride` elements apart.
+template <class Cached>
+OCTAVO_INLINE void store_strided(const float* from, int count, Cached* to, size_t stride) {
+  for (int i = 0; i < count; i += kLanes) {
+    if (stride == 1 && i + kLanes <= count) {
+      store(to + i, load(from + i));
+      continue;
+    }
+    Cached rounded[kLanes];
+    store(rounded, load(from + i, count - i, 0));
+    for (int lane = 0; lane < minimum(kLanes, count - i); ++lane)
+      to[(i + lane) * stride] = rounded[lane];
+  }
+}
+
+// Writes the whole batch's keys and values to their slots.
+template <class Cached>
+void write_to_cache(ThreadPool& pool, const Attention& a, const float* qkv) {
+  constexpr int kTaskTokens = 4;
+  const int size = a.head_size;
+  pool.run(ceil_div(a.num_tokens, kTaskTokens), [&](int task) {
+    float* const key = scratch<float>(Scratch::keys, round_up(size, kLanes));
+    const int end = minimum(a.num_tokens, (task + 1) * kTaskTokens);
+    for (int token = task * kTaskTokens; token < end; ++token) {
+      const size_t block = a.slot_mapping[token] / a.block_size;
+      const size_t offset = a.slot_mapping[token] % a.block_size;
+      for (int head = 0; head < a.num_kv_heads; ++head) {
+        Cached* keys = block_keys<Cached>(a, head, block);
+        prepare_head(a, qkv, token, a.num_heads + head, key);
+        store_strided(key, size, keys + offset, a.block_size);
+        const float* value = qkv_head(a, qkv, token, a.num_heads + a.num_kv_heads + head);
+        store_strided(value, size, keys + (a.block_size + offset) * size, 1);
+      }
+    }
+  });
+}
+
+// Consecutive positions that lie in one block.
+template <class Cached>
+struct Run {
+  const Cached* keys;    // [head size][block size], from the first position's column
+  const Cached* values;  // [count][head size]
+  int position, count;
+};
+
+// Calls body(run) for the runs of a tile's sequence and KV head that make up `range`.
+template <class Cached, class Body>
+OCTAVO_INLINE void for_each_run(const Attention& a, const AttentionTile& tile, Range range,
+                                const Body& body) {
+  const int32_t* block = tile.block_table + range.begin / a.block_size;
+  int offset = range.begin % a.block_size;
+  for (int position = range.begin; position < range.end; offset = 0) {
+    const Cached* keys = block_keys<Cached>(a, tile.kv_head, *block++);
+    const int count = minimum(a.block_size - offset, range.end - position);
+    body(Run<Cached>{keys + offset, keys + size_t(a.block_size + offset) * a.head_size, position,
+                     count});
+    position += count;
+  }
+}
+
+// Lists the blocks of `context` in the order of their use: each span's keys and then its values,
+// and at last the next tile's first keys. It starts kBlocks into the list, because the previous
+// tile has prefetched those.
+template <class Cached>
+BlockPrefetcher make_prefetcher(const Attention& a, const AttentionTile& tile, Range context,
+                                const AttentionTile& next) {
+  constexpr int kBlocks = BlockPrefetcher::kBlocks;
+  const size_t block_values = size_t(a.block_size) * a.head_size;
+  const int num_blocks = ceil_div(context.end, a.block_size);
+  const char** const list = scratch<const char*>(Scratch::prefetches, 2 * (num_blocks + kBlocks));
+  const char** end = list;
+  const auto add = [&](const AttentionTile& of, int index, size_t offset) {
+    const Cached* keys = block_keys<Cached>(a, of.kv_head, of.block_table[index]);
+    *end++ = reinterpret_cast<const char*>(keys + offset);
+  };
+  int first = context.begin / a.block_size;
+  for (int span_end = round_up(context.begin + 1, kSpan); first < num_blocks; span_end += kSpan) {
+    const int stop = minimum(num_blocks, ceil_div(span_end, a.block_size));
+    for (int i = first; i < stop; ++i) add(tile, i, 0);
+    for (int i = first; i < stop; ++i) add(tile, i, block_values);
+    first = stop;
+  }
+  const int last = next.first_position / a.block_size;
+  for (int i = 0; i < 2 * kBlocks; ++i) add(next, minimum(i, last), 0);
+  return {list + kBlocks, end - kBlocks, block_values * sizeof(Cached)};
+}
+
+}  // namespace
+}  // namespace octavo

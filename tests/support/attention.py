@@ -1,0 +1,42 @@
+"""Runs a back end's attention over random sequences."""
+
+import random
+
+import torch
+
+from octavo_kernels.interface import AttentionLayer
+from tests.support import backends
+
+
+def attend(
+    backend, shape, block_size, ends, *, rotate=True, window=0, norms=False, num_blocks=None
+):
+    """Runs the same sequences in the given chunks, over shuffled blocks that start as NaN."""
+    generator, lengths = torch.Generator().manual_seed(0), ends[-1]
+    width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
+    qkv = [torch.randn(length, width, generator=generator) for length in lengths]
+    angles = torch.rand(max(lengths), shape.head_size // 2, generator=generator) * 6
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device) if rotate else None
+    weights = torch.randn(2, shape.head_size, generator=generator).to(backend.device)
+    layer = AttentionLayer(
+        shape.num_layers - 1, 0.2, rotary, window, weights if norms else None, 1e-6
+    )
+
+    each = -(-max(lengths) // block_size)
+    cache = backend.kv_cache(shape, num_blocks or each * len(lengths), block_size)
+    if not num_blocks:
+        cache.blocks.fill_(torch.nan)
+    blocks = list(range(num_blocks or each * len(lengths))[-each * len(lengths) :])
+    random.Random(block_size).shuffle(blocks)
+
+    done, outputs = [0] * len(lengths), [[] for _ in lengths]
+    for step in ends:
+        active = [s for s, end in enumerate(step) if end > done[s]]
+        chunks = [(blocks[s * each :], done[s], step[s]) for s in active]
+        rows = torch.cat([qkv[s][done[s] : step[s]] for s in active])
+        attention = cache.attention(backends.batch(backend, block_size, chunks))
+        result = attention(layer, backends.activations(backend, rows)).cpu()
+        for s, part in zip(active, result.split([b - a for _, a, b in chunks]), strict=True):
+            outputs[s].append(part)
+        done = step
+    return torch.cat([part for parts in outputs for part in parts])

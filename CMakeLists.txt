@@ -11,6 +11,7 @@ endif()
 enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)  # for scripts/check_spills.py
 
 # scikit-build-core names this folder, and find_package fails outright if the headers are not in it.
 if(NOT EXISTS "${Python_INCLUDE_DIR}/Python.h")

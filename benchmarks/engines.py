@@ -71,11 +71,15 @@ def rates_in_turn(load: Load, *addresses: str) -> list[float]:
 
 
 @contextmanager
-def openvino(model: str) -> Iterator[Engine]:
-    """In its own process, but timed within it, so it pays for no network."""
+def openvino(model: str, precision: str) -> Iterator[Engine]:
+    """In its own process, but timed within it, so it pays for no network.
+
+    `precision` is `default` or `float32`.
+    """
     script = Path(__file__).parent / "peers/run_openvino.py"
-    command = [PEERS / "venv/bin/python", script, _converted(model, "")]
+    command = [PEERS / "venv/bin/python", script, _converted(model, ""), precision]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        print(f"OpenVINO, {precision}: {process.stdout.readline().decode().strip()}")
 
         def engine(jobs: Sequence[Job]) -> float:
             process.stdin.write(json.dumps(jobs).encode() + b"\n")
@@ -87,11 +91,13 @@ def openvino(model: str) -> Iterator[Engine]:
 
 
 @contextmanager
-def llama_cpp(model: str, slots: int) -> Iterator[Engine]:
+def llama_cpp(model: str, weights: str, load: Load) -> Iterator[Engine]:
+    """`weights` is one of the GGUF types that peers/setup.sh makes."""
+    slots = len(load.lengths)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [PEERS / "llama/bin/llama-server", "-m", _converted(model, ".gguf")]
+    command = [PEERS / "llama/bin/llama-server", "-m", _converted(model, f".{weights}.gguf")]
     command += f"--port {port} -t {CORES} -fa on -np {slots}".split()
     command += ["-kvu", "-c", "32768"] if slots > 1 else []
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:

@@ -15,10 +15,18 @@ from octavo_worker.loading.resources import usable_cores
 
 CORES = max(1, int(usable_cores()))
 
+_X86_FLAGS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f"],
+    "avx512_bf16": ["-mavx512bf16"],
+    "amx": ["-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
+}
+
 
 class Ceilings(NamedTuple):
     """The machine's measured peak arithmetic rate and memory bandwidth."""
 
+    instruction_set: str
     flops: float  # per second
     bandwidth: float  # bytes read per second
 
@@ -26,18 +34,20 @@ class Ceilings(NamedTuple):
         name = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text())
         return (
             f"{CORES} cores of {name[1] if name else 'a processor'}: "
-            f"{self.flops / 1e9:.0f} GFLOP/s, {self.bandwidth / 1e9:.1f} GB/s"
+            f"{self.flops / 1e9:.0f} GFLOP/s in {self.instruction_set}, {self.bandwidth / 1e9:.1f} GB/s"
         )
 
 
-def measure_ceilings() -> Ceilings:
-    """Compiles and runs ceilings.cpp."""
+def measure_ceilings(instruction_set: str) -> Ceilings:
+    """Compiles and runs ceilings.cpp for the instruction set of a back end's `Numerics`."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(__file__).with_name("ceilings.cpp")
         program = f"{folder}/ceilings"
-        flags = ["-O2", "-std=c++17", "-march=native", "-ffp-contract=fast", "-pthread"]
+        flags = ["-O2", "-std=c++17", "-ffp-contract=fast", "-pthread"]
+        flags += _X86_FLAGS.get(instruction_set, [])
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
-        return Ceilings(*map(float, subprocess.check_output([program, str(CORES)]).split()))
+        rates = subprocess.check_output([program, str(CORES)]).split()
+        return Ceilings(instruction_set, *map(float, rates))
 
 
 class ModelSize(NamedTuple):
@@ -62,11 +72,9 @@ class ModelSize(NamedTuple):
 def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
     """Returns the roofline lower bound on the time to serve `load`.
 
-    Matmuls and attention are each limited by compute or by memory bandwidth. Nothing else counts.
+    That is the longer of all its arithmetic and all its memory traffic, because a step can hide
+    one behind the other: a prompt's arithmetic behind the decodes' reading of the weights.
     """
-
-    def bound(flops: float, num_bytes: float) -> float:
-        return max(flops / best.flops, num_bytes / best.bandwidth)
 
     def prefill_flops(length: int) -> float:
         return 2 * size.layer_weights * length + size.attention_flops * length**2 / 2
@@ -74,13 +82,14 @@ def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
     shared = load.shared_prefix // 16 * 16  # whole blocks, computed once
     jobs = load.jobs(random.Random())
     flops = sum(prefill_flops(len(job.prompt)) + 2 * size.head_weights for job in jobs)
-    seconds = bound(flops - (len(jobs) - 1) * prefill_flops(shared), 0)
+    flops -= (len(jobs) - 1) * prefill_flops(shared)
     weights = size.layer_weights + size.head_weights
+    num_bytes = 2 * weights
     for num_generated in range(1, max(job.max_tokens for job in jobs)):
         context_lens = [
             len(job.prompt) + num_generated for job in jobs if job.max_tokens > num_generated
         ]
         stored = sum(context_lens) - (len(context_lens) - 1) * shared
-        seconds += bound(2 * weights * len(context_lens), 2 * weights)
-        seconds += bound(size.attention_flops * sum(context_lens), size.kv_bytes * stored)
-    return seconds
+        flops += 2 * weights * len(context_lens) + size.attention_flops * sum(context_lens)
+        num_bytes += 2 * weights + size.kv_bytes * stored
+    return max(flops / best.flops, num_bytes / best.bandwidth)

@@ -3,19 +3,16 @@
 import argparse
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from unittest import mock
 
+import numpy as np
 import torch
 
 from benchmarks import hardware
 from benchmarks.steps import Steps
 from octavo_common import logs
-from octavo_common.protos.worker_pb2 import Assignment
-from octavo_kernels.cpu.backend import CpuBackend
-from octavo_kernels.cpu.tape import Tape
+from octavo_common.protos.worker_pb2 import Assignment, Step
 from octavo_kernels.interface import AttentionLayer, Batch
 from octavo_scheduler.config import DEFAULT_MODEL, SchedulerConfig
 from octavo_scheduler.frontend import model as served
@@ -69,57 +66,55 @@ def report_attention(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilin
     )
 
 
+def profile(rank: Rank, step: Step) -> list[float]:
+    """The milliseconds of a step: in all, and in its products, attention and sampling."""
+    runtime = rank.backend.runtime
+
+    def clocks() -> tuple[float, ...]:
+        kernels = runtime.product_seconds, runtime.attention_seconds, runtime.sampling_seconds
+        return time.perf_counter(), *kernels
+
+    before = clocks()
+    rank.start(step).result()
+    return [1000 * (end - start) for start, end in zip(before, clocks(), strict=True)]
+
+
 def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings) -> None:
-    spent = Counter[str]()
-
-    def timed(name: str, kernel: Callable[..., object], *arguments: object) -> object:
-        start = time.perf_counter()
-        result = kernel(*arguments)
-        spent[name] += time.perf_counter() - start
-        return result
-
-    call = Tape.call
-    sample = CpuBackend.sample
     print(f"{'ms for a step of':24}  all  products (floor) attention (floor) sampling  other")
-    with (
-        mock.patch.object(Tape, "call", lambda tape, k: call(tape, partial(timed, k.name, k))),
-        mock.patch.object(CpuBackend, "sample", lambda *a: timed("sample", sample, *a)),
+    for count, length, context, temperature in (
+        *((count, 1, 400, 0) for count in (1, 2, 4, 8, 16, 32)),
+        (32, 1, 400, 0.8),
+        (1, 256, 256, 0),
+        (1, 256, 1024, 0),
+        (1, 256, 8000, 0),
     ):
-        for count, length, context, temperature in (
-            *((count, 1, 400, 0) for count in (1, 2, 4, 8, 16, 32)),
-            (32, 1, 400, 0.8),
-            (1, 256, 256, 0),
-            (1, 256, 1024, 0),
-        ):
-            step = Steps(count, context, 16).chunks(count, length, temperature, 0.95)
-            profiles = []
-            for _ in range(10):
-                spent.clear()
-                timed("all", lambda step=step: rank.start(step).result())
-                profiles.append({name: 1000 * seconds for name, seconds in spent.items()})
-            ms = sorted(profiles, key=lambda each: each["all"])[len(profiles) // 2]
-            parts = [ms["multiply"], ms["attend"], ms["sample"]]
-            flops = 2 * count * (length * size.layer_weights + size.head_weights)
-            products = max(flops / best.flops, 2 * sum(size[:2]) / best.bandwidth)
-            attention = count * max(
-                size.attention_flops * length * (context - length / 2) / best.flops,
-                size.kv_bytes * context / best.bandwidth,
-            )
-            name = f"{count} x {length} of {context}{', top-p' if temperature else ''}"
-            print(
-                f"{name:23}{ms['all']:6.1f}{parts[0]:10.1f}{1000 * products:8.1f}{parts[1]:10.1f}"
-                f"{1000 * attention:8.1f}{parts[2]:9.1f}{ms['all'] - sum(parts):7.1f}"
-            )
+        step = Steps(count, context, 16).chunks(count, length, temperature, 0.95)
+        profiles = [profile(rank, step) for _ in range(5 if context > 1024 else 15)]
+        parts = np.median(profiles, axis=0)
+        other = statistics.median(total - sum(kernels) for total, *kernels in profiles)
+        flops = 2 * count * (length * size.layer_weights + size.head_weights)
+        products = max(flops / best.flops, 2 * sum(size[:2]) / best.bandwidth)
+        attention = count * max(
+            size.attention_flops * length * (context - length / 2) / best.flops,
+            size.kv_bytes * context / best.bandwidth,
+        )
+        name = f"{count} x {length} of {context}{', top-p' if temperature else ''}"
+        print(
+            f"{name:23}{parts[0]:6.1f}{parts[1]:10.1f}{1000 * products:8.1f}{parts[2]:10.1f}"
+            f"{1000 * attention:8.1f}{parts[3]:9.1f}{other:7.2f}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama's Hugging Face name")
-    model = parser.parse_args().model
-    rank = load_rank(model)
-    size = hardware.ModelSize.of(model)
-    best = hardware.measure_ceilings()
-    print(f"{model} on {best}")
+    parser.add_argument("--instruction-set", default="auto")
+    parser.add_argument("--compute-dtype", default="auto")
+    options = parser.parse_args()
+    rank = load_rank(**vars(options))
+    size = hardware.ModelSize.of(options.model)
+    best = hardware.measure_ceilings(rank.backend.instruction_set)
+    print(f"{options.model} ({rank.backend.numerics}) on {best}")
     report_attention(rank, size, best)
     report_profile(rank, size, best)
 

@@ -1,4 +1,8 @@
-"""Runs in the peers' environment. Reads a load from each line, and prints its seconds."""
+"""Runs in the peers' environment: `run_openvino.py FOLDER default|float32`.
+
+It prints the precision that it computes in. It then reads a load from each line, and prints its
+seconds.
+"""
 
 import json
 import sys
@@ -12,13 +16,20 @@ scheduling = genai.SchedulerConfig()
 scheduling.cache_size = 2  # GB
 scheduling.max_num_batched_tokens = 512
 scheduling.enable_prefix_caching = True
-# Unless told otherwise it quantises the cache and the activations, and may compute in bfloat16.
-precision = {
+# By default it quantises the cache and the activations, and computes in bfloat16 where it can.
+float32 = {
     "KV_CACHE_PRECISION": "f16",
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     "INFERENCE_PRECISION_HINT": "f32",
 }
-pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduling, "CPU", precision)
+properties = {"default": {}, "float32": float32}[sys.argv[2]]
+pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduling, "CPU", properties)
+core = openvino.Core()
+compute, cache = (
+    properties.get(name) or core.get_property("CPU", name).get_type_name()
+    for name in ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION")
+)
+print(f"compute {compute}, cache {cache}", flush=True)
 
 for line in sys.stdin:
     prompts, lengths = zip(*json.loads(line), strict=True)

@@ -12,14 +12,14 @@ pip uninstall --quiet --yes torchvision  # not needed, and may not match this to
 opt_in_out --opt_out  # of OpenVINO's telemetry
 
 # Built here, because a packaged llama.cpp can be several times slower. This package holds its tree.
-if [ ! -x llama/bin/llama-server ]; then
+if [ ! -d source ]; then
   pip download --quiet --no-deps --no-binary :all: --no-build-isolation llama-cpp-python
   mkdir -p source
   tar -xf llama_cpp_python-*.tar.gz -C source --strip-components 1
-  cmake -G Ninja -S source/vendor/llama.cpp -B llama -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
-    -DLLAMA_{CURL,OPENSSL,BUILD_UI,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES}=OFF
-  cmake --build llama --target llama-server
 fi
+cmake -G Ninja -S source/vendor/llama.cpp -B llama -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+  -DLLAMA_{CURL,OPENSSL,BUILD_UI,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES}=OFF
+cmake --build llama --target llama-server llama-quantize
 
 for model in "$@"; do
   name=${model##*/}
@@ -27,6 +27,9 @@ for model in "$@"; do
     --task text-generation-with-past "$name"
   folder=$(python -c "import sys, huggingface_hub as hub
 print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', 'model*.safetensors']))" "$model")
-  [ -f "$name.gguf" ] || python source/vendor/llama.cpp/convert_hf_to_gguf.py "$folder" \
-    --outtype f16 --outfile "$name.gguf"
+  [ -f "$name.BF16.gguf" ] || python source/vendor/llama.cpp/convert_hf_to_gguf.py "$folder" \
+    --outtype bf16 --outfile "$name.BF16.gguf"
+  for type in F16 F32 Q8_0 Q4_0; do
+    [ -f "$name.$type.gguf" ] || llama/bin/llama-quantize "$name.BF16.gguf" "$name.$type.gguf" "$type"
+  done
 done

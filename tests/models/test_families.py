@@ -4,6 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import backends, checkpoints, in_process, oracle
 from tests.support.checkpoints import edit_json, write_gpt2, write_llama, write_opt
+from tests.support.in_process import params
 from tests.support.servers import random_prompt
 
 
@@ -37,6 +38,20 @@ def family(request, tmp_path_factory):
 @pytest.mark.parametrize("name", backends.ALL)
 def test_each_family_on_each_back_end(family, name):
     assert_equals_transformers(family, 40 if name == "triton" else 130, **backends.options(name))
+
+
+@pytest.mark.parametrize("name", backends.INSTRUCTION_SETS)
+def test_each_family_in_bfloat16(family, name):
+    options = {"compute_dtype": "bfloat16", "kv_cache_dtype": "auto", **backends.options(name)}
+    worker, prompt = in_process.Worker(family, **options), random_prompt(130)
+    tokens, logprobs = worker.generate(prompt, 30)
+    exact, theirs = (
+        oracle.logprobs(family, prompt, tokens, dtype)[range(len(tokens)), tokens]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    # Rounding these float32 weights is most of both errors, so ours need not be the smaller.
+    assert (torch.tensor(logprobs) - exact).abs().mean() < 2 * (theirs - exact).abs().mean()
+    assert worker.run([([5], params(9)), (prompt, params(30))], budget=7)[1] == (tokens, logprobs)
 
 
 @pytest.mark.parametrize(

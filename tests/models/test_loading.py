@@ -159,6 +159,17 @@ def test_the_fingerprint_follows_numerics_but_not_threads_or_paths(folder, tiny_
     assert in_process.Worker(folder, kv_cache_dtype="float16").ready.fingerprint != fingerprint
 
 
+def test_the_arithmetic_is_logged_and_is_part_of_the_fingerprint(folder):
+    fingerprints = set()
+    for name in ("float32", "bfloat16"):
+        with capture_logs() as logs:
+            worker = in_process.Worker(folder, dtype="bfloat16", compute_dtype=name)
+        (chosen,) = [log for log in logs if log["event"] == "back end chosen"]
+        assert f"compute {name}," in chosen["numerics"]
+        fingerprints.add(worker.ready.fingerprint)
+    assert len(fingerprints) == 2
+
+
 def test_end_tokens_and_defaults_come_from_every_config_file(folder):
     edit_json(folder / "config.json", eos_token_id=[5, 6])
     edit_json(folder / "generation_config.json", eos_token_id=7, temperature=0.5, top_k=9)

@@ -1,4 +1,6 @@
-"""The same bits under any load, on the real model."""
+"""The same bits under any load, on the real model, in both kinds of arithmetic."""
+
+from contextlib import nullcontext
 
 import pytest
 
@@ -41,23 +43,38 @@ def salted(message, salt):
     return copy
 
 
+@pytest.fixture(scope="module", params=["default", pytest.param("other", marks=pytest.mark.slow)])
+def arithmetic(request, smollm):
+    """The options for this machine's default arithmetic, or for the other."""
+    if request.param == "default":
+        return {}
+    is_float32 = "compute float32" in smollm.process.await_event("back end chosen")["numerics"]
+    return {"compute_dtype": "bfloat16" if is_float32 else "float32"}
+
+
 @pytest.fixture(scope="module")
-def alone(smollm):
+def roomy(arithmetic, smollm):
+    with serve(SMOLLM, **arithmetic) if arithmetic else nullcontext(smollm) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def alone(roomy):
     """Each by itself, and with nothing in the cache that it could use."""
-    return answers(smollm.api.Generate(salted(each, str(i))) for i, each in enumerate(REQUESTS))
+    return answers(roomy.api.Generate(salted(each, str(i))) for i, each in enumerate(REQUESTS))
 
 
-def test_among_31_others_with_the_cache_cold_and_warm(smollm, alone):
-    cold, warm = smollm.together(REQUESTS), smollm.together(REQUESTS)
+def test_among_31_others_with_the_cache_cold_and_warm(roomy, alone):
+    cold, warm = roomy.together(REQUESTS), roomy.together(REQUESTS)
     assert answers(cold) == answers(warm) == alone
     hits = [sum(reply.usage.cached_tokens for reply in replies) for replies in (cold, warm)]
     assert hits[0] == 10 * 16 < hits[1]  # eleven share a block, and it is computed once
 
 
 @pytest.mark.slow
-def test_with_other_chunks_threads_blocks_and_depth_and_no_cache(alone):
+def test_with_other_chunks_threads_blocks_and_depth_and_no_cache(arithmetic, alone):
     options = {"max_num_batched_tokens": 7, "threads": 3, "block_size": 5, "steps_in_flight": 1}
-    with serve(SMOLLM, enable_prefix_caching=False, **options) as server:
+    with serve(SMOLLM, enable_prefix_caching=False, **options, **arithmetic) as server:
         replies = server.together(REQUESTS)
     assert answers(replies) == alone
     assert not any(reply.usage.cached_tokens for reply in replies)
@@ -65,8 +82,8 @@ def test_with_other_chunks_threads_blocks_and_depth_and_no_cache(alone):
 
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
 @pytest.mark.slow
-def test_when_preempted(alone, mode):
-    with serve(SMOLLM, num_blocks=24, preemption_mode=mode) as server:
+def test_when_preempted(arithmetic, alone, mode):
+    with serve(SMOLLM, num_blocks=24, preemption_mode=mode, **arithmetic) as server:
         assert answers(server.together(REQUESTS)) == alone
         stats = server.stats()
         assert stats.num_preemptions > 0

@@ -1,9 +1,11 @@
 """Real checkpoints through the whole service, against transformers in float32."""
 
 import pytest
+import torch
 
+from benchmarks import accuracy
 from octavo_common.protos import generation_pb2 as pb
-from tests.support import oracle
+from tests.support import backends, oracle
 from tests.support.checkpoints import GPT2, SMOLLM
 from tests.support.servers import beam_request, chat, joined, request, serve
 
@@ -35,8 +37,21 @@ def test_greedy_with_a_float32_cache(source, exact):
 
 @pytest.mark.slow
 def test_greedy_with_a_float16_cache(source):
-    with serve(source, backend="cpu", num_blocks=128) as server:
+    with serve(source, backend="cpu", compute_dtype="float32", num_blocks=128) as server:
         assert largest_difference(source, server, same_tokens=False) < 0.02
+
+
+@pytest.mark.parametrize("name", dict.fromkeys([backends.INSTRUCTION_SETS[0], backends.CPU[0]]))
+@pytest.mark.slow
+def test_bfloat16_is_no_further_from_float32_than_that_of_transformers(name):
+    prompts = accuracy.prompts_for(SMOLLM, length=300)[::2]
+    exact, theirs = (
+        accuracy.transformers_logprobs(SMOLLM, dtype, prompts)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours = accuracy.octavo_logprobs(SMOLLM, prompts, compute_dtype="bfloat16", instruction_set=name)
+    for our_error, their_error in zip(*(accuracy.errors(x, exact) for x in (ours, theirs)), strict=True):
+        assert 0.001 < our_error <= their_error
 
 
 def largest_difference(source, server, same_tokens):

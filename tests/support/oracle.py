@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 @cache
-def model(source):
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def model(source, dtype):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
 
 
 @cache
@@ -17,19 +17,20 @@ def tokenizer(source):
 
 
 @torch.no_grad()
-def logits(source, prompt, output):
+def logits(source, prompt, output, dtype=torch.float32):
     """A row for each output token, from just before it."""
-    return model(source)(torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1]
+    ids = torch.tensor([[*prompt, *output]])
+    return model(source, dtype)(ids).logits[0, len(prompt) - 1 : -1].float()
 
 
-def logprobs(source, prompt, output):
-    return logits(source, prompt, output).log_softmax(dim=1)
+def logprobs(source, prompt, output, dtype=torch.float32):
+    return logits(source, prompt, output, dtype).log_softmax(dim=1)
 
 
 def greedy(source, prompt, count, **settings):
     ids = torch.tensor([prompt])
     settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0} | settings
-    output = model(source).generate(
+    output = model(source, torch.float32).generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings
     )
     return output[0, len(prompt) :].tolist()
@@ -38,7 +39,7 @@ def greedy(source, prompt, count, **settings):
 def beams(source, prompt, width, count, stop_ids, **settings):
     """Every beam's output, best first, and their scores."""
     ids = torch.tensor([prompt])
-    result = model(source).generate(
+    result = model(source, torch.float32).generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=count,

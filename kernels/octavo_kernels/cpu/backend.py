@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -43,12 +44,13 @@ class CpuBackend(Backend):
 
     def __init__(self, threads: int, numerics: Numerics) -> None:
         self.device = torch.device("cpu")
+        self.instruction_set = numerics.instruction_set
         self.dtype = numerics.dtype
         self.compute_dtype = numerics.compute_dtype
         self.kv_dtype = numerics.kv_dtype
         self.numerics = f"{numerics}, build {build_id(_native)}"
         try:
-            self._runtime = _native.Runtime(numerics.instruction_set, threads)
+            self.runtime = _native.Runtime(numerics.instruction_set, threads)
         except (RuntimeError, MemoryError) as error:
             raise BackendUnavailableError(
                 f"it could not start {threads} threads ({error}): lower --threads, "
@@ -70,7 +72,7 @@ class CpuBackend(Backend):
 
     def _pack(self, parts: list[Projection], activation: Activation) -> "_PackedLinear":
         """Packs one projection, or a gate and its projection, as a `Matrix` of kernels.h."""
-        lanes = self._runtime.lanes
+        lanes = self.runtime.lanes
         outputs, inputs = parts[0].weight.shape
         stored_dtypes = {part.weight.dtype for part in parts}
         dtype = self.dtype or (stored_dtypes.pop() if len(stored_dtypes) == 1 else torch.float32)
@@ -101,7 +103,7 @@ class CpuBackend(Backend):
             biases = [torch.zeros(outputs) if p.bias is None else p.bias.float() for p in parts]
             bias = to_panels([b[:, None] for b in biases]).flatten().numpy()
         packed = _native.PackedMatrix(
-            self._runtime,
+            self.runtime,
             panels.numpy(),
             bias,
             _DTYPES[dtype],
@@ -120,7 +122,7 @@ class CpuBackend(Backend):
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
             y, result = self._tape.output(*residual.shape)
             added = None if update is None else update.numpy()
-            self._tape.call(self._runtime.norm(scale, shift, epsilon, residual.numpy(), added, y))
+            self._tape.call(self.runtime.norm(scale, shift, epsilon, residual.numpy(), added, y))
             return result
 
         return normalise
@@ -128,7 +130,7 @@ class CpuBackend(Backend):
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
         size = num_blocks * self.block_bytes(shape, block_size)
         return _PagedCache(
-            self._runtime, self._tape, size, self.kv_dtype, shape, num_blocks, block_size
+            self.runtime, self._tape, size, self.kv_dtype, shape, num_blocks, block_size
         )
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
@@ -138,7 +140,7 @@ class CpuBackend(Backend):
         self._tape.call(action)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
-        self._runtime.edit_logits(
+        self.runtime.edit_logits(
             logits.numpy(),
             edits.rows.numpy(),
             edits.count_rows.numpy(),
@@ -151,8 +153,8 @@ class CpuBackend(Backend):
         )
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
-        tokens = torch.empty(len(logits), dtype=torch.int32)
-        self._runtime.sample(
+        tokens = np.empty(logits.shape[0], np.int32)
+        self.runtime.sample(
             logits.numpy(),
             vocab_size,
             sampling.temperature.numpy(),
@@ -160,16 +162,16 @@ class CpuBackend(Backend):
             sampling.top_p.numpy(),
             sampling.min_p.numpy(),
             sampling.draw.numpy(),
-            tokens.numpy(),
+            tokens,
         )
-        return tokens
+        return torch.from_numpy(tokens)
 
     def logprobs(
         self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
     ) -> tuple[Tensor, Tensor]:
         ids = torch.empty((len(logits), 1 + top), dtype=torch.int32)
         values = torch.empty(ids.shape)
-        self._runtime.logprobs(
+        self.runtime.logprobs(
             logits.numpy(), vocab_size, tokens.numpy(), ids.numpy(), values.numpy()
         )
         return ids, values

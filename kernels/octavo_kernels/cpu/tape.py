@@ -9,12 +9,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from octavo_kernels.cpu import _native
 from octavo_kernels.interface import Batch, Forward, KVCache
 
 MAX_ROWS = 64  # larger steps are not recorded: Python's overhead is small beside their kernels
@@ -51,9 +54,18 @@ class Tape:
         """Calls `run`. Returns its result, and the calls that recompute that result in place."""
         calls = self._calls = []
         try:
-            return run().numpy(), calls
+            return run().numpy(), _chained(calls)
         finally:
             self._calls = None
+
+
+def _chained(calls: list[Callable[[], None]]) -> list[Callable[[], None]]:
+    """Joins each run of consecutive C++ kernels into one call."""
+    joined: list[Callable[[], None]] = []
+    for kind, group in groupby(calls, type):
+        run: list[Any] = list(group)
+        joined += [_native.chain(run)] if kind is _native.BoundKernel else run
+    return joined
 
 
 class Replayer:
@@ -71,7 +83,8 @@ class Replayer:
         attention = self._cache.attention(batch)
         if rows > MAX_ROWS:
             return self._forward(token_ids, batch.positions, attention)
-        self._inputs[:, :rows] = token_ids.numpy(), batch.positions.numpy()
+        self._inputs[0, :rows] = token_ids.numpy()
+        self._inputs[1, :rows] = batch.positions.numpy()
         if rows in self._recordings:
             for call in self._recordings[rows][1]:
                 call()

@@ -10,7 +10,7 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels.interface import Backend, Batch
 from octavo_worker.execution.batching import BatchArrays, batch_arrays, batch_of
-from octavo_worker.execution.staging import Staging, Tensors
+from octavo_worker.execution.staging import Arrays, Tensors
 
 _LARGEST_BUCKET = 512
 
@@ -28,7 +28,7 @@ class DecodeGraphs:
         self,
         backend: Backend,
         forward: Callable[[Tensor, Batch], Tensor],
-        staging: Staging,
+        upload: Callable[[Arrays], Tensors],
         block_size: int,
         sizes: list[int],
     ) -> None:
@@ -37,7 +37,7 @@ class DecodeGraphs:
         self._addresses: dict[int, list[int]] = {}
         for size in reversed(sizes):  # largest first, so that the others fit in its memory
             padding = batch_arrays(Step(), wire.ints(b""), block_size, padding=size)
-            staged = staging.upload(padding._asdict())
+            staged = upload(padding._asdict())
             run = partial(forward, staged["token_ids"], batch_of(staged, max_query_len=1))
             self.replay[size] = backend.capture(run)
             self._addresses[size] = _addresses(staged)

@@ -32,7 +32,7 @@ _LOAD_ATTEMPTS = 3
 class Rank:
     """The model, or one tensor-parallel shard of it, on one device, with its KV cache."""
 
-    _backend: Backend
+    backend: Backend
     _model: Model
     _checkpoint: Checkpoint
 
@@ -57,7 +57,7 @@ class Rank:
             resources.trim_heap()
         self._assignment = assignment
         config = self._config
-        backend = self._backend
+        backend = self.backend
         shard = self._shard
 
         block_bytes = backend.block_bytes(self._model.shape, assignment.block_size)
@@ -101,7 +101,7 @@ class Rank:
         longest = max(num_blocks * assignment.block_size, budget)  # a trial step needs no cache
         self._model.set_max_len(min(assignment.model.max_len, longest))
         runner = Runner(
-            self._backend,
+            self.backend,
             self._model,
             self._shard,
             assignment,
@@ -156,9 +156,9 @@ class Rank:
 
     def _build_model(self, model_config: Config) -> None:
         with suppress(AttributeError):
-            del self._backend, self._model  # frees any old weights first
-        self._backend = self._make_backend(self._checkpoint.dtype)
-        loader = LayerLoader(self._checkpoint, self._backend, self._shard)
+            del self.backend, self._model  # frees any old weights first
+        self.backend = self._make_backend(self._checkpoint.dtype)
+        loader = LayerLoader(self._checkpoint, self.backend, self._shard)
         self._model = models.FAMILIES[model_config["model_type"]](model_config, loader)
         self._weights_digest = self._checkpoint.digest() if self._shard.rank == 0 else ""
 

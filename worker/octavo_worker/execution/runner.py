@@ -13,7 +13,7 @@ from octavo_worker.execution.block_moves import BlockMover, move_arrays
 from octavo_worker.execution.block_tables import BlockTables
 from octavo_worker.execution.graphs import DecodeGraphs, bucket_sizes
 from octavo_worker.execution.shard import Shard
-from octavo_worker.execution.staging import Download, Staging, Tensors
+from octavo_worker.execution.staging import Download, HostDownload, HostStaging, Staging, Tensors
 from octavo_worker.models.base import Model
 from octavo_worker.sampling.logit_edits import LogitEditor
 from octavo_worker.sampling.sampler import Sampler
@@ -26,7 +26,7 @@ class StartedStep:
     """A step whose work has been queued on the device."""
 
     _sampler: Sampler
-    _download: Download
+    _download: Download | HostDownload
 
     def is_done(self) -> bool:
         return self._download.is_done()
@@ -64,10 +64,13 @@ class Runner:
         self.logit_editor = LogitEditor(backend, self._vocab_size)
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
-        self._staging = Staging(backend.device, _STAGING_BYTES)
         use_graphs = use_graphs and backend.captures_graphs
+        on_host = backend.device.type == "cpu" and not use_graphs
+        self._staging = HostStaging() if on_host else Staging(backend.device, _STAGING_BYTES)
         sizes = bucket_sizes(assignment.max_num_seqs) if use_graphs else []
-        self.graphs = DecodeGraphs(backend, self._forward, self._staging, self._block_size, sizes)
+        self.graphs = DecodeGraphs(
+            backend, self._forward, self._staging.upload, self._block_size, sizes
+        )
         self._last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
 
     def start(self, step: Step) -> StartedStep:
@@ -83,28 +86,22 @@ class Runner:
         self._mover.run(step, staged)
         outputs: Tensors = {}
         if len(query_lens):
-            token_ids = staged["token_ids"].copy_(self._resolve_pending(staged["token_ids"]))
+            token_ids = staged["token_ids"]
+            self._staging.resolve_pending(token_ids, self._last_tokens)
             if bucket and self.graphs.reads(bucket, staged):
                 hidden = self.graphs.replay[bucket]()
             else:
-                hidden = self._forward(token_ids, batch_of(staged, int(query_lens.max())))
+                hidden = self._forward(token_ids, batch_of(staged, max(query_lens.tolist())))
             outputs = self._sample(sampler, hidden, staged)
-        return StartedStep(sampler, Download(outputs, self._backend.device))
+        return StartedStep(sampler, self._staging.download(outputs))
 
     def _sample(self, sampler: Sampler, hidden: Tensor, staged: Tensors) -> Tensors:
-        def logits_of(rows: Tensor) -> Tensor:
-            return self.model.head(hidden[rows]).float()
+        def logits_of(rows: Tensor | None) -> Tensor:
+            return self.model.head(hidden if rows is None else hidden[rows]).float()
 
         def agree(tokens: Tensor) -> Tensor:
             """Takes the first rank's tokens, in case another rank has rounded differently."""
-            tokens = self._shard.all_gather(tokens)[0]
-            # A row that got NO_TOKEN has failed, and its next result is dropped: any token will do.
-            self._last_tokens = tokens.clamp(min=0)
-            return tokens
+            self._last_tokens = self._shard.all_gather(tokens)[0]
+            return self._last_tokens
 
         return sampler.score(logits_of, staged) | sampler.sample(logits_of, staged, agree)
-
-    def _resolve_pending(self, tokens: Tensor) -> Tensor:
-        """Replaces each pending token with what the previous step sampled, on the device."""
-        samples = (wire.pending_token(0) - tokens).clamp(min=0)
-        return torch.where(tokens < 0, self._last_tokens[samples], tokens)

@@ -1,12 +1,15 @@
 """Moves a step's arrays to the device in one transfer, and its results back in another."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from octavo_common import wire
 
 Arrays = Mapping[str, NDArray[Any]]  # each is one-dimensional
 Tensors = Mapping[str, Tensor]
@@ -49,6 +52,17 @@ class Staging:
         target.copy_(host, non_blocking=True)
         return tensors
 
+    def resolve_pending(self, token_ids: Tensor, sampled: Tensor) -> None:
+        """Replaces each pending token with what the previous step sampled, on the device.
+
+        A row that got NO_TOKEN has failed, and its next result is dropped: any token will do.
+        """
+        samples = (wire.pending_token(0) - token_ids).clamp(min=0)
+        token_ids.copy_(torch.where(token_ids < 0, sampled[samples].clamp(min=0), token_ids))
+
+    def download(self, tensors: Tensors) -> "Download":
+        return Download(tensors, self._buffer.device)
+
 
 class Download:
     """An asynchronous copy of tensors to the host. Their elements must be 4 bytes wide."""
@@ -73,6 +87,39 @@ class Download:
         pieces = torch.split(self._host, [shape.numel() for shape in self._shapes.values()])
         named = zip(self._shapes.items(), pieces, strict=True)
         return {name: piece.view(shape).numpy() for (name, shape), piece in named}
+
+
+class HostStaging:
+    """`Staging` for a CPU, where nothing need be transferred.
+
+    It calls no torch operator. A step evicts them from the processor's caches, and each then takes
+    tens of microseconds.
+    """
+
+    def upload(self, arrays: Arrays) -> Tensors:
+        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+
+    def resolve_pending(self, token_ids: Tensor, sampled: Tensor) -> None:
+        ids = token_ids.numpy()
+        chosen = sampled.tolist()
+        first = wire.pending_token(0)
+        ids[:] = [each if each >= 0 else max(chosen[first - each], 0) for each in ids.tolist()]
+
+    def download(self, tensors: Tensors) -> "HostDownload":
+        return HostDownload(tensors)
+
+
+@dataclass(frozen=True)
+class HostDownload:
+    """A `Download` of tensors that are on the host already."""
+
+    _tensors: Tensors
+
+    def is_done(self) -> bool:
+        return True
+
+    def arrays(self) -> dict[str, NDArray[np.int32]]:
+        return {name: tensor.numpy().view(np.int32) for name, tensor in self._tensors.items()}
 
 
 def _padded_size(array: NDArray[Any]) -> int:

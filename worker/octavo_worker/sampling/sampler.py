@@ -18,7 +18,7 @@ _SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabyte
 _MIN_LOGPROB = -1e30  # JSON has no infinity
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 
-LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
+LogitsOf = Callable[[Tensor | None], Tensor]  # from some of the step's rows, or all, to their logits
 
 
 class _LogprobBatch(NamedTuple):
@@ -70,7 +70,9 @@ class Sampler:
         samples = np.frombuffer(step.samples, wire.SAMPLE)
         if len(samples):
             self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
-            self.arrays |= {"sampled_rows": samples["row"], **editor.arrays(samples, positions)}
+            self.arrays |= editor.arrays(samples, positions)
+            if samples["row"].tolist() != list(range(len(positions))):  # a decode samples them all
+                self.arrays["sampled_rows"] = samples["row"]
         (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
         self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
         if len(wanting):
@@ -89,9 +91,9 @@ class Sampler:
         self, logits_of: LogitsOf, staged: Tensors, agree: Callable[[Tensor], Tensor]
     ) -> dict[str, Tensor]:
         """Chooses the tokens, and computes their logprobs. Returns outputs for `result`."""
-        if "sampled_rows" not in staged:
+        if "draw" not in staged:
             return {}
-        logits = logits_of(staged["sampled_rows"])
+        logits = logits_of(staged.get("sampled_rows"))
         wanting = staged.get("samples_with_logprobs")
         raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
         self._editor.edit(logits, staged)

@@ -14,6 +14,12 @@ enum class BFloat16 : uint16_t {};
 // Two consecutive terms of a dot product. The first is in the low half.
 enum class Pair : uint32_t {};
 
+#if defined(__AVX512BF16__)
+constexpr bool kHasDotProduct = true;
+#else
+constexpr bool kHasDotProduct = false;
+#endif
+
 // How many values an element of that type holds.
 template <class T>
 constexpr int kValuesIn = 1;

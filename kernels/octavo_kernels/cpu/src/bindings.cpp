@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <stdexcept>
@@ -66,28 +67,44 @@ InstructionSet instruction_set_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run that instruction set");
 }
 
-// One instruction set's kernels, and the thread pool that runs them.
+// One instruction set's kernels, the thread pool that runs them, and the time that they have taken.
 struct Runtime {
   Runtime(const std::string& instruction_set, int threads)
       : table(instruction_set_named(instruction_set).table), pool(std::max(threads, 1)) {}
 
+  // Calls a kernel of the table, and adds its time to `seconds`.
+  template <class Kernel, class... Arguments>
+  void run(double& seconds, Kernel kernel, const Arguments&... arguments) {
+    const auto start = std::chrono::steady_clock::now();
+    kernel(pool, arguments...);
+    seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
   const KernelTable* table;
   ThreadPool pool;
+  double product_seconds = 0, attention_seconds = 0, sampling_seconds = 0;
 };
 
 // A kernel with its arguments bound, which Python can call again and again. That skips the
 // conversion of arguments, which is most of the cost of a small call.
 struct BoundKernel {
-  const char* name;
   std::function<void()> run;
 };
 
+// Joins kernels into one, so that Python does not run between them.
+BoundKernel chain(const std::vector<BoundKernel>& kernels) {
+  return {[=] {
+    for (const BoundKernel& kernel : kernels) kernel.run();
+  }};
+}
+
 // A Matrix together with the arrays that hold its weights.
 struct PackedMatrix {
-  PackedMatrix(Runtime& runtime, Bytes panels, std::optional<Floats> bias, DType dtype, DType compute_dtype, int inputs,
-               int outputs, Activation activation, bool gated)
+  PackedMatrix(Runtime& runtime, Bytes panels, std::optional<Floats> bias, DType dtype,
+               DType compute_dtype, int inputs, int outputs, Activation activation, bool gated)
       : runtime(runtime), panels(panels), bias(bias) {
-    require(compute_dtype == DType::float32 || (compute_dtype == DType::bfloat16 && dtype == compute_dtype),
+    require(compute_dtype == DType::float32 ||
+                (compute_dtype == DType::bfloat16 && dtype == compute_dtype),
             "the arithmetic is float32, or bfloat16 on bfloat16 weights");
     const int multiple = compute_dtype == DType::bfloat16 ? kBFloat16Depth : 1;
     const int padded_inputs = (inputs + multiple - 1) / multiple * multiple;
@@ -102,8 +119,9 @@ struct PackedMatrix {
   BoundKernel multiply(Rows x, Rows y) {
     require_shape(x, y.shape(0), matrix.inputs);
     require_shape(y, x.shape(0), matrix.outputs);
-    return {"multiply",
-            [=] { runtime.table->linear(runtime.pool, matrix, x.data(), x.shape(0), y.data()); }};
+    return {[=] {
+      runtime.run(runtime.product_seconds, runtime.table->linear, matrix, x.data(), x.shape(0), y.data());
+    }};
   }
 
   BoundKernel gather(Ints ids, Rows y) {
@@ -112,7 +130,7 @@ struct PackedMatrix {
       require_in_range(ids, matrix.outputs, "an id is outside the table");
       runtime.table->gather(runtime.pool, matrix, ids.data(), ids.size(), y.data());
     };
-    return {"gather", run};
+    return {run};
   }
 
   Runtime& runtime;
@@ -131,7 +149,7 @@ BoundKernel norm(Runtime& runtime, Floats weight, std::optional<Floats> bias, fl
     const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
     runtime.table->norm(runtime.pool, norm, x.data(), data_or_null(update), rows, y.data());
   };
-  return {"norm", run};
+  return {run};
 }
 
 // A KV cache and its current batch, which is checked and tiled once for all layers.
@@ -213,9 +231,9 @@ struct PagedCache {
       a.scale = scale;
       a.norm_epsilon = norm_epsilon;
       a.window = window;
-      runtime.table->attend(runtime.pool, a, qkv.data(), y.data());
+      runtime.run(runtime.attention_seconds, runtime.table->attend, a, qkv.data(), y.data());
     };
-    return {"attend", run};
+    return {run};
   }
 
   Runtime& runtime;
@@ -273,7 +291,7 @@ void sample(Runtime& runtime, Rows logits, int vocab_size, Floats temperature, I
   }
   const Sampling sampling{temperature.data(), top_k.data(), top_p.data(), min_p.data(),
                           draw.data()};
-  runtime.table->sample(runtime.pool, checked_logits(logits, vocab_size), sampling, tokens.data());
+  runtime.run(runtime.sampling_seconds, runtime.table->sample, checked_logits(logits, vocab_size), sampling, tokens.data());
 }
 
 void logprobs(Runtime& runtime, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids,
@@ -315,12 +333,15 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<BoundKernel>(module, "BoundKernel")
-      .def_ro("name", &BoundKernel::name)
       .def("__call__", [](const BoundKernel& call) { call.run(); });
   const auto keep_self_alive = nb::keep_alive<0, 1>();
+  module.def("chain", chain, "kernels"_a, nb::keep_alive<0, 1>());
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def_prop_ro("lanes", [](const Runtime& runtime) { return runtime.table->lanes; })
+      .def_ro("product_seconds", &Runtime::product_seconds)
+      .def_ro("attention_seconds", &Runtime::attention_seconds)
+      .def_ro("sampling_seconds", &Runtime::sampling_seconds)
       .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, no_copy("x"),
            no_copy("update").none(), no_copy("y"), keep_self_alive)
       .def("edit_logits", edit_logits, no_copy("logits"), "rows"_a, "count_rows"_a, "bias_rows"_a,
@@ -331,9 +352,10 @@ NB_MODULE(_native, module) {
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, no_copy("ids"),
            no_copy("values"));
   nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Runtime&, Bytes, std::optional<Floats>, DType, DType, int, int, Activation, bool>(),
-           "runtime"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "compute_dtype"_a, "inputs"_a, "outputs"_a,
-           "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
+      .def(nb::init<Runtime&, Bytes, std::optional<Floats>, DType, DType, int, int, Activation,
+                    bool>(),
+           "runtime"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "compute_dtype"_a, "inputs"_a,
+           "outputs"_a, "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
       .def("multiply", &PackedMatrix::multiply, no_copy("x"), no_copy("y"), keep_self_alive)
       .def("gather", &PackedMatrix::gather, no_copy("ids"), no_copy("y"), keep_self_alive);
   nb::class_<PagedCache>(module, "PagedCache")

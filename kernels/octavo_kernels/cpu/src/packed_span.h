@@ -54,9 +54,9 @@ class PackedSpan {
     const size_t begin = (range.begin & -kDepthMultiple<Input>) / kPer;
     const size_t end = round_up(range.end, kDepthMultiple<Input>) / kPer;
     for (int column = 0; column < width; column += kPanelWidth) {
-      multiply(rows, {weights + begin, weight_stride,
-                      values + column * kValueDepth + begin * kPanelWidth, end - begin,
-                      outputs + column, output_stride, true});
+      multiply(rows,
+               {weights + begin, weight_stride, values + column * kValueDepth + begin * kPanelWidth,
+                end - begin, outputs + column, output_stride, true});
     }
   }
 

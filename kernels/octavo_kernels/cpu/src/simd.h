@@ -35,6 +35,12 @@ constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 #endif
 
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool kHasFma = true;
+#else
+constexpr bool kHasFma = false;
+#endif
+
 // One SIMD register of floats, and the same register as integers.
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using UintVec = uint32_t __attribute__((vector_size(kLanes * 4)));
@@ -165,8 +171,8 @@ OCTAVO_INLINE Vec vector_exp2(Vec x) {
 #endif
   // Minimax fits from -0.5 to 0.5, with the highest power first.
   constexpr float kCubic[] = {0.0550089292f, 0.242210969f, 0.693282902f, 1};
-  constexpr float kSextic[] = {0.00015353362f, 0.0013398875f, 0.00961843692f, 0.0555033237f,
-                               0.240226477f,   0.693147182f,  1};
+  constexpr float kSextic[] = {
+      0.00015353362f, 0.0013398875f, 0.00961843692f, 0.0555033237f, 0.240226477f, 0.693147182f, 1};
   const float* terms = Degree == 3 ? kCubic : kSextic;
   Vec series = broadcast(terms[0]);
   OCTAVO_UNROLL

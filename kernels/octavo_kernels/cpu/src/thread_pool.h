@@ -62,8 +62,8 @@ class ThreadPool {
 // The buffers that each thread has for its own use.
 enum class Scratch { inputs, outputs, keys, values, zeros, prefetches, count };
 
-// Returns at least `bytes` of thread-local memory, valid until the thread next asks for that buffer.
-// What has never been written is zero.
+// Returns at least `bytes` of thread-local memory, valid until the thread next asks for that
+// buffer. What has never been written is zero.
 void* thread_scratch(Scratch buffer, size_t bytes);
 
 }  // namespace octavo

@@ -83,14 +83,11 @@ OCTAVO_NOINLINE void multiply_in_vectors(const Product<Input, Weight>& product, 
 // Computes a task's products, one tile at a time. amx.h has another for bfloat16.
 template <class Input>
 struct Multiplier {
-#if defined(__AVX512BF16__)
-  static constexpr int kSpareRegisters = 4;
-#else
-  static constexpr int kSpareRegisters = 4 * kValuesIn<Input>;  // a pair is split in two
-#endif
+  // Registers that hold no sums. Without FMA, or a dot product, more go to intermediate values.
+  static constexpr int kSpareRegisters = kHasFma && (kValuesIn<Input> == 1 || kHasDotProduct) ? 4 : 8;
   // The most rows whose sums fit in registers: by one panel, and by two.
   static constexpr int kRows = minimum(8, (kRegisters - kSpareRegisters) / 2);
-  static constexpr int kTwoPanelRows = kRegisters / 8;
+  static constexpr int kTwoPanelRows = (kRegisters - kSpareRegisters) / 6;
 
   template <int Panels, class Weight, class Prefetch>
   OCTAVO_INLINE void multiply(int rows, const Product<Input, Weight>& product, Prefetch prefetch) {

@@ -1,0 +1,121 @@
+"""Compiles the C++ kernels for x86-64 and for Arm, and checks their hot loops for spills.
+
+A spill is a vector that does not fit in the registers and goes through the stack. A few in an inner
+loop can halve its speed. This reads the machine code, so it needs none of those processors.
+"""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCE = ROOT / "kernels/octavo_kernels/cpu/src"
+X86_SETS = {"portable", "avx2", "avx512", "avx512_bf16", "amx"}
+# Every build must have each of these, so that a renamed or inlined one cannot escape the check.
+HOT_FUNCTIONS = ["multiply_in_vectors", "score_vectors", "add_value_vectors", "softmax_rows"]
+
+
+class Architecture(NamedTuple):
+    """How to read one architecture's disassembly."""
+
+    tool_prefix: str
+    branch: str
+    multiply: str
+    spill: str
+
+
+X86 = Architecture(
+    "x86_64-linux-gnu-",
+    branch=r"j\w+ +([0-9a-f]+) ",
+    multiply=r"vfmadd\d+ps|mulps|dpbf16ps",
+    # GCC aligns such a frame, and addresses it from %rbp only in a function that sets %rbp to it.
+    spill=r"(?=.*%[xyz]mm).*\(%(rsp|FRAME)\)",
+)
+ARM = Architecture(
+    "aarch64-linux-gnu-",
+    branch=r"(?:b|b\.\w+|[ct]bn?z)\s.*?([0-9a-f]+) <",
+    multiply=r"fmla\s+v",
+    spill=r"(ld|st)\w+\s+q.*\[(sp|x29)\b",
+)
+
+
+def functions(architecture: Architecture, file: Path) -> Iterator[tuple[str, dict[int, str]]]:
+    """Each function's name, and its instructions by address."""
+    objdump = [f"{architecture.tool_prefix}objdump", "-dC", "--no-show-raw-insn", file]
+    listing = subprocess.check_output(objdump, text=True)
+    for name, body in re.findall(r"^[0-9a-f]+ <(.*)>:\n((?:.+\n)+)", listing, re.MULTILINE):
+        lines = re.findall(r"^ *([0-9a-f]+):\t(.*)", body, re.MULTILINE)
+        yield name, {int(address, 16): text for address, text in lines}
+
+
+def inner_loops(architecture: Architecture, code: dict[int, str]) -> list[list[str]]:
+    """The instructions of each loop that multiplies vectors, and holds no other such loop."""
+    loops = {}
+    for end, text in code.items():
+        branch = re.match(architecture.branch, text)
+        if branch and (start := int(branch[1], 16)) in code and start <= end:
+            body = [each for address, each in code.items() if start <= address <= end]
+            is_loop = not any(each.startswith("ret") for each in body)  # and not a jump to the exit
+            if is_loop and any(re.search(architecture.multiply, each) for each in body):
+                loops[start, end] = body
+    return [
+        body
+        for (start, end), body in loops.items()
+        if not any(start <= a and b <= end and (a, b) != (start, end) for a, b in loops)
+    ]
+
+
+def check(name: str, architecture: Architecture, file: Path) -> list[str]:
+    """Returns a line for each problem in one object file."""
+    counts = dict.fromkeys(HOT_FUNCTIONS + ["multiply_in_tiles"] * (name == "amx"), 0)
+    problems = []
+    for function, code in functions(architecture, file):
+        if hot := next((each for each in counts if f"::{each}<" in function), None):
+            has_frame = any(re.match(r"mov +%rsp,%rbp", text) for text in code.values())
+            spill = architecture.spill.replace("FRAME", "rbp" if has_frame else "rsp")
+            for loop in inner_loops(architecture, code):
+                counts[hot] += 1
+                if spills := [text for text in loop if re.match(spill, text)]:
+                    short = re.sub(r"octavo::|\(anonymous namespace\)::", "", function)[:120]
+                    problems.append(f"{name}: {len(spills)} spills in a loop of {short}")
+    print(f"{name}: {sum(counts.values())} inner loops, {len(problems)} with spills")
+    return problems + [f"{name}: no loop of {hot}" for hot, count in counts.items() if not count]
+
+
+def build_for_arm(command: str, folder: Path) -> Path:
+    """Links all but the Python bindings, with the compiler flags of the portable `command`."""
+    flags = [flag for flag in shlex.split(command) if re.match("-[DOWfs]", flag)]
+    sources = [path for path in SOURCE.glob("*.cpp") if path.name != "bindings.cpp"]
+    library = folder / "kernels.so"
+    link = ["-Werror", "-shared", "-Wl,--no-undefined", "-pthread", "-o", library]
+    subprocess.run([f"{ARM.tool_prefix}g++", *flags, *sources, *link], check=True)
+    return library
+
+
+def main() -> None:
+    builds = {}  # by instruction set: how `make setup` compiled it
+    for file in ROOT.glob(f"build/cp{sys.version_info[0]}{sys.version_info[1]}-*/compile_commands.json"):
+        for build in json.loads(file.read_text()):
+            if table := re.search(r"OCTAVO_TABLE=(\w+)_kernels", build["command"]):
+                builds[table[1]] = build
+    if missing := X86_SETS - builds.keys():
+        sys.exit(f"{', '.join(sorted(missing))} not built: this needs x86-64, and GCC 11 or later")
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        arm = pool.submit(build_for_arm, builds["portable"]["command"], Path(folder))
+        problems = []
+        for name, build in builds.items():
+            problems += check(name, X86, Path(build["directory"], build["output"]))
+        problems += check("arm", ARM, arm.result())
+    if problems:
+        sys.exit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()

@@ -25,8 +25,9 @@ for model in "$@"; do
   name=${model##*/}
   [ -d "$name" ] || optimum-cli export openvino --model "$model" --weight-format fp16 \
     --task text-generation-with-past "$name"
-  folder=$(python -c "import sys, huggingface_hub as hub
-print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.txt', 'model*.safetensors']))" "$model")
+  # The export has downloaded the weights and the tokenizer to the same folder.
+  folder=$(dirname "$(python -c "import sys, huggingface_hub as hub
+print(hub.hf_hub_download(sys.argv[1], 'config.json'))" "$model")")
   [ -f "$name.BF16.gguf" ] || python source/vendor/llama.cpp/convert_hf_to_gguf.py "$folder" \
     --outtype bf16 --outfile "$name.BF16.gguf"
   for type in F16 F32 Q8_0 Q4_0; do

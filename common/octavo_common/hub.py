@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import RepoFile, errors, list_repo_tree, snapshot_download
+from huggingface_hub import RepoFile, errors, hf_hub_download, list_repo_tree, snapshot_download
 from tqdm import tqdm
 
 from octavo_common.errors import FatalError, first_line
@@ -35,10 +35,13 @@ def fetch(source: str, revision: str | None, patterns: list[str]) -> Path:
     if source.startswith(("/", ".", "~")):
         raise FatalError(f"the model folder {source} does not exist")
     try:
+        # The commit is that of config.json, as in transformers. A mirror's API may name a newer
+        # one, whose files it does not have.
+        config = hf_hub_download(source, "config.json", revision=revision, tqdm_class=_Progress)
         return Path(
             snapshot_download(
                 source,
-                revision=revision,
+                revision=Path(config).parent.name,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
                 tqdm_class=_Progress,
@@ -50,6 +53,8 @@ def fetch(source: str, revision: str | None, patterns: list[str]) -> Path:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise FatalError(f"{source} has no revision {revision}") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise FatalError(f"{source} has no config.json") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise FatalError(
             f"{source} is neither a folder nor a model on the Hub (a private one needs HF_TOKEN)"

@@ -23,7 +23,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(src kernels/octavo_kernels/cpu/src)
-nanobind_add_module(_native ${src}/bindings.cpp ${src}/instruction_sets.cpp ${src}/thread_pool.cpp)
+nanobind_add_module(_native ${src}/attention_plan.cpp ${src}/bindings.cpp ${src}/instruction_sets.cpp
+                    ${src}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Compiles the one kernel source for an instruction set, as the table octavo::<name>_kernels.
@@ -33,6 +34,8 @@ function(add_instruction_set name)
   target_compile_definitions(${name} PRIVATE OCTAVO_TABLE=${name}_kernels)
   # No automatic FMA contraction: it could make two tile shapes round differently.
   target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  # On Arm, GCC's scheduling before it allocates registers makes the inner loops spill.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_link_libraries(_native PRIVATE ${name})
   target_compile_definitions(_native PRIVATE OCTAVO_HAS_${name})
 endfunction()

@@ -6,7 +6,7 @@ PACKAGES := octavo common kernels scheduler worker
 RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
 
-.PHONY: run test test-slow test-compose lint check-protos record-protos check-install check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
+.PHONY: run test test-slow test-compose lint check-protos record-protos check-install check-spills check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
 
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
@@ -40,6 +40,9 @@ record-protos: ## Add what is new in the protos to the record, unless it breaks 
 
 check-install: setup ## Install in clean environments, as users do, and generate from each
 	$(BIN)/python scripts/check_install.py
+
+check-spills: setup ## Read the C++ kernels' hot loops for spills, on x86-64 and cross-compiled for Arm
+	$(BIN)/python scripts/check_spills.py
 
 check-kernels: setup ## Compile every Triton kernel for sm_80 and sm_90; needs no GPU
 	$(BIN)/python scripts/compile_kernels.py

@@ -47,7 +47,9 @@ def octavo_logprobs(model: str, prompts: Prompts, **options: object) -> torch.Te
 def errors(logprobs: torch.Tensor, exact: torch.Tensor) -> list[float]:
     """The mean absolute difference, its 99th percentile, and the largest."""
     differences = (logprobs - exact).abs()
-    return [float(each) for each in (differences.mean(), differences.quantile(0.99), differences.max())]
+    return [
+        float(each) for each in (differences.mean(), differences.quantile(0.99), differences.max())
+    ]
 
 
 def main() -> None:

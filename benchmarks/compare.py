@@ -74,7 +74,10 @@ def main() -> None:
     for case in options.loads:
         load = CASES[case]
         kind = case.partition("-")[0]
-        names = ["octavo:default", *(BASELINES[kind] if options.against is None else options.against)]
+        names = [
+            "octavo:default",
+            *(BASELINES[kind] if options.against is None else options.against),
+        ]
         if len(set(arithmetic.values())) == 1:
             names = [name for name in names if name != "octavo:float32"]
         ceilings = {

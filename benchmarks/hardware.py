@@ -34,7 +34,8 @@ class Ceilings(NamedTuple):
         name = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text())
         return (
             f"{CORES} cores of {name[1] if name else 'a processor'}: "
-            f"{self.flops / 1e9:.0f} GFLOP/s in {self.instruction_set}, {self.bandwidth / 1e9:.1f} GB/s"
+            f"{self.flops / 1e9:.0f} GFLOP/s in {self.instruction_set}, "
+            f"{self.bandwidth / 1e9:.1f} GB/s"
         )
 
 

@@ -89,6 +89,8 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
         (1, 256, 8000, 0),
     ):
         step = Steps(count, context, 16).chunks(count, length, temperature, 0.95)
+        rank.start(step).result()
+        step.ClearField("new_tables")  # the scheduler sends a sequence's table only once
         profiles = [profile(rank, step) for _ in range(5 if context > 1024 else 15)]
         parts = np.median(profiles, axis=0)
         other = statistics.median(total - sum(kernels) for total, *kernels in profiles)

@@ -33,21 +33,30 @@ def answers(address: str) -> list:
     return found
 
 
+def tokens(answer: tuple) -> list[list[int]]:
+    return [choice.token_ids for choice in answer[0]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--loads", nargs="*", choices=LOADS, default=["single", "chat"])
     parser.add_argument("--seconds", type=float, default=120, help="for each load, at least")
     parser.add_argument("--stream", action="store_true", help="time streams, not whole answers")
+    parser.add_argument("--instruction-set", default="auto", help="for both commits")
     options = parser.parse_args()
+    settings = {"kv_cache_size": "1GiB", "instruction_set": options.instruction_set}
     with ExitStack() as stack:
         addresses = []
         for python in (None, baseline.python_of(options.commit)):
-            server = processes.octavo("serve", python=python, kv_cache_size="1GiB")
+            server = processes.octavo("serve", python=python, **settings)
             addresses.append(stack.enter_context(server).events("ready")[0]["grpc"])
         ours, theirs = map(answers, addresses)
         same = sum(a == b for a, b in zip(ours, theirs, strict=True))
-        print(f"{same} of {len(ours)} answers are the same, bit for bit", flush=True)
+        same_tokens = sum(tokens(a) == tokens(b) for a, b in zip(ours, theirs, strict=True))
+        print(
+            f"of {len(ours)} answers, {same_tokens} have the same tokens, and {same} the same bits"
+        )
 
         rng = random.Random(0)
         for name in options.loads:
@@ -67,8 +76,8 @@ def main() -> None:
                 f"(the median of {len(ratios)} pairs, from {ratios[0]:.2f} to {ratios[-1]:.2f})",
                 flush=True,
             )
-    if same < len(ours):
-        raise SystemExit("the answers differ")
+    if same_tokens < len(ours):
+        raise SystemExit("the answers' tokens differ")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Compiles the C++ kernels for x86-64 and for Arm, and checks their hot loops for spills.
 
-A spill is a vector that does not fit in the registers and goes through the stack. A few in an inner
-loop can halve its speed. This reads the machine code, so it needs none of those processors.
+A spill is a vector that does not fit in the registers and is stored on the stack. A few in an inner
+loop can halve its speed. This reads the machine code, so it runs on any x86-64 processor.
 """
 
 import json
@@ -19,7 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCE = ROOT / "kernels/octavo_kernels/cpu/src"
 X86_SETS = {"portable", "avx2", "avx512", "avx512_bf16", "amx"}
 # Every build must have each of these, so that a renamed or inlined one cannot escape the check.
-HOT_FUNCTIONS = ["multiply_in_vectors", "score_vectors", "add_value_vectors", "softmax_rows"]
+PRODUCTS = ["multiply_in_vectors", "score_vectors", "add_value_vectors"]
+SOFTMAX = "softmax_rows"
 
 
 class Architecture(NamedTuple):
@@ -28,21 +29,23 @@ class Architecture(NamedTuple):
     tool_prefix: str
     branch: str
     multiply: str
-    spill: str
+    store: str  # of a vector
+    stack: str
 
 
 X86 = Architecture(
     "x86_64-linux-gnu-",
     branch=r"j\w+ +([0-9a-f]+) ",
     multiply=r"vfmadd\d+ps|mulps|dpbf16ps",
-    # GCC aligns such a frame, and addresses it from %rbp only in a function that sets %rbp to it.
-    spill=r"(?=.*%[xyz]mm).*\(%(rsp|FRAME)\)",
+    store=r"v?mov\w+ +%[xyz]mm\d+,.*\(",
+    stack=r"\(%rsp\b|-0x\w+\(%rbp\b",
 )
 ARM = Architecture(
     "aarch64-linux-gnu-",
     branch=r"(?:b|b\.\w+|[ct]bn?z)\s.*?([0-9a-f]+) <",
     multiply=r"fmla\s+v",
-    spill=r"(ld|st)\w+\s+q.*\[(sp|x29)\b",
+    store=r"st\w+\s+(q|\{v)",
+    stack=r"\[(sp|x29)\b",
 )
 
 
@@ -72,19 +75,23 @@ def inner_loops(architecture: Architecture, code: dict[int, str]) -> list[list[s
     ]
 
 
+def spills(architecture: Architecture, loop: list[str], has_results: bool = False) -> int:
+    """A product's loop keeps its sums in registers, so any store of a vector there is a spill."""
+    stores = [text for text in loop if re.match(architecture.store, text)]
+    return sum(not has_results or bool(re.search(architecture.stack, text)) for text in stores)
+
+
 def check(name: str, architecture: Architecture, file: Path) -> list[str]:
     """Returns a line for each problem in one object file."""
-    counts = dict.fromkeys(HOT_FUNCTIONS + ["multiply_in_tiles"] * (name == "amx"), 0)
+    counts = dict.fromkeys([*PRODUCTS, SOFTMAX, *["multiply_in_tiles"] * (name == "amx")], 0)
     problems = []
     for function, code in functions(architecture, file):
         if hot := next((each for each in counts if f"::{each}<" in function), None):
-            has_frame = any(re.match(r"mov +%rsp,%rbp", text) for text in code.values())
-            spill = architecture.spill.replace("FRAME", "rbp" if has_frame else "rsp")
             for loop in inner_loops(architecture, code):
                 counts[hot] += 1
-                if spills := [text for text in loop if re.match(spill, text)]:
+                if count := spills(architecture, loop, has_results=hot == SOFTMAX):
                     short = re.sub(r"octavo::|\(anonymous namespace\)::", "", function)[:120]
-                    problems.append(f"{name}: {len(spills)} spills in a loop of {short}")
+                    problems.append(f"{name}: {count} spills in a loop of {short}")
     print(f"{name}: {sum(counts.values())} inner loops, {len(problems)} with spills")
     return problems + [f"{name}: no loop of {hot}" for hot, count in counts.items() if not count]
 
@@ -101,7 +108,9 @@ def build_for_arm(command: str, folder: Path) -> Path:
 
 def main() -> None:
     builds = {}  # by instruction set: how `make setup` compiled it
-    for file in ROOT.glob(f"build/cp{sys.version_info[0]}{sys.version_info[1]}-*/compile_commands.json"):
+    for file in ROOT.glob(
+        f"build/cp{sys.version_info[0]}{sys.version_info[1]}-*/compile_commands.json"
+    ):
         for build in json.loads(file.read_text()):
             if table := re.search(r"OCTAVO_TABLE=(\w+)_kernels", build["command"]):
                 builds[table[1]] = build

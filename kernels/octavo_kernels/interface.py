@@ -2,6 +2,8 @@
 
 A back end turns checkpoint tensors into layers, and chooses how their weights are laid out.
 Activations are `[tokens, width]` tensors on its device: the batch's sequences end to end, unpadded.
+The results of attention and of an activation function may only go to a linear layer, because a back
+end may round them to that layer's arithmetic.
 """
 
 import hashlib
@@ -173,8 +175,13 @@ class Backend(ABC):
         """An embedding table, from a `[vocab size, width]` weight."""
 
     @abstractmethod
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
-        """A layer norm, or without a bias an RMS norm."""
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
+    ) -> Norm:
+        """A layer norm, or without a bias an RMS norm.
+
+        If it `feeds_linear` layers only, its result may be rounded to their arithmetic.
+        """
 
     @abstractmethod
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
@@ -206,7 +213,7 @@ class Backend(ABC):
         """Returns a fast way to run `forward` on a batch. A result is valid until the next call.
 
         A back end may record and replay `forward`, so it must touch activations only through layers
-        and `call`.
+        and `call`. It may add rows of garbage, so only attention may mix rows.
         """
         return lambda token_ids, batch: forward(token_ids, batch.positions, cache.attention(batch))
 

@@ -66,7 +66,9 @@ class ReferenceBackend(Backend):
     def table(self, weight: Tensor) -> Table:
         return _EmbeddingTable(self._to_device(weight))
 
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
+    ) -> Norm:
         scale = self._to_device(weight)
         shift = None if bias is None else self._to_device(bias)
 

@@ -12,6 +12,7 @@ LONG = 600  # the cpu back end reads this many positions in three spans
 every_cache_type = pytest.mark.parametrize(("name", "kv_dtype"), backends.CPU_CACHES)
 make = backends.make_for_cache
 
+
 @pytest.mark.parametrize("name", backends.FAST)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "block_size", "kv_dtype", "rotate"),
@@ -91,14 +92,17 @@ def test_bits_do_not_depend_on_chunks_threads_or_blocks(
 def test_long_prompts_and_their_decodes_equal_the_reference(
     name, kv_dtype, window, heads, kv_heads, head_size, block_size
 ):
-    shape, ends = AttentionShape(1, heads, kv_heads, head_size), [[3, 250], [4, LONG], [5, LONG + 1]]
+    shape, ends = (
+        AttentionShape(1, heads, kv_heads, head_size),
+        [[3, 250], [4, LONG], [5, LONG + 1]],
+    )
     actual, expected = (
         attend(backend, shape, block_size, ends, window=window, rotate=head_size % 2 == 0)
         for backend in (make(name, kv_dtype), backends.make("reference", kv_dtype=kv_dtype))
     )
-    # In bfloat16, queries and weights are rounded too. Outputs reach 4.
+    # In bfloat16, queries, weights and outputs are rounded too. Outputs reach 4.
     tolerance = 4 * torch.finfo(kv_dtype).eps if kv_dtype == torch.bfloat16 else 2e-5
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", backends.FAST)
@@ -124,7 +128,7 @@ def test_values_are_rounded_to_16_bits_as_torch_does(name, kv_dtype):
     cache = backend.kv_cache(AttentionShape(1, 1, 1, len(values)), 1, 1)
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
     output = cache.attention(backends.batch(backend, 1, [([0], 0, 1)]))(AttentionLayer(0, 1.0), qkv)
-    assert torch.equal(output[0], values.to(kv_dtype).float())
+    assert torch.equal(output[0].float(), values.to(kv_dtype).float())
 
 
 def test_a_block_outside_the_cache_is_refused():

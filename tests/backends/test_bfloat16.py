@@ -66,6 +66,20 @@ def test_a_row_that_is_not_finite_spoils_no_other(name):
 
 
 @every_instruction_set
+@pytest.mark.parametrize("width", [64, 70])
+def test_a_result_that_feeds_a_linear_layer_gives_the_same_bits_rounded_early(name, width):
+    backend, x = make(name), torch.randn(40, width)
+    first, second = (Projection(torch.randn(width, width)) for _ in range(2))
+    norm, last = (torch.randn(width), torch.randn(width), 1e-5), backend.linear(second)
+    early, late = (backend.norm(*norm, feeds_linear=each)(x, None) for each in (True, False))
+    assert (early.dtype, late.dtype) == (F32 if width % 32 else BF16, F32)
+    assert torch.equal(last(early), last(late))
+    activated = backend.linear(first, "relu")(x)
+    assert activated.dtype == early.dtype
+    assert torch.equal(last(activated), last(backend.linear(first)(x).relu()))
+
+
+@every_instruction_set
 def test_a_table_gives_back_its_rows(name):
     weight = torch.randn(100, 45).to(BF16)
     ids = torch.randperm(100).int()

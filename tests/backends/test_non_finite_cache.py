@@ -36,7 +36,7 @@ def attend(backend, qkv, ends, window):
     for start, end in zip([0, *ends], ends, strict=False):
         attention = cache.attention(backends.batch(backend, BLOCK_SIZE, [([2, 0, 1], start, end)]))
         rows = backends.activations(backend, qkv[start:end].flatten(1))
-        outputs.append(attention(AttentionLayer(0, 0.2, window=window), rows).cpu())
+        outputs.append(attention(AttentionLayer(0, 0.2, window=window), rows).cpu().float())
     return torch.cat(outputs).view(-1, HEADS, HEAD_SIZE)
 
 

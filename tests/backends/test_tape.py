@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from octavo_kernels.cpu.tape import MAX_ROWS, Tape
+from octavo_kernels.cpu.tape import Tape
 from octavo_kernels.interface import AttentionLayer, AttentionShape, Projection
 from tests.support import backends
 
@@ -75,27 +75,32 @@ def test_a_replay_equals_an_eager_run_on_new_tokens_and_batches(model, eager):
         [(0, 0, 3)],
         [(1, 0, 2), (2, 0, 1)],
         [(2, 1, 2), (0, 3, 4), (1, 2, 3)],
-        [(0, 4, 7)],
+        [(0, 4, 8)],
     ]
     assert_same_steps(model, eager, steps)
     assert model.num_forwards == 1
 
 
-def test_recordings_of_different_sizes_share_buffers_safely(model, eager):
-    sizes = [5, 1, 20, 5, 20, 1, 1, 5]
+def test_a_recording_serves_all_steps_up_to_its_power_of_two(model, eager):
+    sizes = [5, 1, 20, 8, 17, 1, 32, 6]
     steps = [[(0, sum(sizes[:i]), sum(sizes[: i + 1]))] for i in range(len(sizes))]
-    assert_same_steps(model, eager, steps)
-    assert model.num_forwards == 3
+    assert_same_steps(
+        model, eager, [*steps, [(1, 0, 100), (2, 0, 99)], [(3, 0, 128), (1, 100, 101)]]
+    )
+    assert model.num_forwards == 4
+
+
+def test_what_a_larger_step_left_in_the_spare_rows_does_no_harm(model, eager):
+    model.action = lambda update: update[5:].fill_(torch.nan)
+    model.step([(1, 0, 8)], seed=0)
+    assert_same_steps(model, eager, [[(0, 0, 5)], [(0, 5, 10)]])
 
 
 def test_a_buffer_is_reused_only_once_the_model_lets_go_of_it():
     tape = Tape()
 
     def output(rows):
-        return tape.output(rows, WIDTH)[1]
-
-    def record_output(rows):
-        return tape.record(lambda: output(rows))[0].ctypes.data
+        return tape.output(rows, WIDTH)
 
     def forward():
         held = output(2)
@@ -108,8 +113,8 @@ def test_a_buffer_is_reused_only_once_the_model_lets_go_of_it():
         assert output(2).data_ptr() == address
         return output(2)
 
-    first, _ = tape.record(forward)
-    assert record_output(7) == first.ctypes.data  # by a recording of another size too
+    first = tape.record(forward, 2).result
+    assert tape.record(lambda: output(2), 2).result.ctypes.data == first.ctypes.data
 
 
 def test_actions_are_replayed_in_their_place(model, eager):
@@ -119,12 +124,6 @@ def test_actions_are_replayed_in_their_place(model, eager):
     assert_same_steps(model, eager, [[(0, start, start + 2)] for start in (0, 2, 4)])
     assert model.num_forwards == 1
     assert len(calls) == 6
-
-
-@pytest.mark.parametrize(("rows", "num_forwards"), [(MAX_ROWS, 1), (MAX_ROWS + 1, 2)])
-def test_nothing_is_recorded_above_max_rows(model, eager, rows, num_forwards):
-    assert_same_steps(model, eager, [[(0, 0, rows)], [(1, 0, rows)]])
-    assert model.num_forwards == num_forwards
 
 
 def test_calls_after_a_recording_are_not_added_to_it(model):
@@ -141,6 +140,6 @@ def test_a_failed_recording_is_dropped_and_leaves_the_tape_usable(model, eager):
     with pytest.raises(RuntimeError, match="forward pass failed"):
         model.step([(1, 0, 3)], seed=0)
     model.fails = False
-    steps = [[(2, 0, MAX_ROWS + 1)], [(0, 2, 4)], [(1, 0, 3)], [(1, 3, 6)]]
+    steps = [[(2, 0, 65)], [(0, 2, 4)], [(1, 0, 3)], [(1, 3, 6)]]
     assert_same_steps(model, eager, steps)
     assert model.num_forwards == 4  # size 2, the failure, the large step, and size 3

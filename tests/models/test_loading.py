@@ -93,7 +93,11 @@ def test_an_untied_head_without_its_tensor_stops_start_up(tmp_path):
 
 @pytest.mark.parametrize(
     ("status", "code", "message"),
-    [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "neither a folder nor a model")],
+    [
+        (403, "GatedRepo", "is gated"),
+        (404, "RepoNotFound", "neither a folder nor a model"),
+        (404, "EntryNotFound", "has no config.json"),
+    ],
 )
 def test_a_gated_or_missing_model_gets_one_line(status, code, message, tmp_path):
     class Hub(BaseHTTPRequestHandler):

@@ -50,7 +50,9 @@ def test_bfloat16_is_no_further_from_float32_than_that_of_transformers(name):
         for dtype in (torch.float32, torch.bfloat16)
     )
     ours = accuracy.octavo_logprobs(SMOLLM, prompts, compute_dtype="bfloat16", instruction_set=name)
-    for our_error, their_error in zip(*(accuracy.errors(x, exact) for x in (ours, theirs)), strict=True):
+    for our_error, their_error in zip(
+        *(accuracy.errors(x, exact) for x in (ours, theirs)), strict=True
+    ):
         assert 0.001 < our_error <= their_error
 
 

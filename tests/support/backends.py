@@ -49,7 +49,9 @@ def make_for_cache(name, kv_dtype, threads=2):
 
 def activations(backend, x):
     """A copy of `x`, as that back end takes it."""
-    return x.to(backend.device, torch.float32 if backend.name == "cpu" else backend.dtype, copy=True)
+    return x.to(
+        backend.device, torch.float32 if backend.name == "cpu" else backend.dtype, copy=True
+    )
 
 
 def batch(backend, block_size, chunks):

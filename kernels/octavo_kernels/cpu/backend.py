@@ -1,4 +1,4 @@
-"""Packs weights for the C++ kernels and calls them. Activations and all sums are float32."""
+"""Packs weights for the C++ kernels and calls them. All sums are float32."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from torch.nn import functional
 from octavo_kernels.cpu import _native, memory
 from octavo_kernels.cpu.numerics import Numerics
 from octavo_kernels.cpu.tape import Replayer, Tape
+from octavo_kernels.host_arrays import array_of, tensor_of
 from octavo_kernels.interface import (
     Activation,
     Attention,
@@ -113,58 +114,66 @@ class CpuBackend(Backend):
             _native.Activation[activation],
             gated=len(parts) == 2,
         )
-        return _PackedLinear(self._tape, packed, inputs, outputs)
+        feeds_linear = activation != "none" or len(parts) == 2
+        output_dtype = self._input_dtype(outputs) if feeds_linear else torch.float32
+        return _PackedLinear(self._tape, packed, inputs, outputs, output_dtype)
 
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
-        scale = weight.float().numpy().copy()
-        shift = None if bias is None else bias.float().numpy().copy()
+    def _input_dtype(self, width: int) -> torch.dtype:
+        """The type in which to hand a linear layer its input: already rounded, if it can be."""
+        return torch.float32 if width % _native.BFLOAT16_DEPTH else self.compute_dtype
+
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
+    ) -> Norm:
+        dtype = self._input_dtype(len(weight)) if feeds_linear else torch.float32
+        scale = self._arena.copy(weight.float()).numpy()
+        shift = None if bias is None else self._arena.copy(bias.float()).numpy()
 
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
-            y, result = self._tape.output(*residual.shape)
+            y = self._tape.output(len(residual), len(scale), dtype)
             added = None if update is None else update.numpy()
-            self._tape.call(self.runtime.norm(scale, shift, epsilon, residual.numpy(), added, y))
-            return result
+            arrays = residual.numpy(), added, array_of(y)
+            self._tape.call(self.runtime.norm(scale, shift, epsilon, *arrays))
+            return y
 
         return normalise
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
-        size = num_blocks * self.block_bytes(shape, block_size)
-        return _PagedCache(
-            self.runtime, self._tape, size, self.kv_dtype, shape, num_blocks, block_size
-        )
+        output_dtype = self._input_dtype(shape.num_heads * shape.head_size)
+        return _PagedCache(self, self._tape, shape, num_blocks, block_size, output_dtype)
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         return Replayer(self._tape, forward, cache)
 
     def call(self, action: Callable[[], None]) -> None:
-        self._tape.call(action)
+        self._tape.call(lambda _rows: action())
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
         self.runtime.edit_logits(
-            logits.numpy(),
-            edits.rows.numpy(),
-            edits.count_rows.numpy(),
-            edits.bias_rows.numpy(),
-            edits.repetition_penalty.numpy(),
-            edits.presence_penalty.numpy(),
-            edits.frequency_penalty.numpy(),
-            edits.token_counts.numpy(),
-            edits.biases.numpy(),
+            array_of(logits),
+            array_of(edits.rows),
+            array_of(edits.count_rows),
+            array_of(edits.bias_rows),
+            array_of(edits.repetition_penalty),
+            array_of(edits.presence_penalty),
+            array_of(edits.frequency_penalty),
+            array_of(edits.token_counts),
+            array_of(edits.biases),
         )
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
-        tokens = np.empty(logits.shape[0], np.int32)
+        tokens = np.empty(len(array_of(logits)), np.int32)
         self.runtime.sample(
-            logits.numpy(),
+            array_of(logits),
             vocab_size,
-            sampling.temperature.numpy(),
-            sampling.top_k.numpy(),
-            sampling.top_p.numpy(),
-            sampling.min_p.numpy(),
-            sampling.draw.numpy(),
+            array_of(sampling.temperature),
+            array_of(sampling.top_k),
+            array_of(sampling.top_p),
+            array_of(sampling.min_p),
+            array_of(sampling.draw),
             tokens,
         )
-        return torch.from_numpy(tokens)
+        return tensor_of(tokens)
 
     def logprobs(
         self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
@@ -172,7 +181,7 @@ class CpuBackend(Backend):
         ids = torch.empty((len(logits), 1 + top), dtype=torch.int32)
         values = torch.empty(ids.shape)
         self.runtime.logprobs(
-            logits.numpy(), vocab_size, tokens.numpy(), ids.numpy(), values.numpy()
+            array_of(logits), vocab_size, tokens.numpy(), ids.numpy(), values.numpy()
         )
         return ids, values
 
@@ -180,21 +189,29 @@ class CpuBackend(Backend):
 class _PackedLinear:
     """A packed weight matrix, as a linear layer or an embedding table."""
 
-    def __init__(self, tape: Tape, packed: _native.PackedMatrix, inputs: int, outputs: int) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        packed: _native.PackedMatrix,
+        inputs: int,
+        outputs: int,
+        output_dtype: torch.dtype,
+    ) -> None:
         self._tape = tape
         self._packed = packed
         self._inputs = inputs
         self._outputs = outputs
+        self._output_dtype = output_dtype
 
     def __call__(self, x: Tensor) -> Tensor:
-        y, result = self._tape.output(len(x), self._outputs)
-        self._tape.call(self._packed.multiply(x.numpy(), y))
-        return result
+        y = self._tape.output(x.shape[0], self._outputs, self._output_dtype)
+        self._tape.call(self._packed.multiply(array_of(x), array_of(y)))
+        return y
 
     def lookup(self, ids: Tensor) -> Tensor:
-        y, result = self._tape.output(len(ids), self._inputs)
-        self._tape.call(self._packed.gather(ids.numpy(), y))
-        return result
+        y = self._tape.output(len(ids), self._inputs)
+        self._tape.call(self._packed.gather(ids.numpy(), y.numpy()))
+        return y
 
 
 class _PagedCache:
@@ -202,20 +219,22 @@ class _PagedCache:
 
     def __init__(
         self,
-        runtime: _native.Runtime,
+        backend: CpuBackend,
         tape: Tape,
-        size: int,
-        dtype: torch.dtype,
         shape: AttentionShape,
         num_blocks: int,
         block_size: int,
+        output_dtype: torch.dtype,
     ) -> None:
         self._tape = tape
         self._shape = shape
+        self._output_dtype = output_dtype
+        dtype = backend.kv_dtype
+        size = num_blocks * backend.block_bytes(shape, block_size)
         data = memory.allocate(size + _native.CACHE_PADDING)
         heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
         self._paged = _native.PagedCache(
-            runtime, data.numpy(), _DTYPES[dtype], num_blocks, block_size, *heads
+            backend.runtime, data.numpy(), _DTYPES[dtype], num_blocks, block_size, *heads
         )
         self.blocks = (
             data[:size]
@@ -231,17 +250,18 @@ class _PagedCache:
 
     def attention(self, batch: Batch) -> Attention:
         self._paged.set_batch(
-            batch.positions.numpy(),
-            batch.slot_mapping.numpy(),
-            batch.query_starts.numpy(),
-            batch.table_starts.numpy(),
-            batch.block_tables.numpy(),
+            array_of(batch.positions),
+            array_of(batch.slot_mapping),
+            array_of(batch.query_starts),
+            array_of(batch.table_starts),
+            array_of(batch.block_tables),
         )
         return self._attend
 
     def _attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        y, result = self._tape.output(len(qkv), self._shape.num_heads * self._shape.head_size)
+        width = self._shape.num_heads * self._shape.head_size
+        y = self._tape.output(len(qkv), width, self._output_dtype)
         rotary, norms = (None if t is None else t.numpy() for t in (layer.rotary, layer.head_norms))
         settings = (layer.index, layer.scale, rotary, layer.window, norms, layer.norm_epsilon)
-        self._tape.call(self._paged.attend(*settings, qkv.numpy(), y))
-        return result
+        self._tape.call(self._paged.attend(*settings, qkv.numpy(), array_of(y)))
+        return y

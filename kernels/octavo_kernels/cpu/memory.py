@@ -32,3 +32,6 @@ class Arena:
         taken = self._free[:size]
         self._free = self._free[size + -size % 64 :]
         return taken
+
+    def copy(self, vector: Tensor) -> Tensor:
+        return self.allocate(vector.nbytes).view(vector.dtype).copy_(vector)

@@ -1,16 +1,18 @@
 """Records the kernel calls of a forward pass and replays them, like a CUDA graph for the CPU.
 
 Each kernel streams weights through the processor's caches and evicts the interpreter, so the Python
-between kernels takes a third of a one-token step. Replay skips it. This works because a pass over a
-given number of tokens always makes the same calls on the same buffers.
+between kernels would take a third of a one-token step. Replay skips it. This works because a pass
+always makes the same calls. A recording has buffers for a power of two of rows, and its kernels
+compute only the rows that a step has.
 """
 
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,50 +20,61 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_kernels.cpu import _native
+from octavo_kernels.host_arrays import array_of, tensor_of
 from octavo_kernels.interface import Batch, Forward, KVCache
 
-MAX_ROWS = 64  # larger steps are not recorded: Python's overhead is small beside their kernels
+Call = Callable[[int], None]  # takes the number of rows to compute
 
-Buffer = NDArray[np.float32]
+
+class Recording(NamedTuple):
+    """Calls that compute `result` again, in place."""
+
+    calls: list[Call]
+    result: NDArray[np.float32]
 
 
 class Tape:
     """Runs kernels and allocates their outputs. During `record`, it also keeps the calls."""
 
     def __init__(self) -> None:
-        self._calls: list[Callable[[], None]] | None = None
-        self._free_buffers: defaultdict[int, list[Buffer]] = defaultdict(list)  # by width
+        self._calls: list[Call] | None = None
+        self._rows = sys.maxsize
+        self._free_buffers = defaultdict[tuple[int, int, torch.dtype], list[Tensor]](list)
 
-    def call(self, kernel: Callable[[], None]) -> None:
+    def call(self, kernel: Call) -> None:
         """Runs a kernel, and adds it to the recording if one is in progress."""
-        kernel()
+        kernel(self._rows)
         if self._calls is not None:
             self._calls.append(kernel)
 
-    def output(self, rows: int, width: int) -> tuple[Buffer, Tensor]:
-        """Allocates a kernel's output. Returns an array and a tensor that share it."""
+    def output(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Allocates a kernel's output."""
+        if self._calls is None and dtype == torch.float32:
+            return tensor_of(np.empty((rows, width), np.float32))  # quicker than torch's
         if self._calls is None:
-            array = np.empty((rows, width), np.float32)
-            return array, torch.from_numpy(array)
-        # Once the model drops the tensor, later calls and other recordings reuse its buffer.
-        free = self._free_buffers[width]
-        buffer = free.pop() if free else np.empty((MAX_ROWS, width), np.float32)
-        tensor = torch.from_numpy(buffer[:rows])
+            return torch.empty((rows, width), dtype=dtype)
+        # Once the model drops the tensor, later calls reuse its buffer.
+        free = self._free_buffers[rows, width, dtype]
+        buffer = free.pop() if free else torch.empty((rows, width), dtype=dtype)
+        tensor = buffer.detach()
         weakref.finalize(tensor, free.append, buffer)
-        return buffer[:rows], tensor
+        return tensor
 
-    def record(self, run: Callable[[], Tensor]) -> tuple[Buffer, list[Callable[[], None]]]:
-        """Calls `run`. Returns its result, and the calls that recompute that result in place."""
+    def record(self, run: Callable[[], Tensor], rows: int) -> Recording:
+        """Calls `run`, whose kernels then compute only their first `rows` rows."""
         calls = self._calls = []
+        self._rows = rows
         try:
-            return run().numpy(), _chained(calls)
+            result = run().numpy()
         finally:
             self._calls = None
+            self._rows = sys.maxsize
+        return Recording(_chained(calls), result)
 
 
-def _chained(calls: list[Callable[[], None]]) -> list[Callable[[], None]]:
+def _chained(calls: list[Call]) -> list[Call]:
     """Joins each run of consecutive C++ kernels into one call."""
-    joined: list[Callable[[], None]] = []
+    joined: list[Call] = []
     for kind, group in groupby(calls, type):
         run: list[Any] = list(group)
         joined += [_native.chain(run)] if kind is _native.BoundKernel else run
@@ -69,27 +82,30 @@ def _chained(calls: list[Callable[[], None]]) -> list[Callable[[], None]]:
 
 
 class Replayer:
-    """Runs a forward pass: records it once for each number of tokens, and then replays it."""
+    """Runs a forward pass: records it once for each power of two of rows, and then replays it."""
 
     def __init__(self, tape: Tape, forward: Forward, cache: KVCache) -> None:
         self._tape = tape
         self._forward = forward
         self._cache = cache
-        self._inputs = np.zeros((2, MAX_ROWS), np.int32)  # token ids and positions
-        self._recordings: dict[int, tuple[Buffer, list[Callable[[], None]]]] = {}
+        # Both by their number of rows. The inputs are token ids and positions.
+        self._inputs: dict[int, NDArray[np.int32]] = {}
+        self._recordings: dict[int, Recording] = {}
 
     def __call__(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        rows = len(token_ids)
+        rows = len(array_of(token_ids))
+        size = 1 << (rows - 1).bit_length()
         attention = self._cache.attention(batch)
-        if rows > MAX_ROWS:
-            return self._forward(token_ids, batch.positions, attention)
-        self._inputs[0, :rows] = token_ids.numpy()
-        self._inputs[1, :rows] = batch.positions.numpy()
-        if rows in self._recordings:
-            for call in self._recordings[rows][1]:
-                call()
+        if size not in self._inputs:
+            self._inputs[size] = np.zeros((2, size), np.int32)
+        inputs = self._inputs[size]
+        inputs[0, :rows] = array_of(token_ids)
+        inputs[1, :rows] = array_of(batch.positions)
+        if size in self._recordings:
+            for call in self._recordings[size].calls:
+                call(rows)
         else:
-            ids, positions = torch.from_numpy(self._inputs[:, :rows])
+            ids, positions = torch.from_numpy(inputs)
             run = partial(self._forward, ids, positions, attention)
-            self._recordings[rows] = self._tape.record(run)
-        return torch.from_numpy(self._recordings[rows][0])
+            self._recordings[size] = self._tape.record(run, rows)
+        return tensor_of(self._recordings[size].result[:rows])

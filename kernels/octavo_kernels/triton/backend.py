@@ -101,7 +101,9 @@ class TritonBackend(Backend):
     def table(self, weight: Tensor) -> Table:
         return _Linear(self._to_device(weight), None, self._deterministic)
 
-    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> Norm:
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
+    ) -> Norm:
         scale = self._to_device(weight)
         shift = None if bias is None else self._to_device(bias)
         tile = triton.next_power_of_2(len(scale))

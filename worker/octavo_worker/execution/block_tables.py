@@ -27,10 +27,9 @@ class BlockTables:
         written = array("i", step.written_blocks)
         joined = array("i")
         taken = 0
-        chunks = (
-            array("i", each) for each in (step.sequence_ids, step.query_lens, step.context_lens)
-        )
-        for sequence_id, query_len, context_len in zip(*chunks, strict=True):
+        sequence_ids = array("i", step.sequence_ids)
+        lengths = array("i", step.query_lens), array("i", step.context_lens)
+        for sequence_id, query_len, context_len in zip(sequence_ids, *lengths, strict=True):
             if new := new_tables.get(sequence_id):
                 source = self._tables[new.source_id] if new.num_shared else array("i")
                 self._tables[sequence_id] = source[: new.num_shared] + array("i", new.blocks)

@@ -1,5 +1,6 @@
 """Runs steps on one device."""
 
+from array import array
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,7 @@ from octavo_worker.execution.shard import Shard
 from octavo_worker.execution.staging import Download, HostDownload, HostStaging, Staging, Tensors
 from octavo_worker.models.base import Model
 from octavo_worker.sampling.logit_edits import LogitEditor
-from octavo_worker.sampling.sampler import Sampler
+from octavo_worker.sampling.sampler import LogitsOf, Sampler
 
 _STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
 
@@ -71,13 +72,18 @@ class Runner:
         self.graphs = DecodeGraphs(
             backend, self._forward, self._staging.upload, self._block_size, sizes
         )
+        # A CPU replays a decode step's head with the rest, so that no Python runs between them.
+        self._forward_and_head = None
+        if on_host and shard.size == 1:
+            self._forward_and_head = backend.compile(
+                lambda *inputs: model.head(model.forward(*inputs)).float(), self.cache
+            )
         self._last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
 
     def start(self, step: Step) -> StartedStep:
         """Queues the step's work on the device, and waits for none of it."""
-        query_lens = wire.ints(step.query_lens)
         bucket = self.graphs.bucket_for(step)
-        padding = bucket - len(query_lens) if bucket else 0
+        padding = bucket - len(wire.ints(step.query_lens)) if bucket else 0
         batch = batch_arrays(step, self.block_tables.update(step), self._block_size, padding)
         self.logit_editor.update(step)
         sampler = Sampler(self._backend, self._vocab_size, step, batch.positions, self.logit_editor)
@@ -85,23 +91,29 @@ class Runner:
 
         self._mover.run(step, staged)
         outputs: Tensors = {}
-        if len(query_lens):
-            token_ids = staged["token_ids"]
-            self._staging.resolve_pending(token_ids, self._last_tokens)
-            if bucket and self.graphs.reads(bucket, staged):
-                hidden = self.graphs.replay[bucket]()
-            else:
-                hidden = self._forward(token_ids, batch_of(staged, max(query_lens.tolist())))
-            outputs = self._sample(sampler, hidden, staged)
+        if step.query_lens:
+            logits_of = self._run_model(step, staged, bucket, sampler.samples_every_row)
+            outputs = sampler.score(logits_of, staged) | sampler.sample(
+                logits_of, staged, self._agree
+            )
         return StartedStep(sampler, self._staging.download(outputs))
 
-    def _sample(self, sampler: Sampler, hidden: Tensor, staged: Tensors) -> Tensors:
-        def logits_of(rows: Tensor | None) -> Tensor:
-            return self.model.head(hidden if rows is None else hidden[rows]).float()
+    def _run_model(
+        self, step: Step, staged: Tensors, bucket: int | None, samples_every_row: bool
+    ) -> LogitsOf:
+        token_ids = staged["token_ids"]
+        self._staging.resolve_pending(token_ids, self._last_tokens)
+        batch = batch_of(staged, max(array("i", step.query_lens)))
+        if samples_every_row and self._forward_and_head:
+            logits = self._forward_and_head(token_ids, batch)
+            return lambda _rows: logits
+        if bucket and self.graphs.reads(bucket, staged):
+            hidden = self.graphs.replay[bucket]()
+        else:
+            hidden = self._forward(token_ids, batch)
+        return lambda rows: self.model.head(hidden[rows]).float()
 
-        def agree(tokens: Tensor) -> Tensor:
-            """Takes the first rank's tokens, in case another rank has rounded differently."""
-            self._last_tokens = self._shard.all_gather(tokens)[0]
-            return self._last_tokens
-
-        return sampler.score(logits_of, staged) | sampler.sample(logits_of, staged, agree)
+    def _agree(self, tokens: Tensor) -> Tensor:
+        """Takes the first rank's tokens, in case another rank has rounded differently."""
+        self._last_tokens = self._shard.all_gather(tokens)[0]
+        return self._last_tokens

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
+from octavo_kernels.host_arrays import array_of, tensor_of
 
 Arrays = Mapping[str, NDArray[Any]]  # each is one-dimensional
 Tensors = Mapping[str, Tensor]
@@ -97,11 +98,11 @@ class HostStaging:
     """
 
     def upload(self, arrays: Arrays) -> Tensors:
-        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+        return {name: tensor_of(array.copy()) for name, array in arrays.items()}
 
     def resolve_pending(self, token_ids: Tensor, sampled: Tensor) -> None:
-        ids = token_ids.numpy()
-        chosen = sampled.tolist()
+        ids = array_of(token_ids)
+        chosen = array_of(sampled).tolist()
         first = wire.pending_token(0)
         ids[:] = [each if each >= 0 else max(chosen[first - each], 0) for each in ids.tolist()]
 
@@ -119,7 +120,7 @@ class HostDownload:
         return True
 
     def arrays(self) -> dict[str, NDArray[np.int32]]:
-        return {name: tensor.numpy().view(np.int32) for name, tensor in self._tensors.items()}
+        return {name: array_of(tensor).view(np.int32) for name, tensor in self._tensors.items()}
 
 
 def _padded_size(array: NDArray[Any]) -> int:

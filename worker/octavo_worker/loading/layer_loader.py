@@ -63,11 +63,16 @@ class LayerLoader:
         layer = self.backend.linear(Projection(weight, bias_vector))
         return layer if self.shard.size == 1 else lambda x: self.all_reduce(layer(x))
 
-    def norm(self, name: str, width: int, epsilon: float, *, bias: bool) -> Norm:
+    def norm(
+        self, name: str, width: int, epsilon: float, *, bias: bool, feeds_linear: bool = False
+    ) -> Norm:
         """Builds a LayerNorm if `bias` is set, and an RMSNorm otherwise."""
         bias_vector = self.checkpoint.tensor(f"{name}.bias", width) if bias else None
         return self.backend.norm(
-            self.checkpoint.tensor(f"{name}.weight", width), bias_vector, epsilon
+            self.checkpoint.tensor(f"{name}.weight", width),
+            bias_vector,
+            epsilon,
+            feeds_linear=feeds_linear,
         )
 
     def embedding_and_head(

@@ -51,7 +51,13 @@ class _Layer:
         width = config["n_embd"]
         linear = loader.backend.linear
         inner = config["n_inner"] or 4 * width
-        norm = partial(loader.norm, width=width, epsilon=config["layer_norm_epsilon"], bias=True)
+        norm = partial(
+            loader.norm,
+            width=width,
+            epsilon=config["layer_norm_epsilon"],
+            bias=True,
+            feeds_linear=True,
+        )
         column_parallel = partial(loader.column_parallel, bias=True, transposed=True)
         row_parallel = partial(loader.row_parallel, bias=True, transposed=True)
 

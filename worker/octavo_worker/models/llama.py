@@ -92,7 +92,9 @@ class _Layer:
         inner = config["intermediate_size"]
         q_size = config["num_attention_heads"] * config["head_dim"]
         kv_size = config["num_key_value_heads"] * config["head_dim"]
-        norm = partial(loader.norm, width=width, epsilon=config["rms_norm_eps"], bias=False)
+        norm = partial(
+            loader.norm, width=width, epsilon=config["rms_norm_eps"], bias=False, feeds_linear=True
+        )
 
         self.attention = attention
         self.attention_norm = norm(f"{name}.input_layernorm")

@@ -88,14 +88,15 @@ class _Layer:
         inner = config["ffn_dim"]
         bias = config["enable_bias"]
         self.attention = AttentionLayer(index, (width // config["num_attention_heads"]) ** -0.5)
-        self.attention_norm = _norm(config, loader, f"{name}.self_attn_layer_norm")
+        norm = partial(_norm, config, loader, feeds_linear=config["do_layer_norm_before"])
+        self.attention_norm = norm(f"{name}.self_attn_layer_norm")
         qkv = (
             loader.column_parallel(f"{name}.self_attn.{kind}_proj", width, width, bias=bias)
             for kind in "qkv"
         )
         self.qkv = loader.backend.linear(fused(*qkv))
         self.output = loader.row_parallel(f"{name}.self_attn.out_proj", width, width, bias=bias)
-        self.mlp_norm = _norm(config, loader, f"{name}.final_layer_norm")
+        self.mlp_norm = norm(f"{name}.final_layer_norm")
         up = loader.column_parallel(f"{name}.fc1", inner, width, bias=bias)
         self.up = loader.backend.linear(up, ACTIVATIONS[config["activation_function"]])
         self.down = loader.row_parallel(f"{name}.fc2", width, inner, bias=bias)
@@ -104,13 +105,15 @@ class _Layer:
         return self.output(attention(self.attention, self.qkv(x)))
 
 
-def _norm(config: Config, loader: LayerLoader, name: str) -> Norm:
+def _norm(config: Config, loader: LayerLoader, name: str, feeds_linear: bool = False) -> Norm:
     """Builds a LayerNorm. One with no learned parameters gets a weight of 1 and a bias of 0."""
     width = config["hidden_size"]
     epsilon = 1e-5
     if config["layer_norm_elementwise_affine"]:
-        return loader.norm(name, width, epsilon, bias=True)
-    return loader.backend.norm(torch.ones(width), torch.zeros(width), epsilon)
+        return loader.norm(name, width, epsilon, bias=True, feeds_linear=feeds_linear)
+    return loader.backend.norm(
+        torch.ones(width), torch.zeros(width), epsilon, feeds_linear=feeds_linear
+    )
 
 
 def _add(target: Tensor, update: Tensor) -> None:

@@ -18,7 +18,7 @@ _SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabyte
 _MIN_LOGPROB = -1e30  # JSON has no infinity
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 
-LogitsOf = Callable[[Tensor | None], Tensor]  # from some of the step's rows, or all, to their logits
+LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
 
 
 class _LogprobBatch(NamedTuple):
@@ -58,25 +58,29 @@ class Sampler:
         self._step_id = step.id
         self._editor = editor
         self.arrays: dict[str, NDArray[Any]] = {}
+        self._score_batches: list[_LogprobBatch] = []
+        self._sample_batch: _LogprobBatch | None = None
+        self.samples_every_row = False  # once, in order, and scores none: as in a decode step
 
-        scores = np.frombuffer(step.scores, wire.SCORE)
-        self._score_batches = [
-            _LogprobBatch(f"score {start}", scores["top_logprobs"][start : start + _SCORED_ROWS])
-            for start in range(0, len(scores), _SCORED_ROWS)
-        ]
-        if len(scores):
+        if step.scores:
+            scores = np.frombuffer(step.scores, wire.SCORE)
             self.arrays |= {"scored_rows": scores["row"], "scored_tokens": scores["token"]}
-
-        samples = np.frombuffer(step.samples, wire.SAMPLE)
-        if len(samples):
+            self._score_batches = [
+                _LogprobBatch(
+                    f"score {start}", scores["top_logprobs"][start : start + _SCORED_ROWS]
+                )
+                for start in range(0, len(scores), _SCORED_ROWS)
+            ]
+        if step.samples:
+            samples = np.frombuffer(step.samples, wire.SAMPLE)
             self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
-            self.arrays |= editor.arrays(samples, positions)
-            if samples["row"].tolist() != list(range(len(positions))):  # a decode samples them all
-                self.arrays["sampled_rows"] = samples["row"]
-        (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
-        self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
-        if len(wanting):
-            self.arrays["samples_with_logprobs"] = wanting
+            self.arrays |= {"sampled_rows": samples["row"], **editor.arrays(samples, positions)}
+            is_every_row = samples["row"].tolist() == list(range(len(positions)))
+            self.samples_every_row = is_every_row and not step.scores
+            if max(samples["top_logprobs"].tolist()) != wire.NO_LOGPROBS:
+                (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
+                self.arrays["samples_with_logprobs"] = wanting
+                self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
 
     def score(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
         """Computes the prompt logprobs. Returns outputs for `result`."""
@@ -91,9 +95,9 @@ class Sampler:
         self, logits_of: LogitsOf, staged: Tensors, agree: Callable[[Tensor], Tensor]
     ) -> dict[str, Tensor]:
         """Chooses the tokens, and computes their logprobs. Returns outputs for `result`."""
-        if "draw" not in staged:
+        if "sampled_rows" not in staged:
             return {}
-        logits = logits_of(staged.get("sampled_rows"))
+        logits = logits_of(staged["sampled_rows"])
         wanting = staged.get("samples_with_logprobs")
         raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
         self._editor.edit(logits, staged)
@@ -101,7 +105,7 @@ class Sampler:
         tokens = agree(self._backend.sample(logits, self._vocab_size, sampling))
         self._editor.count(tokens, staged)
         outputs = {"tokens": tokens}
-        if raw_logits is not None:
+        if self._sample_batch and raw_logits is not None:
             outputs |= self._logprobs(self._sample_batch, raw_logits, tokens[wanting].clamp(min=0))
         return outputs
 
@@ -110,7 +114,7 @@ class Sampler:
         ids = []
         logprobs = []
         for batch in (*self._score_batches, self._sample_batch):
-            if batch.ids in outputs:
+            if batch:
                 wanted = np.arange(outputs[batch.ids].shape[1]) <= batch.top_logprobs[:, None]
                 ids.append(outputs[batch.ids][wanted].tobytes())
                 values = outputs[batch.values][wanted].view(np.float32)

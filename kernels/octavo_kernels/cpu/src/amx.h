@@ -39,30 +39,29 @@ OCTAVO_INLINE void multiply_tiles() {
 }
 
 // Computes a product in tile registers. 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights.
-// Sums 2 and 3 are for the second panel if there are two, or else for the rows past 16 if `Tall`.
-template <bool Tall, int Panels, class Prefetch>
-OCTAVO_NOINLINE void multiply_in_tiles(const Product<Pair, Pair>& product, Prefetch prefetch) {
-  constexpr bool kHasFourSums = Tall || Panels == 2;
+// Only a `Tall` product, of more than 16 rows, uses 2, 3 and 5. prefetch() is called every 16
+// pairs.
+template <bool Tall, class Prefetch>
+OCTAVO_NOINLINE void multiply_in_tiles(const Product<Pair, Pair>& product, Prefetch& prefetch) {
   constexpr size_t kWeightBytes = kPanelWidth * sizeof(Pair);
   const auto [inputs, input_stride, panels, depth, sums, sum_stride, accumulate] = product;
   const size_t input_bytes = input_stride * sizeof(Pair);
   const size_t sum_bytes = sum_stride * sizeof(float);
-  float* const more_sums = sums + (Tall ? kAmxRows * sum_stride : kPanelWidth);
+  float* const lower_sums = sums + kAmxRows * sum_stride;
   if (accumulate) {
     load_tile<0>(sums, sum_bytes);
     load_tile<1>(sums + kLanes, sum_bytes);
-    if (kHasFourSums) load_tile<2>(more_sums, sum_bytes);
-    if (kHasFourSums) load_tile<3>(more_sums + kLanes, sum_bytes);
+    if (Tall) load_tile<2>(lower_sums, sum_bytes);
+    if (Tall) load_tile<3>(lower_sums + kLanes, sum_bytes);
   } else {
     zero_tile<0>();
     zero_tile<1>();
-    if (kHasFourSums) zero_tile<2>();
-    if (kHasFourSums) zero_tile<3>();
+    if (Tall) zero_tile<2>();
+    if (Tall) zero_tile<3>();
   }
   for (size_t k = 0; k < depth; k += kAmxRows) {
     const Pair* weights = panels + k * kPanelWidth;
-    OCTAVO_UNROLL
-    for (int i = 0; i < kAmxRows; ++i) prefetch(k + i);
+    prefetch();
     stream_tile<4>(inputs + k, input_bytes);
     load_tile<6>(weights, kWeightBytes);
     multiply_tiles<0, 4, 6>();
@@ -72,17 +71,12 @@ OCTAVO_NOINLINE void multiply_in_tiles(const Product<Pair, Pair>& product, Prefe
       stream_tile<5>(inputs + kAmxRows * input_stride + k, input_bytes);
       multiply_tiles<2, 5, 6>();
       multiply_tiles<3, 5, 7>();
-    } else if (Panels == 2) {
-      load_tile<6>(weights + depth * kPanelWidth, kWeightBytes);
-      multiply_tiles<2, 4, 6>();
-      load_tile<7>(weights + depth * kPanelWidth + kLanes, kWeightBytes);
-      multiply_tiles<3, 4, 7>();
     }
   }
   store_tile<0>(sums, sum_bytes);
   store_tile<1>(sums + kLanes, sum_bytes);
-  if (kHasFourSums) store_tile<2>(more_sums, sum_bytes);
-  if (kHasFourSums) store_tile<3>(more_sums + kLanes, sum_bytes);
+  if (Tall) store_tile<2>(lower_sums, sum_bytes);
+  if (Tall) store_tile<3>(lower_sums + kLanes, sum_bytes);
 }
 
 // Sizes the registers to each tile's rows, so that no row beyond them is read or written. Other
@@ -91,15 +85,14 @@ template <>
 class Multiplier<Pair> {
  public:
   static constexpr int kRows = 2 * kAmxRows;
-  static constexpr int kTwoPanelRows = kAmxRows;
+  static constexpr bool kUsesTiles = true;
 
-  template <int Panels, class Prefetch>
-  OCTAVO_INLINE void multiply(int rows, const Product<Pair, Pair>& product, Prefetch prefetch) {
+  template <int Panels = 1, class Prefetch>
+  OCTAVO_INLINE void multiply(int rows, const Product<Pair, Pair>& product, Prefetch&& prefetch) {
+    static_assert(Panels == 1);
     if (rows != configured_rows) configure(rows);
-    if constexpr (Panels == 1) {
-      if (rows > kAmxRows) return multiply_in_tiles<true, 1>(product, prefetch);
-    }
-    multiply_in_tiles<false, Panels>(product, prefetch);
+    if (rows > kAmxRows) return multiply_in_tiles<true>(product, prefetch);
+    multiply_in_tiles<false>(product, prefetch);
   }
 
  private:

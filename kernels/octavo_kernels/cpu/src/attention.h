@@ -36,46 +36,51 @@ class TileAttention {
         outputs(scratch<float>(Scratch::outputs, tile.num_rows * width)) {
     for (int r = 0; r < tile.num_rows; ++r) {
       const int end = tile.first_position + (tile.first_row + r) / group_size + 1;
-      visible[r] = {a.window ? maximum(0, end - a.window) : 0, end};
-      softmaxes[r].reset();
+      const int begin = a.window ? maximum(0, end - a.window) : 0;
+      softmax[r] = start_softmax({begin, end}, outputs + r * width);
     }
   }
 
   // Reads the tile's queries from `qkv` and writes its outputs to `y`. Returns false if a row may
   // have been spoiled by a non-finite value that only other rows attend to: 0 times that is NaN.
-  bool attend(const float* qkv, float* y, const AttentionTile& next) {
-    load_queries(qkv);
+  bool attend(const float* qkv, Activations y) {
     const int rows = tile.num_rows;
     const Range context = visible_to(0, rows);
-    Span span(a, tile, make_prefetcher<Cached>(a, tile, context, next));
+    CachePrefetcher prefetcher(a, tile, context.begin);
+    load_queries(qkv);
+    Span span(a, tile, prefetcher);
     for (int start = context.begin & -kSpan; start < context.end; start += kSpan) {
-      span.move_to(start, {maximum(start, context.begin), minimum(start + kSpan, context.end)});
+      const Range range{maximum(start, context.begin), minimum(start + kSpan, context.end)};
+      prefetcher.extend(a, tile, range.end);
+      span.move_to(start, range);
       for (int first = 0; first < rows; first += Span::kRows)
         attend_to_span(span, start, first, minimum(Span::kRows, rows - first));
     }
+    prefetcher.catch_up();
     return write_outputs(y);
   }
 
  private:
   using Input = typename Span::Input;
   static constexpr int kPer = kValuesIn<Input>;
-  // Rows have a spare cache line, for a vector stored past the end, and to spread over L1's sets.
-  static constexpr int kScoreStride = kSpan + 16;
-  static constexpr int kWeightStride = kSpan / kPer + 16;
+  static constexpr int kRowsAhead = 8;  // for prefetching queries and outputs
 
   // For row r: its token in the batch, and its query head.
   size_t token(int r) const { return tile.first_token + (tile.first_row + r) / group_size; }
   int head(int r) const { return tile.kv_head * group_size + (tile.first_row + r) % group_size; }
+  size_t output_index(int r) const { return (token(r) * a.num_heads + head(r)) * a.head_size; }
 
   // The positions that any of those rows attends to.
   Range visible_to(int first, int rows) const {
-    return {visible[first].begin, visible[first + rows - 1].end};
+    return {softmax[first].visible.begin, softmax[first + rows - 1].visible.end};
   }
 
   void load_queries(const float* qkv) {
     const float scale = a.scale * 1.44269504f;  // for a softmax in base 2
     const int size = a.head_size;
     for (int r = 0; r < tile.num_rows; ++r) {
+      if (r + kRowsAhead < tile.num_rows)
+        prefetch(qkv_head(a, qkv, token(r + kRowsAhead), head(r + kRowsAhead)), size * 4);
       float* query = outputs + r * width;  // free until the first span
       prepare_head(a, qkv, token(r), head(r), query);
       for (int i = 0; i < round_up(size, 32); i += 2 * kLanes) {
@@ -90,30 +95,26 @@ class TileAttention {
     const Range all = visible_to(first, rows);
     const Range range{maximum(0, all.begin - start), minimum(kSpan, all.end - start)};
     if (range.begin >= range.end) return;
-    const Range padded{range.begin & -kWeightStep<Input>, round_up(range.end, kWeightStep<Input>)};
-    alignas(64) float scores[Span::kRows * kScoreStride];
-    alignas(64) Input weights[Span::kRows * kWeightStride];
-    float* const output = outputs + first * width;
-    span.score(queries + first * query_stride, query_stride, rows, range, scores, kScoreStride);
-    for (int r = 0; r < rows; ++r) {
-      const Range own{visible[first + r].begin - start, visible[first + r].end - start};
-      softmaxes[first + r].add_span(scores + r * kScoreStride, padded, own,
-                                    weights + r * kWeightStride, output + r * width, a.head_size);
-    }
-    span.add_values(weights, kWeightStride, rows, range, output, width);
+    SpanScores<Span::kRows, Input> s;
+    span.score(queries + first * query_stride, query_stride, rows, range, s.scores, s.kScoreStride);
+    softmax_rows(softmax + first, rows, s, start, range, a.head_size);
+    span.add_values(s.weights, s.kWeightStride, rows, range, outputs + first * width, width);
   }
 
-  bool write_outputs(float* y) const {
+  bool write_outputs(Activations y) const {
     const int size = a.head_size;
     bool is_unspoiled = true;
     for (int r = 0; r < tile.num_rows; ++r) {
+      if (r + kRowsAhead < tile.num_rows)
+        prefetch(address_of(y, output_index(r + kRowsAhead)), size * item_size(y.dtype));
       const float* output = outputs + r * width;
-      const float sum = softmaxes[r].sum_of_weights();
+      const float sum = sum_lanes(softmax[r].sums);
       // A NaN sum is from a key that the row does attend to.
       if (sum == sum && !all_finite(output, size)) is_unspoiled = false;
-      float* to = y + (token(r) * a.num_heads + head(r)) * size;
+      const size_t start = output_index(r);
       const float scale = 1 / sum;
-      for (int i = 0; i < size; i += kLanes) store(to + i, load(output + i) * scale, size - i);
+      for (int i = 0; i < size; i += kLanes)
+        store(y, start + i, load(output + i) * scale, size - i);
     }
     return is_unspoiled;
   }
@@ -125,42 +126,40 @@ class TileAttention {
   const size_t query_stride;
   Input* const queries;  // [rows][query_stride], already scaled
   float* const outputs;  // [rows][width], before the division by the sum of the weights
-  Range visible[kAttentionRows];
-  OnlineSoftmax softmaxes[kAttentionRows];
+  SoftmaxRow softmax[kAttentionRows];
 };
 
 template <class Cached>
-bool attend_tile(const Attention& a, const AttentionTile& tile, const AttentionTile& next,
-                 const float* qkv, float* y) {
+bool attend_tile(const Attention& a, const AttentionTile& tile, const float* qkv, Activations y) {
   if (tile.num_rows <= PagedSpan<Cached>::kRows)
-    return TileAttention<Cached, PagedSpan<Cached>>(a, tile).attend(qkv, y, next);
-  return TileAttention<Cached, PackedSpan<Cached, float>>(a, tile).attend(qkv, y, next);
+    return TileAttention<Cached, PagedSpan<Cached>>(a, tile).attend(qkv, y);
+  return TileAttention<Cached, PackedSpan<Cached, float>>(a, tile).attend(qkv, y);
 }
 
 template <>
-bool attend_tile<BFloat16>(const Attention& a, const AttentionTile& tile, const AttentionTile& next,
-                           const float* qkv, float* y) {
-  return TileAttention<BFloat16, PackedSpan<BFloat16, Pair>>(a, tile).attend(qkv, y, next);
+bool attend_tile<BFloat16>(const Attention& a, const AttentionTile& tile, const float* qkv,
+                           Activations y) {
+  return TileAttention<BFloat16, PackedSpan<BFloat16, Pair>>(a, tile).attend(qkv, y);
 }
 
 // Writes the whole batch to the cache, and then runs one task for each tile.
 template <class Cached>
-void write_and_attend(ThreadPool& pool, const Attention& a, const float* qkv, float* y) {
+void write_and_attend(ThreadPool& pool, const Attention& a, const float* qkv, Activations y) {
   write_to_cache<Cached>(pool, a, qkv);
   pool.run(a.num_tiles, [&](int index) {
     const AttentionTile& tile = a.tiles[index];
-    if (attend_tile<Cached>(a, tile, a.tiles[minimum(index + 1, a.num_tiles - 1)], qkv, y)) return;
+    if (attend_tile<Cached>(a, tile, qkv, y)) return;
     // Runs each token again by itself. It then reads no position that it does not attend to.
     const int group_size = a.num_heads / a.num_kv_heads;
     const int end = tile.first_row + tile.num_rows;
     for (AttentionTile part = tile; part.first_row < end; part.first_row += part.num_rows) {
       part.num_rows = minimum(end, round_up(part.first_row + 1, group_size)) - part.first_row;
-      attend_tile<Cached>(a, part, part, qkv, y);
+      attend_tile<Cached>(a, part, qkv, y);
     }
   });
 }
 
-void attend(ThreadPool& pool, const Attention& a, const float* qkv, float* y) {
+void attend(ThreadPool& pool, const Attention& a, const float* qkv, Activations y) {
   switch (a.dtype) {
     case DType::float32:
       return write_and_attend<float>(pool, a, qkv, y);

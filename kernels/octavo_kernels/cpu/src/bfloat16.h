@@ -5,6 +5,7 @@
 // instruction takes as zero.
 #pragma once
 
+#include "kernels.h"
 #include "simd.h"
 
 namespace octavo {
@@ -50,6 +51,20 @@ OCTAVO_INLINE void store(BFloat16* to, Vec x) {
   const ShortVec rounded = __builtin_convertvector(wide >> 16, ShortVec);
 #endif
   memcpy(to, &rounded, sizeof rounded);
+}
+
+// Stores the first `count` lanes of x in y, from its element `index` on.
+OCTAVO_INLINE void store(Activations y, size_t index, Vec x, int count) {
+  if (y.dtype == DType::float32) return store(static_cast<float*>(y.data) + index, x, count);
+  BFloat16* const to = static_cast<BFloat16*>(y.data) + index;
+  if (count >= kLanes) return store(to, x);
+  BFloat16 rounded[kLanes];
+  store(rounded, x);
+  for (int lane = 0; lane < count; ++lane) to[lane] = rounded[lane];
+}
+
+OCTAVO_INLINE const char* address_of(Activations y, size_t index) {
+  return static_cast<const char*>(y.data) + index * item_size(y.dtype);
 }
 
 // Stores two vectors of consecutive values, as they are or rounded to pairs.

@@ -8,11 +8,14 @@
 #include <algorithm>
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "attention_plan.h"
 #include "instruction_sets.h"
 #include "kernels.h"
 
@@ -29,14 +32,15 @@ using Slots = Array<const int64_t, 1>;
 using Floats = Array<const float, 1>;
 using ConstRows = Array<const float, 2>;
 using Rows = Array<float, 2>;
+using AnyRows = nb::ndarray<nb::numpy, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // Raises ValueError in Python unless `condition` is true.
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-template <class T>
-void require_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
+template <class A>
+void require_shape(const A& array, size_t rows, size_t columns) {
   require(array.shape(0) == rows && array.shape(1) == columns, "an array has the wrong shape");
 }
 
@@ -52,7 +56,13 @@ auto data_or_null(const std::optional<A>& array) {
   return array ? array->data() : nullptr;
 }
 
-size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+// Checks an array that holds float32 values, or the bits of bfloat16 ones.
+Activations activations(const AnyRows& array, size_t rows, size_t columns) {
+  require_shape(array, rows, columns);
+  const bool is_float32 = array.dtype() == nb::dtype<float>();
+  require(is_float32 || array.dtype() == nb::dtype<uint16_t>(), "an array has the wrong type");
+  return {array.data(), is_float32 ? DType::float32 : DType::bfloat16};
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -88,14 +98,25 @@ struct Runtime {
 // A kernel with its arguments bound, which Python can call again and again. That skips the
 // conversion of arguments, which is most of the cost of a small call.
 struct BoundKernel {
-  std::function<void()> run;
+  void operator()(size_t rows) const { run(std::min(rows, max_rows)); }
+
+  std::function<void(size_t rows)> run;  // computes the first rows of its arrays
+  size_t max_rows;
+  std::shared_ptr<void> arrays;  // keeps alive the memory that `run` points to
 };
+
+// `run` should hold plain pointers: it is read from main memory at each step, and arrays are large.
+template <class Run, class... Arrays>
+BoundKernel bind_kernel(const Run& run, size_t max_rows, const Arrays&... arrays) {
+  return {run, max_rows, std::make_shared<std::tuple<Arrays...>>(arrays...)};
+}
 
 // Joins kernels into one, so that Python does not run between them.
 BoundKernel chain(const std::vector<BoundKernel>& kernels) {
-  return {[=] {
-    for (const BoundKernel& kernel : kernels) kernel.run();
-  }};
+  const auto run = [=](size_t rows) {
+    for (const BoundKernel& kernel : kernels) kernel(rows);
+  };
+  return bind_kernel(run, SIZE_MAX);
 }
 
 // A Matrix together with the arrays that hold its weights.
@@ -116,21 +137,25 @@ struct PackedMatrix {
               outputs,       activation,         gated};
   }
 
-  BoundKernel multiply(Rows x, Rows y) {
-    require_shape(x, y.shape(0), matrix.inputs);
-    require_shape(y, x.shape(0), matrix.outputs);
-    return {[=] {
-      runtime.run(runtime.product_seconds, runtime.table->linear, matrix, x.data(), x.shape(0), y.data());
-    }};
+  BoundKernel multiply(AnyRows x, AnyRows y) {
+    const Activations inputs = activations(x, y.shape(0), matrix.inputs);
+    const Activations outputs = activations(y, x.shape(0), matrix.outputs);
+    require(inputs.dtype == DType::float32 ||
+                (matrix.compute_dtype == DType::bfloat16 && matrix.inputs % kBFloat16Depth == 0),
+            "bfloat16 inputs need bfloat16 arithmetic, and a width that needs no padding");
+    const auto run = [&runtime = runtime, matrix = matrix, inputs, outputs](size_t rows) {
+      runtime.run(runtime.product_seconds, runtime.table->linear, matrix, inputs, rows, outputs);
+    };
+    return bind_kernel(run, x.shape(0), x, y);
   }
 
   BoundKernel gather(Ints ids, Rows y) {
     require_shape(y, ids.size(), matrix.inputs);
-    const auto run = [=] {
+    const auto run = [=](size_t rows) {
       require_in_range(ids, matrix.outputs, "an id is outside the table");
-      runtime.table->gather(runtime.pool, matrix, ids.data(), ids.size(), y.data());
+      runtime.table->gather(runtime.pool, matrix, ids.data(), rows, y.data());
     };
-    return {run};
+    return bind_kernel(run, ids.size());
   }
 
   Runtime& runtime;
@@ -140,16 +165,17 @@ struct PackedMatrix {
 };
 
 BoundKernel norm(Runtime& runtime, Floats weight, std::optional<Floats> bias, float epsilon, Rows x,
-                 std::optional<Rows> update, Rows y) {
-  const size_t rows = x.shape(0);
+                 std::optional<Rows> update, AnyRows y) {
   const size_t width = weight.size();
   require(!bias || bias->size() == width, "the bias does not match the weight");
-  for (const Rows& array : {x, update.value_or(x), y}) require_shape(array, rows, width);
-  const auto run = [=, &runtime] {
-    const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
-    runtime.table->norm(runtime.pool, norm, x.data(), data_or_null(update), rows, y.data());
+  for (const Rows& array : {x, update.value_or(x)}) require_shape(array, y.shape(0), width);
+  const Activations outputs = activations(y, x.shape(0), width);
+  const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
+  const auto run = [&runtime, norm, residual = x.data(), added = data_or_null(update),
+                    outputs](size_t rows) {
+    runtime.table->norm(runtime.pool, norm, residual, added, rows, outputs);
   };
-  return {run};
+  return bind_kernel(run, x.shape(0), weight, bias, x, update, y);
 }
 
 // A KV cache and its current batch, which is checked and tiled once for all layers.
@@ -165,20 +191,12 @@ struct PagedCache {
     common.head_size = head_size;
   }
 
-  // Large tiles read the cache least often, but each thread needs several to even out the work.
-  int rows_per_tile(size_t batch_rows) const {
-    size_t rows = kAttentionRows;
-    while (rows > kAttentionRows / 4 && batch_rows < rows * 4 * runtime.pool.size()) rows /= 2;
-    return rows;
-  }
-
   // Checks a batch, and cuts it into attention tiles.
   void set_batch(Ints positions, Slots slot_mapping, Ints query_starts, Ints table_starts,
                  Ints block_tables) {
     const int num_blocks = common.num_blocks;
     const int block_size = common.block_size;
     common.num_tokens = -1;  // if a check below throws, attend refuses to run
-    tiles.clear();
     batch = {positions, slot_mapping, block_tables};
     require(slot_mapping.size() == positions.size(), "each token needs one slot");
     require(query_starts.size() == table_starts.size(), "each sequence needs one block table");
@@ -186,54 +204,53 @@ struct PagedCache {
     require_in_range(block_tables, num_blocks, "a block is outside the cache");
     require_in_range(query_starts, positions.size() + 1, "a sequence is outside the batch");
     require_in_range(table_starts, block_tables.size() + 1, "a block table is outside the batch");
-    const int tile_rows = rows_per_tile(positions.size() * common.num_heads);
+    context_len = 0;
+    for (size_t i = 0; i < positions.size(); ++i) {
+      require(positions(i) >= 0, "a position is negative");
+      context_len = std::max<size_t>(context_len, positions(i) + size_t{1});
+    }
+    std::vector<Chunk> chunks;
     for (size_t s = 0; s + 1 < query_starts.size(); ++s) {
       const int first = query_starts(s);
       const int count = query_starts(s + 1) - first;
       const int64_t capacity = int64_t(table_starts(s + 1) - table_starts(s)) * block_size;
-      require(count > 0 && positions(first) >= 0 && positions(first) + count <= capacity,
+      require(count > 0 && positions(first) + count <= capacity,
               "a block table is too short for its sequence");
-      const int rows = count * (common.num_heads / common.num_kv_heads);
-      for (int head = 0; head < common.num_kv_heads; ++head) {
-        for (int row = 0; row < rows; row += tile_rows) {
-          tiles.push_back({block_tables.data() + table_starts(s), head, first, positions(first),
-                           row, std::min(tile_rows, rows - row)});
-        }
-      }
+      chunks.push_back({block_tables.data() + table_starts(s), first, positions(first), count});
     }
-    common.num_tokens = positions.size();
     common.positions = positions.data();
     common.slot_mapping = slot_mapping.data();
-    common.tiles = tiles.data();
-    common.num_tiles = tiles.size();
+    plan.plan(common, chunks, runtime.pool.size());
+    common.num_tokens = positions.size();
   }
 
   // Binds one layer's attention. It runs on whichever batch is set when it is called.
   BoundKernel attend(size_t layer, float scale, std::optional<ConstRows> rotary, int window,
-                     std::optional<ConstRows> head_norms, float norm_epsilon, Rows qkv, Rows y) {
+                     std::optional<ConstRows> head_norms, float norm_epsilon, Rows qkv, AnyRows y) {
     const Attention& s = common;
     require_shape(qkv, y.shape(0), (s.num_heads + 2 * s.num_kv_heads) * s.head_size);
-    require_shape(y, qkv.shape(0), s.num_heads * s.head_size);
+    const Activations outputs = activations(y, qkv.shape(0), s.num_heads * s.head_size);
     require(window >= 0, "the window is negative");
     if (head_norms) require_shape(*head_norms, 2, s.head_size);
     if (rotary) require_shape(*rotary, rotary->shape(0), s.head_size);
     const size_t bytes =
         item_size(s.dtype) * s.num_kv_heads * s.num_blocks * 2 * s.block_size * s.head_size;
     require((layer + 1) * bytes + kCachePadding <= cache.size(), "a layer is outside the cache");
-    const auto run = [=] {
+    const auto run = [=, data = cache.data() + layer * bytes, table = data_or_null(rotary),
+                      table_rows = rotary ? rotary->shape(0) : SIZE_MAX,
+                      norms = data_or_null(head_norms), inputs = qkv.data()](size_t rows) {
       Attention a = common;
-      require(a.num_tokens == int(y.shape(0)), "the batch has another number of tokens");
-      if (rotary)
-        require_in_range(batch.positions, rotary->shape(0), "a position is past the rotary table");
-      a.cache = cache.data() + layer * bytes;
-      a.rotary = data_or_null(rotary);
-      a.head_norms = data_or_null(head_norms);
+      require(a.num_tokens == int(rows), "the batch has another number of tokens");
+      require(context_len <= table_rows, "a position is past the rotary table");
+      a.cache = data;
+      a.rotary = table;
+      a.head_norms = norms;
       a.scale = scale;
       a.norm_epsilon = norm_epsilon;
       a.window = window;
-      runtime.run(runtime.attention_seconds, runtime.table->attend, a, qkv.data(), y.data());
+      runtime.run(runtime.attention_seconds, runtime.table->attend, a, inputs, outputs);
     };
-    return {run};
+    return bind_kernel(run, y.shape(0), rotary, head_norms, qkv, y);
   }
 
   Runtime& runtime;
@@ -242,8 +259,9 @@ struct PagedCache {
     Ints positions;
     Slots slot_mapping;
     Ints block_tables;
-  } batch;  // keeps alive the memory that `common` points to
-  std::vector<AttentionTile> tiles;
+  } batch;                 // keeps alive the memory that `common` points to
+  size_t context_len = 0;  // the longest in the batch
+  AttentionPlan plan;
   Attention common{};  // the arguments that are the same for all layers
 };
 
@@ -291,7 +309,8 @@ void sample(Runtime& runtime, Rows logits, int vocab_size, Floats temperature, I
   }
   const Sampling sampling{temperature.data(), top_k.data(), top_p.data(), min_p.data(),
                           draw.data()};
-  runtime.run(runtime.sampling_seconds, runtime.table->sample, checked_logits(logits, vocab_size), sampling, tokens.data());
+  runtime.run(runtime.sampling_seconds, runtime.table->sample, checked_logits(logits, vocab_size),
+              sampling, tokens.data());
 }
 
 void logprobs(Runtime& runtime, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids,
@@ -333,7 +352,7 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<BoundKernel>(module, "BoundKernel")
-      .def("__call__", [](const BoundKernel& call) { call.run(); });
+      .def("__call__", &BoundKernel::operator(), "rows"_a);
   const auto keep_self_alive = nb::keep_alive<0, 1>();
   module.def("chain", chain, "kernels"_a, nb::keep_alive<0, 1>());
   nb::class_<Runtime>(module, "Runtime")

@@ -11,6 +11,18 @@ namespace octavo {
 enum class DType { float32, float16, bfloat16 };
 enum class Activation { none, relu, silu, gelu, gelu_tanh };
 
+static constexpr size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+
+constexpr int kPageBytes = 4096;
+constexpr int kStreams = 8;  // pages that are prefetched side by side
+
+// A [rows][width] matrix that passes from one kernel to the next. It is float32, or bfloat16 if its
+// reader would only round it to that: so half as many bytes move between the cores' caches.
+struct Activations {
+  void* data;
+  DType dtype;
+};
+
 // In bfloat16 arithmetic, the length of a dot product is padded with zeros to a multiple of this.
 constexpr int kBFloat16Depth = 32;
 
@@ -37,6 +49,7 @@ struct Norm {
 };
 
 constexpr int kAttentionRows = 192;  // in a tile, at most
+constexpr int kSpan = 256;  // attention takes this many positions at a time, counted from 0
 
 // The query rows of one attention task. A row is one (token, query head). A tile's rows have the
 // same sequence and KV head, so they share every load from the cache.
@@ -45,6 +58,15 @@ struct AttentionTile {
   int kv_head;
   int first_token, first_position;  // where the chunk starts: in the batch, and in its sequence
   int first_row, num_rows;          // counted within the chunk
+  size_t first_page;                // where it starts in CachePages
+};
+
+// What the tiles will read of a layer's cache, in order, for prefetching. Each block is cut into
+// equal pieces of a memory page at most.
+struct CachePages {
+  const size_t* offsets;  // in bytes; padded at the end by `lead` and kStreams
+  size_t bytes, per_block;
+  size_t lead;  // how many pages the prefetching runs ahead
 };
 
 // Spare bytes after the KV cache, because vector loads may read past its last block.
@@ -63,6 +85,7 @@ struct Attention {
   const int64_t* slot_mapping;
   const AttentionTile* tiles;
   int num_tiles;
+  CachePages pages;
   const float* rotary;      // [positions][cosines, sines][head size / 2], or null
   const float* head_norms;  // [queries, keys][head size], or null
   float scale, norm_epsilon;
@@ -95,10 +118,10 @@ struct LogitEdits {
 // The kernels, as compiled for one instruction set.
 struct KernelTable {
   int lanes;
-  void (*linear)(ThreadPool&, const Matrix&, const float* x, int rows, float* y);
+  void (*linear)(ThreadPool&, const Matrix&, Activations x, int rows, Activations y);
   void (*gather)(ThreadPool&, const Matrix&, const int32_t* ids, int rows, float* y);
-  void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, float* y);
-  void (*attend)(ThreadPool&, const Attention&, const float* qkv, float* y);
+  void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, Activations y);
+  void (*attend)(ThreadPool&, const Attention&, const float* qkv, Activations y);
   void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);
   void (*sample)(ThreadPool&, const Logits&, const Sampling&, int32_t* tokens);
   void (*logprobs)(ThreadPool&, const Logits&, const int32_t* tokens, int top, int32_t* ids,

@@ -10,12 +10,6 @@
 namespace octavo {
 namespace {
 
-// Attention reads the context in spans of this many positions, counted from position 0.
-#ifndef SPAN
-#define SPAN 256
-#endif
-constexpr int kSpan = SPAN;
-
 // The positions from `begin` up to `end`.
 struct Range {
   int begin, end;
@@ -41,7 +35,7 @@ void prepare_head(const Attention& a, const float* qkv, int token, int index,
   for (int i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i, 0));
   if (a.head_norms) {
     const float* weight = a.head_norms + (index < a.num_heads ? 0 : size);
-    norm_row({weight, nullptr, size, a.norm_epsilon}, to, nullptr, to);
+    norm_row({weight, nullptr, size, a.norm_epsilon}, to, nullptr, {to, DType::float32}, 0);
   }
   if (!a.rotary) return;
   const int half = size / 2;  // column i is paired with column half + i
@@ -80,6 +74,9 @@ void write_to_cache(ThreadPool& pool, const Attention& a, const float* qkv) {
     float* const key = scratch<float>(Scratch::keys, round_up(size, kLanes));
     const int end = minimum(a.num_tokens, (task + 1) * kTaskTokens);
     for (int token = task * kTaskTokens; token < end; ++token) {
+      prefetch(qkv_head(a, qkv, token, a.num_heads), 2 * a.num_kv_heads * size * sizeof(float));
+    }
+    for (int token = task * kTaskTokens; token < end; ++token) {
       const size_t block = a.slot_mapping[token] / a.block_size;
       const size_t offset = a.slot_mapping[token] % a.block_size;
       for (int head = 0; head < a.num_kv_heads; ++head) {
@@ -114,33 +111,6 @@ OCTAVO_INLINE void for_each_run(const Attention& a, const AttentionTile& tile, R
                      count});
     position += count;
   }
-}
-
-// Lists the blocks of `context` in the order of their use: each span's keys and then its values,
-// and at last the next tile's first keys. It starts kBlocks into the list, because the previous
-// tile has prefetched those.
-template <class Cached>
-BlockPrefetcher make_prefetcher(const Attention& a, const AttentionTile& tile, Range context,
-                                const AttentionTile& next) {
-  constexpr int kBlocks = BlockPrefetcher::kBlocks;
-  const size_t block_values = size_t(a.block_size) * a.head_size;
-  const int num_blocks = ceil_div(context.end, a.block_size);
-  const char** const list = scratch<const char*>(Scratch::prefetches, 2 * (num_blocks + kBlocks));
-  const char** end = list;
-  const auto add = [&](const AttentionTile& of, int index, size_t offset) {
-    const Cached* keys = block_keys<Cached>(a, of.kv_head, of.block_table[index]);
-    *end++ = reinterpret_cast<const char*>(keys + offset);
-  };
-  int first = context.begin / a.block_size;
-  for (int span_end = round_up(context.begin + 1, kSpan); first < num_blocks; span_end += kSpan) {
-    const int stop = minimum(num_blocks, ceil_div(span_end, a.block_size));
-    for (int i = first; i < stop; ++i) add(tile, i, 0);
-    for (int i = first; i < stop; ++i) add(tile, i, block_values);
-    first = stop;
-  }
-  const int last = next.first_position / a.block_size;
-  for (int i = 0; i < 2 * kBlocks; ++i) add(next, minimum(i, last), 0);
-  return {list + kBlocks, end - kBlocks, block_values * sizeof(Cached)};
 }
 
 }  // namespace

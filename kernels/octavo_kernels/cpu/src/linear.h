@@ -37,8 +37,8 @@ OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
 }
 
 // Adds the bias to one panel's sums, activates them and writes them out.
-void finish_panel(const Matrix& matrix, int panel, const float* sums, size_t sum_stride, int rows,
-                  float* y) {
+void finish_panel(const Matrix& matrix, int panel, const float* sums, size_t sum_stride,
+                  size_t first_row, int rows, Activations y) {
   const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
   const int count = matrix.outputs - column;
   for (int row = 0; row < rows; ++row) {
@@ -48,97 +48,134 @@ void finish_panel(const Matrix& matrix, int panel, const float* sums, size_t sum
       first += load(matrix.bias + panel * kPanelWidth);
       second += load(matrix.bias + panel * kPanelWidth + kLanes);
     }
-    float* out = y + size_t(row) * matrix.outputs + column;
+    const size_t index = (first_row + row) * matrix.outputs + column;
     first = activate(matrix.activation, first);
     if (matrix.gated) {
-      store(out, first * second, count);
+      store(y, index, first * second, count);
     } else {
-      store(out, first, count);
-      store(out + kLanes, activate(matrix.activation, second), count - kLanes);
+      store(y, index, first, count);
+      store(y, index + kLanes, activate(matrix.activation, second), count - kLanes);
     }
   }
 }
 
-// One task of a linear layer: multiplies a block of rows by two panels.
+// The work of one task: a block of rows, by two panels.
+struct LinearTask {
+  int first_row, rows, first_panel;
+  bool starts_range, ends_range;  // whether it is the first or the last of its thread's tasks
+};
+
+// Runs one task of a linear layer.
 template <class Input, class Weight>
-class LinearTask {
+class LinearKernel {
  public:
-  LinearTask(const Matrix& matrix, const Inputs<Input>& x, float* y)
+  LinearKernel(const Matrix& matrix, const Inputs<Input>& x, Activations y)
       : matrix(matrix), x(x), y(y), panel_bytes(kBytesPerInput * x.depth) {}
 
-  void run(int first_row, int rows, int first_panel) {
-    if (rows <= Multiplier<Input>::kTwoPanelRows) {
-      // One panel has too few independent sums to hide the multiplier's latency, so take both.
-      // This case is memory-bound. Prefetch a short way ahead, running on into the next pair.
-      const auto prefetch = [from = start_of(first_panel), size = panel_bytes](size_t k) {
-        const size_t offset = k * kBytesPerInput + kPrefetchDistance;
-        const char* first = from + (offset < size ? offset : offset + size);
-        prefetch_lines<kBytesPerInput>(first);
-        prefetch_lines<kBytesPerInput>(first + size);
-      };
-      return multiply<2>(first_row, rows, first_panel, prefetch);
+  void run(const LinearTask& task) {
+    if constexpr (Multiplier<Input>::kUsesTiles) {
+      run_in_tiles(task);
+    } else if (task.rows <= Multiplier<Input>::kTwoPanelRows) {
+      run_few_rows(task);
+    } else {
+      run_in_vectors(task);
     }
-    const int tiles = ceil_div(rows, Multiplier<Input>::kRows);
-    const size_t step = ceil_div(kBytesPerInput, tiles);
-    for (int panel = first_panel; panel < first_panel + 2; ++panel) {
-      // Each tile prefetches its share of the next panel, to overlap loads with arithmetic.
+  }
+
+ private:
+  static constexpr int kRows = Multiplier<Input>::kRows;
+  static constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
+
+  // One panel has too few independent sums to hide the multiplier's latency, so this takes both.
+  // It is memory-bound. It prefetches a short way ahead, running on into the next pair.
+  void run_few_rows(const LinearTask& task) {
+    const auto ahead = [from = start_of(task.first_panel), size = panel_bytes](size_t k) {
+      const size_t offset = k * kBytesPerInput + kPrefetchDistance;
+      const char* first = from + (offset < size ? offset : offset + size);
+      prefetch(first, kBytesPerInput);
+      prefetch(first + size, kBytesPerInput);
+    };
+    multiply<2>(task.first_row, task.rows, task.first_panel, ahead);
+  }
+
+  // Each tile prefetches its share of the next panel, to overlap loads with arithmetic.
+  void run_in_vectors(const LinearTask& task) {
+    const size_t step = ceil_div(kBytesPerInput, ceil_div(task.rows, kRows));
+    for (int panel = task.first_panel; panel < task.first_panel + 2; ++panel) {
       const char* from = start_of(panel + 1);
-      for_each_tile<Multiplier<Input>::kRows>(rows, [&](int first, int count) {
-        const auto prefetch = [from, step](size_t k) { prefetch_lines<1>(from + k * step); };
-        multiply<1>(first_row + first, count, panel, prefetch);
+      for_each_tile<kRows>(task.rows, [&](int first, int rows) {
+        const auto ahead = [from, step](size_t k) { prefetch(from + k * step); };
+        multiply<1>(task.first_row + first, rows, panel, ahead);
         from += step * x.depth;
       });
     }
   }
 
- private:
-  static constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
+  // The same for AMX, which is so fast that it waits on memory at every batch size. So this takes
+  // more care: it reads several pages at once, none that another core needs, and the outputs too.
+  void run_in_tiles(const LinearTask& task) {
+    if (task.starts_range) RangePrefetcher(start_of(task.first_panel), panel_bytes, 1)();
+    const int calls = ceil_div(task.rows, kRows) * x.depth * 2 / kBFloat16Depth;
+    const int columns = matrix.gated ? kLanes : kPanelWidth;
+    for (int panel = task.first_panel; panel < task.first_panel + 2; ++panel) {
+      const bool is_last = task.ends_range && panel > task.first_panel;
+      RangePrefetcher ahead(start_of(panel + 1), is_last ? 0 : panel_bytes, calls);
+      for_each_tile<kRows>(task.rows, [&](int first, int rows) {
+        const size_t first_row = task.first_row + first;
+        for (size_t row = first_row; row < first_row + rows; ++row)
+          prefetch(address_of(y, row * matrix.outputs + panel * columns), columns * sizeof(float));
+        multiply<1>(first_row, rows, panel, ahead);
+      });
+    }
+  }
 
   const char* start_of(int panel) const {
     return static_cast<const char*>(matrix.panels) + panel * panel_bytes;
   }
 
   template <int Panels, class Prefetch>
-  OCTAVO_INLINE void multiply(size_t first_row, int rows, int panel, Prefetch prefetch) {
+  OCTAVO_INLINE void multiply(size_t first_row, int rows, int panel, Prefetch& ahead) {
     constexpr int kWidth = Panels * kPanelWidth;
-    alignas(64) float sums[Multiplier<Input>::kRows * kWidth];
-    float* const out = y + first_row * matrix.outputs;
-    const bool sums_are_outputs = !matrix.bias && !matrix.gated &&
+    alignas(64) float sums[kRows * kWidth];
+    const Input* inputs = x.data + first_row * x.stride;
+    const Weight* weights = reinterpret_cast<const Weight*>(start_of(panel));
+    Product<Input, Weight> product{inputs, x.stride, weights, x.depth, sums, kWidth, false};
+    const bool sums_are_outputs = y.dtype == DType::float32 && !matrix.bias && !matrix.gated &&
                                   matrix.activation == Activation::none &&
                                   (panel + Panels) * kPanelWidth <= matrix.outputs;
-    const Product<Input, Weight> product{x.data + first_row * x.stride,
-                                         x.stride,
-                                         reinterpret_cast<const Weight*>(start_of(panel)),
-                                         x.depth,
-                                         sums_are_outputs ? out + panel * kPanelWidth : sums,
-                                         size_t(sums_are_outputs ? matrix.outputs : kWidth),
-                                         false};
-    multiplier.template multiply<Panels>(rows, product, prefetch);
+    if (sums_are_outputs) {
+      product.sums = static_cast<float*>(y.data) + first_row * matrix.outputs + panel * kPanelWidth;
+      product.sum_stride = matrix.outputs;
+    }
+    multiplier.template multiply<Panels>(rows, product, ahead);
     if (sums_are_outputs) return;
     for (int p = 0; p < Panels; ++p)
-      finish_panel(matrix, panel + p, sums + p * kPanelWidth, kWidth, rows, out);
+      finish_panel(matrix, panel + p, sums + p * kPanelWidth, kWidth, first_row, rows, y);
   }
 
   const Matrix& matrix;
   const Inputs<Input>& x;
-  float* const y;
+  const Activations y;
   const size_t panel_bytes;
   Multiplier<Input> multiplier;
 };
 
 template <class Weight, class Input>
 void run_linear_tasks(ThreadPool& pool, const Matrix& matrix, const Inputs<Input>& x, int rows,
-                      float* y) {
+                      Activations y) {
   constexpr int kRows = Multiplier<Input>::kRows;
   const int tiles_in_cache = maximum<int>(4, kBlockBytes / (kRows * x.depth * sizeof(Input)));
   const int tiles = ceil_div(rows, kRows);
   const int blocks = ceil_div(tiles, tiles_in_cache);
   const int pairs = matrix.num_panels / 2;
-  pool.run(blocks * pairs, [&](int task) {
-    const int block = task / pairs;
+  const int count = blocks * pairs;
+  pool.run(count, [&](int index) {
+    const int block = index / pairs;
     const int first = tiles * block / blocks * kRows;
     const int end = minimum(rows, tiles * (block + 1) / blocks * kRows);
-    LinearTask<Input, Weight>(matrix, x, y).run(first, end - first, task % pairs * 2);
+    LinearKernel<Input, Weight>(matrix, x, y)
+        .run({first, end - first, index % pairs * 2, pool.starts_range(index, count),
+              pool.starts_range(index + 1, count)});
   });
 }
 
@@ -175,18 +212,22 @@ OCTAVO_INLINE void dispatch_weights(const Matrix& matrix, const Body& body) {
 }
 
 template <class Weight>
-void linear_with(const Weight*, ThreadPool& pool, const Matrix& matrix, const float* x, int rows,
-                 float* y) {
-  if constexpr (kValuesIn<Weight> == 2) {
-    run_linear_tasks<Weight>(pool, matrix, round_inputs(pool, x, rows, matrix.inputs), rows, y);
+void linear_with(const Weight*, ThreadPool& pool, const Matrix& matrix, Activations x, int rows,
+                 Activations y) {
+  const float* const floats = static_cast<const float*>(x.data);
+  const size_t depth = matrix.inputs / kValuesIn<Weight>;
+  if constexpr (kValuesIn<Weight> == 1) {
+    run_linear_tasks<Weight>(pool, matrix, Inputs<float>{floats, depth, depth}, rows, y);
   } else {
-    const size_t width = matrix.inputs;
-    run_linear_tasks<Weight>(pool, matrix, Inputs<float>{x, width, width}, rows, y);
+    const Inputs<Pair> pairs = x.dtype == DType::bfloat16
+                                   ? Inputs<Pair>{static_cast<const Pair*>(x.data), depth, depth}
+                                   : round_inputs(pool, floats, rows, matrix.inputs);
+    run_linear_tasks<Weight>(pool, matrix, pairs, rows, y);
   }
 }
 
 // y = activation(x * matrix + bias).
-void linear(ThreadPool& pool, const Matrix& matrix, const float* x, int rows, float* y) {
+void linear(ThreadPool& pool, const Matrix& matrix, Activations x, int rows, Activations y) {
   dispatch_weights(matrix, [&](auto panels) { linear_with(panels, pool, matrix, x, rows, y); });
 }
 

@@ -1,14 +1,16 @@
 // RMS and layer norms, fused with the residual addition before them.
 #pragma once
 
+#include "bfloat16.h"
 #include "kernels.h"
+#include "prefetch.h"
 #include "simd.h"
 
 namespace octavo {
 namespace {
 
-// Adds `update`, if any, to x in place, and writes the normalised x to y.
-void norm_row(const Norm& norm, float* x, const float* update, float* y) {
+// Adds `update`, if any, to x in place, and writes the normalised x to y from element `offset`.
+void norm_row(const Norm& norm, float* x, const float* update, Activations y, size_t offset) {
   const int width = norm.width;
   if (update) {
     for (int i = 0; i < width; ++i) x[i] += update[i];
@@ -25,18 +27,26 @@ void norm_row(const Norm& norm, float* x, const float* update, float* y) {
     squares = multiply_add(centred, centred, squares);
   }
   const float scale = 1 / sqrtf(sum_lanes(squares) / width + norm.epsilon);
-  for (int i = 0; i < width; ++i) y[i] = (x[i] - mean) * scale * norm.weight[i];
-  if (norm.bias) {
-    for (int i = 0; i < width; ++i) y[i] += norm.bias[i];
+  for (int i = 0; i < width; i += kLanes) {
+    const int count = width - i;
+    const Vec scaled = (load(x + i, count, 0) - mean) * scale * load(norm.weight + i, count, 0);
+    store(y, offset + i, norm.bias ? scaled + load(norm.bias + i, count, 0) : scaled, count);
   }
 }
 
-void norm(ThreadPool& pool, const Norm& norm, float* x, const float* update, int rows, float* y) {
+void norm(ThreadPool& pool, const Norm& norm, float* x, const float* update, int rows,
+          Activations y) {
   constexpr int kTaskRows = 8;
   pool.run(ceil_div(rows, kTaskRows), [&](int task) {
+    // A decode step finds all of these out of its cache, and would wait for them one by one.
+    const size_t first = size_t(task) * kTaskRows * norm.width;
+    prefetch(x + first, norm.width * sizeof(float));
+    if (update) prefetch(update + first, norm.width * sizeof(float));
+    prefetch(norm.weight, norm.width * sizeof(float));
+    prefetch(address_of(y, first), norm.width * item_size(y.dtype));
     for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row) {
       const size_t offset = size_t(row) * norm.width;
-      norm_row(norm, x + offset, update ? update + offset : nullptr, y + offset);
+      norm_row(norm, x + offset, update ? update + offset : nullptr, y, offset);
     }
   });
 }

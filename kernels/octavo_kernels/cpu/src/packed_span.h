@@ -24,7 +24,7 @@ class PackedSpan {
   using Input = InputType;
   static constexpr int kRows = round_up(24, Multiplier<Input>::kRows);  // that share a panel in L1
 
-  PackedSpan(const Attention& a, const AttentionTile& tile, BlockPrefetcher prefetcher)
+  PackedSpan(const Attention& a, const AttentionTile& tile, CachePrefetcher& prefetcher)
       : a(a),
         tile(tile),
         prefetcher(prefetcher),
@@ -70,7 +70,7 @@ class PackedSpan {
       Product<Input, Input> product = all;
       product.inputs += first * all.input_stride;
       product.sums += first * all.sum_stride;
-      multiplier.template multiply<1>(count, product, [](size_t) {});
+      multiplier.multiply(count, product, [](auto...) {});
     });
   }
 
@@ -80,7 +80,7 @@ class PackedSpan {
     const size_t stride = a.block_size;
     const size_t size = a.head_size;
     const size_t depth = key_depth;
-    BlockPrefetcher ahead = prefetcher;
+    CachePrefetcher ahead = prefetcher;
     for_each_run<Cached>(a, tile, range, [&](const Run<Cached>& run) {
       for (int done = 0; done < run.count;) {
         const unsigned column = run.position + done - start;
@@ -118,7 +118,7 @@ class PackedSpan {
     for_each_run<Cached>(a, tile, range, [&](const Run<Cached>& run) {
       for (int i = 0; i < run.count; ++i) rows[run.position - start + i] = run.values + i * size;
     });
-    BlockPrefetcher ahead = prefetcher;
+    CachePrefetcher ahead = prefetcher;
     size_t steps = 0;
     const int columns = width;
     float* const panels = reinterpret_cast<float*>(values);
@@ -137,7 +137,7 @@ class PackedSpan {
 
   const Attention& a;
   const AttentionTile& tile;
-  BlockPrefetcher prefetcher;
+  CachePrefetcher& prefetcher;
   const size_t key_depth;
   const int width;  // the head size, in whole panels
   Input* const keys;

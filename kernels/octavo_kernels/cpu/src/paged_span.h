@@ -30,7 +30,7 @@ class PagedSpan {
   static constexpr int kTileRows = Multiplier<float>::kRows;
   static constexpr int kRows = 2 * kTileRows;
 
-  PagedSpan(const Attention& a, const AttentionTile& tile, BlockPrefetcher prefetcher)
+  PagedSpan(const Attention& a, const AttentionTile& tile, CachePrefetcher& prefetcher)
       : a(a), tile(tile), prefetcher(prefetcher) {}
 
   void move_to(int start, Range range) {
@@ -75,7 +75,7 @@ class PagedSpan {
   static constexpr int kPositionsInL1 = 64;  // whose values are summed before the next ones
   // The vectors of sums that each of `Rows` rows keeps in registers.
   template <int Rows>
-  static constexpr int kVectors = Rows <= kTileRows / 2 ? kMaxVectors : 2;
+  static constexpr int kVectors = kHasFma && Rows <= kTileRows / 2 ? kMaxVectors : 2;
 
   // The keys of up to kLanes consecutive positions in one block, which are scored as one vector.
   // Lanes past the end of a run score garbage, which the next vector or the mask overwrites.
@@ -96,7 +96,7 @@ class PagedSpan {
                                      const KeyVector* first, float* scores, size_t score_stride) {
     const size_t stride = a.block_size;
     const size_t size = a.head_size;
-    BlockPrefetcher ahead = prefetcher;
+    CachePrefetcher ahead = prefetcher;
     Vec sums[Rows][Vectors];
     for_each_sum<Rows, Vectors>([&](int r, int v) { sums[r][v] = Vec{}; });
     _Pragma("GCC unroll 2") for (size_t i = 0; i < size; ++i) {
@@ -115,7 +115,7 @@ class PagedSpan {
                                          float* outputs, size_t output_stride) {
     const size_t size = a.head_size;
     const auto address = [=](int r, int v) { return outputs + r * output_stride + v * kLanes; };
-    BlockPrefetcher ahead = prefetcher;
+    CachePrefetcher ahead = prefetcher;
     Vec sums[Rows][Vectors];
     for_each_sum<Rows, Vectors>([&](int r, int v) { sums[r][v] = load(address(r, v)); });
     for (; run < end; ++run) {
@@ -133,7 +133,7 @@ class PagedSpan {
 
   const Attention& a;
   const AttentionTile& tile;
-  BlockPrefetcher prefetcher;
+  CachePrefetcher& prefetcher;
   int num_runs, num_key_vectors;
   Run<Cached> runs[kSpan];  // their positions are counted from the span's start
   KeyVector key_vectors[kSpan + kMaxVectors];

@@ -15,7 +15,8 @@
 
 #define OCTAVO_NOINLINE __attribute__((noinline))
 #define OCTAVO_INLINE inline __attribute__((always_inline))
-#define OCTAVO_UNROLL _Pragma("GCC unroll 16")
+// A loop over an array of vectors must be unrolled whole, or the array goes to the stack.
+#define OCTAVO_UNROLL _Pragma("GCC unroll 32")
 
 namespace octavo {
 namespace {
@@ -194,8 +195,10 @@ struct Constant {
 // Calls body(Constant<n>{}), which turns a run-time n from 1 to Max into a template argument.
 template <int Max, class Body>
 OCTAVO_INLINE void dispatch_constant(int n, const Body& body) {
-  if (n == Max) return body(Constant<Max>{});
-  if constexpr (Max > 1) dispatch_constant<Max - 1>(n, body);
+  if constexpr (Max > 0) {
+    if (n == Max) return body(Constant<Max>{});
+    dispatch_constant<Max - 1>(n, body);
+  }
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
-// The online softmax of one query row: it takes the row's scores a span at a time.
+// Attention's online softmax, which takes each row's scores a span at a time.
+//
+// Scores are in base 2. A position always falls in the same span and the same lane, and a masked
+// one weighs exactly 0, so a row's results do not depend on how far the tile's other rows reach.
 #pragma once
 
 #include <float.h>
@@ -9,61 +12,83 @@
 namespace octavo {
 namespace {
 
-// A span's weights are computed in whole, aligned steps of this many positions.
-template <class Input>
-constexpr int kWeightStep = maximum(kPanelWidth, kDepthMultiple<Input>);
-
-// Scores are in base 2. A position always falls in the same span and the same lane, and a masked
-// one weighs exactly 0, so the results do not depend on how far the tile's other rows reach.
-class OnlineSoftmax {
- public:
-  void reset() {
-    sums = Vec{};
-    row_max = -FLT_MAX;  // finite, so that a span in which all is masked gives no NaN
-  }
-
-  // Turns the scores in `range` into weights relative to the greatest score so far, and into 0
-  // outside `visible`. If that greatest score has risen, it rescales the row's `output` to match.
-  template <class Input>
-  OCTAVO_INLINE void add_span(float* scores, Range range, Range visible, Input* weights,
-                              float* output, int output_size) {
-    mask(scores, {range.begin, minimum(visible.begin, range.end)}, visible);
-    mask(scores, {maximum(visible.end, range.begin), range.end}, visible);
-    Vec maxima[2] = {broadcast(row_max), broadcast(row_max)};
-    for (int i = range.begin; i < range.end; i += 2 * kLanes) {
-      for (int v = 0; v < 2; ++v) maxima[v] = maximum(maxima[v], load(scores + i + v * kLanes));
-    }
-    const float new_max = max_lanes(maximum(maxima[0], maxima[1]));
-    const Vec rescale = vector_exp2<6>(broadcast(row_max - new_max));
-    for (int i = 0; i < output_size; i += kLanes) store(output + i, load(output + i) * rescale);
-    constexpr int kDegree = kValuesIn<Input> == 1 ? 6 : 3;
-    Vec sum{};
-    for (int i = range.begin; i < range.end; i += 2 * kLanes) {
-      const Vec first = vector_exp2<kDegree>(load(scores + i) - new_max);
-      const Vec second = vector_exp2<kDegree>(load(scores + i + kLanes) - new_max);
-      store_two(weights + unsigned(i) / kValuesIn<Input>, first, second);
-      sum += first + second;
-    }
-    sums = multiply_add(sums, rescale, sum);
-    row_max = new_max;
-  }
-
-  float sum_of_weights() const { return sum_lanes(sums); }
-
- private:
-  // In the vectors that `range` touches, sets the scores outside `visible` to minus infinity.
-  static OCTAVO_INLINE void mask(float* scores, Range range, Range visible) {
-    for (int i = range.begin & -kLanes; i < range.end; i += kLanes) {
-      const IntVec positions = i + lane_numbers();
-      const Vec hidden = broadcast(-INFINITY);
-      const Vec score = positions >= visible.begin ? load(scores + i) : hidden;
-      store(scores + i, positions < visible.end ? score : hidden);
-    }
-  }
-
-  Vec sums;  // of the weights so far, by lane
-  float row_max;
+// One query row's progress through its context.
+struct SoftmaxRow {
+  Vec sums;       // of its weights so far, by lane
+  float* output;  // the weighted sum of its values so far
+  Range visible;
+  float max;  // its greatest score so far, which the weights are relative to
 };
+
+// The first maximum is finite, so that a span in which all is masked gives no NaN.
+OCTAVO_INLINE SoftmaxRow start_softmax(Range visible, float* output) {
+  return {Vec{}, output, visible, -FLT_MAX};
+}
+
+// One span's scores, and the weights that they become, for `Rows` rows.
+template <int Rows, class Input>
+struct SpanScores {
+  // Rows have a spare cache line, for a vector stored past the end, and to spread over L1's sets.
+  static constexpr int kScoreStride = kSpan + 16;
+  static constexpr int kWeightStride = kSpan / kValuesIn<Input> + 16;
+  alignas(64) float scores[Rows * kScoreStride];
+  alignas(64) Input weights[Rows * kWeightStride];
+};
+
+// In the vectors that `range` touches, sets the scores outside `visible` to minus infinity.
+OCTAVO_INLINE void mask_scores(float* scores, Range range, Range visible) {
+  for (int i = range.begin & -kLanes; i < range.end; i += kLanes) {
+    const IntVec positions = i + lane_numbers();
+    const Vec hidden = broadcast(-INFINITY);
+    const Vec score = positions >= visible.begin ? load(scores + i) : hidden;
+    store(scores + i, positions < visible.end ? score : hidden);
+  }
+}
+
+// Turns the scores in `range`, counted from the span's `start`, into weights. Where a row's maximum
+// rises, it rescales the row's sums and output to match.
+template <int Rows, class Input>
+OCTAVO_NOINLINE void softmax_rows(SoftmaxRow* rows, int num_rows, SpanScores<Rows, Input>& span,
+                                  int start, Range range, int head_size) {
+  constexpr int kStep = maximum(kPanelWidth, kDepthMultiple<Input>);
+  constexpr int kDegree = kValuesIn<Input> == 1 ? 6 : 3;
+  const int begin = range.begin & -kStep;
+  const int end = round_up(range.end, kStep);
+  float maxima[Rows];
+  for (int r = 0; r < num_rows; ++r) {
+    float* scores = span.scores + r * span.kScoreStride;
+    const Range visible{rows[r].visible.begin - start, rows[r].visible.end - start};
+    mask_scores(scores, {begin, minimum(visible.begin, end)}, visible);
+    mask_scores(scores, {maximum(visible.end, begin), end}, visible);
+    Vec first = broadcast(rows[r].max), second = first;
+    for (int i = begin; i < end; i += 2 * kLanes) {
+      first = maximum(first, load(scores + i));
+      second = maximum(second, load(scores + i + kLanes));
+    }
+    maxima[r] = max_lanes(maximum(first, second));
+  }
+  for (int r = 0; r < num_rows; ++r) {
+    SoftmaxRow& row = rows[r];
+    const float max = maxima[r];
+    if (max != row.max) {
+      const Vec rescale = vector_exp2<6>(broadcast(row.max - max));
+      for (int i = 0; i < head_size; i += kLanes)
+        store(row.output + i, load(row.output + i) * rescale);
+      row.sums *= rescale;
+      row.max = max;
+    }
+    const float* scores = span.scores + r * span.kScoreStride;
+    Input* weights = span.weights + r * span.kWeightStride;
+    Vec sums = row.sums;
+    for (unsigned i = begin; i < unsigned(end); i += 2 * kLanes) {
+      const Vec first = vector_exp2<kDegree>(load(scores + i) - max);
+      const Vec second = vector_exp2<kDegree>(load(scores + i + kLanes) - max);
+      store_two(weights + i / kValuesIn<Input>, first, second);
+      sums += first + second;
+    }
+    row.sums = sums;
+  }
+}
 
 }  // namespace
 }  // namespace octavo

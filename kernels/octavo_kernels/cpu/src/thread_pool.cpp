@@ -64,6 +64,11 @@ void ThreadPool::stop() {
   for (auto& thread : threads_) thread.join();
 }
 
+bool ThreadPool::starts_range(int index, int count) const {
+  const uint64_t range = (index * size() + count - 1) / count;  // the first at or after `index`
+  return count * range / size() == uint64_t(index);
+}
+
 void ThreadPool::run(int count, TaskFunction function, const void* task) {
   if (count <= 1 || threads_.empty()) {
     for (int index = 0; index < count; ++index) function(task, index);

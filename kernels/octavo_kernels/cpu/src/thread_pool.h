@@ -23,6 +23,10 @@ class ThreadPool {
 
   size_t size() const { return ranges_.size(); }
 
+  // Whether a thread starts on that task, of `count`. So nothing has prefetched for it, and the
+  // task before it runs on another core. It is true of `count` too.
+  bool starts_range(int index, int count) const;
+
   // Calls task(0) to task(count - 1), on the caller's thread too, and returns when all are done.
   // If any threw, it then rethrows the first exception, and the pool stays usable.
   template <class Task>

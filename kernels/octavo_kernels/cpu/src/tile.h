@@ -84,12 +84,15 @@ OCTAVO_NOINLINE void multiply_in_vectors(const Product<Input, Weight>& product, 
 template <class Input>
 struct Multiplier {
   // Registers that hold no sums. Without FMA, or a dot product, more go to intermediate values.
-  static constexpr int kSpareRegisters = kHasFma && (kValuesIn<Input> == 1 || kHasDotProduct) ? 4 : 8;
+  static constexpr int kSpareRegisters =
+      kHasFma && (kValuesIn<Input> == 1 || kHasDotProduct) ? 4 : 8;
   // The most rows whose sums fit in registers: by one panel, and by two.
   static constexpr int kRows = minimum(8, (kRegisters - kSpareRegisters) / 2);
-  static constexpr int kTwoPanelRows = (kRegisters - kSpareRegisters) / 6;
+  static constexpr int kTwoPanelRows = kHasFma ? (kRegisters - kSpareRegisters) / 6 : 0;
 
-  template <int Panels, class Weight, class Prefetch>
+  static constexpr bool kUsesTiles = false;
+
+  template <int Panels = 1, class Weight, class Prefetch>
   OCTAVO_INLINE void multiply(int rows, const Product<Input, Weight>& product, Prefetch prefetch) {
     dispatch_constant<Panels == 1 ? kRows : kTwoPanelRows>(
         rows, [&](auto count) { multiply_in_vectors<count.value, Panels>(product, prefetch); });

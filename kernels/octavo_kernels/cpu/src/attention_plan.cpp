@@ -1,0 +1,58 @@
+#include "attention_plan.h"
+
+#include <algorithm>
+
+namespace octavo {
+namespace {
+
+size_t block_bytes(const Attention& a) {
+  return 2 * item_size(a.dtype) * a.block_size * a.head_size;
+}
+
+// Large tiles read the cache least often, but each thread needs several to even out the work.
+int rows_per_tile(size_t batch_rows, size_t num_threads) {
+  size_t rows = kAttentionRows;
+  while (rows > kAttentionRows / 4 && batch_rows < rows * 4 * num_threads) rows /= 2;
+  return rows;
+}
+
+}  // namespace
+
+void AttentionPlan::plan(Attention& a, const std::vector<Chunk>& chunks, size_t num_threads) {
+  tiles_.clear();
+  page_offsets_.clear();
+  CachePages& pages = a.pages;
+  pages.per_block = (block_bytes(a) + kPageBytes - 1) / kPageBytes;
+  pages.bytes = block_bytes(a) / pages.per_block;
+  // A span's keys are all read in the first half of its time.
+  pages.lead = kSpan / 2 * pages.per_block / a.block_size + kStreams;
+
+  size_t batch_rows = 0;
+  for (const Chunk& chunk : chunks) batch_rows += size_t(chunk.num_tokens) * a.num_heads;
+  const int tile_rows = rows_per_tile(batch_rows, num_threads);
+  for (const Chunk& chunk : chunks) {
+    const int rows = chunk.num_tokens * (a.num_heads / a.num_kv_heads);
+    for (int head = 0; head < a.num_kv_heads; ++head) {
+      for (int row = 0; row < rows; row += tile_rows) {
+        add_tile(a, {chunk.block_table, head, chunk.first_token, chunk.first_position, row,
+                     std::min(tile_rows, rows - row), page_offsets_.size()});
+      }
+    }
+  }
+  page_offsets_.resize(page_offsets_.size() + pages.lead + kStreams);
+  pages.offsets = page_offsets_.data();
+  a.tiles = tiles_.data();
+  a.num_tiles = tiles_.size();
+}
+
+void AttentionPlan::add_tile(const Attention& a, const AttentionTile& tile) {
+  tiles_.push_back(tile);
+  const int last_token = (tile.first_row + tile.num_rows - 1) / (a.num_heads / a.num_kv_heads);
+  for (int i = 0; i <= (tile.first_position + last_token) / a.block_size; ++i) {
+    const size_t block = size_t(tile.kv_head) * a.num_blocks + tile.block_table[i];
+    for (size_t page = 0; page < a.pages.per_block; ++page)
+      page_offsets_.push_back(block * block_bytes(a) + page * a.pages.bytes);
+  }
+}
+
+}  // namespace octavo

@@ -45,9 +45,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512dq -mfma -mf16c)
   add_instruction_set(avx512 ${avx512})
-  # GCC before 11 and Clang before 12 lack these, and then the arithmetic stays float32.
-  include(CheckCXXCompilerFlag)
-  check_cxx_compiler_flag(-mamx-bf16 HAS_BFLOAT16_INSTRUCTIONS)
+  # GCC before 11, Clang before 12 and old assemblers lack these. The default then stays float32.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_FLAGS "-mavx512bf16 -mamx-tile -mamx-bf16")
+  check_cxx_source_compiles([[int main() { asm("tdpbf16ps %tmm2, %tmm1, %tmm0"); }]]
+                            HAS_BFLOAT16_INSTRUCTIONS)
   if(HAS_BFLOAT16_INSTRUCTIONS)
     add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
     add_instruction_set(amx ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)

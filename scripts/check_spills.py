@@ -83,7 +83,7 @@ def spills(architecture: Architecture, loop: list[str], has_results: bool = Fals
 
 def check(name: str, architecture: Architecture, file: Path) -> list[str]:
     """Returns a line for each problem in one object file."""
-    counts = dict.fromkeys([*PRODUCTS, SOFTMAX, *["multiply_in_tiles"] * (name == "amx")], 0)
+    counts = dict.fromkeys([*PRODUCTS, SOFTMAX, *["multiply_with_amx"] * (name == "amx")], 0)
     problems = []
     for function, code in functions(architecture, file):
         if hot := next((each for each in counts if f"::{each}<" in function), None):

@@ -159,6 +159,7 @@ class Backend(ABC):
     device: torch.device
     kv_dtype: torch.dtype
     numerics: str  # describes everything about this back end that can change a result's bits
+    warning: str | None = None  # for the log, if the options make it slow
     captures_graphs = False  # if set, decode steps are padded to a few sizes and go to `capture`
 
     @abstractmethod
@@ -213,7 +214,7 @@ class Backend(ABC):
         """Returns a fast way to run `forward` on a batch. A result is valid until the next call.
 
         A back end may record and replay `forward`, so it must touch activations only through layers
-        and `call`. It may add rows of garbage, so only attention may mix rows.
+        and `call`. Its tensors may have spare rows, which hold garbage.
         """
         return lambda token_ids, batch: forward(token_ids, batch.positions, cache.attention(batch))
 
@@ -221,9 +222,12 @@ class Backend(ABC):
         """Captures `run` as a graph, if possible. The result replays it on the same tensors."""
         return run
 
-    def call(self, action: Callable[[], None]) -> None:
-        """Runs torch code in a forward pass, and in its replays. It must write results in place."""
-        action()
+    def call(self, action: Callable[[slice], None]) -> None:
+        """Runs torch code in a forward pass, and in its replays. It must write results in place.
+
+        `action` is given the rows that hold the step's tokens.
+        """
+        action(slice(None))
 
     def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
         """The size of one KV cache block, over all layers."""

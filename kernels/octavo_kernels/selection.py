@@ -45,7 +45,8 @@ def create(
 ) -> Backend:
     """Creates the named back end, or raises BackendUnavailableError.
 
-    Unset dtypes are chosen to suit the device and the checkpoint's `stored_dtype`.
+    Unset dtypes are chosen to suit the device and the checkpoint's `stored_dtype`. Only the cpu
+    back end takes `compute_dtype` and `instruction_set`. The others compute in their weights' type.
     """
     if reason := why_missing(name):
         raise BackendUnavailableError(reason)
@@ -66,11 +67,7 @@ def create(
         return CpuBackend(threads, chosen)
 
     torch.set_num_threads(threads)
-    if dtype and compute_dtype and dtype != compute_dtype:
-        raise BackendUnavailableError(
-            "it computes in its weights' type, so --dtype and --compute-dtype must agree"
-        )
-    dtype = dtype or compute_dtype or (stored_dtype if device.type == "cuda" else torch.float32)
+    dtype = dtype or (stored_dtype if device.type == "cuda" else torch.float32)
     kv_dtype = kv_dtype or (torch.bfloat16 if dtype == torch.bfloat16 else torch.float16)
     if name == "triton":
         from octavo_kernels.triton.backend import TritonBackend

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from octavo_kernels import selection
 from octavo_kernels.cpu import _native, numerics
 from octavo_kernels.interface import BackendUnavailableError, Projection
 from tests.support import backends
@@ -119,13 +118,17 @@ def test_float32_has_one_name_on_every_avx512_processor():
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "message"),
+    ("options", "message"),
     [
-        ("cpu", {"compute_dtype": BF16, "dtype": F16}, "needs bfloat16 weights"),
-        ("cpu", {"compute_dtype": F32, "kv_dtype": BF16}, "needs --compute-dtype bfloat16"),
-        ("reference", {"compute_dtype": F32, "dtype": BF16}, "must agree"),
+        ({"compute_dtype": BF16, "dtype": F16}, "needs bfloat16 weights"),
+        ({"compute_dtype": F32, "kv_dtype": BF16}, "needs --compute-dtype bfloat16"),
     ],
 )
-def test_options_that_contradict_each_other_are_refused(name, options, message):
+def test_options_that_contradict_each_other_are_refused(options, message):
     with pytest.raises(BackendUnavailableError, match=message):
-        selection.create(name, torch.device("cpu"), threads=1, stored_dtype=BF16, **options)
+        numerics.choose(BF16, **options)
+
+
+@pytest.mark.parametrize("name", ["triton", "reference"])
+def test_other_back_ends_ignore_the_option_so_that_a_whole_fleet_can_set_it(name):
+    assert backends.make(name, compute_dtype=BF16).numerics == backends.make(name).numerics

@@ -38,7 +38,7 @@ class Model:
             qkv = self.qkv(self.norm(residual, update))
             update = self.out(attention(AttentionLayer(index, 0.3), qkv))
             if self.action:
-                self.backend.call(lambda update=update: self.action(update))
+                self.backend.call(lambda rows, update=update: self.action(update[rows]))
             if self.fails:
                 raise RuntimeError("the forward pass failed")
         return self.norm(residual, update)
@@ -90,10 +90,13 @@ def test_a_recording_serves_all_steps_up_to_its_power_of_two(model, eager):
     assert model.num_forwards == 4
 
 
-def test_what_a_larger_step_left_in_the_spare_rows_does_no_harm(model, eager):
-    model.action = lambda update: update[5:].fill_(torch.nan)
-    model.step([(1, 0, 8)], seed=0)
-    assert_same_steps(model, eager, [[(0, 0, 5)], [(0, 5, 10)]])
+def test_what_a_larger_step_left_in_the_spare_rows_is_never_used(model, eager):
+    model.action = lambda update: update.fill_(torch.nan)
+    assert model.step([(1, 0, 8)], seed=0).isnan().all()
+    sizes = []
+    model.action = lambda update: sizes.append(len(update))
+    assert_same_steps(model, eager, [[(0, 0, 5)], [(0, 5, 11)]])
+    assert sizes == [5, 5, 6, 6]
 
 
 def test_a_buffer_is_reused_only_once_the_model_lets_go_of_it():
@@ -129,7 +132,7 @@ def test_actions_are_replayed_in_their_place(model, eager):
 def test_calls_after_a_recording_are_not_added_to_it(model):
     calls = []
     model.step([(0, 0, 2)], seed=0)
-    model.backend.call(lambda: calls.append("action"))
+    model.backend.call(lambda _: calls.append("action"))
     model.step([(0, 2, 4)], seed=1)
     assert calls == ["action"]
 

@@ -42,6 +42,20 @@ def test_ranks_of_a_grouped_query_llama_live_and_die_as_one(tmp_path, ranks, kv_
         wait_until(lambda: all(map(has_exited, children)) and not server.stats().workers)
 
 
+def test_two_ranks_in_bfloat16_give_the_same_bits_in_any_batch(tmp_path):
+    model = checkpoints.write_llama(tmp_path, hidden_size=96, intermediate_size=128, head_dim=32)
+    prompts = [random_prompt(length, length) for length in (1, 17, 90)]
+    options = {"compute_dtype": "bfloat16", "num_blocks": 64, "enable_prefix_caching": False}
+    with serve(model, tensor_parallel_size=2, **options) as server:
+        replies = server.together(request(prompt, logprobs=True) for prompt in prompts)
+        for prompt, reply in zip(prompts, replies, strict=True):
+            (choice,) = reply.choices
+            assert server.choice(prompt, logprobs=True) == choice
+            rows = oracle.logprobs(model, prompt, choice.token_ids)
+            expected = rows[range(len(rows)), list(choice.token_ids)].tolist()
+            assert [entry.logprob for entry in choice.logprobs] == pytest.approx(expected, abs=0.2)
+
+
 def test_a_size_that_does_not_divide_the_heads(bare):
     with run("worker", scheduler=bare.worker_address, tensor_parallel_size=3) as worker:
         assert "--tensor-parallel-size 3 does not divide the model's 2 KV heads" in worker.failure()

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
 
 from octavo_common import architectures
@@ -17,6 +18,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
 from octavo_worker.config import WorkerConfig
 from octavo_worker.loading import devices
+from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.models import FAMILIES, base, rotary
 from tests.support import in_process
 from tests.support.checkpoints import edit_json, write_llama
@@ -161,6 +163,23 @@ def test_the_fingerprint_follows_numerics_but_not_threads_or_paths(folder, tiny_
     fingerprint = in_process.Worker(folder, threads=1).ready.fingerprint
     assert in_process.Worker(tiny_llama, threads=2).ready.fingerprint == fingerprint
     assert in_process.Worker(folder, kv_cache_dtype="float16").ready.fingerprint != fingerprint
+
+
+@pytest.mark.parametrize("odd_one", ["lm_head.weight", "model.layers.1.self_attn.v_proj.weight"])
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)]
+)
+def test_one_matrix_does_not_decide_the_checkpoints_type(folder, odd_one, dtypes):
+    file = folder / "model.safetensors"
+    save_file({name: t.to(dtypes[name == odd_one]) for name, t in load_file(file).items()}, file)
+    assert Checkpoint(str(folder)).dtype == dtypes[0]
+
+
+def test_slow_bfloat16_gets_a_warning(folder):
+    with capture_logs() as logs:
+        in_process.Worker(folder, compute_dtype="bfloat16", instruction_set="portable")
+    (warning,) = [log for log in logs if log["log_level"] == "warning"]
+    assert "slower than float32" in warning["event"]
 
 
 def test_the_arithmetic_is_logged_and_is_part_of_the_fingerprint(folder):

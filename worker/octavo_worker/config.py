@@ -37,7 +37,7 @@ class WorkerConfig:
     )
     compute_dtype: Literal["auto", "float32", "bfloat16"] = option(
         "auto",
-        "The arithmetic of matrix products on a CPU. auto is bfloat16 for bfloat16 weights where "
+        "The cpu back end's arithmetic. auto is bfloat16 for bfloat16 weights where "
         "the processor is faster in it, unless the KV cache is float32.",
     )
     threads: int | None = option(

@@ -50,6 +50,9 @@ class CpuBackend(Backend):
         self.compute_dtype = numerics.compute_dtype
         self.kv_dtype = numerics.kv_dtype
         self.numerics = f"{numerics}, build {build_id(_native)}"
+        is_fast = _native.has_fast_bfloat16(self.instruction_set)
+        if self.compute_dtype == torch.bfloat16 and not is_fast:
+            self.warning = "--compute-dtype bfloat16 is slower than float32 with these instructions"
         try:
             self.runtime = _native.Runtime(numerics.instruction_set, threads)
         except (RuntimeError, MemoryError) as error:
@@ -77,23 +80,23 @@ class CpuBackend(Backend):
         outputs, inputs = parts[0].weight.shape
         stored_dtypes = {part.weight.dtype for part in parts}
         dtype = self.dtype or (stored_dtypes.pop() if len(stored_dtypes) == 1 else torch.float32)
-        pair_outputs = 4 * lanes // len(parts)  # outputs in a pair of panels
-        pairs_inputs = self.compute_dtype == torch.bfloat16
-        extra_inputs = -inputs % _native.BFLOAT16_DEPTH if pairs_inputs else 0
+        task_outputs = 4 * lanes // len(parts)  # of the two panels that a task takes
+        in_bfloat16 = self.compute_dtype == torch.bfloat16
+        extra_inputs = -inputs % _native.BFLOAT16_DEPTH if in_bfloat16 else 0
 
         def to_panels(matrices: list[Tensor], extra: int = 0) -> Tensor:
             """Rearranges [outputs, n] matrices as [panels, n + extra, 2, lanes]."""
-            padded = [functional.pad(m, (0, extra, 0, -len(m) % pair_outputs)) for m in matrices]
+            padded = [functional.pad(m, (0, extra, 0, -len(m) % task_outputs)) for m in matrices]
             vectors = torch.stack([m.reshape(-1, lanes, m.shape[1]) for m in padded], dim=1)
             return vectors.view(-1, 2, lanes, vectors.shape[-1]).permute(0, 3, 1, 2)
 
         row_bytes = (inputs + extra_inputs) * len(parts) * dtype.itemsize
-        panels = self._arena.allocate((outputs + -outputs % pair_outputs) * row_bytes)
-        chunk_outputs = max(1, _PACK_CHUNK_BYTES // row_bytes // pair_outputs) * pair_outputs
+        panels = self._arena.allocate((outputs + -outputs % task_outputs) * row_bytes)
+        chunk_outputs = max(1, _PACK_CHUNK_BYTES // row_bytes // task_outputs) * task_outputs
         for start in range(0, outputs, chunk_outputs):
             weights = [part.weight[start : start + chunk_outputs] for part in parts]
             chunk = to_panels(weights, extra_inputs)
-            if pairs_inputs:
+            if in_bfloat16:
                 chunk = chunk.unflatten(1, (-1, 2)).movedim(2, -1)
             elif dtype == torch.bfloat16:
                 chunk = chunk.transpose(2, 3)
@@ -145,8 +148,8 @@ class CpuBackend(Backend):
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         return Replayer(self._tape, forward, cache)
 
-    def call(self, action: Callable[[], None]) -> None:
-        self._tape.call(lambda _rows: action())
+    def call(self, action: Callable[[slice], None]) -> None:
+        self._tape.call(lambda rows: action(slice(rows)))
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
         self.runtime.edit_logits(

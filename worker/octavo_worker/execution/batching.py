@@ -1,7 +1,7 @@
 """Expands a step's lengths and block tables into the arrays that the kernels read."""
 
 from array import array
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels.interface import NO_SLOT, Batch
 from octavo_worker.execution.staging import Tensors
+
+_FEW_DECODES = 64
 
 
 class BatchArrays(NamedTuple):
@@ -30,40 +32,39 @@ class BatchArrays(NamedTuple):
 def batch_arrays(
     step: Step, block_tables: NDArray[np.int32], block_size: int, padding: int = 0
 ) -> BatchArrays:
-    """`padding` adds that many sequences of one token, which read block 0 and write nowhere.
+    """`padding` adds that many sequences of one token, which read block 0 and write nowhere."""
+    if not padding and 0 < len(step.token_ids) == len(step.query_lens) <= 4 * _FEW_DECODES:
+        return _few_decodes(step, block_tables, block_size)
+    query_lens = _padded(wire.ints(step.query_lens), padding, 1)
+    context_lens = _padded(wire.ints(step.context_lens), padding, 1)
+    block_tables = _padded(block_tables, padding, 0)
+    query_starts = _starts(query_lens)
+    table_starts = _starts((context_lens + block_size - 1) // block_size)
+    positions = np.arange(query_starts[-1], dtype=np.int32)
+    positions += np.repeat(context_lens - query_starts[1:], query_lens)
+    blocks = block_tables[np.repeat(table_starts[:-1], query_lens) + positions // block_size]
+    slots = blocks.astype(np.int64) * block_size + positions % block_size
+    slots[len(slots) - padding :] = NO_SLOT
+    token_ids = _padded(wire.ints(step.token_ids), padding, 0)
+    return BatchArrays(token_ids, positions, slots, query_starts, table_starts, block_tables)
 
-    This is a plain loop, because numpy's operators are slow when a step has just evicted them from
-    the processor's caches.
-    """
-    tables = block_tables.data
-    positions = array("i")
-    slots = array("q")
-    query_starts = array("i", [0])
-    table_starts = array("i", [0])
-    for query_len, end in zip(
-        array("i", step.query_lens), array("i", step.context_lens), strict=True
-    ):
-        table = table_starts[-1]
-        for position in range(end - query_len, end):
-            positions.append(position)
-            slots.append(
-                tables[table + position // block_size] * block_size + position % block_size
-            )
-        query_starts.append(len(positions))
-        table_starts.append(table + (end + block_size - 1) // block_size)
-    for _ in range(padding):
-        positions.append(0)
-        slots.append(NO_SLOT)
-        query_starts.append(len(positions))
-        table_starts.append(table_starts[-1] + 1)
-    zeros = bytes(4 * padding)
+
+def _few_decodes(step: Step, block_tables: NDArray[np.int32], block_size: int) -> BatchArrays:
+    """The same arrays without numpy's operators, which are slow when out of the CPU's caches."""
+    positions = [length - 1 for length in array("i", step.context_lens)]
+    table_starts = [0]
+    slots = []
+    for position in positions:
+        last, offset = divmod(position, block_size)
+        slots.append(block_tables.item(table_starts[-1] + last) * block_size + offset)
+        table_starts.append(table_starts[-1] + last + 1)
     return BatchArrays(
-        wire.ints(step.token_ids + zeros),
-        np.frombuffer(positions, np.int32),
-        np.frombuffer(slots, np.int64),
-        np.frombuffer(query_starts, np.int32),
-        np.frombuffer(table_starts, np.int32),
-        wire.ints(tables.tobytes() + zeros),
+        wire.ints(step.token_ids),
+        np.frombuffer(array("i", positions), np.int32),
+        np.frombuffer(array("q", slots), np.int64),
+        np.frombuffer(array("i", range(len(table_starts))), np.int32),
+        np.frombuffer(array("i", table_starts), np.int32),
+        block_tables,
     )
 
 
@@ -71,3 +72,14 @@ def batch_of(staged: Tensors, max_query_len: int) -> Batch:
     """The kernels' view of staged `BatchArrays`."""
     tensors = {name: staged[name] for name in BatchArrays._fields if name != "token_ids"}
     return Batch(**tensors, max_query_len=max_query_len)
+
+
+def _padded(values: NDArray[np.int32], padding: int, fill: int) -> NDArray[np.int32]:
+    return np.concatenate([values, np.full(padding, fill, np.int32)]) if padding else values
+
+
+def _starts(lengths: NDArray[Any]) -> NDArray[np.int32]:
+    """Where each piece starts when they lie end to end, and then where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=starts[1:])
+    return starts

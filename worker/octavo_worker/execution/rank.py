@@ -190,6 +190,8 @@ class Rank:
         except BackendUnavailableError as error:
             raise FatalError(f"the {name} back end cannot run: {error}") from error
         log.info("back end chosen", backend=name, numerics=backend.numerics, threads=threads)
+        if backend.warning:
+            log.warning(backend.warning)
         return backend
 
 

@@ -20,6 +20,7 @@ from octavo_worker.sampling.logit_edits import LogitEditor
 from octavo_worker.sampling.sampler import LogitsOf, Sampler
 
 _STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
+_REPLAYED_LOGITS = 32  # rows at most, because a recording keeps their memory
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,13 @@ class Runner:
         token_ids = staged["token_ids"]
         self._staging.resolve_pending(token_ids, self._last_tokens)
         batch = batch_of(staged, max(array("i", step.query_lens)))
-        if samples_every_row and self._forward_and_head:
+        if (
+            self._forward_and_head
+            and samples_every_row
+            and len(step.token_ids) <= 4 * _REPLAYED_LOGITS
+        ):
             logits = self._forward_and_head(token_ids, batch)
-            return lambda _rows: logits
+            return lambda _rows: logits  # the sampler will ask for all of them
         if bucket and self.graphs.reads(bucket, staged):
             hidden = self.graphs.replay[bucket]()
         else:

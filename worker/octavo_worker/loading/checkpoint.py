@@ -1,5 +1,6 @@
 """Reads a model's weights from its safetensors files."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,7 @@ class Checkpoint:
         self.stamp = weights.stamp(self._files)
         self._file_of: dict[str, Path] = {}
         self._open_files: dict[Path, Any] = {}
-        self.dtype = torch.float32  # the matrices' dtype; norms may be stored in a wider one
+        counts = Counter[torch.dtype]()
         for file in self._files:
             with _reading(file):
                 # Not mapped: a mapped tensor changes with its file, and crashes if that is cut.
@@ -42,8 +43,10 @@ class Checkpoint:
                 for name in tensors.keys():  # noqa: SIM118 (not a dict)
                     self._file_of[name] = file
                     header = tensors.get_slice(name)
-                    if len(header.get_shape()) == 2:
-                        self.dtype = _DTYPES.get(header.get_dtype(), self.dtype)
+                    if len(header.get_shape()) == 2 and header.get_dtype() in _DTYPES:
+                        counts[_DTYPES[header.get_dtype()]] += 1
+        # That of most matrices. Norms, and a few matrices, may be stored in another.
+        self.dtype = max(counts, key=counts.__getitem__, default=torch.float32)
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of

@@ -1,7 +1,5 @@
 """Builds layers from a checkpoint. Under tensor parallelism, each rank reads only its shard."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -87,7 +85,8 @@ class LayerLoader:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` across the ranks, in place, and returns it."""
-        self.backend.call(partial(self.shard.all_reduce, x.detach()))
+        alias = x.detach()  # so that a recording does not keep `x`, and its buffer can be reused
+        self.backend.call(lambda rows: self.shard.all_reduce(alias[rows]))
         return x
 
     def _weight(
@@ -128,7 +127,7 @@ class _VocabParallelEmbedding:
     def lookup(self, ids: Tensor) -> Tensor:
         local = torch.empty_like(ids)
 
-        def to_local_ids() -> None:
+        def to_local_ids(_rows: slice) -> None:
             own = (ids >= self._first_id) & (ids < self._first_id + self._rows_per_rank)
             local.copy_(torch.where(own, ids - self._first_id, self._rows_per_rank))
 

@@ -116,5 +116,5 @@ def _norm(config: Config, loader: LayerLoader, name: str, feeds_linear: bool = F
     )
 
 
-def _add(target: Tensor, update: Tensor) -> None:
-    target += update
+def _add(target: Tensor, update: Tensor, rows: slice) -> None:
+    target[rows] += update[rows]

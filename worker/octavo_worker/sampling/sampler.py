@@ -75,8 +75,8 @@ class Sampler:
             samples = np.frombuffer(step.samples, wire.SAMPLE)
             self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
             self.arrays |= {"sampled_rows": samples["row"], **editor.arrays(samples, positions)}
-            is_every_row = samples["row"].tolist() == list(range(len(positions)))
-            self.samples_every_row = is_every_row and not step.scores
+            if len(samples) == len(positions) and not step.scores:
+                self.samples_every_row = samples["row"].tolist() == list(range(len(samples)))
             if max(samples["top_logprobs"].tolist()) != wire.NO_LOGPROBS:
                 (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
                 self.arrays["samples_with_logprobs"] = wanting

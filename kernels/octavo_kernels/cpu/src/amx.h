@@ -1,10 +1,15 @@
-// bfloat16 products in Intel's AMX tile registers. tile.h includes this where they exist.
+// bfloat16 products in Intel's AMX tile registers. Where those exist, this replaces tile.h's
+// Multiplier for bfloat16.
 //
 // There are eight registers, each of up to 16 rows of 64 bytes. One instruction multiplies 16 rows
 // of 16 pairs by 16 pairs of 16 columns. It sums each group of 32 terms by itself before it adds
 // them to the total, so its bits differ from the vector dot product's. A single row goes through
 // it too, and so a row's bits do not depend on the batch.
 #pragma once
+
+#include "tile.h"
+
+#if defined(__AMX_BF16__)
 
 namespace octavo {
 namespace {
@@ -42,7 +47,7 @@ OCTAVO_INLINE void multiply_tiles() {
 // Only a `Tall` product, of more than 16 rows, uses 2, 3 and 5. prefetch() is called every 16
 // pairs.
 template <bool Tall, class Prefetch>
-OCTAVO_NOINLINE void multiply_in_tiles(const Product<Pair, Pair>& product, Prefetch& prefetch) {
+OCTAVO_NOINLINE void multiply_with_amx(const Product<Pair, Pair>& product, Prefetch& prefetch) {
   constexpr size_t kWeightBytes = kPanelWidth * sizeof(Pair);
   const auto [inputs, input_stride, panels, depth, sums, sum_stride, accumulate] = product;
   const size_t input_bytes = input_stride * sizeof(Pair);
@@ -85,14 +90,14 @@ template <>
 class Multiplier<Pair> {
  public:
   static constexpr int kRows = 2 * kAmxRows;
-  static constexpr bool kUsesTiles = true;
+  static constexpr bool kUsesAmx = true;
 
   template <int Panels = 1, class Prefetch>
   OCTAVO_INLINE void multiply(int rows, const Product<Pair, Pair>& product, Prefetch&& prefetch) {
     static_assert(Panels == 1);
     if (rows != configured_rows) configure(rows);
-    if (rows > kAmxRows) return multiply_in_tiles<true>(product, prefetch);
-    multiply_in_tiles<false>(product, prefetch);
+    if (rows > kAmxRows) return multiply_with_amx<true>(product, prefetch);
+    multiply_with_amx<false>(product, prefetch);
   }
 
  private:
@@ -116,3 +121,5 @@ class Multiplier<Pair> {
 
 }  // namespace
 }  // namespace octavo
+
+#endif

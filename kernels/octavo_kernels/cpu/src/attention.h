@@ -30,8 +30,8 @@ class TileAttention {
       : a(a),
         tile(tile),
         group_size(a.num_heads / a.num_kv_heads),
-        width(round_up(a.head_size, 4 * kLanes) + kLanes),
-        query_stride(round_up(a.head_size, 32) / kPer | 16),
+        width(round_up(a.head_size, kMaxVectors * kLanes) + kLanes),
+        query_stride(odd_lines(round_up(a.head_size, kBFloat16Depth) / kPer)),
         queries(scratch<Input>(Scratch::inputs, tile.num_rows * query_stride)),
         outputs(scratch<float>(Scratch::outputs, tile.num_rows * width)) {
     for (int r = 0; r < tile.num_rows; ++r) {
@@ -43,7 +43,7 @@ class TileAttention {
 
   // Reads the tile's queries from `qkv` and writes its outputs to `y`. Returns false if a row may
   // have been spoiled by a non-finite value that only other rows attend to: 0 times that is NaN.
-  bool attend(const float* qkv, Activations y) {
+  bool attend(const float* qkv, HiddenStates y) {
     const int rows = tile.num_rows;
     const Range context = visible_to(0, rows);
     CachePrefetcher prefetcher(a, tile, context.begin);
@@ -83,7 +83,7 @@ class TileAttention {
         prefetch(qkv_head(a, qkv, token(r + kRowsAhead), head(r + kRowsAhead)), size * 4);
       float* query = outputs + r * width;  // free until the first span
       prepare_head(a, qkv, token(r), head(r), query);
-      for (int i = 0; i < round_up(size, 32); i += 2 * kLanes) {
+      for (int i = 0; i < round_up(size, kBFloat16Depth); i += 2 * kLanes) {
         store_two(queries + r * query_stride + i / kPer, load(query + i, size - i, 0) * scale,
                   load(query + i + kLanes, size - i - kLanes, 0) * scale);
       }
@@ -101,7 +101,7 @@ class TileAttention {
     span.add_values(s.weights, s.kWeightStride, rows, range, outputs + first * width, width);
   }
 
-  bool write_outputs(Activations y) const {
+  bool write_outputs(HiddenStates y) const {
     const int size = a.head_size;
     bool is_unspoiled = true;
     for (int r = 0; r < tile.num_rows; ++r) {
@@ -122,7 +122,7 @@ class TileAttention {
   const Attention& a;
   const AttentionTile& tile;
   const int group_size;  // query heads for each KV head
-  const int width;
+  const int width;  // all the vectors that a span writes, and one more to spread over L1's sets
   const size_t query_stride;
   Input* const queries;  // [rows][query_stride], already scaled
   float* const outputs;  // [rows][width], before the division by the sum of the weights
@@ -130,7 +130,7 @@ class TileAttention {
 };
 
 template <class Cached>
-bool attend_tile(const Attention& a, const AttentionTile& tile, const float* qkv, Activations y) {
+bool attend_tile(const Attention& a, const AttentionTile& tile, const float* qkv, HiddenStates y) {
   if (tile.num_rows <= PagedSpan<Cached>::kRows)
     return TileAttention<Cached, PagedSpan<Cached>>(a, tile).attend(qkv, y);
   return TileAttention<Cached, PackedSpan<Cached, float>>(a, tile).attend(qkv, y);
@@ -138,13 +138,13 @@ bool attend_tile(const Attention& a, const AttentionTile& tile, const float* qkv
 
 template <>
 bool attend_tile<BFloat16>(const Attention& a, const AttentionTile& tile, const float* qkv,
-                           Activations y) {
+                           HiddenStates y) {
   return TileAttention<BFloat16, PackedSpan<BFloat16, Pair>>(a, tile).attend(qkv, y);
 }
 
 // Writes the whole batch to the cache, and then runs one task for each tile.
 template <class Cached>
-void write_and_attend(ThreadPool& pool, const Attention& a, const float* qkv, Activations y) {
+void write_and_attend(ThreadPool& pool, const Attention& a, const float* qkv, HiddenStates y) {
   write_to_cache<Cached>(pool, a, qkv);
   pool.run(a.num_tiles, [&](int index) {
     const AttentionTile& tile = a.tiles[index];
@@ -159,7 +159,7 @@ void write_and_attend(ThreadPool& pool, const Attention& a, const float* qkv, Ac
   });
 }
 
-void attend(ThreadPool& pool, const Attention& a, const float* qkv, Activations y) {
+void attend(ThreadPool& pool, const Attention& a, const float* qkv, HiddenStates y) {
   switch (a.dtype) {
     case DType::float32:
       return write_and_attend<float>(pool, a, qkv, y);

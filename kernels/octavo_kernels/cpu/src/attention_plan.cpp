@@ -34,9 +34,10 @@ void AttentionPlan::plan(Attention& a, const std::vector<Chunk>& chunks, size_t 
     const int rows = chunk.num_tokens * (a.num_heads / a.num_kv_heads);
     for (int head = 0; head < a.num_kv_heads; ++head) {
       for (int row = 0; row < rows; row += tile_rows) {
-        add_tile(a, {chunk.block_table, head, chunk.first_token, chunk.first_position, row,
-                     std::min(tile_rows, rows - row), page_offsets_.size()});
+        tiles_.push_back({chunk.block_table, head, chunk.first_token, chunk.first_position, row,
+                          std::min(tile_rows, rows - row), page_offsets_.size()});
       }
+      add_pages(a, chunk, head);
     }
   }
   page_offsets_.resize(page_offsets_.size() + pages.lead + kStreams);
@@ -45,11 +46,9 @@ void AttentionPlan::plan(Attention& a, const std::vector<Chunk>& chunks, size_t 
   a.num_tiles = tiles_.size();
 }
 
-void AttentionPlan::add_tile(const Attention& a, const AttentionTile& tile) {
-  tiles_.push_back(tile);
-  const int last_token = (tile.first_row + tile.num_rows - 1) / (a.num_heads / a.num_kv_heads);
-  for (int i = 0; i <= (tile.first_position + last_token) / a.block_size; ++i) {
-    const size_t block = size_t(tile.kv_head) * a.num_blocks + tile.block_table[i];
+void AttentionPlan::add_pages(const Attention& a, const Chunk& chunk, int kv_head) {
+  for (int i = 0; i <= (chunk.first_position + chunk.num_tokens - 1) / a.block_size; ++i) {
+    const size_t block = size_t(kv_head) * a.num_blocks + chunk.block_table[i];
     for (size_t page = 0; page < a.pages.per_block; ++page)
       page_offsets_.push_back(block * block_bytes(a) + page * a.pages.bytes);
   }

@@ -20,7 +20,7 @@ class AttentionPlan {
   void plan(Attention& a, const std::vector<Chunk>& chunks, size_t num_threads);
 
  private:
-  void add_tile(const Attention& a, const AttentionTile& tile);
+  void add_pages(const Attention& a, const Chunk& chunk, int kv_head);
 
   std::vector<AttentionTile> tiles_;
   std::vector<size_t> page_offsets_;

@@ -54,7 +54,7 @@ OCTAVO_INLINE void store(BFloat16* to, Vec x) {
 }
 
 // Stores the first `count` lanes of x in y, from its element `index` on.
-OCTAVO_INLINE void store(Activations y, size_t index, Vec x, int count) {
+OCTAVO_INLINE void store(HiddenStates y, size_t index, Vec x, int count) {
   if (y.dtype == DType::float32) return store(static_cast<float*>(y.data) + index, x, count);
   BFloat16* const to = static_cast<BFloat16*>(y.data) + index;
   if (count >= kLanes) return store(to, x);
@@ -63,7 +63,7 @@ OCTAVO_INLINE void store(Activations y, size_t index, Vec x, int count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = rounded[lane];
 }
 
-OCTAVO_INLINE const char* address_of(Activations y, size_t index) {
+OCTAVO_INLINE const char* address_of(HiddenStates y, size_t index) {
   return static_cast<const char*>(y.data) + index * item_size(y.dtype);
 }
 

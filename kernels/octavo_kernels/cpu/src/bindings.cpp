@@ -57,7 +57,7 @@ auto data_or_null(const std::optional<A>& array) {
 }
 
 // Checks an array that holds float32 values, or the bits of bfloat16 ones.
-Activations activations(const AnyRows& array, size_t rows, size_t columns) {
+HiddenStates hidden_states(const AnyRows& array, size_t rows, size_t columns) {
   require_shape(array, rows, columns);
   const bool is_float32 = array.dtype() == nb::dtype<float>();
   require(is_float32 || array.dtype() == nb::dtype<uint16_t>(), "an array has the wrong type");
@@ -114,7 +114,10 @@ BoundKernel bind_kernel(const Run& run, size_t max_rows, const Arrays&... arrays
 // Joins kernels into one, so that Python does not run between them.
 BoundKernel chain(const std::vector<BoundKernel>& kernels) {
   const auto run = [=](size_t rows) {
-    for (const BoundKernel& kernel : kernels) kernel(rows);
+    for (const BoundKernel& kernel : kernels) {
+      kernel(rows);
+      if (PyErr_CheckSignals()) throw nb::python_error();  // a large model's step takes seconds
+    }
   };
   return bind_kernel(run, SIZE_MAX);
 }
@@ -138,8 +141,8 @@ struct PackedMatrix {
   }
 
   BoundKernel multiply(AnyRows x, AnyRows y) {
-    const Activations inputs = activations(x, y.shape(0), matrix.inputs);
-    const Activations outputs = activations(y, x.shape(0), matrix.outputs);
+    const HiddenStates inputs = hidden_states(x, y.shape(0), matrix.inputs);
+    const HiddenStates outputs = hidden_states(y, x.shape(0), matrix.outputs);
     require(inputs.dtype == DType::float32 ||
                 (matrix.compute_dtype == DType::bfloat16 && matrix.inputs % kBFloat16Depth == 0),
             "bfloat16 inputs need bfloat16 arithmetic, and a width that needs no padding");
@@ -169,7 +172,7 @@ BoundKernel norm(Runtime& runtime, Floats weight, std::optional<Floats> bias, fl
   const size_t width = weight.size();
   require(!bias || bias->size() == width, "the bias does not match the weight");
   for (const Rows& array : {x, update.value_or(x)}) require_shape(array, y.shape(0), width);
-  const Activations outputs = activations(y, x.shape(0), width);
+  const HiddenStates outputs = hidden_states(y, x.shape(0), width);
   const Norm norm{weight.data(), data_or_null(bias), int(width), epsilon};
   const auto run = [&runtime, norm, residual = x.data(), added = data_or_null(update),
                     outputs](size_t rows) {
@@ -229,7 +232,7 @@ struct PagedCache {
                      std::optional<ConstRows> head_norms, float norm_epsilon, Rows qkv, AnyRows y) {
     const Attention& s = common;
     require_shape(qkv, y.shape(0), (s.num_heads + 2 * s.num_kv_heads) * s.head_size);
-    const Activations outputs = activations(y, qkv.shape(0), s.num_heads * s.head_size);
+    const HiddenStates outputs = hidden_states(y, qkv.shape(0), s.num_heads * s.head_size);
     require(window >= 0, "the window is negative");
     if (head_norms) require_shape(*head_norms, 2, s.head_size);
     if (rotary) require_shape(*rotary, rotary->shape(0), s.head_size);

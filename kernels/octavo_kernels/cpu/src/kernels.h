@@ -18,7 +18,7 @@ constexpr int kStreams = 8;  // pages that are prefetched side by side
 
 // A [rows][width] matrix that passes from one kernel to the next. It is float32, or bfloat16 if its
 // reader would only round it to that: so half as many bytes move between the cores' caches.
-struct Activations {
+struct HiddenStates {
   void* data;
   DType dtype;
 };
@@ -58,11 +58,11 @@ struct AttentionTile {
   int kv_head;
   int first_token, first_position;  // where the chunk starts: in the batch, and in its sequence
   int first_row, num_rows;          // counted within the chunk
-  size_t first_page;                // where it starts in CachePages
+  size_t first_page;                // where its blocks start in CachePages
 };
 
-// What the tiles will read of a layer's cache, in order, for prefetching. Each block is cut into
-// equal pieces of a memory page at most.
+// What each sequence and KV head will read of a layer's cache, in order, for prefetching. Each
+// block is cut into equal pieces of a memory page at most.
 struct CachePages {
   const size_t* offsets;  // in bytes; padded at the end by `lead` and kStreams
   size_t bytes, per_block;
@@ -118,10 +118,10 @@ struct LogitEdits {
 // The kernels, as compiled for one instruction set.
 struct KernelTable {
   int lanes;
-  void (*linear)(ThreadPool&, const Matrix&, Activations x, int rows, Activations y);
+  void (*linear)(ThreadPool&, const Matrix&, HiddenStates x, int rows, HiddenStates y);
   void (*gather)(ThreadPool&, const Matrix&, const int32_t* ids, int rows, float* y);
-  void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, Activations y);
-  void (*attend)(ThreadPool&, const Attention&, const float* qkv, Activations y);
+  void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, HiddenStates y);
+  void (*attend)(ThreadPool&, const Attention&, const float* qkv, HiddenStates y);
   void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);
   void (*sample)(ThreadPool&, const Logits&, const Sampling&, int32_t* tokens);
   void (*logprobs)(ThreadPool&, const Logits&, const int32_t* tokens, int top, int32_t* ids,

@@ -1,6 +1,7 @@
 // Linear layers on packed weights: the tiling, the prefetching, and the bias and activation.
 #pragma once
 
+#include "amx.h"
 #include "kernels.h"
 #include "prefetch.h"
 #include "tile.h"
@@ -38,7 +39,7 @@ OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
 
 // Adds the bias to one panel's sums, activates them and writes them out.
 void finish_panel(const Matrix& matrix, int panel, const float* sums, size_t sum_stride,
-                  size_t first_row, int rows, Activations y) {
+                  size_t first_row, int rows, HiddenStates y) {
   const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
   const int count = matrix.outputs - column;
   for (int row = 0; row < rows; ++row) {
@@ -69,12 +70,12 @@ struct LinearTask {
 template <class Input, class Weight>
 class LinearKernel {
  public:
-  LinearKernel(const Matrix& matrix, const Inputs<Input>& x, Activations y)
+  LinearKernel(const Matrix& matrix, const Inputs<Input>& x, HiddenStates y)
       : matrix(matrix), x(x), y(y), panel_bytes(kBytesPerInput * x.depth) {}
 
   void run(const LinearTask& task) {
-    if constexpr (Multiplier<Input>::kUsesTiles) {
-      run_in_tiles(task);
+    if constexpr (Multiplier<Input>::kUsesAmx) {
+      run_with_amx(task);
     } else if (task.rows <= Multiplier<Input>::kTwoPanelRows) {
       run_few_rows(task);
     } else {
@@ -87,7 +88,7 @@ class LinearKernel {
   static constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
 
   // One panel has too few independent sums to hide the multiplier's latency, so this takes both.
-  // It is memory-bound. It prefetches a short way ahead, running on into the next pair.
+  // It is memory-bound. It prefetches a short way ahead, running on into the next two.
   void run_few_rows(const LinearTask& task) {
     const auto ahead = [from = start_of(task.first_panel), size = panel_bytes](size_t k) {
       const size_t offset = k * kBytesPerInput + kPrefetchDistance;
@@ -113,7 +114,7 @@ class LinearKernel {
 
   // The same for AMX, which is so fast that it waits on memory at every batch size. So this takes
   // more care: it reads several pages at once, none that another core needs, and the outputs too.
-  void run_in_tiles(const LinearTask& task) {
+  void run_with_amx(const LinearTask& task) {
     if (task.starts_range) RangePrefetcher(start_of(task.first_panel), panel_bytes, 1)();
     const int calls = ceil_div(task.rows, kRows) * x.depth * 2 / kBFloat16Depth;
     const int columns = matrix.gated ? kLanes : kPanelWidth;
@@ -155,26 +156,26 @@ class LinearKernel {
 
   const Matrix& matrix;
   const Inputs<Input>& x;
-  const Activations y;
+  const HiddenStates y;
   const size_t panel_bytes;
   Multiplier<Input> multiplier;
 };
 
 template <class Weight, class Input>
 void run_linear_tasks(ThreadPool& pool, const Matrix& matrix, const Inputs<Input>& x, int rows,
-                      Activations y) {
+                      HiddenStates y) {
   constexpr int kRows = Multiplier<Input>::kRows;
   const int tiles_in_cache = maximum<int>(4, kBlockBytes / (kRows * x.depth * sizeof(Input)));
   const int tiles = ceil_div(rows, kRows);
   const int blocks = ceil_div(tiles, tiles_in_cache);
-  const int pairs = matrix.num_panels / 2;
-  const int count = blocks * pairs;
+  const int block_tasks = matrix.num_panels / 2;
+  const int count = blocks * block_tasks;
   pool.run(count, [&](int index) {
-    const int block = index / pairs;
+    const int block = index / block_tasks;
     const int first = tiles * block / blocks * kRows;
     const int end = minimum(rows, tiles * (block + 1) / blocks * kRows);
     LinearKernel<Input, Weight>(matrix, x, y)
-        .run({first, end - first, index % pairs * 2, pool.starts_range(index, count),
+        .run({first, end - first, index % block_tasks * 2, pool.starts_range(index, count),
               pool.starts_range(index + 1, count)});
   });
 }
@@ -183,7 +184,7 @@ void run_linear_tasks(ThreadPool& pool, const Matrix& matrix, const Inputs<Input
 Inputs<Pair> round_inputs(ThreadPool& pool, const float* x, int rows, int width) {
   constexpr int kTaskRows = 16;
   const int padded = round_up(width, kBFloat16Depth);
-  const size_t stride = padded / 2 | 16;  // an odd number of cache lines spreads over all sets
+  const size_t stride = odd_lines(padded / 2);
   Pair* const rounded = scratch<Pair>(Scratch::inputs, rows * stride);
   pool.run(ceil_div(rows, kTaskRows), [=](int task) {
     for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row) {
@@ -212,22 +213,22 @@ OCTAVO_INLINE void dispatch_weights(const Matrix& matrix, const Body& body) {
 }
 
 template <class Weight>
-void linear_with(const Weight*, ThreadPool& pool, const Matrix& matrix, Activations x, int rows,
-                 Activations y) {
+void linear_with(const Weight*, ThreadPool& pool, const Matrix& matrix, HiddenStates x, int rows,
+                 HiddenStates y) {
   const float* const floats = static_cast<const float*>(x.data);
   const size_t depth = matrix.inputs / kValuesIn<Weight>;
   if constexpr (kValuesIn<Weight> == 1) {
     run_linear_tasks<Weight>(pool, matrix, Inputs<float>{floats, depth, depth}, rows, y);
   } else {
-    const Inputs<Pair> pairs = x.dtype == DType::bfloat16
-                                   ? Inputs<Pair>{static_cast<const Pair*>(x.data), depth, depth}
-                                   : round_inputs(pool, floats, rows, matrix.inputs);
-    run_linear_tasks<Weight>(pool, matrix, pairs, rows, y);
+    const Inputs<Pair> rounded = x.dtype == DType::bfloat16
+                                     ? Inputs<Pair>{static_cast<const Pair*>(x.data), depth, depth}
+                                     : round_inputs(pool, floats, rows, matrix.inputs);
+    run_linear_tasks<Weight>(pool, matrix, rounded, rows, y);
   }
 }
 
 // y = activation(x * matrix + bias).
-void linear(ThreadPool& pool, const Matrix& matrix, Activations x, int rows, Activations y) {
+void linear(ThreadPool& pool, const Matrix& matrix, HiddenStates x, int rows, HiddenStates y) {
   dispatch_weights(matrix, [&](auto panels) { linear_with(panels, pool, matrix, x, rows, y); });
 }
 

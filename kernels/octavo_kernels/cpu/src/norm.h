@@ -10,7 +10,7 @@ namespace octavo {
 namespace {
 
 // Adds `update`, if any, to x in place, and writes the normalised x to y from element `offset`.
-void norm_row(const Norm& norm, float* x, const float* update, Activations y, size_t offset) {
+void norm_row(const Norm& norm, float* x, const float* update, HiddenStates y, size_t offset) {
   const int width = norm.width;
   if (update) {
     for (int i = 0; i < width; ++i) x[i] += update[i];
@@ -35,7 +35,7 @@ void norm_row(const Norm& norm, float* x, const float* update, Activations y, si
 }
 
 void norm(ThreadPool& pool, const Norm& norm, float* x, const float* update, int rows,
-          Activations y) {
+          HiddenStates y) {
   constexpr int kTaskRows = 8;
   pool.run(ceil_div(rows, kTaskRows), [&](int task) {
     // A decode step finds all of these out of its cache, and would wait for them one by one.

@@ -1,7 +1,9 @@
 // Attention's two products for many rows, and for any rows in bfloat16.
 #pragma once
 
+#include "amx.h"
 #include "softmax.h"
+#include "tile.h"
 
 namespace octavo {
 namespace {

@@ -6,6 +6,8 @@
 namespace octavo {
 namespace {
 
+constexpr int kMaxVectors = 4;  // of sums for each row
+
 // sums[r][v] += factors[r * row_stride] * column(v). The loop order keeps the smaller of the two
 // operands in registers.
 template <int Rows, int Vectors, class Column>
@@ -68,8 +70,6 @@ class PagedSpan {
       }
     });
   }
-
-  static constexpr int kMaxVectors = 4;
 
  private:
   static constexpr int kPositionsInL1 = 64;  // whose values are summed before the next ones

@@ -48,8 +48,8 @@ class RangePrefetcher {
   unsigned offset = 0;  // within each of the current pages
 };
 
-// Prefetches the KV cache for one tile, a fixed lead ahead of what it reads. So a tile starts past
-// its own first pages, which the one before it has prefetched, and runs on into the next tile's.
+// Prefetches the KV cache for one tile, a fixed lead ahead of what it reads. In a decode step, a
+// tile's first pages were prefetched by the one before it, and it runs on into the next tile's.
 class CachePrefetcher {
  public:
   CachePrefetcher(const Attention& a, const AttentionTile& tile, int first_position)

@@ -63,8 +63,8 @@ class ThreadPool {
   std::condition_variable wake_;
 };
 
-// The buffers that each thread has for its own use.
-enum class Scratch { inputs, outputs, keys, values, zeros, prefetches, count };
+// The buffers that each thread has for its own use. Nothing may write to `zeros`.
+enum class Scratch { inputs, outputs, keys, values, zeros, count };
 
 // Returns at least `bytes` of thread-local memory, valid until the thread next asks for that
 // buffer. What has never been written is zero.

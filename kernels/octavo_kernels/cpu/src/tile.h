@@ -30,6 +30,10 @@ struct Product {
 template <class Input>
 constexpr int kDepthMultiple = kValuesIn<Input> == 1 ? 1 : kBFloat16Depth;
 
+// Makes a stride of whole cache lines, in 4-byte elements, an odd number of lines. Rows then spread
+// over all of the cache's sets.
+constexpr size_t odd_lines(size_t stride) { return stride | 16; }
+
 // Loads a panel's two vectors for one input.
 template <class Weight, class Vector>
 OCTAVO_INLINE void load_two(const Weight* from, Vector& first, Vector& second) {
@@ -90,7 +94,7 @@ struct Multiplier {
   static constexpr int kRows = minimum(8, (kRegisters - kSpareRegisters) / 2);
   static constexpr int kTwoPanelRows = kHasFma ? (kRegisters - kSpareRegisters) / 6 : 0;
 
-  static constexpr bool kUsesTiles = false;
+  static constexpr bool kUsesAmx = false;
 
   template <int Panels = 1, class Weight, class Prefetch>
   OCTAVO_INLINE void multiply(int rows, const Product<Input, Weight>& product, Prefetch prefetch) {
@@ -112,7 +116,3 @@ OCTAVO_INLINE void for_each_tile(int rows, const Body& body) {
 
 }  // namespace
 }  // namespace octavo
-
-#if defined(__AMX_BF16__)
-#include "amx.h"
-#endif

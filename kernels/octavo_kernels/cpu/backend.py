@@ -97,7 +97,7 @@ class CpuBackend(Backend):
             weights = [part.weight[start : start + chunk_outputs] for part in parts]
             chunk = to_panels(weights, extra_inputs)
             if in_bfloat16:
-                chunk = chunk.unflatten(1, (-1, 2)).movedim(2, -1)
+                chunk = torch.unflatten(chunk, 1, (-1, 2)).movedim(2, -1)
             elif dtype == torch.bfloat16:
                 chunk = chunk.transpose(2, 3)
             panels[start * row_bytes :].view(dtype)[: chunk.numel()].view(chunk.shape).copy_(chunk)

@@ -91,7 +91,9 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
         step = Steps(count, context, 16).chunks(count, length, temperature, 0.95)
         rank.start(step).result()
         step.ClearField("new_tables")  # the scheduler sends a sequence's table only once
-        profiles = [profile(rank, step) for _ in range(5 if context > 1024 else 15)]
+        profiles = []
+        while len(profiles) < 5 or sum(total for total, *_ in profiles) < 2000:
+            profiles.append(profile(rank, step))
         parts = np.median(profiles, axis=0)
         other = statistics.median(total - sum(kernels) for total, *kernels in profiles)
         flops = 2 * count * (length * size.layer_weights + size.head_weights)

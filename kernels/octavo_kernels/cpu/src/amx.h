@@ -90,6 +90,7 @@ template <>
 class Multiplier<Pair> {
  public:
   static constexpr int kRows = 2 * kAmxRows;
+  static constexpr int kTwoPanelRows = 0;
   static constexpr bool kUsesAmx = true;
 
   template <int Panels = 1, class Prefetch>

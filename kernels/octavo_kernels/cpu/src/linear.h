@@ -76,7 +76,7 @@ class LinearKernel {
   void run(const LinearTask& task) {
     if constexpr (Multiplier<Input>::kUsesAmx) {
       run_with_amx(task);
-    } else if (task.rows <= Multiplier<Input>::kTwoPanelRows) {
+    } else if (kTwoPanelRows > 0 && task.rows <= kTwoPanelRows) {
       run_few_rows(task);
     } else {
       run_in_vectors(task);
@@ -85,6 +85,7 @@ class LinearKernel {
 
  private:
   static constexpr int kRows = Multiplier<Input>::kRows;
+  static constexpr int kTwoPanelRows = Multiplier<Input>::kTwoPanelRows;
   static constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
 
   // One panel has too few independent sums to hide the multiplier's latency, so this takes both.

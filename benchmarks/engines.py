@@ -100,6 +100,8 @@ def llama_cpp(model: str, weights: str, load: Load) -> Iterator[Engine]:
     command = [PEERS / "llama/bin/llama-server", "-m", _converted(model, f".{weights}.gguf")]
     command += f"--port {port} -t {CORES} -fa on -np {slots}".split()
     command += ["-kvu", "-c", "32768"] if slots > 1 else []
+    if weights.startswith("Q") and "amx_int8" in Path("/proc/cpuinfo").read_text():
+        command.append("--no-repack")  # built by GCC 12, it crashes on weights repacked for AMX
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
 
         def engine(jobs: Sequence[Job]) -> float:

@@ -18,9 +18,10 @@ from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import devices
 
 
-def params(count, **sampling):
+def params(count, logprobs=True, **sampling):
     sampling["logit_bias"] = LogitBias.pack(sampling.get("logit_bias", {}))
-    return Params(count, sampling=SamplingParams(**{"temperature": 0} | sampling), logprobs=True)
+    sampling = SamplingParams(**{"temperature": 0} | sampling)
+    return Params(count, sampling=sampling, logprobs=logprobs)
 
 
 class Worker:
@@ -54,7 +55,8 @@ class Worker:
                     tokens.append(wire.NO_TOKEN)
                 else:
                     tokens.append(output.token_id)
-                    logprobs.append(unpack_logprobs(output.logprobs)[0][1])
+                    if output.logprobs:
+                        logprobs.append(unpack_logprobs(output.logprobs)[0][1])
         released = array("i", core.planners["w"].block_manager.released)
         self.rank.start(Step(released=released.tobytes()))
         self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]

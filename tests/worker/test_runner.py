@@ -1,14 +1,11 @@
 """What a GPU worker does around its kernels. Without a GPU, only the capture call is left out."""
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 from benchmarks import gpu
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Step
-from octavo_worker.execution import batching
 from octavo_worker.execution.graphs import bucket_sizes
 from octavo_worker.execution.profiling import heaviest_steps
 from tests.support import backends, checkpoints, in_process
@@ -27,18 +24,29 @@ def test_buckets_cover_every_batch_size():
     assert [bucket_sizes(n)[-1] for n in (1, 3, 8, 9, 10**6)] == [1, 4, 8, 16, 512]
 
 
-@pytest.mark.parametrize("block_size", [1, 5, 16])
-def test_a_few_decodes_get_the_arrays_that_any_step_would(monkeypatch, block_size):
-    lengths = np.int32([1, 16, 17, 5, 80])
-    tables = np.int32(random_prompt(sum(-(-lengths // block_size))))
-    ones = np.ones_like(lengths).tobytes()
-    step = Step(token_ids=ones, query_lens=ones, context_lens=lengths.tobytes())
-    quick = batching.batch_arrays(step, tables, block_size)
-    monkeypatch.setattr(batching, "_FEW_DECODES", 0)
-    for actual, expected in zip(
-        quick, batching.batch_arrays(step, tables, block_size), strict=True
-    ):
-        np.testing.assert_array_equal(actual, expected, strict=True)
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize("compute_dtype", ["float32", "bfloat16"])
+def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype, steps_in_flight):
+    folder = checkpoints.write_llama(tmp_path, dtype=torch.bfloat16)
+    fast, general = (in_process.Worker(folder, compute_dtype=compute_dtype) for _ in range(2))
+    general.rank.runner.fast_path = None
+    path, rows = fast.rank.runner.fast_path, []
+    run = path.run
+    path.run = lambda step, *rest: rows.append(len(wire.ints(step.query_lens))) or run(step, *rest)
+    requests = [
+        (random_prompt(3), params(8, logprobs=True)),
+        (random_prompt(20), params(12, logprobs=False, frequency_penalty=1)),
+        ([7], params(70, logprobs=False)),
+        (random_prompt(15), params(60, logprobs=False, temperature=1.5, seed=1, top_k=5)),
+        (random_prompt(33), params(50, logprobs=False, temperature=2, seed=2, top_p=0.7)),
+        (random_prompt(16), params(40, logprobs=False, temperature=0.9, seed=3, min_p=0.2)),
+    ]
+    answers, caches = [], []
+    for worker in (fast, general):
+        caches.append(worker.rank.runner.cache.blocks.zero_())
+        answers.append(worker.run(requests, steps_in_flight=steps_in_flight))
+    assert answers[0] == answers[1] and torch.equal(*caches)
+    assert set(rows) == {1, 2, 3, 4}
 
 
 def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowhere(tiny_llama):
@@ -76,7 +84,7 @@ def test_penalties_follow_a_sequence_through_preemption_and_leave_nothing_behind
     ]
     assert cramped.run(requests) == roomy.run(requests)
     assert cramped.num_preemptions
-    assert (len(cramped.rank.runner.block_tables), len(cramped.rank.runner.logit_editor)) == (0, 0)
+    assert not cramped.rank.runner.block_tables and not cramped.rank.runner.logit_editor
 
 
 @pytest.mark.parametrize("name", backends.ALL)
@@ -101,7 +109,7 @@ def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):
     assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8, 0]
     results = [worker.rank.start(step).result() for step in steps]
     assert [len(wire.ints(result.token_ids)) for result in results] == [8, 8, 0]
-    assert len(worker.rank.runner.block_tables) == len(worker.rank.runner.logit_editor) == 0
+    assert not worker.rank.runner.block_tables and not worker.rank.runner.logit_editor
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

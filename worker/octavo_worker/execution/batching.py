@@ -1,6 +1,5 @@
 """Expands a step's lengths and block tables into the arrays that the kernels read."""
 
-from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +9,6 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels.interface import NO_SLOT, Batch
 from octavo_worker.execution.staging import Tensors
-
-_FEW_DECODES = 64
 
 
 class BatchArrays(NamedTuple):
@@ -33,11 +30,13 @@ def batch_arrays(
     step: Step, block_tables: NDArray[np.int32], block_size: int, padding: int = 0
 ) -> BatchArrays:
     """`padding` adds that many sequences of one token, which read block 0 and write nowhere."""
-    if not padding and 0 < len(step.token_ids) == len(step.query_lens) <= 4 * _FEW_DECODES:
-        return _few_decodes(step, block_tables, block_size)
-    query_lens = _padded(wire.ints(step.query_lens), padding, 1)
-    context_lens = _padded(wire.ints(step.context_lens), padding, 1)
-    block_tables = _padded(block_tables, padding, 0)
+
+    def padded(values: NDArray[np.int32], fill: int) -> NDArray[np.int32]:
+        return np.concatenate([values, np.full(padding, fill, np.int32)]) if padding else values
+
+    query_lens = padded(wire.ints(step.query_lens), 1)
+    context_lens = padded(wire.ints(step.context_lens), 1)
+    block_tables = padded(block_tables, 0)
     query_starts = _starts(query_lens)
     table_starts = _starts((context_lens + block_size - 1) // block_size)
     positions = np.arange(query_starts[-1], dtype=np.int32)
@@ -45,37 +44,14 @@ def batch_arrays(
     blocks = block_tables[np.repeat(table_starts[:-1], query_lens) + positions // block_size]
     slots = blocks.astype(np.int64) * block_size + positions % block_size
     slots[len(slots) - padding :] = NO_SLOT
-    token_ids = _padded(wire.ints(step.token_ids), padding, 0)
+    token_ids = padded(wire.ints(step.token_ids), 0)
     return BatchArrays(token_ids, positions, slots, query_starts, table_starts, block_tables)
-
-
-def _few_decodes(step: Step, block_tables: NDArray[np.int32], block_size: int) -> BatchArrays:
-    """The same arrays without numpy's operators, which are slow when out of the CPU's caches."""
-    positions = [length - 1 for length in array("i", step.context_lens)]
-    table_starts = [0]
-    slots = []
-    for position in positions:
-        last, offset = divmod(position, block_size)
-        slots.append(block_tables.item(table_starts[-1] + last) * block_size + offset)
-        table_starts.append(table_starts[-1] + last + 1)
-    return BatchArrays(
-        wire.ints(step.token_ids),
-        np.frombuffer(array("i", positions), np.int32),
-        np.frombuffer(array("q", slots), np.int64),
-        np.frombuffer(array("i", range(len(table_starts))), np.int32),
-        np.frombuffer(array("i", table_starts), np.int32),
-        block_tables,
-    )
 
 
 def batch_of(staged: Tensors, max_query_len: int) -> Batch:
     """The kernels' view of staged `BatchArrays`."""
     tensors = {name: staged[name] for name in BatchArrays._fields if name != "token_ids"}
     return Batch(**tensors, max_query_len=max_query_len)
-
-
-def _padded(values: NDArray[np.int32], padding: int, fill: int) -> NDArray[np.int32]:
-    return np.concatenate([values, np.full(padding, fill, np.int32)]) if padding else values
 
 
 def _starts(lengths: NDArray[Any]) -> NDArray[np.int32]:

@@ -20,14 +20,8 @@ from octavo_worker.execution.staging import Arrays, Tensors
 _BOUNCE_BUFFER_BYTES = 64 << 20
 
 
-def has_moves(step: Step) -> bool:
-    return bool(step.swaps_out or step.swaps_in or step.copies)
-
-
 def move_arrays(step: Step) -> Arrays:
     """Returns the KV cache block ids of a step's swaps and copies, to upload with its inputs."""
-    if not has_moves(step):
-        return {}
     arrays: Arrays = {
         "swapped_out": wire.ints(step.swaps_out)[::2].astype(np.int64),
         "swapped_in": wire.ints(step.swaps_in)[1::2].astype(np.int64),
@@ -56,8 +50,6 @@ class BlockMover:
 
         The order matters, because each phase may overwrite blocks that an earlier one reads.
         """
-        if not has_moves(step):
-            return
         blocks = self._cache.blocks
         for host_ids, ids in self._batches(step.swaps_out, 1, staged.get("swapped_out")):
             self._await_side_stream()

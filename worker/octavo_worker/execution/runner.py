@@ -1,41 +1,36 @@
 """Runs steps on one device."""
 
-from array import array
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Assignment, Step, StepResult
+from octavo_kernels.host_arrays import array_of
 from octavo_kernels.interface import Backend
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_moves import BlockMover, move_arrays
 from octavo_worker.execution.block_tables import BlockTables
+from octavo_worker.execution.decode_fast_path import DecodeFastPath
 from octavo_worker.execution.graphs import DecodeGraphs, bucket_sizes
 from octavo_worker.execution.shard import Shard
-from octavo_worker.execution.staging import Download, HostDownload, HostStaging, Staging, Tensors
+from octavo_worker.execution.staging import HostStaging, Staging, Tensors
 from octavo_worker.models.base import Model
 from octavo_worker.sampling.logit_edits import LogitEditor
-from octavo_worker.sampling.sampler import LogitsOf, Sampler
+from octavo_worker.sampling.sampler import Sampler
 
 _STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
-_REPLAYED_LOGITS = 32  # rows at most, because a recording keeps their memory
 
 
-@dataclass(frozen=True)
-class StartedStep:
+class StartedStep(NamedTuple):
     """A step whose work has been queued on the device."""
 
-    _sampler: Sampler
-    _download: Download | HostDownload
-
-    def is_done(self) -> bool:
-        return self._download.is_done()
-
-    def result(self) -> StepResult:
-        """Waits for the device, if it is not done."""
-        return self._sampler.result(self._download.arrays())
+    is_done: Callable[[], bool]
+    result: Callable[[], StepResult]  # waits for the device, if it is not done
 
 
 class Runner:
@@ -73,50 +68,49 @@ class Runner:
         self.graphs = DecodeGraphs(
             backend, self._forward, self._staging.upload, self._block_size, sizes
         )
-        # A CPU replays a decode step's head with the rest, so that no Python runs between them.
-        self._forward_and_head = None
+        self.fast_path = None
         if on_host and shard.size == 1:
-            self._forward_and_head = backend.compile(
-                lambda *inputs: model.head(model.forward(*inputs)).float(), self.cache
+            self.fast_path = DecodeFastPath(
+                backend, model, self.cache, self._block_size, self._vocab_size
             )
         self._last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
 
     def start(self, step: Step) -> StartedStep:
         """Queues the step's work on the device, and waits for none of it."""
-        bucket = self.graphs.bucket_for(step)
-        padding = bucket - len(wire.ints(step.query_lens)) if bucket else 0
-        batch = batch_arrays(step, self.block_tables.update(step), self._block_size, padding)
+        block_tables = self.block_tables.update(step)
         self.logit_editor.update(step)
+        if self.fast_path and not self.logit_editor and self.fast_path.takes(step):
+            self._last_tokens = self.fast_path.run(step, block_tables, self._last_tokens)
+            result = StepResult(id=step.id, token_ids=array_of(self._last_tokens).tobytes())
+            return StartedStep(lambda: True, lambda: result)
+        return self._start_any(step, block_tables)
+
+    def _start_any(self, step: Step, block_tables: NDArray[np.int32]) -> StartedStep:
+        query_lens = wire.ints(step.query_lens)
+        bucket = self.graphs.bucket_for(step)
+        padding = bucket - len(query_lens) if bucket else 0
+        batch = batch_arrays(step, block_tables, self._block_size, padding)
         sampler = Sampler(self._backend, self._vocab_size, step, batch.positions, self.logit_editor)
         staged = self._staging.upload({**batch._asdict(), **move_arrays(step), **sampler.arrays})
 
         self._mover.run(step, staged)
         outputs: Tensors = {}
-        if step.query_lens:
-            logits_of = self._run_model(step, staged, bucket, sampler.samples_every_row)
-            outputs = sampler.score(logits_of, staged) | sampler.sample(
-                logits_of, staged, self._agree
-            )
-        return StartedStep(sampler, self._staging.download(outputs))
+        if len(query_lens):
+            token_ids = staged["token_ids"]
+            self._staging.resolve_pending(token_ids, self._last_tokens)
+            if bucket and self.graphs.reads(bucket, staged):
+                hidden = self.graphs.replay[bucket]()
+            else:
+                hidden = self._forward(token_ids, batch_of(staged, int(query_lens.max())))
+            outputs = self._sample(sampler, hidden, staged)
+        download = self._staging.download(outputs)
+        return StartedStep(download.is_done, lambda: sampler.result(download.arrays()))
 
-    def _run_model(
-        self, step: Step, staged: Tensors, bucket: int | None, samples_every_row: bool
-    ) -> LogitsOf:
-        token_ids = staged["token_ids"]
-        self._staging.resolve_pending(token_ids, self._last_tokens)
-        batch = batch_of(staged, max(array("i", step.query_lens)))
-        if (
-            self._forward_and_head
-            and samples_every_row
-            and len(step.token_ids) <= 4 * _REPLAYED_LOGITS
-        ):
-            logits = self._forward_and_head(token_ids, batch)
-            return lambda _rows: logits  # the sampler will ask for all of them
-        if bucket and self.graphs.reads(bucket, staged):
-            hidden = self.graphs.replay[bucket]()
-        else:
-            hidden = self._forward(token_ids, batch)
-        return lambda rows: self.model.head(hidden[rows]).float()
+    def _sample(self, sampler: Sampler, hidden: Tensor, staged: Tensors) -> Tensors:
+        def logits_of(rows: Tensor) -> Tensor:
+            return self.model.head(hidden[rows]).float()
+
+        return sampler.score(logits_of, staged) | sampler.sample(logits_of, staged, self._agree)
 
     def _agree(self, tokens: Tensor) -> Tensor:
         """Takes the first rank's tokens, in case another rank has rounded differently."""

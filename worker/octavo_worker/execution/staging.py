@@ -1,6 +1,6 @@
 """Moves a step's arrays to the device in one transfer, and its results back in another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,9 +102,7 @@ class HostStaging:
 
     def resolve_pending(self, token_ids: Tensor, sampled: Tensor) -> None:
         ids = array_of(token_ids)
-        chosen = array_of(sampled).tolist()
-        first = wire.pending_token(0)
-        ids[:] = [each if each >= 0 else max(chosen[first - each], 0) for each in ids.tolist()]
+        ids[:] = resolved_on_host(ids.tolist(), sampled)
 
     def download(self, tensors: Tensors) -> "HostDownload":
         return HostDownload(tensors)
@@ -121,6 +119,13 @@ class HostDownload:
 
     def arrays(self) -> dict[str, NDArray[np.int32]]:
         return {name: array_of(tensor).view(np.int32) for name, tensor in self._tensors.items()}
+
+
+def resolved_on_host(token_ids: Iterable[int], sampled: Tensor) -> list[int]:
+    """What `Staging.resolve_pending` makes of these tokens."""
+    chosen = array_of(sampled).data
+    first = wire.pending_token(0)
+    return [each if each >= 0 else max(chosen[first - each], 0) for each in token_ids]
 
 
 def _padded_size(array: NDArray[Any]) -> int:

@@ -1,5 +1,6 @@
 """Changes to the logits before sampling: `logit_bias`, the penalties, and `min_tokens`."""
 
+from array import array
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -87,12 +88,13 @@ class LogitEditor:
         self._edits: dict[int, _Edit] = {}  # by sequence id
         self._bans: dict[int, _Ban] = {}
 
-    def __len__(self) -> int:
-        return len(self._edits.keys() | self._bans.keys())
+    def __bool__(self) -> bool:
+        """Whether any sequence has an edit."""
+        return bool(self._edits or self._bans)
 
     def update(self, step: Step) -> None:
         """Forgets the sequences that the step releases, and takes on its new ones."""
-        for sequence_id in wire.ints(step.released).tolist():
+        for sequence_id in array("i", step.released):
             self._bans.pop(sequence_id, None)
             if edit := self._edits.pop(sequence_id, None):
                 self._token_counts.release(edit.count_rows)
@@ -105,7 +107,7 @@ class LogitEditor:
     ) -> dict[str, NDArray[Any]]:
         """What `edit` and `count` will need staged, for one step's samples."""
         arrays: dict[str, NDArray[Any]] = {}
-        if not (self._edits or self._bans):
+        if not self:
             return arrays
         sequence_ids = samples["sequence_id"].tolist()
         if edited := [index for index, each in enumerate(sequence_ids) if each in self._edits]:
@@ -172,5 +174,5 @@ class LogitEditor:
                 counts.index_add_(0, tokens, torch.full_like(tokens, _GENERATED))
         return rows
 
-    def _upload(self, array: NDArray[Any]) -> Tensor:
-        return self._staging.upload({"array": array})["array"]
+    def _upload(self, values: NDArray[Any]) -> Tensor:
+        return self._staging.upload({"values": values})["values"]

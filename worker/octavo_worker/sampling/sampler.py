@@ -58,29 +58,23 @@ class Sampler:
         self._step_id = step.id
         self._editor = editor
         self.arrays: dict[str, NDArray[Any]] = {}
-        self._score_batches: list[_LogprobBatch] = []
-        self._sample_batch: _LogprobBatch | None = None
-        self.samples_every_row = False  # once, in order, and scores none: as in a decode step
 
-        if step.scores:
-            scores = np.frombuffer(step.scores, wire.SCORE)
+        scores = np.frombuffer(step.scores, wire.SCORE)
+        self._score_batches = [
+            _LogprobBatch(f"score {start}", scores["top_logprobs"][start : start + _SCORED_ROWS])
+            for start in range(0, len(scores), _SCORED_ROWS)
+        ]
+        if len(scores):
             self.arrays |= {"scored_rows": scores["row"], "scored_tokens": scores["token"]}
-            self._score_batches = [
-                _LogprobBatch(
-                    f"score {start}", scores["top_logprobs"][start : start + _SCORED_ROWS]
-                )
-                for start in range(0, len(scores), _SCORED_ROWS)
-            ]
-        if step.samples:
-            samples = np.frombuffer(step.samples, wire.SAMPLE)
+
+        samples = np.frombuffer(step.samples, wire.SAMPLE)
+        if len(samples):
             self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
             self.arrays |= {"sampled_rows": samples["row"], **editor.arrays(samples, positions)}
-            if len(samples) == len(positions) and not step.scores:
-                self.samples_every_row = samples["row"].tolist() == list(range(len(samples)))
-            if max(samples["top_logprobs"].tolist()) != wire.NO_LOGPROBS:
-                (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
-                self.arrays["samples_with_logprobs"] = wanting
-                self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
+        (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
+        self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
+        if len(wanting):
+            self.arrays["samples_with_logprobs"] = wanting
 
     def score(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
         """Computes the prompt logprobs. Returns outputs for `result`."""
@@ -105,7 +99,7 @@ class Sampler:
         tokens = agree(self._backend.sample(logits, self._vocab_size, sampling))
         self._editor.count(tokens, staged)
         outputs = {"tokens": tokens}
-        if self._sample_batch and raw_logits is not None:
+        if raw_logits is not None:
             outputs |= self._logprobs(self._sample_batch, raw_logits, tokens[wanting].clamp(min=0))
         return outputs
 
@@ -114,7 +108,7 @@ class Sampler:
         ids = []
         logprobs = []
         for batch in (*self._score_batches, self._sample_batch):
-            if batch:
+            if batch.ids in outputs:
                 wanted = np.arange(outputs[batch.ids].shape[1]) <= batch.top_logprobs[:, None]
                 ids.append(outputs[batch.ids][wanted].tobytes())
                 values = outputs[batch.values][wanted].view(np.float32)

@@ -1,0 +1,111 @@
+"""Runs a CPU's small decode steps with as little Python as possible.
+
+The weights stream through the processor's caches and evict the interpreter, so each line between
+two steps is slow. A step of a few rows is short enough for that to show. This path calls the same
+kernels as the general one, and gives the same bits.
+"""
+
+from array import array
+from dataclasses import fields
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from octavo_common import wire
+from octavo_common.protos.worker_pb2 import Step
+from octavo_kernels.host_arrays import array_of, tensor_of
+from octavo_kernels.interface import Backend, Batch, KVCache, Sampling
+from octavo_worker.execution.staging import resolved_on_host
+from octavo_worker.models.base import Model
+
+_MAX_ROWS = 32  # a recording keeps the memory of its logits
+_HANDLED_FIELDS = {  # of `Step`. Any other, such as a swap or one added later, rules this path out.
+    "id",
+    "token_ids",
+    "query_lens",
+    "context_lens",
+    "sequence_ids",
+    "written_blocks",
+    "released",
+    "new_tables",
+    "samples",
+}
+
+
+class _Inputs:
+    """The tensors of a step of one shape, which the next such step refills."""
+
+    def __init__(self, rows: int, num_blocks: int) -> None:
+        self.shape = rows, num_blocks
+        self.token_ids = tensor_of(np.empty(rows, np.int32))
+        self.batch = Batch(
+            positions=tensor_of(np.empty(rows, np.int32)),
+            slot_mapping=tensor_of(np.empty(rows, np.int64)),
+            query_starts=tensor_of(np.arange(rows + 1, dtype=np.int32)),
+            table_starts=tensor_of(np.zeros(rows + 1, np.int32)),
+            block_tables=tensor_of(np.empty(num_blocks, np.int32)),
+            max_query_len=1,
+        )
+        settings = {f.name: np.empty(rows, wire.SAMPLE[f.name]) for f in fields(Sampling)}
+        self.sampling = Sampling(**{name: tensor_of(each) for name, each in settings.items()})
+        self._settings = [
+            (wire.Sample._fields.index(name), each.data) for name, each in settings.items()
+        ]
+
+    def fill(
+        self, step: Step, block_tables: NDArray[np.int32], block_size: int, last_tokens: Tensor
+    ) -> None:
+        # Through memoryviews, which run far less code than numpy's indexing.
+        token_ids = array_of(self.token_ids).data
+        positions = array_of(self.batch.positions).data
+        slots = array_of(self.batch.slot_mapping).data
+        table_starts = array_of(self.batch.table_starts).data
+        tables = array_of(self.batch.block_tables).data
+        tables[:] = block_tables.data
+        tokens = resolved_on_host(array("i", step.token_ids), last_tokens)
+        context_lens = array("i", step.context_lens)
+        for row, sample in enumerate(wire.SAMPLE_STRUCT.iter_unpack(step.samples)):
+            token_ids[row] = tokens[row]
+            positions[row] = context_lens[row] - 1
+            block, offset = divmod(positions[row], block_size)
+            slots[row] = tables[table_starts[row] + block] * block_size + offset
+            table_starts[row + 1] = table_starts[row] + block + 1
+            for field, values in self._settings:
+                values[row] = sample[field]
+
+
+class DecodeFastPath:
+    """Replays the forward pass and the head as one recording, and then samples."""
+
+    def __init__(
+        self, backend: Backend, model: Model, cache: KVCache, block_size: int, vocab_size: int
+    ) -> None:
+        self._backend = backend
+        self._block_size = block_size
+        self._vocab_size = vocab_size
+        self._logits = backend.compile(
+            lambda *inputs: model.head(model.forward(*inputs)).float(), cache
+        )
+        self._inputs = _Inputs(0, 0)
+
+    def takes(self, step: Step) -> bool:
+        """Whether the step only decodes a few rows, and samples each once, without logprobs."""
+        rows = len(array("i", step.query_lens))
+        if not 0 < rows <= _MAX_ROWS or len(step.token_ids) != len(step.query_lens):
+            return False
+        samples = wire.SAMPLE_STRUCT.iter_unpack(step.samples)
+        wanted = [(row, top_logprobs) for row, *_, top_logprobs in samples]
+        return wanted == [(row, wire.NO_LOGPROBS) for row in range(rows)] and all(
+            field.name in _HANDLED_FIELDS for field, _ in step.ListFields()
+        )
+
+    def run(self, step: Step, block_tables: NDArray[np.int32], last_tokens: Tensor) -> Tensor:
+        """Returns the sampled tokens. `last_tokens` are those of the step before."""
+        shape = len(array("i", step.query_lens)), len(block_tables)
+        if self._inputs.shape != shape:
+            self._inputs = _Inputs(*shape)
+        inputs = self._inputs
+        inputs.fill(step, block_tables, self._block_size, last_tokens)
+        logits = self._logits(inputs.token_ids, inputs.batch)
+        return self._backend.sample(logits, self._vocab_size, inputs.sampling)

@@ -1,10 +1,13 @@
 import gc
+import json
 import re
 import shutil
+import subprocess
 import sys
 import threading
 import weakref
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -118,6 +121,42 @@ def test_a_gated_or_missing_model_gets_one_line(status, code, message, tmp_path)
         hub.shutdown()
     _starting, line = result.stderr.decode().splitlines()
     assert result.returncode == 1 and message in line
+
+
+def test_a_mirror_serves_the_commit_whose_files_it_has(tmp_path):
+    held, newer, content = "a" * 40, "b" * 40, b"{}"
+    names = ["config.json", "tokenizer.json"]
+    api = "/api/models/some/model"
+    tree = [{"type": "file", "path": name, "size": len(content), "oid": name} for name in names]
+    pages = {f"/some/model/resolve/{at}/{name}": content for at in ("main", held) for name in names}
+    pages[f"{api}/tree/{held}"] = json.dumps(tree).encode()
+    for revision, commit in {"main": newer, held: held}.items():
+        pages[f"{api}/revision/{revision}"] = json.dumps({"id": "model", "sha": commit}).encode()
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            page = pages.get(self.path.partition("?")[0], b"")
+            self.send_response(200 if page else 404)
+            self.send_header("X-Repo-Commit", held)
+            self.send_header("ETag", "one")
+            self.send_header("Content-Length", len(page))
+            self.end_headers()
+            return page
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    fetch = "from octavo_common import hub; print(hub.fetch('some/model', None, ['*.json']))"
+    with HTTPServer(("127.0.0.1", 0), Mirror) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        result = subprocess.run(
+            [sys.executable, "-c", fetch], env=settings, capture_output=True, text=True
+        )
+        hub.shutdown()
+    assert result.returncode == 0, result.stderr
+    fetched = Path(result.stdout.strip())
+    assert (fetched.name, sorted(file.name for file in fetched.iterdir())) == (held, names)
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -31,8 +31,8 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype
     fast, general = (in_process.Worker(folder, compute_dtype=compute_dtype) for _ in range(2))
     general.rank.runner.fast_path = None
     path, rows = fast.rank.runner.fast_path, []
-    run = path.run
-    path.run = lambda step, *rest: rows.append(len(wire.ints(step.query_lens))) or run(step, *rest)
+    logits = path.logits
+    path.logits = lambda tokens, batch: rows.append(len(tokens)) or logits(tokens, batch)
     requests = [
         (random_prompt(3), params(8, logprobs=True)),
         (random_prompt(20), params(12, logprobs=False, frequency_penalty=1)),
@@ -46,7 +46,7 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype
         caches.append(worker.rank.runner.cache.blocks.zero_())
         answers.append(worker.run(requests, steps_in_flight=steps_in_flight))
     assert answers[0] == answers[1] and torch.equal(*caches)
-    assert set(rows) == {1, 2, 3, 4}
+    assert set(rows) == {1, 2, 3, 4, 5, 6}
 
 
 def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowhere(tiny_llama):

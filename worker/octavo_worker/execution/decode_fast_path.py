@@ -29,15 +29,17 @@ _HANDLED_FIELDS = {  # of `Step`. Any other, such as a swap or one added later, 
     "written_blocks",
     "released",
     "new_tables",
+    "new_logit_edits",
     "samples",
 }
 
 
-class _Inputs:
+class DecodeInputs:
     """The tensors of a step of one shape, which the next such step refills."""
 
     def __init__(self, rows: int, num_blocks: int) -> None:
         self.shape = rows, num_blocks
+        self.wants_logprobs = False
         self.token_ids = tensor_of(np.empty(rows, np.int32))
         self.batch = Batch(
             positions=tensor_of(np.empty(rows, np.int32)),
@@ -65,7 +67,9 @@ class _Inputs:
         tables[:] = block_tables.data
         tokens = resolved_on_host(array("i", step.token_ids), last_tokens)
         context_lens = array("i", step.context_lens)
-        for row, sample in enumerate(wire.SAMPLE_STRUCT.iter_unpack(step.samples)):
+        samples = list(wire.SAMPLE_STRUCT.iter_unpack(step.samples))
+        self.wants_logprobs = any(top != wire.NO_LOGPROBS for *_, top in samples)
+        for row, sample in enumerate(samples):
             token_ids[row] = tokens[row]
             positions[row] = context_lens[row] - 1
             block, offset = divmod(positions[row], block_size)
@@ -76,36 +80,31 @@ class _Inputs:
 
 
 class DecodeFastPath:
-    """Replays the forward pass and the head as one recording, and then samples."""
+    """Computes a small decode step's logits. The forward pass and the head are one recording."""
 
-    def __init__(
-        self, backend: Backend, model: Model, cache: KVCache, block_size: int, vocab_size: int
-    ) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, model: Model, cache: KVCache, block_size: int) -> None:
         self._block_size = block_size
-        self._vocab_size = vocab_size
-        self._logits = backend.compile(
+        self._inputs = DecodeInputs(0, 0)
+        self.logits = backend.compile(
             lambda *inputs: model.head(model.forward(*inputs)).float(), cache
         )
-        self._inputs = _Inputs(0, 0)
 
     def takes(self, step: Step) -> bool:
-        """Whether the step only decodes a few rows, and samples each once, without logprobs."""
+        """Whether the step only decodes a few rows, and samples each of them once, in order."""
         rows = len(array("i", step.query_lens))
         if not 0 < rows <= _MAX_ROWS or len(step.token_ids) != len(step.query_lens):
             return False
-        samples = wire.SAMPLE_STRUCT.iter_unpack(step.samples)
-        wanted = [(row, top_logprobs) for row, *_, top_logprobs in samples]
-        return wanted == [(row, wire.NO_LOGPROBS) for row in range(rows)] and all(
+        sampled = [row for row, *_ in wire.SAMPLE_STRUCT.iter_unpack(step.samples)]
+        return sampled == list(range(rows)) and all(
             field.name in _HANDLED_FIELDS for field, _ in step.ListFields()
         )
 
-    def run(self, step: Step, block_tables: NDArray[np.int32], last_tokens: Tensor) -> Tensor:
-        """Returns the sampled tokens. `last_tokens` are those of the step before."""
+    def inputs(
+        self, step: Step, block_tables: NDArray[np.int32], last_tokens: Tensor
+    ) -> DecodeInputs:
+        """Valid until the next call. `last_tokens` are those that the step before sampled."""
         shape = len(array("i", step.query_lens)), len(block_tables)
         if self._inputs.shape != shape:
-            self._inputs = _Inputs(*shape)
-        inputs = self._inputs
-        inputs.fill(step, block_tables, self._block_size, last_tokens)
-        logits = self._logits(inputs.token_ids, inputs.batch)
-        return self._backend.sample(logits, self._vocab_size, inputs.sampling)
+            self._inputs = DecodeInputs(*shape)
+        self._inputs.fill(step, block_tables, self._block_size, last_tokens)
+        return self._inputs

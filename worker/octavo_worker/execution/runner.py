@@ -70,27 +70,36 @@ class Runner:
         )
         self.fast_path = None
         if on_host and shard.size == 1:
-            self.fast_path = DecodeFastPath(
-                backend, model, self.cache, self._block_size, self._vocab_size
-            )
+            self.fast_path = DecodeFastPath(backend, model, self.cache, self._block_size)
         self._last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
 
     def start(self, step: Step) -> StartedStep:
         """Queues the step's work on the device, and waits for none of it."""
         block_tables = self.block_tables.update(step)
         self.logit_editor.update(step)
-        if self.fast_path and not self.logit_editor and self.fast_path.takes(step):
-            self._last_tokens = self.fast_path.run(step, block_tables, self._last_tokens)
-            result = StepResult(id=step.id, token_ids=array_of(self._last_tokens).tobytes())
-            return StartedStep(lambda: True, lambda: result)
+        if self.fast_path and self.fast_path.takes(step):
+            return self._start_fast(self.fast_path, step, block_tables)
         return self._start_any(step, block_tables)
+
+    def _start_fast(
+        self, path: DecodeFastPath, step: Step, block_tables: NDArray[np.int32]
+    ) -> StartedStep:
+        inputs = path.inputs(step, block_tables, self._last_tokens)
+        logits = path.logits(inputs.token_ids, inputs.batch)
+        if self.logit_editor or inputs.wants_logprobs:
+            sampler = self._sampler(step, array_of(inputs.batch.positions))
+            staged = self._staging.upload(sampler.arrays)
+            return self._started(sampler, sampler.sample(lambda _all: logits, staged, self._agree))
+        self._last_tokens = self._backend.sample(logits, self._vocab_size, inputs.sampling)
+        result = StepResult(id=step.id, token_ids=array_of(self._last_tokens).tobytes())
+        return StartedStep(lambda: True, lambda: result)
 
     def _start_any(self, step: Step, block_tables: NDArray[np.int32]) -> StartedStep:
         query_lens = wire.ints(step.query_lens)
         bucket = self.graphs.bucket_for(step)
         padding = bucket - len(query_lens) if bucket else 0
         batch = batch_arrays(step, block_tables, self._block_size, padding)
-        sampler = Sampler(self._backend, self._vocab_size, step, batch.positions, self.logit_editor)
+        sampler = self._sampler(step, batch.positions)
         staged = self._staging.upload({**batch._asdict(), **move_arrays(step), **sampler.arrays})
 
         self._mover.run(step, staged)
@@ -103,6 +112,12 @@ class Runner:
             else:
                 hidden = self._forward(token_ids, batch_of(staged, int(query_lens.max())))
             outputs = self._sample(sampler, hidden, staged)
+        return self._started(sampler, outputs)
+
+    def _sampler(self, step: Step, positions: NDArray[np.int32]) -> Sampler:
+        return Sampler(self._backend, self._vocab_size, step, positions, self.logit_editor)
+
+    def _started(self, sampler: Sampler, outputs: Tensors) -> StartedStep:
         download = self._staging.download(outputs)
         return StartedStep(download.is_done, lambda: sampler.result(download.arrays()))
 

@@ -30,9 +30,9 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype
     folder = checkpoints.write_llama(tmp_path, dtype=torch.bfloat16)
     fast, general = (in_process.Worker(folder, compute_dtype=compute_dtype) for _ in range(2))
     general.rank.runner.fast_path = None
-    path, rows = fast.rank.runner.fast_path, []
-    logits = path.logits
-    path.logits = lambda tokens, batch: rows.append(len(tokens)) or logits(tokens, batch)
+    path, taken = fast.rank.runner.fast_path, []
+    inputs = path.inputs
+    path.inputs = lambda step, *rest: taken.append(step) or inputs(step, *rest)
     requests = [
         (random_prompt(3), params(8, logprobs=True)),
         (random_prompt(20), params(12, logprobs=False, frequency_penalty=1)),
@@ -41,12 +41,18 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype
         (random_prompt(33), params(50, logprobs=False, temperature=2, seed=2, top_p=0.7)),
         (random_prompt(16), params(40, logprobs=False, temperature=0.9, seed=3, min_p=0.2)),
     ]
+    one_token_prompts = [
+        ([40], params(5, logit_bias={7: 5})),
+        ([41], params(9, logprobs=False, temperature=1, seed=4, repetition_penalty=2)),
+    ]
     answers, caches = [], []
     for worker in (fast, general):
         caches.append(worker.rank.runner.cache.blocks.zero_())
-        answers.append(worker.run(requests, steps_in_flight=steps_in_flight))
+        loads = requests, one_token_prompts
+        answers.append([worker.run(load, steps_in_flight=steps_in_flight) for load in loads])
     assert answers[0] == answers[1] and torch.equal(*caches)
-    assert set(rows) == {1, 2, 3, 4, 5, 6}
+    assert {len(wire.ints(step.query_lens)) for step in taken} == {1, 2, 3, 4, 5, 6}
+    assert any(step.new_tables and step.new_logit_edits for step in taken)
 
 
 def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowhere(tiny_llama):
@@ -84,7 +90,7 @@ def test_penalties_follow_a_sequence_through_preemption_and_leave_nothing_behind
     ]
     assert cramped.run(requests) == roomy.run(requests)
     assert cramped.num_preemptions
-    assert not cramped.rank.runner.block_tables and not cramped.rank.runner.logit_editor
+    assert not cramped.rank.runner.block_tables and not cramped.rank.runner.logit_editor.has_edits()
 
 
 @pytest.mark.parametrize("name", backends.ALL)
@@ -109,7 +115,7 @@ def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):
     assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8, 0]
     results = [worker.rank.start(step).result() for step in steps]
     assert [len(wire.ints(result.token_ids)) for result in results] == [8, 8, 0]
-    assert not worker.rank.runner.block_tables and not worker.rank.runner.logit_editor
+    assert not worker.rank.runner.block_tables and not worker.rank.runner.logit_editor.has_edits()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

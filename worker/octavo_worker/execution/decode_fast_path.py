@@ -20,7 +20,9 @@ from octavo_worker.execution.staging import resolved_on_host
 from octavo_worker.models.base import Model
 
 _MAX_ROWS = 32  # a recording keeps the memory of its logits
-_HANDLED_FIELDS = {  # of `Step`. Any other, such as a swap or one added later, rules this path out.
+# The fields of `Step` that this path reads, or that `Runner.start` applies before it. Any other,
+# such as a swap or one that is added later, rules the path out.
+_HANDLED_FIELDS = {
     "id",
     "token_ids",
     "query_lens",
@@ -90,9 +92,9 @@ class DecodeFastPath:
         )
 
     def takes(self, step: Step) -> bool:
-        """Whether the step only decodes a few rows, and samples each of them once, in order."""
+        """Whether the step has a few chunks of one token, and samples each once, in order."""
         rows = len(array("i", step.query_lens))
-        if not 0 < rows <= _MAX_ROWS or len(step.token_ids) != len(step.query_lens):
+        if not 0 < rows <= _MAX_ROWS or len(array("i", step.token_ids)) != rows:
             return False
         sampled = [row for row, *_ in wire.SAMPLE_STRUCT.iter_unpack(step.samples)]
         return sampled == list(range(rows)) and all(

@@ -84,12 +84,14 @@ class Runner:
     def _start_fast(
         self, path: DecodeFastPath, step: Step, block_tables: NDArray[np.int32]
     ) -> StartedStep:
+        """Only logprobs and logit edits need a `Sampler`. Plain sampling is one kernel call."""
         inputs = path.inputs(step, block_tables, self._last_tokens)
         logits = path.logits(inputs.token_ids, inputs.batch)
-        if self.logit_editor or inputs.wants_logprobs:
+        if self.logit_editor.has_edits() or inputs.wants_logprobs:
             sampler = self._sampler(step, array_of(inputs.batch.positions))
             staged = self._staging.upload(sampler.arrays)
-            return self._started(sampler, sampler.sample(lambda _all: logits, staged, self._agree))
+            outputs = sampler.sample(lambda _every_row: logits, staged, self._agree)
+            return self._started(sampler, outputs)
         self._last_tokens = self._backend.sample(logits, self._vocab_size, inputs.sampling)
         result = StepResult(id=step.id, token_ids=array_of(self._last_tokens).tobytes())
         return StartedStep(lambda: True, lambda: result)

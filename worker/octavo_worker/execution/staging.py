@@ -1,4 +1,7 @@
-"""Moves a step's arrays to the device in one transfer, and its results back in another."""
+"""Moves a step's arrays to the device in one transfer, and its results back in another.
+
+`HostStaging` has the same methods for a CPU, where nothing moves.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

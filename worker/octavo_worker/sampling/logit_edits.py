@@ -88,8 +88,8 @@ class LogitEditor:
         self._edits: dict[int, _Edit] = {}  # by sequence id
         self._bans: dict[int, _Ban] = {}
 
-    def __bool__(self) -> bool:
-        """Whether any sequence has an edit."""
+    def has_edits(self) -> bool:
+        """Whether any sequence on this worker has an edit."""
         return bool(self._edits or self._bans)
 
     def update(self, step: Step) -> None:
@@ -107,7 +107,7 @@ class LogitEditor:
     ) -> dict[str, NDArray[Any]]:
         """What `edit` and `count` will need staged, for one step's samples."""
         arrays: dict[str, NDArray[Any]] = {}
-        if not self:
+        if not self.has_edits():
             return arrays
         sequence_ids = samples["sequence_id"].tolist()
         if edited := [index for index, each in enumerate(sequence_ids) if each in self._edits]:

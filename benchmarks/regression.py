@@ -76,6 +76,8 @@ def main() -> None:
                 f"(the median of {len(ratios)} pairs, from {ratios[0]:.2f} to {ratios[-1]:.2f})",
                 flush=True,
             )
+    if same < len(ours):
+        raise SystemExit("the answers differ")
 
 
 if __name__ == "__main__":

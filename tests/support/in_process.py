@@ -55,7 +55,7 @@ class Worker:
                     tokens.append(wire.NO_TOKEN)
                 else:
                     tokens.append(output.token_id)
-                    if output.logprobs:
+                    if requests[output.request_id][1].logprobs:
                         logprobs.append(unpack_logprobs(output.logprobs)[0][1])
         released = array("i", core.planners["w"].block_manager.released)
         self.rank.start(Step(released=released.tobytes()))

@@ -1,11 +1,15 @@
 """What a GPU worker does around its kernels. Without a GPU, only the capture call is left out."""
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 from benchmarks import gpu
 from octavo_common import wire
+from octavo_common.protos.worker_pb2 import Step
+from octavo_worker.execution.batching import batch_arrays
+from octavo_worker.execution.decode_fast_path import DecodeInputs
 from octavo_worker.execution.graphs import bucket_sizes
 from octavo_worker.execution.profiling import heaviest_steps
 from tests.support import backends, checkpoints, in_process
@@ -22,6 +26,20 @@ REQUESTS = [
 
 def test_buckets_cover_every_batch_size():
     assert [bucket_sizes(n)[-1] for n in (1, 3, 8, 9, 10**6)] == [1, 4, 8, 16, 512]
+
+
+@pytest.mark.parametrize("block_size", [1, 5, 16])
+def test_a_few_decodes_get_the_arrays_that_any_step_would(block_size):
+    lengths = np.int32([1, 16, 17, 5, 80])
+    tables = np.int32(random_prompt(sum(-(-lengths // block_size))))
+    ones = np.ones_like(lengths).tobytes()
+    samples = np.zeros(len(lengths), wire.SAMPLE).tobytes()
+    step = Step(token_ids=ones, query_lens=ones, context_lens=lengths.tobytes(), samples=samples)
+    inputs = DecodeInputs(len(lengths), len(tables))
+    inputs.fill(step, tables, block_size, last_tokens=torch.zeros(1, dtype=torch.int32))
+    quick = {"token_ids": inputs.token_ids, **vars(inputs.batch)}
+    for name, expected in batch_arrays(step, tables, block_size)._asdict().items():
+        np.testing.assert_array_equal(quick[name].numpy(), expected, strict=True)
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])

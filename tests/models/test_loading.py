@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -96,6 +97,17 @@ def test_an_untied_head_without_its_tensor_stops_start_up(tmp_path):
         in_process.Worker(tmp_path)
 
 
+@contextmanager
+def hub_served_by(handler, home):
+    """The environment of a process that is to use that Hub."""
+    with HTTPServer(("127.0.0.1", 0), handler) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        try:
+            yield {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
+        finally:
+            hub.shutdown()
+
+
 @pytest.mark.parametrize(
     ("status", "code", "message"),
     [
@@ -113,12 +125,9 @@ def test_a_gated_or_missing_model_gets_one_line(status, code, message, tmp_path)
 
         do_HEAD = do_GET
 
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+    with hub_served_by(Hub, tmp_path) as settings:
         ports = ["--grpc-port=0", "--http-port=0", f"--worker-bind=ipc://{tmp_path}/link"]
         result = octavo("scheduler", "some/model", *ports, **settings)
-        hub.shutdown()
     _starting, line = result.stderr.decode().splitlines()
     assert result.returncode == 1 and message in line
 
@@ -147,13 +156,10 @@ def test_a_mirror_serves_the_commit_whose_files_it_has(tmp_path):
             self.wfile.write(self.do_HEAD())
 
     fetch = "from octavo_common import hub; print(hub.fetch('some/model', None, ['*.json']))"
-    with HTTPServer(("127.0.0.1", 0), Mirror) as hub:
-        threading.Thread(target=hub.serve_forever).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+    with hub_served_by(Mirror, tmp_path) as settings:
         result = subprocess.run(
             [sys.executable, "-c", fetch], env=settings, capture_output=True, text=True
         )
-        hub.shutdown()
     assert result.returncode == 0, result.stderr
     fetched = Path(result.stdout.strip())
     assert (fetched.name, sorted(file.name for file in fetched.iterdir())) == (held, names)

@@ -44,8 +44,6 @@ class DecodeGraphs:
 
     def bucket_for(self, step: Step) -> int | None:
         """The size to pad the step to, if it is all decodes and a graph is large enough."""
-        if not self._sizes:
-            return None
         is_decode = len(step.token_ids) == len(step.query_lens) > 0
         index = bisect_left(self._sizes, len(wire.ints(step.query_lens)))
         return self._sizes[index] if is_decode and index < len(self._sizes) else None

@@ -1,4 +1,4 @@
-"""Kills, stops and drains workers and kills front ends, and checks every answer and block.
+"""Kills, stops and drains workers, kills front ends and grammars, and checks answers and blocks.
 
 All traffic stays on loopback, and it ends only the processes that it started.
 """
@@ -10,26 +10,28 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
 import grpc
+import psutil
 
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
-from tests.support import checkpoints, servers
+from tests.support import chat_models, checkpoints, servers
 
 CALLERS = 8
 WORKERS = 2
 FRONTENDS = 2
-WORKER_OPTIONS = {"num_blocks": 48, "threads": 1}  # small, so that requests are preempted too
+WORKER_OPTIONS = {"num_blocks": 72, "threads": 1}  # small, so that requests are preempted too
 BAD_SETTINGS = [{"temperature": float("nan")}, {"max_tokens": 10**6}, {"stop_token_ids": [-1]}]
-ACTIONS = ["kill", "front end kill", "drain", "kill", "stop"]
+BAD_SETTINGS += [{"constraint": {"json_schema": '{"$ref": "#"}'}}]
+ACTIONS = ["kill", "front end kill", "drain", "kill", "stop", "grammar kill"]
 MOST_GROWTH_MB = 10
 
 
 def catalogue(rng: random.Random) -> list:
-    """Requests of every kind, many with a common prefix."""
+    """Requests of every kind, many with a common prefix, and some with schemas or tools."""
     prefix = servers.random_prompt(40)
     requests = []
     for index in range(40):
@@ -41,7 +43,7 @@ def catalogue(rng: random.Random) -> list:
             settings |= {"n": rng.choice([1, 1, 3]), "repetition_penalty": rng.choice([1, 1.2])}
             settings["stop"] = rng.choice([[], ["w1", "one"]])
             requests.append(servers.request(prompt, temperature=1, seed=index, **settings))
-    return requests
+    return requests + chat_models.constrained_requests(16, max_tokens=120)
 
 
 def call_once(api: GenerationServiceStub, kind: str, expected: list, rng: random.Random) -> int:
@@ -86,8 +88,12 @@ def call_until(done: threading.Event, server, expected: list, seed: int) -> Coun
 def disturb(server, workers: list, action: str, rng: random.Random) -> None:
     """Does one thing to one process, and returns once the fleet is whole again."""
     if action == "front end kill":
-        server.kill_frontend(rng.choice(server.process.popen.children()))
+        server.kill_frontend(rng.choice(server.children("frontend")))
         server.use_channel(server.own_connection())
+        return
+    if action == "grammar kill":
+        with suppress(psutil.NoSuchProcess):
+            rng.choice(server.children("grammar")).kill()
         return
     index = rng.randrange(len(workers))
     stack, process = workers[index]

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from octavo.client import AsyncClient, Client
 from octavo.errors import Error
-from octavo.replies import Choice, Logprob, ModelInfo, Reply, Timings, Usage
+from octavo.replies import Choice, Logprob, ModelInfo, Reply, Timings, ToolCall, Usage
 from octavo.requests import Message, Options
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Options",
     "Reply",
     "Timings",
+    "ToolCall",
     "Usage",
 ]
 

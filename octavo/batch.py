@@ -1,8 +1,10 @@
-"""Runs many requests concurrently, and returns their results in order."""
+"""Runs many requests concurrently."""
 
+import threading
 import time
 from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 
 from tqdm.auto import tqdm
 
@@ -13,6 +15,55 @@ from octavo_common.protos.generation_pb2 import GenerateRequest
 
 CONCURRENCY = 256
 
+_RECONNECT_SECONDS = 0.5
+
+
+def is_outage(outcome: Reply | Error) -> bool:
+    """Whether the server was away, so that the outcome says nothing of the request."""
+    return isinstance(outcome, Error) and outcome.code in ("UNAVAILABLE", "CANCELLED")
+
+
+def as_finished(
+    client: Client,
+    requests: Sequence[GenerateRequest | Error],
+    *,
+    concurrency: int = CONCURRENCY,
+    progress: bool = True,
+    outage_seconds: float = 0,
+) -> Generator[tuple[int, Reply | Error], None, None]:
+    """Yields each request's index, with its reply or its error, as soon as it has one.
+
+    An `Error` in `requests` is yielded unchanged. A request is retried for as long as the server
+    answers with `retry_after`, and for `outage_seconds` if the server is away. Close `client` to
+    cancel the requests that are still running.
+    """
+    is_over = threading.Event()
+
+    def run(request: GenerateRequest | Error) -> Reply | Error:
+        deadline = None
+        while not isinstance(request, Error):
+            try:
+                return client.send(request)
+            except Error as error:
+                delay = error.retry_after
+                if is_outage(error):
+                    deadline = deadline or time.monotonic() + outage_seconds
+                    delay = _RECONNECT_SECONDS if time.monotonic() < deadline else None
+                if delay is None or is_over.wait(delay):
+                    return error
+        return request
+
+    pool = ThreadPoolExecutor(concurrency)
+    with tqdm(total=len(requests), unit="prompt", disable=not progress) as bar:
+        try:
+            calls = {pool.submit(run, request): index for index, request in enumerate(requests)}
+            for call in as_completed(calls):
+                bar.update()
+                yield calls.pop(call), call.result()
+        finally:
+            is_over.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
 
 def run_many(
     client: Client,
@@ -21,30 +72,11 @@ def run_many(
     concurrency: int = CONCURRENCY,
     progress: bool = True,
 ) -> Generator[Reply | Error, None, None]:
-    """Yields the reply or the error of each request, in order.
-
-    An `Error` in `requests` is yielded unchanged. A request is retried for as long as the server
-    answers with `retry_after`. Close `client` to cancel the requests that are still running.
-    """
-
-    def run(request: GenerateRequest | Error) -> Reply | Error:
-        while not isinstance(request, Error):
-            try:
-                return client.send(request)
-            except Error as error:
-                if error.retry_after is None:
-                    return error
-                time.sleep(error.retry_after)
-        return request
-
-    pool = ThreadPoolExecutor(concurrency)
-    with tqdm(total=len(requests), unit="prompt", disable=not progress) as bar:
-        try:
-            calls = [pool.submit(run, request) for request in requests]
-            for call in calls:
-                call.add_done_callback(lambda _: bar.update())
-            for call in calls:
-                yield call.result()
-            pool.shutdown()  # waits for the callbacks, so that the bar reaches its total
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    """The outcomes of `as_finished`, in the order of the requests."""
+    early: dict[int, Reply | Error] = {}
+    finishing = as_finished(client, requests, concurrency=concurrency, progress=progress)
+    with closing(finishing):
+        for index in range(len(requests)):
+            while index not in early:
+                early.update([next(finishing)])
+            yield early.pop(index)

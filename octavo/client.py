@@ -1,6 +1,6 @@
 """The sync and async Python clients. They import neither torch nor transformers."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -9,7 +9,15 @@ import grpc
 from octavo.connection import DEFAULT_ADDRESS, Metadata, TlsConfig, bearer, headers, open_channel
 from octavo.errors import translated
 from octavo.replies import ModelInfo, Reply, model_info_of, reply_of
-from octavo.requests import Conversation, Options, Prompt, for_chat, for_prompt, for_tokenizing
+from octavo.requests import (
+    Conversation,
+    Options,
+    Prompt,
+    for_chat,
+    for_detokenizing,
+    for_prompt,
+    for_tokenizing,
+)
 from octavo_common.protos import generation_pb2 as pb
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 
@@ -113,12 +121,21 @@ class Client(_Connection):
                 self._service.Generate(request, **self._call_options(timeout, metadata))
             )
 
-    def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
+    def tokenize(
+        self, text: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[int]:
         """Returns the token ids of a string, or of messages with the chat template applied."""
-        request = for_tokenizing(text)
+        request = for_tokenizing(text, options)
         with translated(self.address):
             reply = self._service.Tokenize(request, **self._call_options(timeout))
         return list(reply.token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        """Returns the text that the tokens spell, special tokens included."""
+        request = for_detokenizing(token_ids)
+        with translated(self.address):
+            reply = self._service.Detokenize(request, **self._call_options(timeout))
+        return str(reply.text)
 
     def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         request = pb.GetModelRequest()
@@ -208,12 +225,21 @@ class AsyncClient(_Connection):
                 await self._service.Generate(request, **self._call_options(timeout, metadata))
             )
 
-    async def tokenize(self, text: Conversation, *, timeout: float | None = None) -> list[int]:
+    async def tokenize(
+        self, text: Conversation, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[int]:
         """Returns the token ids of a string, or of messages with the chat template applied."""
-        request = for_tokenizing(text)
+        request = for_tokenizing(text, options)
         with translated(self.address):
             reply = await self._service.Tokenize(request, **self._call_options(timeout))
         return list(reply.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        """Returns the text that the tokens spell, special tokens included."""
+        request = for_detokenizing(token_ids)
+        with translated(self.address):
+            reply = await self._service.Detokenize(request, **self._call_options(timeout))
+        return str(reply.text)
 
     async def model_info(self, *, timeout: float | None = None) -> ModelInfo:
         request = pb.GetModelRequest()

@@ -37,6 +37,7 @@ class Error(Exception):
         self.reason = reason  # such as "QUEUE_FULL"; empty if the server gave none
         self.field = field  # the request field at fault, if any
         self.retry_after = retry_after  # seconds to wait, if the server suggests a retry
+        self.metadata: dict[str, str] = {}  # all of the error's, such as "max_model_len"
         self.outcomes: list[Reply | Error] = []  # set by `LLM`: each prompt's reply or error
 
 
@@ -62,6 +63,7 @@ def _error(failure: Any, address: str) -> Error:
     for detail in status.details:
         if detail.Unpack(info := error_details_pb2.ErrorInfo()):
             error.reason = info.reason
+            error.metadata = dict(info.metadata)
             error.field = info.metadata.get("field", "")
         elif detail.Unpack(retry := error_details_pb2.RetryInfo()):
             error.retry_after = retry.retry_delay.ToTimedelta().total_seconds()

@@ -1,16 +1,17 @@
 """What the clients return. generation.proto describes each field."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from octavo_common.protos import generation_pb2 as pb
 
-FinishReason = Literal["stop", "length", "other"]
+FinishReason = Literal["stop", "length", "tool_calls", "other"]
 
 _REASONS: dict[int, FinishReason | None] = {
     pb.FINISH_REASON_UNSPECIFIED: None,
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
 
 
@@ -26,6 +27,16 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call of one of the request's tools. In a stream, its first part has the id and name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+@dataclass(frozen=True)
 class Choice:
     """One of a request's `n` outputs. In a stream, it holds only the new tokens."""
 
@@ -36,6 +47,15 @@ class Choice:
     finish_reason: FinishReason | None  # None until the choice finishes
     matched_stop: str
     beam_score: float | None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A whole answer as the assistant's message, for the history of the next turn."""
+        calls = list(map(asdict, self.tool_calls))
+        more = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
 
 @dataclass(frozen=True)
@@ -45,6 +65,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # among the completion's
 
 
 @dataclass(frozen=True)
@@ -71,11 +92,22 @@ class Reply:
     prompt_logprobs: list[Logprob]
     usage: Usage | None
     timings: Timings | None
+    prompt_token_ids: list[int] = field(default_factory=list)
 
     @property
     def text(self) -> str:
         """The text of choice 0."""
         return next((choice.text for choice in self.choices if choice.index == 0), "")
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning of choice 0."""
+        return next((choice.reasoning for choice in self.choices if choice.index == 0), "")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls of choice 0."""
+        return next((choice.tool_calls for choice in self.choices if choice.index == 0), [])
 
 
 @dataclass(frozen=True)
@@ -100,7 +132,12 @@ def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
     if message.HasField("usage"):
         counts = message.usage
         times = message.timings
-        usage = Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens)
+        usage = Usage(
+            counts.prompt_tokens,
+            counts.completion_tokens,
+            counts.cached_tokens,
+            counts.reasoning_tokens,
+        )
         spans = times.queue, times.first_token, times.total
         timings = Timings(*(span.ToTimedelta().total_seconds() for span in spans))
     return Reply(
@@ -112,6 +149,7 @@ def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
         [_logprob(entry) for entry in message.prompt_logprobs],
         usage,
         timings,
+        list(message.prompt_token_ids),
     )
 
 
@@ -139,6 +177,8 @@ def _choice(choice: pb.Choice) -> Choice:
         _REASONS.get(choice.finish_reason, "other"),  # a newer server may add reasons
         choice.matched_stop,
         choice.beam_score if choice.HasField("beam_score") else None,
+        choice.reasoning,
+        [ToolCall(each.index, each.id, each.name, each.arguments) for each in choice.tool_calls],
     )
 
 

@@ -1,8 +1,9 @@
 """Builds protobuf requests from a prompt or messages, and keyword options."""
 
+import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
 
 from octavo.errors import invalid
 from octavo_common.protos import generation_pb2 as pb
@@ -15,9 +16,13 @@ class Message(TypedDict):
 
     role: str
     content: str
+    name: NotRequired[str]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[Sequence[Mapping[str, Any]]]  # each has id, name and arguments
+    tool_call_id: NotRequired[str]
 
 
-Conversation = str | Sequence[Message] | Sequence[Mapping[str, str]]  # a string is one user message
+Conversation = str | Sequence[Message] | Sequence[Mapping[str, Any]]  # a string is one user message
 
 
 class Options(TypedDict, total=False):
@@ -48,6 +53,26 @@ class Options(TypedDict, total=False):
     priority: int | None
     cache_salt: str | None
     correlation_id: str | None
+    allowed_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    return_token_ids: bool | None
+    # At most one constraint.
+    json_schema: Mapping[str, Any] | str | type | None  # a class is one of pydantic's models
+    json_object: bool | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    # Only for a chat.
+    tools: Sequence[Mapping[str, Any]] | None  # each has name, description, parameters and strict
+    tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required", or a tool's name
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    documents: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
@@ -55,18 +80,22 @@ class Options(TypedDict, total=False):
 _PATHS = {
     **{name: ("sampling", name) for name in pb.Sampling.DESCRIPTOR.fields_by_name},
     **{name: ("stopping", name) for name in pb.Stopping.DESCRIPTOR.fields_by_name},
+    **{name: ("constraint", name) for name in pb.Constraint.DESCRIPTOR.fields_by_name},
+    **{name: ("chat", name) for name in pb.Chat.DESCRIPTOR.fields_by_name},
     "beam_width": ("beam", "width"),
     "length_penalty": ("beam", "length_penalty"),
     "early_stopping": ("beam", "early_stopping"),
-    "chat_template_kwargs": ("chat", "template_kwargs"),
+    "documents": ("chat", "documents_json"),
+    "chat_template_kwargs": ("chat", "template_kwargs_json"),
 }
 
 
 def for_prompt(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest:
     """Builds a request to complete a string or a list of token ids."""
-    if options.get("chat_template_kwargs"):
-        raise invalid("chat_template_kwargs", "is only for a chat")
-    request = _with_options({**options, "chat_template_kwargs": None})
+    for_a_chat = [name for name in options if _PATHS.get(name, ("",))[0] == "chat"]
+    for name in filter(options.get, for_a_chat):
+        raise invalid(name, "is only for a chat")
+    request = _with_options({**options, **dict.fromkeys(for_a_chat)})
     if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
         raise invalid("prompt", "must be a string or a list of token ids")
     path = ("prompt",) if isinstance(prompt, str) else ("token_ids", "ids")
@@ -79,18 +108,21 @@ def for_chat(messages: Conversation, options: Mapping[str, Any]) -> pb.GenerateR
     request = _with_options(options)
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    for message in messages if isinstance(messages, Sequence) else ():
-        if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):
-            raise invalid("messages", "each needs a role, and a content that is a string")
     _merge(request, "messages", ("chat", "messages"), messages)
     return request
 
 
-def for_tokenizing(text: Conversation) -> pb.TokenizeRequest:
+def for_tokenizing(text: Conversation, options: Mapping[str, Any]) -> pb.TokenizeRequest:
     """Builds a request to tokenize a plain string, or messages with the chat template applied."""
-    if isinstance(text, str):
-        return pb.TokenizeRequest(prompt=for_prompt(text, {}).prompt)
-    return pb.TokenizeRequest(chat=for_chat(text, {}).chat)
+    whole = for_prompt(text, options) if isinstance(text, str) else for_chat(text, options)
+    shared = pb.TokenizeRequest.DESCRIPTOR.fields_by_name
+    return pb.TokenizeRequest(**{f.name: v for f, v in whole.ListFields() if f.name in shared})
+
+
+def for_detokenizing(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    if isinstance(token_ids, str):
+        raise invalid("token_ids", "must be a list of token ids")
+    return pb.DetokenizeRequest(token_ids=for_prompt(token_ids, {}).token_ids.ids)
 
 
 def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
@@ -99,25 +131,78 @@ def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise invalid(name, "is not an option")
-        if name == "stop" and isinstance(value, str):
-            value = [value]
-        elif name == "logit_bias" and isinstance(value, Mapping):  # JSON's keys are strings
-            value = {
-                int(k) if re.fullmatch("[0-9]{1,10}", str(k)) else k: bias
-                for k, bias in value.items()
-            }
-        elif name in ("logprobs", "prompt_logprobs") and value not in (None, True, False):
+        if name in ("logprobs", "prompt_logprobs") and value not in (None, True, False):
             raise invalid(name, "is true or false; top_logprobs takes the number of alternatives")
-        if value is not None:
-            _merge(request, name, _PATHS.get(name, (name,)), value)
+        if value is None or (name == "json_object" and not value):
+            continue
+        path = _PATHS.get(name, (name,))
+        if path[0] == "constraint" and (other := request.constraint.WhichOneof("kind")):
+            raise invalid(name, f"cannot be used together with {other}")
+        _merge(request, name, path, value)
     return request
 
 
 def _merge(request: pb.GenerateRequest, name: str, path: tuple[str, ...], value: Any) -> None:
     """Sets the field at `path` to `value`. An error calls the field `name`, as the caller does."""
-    for field in reversed(path):
-        value = {field: value}
     try:
+        value = _CONVERSIONS[name](value) if name in _CONVERSIONS else value
+        for field in reversed(path):
+            value = {field: value}
         request.MergeFrom(pb.GenerateRequest(**value))
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise invalid(name, f"has a value of the wrong kind ({error})") from error
+
+
+# These turn an option's value into its field's. Tools and calls may also be in OpenAI's shape.
+
+
+def _json_text(value: Any) -> str:
+    if hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=dict)
+
+
+def _flat(item: Mapping[str, Any], json_field: str) -> dict[str, Any]:
+    fields = {**item, **item.get("function", {})}
+    if fields.get(json_field) is not None:
+        fields[json_field] = _json_text(fields[json_field])
+    return {name: value for name, value in fields.items() if name not in ("type", "function")}
+
+
+def _message(message: Any) -> dict[str, Any]:
+    fields = dict(message) if isinstance(message, Mapping) else {}
+    if not isinstance(fields.get("content"), str) and not fields.get("tool_calls"):
+        raise invalid("messages", "each needs a role, and a content that is a string")
+    if reasoning := fields.pop("reasoning_content", None):
+        fields["reasoning"] = reasoning
+    return fields | {"tool_calls": [_flat(c, "arguments") for c in fields.get("tool_calls") or ()]}
+
+
+def _tool_choice(choice: Any) -> dict[str, Any]:
+    if choice in ("auto", "none", "required"):
+        return {"mode": f"MODE_{choice.upper()}"}
+    return {"function": choice if isinstance(choice, str) else _flat(choice, "").get("name", "")}
+
+
+def _choice(values: Any) -> dict[str, Any]:
+    if isinstance(values, str):
+        raise TypeError("it must be a list of strings")
+    return {"values": values}
+
+
+def _logit_bias(biases: Any) -> dict[Any, Any]:
+    """JSON's keys are strings."""
+    return {int(k) if re.fullmatch("[0-9]{1,10}", str(k)) else k: v for k, v in biases.items()}
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
+    "logit_bias": _logit_bias,
+    "json_schema": _json_text,
+    "choice": _choice,
+    "messages": lambda messages: list(map(_message, messages)),
+    "tools": lambda tools: [_flat(tool, "parameters") for tool in tools],
+    "tool_choice": _tool_choice,
+    "documents": _json_text,
+    "chat_template_kwargs": _json_text,
+}

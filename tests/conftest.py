@@ -1,10 +1,11 @@
 import signal
+from functools import cache
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
-from tests.support import checkpoints, puppet
+from tests.support import chat_models, checkpoints, puppet
 from tests.support.servers import scheduler, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -62,3 +63,18 @@ def bare(tiny_llama):
 def worker(bare):
     with puppet.join(bare) as joined:
         yield joined
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """Gives the folder for one of `chat_models.FAMILIES`."""
+    return cache(lambda family: chat_models.write(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def agent(chat_model):
+    """A server whose model reasons and calls tools as Qwen3 does, though at random."""
+    with serve(
+        chat_model("qwen"), num_blocks=2048, allowed_origins="https://app.example"
+    ) as server:
+        yield server

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 NO_LOGPROBS = -1
 NO_TOKEN = -1  # the result of a sample whose logits were not finite
@@ -59,3 +59,8 @@ def ints(data: bytes) -> NDArray[np.int32]:
 
 def floats(data: bytes) -> NDArray[np.float32]:
     return np.frombuffer(data, "<f4")
+
+
+def mask_words(vocab_size: int) -> int:
+    """The int32 words in a token mask. Token `t` is bit `t % 32` of word `t // 32`."""
+    return -(-vocab_size // 32)

@@ -100,6 +100,15 @@ class LogitEdits:
 
 
 @dataclass(frozen=True)
+class TokenMasks:
+    """The tokens that some rows of logits may choose. Rows with the same mask share it."""
+
+    rows: Tensor  # int32 [masked]: distinct rows of the logits
+    mask_rows: Tensor  # int32 [masked]: rows of bits
+    bits: Tensor  # int32 [any, words]: token `t` is allowed if bit `t % 32` of word `t // 32` is 1
+
+
+@dataclass(frozen=True)
 class Projection:
     """A linear layer as a checkpoint holds it."""
 
@@ -196,6 +205,10 @@ class Backend(ABC):
         it is then clamped to +-1e30 and gains `bias - (count * frequency + (count > 0) * presence)`
         where `count` is the times that it was generated. All other logits keep their bits.
         """
+
+    @abstractmethod
+    def mask_logits(self, logits: Tensor, masks: TokenMasks) -> None:
+        """Sets to -inf each float32 logit that its row's mask forbids. The rest keep their bits."""
 
     @abstractmethod
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling, /) -> Tensor:

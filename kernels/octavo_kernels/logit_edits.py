@@ -1,9 +1,9 @@
-"""`Backend.edit_logits` in plain torch, for the reference and triton back ends."""
+"""`Backend.edit_logits` and `mask_logits` in torch, for the reference and triton back ends."""
 
 import torch
 from torch import Tensor
 
-from octavo_kernels.interface import LogitEdits
+from octavo_kernels.interface import LogitEdits, TokenMasks
 
 _MAX_LOGIT = 1e30  # so that an extreme repetition penalty cannot overflow
 _CHUNK_LOGITS = 1 << 21  # edited at a time, which keeps each temporary to 8 MiB
@@ -32,3 +32,15 @@ def apply(logits: Tensor, edits: LogitEdits) -> None:
         edited = torch.where(is_seen, edited, raw).clamp_(-_MAX_LOGIT, _MAX_LOGIT)
         edited += bias - (count * frequency + (count > 0) * presence)
         logits[rows, :vocab_size] = torch.where(is_seen | (bias != 0), edited, raw)
+
+
+def mask(logits: Tensor, masks: TokenMasks) -> None:
+    """Applies the masks in place, a few rows at a time."""
+    width = min(logits.shape[1], 32 * masks.bits.shape[1])
+    shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+    chunk_rows = max(1, _CHUNK_LOGITS // width)
+    for start in range(0, len(masks.rows), chunk_rows):
+        rows = masks.rows[start : start + chunk_rows]
+        words = masks.bits[masks.mask_rows[start : start + chunk_rows]]
+        is_allowed = (words[:, :, None] >> shifts & 1).flatten(1)[:, :width].bool()
+        logits[rows, :width] = torch.where(is_allowed, logits[rows, :width], -torch.inf)

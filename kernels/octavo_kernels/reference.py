@@ -23,6 +23,7 @@ from octavo_kernels.interface import (
     Projection,
     Sampling,
     Table,
+    TokenMasks,
 )
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -86,6 +87,9 @@ class ReferenceBackend(Backend):
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
         logit_edits.apply(logits, edits)
+
+    def mask_logits(self, logits: Tensor, masks: TokenMasks) -> None:
+        logit_edits.mask(logits, masks)
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
         logits = logits[:, :vocab_size]

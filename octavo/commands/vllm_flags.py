@@ -11,9 +11,11 @@ _SWITCHES = {
     "disable-log-requests",
     "disable-log-stats",
     "disable-uvicorn-access-log",
+    "enable-auto-tool-choice",
     "enable-chunked-prefill",
     "enable-log-requests",
     "enable-prompt-tokens-details",
+    "enable-reasoning",
     "enable-request-id-headers",
     "trust-remote-code",  # a model's own code is never run
 }
@@ -21,6 +23,7 @@ _SWITCHES = {
 _SETTLED = {
     "distributed-executor-backend": ["mp"],
     "generation-config": ["auto"],
+    "guided-decoding-backend": ["auto", "guidance"],
     "load-format": ["auto", "safetensors"],
     "pipeline-parallel-size": ["1"],
     "scheduling-policy": ["fcfs", "priority"],

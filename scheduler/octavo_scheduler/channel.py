@@ -1,4 +1,4 @@
-"""Carries messages between the scheduler and a front end, over a socket pair.
+"""Carries messages between the scheduler and one of its own processes, over a socket pair.
 
 Only the two processes hold the pair, and they run the same code. So messages are pickled, and need
 no address, secret or protocol version. When either process dies, the other sees the socket close.
@@ -31,8 +31,7 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
     def send(self, message: Sent) -> None:
         """Never blocks: what the other end has not read waits here. Does nothing once closed."""
         if not self._transport.is_closing():
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            self._transport.write(_LENGTH.pack(len(data)) + data)
+            self._transport.write(_framed(message))
 
     @property
     def num_unsent_bytes(self) -> int:
@@ -57,3 +56,23 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
 
     def connection_lost(self, _error: Any) -> None:
         self.closed.set()
+
+
+class BlockingChannel:
+    """The other end, for a process with no event loop. It raises once the socket has closed."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+        self._reader = end.makefile("rb")
+
+    def send(self, message: object) -> None:
+        self._end.sendall(_framed(message))
+
+    def receive(self) -> Any:
+        (length,) = _LENGTH.unpack(self._reader.read(_LENGTH.size))
+        return pickle.loads(self._reader.read(length))
+
+
+def _framed(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data

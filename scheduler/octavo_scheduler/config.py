@@ -50,6 +50,15 @@ class SchedulerConfig:
         one_per_line=True,
     )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's.")
+    trust_chat_control_tokens: bool = option(
+        False, "Let the text of a chat's messages spell control tokens, such as <|im_end|>."
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "json"] = option(
+        "auto", "The format of the model's tool calls. auto reads it from the chat template."
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = option(
+        "auto", "How reasoning is marked. auto reads it from the template and the tokenizer."
+    )
     host: str = option("127.0.0.1", "Where the API listens.")
     grpc_port: int = option(50051, "0 takes any free port.", min=0, max=65535)
     http_port: int = option(
@@ -63,6 +72,11 @@ class SchedulerConfig:
     )
     admin_key: list[str] | None = option(
         None, "A key for the admin service and /metrics. There may be several.", secret=True
+    )
+    allowed_origins: list[str] | None = option(
+        None,
+        "An origin whose web pages may call, such as https://app.example, or *. "
+        "For several, repeat it or use commas.",
     )
     ssl_certfile: Path | None = option(
         None, "A PEM certificate chain: turns TLS on for both ports."

@@ -15,6 +15,7 @@ class Reason(enum.Enum):
     MALFORMED_REQUEST = enum.auto()
     MESSAGE_TOO_LARGE = enum.auto()
     BAD_KEY = enum.auto()
+    ORIGIN_NOT_ALLOWED = enum.auto()
     QUEUE_FULL = enum.auto()
     NO_WORKERS = enum.auto()
     SHUTTING_DOWN = enum.auto()
@@ -24,13 +25,19 @@ class Reason(enum.Enum):
 
 
 class RequestError(Exception):
-    """An error for the caller. `field` names the request's field at fault, if one is."""
+    """An error for the caller. `field` names the request's field at fault, if one is.
 
-    def __init__(self, reason: Reason, message: str, field: str = "") -> None:
-        super().__init__(reason, message, field)  # so that it can be pickled
+    `numbers` are those of the message, for a program to read.
+    """
+
+    def __init__(
+        self, reason: Reason, message: str, field: str = "", numbers: dict[str, int] | None = None
+    ) -> None:
+        super().__init__(reason, message, field, numbers)  # so that it can be pickled
         self.reason = reason
         self.message = message
         self.field = field
+        self.numbers = numbers or {}
 
     def __str__(self) -> str:
         return f"{self.field}: {self.message}" if self.field else self.message
@@ -38,3 +45,12 @@ class RequestError(Exception):
 
 def invalid(field: str, message: str) -> RequestError:
     return RequestError(Reason.INVALID_FIELD, message, field)
+
+
+def context_exceeded(field: str, message: str, max_model_len: int, **numbers: int) -> RequestError:
+    """Client libraries recognise this error by the words that it ends with, which are OpenAI's."""
+    message += (
+        f". This model's maximum context length is {max_model_len} tokens (context_length_exceeded)"
+    )
+    numbers["max_model_len"] = max_model_len
+    return RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, field, numbers)

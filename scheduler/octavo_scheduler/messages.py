@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from octavo_common.protos.worker_pb2 import Model
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.grammar.messages import TokenizerSpec
 from octavo_scheduler.outputs import FinishReason, Logprobs, PromptLogprobs
 from octavo_scheduler.request import Request
 from octavo_scheduler.transitions import Transition
@@ -34,6 +35,7 @@ class ModelLoaded:
 
     spec: Model
     weights: ModelWeights
+    tokenizer: TokenizerSpec
     snapshot: bytes  # for later front ends, which so get the same tokenizer even if files change
 
 

@@ -1,4 +1,4 @@
-"""What the core reports about a request: tokens, prompt logprobs and failures."""
+"""What the core reports about a request: tokens, prompt logprobs, failures and masks to make."""
 
 import enum
 import struct
@@ -65,4 +65,13 @@ class Failure:
     choice: int | None = None
 
 
-Output = Token | PromptLogprobs | Failure
+@dataclass(slots=True)
+class MaskWanted:
+    """A constrained choice has sampled this token, and needs to know what may follow it."""
+
+    request_id: str
+    choice: int
+    token_id: int
+
+
+Output = Token | PromptLogprobs | Failure | MaskWanted

@@ -47,6 +47,15 @@ class BeamParams:
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    """What constrains an answer: its form, its tool calls, and where its reasoning ends."""
+
+    text: str  # as llguidance takes it
+    field: str  # of the request, for an error to name
+    end_id: int  # the token that ends an answer which nothing may follow
+
+
+@dataclass(frozen=True, slots=True)
 class Params:
     """Everything that the core needs to know of a request, beside its prompt."""
 
@@ -55,6 +64,7 @@ class Params:
     stop_ids: frozenset[int] = frozenset()
     sampling: SamplingParams = field(default_factory=SamplingParams)
     beam: BeamParams | None = None
+    grammar: Grammar | None = None
     n: int = 1
     logprobs: bool = False
     prompt_logprobs: bool = False

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, replace
 
-from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.errors import RequestError, context_exceeded
 from octavo_scheduler.params import Params
 
 
@@ -37,7 +37,7 @@ class Request:
                 f"{wanted} tokens after a prompt of {length} make {length + wanted}, "
                 f"and {limit_name} {max_len}"
             )
-            raise RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, field)
+            raise context_exceeded(field, message, max_len, prompt_tokens=length, max_tokens=wanted)
         if params.max_tokens <= room:
             return self
         return replace(self, params=replace(params, max_tokens=room))
@@ -47,4 +47,4 @@ def prompt_too_long(
     field: str, length: int, max_len: int, limit_name: str = "the context holds"
 ) -> RequestError:
     message = f"has {length} tokens, and {limit_name} {max_len}, the answer included"
-    return RequestError(Reason.CONTEXT_LENGTH_EXCEEDED, message, field)
+    return context_exceeded(field, message, max_len, prompt_tokens=length)

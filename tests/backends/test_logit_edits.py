@@ -1,11 +1,12 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 
 from octavo_kernels import logit_edits
-from octavo_kernels.interface import LogitEdits
+from octavo_kernels.interface import LogitEdits, Sampling, TokenMasks
 from tests.support import backends
 
 # repetition, presence, frequency
@@ -126,3 +127,36 @@ def test_the_cpu_back_end_refuses_bad_edits(change, message):
     logits, edits = random_case(20)
     with pytest.raises(ValueError, match=message):
         edited("portable", logits, replace(edits, **change))
+
+
+def token_masks(allowed, rows, mask_rows, device="cpu"):
+    padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)])
+    words = torch.from_numpy(np.packbits(padded, axis=1, bitorder="little").view(np.int32))
+    return TokenMasks(*(each.to(device) for each in (ints(rows), ints(mask_rows), words)))
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+@pytest.mark.parametrize(("vocab_size", "spare_columns"), [(1, 0), (15, 3), (64, 0), (1003, 60)])
+def test_a_mask_forbids_its_zeros_and_keeps_all_other_bits(name, vocab_size, spare_columns):
+    logits, _ = random_case(vocab_size, spare_columns)
+    allowed = np.random.default_rng(0).random((2, vocab_size)) < 0.5
+    backend = backends.make(name, threads=3)
+    masked = logits.to(backend.device, copy=True)
+    backend.mask_logits(masked, token_masks(allowed, [6, 0, 3], [1, 0, 1], backend.device))
+    for row, mask in ((6, 1), (0, 0), (3, 1)):
+        logits[row, :vocab_size][~allowed[mask]] = -torch.inf
+    assert torch.equal(bits(masked.cpu()[:, :vocab_size]), bits(logits[:, :vocab_size]))
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+@pytest.mark.parametrize("tokens", [[0], [1002], [5, 640]])
+def test_every_filter_and_draw_stays_within_a_narrow_mask(name, tokens):
+    settings = list(product([0, 1e-4, 1e30], [0, 40], [0.01, 1], [0, 0.9], [0, 1 - 2**-24]))
+    backend = backends.make(name)
+    logits = torch.randn(len(settings), 1003, generator=torch.manual_seed(0)).to(backend.device)
+    allowed = np.isin(np.arange(1003), tokens)[None]
+    rows = list(range(len(settings)))
+    backend.mask_logits(logits, token_masks(allowed, rows, [0] * len(rows), backend.device))
+    columns = list(torch.tensor(settings).T.contiguous().to(backend.device))
+    columns[1] = columns[1].int()
+    assert set(backend.sample(logits, 1003, Sampling(*columns)).tolist()) == set(tokens)

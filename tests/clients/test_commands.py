@@ -46,7 +46,7 @@ def test_a_file_keeps_its_order_and_survives_its_bad_lines(tiny, tmp_path, encod
         '{"prompt": ',
         json.dumps({"messages": chat("two")["messages"]}),
         '{"prompt": "one", "temperature": -1}',
-        '{"prompt": "one", "tempo": 1}',
+        '{"prompt": "one", "temperture": 1}',
         '"three"',
     ]
     (file := tmp_path / "prompts.jsonl").write_bytes("\r\n".join(lines).encode(encoding))

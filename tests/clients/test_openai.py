@@ -7,15 +7,12 @@ import pytest
 
 from octavo_common import wire
 from octavo_scheduler.frontend.openai import bodies
+from tests.support.openai_api import connect, events
 from tests.support.servers import chat, random_prompt, scheduler, wait_until
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "one two"}]
 SEEDED = {"temperature": 0.9, "seed": 7, "max_tokens": 24, "n": 2}
-
-
-def connect(server, kind=openai.OpenAI):
-    return kind(base_url=f"http://{server.http_address}/v1", api_key="none", max_retries=0)
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +27,6 @@ def texts(replies):
         said = getattr(choice, "message", None) or getattr(choice, "delta", None)
         found[choice.index] = found.get(choice.index, "") + (said.content if said else choice.text)
     return [found[index] for index in range(len(found))]
-
-
-def events(text):
-    return [event.removeprefix("data: ") for event in text.split("\n\n")[:-1]]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -79,7 +72,10 @@ def test_echo_scores_the_prompt(tiny, client, max_tokens):
     ).choices
     entries = [*ours.prompt_logprobs, *ours.choices[0].logprobs]
     assert choice.logprobs.token_logprobs == [None, *(entry.logprob for entry in entries[1:])]
-    assert choice.logprobs.tokens == [entry.token for entry in entries]
+    assert choice.logprobs.tokens == [
+        f"bytes:\\x{entry.bytes.hex()}" if entry.token == "\ufffd" else entry.token
+        for entry in entries
+    ]
     assert choice.text.endswith(ours.choices[0].text)
 
 
@@ -156,17 +152,22 @@ def test_usage_comes_in_one_last_chunk(tiny):
 @pytest.mark.parametrize(
     ("fields", "param", "code"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "UNKNOWN_FIELD"),
+        ({"functions": [{"name": "f"}]}, "functions", "UNKNOWN_FIELD"),
+        ({"tools": [{"type": "function", "function": {"name": ""}}]}, "tools", "INVALID_FIELD"),
         ({"tool_choice": "required"}, "tool_choice", "INVALID_FIELD"),
-        ({"response_format": {"type": "json_object"}}, "response_format.type", "INVALID_FIELD"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "UNKNOWN_FIELD"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format.type", "INVALID_FIELD"),
+        ({"reasoning_effort": "lots"}, "reasoning_effort", "INVALID_FIELD"),
+        ({"guided_json": {"uniqueItems": True}}, "guided_json", "INVALID_FIELD"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex", "INVALID_FIELD"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "INVALID_FIELD"),
+        ({"documents": [{"text": "a"}]}, "documents", "INVALID_FIELD"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages.0.content",
             "INVALID_FIELD",
         ),
         ({"messages": [{"role": "user"}]}, "messages", "INVALID_FIELD"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "messages", "INVALID_FIELD"),
+        ({"messages": [{"role": "function", "content": "1"}]}, "messages", "INVALID_FIELD"),
         ({"temperature": -1}, "temperature", "INVALID_FIELD"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens", "CONTEXT_LENGTH_EXCEEDED"),
     ],

@@ -1,11 +1,15 @@
 import asyncio
+import json
 import subprocess
 import sys
+from typing import Literal
 
 import psutil
+import pydantic
 import pytest
 
 import octavo
+from tests.support.chat_models import NOW, TOOLS, WEATHER
 from tests.support.servers import chat, has_exited, random_prompt, wait_until
 
 SEEDED = {"temperature": 0.9, "seed": 7, "max_tokens": 12, "ignore_eos": True}
@@ -105,3 +109,47 @@ def test_llm_runs_a_private_server(tiny, tiny_llama, capsys):
 def test_llm_says_why_it_cannot_start(tiny_llama):
     with pytest.raises(octavo.Error, match="--num-blocks"):
         octavo.LLM(tiny_llama, num_blocks=1, max_model_len=512)
+
+
+class Pick(pydantic.BaseModel):
+    colour: Literal["red", "blue"]
+
+
+def test_each_kind_of_constraint_is_an_option(tiny):
+    with octavo.Client(tiny.address) as client:
+        for schema in (Pick, Pick.model_json_schema(), json.dumps(Pick.model_json_schema())):
+            Pick.model_validate_json(client.chat("one", json_schema=schema).text)
+        assert client.generate("one", choice=["red"], json_object=False).text == "red"
+        assert client.generate("one", regex="a{3}").text == "aaa"
+        assert client.generate("one", grammar='start: "b"').text == "b"
+        assert client.generate("one", json_object=True, max_tokens=1).text == "{"
+        assert client.detokenize(client.tokenize("one two", add_special_tokens=False)) == "one two"
+        for options, words in (
+            ({"regex": "a", "choice": ["a"]}, "together"),
+            ({"choice": "red"}, "list"),
+            ({"tools": [WEATHER]}, "only for a chat"),
+        ):
+            with pytest.raises(octavo.Error, match=words):
+                client.generate("one", **options)
+
+
+def test_a_call_goes_back_into_the_history_in_either_shape(agent):
+    messages = [{"role": "user", "content": "Weather?"}]
+    with octavo.Client(agent.address) as client:
+        (thought,) = client.tokenize("</think>")
+        options = {"chat_template_kwargs": {"open": True}, "logit_bias": {thought: 3}, "seed": 3}
+        options |= {"tools": TOOLS, "tool_choice": "get_weather"}
+        reply = client.chat(messages, **options)
+        (call,) = reply.tool_calls
+        parts = [
+            part for chunk in client.stream_chat(messages, **options) for part in chunk.tool_calls
+        ]
+        assert "".join(part.arguments for part in parts) == call.arguments
+        assert reply.reasoning and reply.usage.reasoning_tokens > 1
+        assert reply.choices[0].finish_reason == "tool_calls"
+        function = {"name": call.name, "arguments": call.arguments}
+        theirs = {"role": "assistant", "content": None, "reasoning_content": reply.reasoning}
+        theirs["tool_calls"] = [{"id": call.id, "type": "function", "function": function}]
+        ids = client.tokenize([*messages, reply.choices[0].message], tools=[WEATHER, NOW])
+        assert ids == client.tokenize([*messages, theirs], tools=TOOLS)
+        assert call.arguments in client.detokenize(ids)

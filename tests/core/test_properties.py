@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 from octavo_common import wire
 from octavo_scheduler.core import decode_fast_path
 from octavo_scheduler.params import LogitBias, SamplingParams
-from tests.support.simulation import VOCAB_SIZE, Simulation
+from tests.support.simulation import GRAMMAR, VOCAB_SIZE, Simulation
 
 SAMPLINGS = [
     SamplingParams(),
@@ -46,6 +46,7 @@ class Core(RuleBasedStateMachine):
     )
     def start(self, workers, stop_delay, **limits):
         self.simulation.stop_delay = stop_delay
+        self.simulation.mask_delay = stop_delay % 3
         self.limits = limits | {"steps_in_flight": self.steps_in_flight, "max_waiting_steps": 3}
         for name in workers:
             self.simulation.add_worker(name, **self.limits)
@@ -62,6 +63,8 @@ class Core(RuleBasedStateMachine):
         priority=st.integers(-1, 1),
         sampling=st.sampled_from(SAMPLINGS),
         min_tokens=st.sampled_from([0, 0, 3]),
+        grammar=st.sampled_from([None, None, GRAMMAR]),
+        logprobs=st.booleans(),
         cache_salt=st.sampled_from(["", "", "salt"]),
     )
     def arrive(self, prompt, width, is_beam, shorter_by, stop_after, **params):
@@ -71,7 +74,7 @@ class Core(RuleBasedStateMachine):
         least = 0 if params["prompt_logprobs"] and not is_beam else 1
         params |= {"max_tokens": max(least, room - shorter_by), "n": width}
         if is_beam:
-            params |= {"sampling": SamplingParams(0), "min_tokens": 0}
+            params |= {"sampling": SamplingParams(0), "min_tokens": 0, "grammar": None}
         else:
             self.simulation.stop_after[f"r{count}", 0] = stop_after
         self.simulation.add(f"r{count}", prompt, count, width if is_beam else None, **params)
@@ -84,6 +87,8 @@ class Core(RuleBasedStateMachine):
             prompt = rng.choices([0, 1], k=rng.randint(1, 5))
             width, is_beam = rng.choice([(1, False), (1, False), (2, False), (2, True)])
             params = {"prompt_logprobs": rng.random() < 0.2, "sampling": rng.choice(SAMPLINGS)}
+            if rng.random() < 0.25:
+                params |= {"grammar": GRAMMAR, "logprobs": rng.random() < 0.5}
             self.arrive(prompt, width, is_beam, 0, rng.choice([None, 2, 5]), **params)
 
     @precondition(lambda self: self.simulation.core.groups)

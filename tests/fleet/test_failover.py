@@ -11,6 +11,7 @@ from benchmarks import chaos
 from octavo_common import wire
 from octavo_common.protos import admin_pb2
 from tests.support import checkpoints, puppet
+from tests.support.chat_models import constrained_requests
 from tests.support.relay import Relay
 from tests.support.servers import (
     beam_request,
@@ -35,8 +36,9 @@ REQUESTS = [
             n=1 + (i % 8 == 0),
             logprobs=True,
         )
-        for i in range(31)
+        for i in range(23)
     ),
+    *constrained_requests(8, max_tokens=300),
 ]
 
 
@@ -55,7 +57,7 @@ def disturbed(fleet, action):
 
     def read(message):
         messages = list(fleet.api.StreamGenerate(message, timeout=120))
-        return [joined(messages, index) for index in range(message.n)]
+        return [joined(messages, index) for index in range(message.n or 1)]
 
     def row():
         return next(worker for worker in fleet.stats().workers if worker.pid == victim.pid)

@@ -5,18 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo_scheduler.frontend.text.detokenizer import Detokenizer
-from octavo_scheduler.frontend.text.stop_strings import StopStrings
+from octavo_scheduler.frontend.text.stop_strings import StopMatcher, StopStrings
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 from tests.support import checkpoints, oracle
 
 
 def detokenize(pieces, stops=()):
-    detokenizer, texts = Detokenizer(StopStrings(stops) if stops else None), []
-    for index, piece in enumerate(pieces):
-        texts.append(detokenizer.add(piece, last=index == len(pieces) - 1))
-        if detokenizer.matched_stop:
+    detokenizer = Detokenizer(pieces.__getitem__, {})
+    matcher, texts = StopMatcher(StopStrings(stops)), []
+    for index in range(len(pieces)):
+        last = index == len(pieces) - 1
+        texts.append(matcher.add(detokenizer.add([index], last=last), last=last))
+        if matcher.matched:
             break
-    return texts, detokenizer.matched_stop
+    return texts, matcher.matched
 
 
 @pytest.mark.parametrize("source", [checkpoints.SMOLLM, checkpoints.GPT2])
@@ -54,15 +56,15 @@ def test_text_ends_before_the_first_stop_string_and_holds_back_no_more_than_it_m
 
 
 def test_a_stop_string_from_before_min_tokens_does_not_count_later():
-    detokenizer = Detokenizer(StopStrings(["ab", "abcd"]))
-    assert detokenizer.add(b"ab", may_stop=False) + detokenizer.add(b"x") == "abx"
-    assert detokenizer.matched_stop is None
+    matcher = StopMatcher(StopStrings(["ab", "abcd"]))
+    assert matcher.add("ab", may_stop=False) + matcher.add("x") == "abx"
+    assert matcher.matched is None
 
 
 def test_the_work_for_stop_strings_is_linear_in_the_text():
     stops = StopStrings([*(f"-x{index:1022}" for index in range(63)), "-" * 1023 + "y"])
     with mock.patch.object(stops, "_could_grow", wraps=stops._could_grow) as looks:
-        detokenizer = Detokenizer(stops)
-        text = "".join(detokenizer.add(b"-" * 64) for _ in range(100)) + detokenizer.add(b"y")
-    assert (len(text), detokenizer.matched_stop) == (6400 - 1023, "-" * 1023 + "y")
+        matcher = StopMatcher(stops)
+        text = "".join(matcher.add("-" * 64) for _ in range(100)) + matcher.add("y")
+    assert (len(text), matcher.matched) == (6400 - 1023, "-" * 1023 + "y")
     assert looks.call_count <= 2 * 6401 + 1024

@@ -22,7 +22,7 @@ from octavo_scheduler.engine.frontends.process import Frontend
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.pacer import Pacer
-from octavo_scheduler.frontend.request import CallInfo, TextRequest
+from octavo_scheduler.frontend.request import CallInfo, TextOptions, TextRequest
 from octavo_scheduler.params import Params, SamplingParams
 from octavo_scheduler.request import Request
 from tests.support.servers import joined
@@ -31,7 +31,7 @@ from tests.support.simulation import VOCAB_SIZE, ModelWorker, expected_sample
 PIECES = [b"a", b"b", b"ab", b"ba", b" ", b"aab", b"\xc3", b"\xa9", b"", b"b a", b"a"]
 STOPS = ["ab", "b a", "aa", "é", "bab", "aaba", " ", "a b"]
 SPEC = worker_pb2.Model(vocab_size=VOCAB_SIZE, max_len=40)
-VOCABULARY = SimpleNamespace(bytes_of=PIECES.__getitem__, spelling=str)
+VOCABULARY = SimpleNamespace(bytes_of=PIECES.__getitem__, spelling=str, special_ids={})
 MODEL = SimpleNamespace(name="m", spec=SPEC, tokenizer=SimpleNamespace(vocabulary=VOCABULARY))
 LIMITS = Limits(40, 2, 24, 24, num_swap_blocks=20)
 
@@ -52,7 +52,7 @@ def expected_choice(request, index):
         text += decoder.decode(b"" if is_end_token else PIECES[token], is_last)
         found = [
             (start, len(stop), stop)
-            for stop in request.stop_strings
+            for stop in request.text.stop_strings
             for start in range(len(text))
             if text.startswith(stop, start) and start + len(stop) > old_length
         ]
@@ -84,7 +84,9 @@ class World:
             steps_in_flight=rng.randint(1, 2),
             preemption_mode=mode,
         )
-        self.engine = Engine(config, messages.ModelLoaded(SPEC, messages.ModelWeights(), b""), self)
+        self.engine = Engine(
+            config, messages.ModelLoaded(SPEC, messages.ModelWeights(), None, b""), self
+        )
         self.frontend = Frontend.__new__(Frontend)
         self.frontend.channel = SimpleNamespace(send=self.to_frontend.append, num_unsent_bytes=0)
         self.frontend.outbox = messages.Outputs()
@@ -155,7 +157,7 @@ def random_request(rng, name):
         n=rng.randint(1, 3),
     )
     stops = tuple(rng.sample(STOPS, rng.randint(1, 2)))
-    return TextRequest(Request(name, 0, prompt, [], params, "prompt", True), "", stops)
+    return TextRequest(Request(name, 0, prompt, [], params, "prompt", True), "", TextOptions(stops))
 
 
 async def check_call(world, request):

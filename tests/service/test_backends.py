@@ -14,6 +14,17 @@ def test_a_small_model_through_the_whole_service(tiny_llama, backend):
     with serve(tiny_llama, **options) as server:
         assert server.process.await_event("back end chosen")["backend"] == backend
         replies = server.together(request(prompt, n=2) for prompt in prompts)
+        settings = {
+            "max_tokens": 9,
+            "frequency_penalty": 2,
+            "presence_penalty": 2,
+            "logprobs": True,
+        }
+        constrained = server.choice([5], constraint={"regex": "([12]==){3}"}, **settings)
+    assert {constrained.text[i] for i in (0, 3)} == {"1", "2"}  # the penalty changes the digit
+    rows = oracle.logprobs(tiny_llama, [5], constrained.token_ids)
+    expected = [row[token].item() for row, token in zip(rows, constrained.token_ids, strict=True)]
+    assert [entry.logprob for entry in constrained.logprobs] == pytest.approx(expected, abs=1e-4)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert [c.token_ids for c in reply.choices] == [oracle.greedy(tiny_llama, prompt, 8)] * 2
 

@@ -59,6 +59,13 @@ class Puppet:
         for token in tokens:
             self.answer(token)
 
+    def say_after_prompt(self, tokens):
+        """As `say`, for a prompt that may take several steps."""
+        while not (step := self.receive().step).samples:
+            self.reply(step, 0)
+        self.reply(step, tokens[0])
+        self.say(tokens[1:])
+
 
 @contextmanager
 def connect(server):

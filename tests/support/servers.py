@@ -90,11 +90,18 @@ def chat(content, **template_kwargs):
 
 def joined(messages, index=0):
     """One choice of a stream, as a unary call would give it."""
-    whole, text = pb.Choice(), ""
-    for choice in (c for message in messages for c in message.choices if c.index == index):
-        whole.MergeFrom(choice)
-        text += choice.text
-    whole.text = text
+    parts = [c for message in messages for c in message.choices if c.index == index]
+    whole, calls = pb.Choice(), {}
+    for part in parts:
+        whole.MergeFrom(part)
+        for new in part.tool_calls:
+            call = calls.setdefault(new.index, pb.ToolCall(index=new.index))
+            for name in ("id", "name", "arguments"):
+                setattr(call, name, getattr(call, name) + getattr(new, name))
+    whole.text = "".join(part.text for part in parts)
+    whole.reasoning = "".join(part.reasoning for part in parts)
+    del whole.tool_calls[:]
+    whole.tool_calls.extend(calls.values())
     return whole
 
 
@@ -222,6 +229,15 @@ class Server:
         """The processes of the last `count` to have started."""
         wait_until(lambda: len(self.process.events("front end started")) >= count)
         return [psutil.Process(e["pid"]) for e in self.process.events("front end started")[-count:]]
+
+    def children(self, module):
+        """The living processes that run that module of the scheduler's, parents first."""
+        found = []
+        for process in self.process.popen.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if f"octavo_scheduler.{module}" in process.cmdline():
+                    found.append(process)
+        return found
 
     def kill_frontend(self, frontend):
         """Returns once another has taken its place."""

@@ -1,5 +1,6 @@
 """Drives the scheduling core with workers that have a memory but no model."""
 
+import random
 from collections import defaultdict, deque
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ from octavo_scheduler.core.draws import Draws
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.core.sequence_group import Status
-from octavo_scheduler.outputs import Failure, PromptLogprobs, unpack_logprobs
-from octavo_scheduler.params import BeamParams, Params
+from octavo_scheduler.grammar.messages import Continuation
+from octavo_scheduler.outputs import Failure, MaskWanted, PromptLogprobs, unpack_logprobs
+from octavo_scheduler.params import BeamParams, Grammar, Params
 from octavo_scheduler.transitions import Admitted
 
 VOCAB_SIZE = 11
+GRAMMAR = Grammar("", "", end_id=9)
 
 
 def overflows(context):
@@ -50,18 +53,39 @@ class Edits(NamedTuple):
     output: tuple = ()
 
 
+def grammar_allows(prompt, output):
+    """The tokens that may follow, and whether the answer may end. Half of the tokens are forced."""
+    rng = random.Random(hash((*prompt, -1, *output)))
+    count = rng.choices([0, 1, 2, 5], [1, 12, 6, 6])[0]
+    return frozenset(rng.sample(range(GRAMMAR.end_id), count)), not count or rng.random() < 0.15
+
+
+def continuation(prompt, output):
+    forced = []
+    while len((state := grammar_allows(prompt, output + forced))[0]) == 1 and not state[1]:
+        forced += state[0]
+    mask = sum(1 << token for token in state[0]).to_bytes(4, "little")
+    return Continuation(tuple(forced), mask, state[1])
+
+
 def expected_sample(prompt, params, choice):
     """Ends with NO_TOKEN if the choice fails."""
     sampling, output = params.sampling, []
     bias = tuple(sampling.logit_bias.ids + sampling.logit_bias.values)
     while len(output) < max(1, params.max_tokens):
-        edits = Edits(params.stop_ids if len(output) < params.min_tokens else frozenset(), bias)
+        ends = params.stop_ids if len(output) >= params.min_tokens else frozenset()
+        banned = params.stop_ids - ends
+        if params.grammar:
+            allowed, can_end = grammar_allows(prompt, output)
+            ends = {GRAMMAR.end_id} if not allowed else ends if can_end else set()
+            banned = frozenset(range(VOCAB_SIZE)) - allowed - ends
+        edits = Edits(banned, bias)
         if sampling.has_penalty:
             edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))
         context = (*prompt, *output)
         draw = Draws(sampling.seed, choice).at(len(context))
         output.append(next_token(context, draw, edits))
-        if output[-1] in params.stop_ids or output[-1] == wire.NO_TOKEN:
+        if output[-1] in ends or output[-1] == wire.NO_TOKEN:
             break
     return output
 
@@ -107,9 +131,14 @@ class ModelWorker:
         for index, token, top in np.frombuffer(step.scores, wire.SCORE).tolist():
             logprobs += self._logprobs(contexts[index], token, top)
         self.sampled = []
+        masks = {
+            i: wire.ints(step.masks)[m] for i, m in wire.ints(step.masked_samples).reshape(-1, 2)
+        }
         for sample in map(wire.Sample._make, np.frombuffer(step.samples, wire.SAMPLE).tolist()):
             context = contexts[sample.row]
-            self.sampled.append(self._sample(sample, context))
+            mask = masks.get(len(self.sampled), -1)
+            forbidden = frozenset(token for token in range(VOCAB_SIZE) if not mask >> token & 1)
+            self.sampled.append(self._sample(sample, context, forbidden))
             if sample.top_logprobs != wire.NO_LOGPROBS:
                 logprobs += self._logprobs(context, max(0, self.sampled[-1]), sample.top_logprobs)
         return StepResult(
@@ -128,13 +157,17 @@ class ModelWorker:
                 assert sequence_id not in self.edits, "sent twice"
                 output = wire.ints(new.outputs[index]).tolist() if new.prompt else []
                 self.edits[sequence_id] = new, output
+        for sequence_id, token in wire.ints(step.forced_tokens).reshape(-1, 2).tolist():
+            self.edits[sequence_id][1].append(token)
 
-    def _sample(self, sample, context):
+    def _sample(self, sample, context, forbidden):
         if sample.sequence_id not in self.edits:
-            return next_token(context, sample.draw, Edits())
+            return next_token(context, sample.draw, Edits(forbidden))
         new, output = self.edits[sample.sequence_id]
         edits = Edits(
-            frozenset(wire.ints(new.banned_ids).tolist() if len(context) < new.min_len else ()),
+            forbidden.union(
+                wire.ints(new.banned_ids).tolist() if len(context) < new.min_len else ()
+            ),
             tuple(new.bias_ids + new.bias_values),
             new.presence_penalty,
             tuple(wire.ints(new.prompt).tolist()),
@@ -212,6 +245,9 @@ class Simulation:
         self.sent = []  # every step, serialised
         self._late_stops = []  # (when, key, choice)
         self._clock = 0
+        self.mask_delay = 0  # steps; a mask that takes any is reported to be late
+        self._late_masks = []  # (when, key, choice, continuation)
+        self.logprobs = defaultdict(list)  # by (key, choice)
 
     def add_worker(self, name="w", **settings):
         defaults = {"num_blocks": 64, "block_size": 4, "max_num_seqs": 8}
@@ -237,7 +273,8 @@ class Simulation:
                 beam_width, beam_width + len(settings.get("stop_ids", ()))
             )
         self.requests[key] = (prompt, Params(**settings))
-        self.core.add(key, *self.requests[key], arrival)
+        start = continuation(prompt, []) if settings.get("grammar") else None
+        self.core.add(key, *self.requests[key], arrival, start=start)
         for shed in self.core.shed([key]):
             self.cancel(shed)
             return shed
@@ -268,12 +305,20 @@ class Simulation:
                 continue
             choice = event.request_id, event.choice
             assert choice not in self.ended
+            if isinstance(event, MaskWanted):
+                following = continuation(self.requests[event.request_id][0], self.outputs[choice])
+                delay = self.mask_delay * (event.token_id % 2)
+                self._late_masks.append((self._clock + delay, *choice, following))
+                if delay:
+                    self.core.set_continuation(*choice, None)
+                continue
             assert choice not in self.cut_short or choice in [s[1:] for s in self._late_stops]
             if isinstance(event, Failure):
                 self.outputs[choice].append(wire.NO_TOKEN)
                 self.ended.add(choice)
                 continue
             self.outputs[choice].append(event.token_id)
+            self.logprobs[choice] += unpack_logprobs(event.logprobs)[:1]
             if event.finish:
                 self.ended.add(choice)
             elif self.stop_after.get(choice) == len(self.outputs[choice]):
@@ -286,11 +331,15 @@ class Simulation:
         self._clock += 1
 
     def step(self):
+        for due in [each for each in self._late_masks if each[0] < self._clock]:
+            self._late_masks.remove(due)
+            self.core.set_continuation(*due[1:])
         self.plan()
         busy = [name for name, worker in self.workers.items() if worker.inbox]
         for name in busy:
             self.finish_step(name)
-        return bool(busy)
+        self._clock += not busy
+        return bool(busy or self._late_masks)
 
     def run_to_end(self):
         for _ in range(20_000):
@@ -316,6 +365,12 @@ class Simulation:
             return
         for index, expected in enumerate(answers):
             output = self.outputs[key, index]
+            if params.grammar and wire.NO_TOKEN in expected:  # a forced token needs no logits
+                continue
+            if params.logprobs:
+                tokens = [token for token in output if token != wire.NO_TOKEN]
+                wanted = [(t, logprob(prompt + tokens[:i], t)) for i, t in enumerate(tokens)]
+                assert self.logprobs[key, index] == wanted
             if (key, index) in self.cut_short:
                 assert output == expected[: len(output)]
             else:

@@ -51,6 +51,11 @@ class GenerationServiceStub:
                 request_serializer=octavo_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=octavo_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/octavo.v1.GenerationService/Detokenize',
+                request_serializer=octavo_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=octavo_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetModel = channel.unary_unary(
                 '/octavo.v1.GenerationService/GetModel',
                 request_serializer=octavo_dot_v1_dot_generation__pb2.GetModelRequest.SerializeToString,
@@ -84,6 +89,13 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Returns the text that token ids spell, special tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModel(self, request, context):
         """Describes the served model.
         """
@@ -108,6 +120,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=octavo_dot_v1_dot_generation__pb2.TokenizeRequest.FromString,
                     response_serializer=octavo_dot_v1_dot_generation__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=octavo_dot_v1_dot_generation__pb2.DetokenizeRequest.FromString,
+                    response_serializer=octavo_dot_v1_dot_generation__pb2.DetokenizeResponse.SerializeToString,
             ),
             'GetModel': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModel,
@@ -198,6 +215,33 @@ class GenerationService:
             '/octavo.v1.GenerationService/Tokenize',
             octavo_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
             octavo_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo.v1.GenerationService/Detokenize',
+            octavo_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+            octavo_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

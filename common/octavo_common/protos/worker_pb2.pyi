@@ -394,6 +394,9 @@ class Step(_message.Message):
     SWAPS_OUT_FIELD_NUMBER: _builtins.int
     SWAPS_IN_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
+    MASKED_SAMPLES_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
+    FORCED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts up from 0 on each link."""
     token_ids: _builtins.bytes
@@ -420,6 +423,12 @@ class Step(_message.Message):
     """int32 pairs: a swap block, and the block to restore it to."""
     copies: _builtins.bytes
     """int32 pairs: a block, and the block to copy it to."""
+    masked_samples: _builtins.bytes
+    """int32 pairs: a sample, and the index of the mask that it must obey."""
+    masks: _builtins.bytes
+    """int32: masks, end to end, of 32 tokens a word. A token whose bit is 0 may not be chosen."""
+    forced_tokens: _builtins.bytes
+    """int32 pairs: a sequence with a penalty, and a token that a grammar gave it without a sample."""
     @_builtins.property
     def new_tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewBlockTable]:
         """One for each sequence whose first chunk is in this step."""
@@ -445,10 +454,13 @@ class Step(_message.Message):
         swaps_out: _builtins.bytes = ...,
         swaps_in: _builtins.bytes = ...,
         copies: _builtins.bytes = ...,
+        masked_samples: _builtins.bytes = ...,
+        masks: _builtins.bytes = ...,
+        forced_tokens: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_lens", b"context_lens", "copies", b"copies", "id", b"id", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_lens", b"context_lens", "copies", b"copies", "forced_tokens", b"forced_tokens", "id", b"id", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

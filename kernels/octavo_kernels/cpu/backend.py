@@ -27,6 +27,7 @@ from octavo_kernels.interface import (
     Projection,
     Sampling,
     Table,
+    TokenMasks,
     build_id,
 )
 
@@ -162,6 +163,11 @@ class CpuBackend(Backend):
             array_of(edits.frequency_penalty),
             array_of(edits.token_counts),
             array_of(edits.biases),
+        )
+
+    def mask_logits(self, logits: Tensor, masks: TokenMasks) -> None:
+        self.runtime.mask_logits(
+            array_of(logits), array_of(masks.rows), array_of(masks.mask_rows), array_of(masks.bits)
         )
 
     def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:

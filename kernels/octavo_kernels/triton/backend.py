@@ -21,6 +21,7 @@ from octavo_kernels.interface import (
     Projection,
     Sampling,
     Table,
+    TokenMasks,
     build_id,
 )
 from octavo_kernels.triton import cache
@@ -140,6 +141,9 @@ class TritonBackend(Backend):
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
         logit_edits.apply(logits, edits)
+
+    def mask_logits(self, logits: Tensor, masks: TokenMasks) -> None:
+        logit_edits.mask(logits, masks)
 
     def sample(self, logits: Tensor, vocab_size: int, params: Sampling) -> Tensor:
         tokens = logits.new_empty(len(logits), dtype=torch.int32)

@@ -65,6 +65,7 @@ class Planner:
         self.is_stalled = False  # its step is taking long, so no request should wait for it
         self.needs_plan = False  # something has changed since `plan` last found nothing to do
         self._suspects: list[SequenceGroup] = []  # see quarantine.py; the first runs alone
+        self._masked: set[SequenceGroup] = set()  # the requests with masks in the last step
         self._num_running_seq_slots = 0
         self._num_prefill_tokens_left = 0  # of running requests, after the steps in flight
 
@@ -107,6 +108,8 @@ class Planner:
             self._suspects = [group for group in self._suspects if group.strikes.is_suspect(group)]
         if len(self.in_flight) >= (1 if self._suspects else self.limits.steps_in_flight):
             return None
+        if any(group.planner is self and group.holds_next_step for group in self._masked):
+            return None  # or they would sit out every other step
         step = Step(self.num_steps + len(self.in_flight), self.limits.block_size)
         preemptions = self._counts["preemptions"]
         self._schedule_running(step, self._suspects[:1] or self.running)
@@ -115,6 +118,7 @@ class Planner:
         elif self._prefill_delay.allows(step.id, len(self._queue), len(self.running)):
             self._admit_placed(step)
         self._num_prefill_tokens_left = 0 if self._budget(step) else self._count_prefill_tokens()
+        self._masked = step.masked_groups
         if step.is_empty:
             return None
         step.released.extend(self.block_manager.released)
@@ -267,10 +271,12 @@ class Planner:
     def _schedule(self, step: Step, group: SequenceGroup, budget: int) -> None:
         """Adds up to `budget` of the request's tokens to the step, and the samples after them."""
         for sequence in group.sequences:
-            if count := min(budget, sequence.num_tokens_to_compute):
+            if count := min(budget, self._budget(step), sequence.num_tokens_to_compute):
                 budget -= count
                 step.add_chunk(group, sequence, count)
                 if sequence.num_computed_tokens == len(sequence.tokens):
+                    spare = self._budget(step) - self._num_running_seq_slots
+                    group.add_forced_tokens(sequence, step, self.block_manager, spare)
                     group.sample(sequence, step, self.block_manager)
 
 

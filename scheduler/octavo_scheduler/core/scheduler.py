@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.core.decoding.beam_search import BeamSearch
+from octavo_scheduler.core.decoding.constrained_sampling import ConstrainedSampling
 from octavo_scheduler.core.decoding.parallel_sampling import ParallelSampling
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.planner import Planner, StepOutputs
@@ -12,6 +13,7 @@ from octavo_scheduler.core.policy import placement
 from octavo_scheduler.core.policy.queue import WaitingQueue
 from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 from octavo_scheduler.core.step import Step
+from octavo_scheduler.grammar.messages import Continuation
 from octavo_scheduler.outputs import Failure, FailureReason
 from octavo_scheduler.params import Params
 from octavo_scheduler.transitions import Cause, Listener
@@ -39,11 +41,17 @@ class Scheduler:
         params: Params,
         arrival: float = 0.0,
         prompt_hashes: Iterable[bytes] = (),
+        start: Continuation | None = None,
     ) -> None:
-        """Queues a request. `prompt_hashes` spares the core from hashing the prompt's blocks."""
-        kind = BeamSearch if params.beam else ParallelSampling
+        """Queues a request. `prompt_hashes` spares the core from hashing the prompt's blocks.
+
+        `start` is what the request's grammar allows first, if it has one.
+        """
         sort_key = self.queue.sort_key(params.priority, arrival)
-        group = self.groups[request_id] = kind(request_id, prompt, params, sort_key, prompt_hashes)
+        arguments = request_id, prompt, params, sort_key, prompt_hashes
+        kind = BeamSearch if params.beam else ParallelSampling
+        group = ConstrainedSampling(start, *arguments) if start else kind(*arguments)
+        self.groups[request_id] = group
         for overtaken in [each for each in self.queue.placed if each.sort_key > sort_key]:
             _unplace(overtaken)
         self.queue.add(group, is_stranded=self._is_stranded(group))
@@ -87,6 +95,15 @@ class Scheduler:
         else:
             _unplace(group)
             group.sequences.remove(sequence)
+
+    def set_continuation(
+        self, request_id: str, choice: int, continuation: Continuation | None
+    ) -> None:
+        """Answers a `MaskWanted`, or with None says that the answer will be late."""
+        if isinstance(group := self.groups.get(request_id), ConstrainedSampling):
+            group.set_continuation(choice, continuation)
+            if group.planner:
+                group.planner.needs_plan = True
 
     def plan(self) -> list[tuple[str, Step]]:
         """Every step that can be sent now, with its worker's id."""

@@ -14,14 +14,15 @@ class Sequence:
     """A prompt and the tokens generated after it: one choice, or one beam.
 
     Its state runs ahead of the worker, by counting the steps in flight as if they had run. So
-    `tokens` may end with pending tokens: placeholders for samples whose results have not arrived.
+    `tokens` may end with pending tokens: placeholders for samples whose results have not arrived,
+    and any forced tokens just before those.
     Only the methods below change `num_computed_tokens`, `num_pending_tokens` and `epoch`.
     """
 
     __slots__ = (  # each token touches these, and slots save a cache miss
-        "_cache_salt", "_hashes", "block_table", "choice", "draws", "epoch", "id", "is_on_worker",
-        "max_len", "num_computed_tokens", "num_pending_tokens", "num_published_blocks", "parent",
-        "tokens",
+        "_cache_salt", "_hashes", "awaits_mask", "block_table", "choice", "draws", "epoch", "id",
+        "is_on_worker", "max_len", "num_computed_tokens", "num_pending_tokens",
+        "num_published_blocks", "parent", "tokens",
     )  # fmt: skip
 
     def __init__(self, prompt: Iterable[int], params: Params, hashes: list[bytes]) -> None:
@@ -36,6 +37,7 @@ class Sequence:
         self.max_len = len(self.tokens) + max(1, params.max_tokens)
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_pending_tokens = 0
+        self.awaits_mask = False  # its last token is not computed until its grammar has answered
         self.epoch = 0  # rises at each `reset`; results planned in an earlier epoch are dropped
         self.num_published_blocks = 0  # those already offered to the prefix cache
         self._cache_salt = params.cache_salt
@@ -45,7 +47,9 @@ class Sequence:
     def num_tokens_to_compute(self) -> int:
         """The tokens that still need a forward pass. The answer's last token needs none."""
         num_tokens = len(self.tokens)
-        return num_tokens - self.num_computed_tokens if num_tokens < self.max_len else 0
+        if num_tokens == self.max_len:
+            return 0
+        return num_tokens - self.num_computed_tokens - self.awaits_mask
 
     @property
     def num_confirmed_tokens(self) -> int:
@@ -94,6 +98,12 @@ class Sequence:
         """Appends a placeholder for the token that a sample of the step being planned will give."""
         self.tokens.append(wire.pending_token(sample_index))
         self.num_pending_tokens += 1
+
+    def add_forced_token(self, token: int) -> None:
+        """Appends a known token, which the step being planned computes. It is pending till then."""
+        self.tokens.append(token)
+        self.num_pending_tokens += 1
+        self.num_computed_tokens += 1
 
     def confirm_token(self, token: int) -> int:
         """Replaces the oldest pending token. Returns the number of confirmed tokens."""

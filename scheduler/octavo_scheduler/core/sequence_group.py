@@ -9,7 +9,7 @@ from octavo_scheduler.core.kv.block_manager import BlockManager
 from octavo_scheduler.core.kv.swap import SwappedBlocks
 from octavo_scheduler.core.policy.quarantine import Strikes
 from octavo_scheduler.core.sequence import Sequence
-from octavo_scheduler.outputs import Logprobs, Token
+from octavo_scheduler.outputs import Logprobs, Output
 from octavo_scheduler.params import Params
 
 if TYPE_CHECKING:
@@ -87,11 +87,21 @@ class SequenceGroup(ABC):
         """How many tokens may come from the prefix cache, which has no logits to score with."""
         return self.max_len if self.is_scored else self.first_unscored
 
+    @property
+    def holds_next_step(self) -> bool:
+        """Whether its worker's next step should wait, for a token or a mask that is on its way."""
+        return False
+
     def positions_to_score(self, sequence: Sequence, start: int, end: int) -> range:
         """The positions of a chunk whose logits give a prompt logprob."""
         if sequence is not self.sequences[0]:
             return range(0)
         return range(max(start, self.first_unscored), min(end, len(self.prompt) - 1))
+
+    def add_forced_tokens(  # noqa: B027
+        self, sequence: Sequence, step: "Step", block_manager: BlockManager, budget: int
+    ) -> None:
+        """Before `sample`, adds up to `budget` next tokens that are known without sampling."""
 
     @abstractmethod
     def sample(self, sequence: Sequence, step: "Step", block_manager: BlockManager) -> None:
@@ -100,7 +110,7 @@ class SequenceGroup(ABC):
     @abstractmethod
     def receive(
         self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
-    ) -> list[Token]:
+    ) -> list[Output]:
         """Takes the result of one sample, and returns the tokens that the caller can now have."""
 
     @abstractmethod

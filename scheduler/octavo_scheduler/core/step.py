@@ -54,9 +54,14 @@ class Step:
         self.new_logit_edits: list[worker_pb2.NewLogitEdits] = []
         self.samples: list[bytes] = []
         self._scores: list[wire.Score] = []
+        self._forced_scores: list[wire.Score] = []  # sent after the prompts' scores
+        self._masks: dict[bytes, int] = {}  # each distinct one, with its index
+        self._masked_samples: list[tuple[int, int]] = []
+        self._forced_tokens: list[tuple[int, int]] = []
         # These are for reading the result.
         self.chunks: list[Chunk] = []  # a decode may be left out, unless it fills a block
         self.sampled: list[Owner] = []  # one for each sample
+        self._forced: list[tuple[Owner, int]] = []  # each forced token
         self._top_logprobs: dict[int, int] = {}  # by index, for the samples that want logprobs
 
     @property
@@ -71,6 +76,11 @@ class Step:
     def groups(self) -> set[SequenceGroup]:
         """The requests that have tokens in the step."""
         return {group for group, _, _ in (*self.sampled, *(chunk.owner for chunk in self.chunks))}
+
+    @property
+    def masked_groups(self) -> set[SequenceGroup]:
+        """The requests that have a sample with a mask."""
+        return {self.sampled[index][0] for index, _ in self._masked_samples}
 
     def add_chunk(self, group: SequenceGroup, sequence: Sequence, count: int) -> None:
         """Adds the sequence's next `count` uncomputed tokens to the forward pass."""
@@ -90,6 +100,26 @@ class Step:
         self.query_lens.append(count)
         self.context_lens.append(end)
         self.chunks.append(Chunk((group, sequence, sequence.epoch), end, len(scored)))
+
+    def add_forced_token(
+        self, group: SequenceGroup, sequence: Sequence, token: int, is_counted: bool
+    ) -> None:
+        """Extends the last chunk by a known token. `is_counted` tells the worker's penalties."""
+        if group.params.logprobs:
+            score = wire.Score(self.num_tokens - 1, token, group.params.top_logprobs)
+            self._forced_scores.append(score)
+        if is_counted:
+            self._forced_tokens.append((sequence.id, token))
+        if len(sequence.tokens) % self.block_size == 0:
+            self.written_blocks.append(sequence.block_table[-1])
+        sequence.add_forced_token(token)
+        self.token_ids.append(token)
+        self.query_lens[-1] += 1
+        self.context_lens[-1] += 1
+        self._forced.append(((group, sequence, sequence.epoch), token))
+
+    def add_mask(self, sample_index: int, mask: bytes) -> None:
+        self._masked_samples.append((sample_index, self._masks.setdefault(mask, len(self._masks))))
 
     def add_sample(self, group: SequenceGroup, sequence: Sequence, top_logprobs: int | None) -> int:
         """Samples the sequence's next token from the last row so far. Returns its index."""
@@ -117,10 +147,13 @@ class Step:
             new_tables=self._new_tables,
             new_logit_edits=self.new_logit_edits,
             samples=b"".join(self.samples),
-            scores=_pack_ints(self._scores),
+            scores=_pack_ints(self._scores + self._forced_scores),
             swaps_out=_pack_ints(self.swaps_out),
             swaps_in=_pack_ints(self.swaps_in),
             copies=_pack_ints(self.copies),
+            masked_samples=_pack_ints(self._masked_samples),
+            masks=b"".join(self._masks),
+            forced_tokens=_pack_ints(self._forced_tokens),
         )
 
     def is_answered_by(self, result: worker_pb2.StepResult, vocab_size: int) -> bool:
@@ -160,11 +193,17 @@ class Step:
     def read_samples(
         self, result: worker_pb2.StepResult, logprobs: Iterator[Logprobs]
     ) -> Iterator[tuple[Owner, int, Logprobs]]:
-        """Each sample's owner, token and logprobs."""
+        """The owner, token and logprobs of each forced token, and then of each sample."""
+        forced = []
+        for owner, token in self._forced:
+            entry = next(logprobs) if owner[0].params.logprobs else b""
+            forced.append(
+                (owner, wire.NO_TOKEN if entry and not _is_finite(entry) else token, entry)
+            )
         entries = [b""] * len(self.sampled)
         for index in self._top_logprobs:
             entries[index] = next(logprobs)
-        return zip(self.sampled, array("i", result.token_ids), entries, strict=True)
+        return chain(forced, zip(self.sampled, array("i", result.token_ids), entries, strict=True))
 
     def _add_table(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Sends the blocks before the sequence's first chunk, but for those that a sibling has."""
@@ -181,7 +220,8 @@ class Step:
 
     def _logprob_counts(self) -> list[int]:
         """How many pairs the result has for each score, and for each sample that wants any."""
-        tops = [score.top_logprobs for score in self._scores] + [*self._top_logprobs.values()]
+        tops = [score.top_logprobs for score in self._scores + self._forced_scores]
+        tops += self._top_logprobs.values()
         return [top + 1 for top in tops]
 
 

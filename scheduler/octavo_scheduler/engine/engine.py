@@ -51,7 +51,13 @@ class Engine:
         self._metrics = Metrics(config, self._core)
         no_worker_timers = Timers(config.worker_wait, self._give_up_waiting)
         self._requests: OpenRequests = OpenRequests(
-            config, self._core, self._context_length, self._metrics, no_worker_timers
+            config,
+            self._core,
+            self._context_length,
+            self._metrics,
+            no_worker_timers,
+            model.tokenizer,
+            self._tick_soon,
         )
         self._drain_timers = Timers(config.shutdown_timeout, self._retire)
         self._frontends: list[Frontend] = []
@@ -85,6 +91,7 @@ class Engine:
     def close(self) -> None:
         """Stops all further work, before the sockets are closed."""
         self.fleet.close()
+        self._requests.grammars.close()
         self._next_heartbeat.cancel()
         self._tick_soon()
         assert self._next_tick
@@ -182,6 +189,7 @@ class Engine:
 
     def _tick(self) -> None:
         self._next_tick = None
+        self._requests.grammars.flush()
         for worker_id in self._core.drained():
             self._retire(worker_id)
         for worker_id, step in self._core.plan():

@@ -26,6 +26,7 @@ _FAILED_OUTCOMES = [
     "deadline_exceeded",
     "frontend_exited",
     "context_length_exceeded",
+    "invalid_field",
     "queue_full",
     "no_workers",
     "shutting_down",

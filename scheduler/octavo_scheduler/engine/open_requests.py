@@ -1,7 +1,7 @@
 """The requests that front ends have submitted and not yet closed."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -10,10 +10,19 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.engine.context_length import ContextLength
 from octavo_scheduler.engine.frontends.process import Frontend
+from octavo_scheduler.engine.grammars.cache import GrammarCache
 from octavo_scheduler.engine.metrics import Metrics, RequestProgress
 from octavo_scheduler.engine.timers import Timers
-from octavo_scheduler.errors import Reason, RequestError
-from octavo_scheduler.outputs import Failure, FailureReason, Output, PromptLogprobs, Token
+from octavo_scheduler.errors import Reason, RequestError, invalid
+from octavo_scheduler.grammar.messages import ChoiceKey, Continuation, Result, TokenizerSpec
+from octavo_scheduler.outputs import (
+    Failure,
+    FailureReason,
+    MaskWanted,
+    Output,
+    PromptLogprobs,
+    Token,
+)
 from octavo_scheduler.request import Request
 from octavo_scheduler.transitions import Admitted, Transition
 
@@ -34,6 +43,7 @@ class _Entry:
 
     frontend: Frontend
     progress: RequestProgress
+    start: Continuation | None = None  # what its grammar allows first
     has_ended: bool = False  # whether its last message has been sent
 
 
@@ -50,7 +60,11 @@ class OpenRequests:
         context_length: ContextLength,
         metrics: Metrics,
         no_worker_timers: Timers,
+        tokenizer: TokenizerSpec,
+        tick_soon: Callable[[], None],
     ) -> None:
+        self.grammars = GrammarCache(tokenizer, self)
+        self._tick_soon = tick_soon
         self._max_queue = config.max_queue
         self._core = core
         self._context_length = context_length
@@ -72,8 +86,14 @@ class OpenRequests:
         """Queues the prompts of one call, or refuses them all."""
         for request in requests:
             self._entries[request.id] = _Entry(frontend, RequestProgress(request))
+        ids = [request.id for request in requests]
         if refusal:
-            self.end_all([request.id for request in requests], refusal)
+            self.end_all(ids, refusal)
+        elif grammar := requests[0].params.grammar:  # the prompts of a call share their settings
+            try:
+                self.grammars.compile(grammar.text, ids)
+            except RequestError as error:
+                self.end_all(ids, error)
         else:
             self._enqueue(requests)
 
@@ -109,6 +129,9 @@ class OpenRequests:
                             output.beam_score,
                         )
                     )
+                case MaskWanted():
+                    if not entry.has_ended:
+                        self.grammars.advance(output)
                 case PromptLogprobs():
                     outbox.prompt_logprobs.append(output)
                 case Failure(reason=reason, choice=choice):
@@ -127,11 +150,11 @@ class OpenRequests:
 
     def end(self, request_id: str, error: RequestError | None = None) -> None:
         """Frees whatever the request holds, and sends its last message, unless it has ended."""
-        entry = self._entries.get(request_id)
-        if entry and not entry.has_ended:
+        if entry := self._open_entry(request_id):
             entry.has_ended = True
             self._metrics.end_first_wait(entry.progress)
             self._withdraw(request_id)
+            self.grammars.release(request_id)
             entry.frontend.outbox.ended.append(messages.Ended(request_id, error))
 
     def end_all(self, request_ids: Iterable[str], error: RequestError | None = None) -> None:
@@ -151,6 +174,38 @@ class OpenRequests:
             self.close(messages.Closed(request_id, "frontend_exited", [num_tokens], [], None))
         return len(request_ids)
 
+    # From the grammars' processes. A request may have ended meanwhile.
+
+    def compiled(self, request_ids: list[str], result: Result) -> None:
+        entries = [entry for entry in map(self._open_entry, request_ids) if entry]
+        if isinstance(result, str):
+            for entry in entries:
+                self.end(entry.progress.request.id, _grammar_error(entry, result))
+        elif entries:
+            for entry in entries:
+                entry.start = result
+            self._enqueue([entry.progress.request for entry in entries])
+        self._tick_soon()
+
+    def advanced(self, results: dict[ChoiceKey, Result]) -> None:
+        for (request_id, choice), result in results.items():
+            if isinstance(result, Continuation):
+                self._core.set_continuation(request_id, choice, result)
+            elif entry := self._open_entry(request_id):
+                failed = messages.FailedChoice(request_id, choice, _grammar_error(entry, result))
+                entry.frontend.outbox.failed_choices.append(failed)
+                self.stop_choice(request_id, choice)
+        self._tick_soon()
+
+    def running_late(self, choices: Iterable[ChoiceKey]) -> None:
+        for request_id, choice in choices:
+            self._core.set_continuation(request_id, choice, None)
+        self._tick_soon()
+
+    def _open_entry(self, request_id: str) -> _Entry | None:
+        entry = self._entries.get(request_id)
+        return None if not entry or entry.has_ended else entry
+
     def _enqueue(self, requests: list[Request]) -> None:
         ids = [request.id for request in requests]
         if self._context_length.has_workers:
@@ -164,7 +219,10 @@ class OpenRequests:
             for request_id in ids:
                 self._no_worker_timers.add(request_id)
         for each in requests:
-            self._core.add(each.id, each.prompt, each.params, each.arrival, each.prompt_hashes)
+            start = self._entries[each.id].start
+            self._core.add(
+                each.id, each.prompt, each.params, each.arrival, each.prompt_hashes, start
+            )
         if shed := self._core.shed(ids):
             message = f"{self._max_queue} requests of this priority or better are waiting"
             self.end_all(shed, RequestError(Reason.QUEUE_FULL, message))
@@ -175,3 +233,9 @@ class OpenRequests:
         self._core.cancel(request_id)
         self._awaiting_length_check.discard(request_id)
         self._no_worker_timers.discard(request_id)
+
+
+def _grammar_error(entry: _Entry, reason: str) -> RequestError:
+    grammar = entry.progress.request.params.grammar
+    assert grammar
+    return invalid(grammar.field, reason)

@@ -79,7 +79,17 @@ async def _serve(
         served: model.ServedModel = pickle.loads(setup.snapshot)
     else:
         served = model.load(config)
-        channel.send(messages.ModelLoaded(served.spec, served.weights, pickle.dumps(served)))
+        snapshot = pickle.dumps(served)
+        channel.send(
+            messages.ModelLoaded(served.spec, served.weights, served.tokenizer_spec(), snapshot)
+        )
+        if template := served.chat_template:
+            log.info(
+                "chat template read",
+                tool_calls=template.calls.name,
+                tools_written_by="the template" if template.knows_tools else "Octavo",
+                reasoning=template.reasoning.start if template.reasoning else "none",
+            )
     pacer = Pacer()
     tracer = None
     if config.otlp_traces_endpoint:

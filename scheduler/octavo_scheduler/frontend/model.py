@@ -12,8 +12,11 @@ from octavo_common.errors import FatalError, first_line
 from octavo_common.protos import generation_pb2, worker_pb2
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.chat.template import ChatTemplate
+from octavo_scheduler.frontend.text.escaping import Escaper
 from octavo_scheduler.frontend.text.tokenizer import Tokenizer
 from octavo_scheduler.frontend.validation.sampling import default_sampling
+from octavo_scheduler.grammar.messages import TokenizerSpec
 from octavo_scheduler.messages import ModelWeights
 
 _TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -28,8 +31,17 @@ class ServedModel:
     spec: worker_pb2.Model  # what workers are told
     weights: ModelWeights
     tokenizer: Tokenizer
+    prompt_escaper: Escaper  # of the added tokens that lie past the model's embeddings
+    chat_template: ChatTemplate | None
     eos_token_ids: frozenset[int]
+    end_id: int | None  # the one of those that a finished grammar ends an answer with
     default_sampling: generation_pb2.Sampling
+
+    def tokenizer_spec(self) -> TokenizerSpec:
+        markers = self.chat_template.marker_ids.values() if self.chat_template else ()
+        vocab_size = self.spec.vocab_size
+        control_ids = frozenset([*markers, *range(vocab_size, self.tokenizer.size)])
+        return TokenizerSpec(self.tokenizer.to_json(), vocab_size, control_ids, self.end_id)
 
 
 def load(options: SchedulerConfig) -> ServedModel:
@@ -60,7 +72,10 @@ def load(options: SchedulerConfig) -> ServedModel:
         max_len=options.max_model_len or positions,
     )
     ends = [settings.get("eos_token_id"), generation.get("eos_token_id"), hf_tokenizer.eos_token_id]
-    eos = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    stated = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    eos = [token for token in stated if isinstance(token, int) and 0 <= token < spec.vocab_size]
+    added = tokenizer.vocabulary.added_ids
+    unembedded = {spelling for spelling, token in added.items() if token >= spec.vocab_size}
     try:
         sampling = default_sampling(generation, spec.vocab_size)
     except RequestError as error:
@@ -71,7 +86,12 @@ def load(options: SchedulerConfig) -> ServedModel:
         spec=spec,
         weights=_find_weights(folder, spec),
         tokenizer=tokenizer,
-        eos_token_ids=frozenset(t for t in eos if isinstance(t, int) and 0 <= t < spec.vocab_size),
+        prompt_escaper=Escaper(unembedded),
+        chat_template=ChatTemplate(tokenizer, options, unembedded)
+        if tokenizer.has_chat_template
+        else None,
+        eos_token_ids=frozenset(eos),
+        end_id=eos[-1] if eos else None,
         default_sampling=sampling,
     )
 

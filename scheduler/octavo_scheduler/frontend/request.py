@@ -1,13 +1,25 @@
 """A request that has passed validation, as a front end keeps it, and the call that brought it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from octavo_scheduler.frontend.chat.formats import Syntax
 from octavo_scheduler.request import Request
 
 REQUEST_ID_HEADER = "x-request-id"
 MAX_LABEL_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How a request's tokens become its text, its reasoning and its tool calls."""
+
+    stop_strings: tuple[str, ...] = ()
+    keeps_stop: bool = False  # the string or the token that ends the text
+    keeps_special_tokens: bool = False
+    strips_first_space: bool = False
+    syntax: Syntax | None = None
 
 
 @dataclass(frozen=True)
@@ -16,7 +28,10 @@ class TextRequest:
 
     core: Request
     correlation_id: str = ""
-    stop_strings: tuple[str, ...] = ()
+    text: TextOptions = TextOptions()
+    returns_prompt_ids: bool = False
+    is_truncated: bool = False
+    prompt_offsets: Sequence[int] = ()  # of each token in a text prompt that is scored whole
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ _HANDLED_FIELDS = {
     "new_tables",
     "new_logit_edits",
     "samples",
+    "masked_samples",
+    "masks",
 }
 
 

@@ -11,7 +11,7 @@ _MAX_TOP_LOGPROBS = 20
 def heaviest_steps(assignment: Assignment, token_budget: int) -> list[Step]:
     """A full batch of prompts, a full batch of decodes, and a step that releases their sequences.
 
-    Every sequence has a bias, a penalty and logprobs. They use only block 0.
+    Every sequence has a bias, a penalty, a mask and logprobs. They use only block 0.
     """
     count = min(assignment.max_num_seqs, token_budget)
     length = min(-(-token_budget // count), assignment.model.max_len)
@@ -46,4 +46,6 @@ def _step(assignment: Assignment, count: int, length: int) -> Step:
         context_lens=lengths,
         written_blocks=zero * count * -(-length // assignment.block_size),
         samples=np.array(samples, wire.SAMPLE).tobytes(),
+        masked_samples=ids.repeat(2).tobytes(),
+        masks=b"\xff" * 4 * count * wire.mask_words(assignment.model.vocab_size),
     )

@@ -84,10 +84,10 @@ class Runner:
     def _start_fast(
         self, path: DecodeFastPath, step: Step, block_tables: NDArray[np.int32]
     ) -> StartedStep:
-        """Only logprobs and logit edits need a `Sampler`. Plain sampling is one kernel call."""
+        """Only logprobs, edits and masks need a `Sampler`. Plain sampling is one kernel call."""
         inputs = path.inputs(step, block_tables, self._last_tokens)
         logits = path.logits(inputs.token_ids, inputs.batch)
-        if self.logit_editor.has_edits() or inputs.wants_logprobs:
+        if self.logit_editor.has_edits() or inputs.wants_logprobs or step.masks:
             sampler = self._sampler(step, array_of(inputs.batch.positions))
             staged = self._staging.upload(sampler.arrays)
             outputs = sampler.sample(lambda _every_row: logits, staged, self._agree)

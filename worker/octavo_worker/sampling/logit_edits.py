@@ -93,7 +93,7 @@ class LogitEditor:
         return bool(self._edits or self._bans)
 
     def update(self, step: Step) -> None:
-        """Forgets the sequences that the step releases, and takes on its new ones."""
+        """Forgets released sequences, takes on new ones, and counts forced tokens."""
         for sequence_id in array("i", step.released):
             self._bans.pop(sequence_id, None)
             if edit := self._edits.pop(sequence_id, None):
@@ -101,6 +101,8 @@ class LogitEditor:
                 self._biases.release(edit.bias_rows)
         for new in step.new_logit_edits:
             self._add(new)
+        if step.forced_tokens:
+            self._count_forced(*wire.ints(step.forced_tokens).reshape(-1, 2).T)
 
     def arrays(
         self, samples: NDArray[np.void], positions: NDArray[np.int32]
@@ -145,6 +147,12 @@ class LogitEditor:
             rows = staged["count_rows"]
             chosen = tokens[staged["edited_samples"]].clamp(min=0)
             self._token_counts.rows[rows, chosen] += (rows > 0).int() * _GENERATED
+
+    def _count_forced(self, sequence_ids: NDArray[np.int32], tokens: NDArray[np.int32]) -> None:
+        counts = self._token_counts.rows
+        rows = np.array([self._edits[each].count_rows for each in sequence_ids.tolist()], np.int64)
+        places = self._upload(rows * counts.shape[1] + tokens)
+        counts.view(-1).index_add_(0, places, counts.new_full(places.shape, _GENERATED))
 
     def _add(self, new: NewLogitEdits) -> None:
         sequence_ids = wire.ints(new.sequence_ids).tolist()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
-from octavo_kernels.interface import Backend, Sampling
+from octavo_kernels.interface import Backend, Sampling, TokenMasks
 from octavo_worker.execution.staging import Tensors
 from octavo_worker.sampling.logit_edits import LogitEditor
 
@@ -71,6 +71,10 @@ class Sampler:
         if len(samples):
             self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
             self.arrays |= {"sampled_rows": samples["row"], **editor.arrays(samples, positions)}
+        if step.masks:
+            rows, mask_rows = wire.ints(step.masked_samples).reshape(-1, 2).T
+            masks = wire.ints(step.masks)
+            self.arrays |= {"masked_samples": rows, "mask_rows": mask_rows, "masks": masks}
         (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
         self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
         if len(wanting):
@@ -95,6 +99,10 @@ class Sampler:
         wanting = staged.get("samples_with_logprobs")
         raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
         self._editor.edit(logits, staged)
+        if "masks" in staged:  # after the edits, so that no bias can undo a mask
+            bits = staged["masks"].view(-1, wire.mask_words(self._vocab_size))
+            masks = TokenMasks(staged["masked_samples"], staged["mask_rows"], bits)
+            self._backend.mask_logits(logits, masks)
         sampling = Sampling(**{name: staged[name] for name in _SAMPLING_FIELDS})
         tokens = agree(self._backend.sample(logits, self._vocab_size, sampling))
         self._editor.count(tokens, staged)

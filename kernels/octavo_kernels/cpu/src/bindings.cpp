@@ -273,6 +273,15 @@ Logits checked_logits(const Rows& logits, int vocab_size) {
   return {logits.data(), int(logits.shape(0)), int(logits.shape(1)), vocab_size};
 }
 
+void require_distinct_rows(const Ints& rows, const Rows& logits) {
+  require_in_range(rows, logits.shape(0), "a row is outside the logits");
+  std::vector<bool> is_edited(logits.shape(0));
+  for (size_t i = 0; i < rows.size(); ++i) {
+    require(!is_edited[rows(i)], "a row is edited twice");  // two threads would race on it
+    is_edited[rows(i)] = true;
+  }
+}
+
 void edit_logits(Runtime& runtime, Rows logits, Ints rows, Ints count_rows, Ints bias_rows,
                  Floats repetition_penalty, Floats presence_penalty, Floats frequency_penalty,
                  Array<const int32_t, 2> token_counts, ConstRows biases) {
@@ -283,14 +292,9 @@ void edit_logits(Runtime& runtime, Rows logits, Ints rows, Ints count_rows, Ints
                       presence_penalty.size(), frequency_penalty.size()}) {
     require(size == rows.size(), "each edit needs its rows and its penalties");
   }
-  require_in_range(rows, logits.shape(0), "a row is outside the logits");
+  require_distinct_rows(rows, logits);
   require_in_range(count_rows, token_counts.shape(0), "a row is outside the token counts");
   require_in_range(bias_rows, biases.shape(0), "a row is outside the biases");
-  std::vector<bool> is_edited(logits.shape(0));
-  for (size_t i = 0; i < rows.size(); ++i) {
-    require(!is_edited[rows(i)], "a row is edited twice");  // two threads would race on it
-    is_edited[rows(i)] = true;
-  }
   const LogitEdits edits{int(rows.size()),
                          int(vocab_size),
                          rows.data(),
@@ -302,6 +306,16 @@ void edit_logits(Runtime& runtime, Rows logits, Ints rows, Ints count_rows, Ints
                          token_counts.data(),
                          biases.data()};
   runtime.table->edit_logits(runtime.pool, edits, logits.data(), logits.shape(1));
+}
+
+void mask_logits(Runtime& runtime, Rows logits, Ints rows, Ints mask_rows,
+                 Array<const int32_t, 2> bits) {
+  require(mask_rows.size() == rows.size(), "each masked row needs its mask");
+  require_distinct_rows(rows, logits);
+  require_in_range(mask_rows, bits.shape(0), "a row is outside the masks");
+  const TokenMasks masks{int(rows.size()), int(bits.shape(1)), rows.data(), mask_rows.data(),
+                         bits.data()};
+  runtime.table->mask_logits(runtime.pool, masks, logits.data(), logits.shape(1));
 }
 
 void sample(Runtime& runtime, Rows logits, int vocab_size, Floats temperature, Ints top_k,
@@ -369,6 +383,7 @@ NB_MODULE(_native, module) {
       .def("edit_logits", edit_logits, no_copy("logits"), "rows"_a, "count_rows"_a, "bias_rows"_a,
            "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "token_counts"_a,
            "biases"_a)
+      .def("mask_logits", mask_logits, no_copy("logits"), "rows"_a, "mask_rows"_a, "bits"_a)
       .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "min_p"_a, "draw"_a, no_copy("tokens"))
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, no_copy("ids"),

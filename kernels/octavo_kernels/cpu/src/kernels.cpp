@@ -13,6 +13,6 @@
 namespace octavo {
 
 const KernelTable OCTAVO_TABLE = {kLanes, linear,      gather, norm,
-                                  attend, edit_logits, sample, logprobs};
+                                  attend, edit_logits, mask_logits, sample, logprobs};
 
 }  // namespace octavo

@@ -115,6 +115,12 @@ struct LogitEdits {
   const float* biases;
 };
 
+// The tokens that some rows of logits may choose. See TokenMasks in interface.py.
+struct TokenMasks {
+  int num_masked, num_words;
+  const int32_t *rows, *mask_rows, *bits;
+};
+
 // The kernels, as compiled for one instruction set.
 struct KernelTable {
   int lanes;
@@ -123,6 +129,7 @@ struct KernelTable {
   void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, HiddenStates y);
   void (*attend)(ThreadPool&, const Attention&, const float* qkv, HiddenStates y);
   void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);
+  void (*mask_logits)(ThreadPool&, const TokenMasks&, float* logits, int width);
   void (*sample)(ThreadPool&, const Logits&, const Sampling&, int32_t* tokens);
   void (*logprobs)(ThreadPool&, const Logits&, const int32_t* tokens, int top, int32_t* ids,
                    float* logprobs);

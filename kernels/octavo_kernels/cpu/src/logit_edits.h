@@ -1,4 +1,4 @@
-// Logit biases and penalties, applied in place. Each row is one task.
+// Logit biases, penalties and masks, applied in place. Each row is one task.
 #pragma once
 
 #include "kernels.h"
@@ -47,6 +47,25 @@ void edit_logits(ThreadPool& pool, const LogitEdits& edits, float* logits, int w
     edit_row(logits + size_t(edits.rows[i]) * width,
              edits.token_counts + edits.count_rows[i] * vocab_size,
              edits.biases + edits.bias_rows[i] * vocab_size, vocab_size, penalties);
+  });
+}
+
+void mask_row(float* logits, const int32_t* words, int width) {
+  IntVec lane_bits;
+  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1 << lane;
+  const auto masked = [&](int i, Vec x) {
+    return (words[i / 32] >> i % 32 & lane_bits) != 0 ? x : broadcast(-INFINITY);
+  };
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) store(logits + i, masked(i, load(logits + i)));
+  if (i < width) store(logits + i, masked(i, load(logits + i, width - i, 0)), width - i);
+}
+
+void mask_logits(ThreadPool& pool, const TokenMasks& masks, float* logits, int width) {
+  pool.run(masks.num_masked, [&](int i) {
+    mask_row(logits + size_t(masks.rows[i]) * width,
+             masks.bits + size_t(masks.mask_rows[i]) * masks.num_words,
+             minimum(width, 32 * masks.num_words));
   });
 }
 

@@ -11,7 +11,14 @@ from octavo_scheduler.core.kv.block_manager import BlockManager
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.core.step import Step
-from octavo_scheduler.outputs import FinishReason, Logprobs, Token, pack_logprobs, unpack_logprobs
+from octavo_scheduler.outputs import (
+    FinishReason,
+    Logprobs,
+    Output,
+    Token,
+    pack_logprobs,
+    unpack_logprobs,
+)
 
 _Pairs = list[tuple[int, float]]  # (token id, logprob)
 
@@ -55,7 +62,7 @@ class BeamSearch(SequenceGroup):
 
     def receive(
         self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
-    ) -> list[Token]:
+    ) -> list[Output]:
         self._candidates[sequence] = unpack_logprobs(logprobs)[1:]
         if len(self._candidates) < len(self.sequences):
             return []
@@ -63,7 +70,7 @@ class BeamSearch(SequenceGroup):
         survivors = self._select(length)
         if not survivors or self._is_settled(survivors[0][1], length):
             self.end_all(block_manager)
-            return self._results()
+            return [*self._results()]
         self._extend(survivors, block_manager)
         return []
 

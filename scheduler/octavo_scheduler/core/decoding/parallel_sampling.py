@@ -5,7 +5,7 @@ from octavo_scheduler.core.kv.block_manager import BlockManager
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.core.step import Step
-from octavo_scheduler.outputs import FinishReason, Logprobs, Token
+from octavo_scheduler.outputs import FinishReason, Logprobs, Output, Token
 
 
 class ParallelSampling(SequenceGroup):
@@ -38,7 +38,7 @@ class ParallelSampling(SequenceGroup):
 
     def receive(
         self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
-    ) -> list[Token]:
+    ) -> list[Output]:
         length = sequence.confirm_token(token)
         finish = None
         if token in self.params.stop_ids:

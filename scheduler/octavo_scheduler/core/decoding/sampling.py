@@ -29,7 +29,7 @@ def logit_edits(group: SequenceGroup) -> NewLogitEdits | None:
     """All that a worker needs to edit the logits of the request's sequences from now on."""
     params = group.params
     sampling = params.sampling
-    bans_stop_ids = params.min_tokens and params.stop_ids
+    bans_stop_ids = params.min_tokens and params.stop_ids and not params.grammar  # its masks do
     if not (sampling.logit_bias.ids or sampling.has_penalty or bans_stop_ids):
         return None
     edits = NewLogitEdits(

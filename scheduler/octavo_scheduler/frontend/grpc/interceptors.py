@@ -134,6 +134,7 @@ def _status_of(error: RequestError) -> Any:
     message = str(error).encode()[:_MAX_ERROR_LENGTH].decode(errors="ignore")
     rich = status_pb2.Status(code=_CODES[error.reason].value[0], message=message)
     metadata = {"field": error.field} if error.field else {}
+    metadata |= {name: str(number) for name, number in error.numbers.items()}
     rich.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=error.reason.name, domain="octavo", metadata=metadata)
     )

@@ -9,6 +9,7 @@ from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.grpc.interceptors import Context, current_call
 from octavo_scheduler.frontend.output.answer import Answer
+from octavo_scheduler.frontend.output.choice import joined_calls
 from octavo_scheduler.frontend.validation.validator import Validator
 
 
@@ -23,7 +24,9 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     async def Generate(  # type: ignore[override]
         self, request: pb.GenerateRequest, context: Context
     ) -> bytes:
-        valid = await self._validator.generate(request, time.monotonic())
+        valid = await self._validator.generate(
+            request, time.monotonic(), self._engine.max_model_len
+        )
         with self._engine.submit([valid], current_call.get()) as (answer,):
             return await _serialised_reply(answer)
 
@@ -31,13 +34,20 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
         self, request: pb.GenerateRequest, context: Context
     ) -> None:
         # Not a generator: gRPC never closes a cancelled one, so its request would run on.
-        valid = await self._validator.generate(request, time.monotonic())
+        valid = await self._validator.generate(
+            request, time.monotonic(), self._engine.max_model_len
+        )
         with self._engine.submit([valid], current_call.get()) as (answer,):
             async for message in answer.messages(eager=True):
                 await context.write(message)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         return pb.TokenizeResponse(token_ids=await self._validator.tokenize(request))
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        return pb.DetokenizeResponse(text=await self._validator.detokenize(request))
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
         model = self._engine.model
@@ -82,20 +92,20 @@ async def _serialised_reply(answer: Answer) -> bytes:
     serialised a piece at a time, and a large one does not hold up the event loop.
     """
     pieces = []
-    choices = [pb.Choice() for _ in answer.choices]
-    texts: list[list[str]] = [[] for _ in answer.choices]
-    serialised_choices = [b""] * len(choices)
+    parts: list[list[pb.Choice]] = [[] for _ in answer.choices]
+    serialised_choices = [b""] * len(parts)
     async for message in answer.messages(eager=False):
-        if message.prompt_logprobs:
-            reply = pb.GenerateResponse(prompt_logprobs=message.prompt_logprobs)
+        if message.prompt_logprobs or message.prompt_token_ids:
+            reply = pb.GenerateResponse(
+                prompt_logprobs=message.prompt_logprobs, prompt_token_ids=message.prompt_token_ids
+            )
             pieces.append(reply.SerializeToString())
         for new in message.choices:
-            choice = choices[new.index]
-            choice.MergeFrom(new)
-            texts[new.index].append(new.text)
+            parts[new.index].append(new)
             if new.finish_reason:
-                choice.text = "".join(texts[new.index])
-                reply = pb.GenerateResponse(choices=[choice])
+                reply = pb.GenerateResponse()
+                _join(parts[new.index], reply.choices.add())
+                parts[new.index].clear()
                 serialised_choices[new.index] = reply.SerializeToString()
     totals = pb.GenerateResponse(
         id=message.id,
@@ -106,3 +116,13 @@ async def _serialised_reply(answer: Answer) -> bytes:
         timings=message.timings,
     )
     return b"".join([*pieces, *serialised_choices, totals.SerializeToString()])
+
+
+def _join(parts: list[pb.Choice], whole: pb.Choice) -> None:
+    for part in parts:
+        whole.MergeFrom(part)
+    whole.text = "".join(part.text for part in parts)
+    whole.reasoning = "".join(part.reasoning for part in parts)
+    calls = joined_calls(whole.tool_calls)
+    del whole.tool_calls[:]
+    whole.tool_calls.extend(calls)

@@ -17,6 +17,7 @@ _STATUSES = {
     Reason.CONTEXT_LENGTH_EXCEEDED: 400,
     Reason.MALFORMED_REQUEST: 400,
     Reason.BAD_KEY: 401,
+    Reason.ORIGIN_NOT_ALLOWED: 403,
     Reason.MODEL_NOT_FOUND: 404,
     Reason.UNKNOWN_ROUTE: 404,
     Reason.MESSAGE_TOO_LARGE: 413,
@@ -27,7 +28,7 @@ _STATUSES = {
     Reason.NO_WORKERS: 503,
     Reason.SHUTTING_DOWN: 503,
 }
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 

@@ -17,7 +17,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.auth import Keys, Scope
 from octavo_scheduler.frontend.engine_client import EngineClient
-from octavo_scheduler.frontend.http import errors
+from octavo_scheduler.frontend.http import errors, origins
 from octavo_scheduler.frontend.http.connections import Acceptor, HttpProtocol
 from octavo_scheduler.frontend.openai.routes import add_routes
 from octavo_scheduler.frontend.request import REQUEST_ID_HEADER, CallInfo
@@ -95,8 +95,9 @@ class HttpServer:
     ) -> None:
         self._listener = listener
         self._engine = engine
+        app = make_app(engine, validator, keys)
         self._settings = uvicorn.Config(
-            _echoing_request_id(make_app(engine, validator, keys)),
+            _echoing_request_id(origins.guarded(app, config.allowed_origins, engine.report_error)),
             http=HttpProtocol,
             ws="none",
             ssl_certfile=config.ssl_certfile,

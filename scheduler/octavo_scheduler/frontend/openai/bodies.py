@@ -1,42 +1,16 @@
-"""What OpenAI's requests may hold. Only types are checked here; the validator checks values."""
+"""What the completion routes' requests may hold. The validator checks the values."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationInfo, field_validator
 
-from octavo_scheduler.errors import Reason, RequestError, invalid
+from octavo_scheduler.frontend.openai.strict import Ids, Int, Strict, Texts
 
-Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-Ids = Annotated[list[Annotated[Int, Field(strict=True)]], Field(fail_fast=True)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
-
-_UNION_ERRORS = {
-    "prompt": "must be a string, a list of token ids, or a list of either",
-    "stop": "must be a string or a list of strings",
-    "content": 'must be a string, or a list of parts of type "text"',
-}
+Json = dict[str, Any]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class _Strict(BaseModel):
-    """An object that refuses unknown fields, since ignoring one could change the answer."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_empty_fields(cls, data: Any) -> Any:
-        """Drops fields that ask for nothing: any that is null, and an unknown one that is []."""
-        if not isinstance(data, dict):
-            return data
-        known = cls.model_fields
-        kept = {name: data[name] for name in known if data.get(name) is not None}
-        for name, value in data.items():
-            if name not in known and value is not None and value != []:
-                return kept | {name: value}  # one is enough to refuse, and each costs an error
-        return kept
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     """Where a stream reports its usage."""
 
     include_usage: bool = False
@@ -44,19 +18,40 @@ class StreamOptions(_Strict):
     include_obfuscation: bool = False
 
 
-class ResponseFormat(_Strict):
-    """The form of the answer. Only plain text is supported."""
+class NamedSchema(Strict):
+    """A JSON Schema for the answer. It is enforced, whether it is strict or not."""
 
-    type: Literal["text"]
+    ignored = {"name", "description", "strict"}
+    schema_: Json = Field(default={"type": "object"}, alias="schema")
 
 
-class Body(_Strict):
-    """The fields that both completion routes have."""
+class ResponseFormat(Strict):
+    """The form of the answer."""
 
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Strict):
+    """vLLM's constraints."""
+
+    ignored = {"disable_fallback", "disable_any_whitespace"}
+    settled = {"disable_additional_properties": [False]}
+    json_: Json | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+
+
+class GenerationBody(Strict):
+    """The fields of every route that generates."""
+
+    ignored = {"user", "store", "metadata", "service_tier", "safety_identifier"}
+    ignored |= {"prompt_cache_key", "prompt_cache_retention"}
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Int = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: Int | None = None
@@ -66,74 +61,149 @@ class Body(_Strict):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[Int, float] = {}
-    max_tokens: Int | None = None
-    max_completion_tokens: Int | None = None
+    allowed_token_ids: Ids = []
     min_tokens: Int = 0
     stop: str | Texts = []
     stop_token_ids: Ids = []
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool | None = None
     priority: Int = 0
     cache_salt: str = ""
+    request_id: str = ""
+
+
+class Body(GenerationBody):
+    """The fields that both completion routes have."""
+
+    settled: ClassVar[dict[str, list[Any]]] = {  # vLLM's defaults
+        "spaces_between_special_tokens": [True, False],
+        "return_tokens_as_token_ids": [False],
+        "truncation_side": ["left"],
+        "guided_decoding_backend": ["auto", "guidance", "xgrammar", "outlines"],
+        "chat_template_content_format": ["auto", "string"],
+        **{name: [{}] for name in ("mm_processor_kwargs", "kv_transfer_params", "vllm_xargs")},
+    }
+    n: Int = 1
+    use_beam_search: bool = False
+    best_of: Int | None = None
+    length_penalty: float = 1.0
+    early_stopping: bool = False
+    max_tokens: Int | None = None
+    max_completion_tokens: Int | None = None
     response_format: ResponseFormat | None = None
-    user: str = ""
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int | None = None
+    prompt_logprobs: Int | None = None
+    return_token_ids: bool = False
+
+    @field_validator("best_of")
+    @classmethod
+    def _is_n_or_beam_width(cls, best_of: int, info: ValidationInfo) -> int:
+        if best_of != info.data.get("n") and not info.data.get("use_beam_search"):
+            raise ValueError("is not supported, unless it equals n or use_beam_search is set")
+        return best_of
 
 
 class CompletionBody(Body):
     """The body of /v1/completions."""
 
+    ignored = Body.ignored | {"add_generation_prompt", "continue_final_message"}
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
     echo: bool = False
     logprobs: Int | None = None
-    best_of: Int | None = None
     suffix: Literal[""] = ""
 
 
-class TextPart(_Strict):
+class TextPart(Strict):
     """One part of a message's content."""
 
+    ignored = {"cache_control"}
     type: Literal["text"]
     text: str
 
 
-class Message(_Strict):
-    """One turn of a chat."""
+class CalledFunction(Strict):
+    """The function of a past call."""
 
+    ignored = {"parsed_arguments"}
+    name: str
+    arguments: str | Json = ""
+
+
+class ToolCall(Strict):
+    """A call that the assistant has made."""
+
+    ignored = {"index"}
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Strict):
+    """One turn of a chat. What client libraries add to an answer may be sent back with it."""
+
+    ignored = {"cache_control", "parsed", "annotations", "provider_specific_fields"}
     role: str
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+    name: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str = ""
 
 
-class ChatBody(Body):
-    """The body of /v1/chat/completions."""
+class Function(Strict):
+    """A function that the model may call."""
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class Tool(Strict):
+    """A tool of a chat."""
+
+    ignored = {"cache_control"}
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Strict):
+    """A `tool_choice` of one function."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatInput(Strict):
+    """The fields that make a chat's prompt."""
 
     messages: list[Message] = Field(fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    chat_template_kwargs: Json = {}
+    documents: list[Json] = Field([], fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ChatBody(Body, ChatInput):
+    """The body of /v1/chat/completions."""
+
+    settled = Body.settled | {
+        "modalities": [["text"]],
+        "verbosity": ["medium"],
+        "echo": [False],
+        "include_reasoning": [True],
+    }
     logprobs: bool = False
     top_logprobs: Int = 0
-    chat_template_kwargs: dict[str, Any] = {}
-    # None of these can change an answer, since there are no tools.
-    tool_choice: Literal["none", "auto"] = "none"
-    parallel_tool_calls: bool = False
-    store: bool = False
-    metadata: dict[str, str] = {}
-    service_tier: str = ""
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
-
-
-B = TypeVar("B", bound=Body)
-
-
-def parse(kind: type[B], data: bytes) -> B:
-    """Parses a body, or raises an error that names its most telling fault."""
-    try:
-        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        faults = error.errors(include_url=False, include_input=False)
-    # An unsupported field comes first, since it explains the faults beside it.
-    fault = min(faults, key=lambda each: (each["type"] != "extra_forbidden", len(each["loc"])))
-    path = [str(part)[:100] for part in fault["loc"]]
-    for depth, name in enumerate(path, 1):
-        if name in _UNION_ERRORS and depth < len(path):  # the rest names one member of a union
-            raise invalid(".".join(path[:depth]), _UNION_ERRORS[name])
-    if fault["type"] == "extra_forbidden":
-        raise RequestError(Reason.UNKNOWN_FIELD, "is not supported", ".".join(path))
-    raise invalid(".".join(path), fault["msg"] if path else f"the body: {fault['msg']}")

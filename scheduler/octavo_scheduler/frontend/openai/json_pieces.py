@@ -4,7 +4,13 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-encode = json.JSONEncoder(separators=(",", ":")).encode  # to ASCII, so a character is a byte
+
+def _decoded(items: "JsonList") -> Any:
+    return json.loads(f"[{','.join(items.encoded)}]")
+
+
+# To ASCII, so a character is a byte. It decodes a `JsonList`: use `pieces` for a long one.
+encode = json.JSONEncoder(separators=(",", ":"), default=_decoded).encode
 
 
 class JsonList:

@@ -7,9 +7,14 @@ many goes to a short-lived process, which runs this module and takes its memory 
 import asyncio
 import pickle
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 from octavo_scheduler.errors import Reason, RequestError
-from octavo_scheduler.frontend.openai import bodies, requests
+from octavo_scheduler.frontend.openai import strict
+from octavo_scheduler.frontend.openai.strict import S
+
+T = TypeVar("T")
 
 _THREAD_ABOVE_BYTES = 64 << 10
 _PROCESS_ABOVE_VALUES = 150_000  # more than a prompt of 128k token ids
@@ -19,11 +24,12 @@ _one_process_at_a_time = asyncio.Lock()
 _backlog = asyncio.Semaphore(_MAX_WAITING_BODIES)
 
 
-async def parse(kind: type[bodies.Body], data: bytes, correlation_id: str) -> requests.Call:
+async def parse(kind: type[S], translate: Callable[[S], T], data: bytes) -> T:
+    """Parses a body of that kind, and returns its translation. Both must be picklable."""
     if len(data) <= _THREAD_ABOVE_BYTES:
-        return _parse(kind, data, correlation_id)
+        return _parse(kind, translate, data)
     if _count_values(data) <= _PROCESS_ABOVE_VALUES:
-        return await asyncio.to_thread(_parse, kind, data, correlation_id)
+        return await asyncio.to_thread(_parse, kind, translate, data)
     if _backlog.locked():
         raise RequestError(Reason.QUEUE_FULL, "too many large bodies are waiting to be parsed")
     async with _backlog, _one_process_at_a_time:
@@ -32,11 +38,11 @@ async def parse(kind: type[bodies.Body], data: bytes, correlation_id: str) -> re
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
         )
-        output, _ = await process.communicate(pickle.dumps((kind, data, correlation_id)))
+        output, _ = await process.communicate(pickle.dumps((kind, translate, data)))
     if process.returncode:  # as when it runs out of memory
         message = f"the process that parsed the body exited with status {process.returncode}"
         raise RequestError(Reason.MESSAGE_TOO_LARGE, message)
-    result: requests.Call | RequestError = pickle.loads(output)
+    result: T | RequestError = pickle.loads(output)
     if isinstance(result, RequestError):
         raise result
     return result
@@ -47,8 +53,8 @@ def _count_values(data: bytes) -> int:
     return data.count(b",")
 
 
-def _parse(kind: type[bodies.Body], data: bytes, correlation_id: str) -> requests.Call:
-    return requests.translate(bodies.parse(kind, data), correlation_id)
+def _parse(kind: type[S], translate: Callable[[S], T], data: bytes) -> T:
+    return translate(strict.parse(kind, data))
 
 
 if __name__ == "__main__":

@@ -1,192 +1,225 @@
-"""Turns our answers into OpenAI's objects and chunks."""
+"""Turns our answers into the objects and chunks of OpenAI's two completion routes."""
 
-import codecs
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
 
 from octavo_common.protos import generation_pb2 as pb
+from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.http import errors as http_errors
+from octavo_scheduler.frontend.model import ServedModel
+from octavo_scheduler.frontend.openai import logprobs
+from octavo_scheduler.frontend.openai.call import Call
 from octavo_scheduler.frontend.openai.json_pieces import JsonList
-from octavo_scheduler.frontend.openai.requests import Call
+from octavo_scheduler.frontend.openai.logprobs import TextOffsets
+from octavo_scheduler.frontend.openai.writer import Event, Json, Writer
 from octavo_scheduler.frontend.output.answer import Answer
-from octavo_scheduler.frontend.text.vocabulary import Vocabulary
+from octavo_scheduler.frontend.output.choice import joined_calls
 
-Json = dict[str, Any]
-
-_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+_REASONS = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 @dataclass
 class _Content:
-    """What a choice has gained since it was last taken."""
+    """What a choice has gained since it was last taken, or what a prompt adds to its choices."""
 
     texts: list[str] = field(default_factory=list)
+    reasoning: str = ""
+    calls: list[pb.ToolCall] = field(default_factory=list)
     logprobs: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))
+    extras: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))  # vLLM's
     finish_reason: str | None = None
 
 
-class Writer(ABC):
-    """Collects one call's messages into OpenAI's choices, which are numbered across its prompts.
+class _ChoicesWriter(Writer):
+    """Collects messages into OpenAI's choices, which are numbered across a call's prompts.
 
     A stream takes each choice as soon as it has grown, and a whole reply takes them at the end.
     """
 
-    def __init__(self, reply_id: str, kind: str, call: Call) -> None:
-        self._head = {"id": reply_id, "object": kind, "created": int(time.time())}
-        self._call = call
+    def __init__(self, call: Call, answers: list[Answer], head: Json) -> None:
+        super().__init__(call, answers)
+        self._head = head | {"created": int(time.time())}
         self._contents: dict[int, _Content] = defaultdict(_Content)
-
-    def envelope(self, message: pb.StreamGenerateResponse, choices: list[Json]) -> Json:
-        """A reply or a chunk, around its choices."""
-        details = {"model": message.model, "system_fingerprint": message.fingerprint}
-        return self._head | details | {"choices": choices}
-
-    def opening_choices(self) -> list[Json]:
-        """The choices of the chunks that come before a stream's first token."""
-        return []
+        self._prompts: dict[int, _Content] = defaultdict(_Content)  # encoded once for all choices
 
     def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
-        """Takes the next message of that prompt's answer."""
+        if message.prompt_token_ids:
+            self._prompts[prompt].extras["prompt_token_ids"].extend(message.prompt_token_ids[:])
+        if (top := self._call.prompt_logprobs) is not None:
+            entries = [logprobs.prompt_entry(entry, top) for entry in message.prompt_logprobs]
+            self._prompts[prompt].extras["prompt_logprobs"].extend(entries)
         for choice in message.choices:
             index = prompt * self._call.n + choice.index
             self._add_choice(prompt, index, choice)
-            self._contents[index].texts.append(choice.text)
-            self._contents[index].finish_reason = _REASONS.get(choice.finish_reason)
+            content = self._contents[index]
+            content.texts.append(choice.text)
+            content.finish_reason = _REASONS.get(choice.finish_reason)
+            if self._answers[prompt].request.returns_prompt_ids:
+                content.extras["token_ids"].extend(choice.token_ids[:])
 
-    def take_choices(self) -> list[Json]:
+    def whole(self) -> Json:
+        return self._envelope(self._take_choices(), self._fingerprint) | {"usage": self._usage()}
+
+    def events(self, prompt: int, message: pb.StreamGenerateResponse) -> Iterator[Event]:
+        self.add(prompt, message)
+        options = self._call.stream_options
+        usage = self._usage() if options.continuous_usage_stats else None
+        for choice in self._opening_choices() + self._take_choices():
+            chunk = self._envelope([choice], message.fingerprint)
+            yield Event(chunk | {"usage": usage} if options.include_usage else chunk)
+
+    def last_events(self) -> Iterator[Event]:
+        if self._call.stream_options.include_usage:
+            yield Event(self._envelope([], self._fingerprint) | {"usage": self._usage()})
+        yield Event("[DONE]")
+
+    def error_events(self, error: RequestError) -> Iterator[Event]:
+        yield Event(http_errors.body(error))
+
+    def _envelope(self, choices: list[Json], fingerprint: str) -> Json:
+        """A reply or a chunk, around its choices."""
+        return self._head | {"system_fingerprint": fingerprint, "choices": choices}
+
+    def _opening_choices(self) -> list[Json]:
+        """The choices of any chunks that are owed before a stream's first token."""
+        return []
+
+    def _take_choices(self) -> list[Json]:
         """Each choice that has grown, with what it has gained."""
         choices = [
-            {"index": index, "finish_reason": content.finish_reason} | self._fields(content)
+            {"index": index, "finish_reason": content.finish_reason}
+            | self._fields(content)
+            | content.extras
             for index, content in sorted(self._contents.items())
         ]
         self._contents.clear()
         return choices
 
+    def _usage(self) -> Json:
+        counts = [answer.usage for answer in self._answers]
+        prompt = sum(each.prompt_tokens for each in counts)
+        completion = sum(each.completion_tokens for each in counts)
+        reasoning = sum(each.reasoning_tokens for each in counts)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in counts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+
     @abstractmethod
     def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
-        """Adds all but the choice's own text and finish reason to its content."""
+        """Adds all but the choice's own text, ids and finish reason to its content."""
 
     @abstractmethod
     def _fields(self, content: _Content) -> Json:
         """A choice's text and logprobs, as this route names them."""
 
 
-class ChatWriter(Writer):
+class ChatWriter(_ChoicesWriter):
     """The format of /v1/chat/completions."""
 
-    def __init__(self, request_id: str, call: Call) -> None:
+    def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
-        super().__init__(f"chatcmpl-{request_id}", kind, call)
+        head = {"id": f"chatcmpl-{answers[0].id}", "object": kind, "model": model.name}
+        super().__init__(call, answers, head)
+        self._unopened = range(call.n)
 
-    def opening_choices(self) -> list[Json]:
+    def _envelope(self, choices: list[Json], fingerprint: str) -> Json:
+        envelope = super()._envelope(choices, fingerprint)
+        return envelope | self._prompts.pop(0).extras if self._prompts else envelope
+
+    def _opening_choices(self) -> list[Json]:
         # Roles get chunks of their own, or OpenAI's client counts the first logprobs twice.
+        unopened, self._unopened = self._unopened, range(0)
         delta = {"role": "assistant", "content": ""}
-        rest = {"finish_reason": None, "delta": delta, "logprobs": None}
-        return [{"index": index} | rest for index in range(self._call.n)]
+        return [
+            {"index": index, "finish_reason": None, "delta": delta, "logprobs": None}
+            for index in unopened
+        ]
 
     def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
-        if self._call.logprobs:
-            entries = [
-                _chat_entry(entry) | {"top_logprobs": [_chat_entry(top) for top in entry.top]}
-                for entry in choice.logprobs
-            ]
-            self._contents[index].logprobs["content"].extend(entries)
+        content = self._contents[index]
+        content.reasoning += choice.reasoning
+        content.calls += choice.tool_calls
+        if (top := self._call.logprobs) is not None:
+            content.logprobs["content"].extend(logprobs.chat_entries(choice.logprobs, top))
 
     def _fields(self, content: _Content) -> Json:
-        text = "".join(content.texts)
-        logprobs = content.logprobs if self._call.logprobs else None
+        said: Json = {"content": "".join(content.texts)}
+        if content.reasoning:  # clients read one name or the other
+            said |= {"reasoning_content": content.reasoning, "reasoning": content.reasoning}
+        if content.calls:
+            said["content"] = said["content"] or None
+            said["tool_calls"] = list(map(self._tool_call, joined_calls(content.calls)))
+        entries = None if self._call.logprobs is None else content.logprobs
         if self._call.stream:
-            return {"delta": {"content": text}, "logprobs": logprobs}
-        return {"message": {"content": text, "role": "assistant"}, "logprobs": logprobs}
+            return {"delta": said, "logprobs": entries}
+        return {"message": said | {"role": "assistant"}, "logprobs": entries}
+
+    def _tool_call(self, call: pb.ToolCall) -> Json:
+        place = {"index": call.index} if self._call.stream else {}
+        if not call.name:
+            return place | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(_ChoicesWriter):
     """The format of /v1/completions. With `echo`, each choice starts with its prompt."""
 
-    def __init__(self, request_id: str, call: Call, vocabulary: Vocabulary) -> None:
-        super().__init__(f"cmpl-{request_id}", "text_completion", call)
-        self._vocabulary = vocabulary
-        # By prompt. Its logprobs are encoded once, and all its choices share them.
-        self._echoes: dict[int, _Content] = defaultdict(_Content)
-        self._echo_offsets: dict[int, _TextOffsets] = defaultdict(lambda: _TextOffsets(0))
-        self._offsets: dict[int, _TextOffsets] = {}  # by choice, once it has begun
+    def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
+        head = {"id": f"cmpl-{answers[0].id}", "object": "text_completion", "model": model.name}
+        super().__init__(call, answers, head)
+        self._vocabulary = model.tokenizer.vocabulary
+        # By prompt: the offsets of a text's tokens that are not yet written, or those of ids.
+        self._text_offsets = [iter(answer.request.prompt_offsets) for answer in answers]
+        self._id_offsets: dict[int, TextOffsets] = defaultdict(lambda: TextOffsets(0, True))
+        self._offsets: dict[int, TextOffsets] = {}  # by choice, once it has begun
 
     def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
-        if message.prompt_logprobs:
-            _add_logprobs(self._echoes[prompt], message.prompt_logprobs, self._echo_offsets[prompt])
+        if self._call.echo and self._call.logprobs is not None and message.prompt_logprobs:
+            entries = list(message.prompt_logprobs)
+            if self._answers[prompt].request.prompt_offsets:
+                offsets = list(islice(self._text_offsets[prompt], len(entries)))
+            else:
+                offsets = list(self._id_offsets[prompt].of(entries))
+            lists = self._prompts[prompt].logprobs
+            logprobs.add_completion_entries(lists, entries, offsets, self._call.logprobs)
         super().add(prompt, message)
 
     def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
         content = self._contents[index]
         if index not in self._offsets:
-            echo = self._echoes[prompt]
-            echo.texts = echo.texts or [self._echo_text(prompt)]
-            content.texts += echo.texts
-            for name, items in echo.logprobs.items():
+            start = self._prompts[prompt]
+            start.texts = start.texts or [self._echo_text(prompt)]
+            content.texts += start.texts
+            content.extras |= start.extras
+            for name, items in start.logprobs.items():
                 content.logprobs[name].encoded += items.encoded
-            self._offsets[index] = _TextOffsets(len(echo.texts[0]))
-        if self._call.logprobs:
-            _add_logprobs(content, choice.logprobs, self._offsets[index])
+            shows_special = self._answers[prompt].request.text.keeps_special_tokens
+            self._offsets[index] = TextOffsets(len(start.texts[0]), shows_special)
+        if (top := self._call.logprobs) is not None:
+            entries = list(choice.logprobs)
+            offsets = self._offsets[index].of(entries)
+            logprobs.add_completion_entries(content.logprobs, entries, offsets, top)
 
     def _fields(self, content: _Content) -> Json:
-        logprobs = content.logprobs if self._call.logprobs else None
-        return {"text": "".join(content.texts), "logprobs": logprobs}
+        entries = None if self._call.logprobs is None else content.logprobs
+        return {"text": "".join(content.texts), "logprobs": entries}
 
     def _echo_text(self, prompt: int) -> str:
         if not self._call.echo:
             return ""
-        request = self._call.requests[prompt]
-        from_ids = b"".join(map(self._vocabulary.bytes_of, request.token_ids.ids))
-        return request.prompt or from_ids.decode(errors="replace")
-
-
-def usage(answers: Iterable[Answer]) -> Json:
-    counts = [answer.usage for answer in answers]
-    prompt = sum(each.prompt_tokens for each in counts)
-    completion = sum(each.completion_tokens for each in counts)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in counts)},
-    }
-
-
-class _TextOffsets:
-    """Gives each token's offset in the text, in characters. A token may hold part of one."""
-
-    def __init__(self, start: int) -> None:
-        self._offset = start
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def next(self, entry: pb.TokenLogprob) -> int:
-        start = self._offset
-        self._offset += len(self._decoder.decode(entry.bytes))
-        return start
-
-
-def _add_logprobs(
-    content: _Content, entries: Iterable[pb.TokenLogprob], offsets: _TextOffsets
-) -> None:
-    lists = content.logprobs
-    lists["tokens"].extend([entry.token for entry in entries])
-    lists["token_logprobs"].extend([e.logprob if e.HasField("logprob") else None for e in entries])
-    lists["top_logprobs"].extend([_alternatives(entry) for entry in entries])
-    lists["text_offset"].extend([offsets.next(entry) for entry in entries])
-
-
-def _chat_entry(entry: pb.TokenLogprob) -> Json:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}
-
-
-def _alternatives(entry: pb.TokenLogprob) -> dict[str, float] | None:
-    """The likeliest tokens and the chosen one, by spelling. Of two alike, the likelier is kept."""
-    if not entry.HasField("logprob"):
-        return None
-    found: dict[str, float] = {}
-    for each in (*entry.top, entry):
-        found.setdefault(each.token, each.logprob)
-    return found
+        request = self._answers[prompt].request
+        as_sent = "" if request.is_truncated else self._call.requests[prompt].prompt
+        return as_sent or self._vocabulary.text_of(request.core.prompt)

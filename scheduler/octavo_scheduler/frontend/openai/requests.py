@@ -1,122 +1,45 @@
-"""Turns OpenAI's requests into ours."""
+"""Turns the completion routes' requests into ours."""
 
-from dataclasses import dataclass
-from typing import cast
+import json
+from typing import Any, cast
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.errors import RequestError, invalid
-from octavo_scheduler.frontend.openai.bodies import Body, ChatBody, CompletionBody, StreamOptions
+from octavo_scheduler.errors import invalid
+from octavo_scheduler.frontend.openai import bodies
+from octavo_scheduler.frontend.openai.call import Call
 from octavo_scheduler.frontend.validation import checks
+from octavo_scheduler.frontend.validation.params import MAX_TOP_LOGPROBS
 
 MAX_PROMPTS = 1024
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_OPENAI_NAMES = {
-    "token_ids": "prompt",
-    "chat": "messages",
-    "template_kwargs": "chat_template_kwargs",
-    "correlation_id": "X-Request-Id",
-}
+_SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p", "seed")  # a beam search ignores them
+_NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 
 
-@dataclass(frozen=True)
-class Call:
-    """One HTTP call: a gRPC request for each of its prompts, and the form of its reply."""
-
-    requests: list[pb.GenerateRequest]
-    is_chat: bool
-    n: int
-    stream: bool
-    stream_options: StreamOptions
-    logprobs: bool
-    echo: bool
-    field_names: dict[str, str]  # the caller's names, where they differ from gRPC's
-
-    def with_callers_names(self, error: RequestError) -> RequestError:
-        """The same error, naming the field as the caller did."""
-        name = error.field.rpartition(".")[2]
-        return RequestError(error.reason, error.message, self.field_names.get(name, name))
-
-
-def translate(body: Body, correlation_id: str) -> Call:
-    shared = _shared(body)
-    shared.correlation_id = correlation_id
-    names = dict(_OPENAI_NAMES)
-    if body.max_completion_tokens is not None:
-        names["max_tokens"] = "max_completion_tokens"
-    if isinstance(body, ChatBody):
-        requests = [_chat(body, shared)]
-    else:
-        assert isinstance(body, CompletionBody)
-        requests = _completions(body, shared)
-        names["top_logprobs"] = "logprobs"
-    return Call(
-        requests=requests,
-        is_chat=isinstance(body, ChatBody),
-        n=body.n,
-        stream=body.stream,
-        stream_options=body.stream_options,
-        logprobs=requests[0].logprobs,
-        echo=isinstance(body, CompletionBody) and body.echo,
-        field_names=names,
-    )
-
-
-def _shared(body: Body) -> pb.GenerateRequest:
-    """The fields that both routes have. Those of `Sampling` have the same names in the body."""
-    stated = {body.max_tokens, body.max_completion_tokens} - {None}
-    if len(stated) > 1:
-        raise invalid("max_completion_tokens", "differs from max_tokens")
-    return pb.GenerateRequest(
-        model=body.model,
-        n=body.n,
-        priority=body.priority,
-        cache_salt=body.cache_salt,
-        sampling={name: getattr(body, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name},  # type: ignore[arg-type]
-        stopping=pb.Stopping(
-            max_tokens=next(iter(stated), None),
-            min_tokens=body.min_tokens,
-            stop=[body.stop] if body.stop and isinstance(body.stop, str) else body.stop,
-            stop_token_ids=body.stop_token_ids,
-            ignore_eos=body.ignore_eos,
-        ),
-    )
-
-
-def _chat(body: ChatBody, request: pb.GenerateRequest) -> pb.GenerateRequest:
-    request.logprobs = body.logprobs
-    request.top_logprobs = body.top_logprobs
+def chat_call(body: bodies.ChatBody) -> Call:
+    request, names = _shared(body)
     if request.stopping.HasField("max_tokens") and request.stopping.max_tokens < 1:
         raise invalid("max_tokens", "must be at least 1")
-    request.chat.SetInParent()
-    for message in body.messages:
-        if message.role in ("tool", "function"):
-            raise invalid("messages", f"the role {message.role} is not supported")
-        if message.role != "assistant" and "content" not in message.model_fields_set:
-            raise invalid("messages", "each needs a content, unless it is the assistant's")
-        parts = message.content
-        request.chat.messages.add(
-            role="system" if message.role == "developer" else message.role,
-            content=parts if isinstance(parts, str) else "\n".join(part.text for part in parts),
-        )
-    try:
-        request.chat.template_kwargs.update(body.chat_template_kwargs)
-        pb.Chat.FromString(request.chat.SerializeToString())  # protobuf limits nesting
-    except Exception as error:
-        raise invalid("chat_template_kwargs", "is too deep, or a number is too large") from error
-    return request
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    logprobs = body.top_logprobs if body.logprobs else None
+    _ask_for_logprobs(request, body, logprobs, "top_logprobs")
+    request.chat.CopyFrom(chat_of(body))
+    return Call(
+        [request], "chat", body.stream, body.stream_options, names, body.n, logprobs,
+        body.prompt_logprobs,
+    )  # fmt: skip
 
 
-def _completions(body: CompletionBody, shared: pb.GenerateRequest) -> list[pb.GenerateRequest]:
-    if body.best_of not in (None, body.n):
-        raise invalid("best_of", "is not supported, unless it equals n")
+def completion_call(body: bodies.CompletionBody) -> Call:
+    shared, names = _shared(body)
     if not shared.stopping.HasField("max_tokens"):
         shared.stopping.max_tokens = max(_COMPLETION_TOKENS, body.min_tokens)
-    if shared.stopping.max_tokens == 0 and not body.echo:
-        raise invalid("max_tokens", "may be 0 only with echo")
-    shared.logprobs = body.logprobs is not None
-    shared.top_logprobs = body.logprobs or 0
-    shared.prompt_logprobs = body.echo and (shared.logprobs or not shared.stopping.max_tokens)
+    if shared.stopping.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+        raise invalid("max_tokens", "may be 0 only with echo or prompt_logprobs")
+    _ask_for_logprobs(shared, body, body.logprobs, "logprobs")
+    shared.prompt_logprobs |= body.echo and (shared.logprobs or not shared.stopping.max_tokens)
 
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
@@ -131,4 +54,167 @@ def _completions(body: CompletionBody, shared: pb.GenerateRequest) -> list[pb.Ge
     ]
     for request in requests:
         request.MergeFrom(shared)
-    return requests
+    names["top_logprobs"] = "logprobs"
+    return Call(
+        requests, "completions", body.stream, body.stream_options, names, body.n, body.logprobs,
+        body.prompt_logprobs, body.echo,
+    )  # fmt: skip
+
+
+def generation_request(body: bodies.GenerationBody, max_tokens: int | None) -> pb.GenerateRequest:
+    """The fields of every route. Those of `Sampling` have the same names in the body."""
+    return pb.GenerateRequest(
+        model=body.model,
+        correlation_id=body.request_id,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+        skip_special_tokens=body.skip_special_tokens,
+        sampling={name: getattr(body, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name},  # type: ignore[arg-type]
+        stopping=pb.Stopping(
+            max_tokens=max_tokens,
+            min_tokens=body.min_tokens,
+            stop=[body.stop] if body.stop and isinstance(body.stop, str) else body.stop,
+            stop_token_ids=body.stop_token_ids,
+            ignore_eos=body.ignore_eos,
+            include_stop_str_in_output=body.include_stop_str_in_output,
+        ),
+    )
+
+
+def chat_of(body: bodies.ChatInput) -> pb.Chat:
+    choice = body.tool_choice
+    return pb.Chat(
+        messages=map(_message, body.messages),
+        tools=[tool_of(tool.function) for tool in body.tools],
+        tool_choice=tool_choice_of(choice if isinstance(choice, str) else choice.function),
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning_effort or "",
+        template_kwargs_json=json_text(body.chat_template_kwargs or None),
+        documents_json=json_text(body.documents or None),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+def tool_of(function: bodies.Function) -> pb.Tool:
+    return pb.Tool(
+        name=function.name,
+        description=function.description,
+        parameters=json_text(function.parameters),
+        strict=function.strict,
+    )
+
+
+def tool_choice_of(choice: str | bodies.Function) -> pb.ToolChoice:
+    if isinstance(choice, str):
+        return pb.ToolChoice(mode=pb.ToolChoice.Mode.Value(f"MODE_{choice.upper()}"))
+    return pb.ToolChoice(function=choice.name)
+
+
+def role_of(role: str) -> str:
+    return "system" if role == "developer" else role
+
+
+def text_of(content: str | list[Any]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def json_text(value: Any) -> str:
+    """A field that gRPC takes as JSON text. It may have been sent as that already."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _shared(body: bodies.Body) -> tuple[pb.GenerateRequest, dict[str, str]]:
+    """The fields that both completion routes have, and the caller's names for some of them."""
+    stated = {body.max_tokens, body.max_completion_tokens} - {None}
+    if len(stated) > 1:
+        raise invalid("max_completion_tokens", "differs from max_tokens")
+    names = {} if body.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+    request = generation_request(body, next(iter(stated), None))
+    request.MergeFrom(
+        pb.GenerateRequest(
+            n=body.n,
+            add_special_tokens=body.add_special_tokens,
+            truncate_prompt_tokens=body.truncate_prompt_tokens,
+            return_token_ids=body.return_token_ids,
+        )
+    )
+    if constraints := _constraints(body):
+        name, *others = constraints
+        if others:
+            raise invalid(name, f"cannot be used together with {others[0]}")
+        request.constraint.CopyFrom(constraints[name])
+        names[request.constraint.WhichOneof("kind") or "constraint"] = name
+    if body.use_beam_search:
+        request.beam.width = body.best_of or body.n
+        request.beam.length_penalty = body.length_penalty
+        request.beam.early_stopping = body.early_stopping
+        neutral = [name for name, value in _NEUTRAL.items() if getattr(body, name) == value]
+        for name in (*_SAMPLING_ONLY, *neutral):
+            request.sampling.ClearField(name)  # type: ignore[arg-type]
+        names["width"] = "best_of" if body.best_of else "n"
+    return request, names
+
+
+def _constraints(body: bodies.Body) -> dict[str, pb.Constraint]:
+    """Each constraint that the body has, by its field."""
+    outputs = body.structured_outputs
+    stated: dict[str, tuple[str, Any]] = {
+        "structured_outputs.json": ("json_schema", outputs.json_),
+        "structured_outputs.json_object": ("json_object", outputs.json_object or None),
+        "structured_outputs.regex": ("regex", outputs.regex),
+        "structured_outputs.choice": ("choice", outputs.choice),
+        "structured_outputs.grammar": ("grammar", outputs.grammar),
+        "guided_json": ("json_schema", body.guided_json),
+        "guided_regex": ("regex", body.guided_regex),
+        "guided_choice": ("choice", body.guided_choice or None),
+        "guided_grammar": ("grammar", body.guided_grammar),
+    }
+    if (form := body.response_format) and form.type == "json_object":
+        stated["response_format"] = "json_object", True
+    elif form and form.type == "json_schema":
+        if not form.json_schema:
+            raise invalid("response_format", "of type json_schema needs a json_schema")
+        stated["response_format"] = "json_schema", form.json_schema.schema_
+    convert: dict[str, Any] = {"json_schema": json_text, "choice": lambda each: {"values": each}}
+    return {
+        name: pb.Constraint(**{kind: convert[kind](value) if kind in convert else value})
+        for name, (kind, value) in stated.items()
+        if value is not None
+    }
+
+
+def _ask_for_logprobs(
+    request: pb.GenerateRequest, body: bodies.Body, logprobs: int | None, name: str
+) -> None:
+    """gRPC has one number of alternatives for the prompt and the answer. The reply cuts it down."""
+    checks.in_range(name, logprobs or 0, 0, MAX_TOP_LOGPROBS)
+    checks.in_range("prompt_logprobs", body.prompt_logprobs or 0, 0, MAX_TOP_LOGPROBS)
+    if body.prompt_logprobs is not None and body.stream:
+        raise invalid("prompt_logprobs", "cannot be streamed")
+    request.logprobs = logprobs is not None
+    request.prompt_logprobs = body.prompt_logprobs is not None
+    request.top_logprobs = max(logprobs or 0, body.prompt_logprobs or 0)
+
+
+def _message(message: bodies.Message) -> pb.ChatMessage:
+    if message.role == "function":
+        raise invalid(
+            "messages", "the role function is not supported: use tools, and the role tool"
+        )
+    if message.role != "assistant" and "content" not in message.model_fields_set:
+        raise invalid("messages", "each needs a content, unless it is the assistant's")
+    calls = [
+        pb.ToolCall(id=c.id, name=c.function.name, arguments=json_text(c.function.arguments))
+        for c in message.tool_calls
+    ]
+    return pb.ChatMessage(
+        role=role_of(message.role),
+        content=text_of(message.content),
+        name=message.name,
+        reasoning=message.reasoning_content or message.reasoning,
+        tool_calls=calls,
+        tool_call_id=message.tool_call_id,
+    )

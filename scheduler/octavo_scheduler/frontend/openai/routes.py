@@ -1,6 +1,8 @@
-"""The routes under /v1."""
+"""The routes under /v1, and vLLM's two for tokens."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,15 +12,22 @@ from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.auth import Keys, Scope
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http.errors import call_info
-from octavo_scheduler.frontend.openai import bodies, parsing
+from octavo_scheduler.frontend.openai import bodies, json_pieces, parsing, requests, tokenizing
+from octavo_scheduler.frontend.openai.call import Call, with_callers_names
 from octavo_scheduler.frontend.openai.response import CompletionResponse
+from octavo_scheduler.frontend.openai.responses.request import ResponsesBody, responses_call
+from octavo_scheduler.frontend.openai.strict import Strict
 from octavo_scheduler.frontend.request import REQUEST_ID_HEADER
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
 
-_BODIES: dict[str, type[bodies.Body]] = {
-    "/v1/completions": bodies.CompletionBody,
-    "/v1/chat/completions": bodies.ChatBody,
+# Each route's body, and the function that translates it.
+_POSTS: dict[str, tuple[type[Strict], Callable[[Any], Any]]] = {
+    "/v1/completions": (bodies.CompletionBody, requests.completion_call),
+    "/v1/chat/completions": (bodies.ChatBody, requests.chat_call),
+    "/v1/responses": (ResponsesBody, responses_call),
+    "/tokenize": (tokenizing.TokenizeBody, tokenizing.tokenize_call),
+    "/detokenize": (tokenizing.DetokenizeBody, tokenizing.detokenize_request),
 }
 
 
@@ -43,24 +52,54 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
         validator.check_model(model)
         return describe_model(model or engine.model.name)
 
-    async def complete(request: Request) -> Response:
+    async def translated(request: Request) -> Any:
         check_key(request)
-        kind = _BODIES[request.scope["route"].path]
-        correlation_id = request.headers.get(REQUEST_ID_HEADER, "")
-        call = await parsing.parse(kind, await _read(request), correlation_id)
+        return await parsing.parse(*_POSTS[request.scope["route"].path], await _read(request))
+
+    async def complete(request: Request) -> Response:
+        call: Call = await translated(request)
+        for each in call.requests:
+            each.correlation_id = request.headers.get(REQUEST_ID_HEADER, each.correlation_id)
         return CompletionResponse(engine, validator, call, call_info(request))
 
-    for path, kind in _BODIES.items():
+    async def tokenize(request: Request) -> Response:
+        call: tokenizing.TokenizeCall = await translated(request)
+        with _naming_fields({}):
+            ids = await validator.tokenize(call.request)
+        piece = engine.model.tokenizer.vocabulary.piece
+        reply = {"count": len(ids), "max_model_len": engine.max_model_len, "tokens": ids}
+        return _json(reply | {"token_strs": list(map(piece, ids)) if call.returns_pieces else None})
+
+    async def detokenize(request: Request) -> Response:
+        message = await translated(request)
+        with _naming_fields({"token_ids": "tokens"}):
+            return _json({"prompt": await validator.detokenize(message)})
+
+    handlers = {"/tokenize": tokenize, "/detokenize": detokenize}
+    for path, (kind, _) in _POSTS.items():
         content = {
             "application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}
         }
         extra = {"requestBody": {"required": True, "content": content}}
-        app.post(path, openapi_extra=extra)(complete)
+        app.post(path, openapi_extra=extra)(handlers.get(path, complete))
 
     @app.get("/openapi.json", include_in_schema=False)
     async def describe_api(request: Request) -> Any:
         check_key(request)
         return _with_body_schemas(app.openapi())
+
+
+@contextmanager
+def _naming_fields(names: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise with_callers_names(error, names) from None
+
+
+def _json(reply: dict[str, Any]) -> Response:
+    """FastAPI's own encoder would walk each token in Python."""
+    return Response(json_pieces.encode(reply), media_type="application/json")
 
 
 async def _read(request: Request) -> bytes:
@@ -76,7 +115,7 @@ async def _read(request: Request) -> bytes:
 
 def _with_body_schemas(document: dict[str, Any]) -> dict[str, Any]:
     """Adds the bodies to the OpenAPI document. FastAPI does not parse them, so it lacks them."""
-    kinds = [(kind, "validation") for kind in _BODIES.values()]
+    kinds = [(kind, "validation") for kind, _ in _POSTS.values()]
     _, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     document["components"]["schemas"] |= schemas["$defs"]
     return document

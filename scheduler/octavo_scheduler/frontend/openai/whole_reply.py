@@ -7,7 +7,8 @@ from typing import ClassVar
 from starlette.types import Send
 
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.frontend.openai import json_pieces, replies
+from octavo_scheduler.frontend.openai import json_pieces
+from octavo_scheduler.frontend.openai.writer import Json
 from octavo_scheduler.frontend.output.unread_limit import STALLED_SECONDS
 from octavo_scheduler.frontend.pacer import Pacer, Work
 
@@ -25,7 +26,7 @@ class WholeReply:
         self._pieces: deque[bytes] = deque()
         self._unsent_bytes = 0
 
-    async def encode(self, reply: replies.Json) -> None:
+    async def encode(self, reply: Json) -> None:
         for data in json_pieces.joined(json_pieces.pieces(reply), WRITE_BYTES):
             if self._pieces:
                 await self._pacer.wait(Work.STREAMING)

@@ -10,10 +10,10 @@ from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.choice import Choice, fill_logprobs, fill_token
+from octavo_scheduler.frontend.output.text import TextRules
 from octavo_scheduler.frontend.output.timeline import Timeline
 from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
-from octavo_scheduler.frontend.text.stop_strings import StopStrings
 from octavo_scheduler.outputs import LOGPROB_PAIR, FinishReason, Logprobs
 from octavo_scheduler.transitions import Admitted, Transition
 
@@ -45,14 +45,14 @@ class Answer:
         self._vocabulary = model.tokenizer.vocabulary
         self._pacer = pacer
         params = request.core.params
-        stop_strings = StopStrings(request.stop_strings) if request.stop_strings else None
-        self.choices = [Choice(i, params, stop_strings, self._vocabulary) for i in range(params.n)]
+        rules = TextRules(request.text, self._vocabulary)
+        self.choices = [Choice(i, request.core, rules, self._vocabulary) for i in range(params.n)]
         self._num_open_choices = params.n
         self._unread_choices: dict[Choice, None] = {}  # in the order in which they will be read
         self._prompt_logprobs: deque[Logprobs] = deque()
         self._owes_first_prompt_token = params.prompt_logprobs
         num_logprobs = 1 + params.top_logprobs if params.logprobs or params.prompt_logprobs else 0
-        self._token_bytes = 4 + num_logprobs * LOGPROB_PAIR.size + (64 if stop_strings else 0)
+        self._token_bytes = 4 + num_logprobs * LOGPROB_PAIR.size + 64 * rules.needs_each_token
         self._message_tokens = min(_TOKENS_IN_MESSAGE, _LOGPROBS_IN_MESSAGE // max(1, num_logprobs))
         self._num_unread = 0  # tokens
         self._wake_at = 1  # that many unread tokens wake the reader
@@ -83,6 +83,7 @@ class Answer:
             prompt_tokens=len(self.request.core.prompt),
             completion_tokens=sum(choice.num_tokens for choice in self.choices),
             cached_tokens=self._cached_tokens,
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
         )
 
     @property
@@ -179,12 +180,14 @@ class Answer:
                 await self._pacer.wait(Work.START_OR_END)
             if self._unread_choices:
                 message = self._next_message()
+                if is_first and self.request.returns_prompt_ids:
+                    message.prompt_token_ids.extend(self.request.core.prompt)
                 is_first = False
                 self._last_read = time.monotonic()
                 yield message
                 self._last_read = None
             elif self.error:
-                raise RequestError(self.error.reason, self.error.message, self.error.field)
+                raise RequestError(*self.error.args)
             elif self.is_complete:
                 return
             if self._num_unread < self._wake_at and not (self.error or self.is_complete):

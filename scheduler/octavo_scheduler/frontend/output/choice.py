@@ -2,13 +2,17 @@
 
 from array import array
 from collections import deque
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.frontend.text.detokenizer import Detokenizer
-from octavo_scheduler.frontend.text.stop_strings import StopStrings
+from octavo_scheduler.frontend.chat import call_ids
+from octavo_scheduler.frontend.output.parser import Kind, Piece
+from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 from octavo_scheduler.outputs import FinishReason, Logprobs, unpack_logprobs
-from octavo_scheduler.params import Params
+from octavo_scheduler.request import Request
 
 _REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FINISH_REASON_LENGTH}
 
@@ -16,24 +20,27 @@ _REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FI
 class Choice:
     """A queue of one choice's unread tokens.
 
-    With stop strings, each token becomes text as it arrives, to find the exact token that ends the
-    choice. Without them, text is made a message at a time, which is cheaper.
+    With stop strings, reasoning or tools, each token becomes text as it arrives. Without them, text
+    is made a message at a time, which is cheaper.
     """
 
     def __init__(
-        self, index: int, params: Params, stop_strings: StopStrings | None, vocabulary: Vocabulary
+        self, index: int, request: Request, rules: TextRules, vocabulary: Vocabulary
     ) -> None:
         self._index = index
-        self._params = params
+        self._prompt = request.prompt
+        self._params = request.params
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(stop_strings)
-        self._has_stop_strings = stop_strings is not None
-        # The unread tokens. Either each has a text or none has, and likewise logprobs.
+        self._text = ChoiceText(rules)
+        self._reads_each_token = rules.needs_each_token
+        # The unread tokens. Either each has its pieces or none has, and likewise logprobs.
         self._ids = array("i")
-        self._texts: deque[str] = deque()
+        self._pieces: deque[list[Piece]] = deque()
         self._logprobs: deque[Logprobs] = deque()
         self._ending: pb.Choice | None = None  # the finish reason and its details, until read
+        self._num_calls_read = 0
         self.num_tokens = 0
+        self.num_reasoning_tokens = 0
         self.finish: FinishReason | None = None
 
     @property
@@ -55,10 +62,14 @@ class Choice:
         self._ids.append(token_id)
         if logprobs:
             self._logprobs.append(logprobs)
-        if self._has_stop_strings:
-            self._texts.append(self._text_of([token_id], finish))
-            if stop_string := self._detokenizer.matched_stop:
-                self._end(FinishReason.STOP, stop_string)
+        if self._reads_each_token:
+            was_reasoning = self._text.is_reasoning
+            may_stop = self.num_tokens >= self._params.min_tokens
+            self._pieces.append(self._text.add([token_id], finish, may_stop))
+            if was_reasoning or self._text.is_reasoning:
+                self.num_reasoning_tokens = self.num_tokens
+            if self._text.matched_stop:
+                self._end(FinishReason.STOP, self._text.matched_stop)
                 return
         if finish:
             matched = self._vocabulary.spelling(token_id) if finish is FinishReason.STOP else ""
@@ -70,32 +81,42 @@ class Choice:
         del self._ids[:max_tokens]
         into.index = self._index
         into.token_ids.extend(ids)
-        if self._has_stop_strings:
-            into.text = "".join([self._texts.popleft() for _ in ids])
+        if self._reads_each_token:
+            self._write([piece for _ in ids for piece in self._pieces.popleft()], into)
         else:
-            into.text = self._text_of(ids, None if self._ids else self.finish)
+            ((_, into.text),) = self._text.add(ids, None if self._ids else self.finish, False)
         if self._logprobs:
             for _ in ids:
                 fill_logprobs(into.logprobs.add(), self._vocabulary, self._logprobs.popleft())
         if self._ending is not None and not self._ids:
             into.MergeFrom(self._ending)
             self._ending = None
+            if self._num_calls_read and self.finish is FinishReason.STOP:
+                into.finish_reason = pb.FINISH_REASON_TOOL_CALLS
         return len(ids)
 
     def discard_unread(self) -> None:
         del self._ids[:]
-        self._texts.clear()
+        self._pieces.clear()
         self._logprobs.clear()
         self._ending = None
 
-    def _text_of(self, ids: list[int], finish: FinishReason | None) -> str:
-        """The text that these tokens make certain. A final stop token has none."""
-        shown = ids[:-1] if finish is FinishReason.STOP else ids
-        return self._detokenizer.add(
-            b"".join(map(self._vocabulary.bytes_of, shown)),
-            may_stop=self.num_tokens >= self._params.min_tokens,
-            last=finish is not None,
-        )
+    def _write(self, pieces: list[Piece], into: pb.Choice) -> None:
+        into.text = "".join([text for kind, text in pieces if kind is Kind.TEXT])
+        into.reasoning = "".join([text for kind, text in pieces if kind is Kind.REASONING])
+        for kind, text in pieces:
+            if kind is Kind.NAME:
+                into.tool_calls.add(index=self._num_calls_read, id=self._next_call_id(), name=text)
+                self._num_calls_read += 1
+            elif kind is Kind.ARGUMENTS:
+                if not into.tool_calls:
+                    into.tool_calls.add(index=self._num_calls_read - 1)
+                into.tool_calls[-1].arguments += text
+
+    def _next_call_id(self) -> str:
+        """The prompt's length tells a conversation's turns apart, and its end most others."""
+        place = self._params.sampling.seed, self._index, self._num_calls_read, len(self._prompt)
+        return call_ids.derived_from(repr(place).encode() + self._prompt[-256:].tobytes())
 
     def _end(
         self, finish: FinishReason, matched_stop: str = "", beam_score: float | None = None
@@ -104,6 +125,20 @@ class Choice:
         self._ending = pb.Choice(
             finish_reason=_REASONS[finish], matched_stop=matched_stop, beam_score=beam_score
         )
+
+
+def joined_calls(parts: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:
+    """One call for each run of parts that have the same index."""
+    runs = (list(run) for _, run in groupby(parts, attrgetter("index")))
+    return [
+        pb.ToolCall(
+            index=run[0].index,
+            id=run[0].id,
+            name=run[0].name,
+            arguments="".join(part.arguments for part in run),
+        )
+        for run in runs
+    ]
 
 
 def fill_token(entry: pb.TokenLogprob, vocabulary: Vocabulary, token_id: int) -> None:

@@ -1,34 +1,46 @@
 """Turns tokens into text as they come. Text once given out is never revised."""
 
 import codecs
-
-from octavo_scheduler.frontend.text.stop_strings import StopStrings
+from collections.abc import Callable, Mapping
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
+def symbol(index: int) -> str:
+    """A character that stands for one token, such as a marker, until the text is given out.
+
+    It is one of the 2,048 surrogates, which no decoded text can hold.
+    """
+    return chr(0xD800 + index)
+
+
 class Detokenizer:
-    """One choice's text. It holds back half a character, and what could become a stop string."""
+    """One choice's text. It holds back half a character."""
 
-    def __init__(self, stop_strings: StopStrings | None) -> None:
-        self._stop_strings = stop_strings
+    def __init__(
+        self,
+        bytes_of: Callable[[int], bytes],
+        symbols: Mapping[int, str],
+        strips_first_space: bool = False,
+    ) -> None:
+        self._bytes_of = bytes_of
+        self._symbols = symbols
+        self._strips_first_space = strips_first_space
         self._decoder = _Utf8Decoder("replace")
-        self._held = ""
-        self.matched_stop: str | None = None
 
-    def add(self, token_bytes: bytes, *, may_stop: bool = True, last: bool = False) -> str:
-        """Takes the next bytes, and returns the text that is now certain.
-
-        A stop string that ends while `may_stop` is false counts neither now nor later.
-        """
-        new = self._decoder.decode(token_bytes, last)
-        if not self._stop_strings:
-            return new
-        text = self._held + new
-        match, num_held = self._stop_strings.scan(self._held, new)
-        if match and may_stop:
-            start, self.matched_stop = match
-            return text[:start]
-        certain = len(text) if last else len(text) - num_held
-        self._held = text[certain:]
-        return text[:certain]
+    def add(self, tokens: list[int], *, last: bool = False) -> str:
+        """Takes the next tokens, and returns the text that is now certain."""
+        decode = self._decoder.decode
+        if self._symbols:
+            text = "".join(
+                decode(b"", True) + self._symbols[token]
+                if token in self._symbols
+                else decode(self._bytes_of(token))
+                for token in tokens
+            ) + decode(b"", last)
+        else:
+            text = decode(b"".join(map(self._bytes_of, tokens)), last)
+        if self._strips_first_space and text:
+            self._strips_first_space = False
+            return text.removeprefix(" ")
+        return text

@@ -37,3 +37,27 @@ class StopStrings:
         """Whether a longer stop string starts with the text. It would sort right after it."""
         index = bisect_right(self._sorted, text)
         return index < len(self._sorted) and self._sorted[index].startswith(text)
+
+
+class StopMatcher:
+    """Cuts one choice's text at a stop string. It holds back what could become one."""
+
+    def __init__(self, stop_strings: StopStrings, keeps_match: bool = False) -> None:
+        self._stop_strings = stop_strings
+        self._keeps_match = keeps_match
+        self._held = ""
+        self.matched: str | None = None
+
+    def add(self, new: str, *, may_stop: bool = True, last: bool = False) -> str:
+        """Takes the next text, and returns that which is now certain.
+
+        A stop string that ends while `may_stop` is false counts neither now nor later.
+        """
+        text = self._held + new
+        match, num_held = self._stop_strings.scan(self._held, new)
+        if match and may_stop:
+            start, self.matched = match
+            return text[:start] + self.matched * self._keeps_match
+        certain = len(text) if last else len(text) - num_held
+        self._held = text[certain:]
+        return text[:certain]

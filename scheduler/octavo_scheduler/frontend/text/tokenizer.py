@@ -1,19 +1,22 @@
 """Turns a prompt or a chat into token ids. These calls are slow: keep them off the event loop."""
 
 import inspect
+from bisect import bisect_left
+from itertools import accumulate
 from typing import Any
 
 from transformers import TokenizersBackend
 
 from octavo_common.errors import first_line
 from octavo_scheduler.errors import invalid
+from octavo_scheduler.frontend.text import escaping
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 
 _PIECE_LENGTH = 1 << 16
 
 
 class Tokenizer:
-    """The model's tokenizer and chat template."""
+    """The model's tokenizer and chat template. It takes text that an `Escaper` has been over."""
 
     def __init__(self, tokenizer: TokenizersBackend) -> None:
         self._templates = tokenizer
@@ -21,20 +24,42 @@ class Tokenizer:
         # A tokenizer.json may set truncation or padding, left over from training.
         self._encoder.no_truncation()
         self._encoder.no_padding()
+        escaping.remove_breaks_in(self._encoder)
         self.vocabulary = Vocabulary(self._encoder)
         self.size: int = max(self._encoder.get_vocab().values()) + 1
         self.has_chat_template = tokenizer.chat_template is not None
+        self.template_source = str(tokenizer.chat_template or "")
         # Names that transformers would take as its own arguments, and not pass to the template.
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self.reserved_variables = {
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+            "messages",
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self._templates,)  # the vocabulary's cache cannot be pickled
+
+    def to_json(self) -> str:
+        return str(self._encoder.to_str())
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets go of the GIL.
         (encoding,) = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where each token starts in the text without its breaks. An added BOS has no width."""
+        (encoding,) = self._encoder.encode_batch([text], add_special_tokens=add_special_tokens)
+        width = len(escaping.BREAK)
+        pieces = text.split(escaping.BREAK)[:-1]
+        break_ends = list(accumulate(len(piece) + width for piece in pieces))
+        starts = []
+        position = 0
+        for start, end in encoding.offsets:
+            start = min(start, position) if end else position  # its leading space may be trimmed
+            starts.append(start - width * bisect_left(break_ends, start + 1))
+            position = max(position, end)
+        return starts
 
     def far_exceeds(self, text: str, num_tokens: int) -> bool:
         """Whether the text has well over `num_tokens`.
@@ -48,18 +73,10 @@ class Tokenizer:
                 return True
         return False
 
-    def render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
-        """The chat as text, special tokens included, up to where the assistant speaks."""
-        if not self.has_chat_template:
-            raise invalid(
-                "chat", "this model has no chat template: send a prompt, or set --chat-template"
-            )
-        if reserved := sorted(self._reserved & variables.keys()):
-            raise invalid("chat.template_kwargs", f"the name {reserved[0]} is reserved")
+    def render(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        """The chat as text, special tokens included. `arguments` are `apply_chat_template`'s."""
         try:
-            text = self._templates.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **variables
-            )
+            return str(self._templates.apply_chat_template(messages, tokenize=False, **arguments))
         except Exception as error:  # a template is a program, and may raise anything
-            raise invalid("chat", f"the chat template refused it: {first_line(error)}") from error
-        return str(text)
+            reason = first_line(error).replace(escaping.BREAK, "")
+            raise invalid("chat", f"the chat template refused it: {reason}") from error

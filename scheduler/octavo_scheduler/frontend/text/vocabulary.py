@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -23,8 +24,23 @@ class Vocabulary:
         )
         self._byte_level = "ByteLevel" in steps
         self._byte_fallback = "ByteFallback" in steps
+        self.added_ids: dict[str, int] = {each.content: i for i, each in self._added.items()}
+        self.special_ids = {name: i for name, i in self.added_ids.items() if self._added[i].special}
+        # SentencePiece puts a space before a text, and takes it off again when it decodes.
+        self.strips_first_space = "Strip" in steps or (
+            "Metaspace" in steps and tokenizer.decoder.decode(["▁a"]) == "a"
+        )
         self.bytes_of = cache(self._bytes_of)
         self.spelling = cache(self._spelling)
+        self.piece = tokenizer.id_to_token  # as tokenizer.json has it
+
+    def spelled_bytes_of(self, token: int) -> bytes:
+        """As `bytes_of`, but a special token has its name."""
+        return self.bytes_of(token) or self.spelling(token).encode()
+
+    def text_of(self, tokens: Iterable[int]) -> str:
+        """All that the tokens spell, special ones included."""
+        return b"".join(map(self.spelled_bytes_of, tokens)).decode(errors="replace")
 
     def _spelling(self, token: int) -> str:
         """The token as logprobs show it. A special token has its name."""

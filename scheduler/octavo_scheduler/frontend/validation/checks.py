@@ -1,9 +1,11 @@
 """Checks on single fields. Each names the field that it refuses."""
 
 from collections.abc import Collection, Sized
+from typing import Any
 
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
+from pydantic_core import from_json
 
 from octavo_scheduler.errors import Reason, RequestError, invalid
 
@@ -25,6 +27,17 @@ def token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocab_size:
             raise invalid(field, f"token ids run from 0 to {vocab_size - 1}, and one is {token}")
+
+
+def json_value(field: str, text: str, kind: type, what: str = "") -> Any:
+    """Parses a field that holds JSON text. `what` names a part of it, and ends in a space."""
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(field, f"{what}must be JSON: {error}") from error
+    if not isinstance(value, kind):
+        raise invalid(field, f"{what}must be a JSON {'list' if kind is list else 'object'}")
+    return value
 
 
 def no_unknown_fields(request: Message) -> None:

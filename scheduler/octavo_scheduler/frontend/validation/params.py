@@ -41,6 +41,9 @@ def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -
         checks.at_most(label, getattr(message, label), MAX_LABEL_LENGTH, "characters")
 
     stop_ids = _stop_ids(stopping, model)
+    allowed = message.sampling.allowed_token_ids
+    if stopping.min_tokens and allowed and stop_ids.issuperset(allowed):
+        raise invalid("sampling.allowed_token_ids", "with min_tokens, leaves no token to choose")
     beam = _beam(message, len(stop_ids), vocab_size, max_num_seqs)
     n = message.n if message.HasField("n") else 1
     checks.in_range("n", n, 1, beam.width if beam else min(MAX_N, max_num_seqs))

@@ -55,6 +55,12 @@ def resolve(asked: Sampling, defaults: Sampling, vocab_size: int) -> SamplingPar
     for bias in logit_bias.values():
         checks.in_range("sampling.logit_bias", bias, -100, 100)
 
+    checks.at_most("sampling.allowed_token_ids", values.allowed_token_ids, vocab_size, "tokens")
+    if allowed := set(values.allowed_token_ids):
+        checks.token_ids("sampling.allowed_token_ids", allowed, vocab_size)
+        banned = dict.fromkeys(range(vocab_size), -math.inf)
+        logit_bias = banned | {token: logit_bias.get(token, 0.0) for token in allowed}
+
     greedy = values.temperature < _GREEDY_BELOW or values.top_p == 0 or values.top_k == 1
     return SamplingParams(
         temperature=0 if greedy else values.temperature,

@@ -3,21 +3,28 @@
 import asyncio
 import uuid
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
 
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
 
-from octavo_common.protos.generation_pb2 import Chat, GenerateRequest, TokenizeRequest
+from octavo_common.protos.generation_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from octavo_scheduler.block_hashes import extend_hashes
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.pacer import Pacer, Work
-from octavo_scheduler.frontend.request import TextRequest
+from octavo_scheduler.frontend.request import TextOptions, TextRequest
 from octavo_scheduler.frontend.validation import checks
+from octavo_scheduler.frontend.validation.grammar import grammar_of
 from octavo_scheduler.frontend.validation.params import params_of
+from octavo_scheduler.frontend.validation.prompt import Prompt, encode
+from octavo_scheduler.params import Grammar, Params
 from octavo_scheduler.request import Request, prompt_too_long
+
+T = TypeVar("T")
 
 _LARGE_TEXT_BYTES = 64 << 10
 _TOKENIZE_AT_LEAST = 1 << 18  # tokens; callers use Tokenize on texts too long for the context
@@ -31,12 +38,12 @@ class TokenizerQueue:
         self._thread = ThreadPoolExecutor(1, "tokenize")
         self._backlog_bytes = 0
 
-    async def run(self, size: int, encode: Callable[[], list[int]]) -> list[int]:
+    async def run(self, size: int, work: Callable[[], T]) -> T:
         if self._backlog_bytes + size > _MAX_BACKLOG_BYTES:
             raise RequestError(Reason.QUEUE_FULL, "too much text is waiting to be tokenized")
         self._backlog_bytes += size
         try:
-            return await asyncio.wrap_future(self._thread.submit(encode))
+            return await asyncio.wrap_future(self._thread.submit(work))
         finally:
             self._backlog_bytes -= size
 
@@ -51,11 +58,15 @@ class Validator:
         self._model = model
         self._config = config
         self._pacer = pacer
+        self._max_tokenized = max(model.spec.max_len, _TOKENIZE_AT_LEAST)
         # Two queues, so that small texts never wait behind a large one.
         self._small_texts = TokenizerQueue()
         self._large_texts = TokenizerQueue()
 
-    async def generate(self, message: GenerateRequest, arrival: float) -> TextRequest:
+    async def generate(
+        self, message: GenerateRequest, arrival: float, max_model_len: int
+    ) -> TextRequest:
+        """`max_model_len` is what the workers can hold now, for truncating a prompt to."""
         await self._pacer.wait(Work.START_OR_END)
         self.check_model(message.model)
         params = params_of(message, self._model, self._config.max_num_seqs)
@@ -63,31 +74,57 @@ class Validator:
         max_len = self._model.spec.max_len
         if field is None:
             raise invalid("input", "set one of prompt, token_ids and chat")
-        is_text = field != "token_ids"
-        ids = await self._tokenize(message, max_len) if is_text else message.token_ids.ids
-        if not ids:
+        num_kept = _num_tokens_kept(message, params, max_model_len)
+        if field == "token_ids" and not message.HasField("constraint"):
+            prompt, grammar = Prompt(message.token_ids.ids), None
+        else:
+            limit = self._max_tokenized if num_kept else max_len
+            prompt, grammar = await self._in_thread(message, lambda: self._prepare(message, limit))
+        if is_truncated := 0 < num_kept < len(prompt.ids):
+            prompt = replace(prompt, ids=prompt.ids[-num_kept:], offsets=())
+        if not prompt.ids:
             raise invalid(field, "has no tokens")
-        if len(ids) > max_len:  # before anything is done for each token
-            raise prompt_too_long(field, len(ids), max_len)
-        prompt = array("i", ids[:])
-        hashes = extend_hashes([], prompt, len(prompt), self._config.block_size, params.cache_salt)
+        if len(prompt.ids) > max_len:  # before anything is done for each token
+            raise prompt_too_long(field, len(prompt.ids), max_len)
+        ids = array("i", prompt.ids[:])
+        hashes = extend_hashes([], ids, len(ids), self._config.block_size, params.cache_salt)
         request = Request(
             id=uuid.uuid4().hex,
             arrival=arrival,
-            prompt=prompt,
+            prompt=ids,
             prompt_hashes=hashes,
-            params=params,
+            params=replace(params, grammar=grammar) if grammar else params,
             input_field=field,
             max_tokens_is_stated=message.stopping.HasField("max_tokens"),
         ).fitted_to(max_len)
-        checks.token_ids(field, prompt, self._model.spec.vocab_size)
-        return TextRequest(request, message.correlation_id, tuple(message.stopping.stop))
+        checks.token_ids(field, ids, self._model.spec.vocab_size)
+        return TextRequest(
+            core=request,
+            correlation_id=message.correlation_id,
+            text=self._text_options(message, prompt),
+            returns_prompt_ids=message.return_token_ids,
+            is_truncated=is_truncated,
+            prompt_offsets=prompt.offsets,
+        )
 
-    async def tokenize(self, message: TokenizeRequest) -> list[int]:
+    async def tokenize(self, message: TokenizeRequest) -> Sequence[int]:
         self.check_model(message.model)
         if message.WhichOneof("input") is None:
             raise invalid("input", "set prompt or chat")
-        return await self._tokenize(message, max(self._model.spec.max_len, _TOKENIZE_AT_LEAST))
+        limit = self._max_tokenized
+        return await self._in_thread(message, lambda: encode(message, self._model, limit).ids)
+
+    async def detokenize(self, message: DetokenizeRequest) -> str:
+        self.check_model(message.model)
+        checks.at_most("token_ids", message.token_ids, self._max_tokenized, "tokens")
+        vocabulary = self._model.tokenizer.vocabulary
+
+        def decode() -> str:
+            checks.token_ids("token_ids", message.token_ids, self._model.spec.vocab_size)
+            text = vocabulary.text_of(message.token_ids)
+            return text.removeprefix(" ") if vocabulary.strips_first_space else text
+
+        return await self._in_thread(message, decode)
 
     def check_model(self, name: str) -> None:
         served = self._config.served_names
@@ -95,34 +132,40 @@ class Validator:
             message = f"this server has {' and '.join(served)}, not {name[:200]}"
             raise RequestError(Reason.MODEL_NOT_FOUND, message, "model")
 
-    async def _tokenize(
-        self, message: GenerateRequest | TokenizeRequest, max_len: int
-    ) -> list[int]:
+    async def _in_thread(self, message: Message, work: Callable[[], T]) -> T:
         size = message.ByteSize()
         queue = self._large_texts if size > _LARGE_TEXT_BYTES else self._small_texts
-        return await queue.run(size, lambda: self._encode(message, max_len))
+        return await queue.run(size, work)
 
-    def _encode(self, message: GenerateRequest | TokenizeRequest, max_len: int) -> list[int]:
-        tokenizer = self._model.tokenizer
-        is_chat = message.HasField("chat")
-        text = self._render(message.chat) if is_chat else message.prompt
-        if tokenizer.far_exceeds(text, max_len):
-            raise RequestError(
-                Reason.CONTEXT_LENGTH_EXCEEDED,
-                f"has {len(text)} characters, which make more than the limit of {max_len} tokens",
-                "chat" if is_chat else "prompt",
-            )
-        # A template writes its own special tokens: adding them again would double the BOS.
-        return tokenizer.encode(text, add_special_tokens=not is_chat)
+    def _prepare(self, message: GenerateRequest, max_len: int) -> tuple[Prompt, Grammar | None]:
+        if message.HasField("token_ids"):
+            prompt = Prompt(message.token_ids.ids)
+        else:
+            prompt = encode(message, self._model, max_len)
+        return prompt, grammar_of(message, prompt.chat, prompt.syntax, self._model.end_id)
 
-    def _render(self, chat: Chat) -> str:
-        if not chat.messages:
-            raise invalid("chat.messages", "is empty")
-        if not all(message.role for message in chat.messages):
-            raise invalid("chat.messages", "each message needs a role")
-        try:
-            variables = MessageToDict(chat.template_kwargs)
-        except ValueError as error:
-            raise invalid("chat.template_kwargs", "holds a number that is not finite") from error
-        messages = [{"role": message.role, "content": message.content} for message in chat.messages]
-        return self._model.tokenizer.render(messages, variables)
+    def _text_options(self, message: GenerateRequest, prompt: Prompt) -> TextOptions:
+        is_new_text = prompt.chat is not None and not prompt.chat.continue_final_message
+        return TextOptions(
+            stop_strings=tuple(message.stopping.stop),
+            keeps_stop=message.stopping.include_stop_str_in_output,
+            keeps_special_tokens=message.HasField("skip_special_tokens")
+            and not message.skip_special_tokens,
+            strips_first_space=is_new_text
+            and self._model.tokenizer.vocabulary.strips_first_space
+            and not message.HasField("constraint"),  # which counts every character
+            syntax=prompt.syntax,
+        )
+
+
+def _num_tokens_kept(message: GenerateRequest, params: Params, max_model_len: int) -> int:
+    """How many of the prompt's last tokens `truncate_prompt_tokens` keeps. 0 if it is unset."""
+    if not message.HasField("truncate_prompt_tokens"):
+        return 0
+    if message.truncate_prompt_tokens == -1:
+        is_stated = message.stopping.HasField("max_tokens")
+        answer = params.max_tokens if is_stated else max(1, params.min_tokens)
+        return max(1, max_model_len - answer)
+    if message.truncate_prompt_tokens < 1:
+        raise invalid("truncate_prompt_tokens", "must be at least 1, or -1")
+    return message.truncate_prompt_tokens

@@ -1,0 +1,135 @@
+"""Runs a file of prompts, and prints the answers or keeps them in a file."""
+
+import json
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from octavo import batch
+from octavo.client import Client
+from octavo.commands import json_lines
+from octavo.commands.batches import lines as batch_lines
+from octavo.commands.batches.answers_file import AnswersFile, Record, request_hash
+from octavo.commands.target import TargetConfig, connect
+from octavo.errors import Error
+from octavo.replies import Reply
+from octavo_common.errors import FatalError
+
+OUTAGE_SECONDS = 10  # for which the batch waits for a server that has gone away
+
+
+class _Printer:
+    """Prints records in the input's order."""
+
+    def __init__(self, numbers: list[int]) -> None:
+        self._due = numbers[::-1]
+        self._early: dict[int, Record] = {}
+
+    def add(self, record: Record) -> None:
+        self._early[record["line"]] = record
+        while self._due and self._due[-1] in self._early:
+            self._print(self._due.pop())
+
+    def close(self) -> None:
+        """Prints those that were waiting for an earlier line, which will now never finish."""
+        for number in sorted(self._early):
+            self._print(number)
+
+    def _print(self, number: int) -> None:
+        print(json.dumps(record := self._early.pop(number)), flush=True)
+        _report_error(record)
+
+
+def run(
+    source: Path,
+    output: Path | None,
+    target: TargetConfig,
+    options: dict[str, Any],
+    *,
+    raw: bool,
+    concurrency: int,
+) -> None:
+    """`options` are the defaults of every line. Raises at the end if any line has failed."""
+    lines = dict(json_lines.parse(json_lines.read_text(source)))
+    labels = {number: {"line": number, "id": batch_lines.id_of(v)} for number, v in lines.items()}
+    with ExitStack() as stack:
+        answers = None
+        if output:
+            flags = options | {"raw": raw or None}
+            hashes = {number: request_hash(value, flags) for number, value in lines.items()}
+            labels = {number: labels[number] | {"request_hash": hashes[number]} for number in lines}
+            answers = AnswersFile(output, hashes)
+        sink = answers or _Printer(list(lines))
+        stack.callback(sink.close)
+        missing = [number for number in lines if not answers or number not in answers.records]
+        if num_kept := len(lines) - len(missing):
+            print(f"{output} has {num_kept} of the {len(lines)} answers already.", file=sys.stderr)
+        num_left = len(missing)
+        num_failed = 0
+        client = stack.enter_context(connect(target))
+        as_chat = _check_model(client, answers) and not raw
+        warn = cache(lambda key: print(f"The key {key!r} is no option: ignored.", file=sys.stderr))
+        work = [batch_lines.request_of(lines[n], options, as_chat, warn) for n in missing]
+        finishing = batch.as_finished(
+            client,
+            work,
+            concurrency=concurrency,
+            progress=sys.stderr.isatty(),
+            outage_seconds=OUTAGE_SECONDS,
+        )
+        try:
+            for index, outcome in stack.enter_context(closing(finishing)):
+                if batch.is_outage(outcome):
+                    raise FatalError(f"{outcome}\n{_how_to_go_on(num_left, len(lines), output)}")
+                record = record_of(labels[missing[index]], outcome)
+                with tqdm.external_write_mode():
+                    sink.add(record)
+                    if answers:
+                        _report_error(record)
+                num_left -= 1
+                num_failed += isinstance(outcome, Error)
+        except KeyboardInterrupt:
+            print(_how_to_go_on(num_left, len(lines), output), file=sys.stderr)
+            raise
+        if answers:
+            answers.rewrite()
+    if num_failed:
+        raise FatalError(f"{num_failed} of {len(lines)} lines failed")
+
+
+def record_of(label: Record, outcome: Reply | Error) -> Record:
+    """A reply or an error as JSON values. The fields of `label` come first, and win a clash."""
+    if isinstance(outcome, Error):
+        error = {"message": str(outcome), "code": outcome.code, "reason": outcome.reason}
+        return label | {"error": error}
+    return label | {"text": outcome.text} | asdict(outcome, dict_factory=_json_fields) | label
+
+
+def _report_error(record: Record) -> None:
+    if "error" in record:
+        print(f"line {record['line']}: {record['error']['message']}", file=sys.stderr)
+
+
+def _json_fields(fields: list[tuple[str, Any]]) -> Record:
+    return {name: list(value) if isinstance(value, bytes) else value for name, value in fields}
+
+
+def _check_model(client: Client, answers: AnswersFile | None) -> bool:
+    """Refuses to mix two models' answers. Returns whether the model has a chat template."""
+    info = client.model_info()
+    if answers and (others := answers.models - {*info.served_names, info.root}):
+        raise FatalError(
+            f"--output has answers of {min(others)}, and the server has {info.model}: "
+            "give another --output"
+        )
+    return info.has_chat_template
+
+
+def _how_to_go_on(num_left: int, num_lines: int, output: Path | None) -> str:
+    advice = "Run it again to do them." if output else "With --output, a rerun would do only those."
+    return f"Stopped with {num_left} of {num_lines} lines to go. {advice}"

@@ -1,0 +1,67 @@
+"""Finds or starts the process for each request's grammar."""
+
+from octavo_scheduler.engine.grammars.fork_server import ForkServer
+from octavo_scheduler.engine.grammars.process import GrammarProcess, Listener
+from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.grammar.messages import TokenizerSpec
+from octavo_scheduler.outputs import MaskWanted
+
+MAX_IN_USE = 512
+MAX_IDLE = 32
+
+
+class GrammarCache:
+    """The compiled grammars, by their text. Those used last stay compiled while they are idle."""
+
+    def __init__(self, tokenizer: TokenizerSpec, listener: Listener) -> None:
+        self._fork_server = ForkServer(tokenizer)
+        self._listener = listener
+        self._in_use: dict[str, GrammarProcess] = {}
+        self._idle: dict[str, GrammarProcess] = {}  # least recently used first
+        self._texts: dict[str, str] = {}  # by request id
+        self._to_flush: set[GrammarProcess] = set()
+
+    def compile(self, text: str, request_ids: list[str]) -> None:
+        """Has the listener told once the grammar is compiled, which may be at once."""
+        process = self._in_use.get(text) or self._idle.pop(text, None)
+        if not process or (isinstance(process.start, str) and not process.tokens):
+            process = self._start(text)
+        self._in_use[text] = process
+        self._texts |= dict.fromkeys(request_ids, process.text)
+        process.add_call(request_ids)
+
+    def advance(self, wanted: MaskWanted) -> None:
+        process = self._in_use[self._texts[wanted.request_id]]
+        process.advance((wanted.request_id, wanted.choice), wanted.token_id)
+        self._to_flush.add(process)
+
+    def release(self, request_id: str) -> None:
+        """Forgets a request, which need not have a grammar."""
+        if (text := self._texts.pop(request_id, None)) is None:
+            return
+        process = self._in_use[text]
+        process.release(request_id)
+        self._to_flush.add(process)
+        if not process.tokens:
+            self._idle[text] = self._in_use.pop(text)
+            if len(self._idle) > MAX_IDLE:
+                self._idle.pop(next(iter(self._idle))).close()
+
+    def flush(self) -> None:
+        """Sends each process what has been asked of it since the last call."""
+        while self._to_flush:
+            self._to_flush.pop().flush()
+
+    def close(self) -> None:
+        for process in (*self._in_use.values(), *self._idle.values()):
+            process.close()
+        self._fork_server.close()
+
+    def _start(self, text: str) -> GrammarProcess:
+        if len(self._in_use) >= MAX_IN_USE:
+            raise RequestError(Reason.QUEUE_FULL, f"{MAX_IN_USE} other constraints are in use")
+        try:
+            return GrammarProcess(text, self._fork_server.fork, self._listener)
+        except OSError as error:
+            message = f"no process can be started for the constraint now: {error.strerror}"
+            raise RequestError(Reason.QUEUE_FULL, message) from error

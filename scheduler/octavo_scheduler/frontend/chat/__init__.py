@@ -1,0 +1,1 @@
+"""Chats: their templates, their tools, and how a model marks its reasoning and its calls."""

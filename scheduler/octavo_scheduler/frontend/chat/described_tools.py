@@ -1,0 +1,56 @@
+"""Writes tools, calls and results as ordinary messages, for a template that knows no tools."""
+
+import json
+
+from octavo_scheduler.frontend.chat.conversation import Json, arguments_text
+from octavo_scheduler.frontend.chat.formats import CallFormat
+
+_INSTRUCTIONS = """\
+You have access to the following tools:
+<tools>{tools}</tools>
+
+To call tools, reply in exactly this format:
+{example}
+If no tool is needed, or once you have the results, answer in plain text."""
+
+
+def as_plain_messages(
+    messages: list[Json], tools: list[Json], calls: CallFormat, has_system_role: bool
+) -> list[Json]:
+    plain: list[Json] = []
+    names: dict[str, str] = {}  # of the calls so far, by id
+    follows_result = False
+    for message in messages:
+        role = message["role"]
+        content = message["content"]
+        if made := message.get("tool_calls"):
+            names |= {call["id"]: call["function"]["name"] for call in made}
+            functions = (call["function"] for call in made)
+            text = calls.write((f["name"], arguments_text(f["arguments"])) for f in functions)
+            content = _joined(content, text, "\n")
+        if role == "tool":
+            name = names.get(message.get("tool_call_id", "")) or message.get("name", "the tool")
+            content = f"The result of {name} is: {content}"
+        if follows_result and role in ("tool", "user"):  # templates may want turns to alternate
+            plain[-1]["content"] += f"\n\n{content}"
+        else:
+            kept = {k: v for k, v in message.items() if k not in ("tool_calls", "tool_call_id")}
+            plain.append(kept | {"role": "user" if role == "tool" else role, "content": content})
+        follows_result = role == "tool"
+    if not tools:
+        return plain
+    example = calls.write([("tool_name", '{"argument_name": "value"}')])
+    listed = json.dumps(tools, ensure_ascii=False)
+    instructions = _INSTRUCTIONS.format(tools=listed, example=example)
+    first = plain[0]
+    if first["role"] == "system":
+        first["content"] = _joined(first["content"], instructions)
+    elif has_system_role:
+        plain.insert(0, {"role": "system", "content": instructions})
+    else:
+        first["content"] = _joined(instructions, first["content"])
+    return plain
+
+
+def _joined(first: str, second: str, separator: str = "\n\n") -> str:
+    return separator.join(filter(None, [first, second]))

@@ -1,0 +1,78 @@
+"""Parses a request's JSON strictly, and names all that it does not support in one error."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from octavo_scheduler.errors import Reason, RequestError
+
+Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Ids = Annotated[list[Annotated[Int, Field(strict=True)]], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+
+_MAX_FAULTS = 20
+_TEXT_PARTS = "must be a string, or a list of parts that are text"
+_UNION_ERRORS = {
+    "prompt": "must be a string, a list of token ids, or a list of either",
+    "stop": "must be a string or a list of strings",
+    "content": _TEXT_PARTS,
+    "output": _TEXT_PARTS,
+    "tool_choice": 'must be "auto", "none", "required", or name a function',
+    "guided_json": "must be a JSON Schema, as an object or as text",
+    "json": "must be a JSON Schema, as an object or as text",
+}
+
+
+class Strict(BaseModel):
+    """An object that refuses unknown fields, since ignoring one could change the answer."""
+
+    model_config = ConfigDict(extra="forbid")
+    ignored: ClassVar[set[str]] = set()  # fields that cannot change an answer
+    settled: ClassVar[dict[str, list[Any]]] = {}  # and those that cannot at these values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, data: Any) -> Any:
+        """Drops fields that ask for nothing. So does any null, and [] in an unknown field."""
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {name: data[name] for name in known if data.get(name) is not None}
+        most = len(kept) + _MAX_FAULTS  # each costs an error
+        for name, value in data.items():
+            if name not in cls.ignored and value not in (None, [], *cls.settled.get(name, ())):
+                kept[name] = value
+                if len(kept) == most:
+                    break
+        return kept
+
+
+S = TypeVar("S", bound=Strict)
+
+
+def parse(kind: type[S], data: bytes) -> S:
+    """Parses a body, or raises an error that names its faults, the most telling first."""
+    try:
+        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_input=False)
+    # An unsupported field comes first, since it explains the faults beside it.
+    found.sort(key=lambda each: (each["type"] != "extra_forbidden", len(each["loc"])))
+    faults: dict[str, RequestError] = {}
+    for each in map(_error_of, found[: 5 * _MAX_FAULTS]):
+        faults.setdefault(each.field, each)
+    first, *others = list(faults.values())[:_MAX_FAULTS]
+    raise RequestError(first.reason, "; ".join([first.message, *map(str, others)]), first.field)
+
+
+def _error_of(fault: Any) -> RequestError:
+    path = [str(part)[:100] for part in fault["loc"]]
+    for depth, name in enumerate(path, 1):
+        if name in _UNION_ERRORS and depth < len(path):  # the rest names one member of a union
+            return RequestError(Reason.INVALID_FIELD, _UNION_ERRORS[name], ".".join(path[:depth]))
+    if fault["type"] == "extra_forbidden":
+        return RequestError(Reason.UNKNOWN_FIELD, "is not supported", ".".join(path))
+    message = fault["msg"].removeprefix("Value error, ")[:300]
+    return RequestError(
+        Reason.INVALID_FIELD, message if path else f"the body: {message}", ".".join(path)
+    )

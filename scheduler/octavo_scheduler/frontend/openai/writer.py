@@ -1,0 +1,51 @@
+"""What each route's format must supply, to be sent whole or as a stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from octavo_common.protos import generation_pb2 as pb
+from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.openai.call import Call
+from octavo_scheduler.frontend.output.answer import Answer, joined_fingerprint
+
+Json = dict[str, Any]
+
+
+class Event(NamedTuple):
+    """One server-sent event."""
+
+    data: Json | str  # a string is sent as it is
+    name: str = ""
+
+
+class Writer(ABC):
+    """Collects one call's messages. Call `add` and then `whole`, or else the other three."""
+
+    def __init__(self, call: Call, answers: list[Answer]) -> None:
+        self._call = call
+        self._answers = answers
+
+    @abstractmethod
+    def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
+        """Takes the next message of that prompt's answer."""
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The reply, once every answer has ended."""
+
+    @abstractmethod
+    def events(self, prompt: int, message: pb.StreamGenerateResponse) -> Iterator[Event]:
+        """Takes the next message of that prompt's answer, and gives the events for it."""
+
+    @abstractmethod
+    def last_events(self) -> Iterator[Event]:
+        """At least one event, once every answer has ended."""
+
+    @abstractmethod
+    def error_events(self, error: RequestError) -> Iterator[Event]:
+        """At least one event, for a stream that fails after it has begun."""
+
+    @property
+    def _fingerprint(self) -> str:
+        return joined_fingerprint(answer.fingerprint for answer in self._answers)

@@ -1,0 +1,42 @@
+"""Keeps a caller's text from becoming a token that it merely spells, such as <|im_end|>."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import Tokenizer, pre_tokenizers
+
+# Put inside such a spelling, it stops the tokenizer from matching it, and is removed afterwards.
+# It is all digits, which a template's filters and a normaliser leave alone. Nobody can guess it.
+BREAK = str(10**19 + secrets.randbelow(10**19))
+
+
+def remove_breaks_in(tokenizer: Tokenizer) -> None:
+    """Has the tokenizer cut its text at each break, once it has looked for added tokens."""
+    steps = [pre_tokenizers.Split(BREAK, "removed"), tokenizer.pre_tokenizer]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+
+
+class Escaper:
+    """Breaks every spelling of some tokens. Text that spells none is left as it is."""
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        breakable = sorted(each for each in spellings if len(each) > 1)
+        self._pattern = re.compile("|".join(map(re.escape, breakable))) if breakable else None
+
+    def text(self, text: str) -> str:
+        pieces = []
+        start = 0
+        while self._pattern and (match := self._pattern.search(text, start)):
+            pieces.append(text[start : match.start() + 1])
+            start = match.start() + 1  # spellings may overlap
+        return BREAK.join([*pieces, text[start:]])
+
+    def json(self, value: Any) -> Any:
+        """A copy of a JSON value, with its strings and its keys escaped."""
+        if isinstance(value, dict):
+            return {self.text(key): self.json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.json(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value

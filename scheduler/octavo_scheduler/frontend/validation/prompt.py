@@ -1,0 +1,47 @@
+"""Turns a request's input into token ids. It is slow: keep it off the event loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from octavo_common.protos.generation_pb2 import GenerateRequest, TokenizeRequest
+from octavo_scheduler.errors import context_exceeded, invalid
+from octavo_scheduler.frontend.chat.conversation import Conversation, conversation_of
+from octavo_scheduler.frontend.chat.formats import Syntax
+from octavo_scheduler.frontend.model import ServedModel
+from octavo_scheduler.frontend.text.escaping import BREAK
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request's input as tokens, with what its text showed on the way."""
+
+    ids: Sequence[int]
+    offsets: Sequence[int] = ()  # of each token in a text prompt, if it is to be scored
+    chat: Conversation | None = None
+    syntax: Syntax | None = None
+
+
+def encode(message: GenerateRequest | TokenizeRequest, model: ServedModel, max_len: int) -> Prompt:
+    """Refuses a text that is far over `max_len` tokens, without encoding all of it."""
+    chat = syntax = None
+    if not message.HasField("chat"):
+        text = model.prompt_escaper.text(message.prompt)
+    elif template := model.chat_template:
+        chat = conversation_of(message.chat)
+        text = template.render(chat)
+        is_constrained = isinstance(message, GenerateRequest) and message.HasField("constraint")
+        syntax = template.syntax(chat, text, is_constrained)
+    else:
+        reason = "this model has no chat template: send a prompt, or set --chat-template"
+        raise invalid("chat", reason)
+    tokenizer = model.tokenizer
+    if tokenizer.far_exceeds(text, max_len):
+        length = len(text) - len(BREAK) * text.count(BREAK)
+        reason = f"has {length} characters, which make more than the limit of {max_len} tokens"
+        raise context_exceeded("chat" if chat else "prompt", reason, model.spec.max_len)
+    # A template writes its own special tokens: adding them again would double the BOS.
+    adds = message.add_special_tokens if message.HasField("add_special_tokens") else not chat
+    ids = tokenizer.encode(text, add_special_tokens=adds)
+    if isinstance(message, GenerateRequest) and message.prompt_logprobs and not chat:
+        return Prompt(ids, tokenizer.offsets(text, add_special_tokens=adds))
+    return Prompt(ids, (), chat, syntax)

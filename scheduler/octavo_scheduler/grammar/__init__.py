@@ -1,0 +1,1 @@
+"""The processes that compile grammars and compute their token masks, with llguidance."""

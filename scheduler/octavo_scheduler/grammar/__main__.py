@@ -1,0 +1,96 @@
+"""The fork server: loads the tokenizer once, and forks a process for each socket that it is sent.
+
+A short grammar can take llguidance minutes or gigabytes, and a thread cannot be stopped. So each
+grammar has a process of its own, which the system kills when it passes a limit.
+"""
+
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from llguidance import LLMatcher
+
+from octavo_common.processes import follow_parent
+from octavo_scheduler.channel import BlockingChannel
+from octavo_scheduler.grammar import messages
+from octavo_scheduler.grammar.masks import MaskMaker
+
+_LARGE_GRAMMAR_LENGTH = 16 << 10  # its process yields the cores to the workers
+
+
+def main(requests: socket.socket) -> None:
+    follow_parent()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no zombies are left
+    maker: MaskMaker | str
+    try:
+        maker = MaskMaker(pickle.load(sys.stdin.buffer))
+    except ValueError as error:
+        maker = f"llguidance cannot use this model's tokenizer: {error}"
+    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as end, suppress(OSError):
+            if not os.fork():
+                requests.close()
+                _run_child(BlockingChannel(end), maker)
+
+
+def _run_child(channel: BlockingChannel, maker: MaskMaker | str) -> NoReturn:
+    """Serves one grammar, until the scheduler closes the channel."""
+    try:
+        _limit_memory()
+        text = channel.receive()
+        if isinstance(maker, str):
+            channel.send(maker)
+        else:
+            _serve(channel, maker, text)
+    finally:
+        os._exit(0)
+
+
+def _serve(channel: BlockingChannel, maker: MaskMaker, text: str) -> None:
+    if len(text) > _LARGE_GRAMMAR_LENGTH:
+        os.nice(19)
+    _limit_time(messages.MAX_COMPILE_SECONDS)
+    if isinstance(start := maker.compile(text), str):
+        channel.send(start)
+        return
+    channel.send(maker.continuation(start))
+    matchers: dict[messages.ChoiceKey, LLMatcher] = {}
+    while True:
+        advance: messages.Advance = channel.receive()
+        began = time.process_time()
+        results = {}
+        for key, tokens in advance.tokens.items():
+            if key not in matchers:
+                matchers[key] = start.deep_copy()
+            for token in tokens:
+                _limit_time(messages.MAX_MASK_SECONDS)
+                matchers[key].consume_token(token)
+                results[key] = maker.continuation(matchers[key])
+        channel.send(messages.Advanced(results, time.process_time() - began))
+        for key in advance.released:
+            matchers.pop(key, None)
+
+
+def _limit_time(seconds: float) -> None:
+    """The default action of the timer's signal ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _limit_memory() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    limit = pages * resource.getpagesize() + messages.MAX_MEMORY_BYTES
+    with suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    with suppress(OSError):  # a host that runs out of memory is to kill this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+main(socket.socket(fileno=int(sys.argv[1])))

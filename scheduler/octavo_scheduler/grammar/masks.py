@@ -1,0 +1,91 @@
+"""Follows a grammar through its tokens, and says what may come next."""
+
+import json
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
+
+from octavo_scheduler.grammar.messages import LARK_OR_GBNF, Continuation, Result, TokenizerSpec
+
+_MAX_FORCED = 64  # in one continuation, since a grammar may force text without end
+# llguidance's own limit refuses an object of 500 optional properties. Time bounds the rest.
+_LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
+_PLAIN_WORDS = {
+    "NoExtension": "no text can satisfy it",
+    "Unimplemented keys:": "these keywords cannot be enforced:",
+    "Unknown format:": "the keyword format cannot be enforced for",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf",
+    "regex parse error:": "a pattern is not valid:",
+    "; consider making your grammar left-recursive if it's right-recursive": "",
+    "Parser Error: Current row has": "too many alternatives, such as optional properties, at once:",
+}
+
+
+class _RoundTripTokenizer:
+    """Tokenizes the text that a grammar forces, in the shape that `TokenizerWrapper` takes.
+
+    The usual tokens are used only if they spell that very text. They do not if it is normalised,
+    or if it spells a control token, and llguidance would then force what its grammar forbids.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.eos_token_id = spec.end_id
+        self._usual = LLTokenizer(spec.json, eos_token=spec.end_id, slices=[])
+        ids = range(self._usual.vocab_size)
+        self._special = spec.control_ids | {*filter(self._usual.is_special_token, ids)}
+        self.special_token_ids = sorted(self._special)
+        self.tokens = [self._usual.decode_bytes([token]) for token in ids]
+        self.wrapped = LLTokenizer(TokenizerWrapper(self), slices=LLTokenizer.json_slices())
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids = self._usual.tokenize_bytes(text)
+        if self._special.isdisjoint(ids) and self._usual.decode_bytes(ids) == text:
+            return ids
+        return self.wrapped.greedy_tokenize(text.decode())
+
+
+class MaskMaker:
+    """Makes matchers for one tokenizer, and computes their continuations."""
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        assert spec.end_id is not None
+        self._tokenizer = _RoundTripTokenizer(spec).wrapped
+        self._mask_bytes = 4 * -(-spec.vocab_size // 32)
+        self._choosable = (1 << spec.vocab_size) - 1 & ~(1 << spec.end_id)
+
+    def compile(self, text: str) -> LLMatcher | str:
+        """A matcher at the grammar's start, or a fault. Most show only in its continuation."""
+        grammar = json.loads(text)
+        for part in grammar["grammars"]:
+            if LARK_OR_GBNF in part:
+                try:
+                    part["lark_grammar"] = any_to_lark(part.pop(LARK_OR_GBNF))
+                except Exception as error:  # the converter raises Exception itself
+                    return _in_plain_words(f"has no Lark rule `start:`, and is not GBNF: {error}")
+        return LLMatcher(self._tokenizer, json.dumps(grammar), log_level=0, limits=_LIMITS)
+
+    def continuation(self, matcher: LLMatcher) -> Result:
+        """What may follow. The matcher moves past the forced tokens.
+
+        A token is forced only if its mask holds no other, so sampling would give the same.
+        """
+        forced: list[int] = []
+        while True:
+            allowed = int.from_bytes(matcher.compute_bitmask(), "little") & self._choosable
+            can_end = matcher.is_accepting()
+            if matcher.is_error() or not (allowed or can_end):
+                return _in_plain_words(matcher.get_error() or "NoExtension")
+            if can_end or allowed.bit_count() > 1 or len(forced) == _MAX_FORCED:
+                mask = allowed.to_bytes(self._mask_bytes, "little")
+                return Continuation(tuple(forced), mask, can_end)
+            forced.append(allowed.bit_length() - 1)
+            matcher.consume_token(forced[-1])
+
+
+def _in_plain_words(error: str) -> str:
+    error = error.replace("NoExtensionBias", "NoExtension").removesuffix("<non-verbose/>")
+    for theirs, ours in _PLAIN_WORDS.items():
+        error = error.replace(theirs, ours)
+    return " ".join(error.split())[:400]

@@ -1,0 +1,53 @@
+"""The messages between the scheduler and one grammar's process. channel.py carries them.
+
+the grammar's text ->   <- Result   then, again and again:   Advance ->   <- Advanced
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# A grammar's process is killed if it passes one of these.
+MAX_COMPILE_SECONDS = 2  # of processor time, so that the server's load does not count
+MAX_MASK_SECONDS = 1
+MAX_MEMORY_BYTES = 1 << 30
+
+# In the text of a grammar, a part of this kind is converted to Lark. That can take seconds.
+LARK_OR_GBNF = "lark_or_gbnf"
+
+ChoiceKey = tuple[str, int]  # (request id, choice)
+
+
+class TokenizerSpec(NamedTuple):
+    """All that llguidance needs to know of the tokenizer."""
+
+    json: str  # as in tokenizer.json
+    vocab_size: int
+    control_ids: frozenset[int]  # tokens that spell no text: a grammar allows one only by its id
+    end_id: int | None
+
+
+class Continuation(NamedTuple):
+    """What a grammar allows next: some tokens that it leaves no choice of, and then a mask."""
+
+    forced: tuple[int, ...]
+    mask: bytes  # a bit for each token, as in worker.proto; without the end token
+    can_end: bool  # whether the text is a whole match after the forced tokens
+
+
+Result = Continuation | str  # or why there is none
+
+
+@dataclass
+class Advance:
+    """Gives some choices the tokens that they have sampled. An unknown one starts afresh."""
+
+    tokens: dict[ChoiceKey, list[int]] = field(default_factory=dict)
+    released: list[ChoiceKey] = field(default_factory=list)
+
+
+@dataclass
+class Advanced:
+    """What may follow each of those choices' last token."""
+
+    results: dict[ChoiceKey, Result]
+    seconds: float  # of processor time

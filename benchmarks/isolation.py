@@ -124,6 +124,14 @@ def penalty(target: Target) -> None:
         call.result()
 
 
+def grammars(target: Target) -> None:
+    """A schema of 5,000 optional properties, and a regex that would take 10 GB to compile"""
+    schema = {"properties": {f"p{index}": {"type": "string"} for index in range(5000)}}
+    constraints = [{"json_schema": json.dumps(schema)}, {"regex": "a?" * 100_000}]
+    for call in [target.api.Generate.future(request([5], 8, constraint=c)) for c in constraints]:
+        assert call.exception().code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def no_reader(target: Target) -> None:
     """A reader that never reads, n = 128 with 20 logprobs"""
     message = request([5], 2000, n=128, logprobs=True, top_logprobs=20)
@@ -193,7 +201,7 @@ def slow_link(target: Target) -> None:
 
 
 INPUTS = [bias, stops, echo, unknown_keys, chunks, penalty, no_reader, silent, streams, full_log]
-INPUTS += [long_queue, long_prompt, slow_link]
+INPUTS += [long_queue, long_prompt, slow_link, grammars]
 
 
 @contextmanager

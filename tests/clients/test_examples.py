@@ -30,9 +30,14 @@ def need_npm_registry():
         pytest.skip(f"the npm registry cannot be reached ({code})")
 
 
-def output(command, folder, **environment):
+def output(command, folder, stdin="", **environment):
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+        command,
+        input=stdin,
+        cwd=folder,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -92,6 +97,18 @@ stub = generation_pb2_grpc.GenerationServiceStub(grpc.insecure_channel("{tiny.ad
 print(stub.GetModel(generation_pb2.GetModelRequest()).architecture, octavo.Client.__name__)
 """
     assert output([sys.executable, "-c", program], tmp_path) == "llama Client\n"
+
+
+def test_the_extraction_service_and_the_tool_loop(smollm):
+    def run(name, text=""):
+        return output(
+            [sys.executable, name], ROOT / "examples/python", text, OCTAVO_ADDRESS=smollm.address
+        )
+
+    contact = json.loads(run("extract.py", "Kenji is a 52-year-old baker from Osaka.\n\n"))
+    assert contact == {"name": "Kenji", "age": 52, "city": "Osaka"}
+    call, answer = run("tool_loop.py").splitlines()
+    assert call == 'get_weather({"city": "Lima"})' and "17 degrees" in answer
 
 
 def blocks():

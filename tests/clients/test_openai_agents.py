@@ -1,7 +1,6 @@
 """Structured output, tools, reasoning and /v1/responses, through the `openai` package."""
 
 import json
-from typing import Literal
 
 import openai
 import pydantic
@@ -31,7 +30,7 @@ class Person(pydantic.BaseModel):
 class Forecast(pydantic.BaseModel):
     """The weather in a city"""
 
-    city: Literal["Oslo", "Lima"]
+    city: str
 
 
 def calls_of(message):

@@ -33,12 +33,16 @@ def test_forced_tokens_take_no_steps_of_their_own(constrained):
     assert len(constrained.sent) == num_samples < 0.8 * len(output)
 
 
-def test_a_constrained_stream_is_in_every_step_beside_a_plain_one(constrained):
+def test_beside_a_plain_stream_it_keeps_that_streams_pace(constrained):
+    """So it neither sits out every other step, nor makes the steps longer on the whole."""
     constrained.add("plain", [1], max_tokens=40)
+    leads = []
     while "constrained" in constrained.core.groups:
-        before = len(constrained.outputs["constrained", 0])
         constrained.step()
-        assert len(constrained.outputs["constrained", 0]) > before
+        leads.append(
+            len(constrained.outputs["constrained", 0]) - len(constrained.outputs["plain", 0])
+        )
+    assert min(leads) == 0 < max(leads) and leads.count(0) > len(leads) / 3
     constrained.run_to_end()
 
 

@@ -11,6 +11,7 @@ import pytest
 from octavo_scheduler.frontend.output.parser import Kind
 from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.grammar.masks import MaskMaker
+from octavo_scheduler.grammar.messages import Continuation
 from octavo_scheduler.outputs import FinishReason
 from tests.support.chat_models import FAMILIES, NOW, WEATHER, grpc_chat
 
@@ -109,3 +110,22 @@ def test_a_constraint_applies_after_the_reasoning(frontend, family, constraint, 
     found = answers(frontend(family), 40, constraint, tools=[], template_kwargs={"open": True})
     assert {text for _, text, _ in found} == texts
     assert any(reasoning for reasoning, *_ in found)
+
+
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(frontend):
+    odd = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string", "pattern": "(?=b)"}}
+    served, faults = frontend("qwen"), []
+    for strict in (False, True):
+        tools = [{"name": "f", "parameters": {"properties": odd}, "strict": strict}]
+        grammar = served.validate(
+            chat=grpc_chat(tools=tools, tool_choice=REQUIRED)
+        ).core.params.grammar
+        faults.append(mask_maker(served).continuation(mask_maker(served).compile(grammar.text)))
+    assert isinstance(faults[0], Continuation) and "uniqueItems" in faults[1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_free_calls_need_a_grammar_only_in_a_format_that_the_model_never_learned(frontend, family):
+    assert bool(frontend(family).validate(chat=grpc_chat()).core.params.grammar) == (
+        family == "plain"
+    )

@@ -199,7 +199,7 @@ def optional_properties(count):
         (schema({"uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
         (schema({"type": "string", "format": "colour"}), "format"),
         (schema({"oneOf": [{}, {}]}), "oneOf"),
-        (schema(optional_properties(1500)), "optional properties"),
+        (schema(optional_properties(5000)), "5000 optional properties, and the limit is 1000"),
         (schema(optional_properties(20_000)), "262144"),
         ({"json_schema": "{"}, "must be JSON"),
         ({"json_schema": "true"}, "must be a JSON object"),
@@ -216,6 +216,14 @@ def test_what_cannot_be_enforced_is_refused_by_name(tiny, constraint, words):
     for _ in range(2):
         with fails("INVALID_ARGUMENT", "INVALID_FIELD", "constraint", words):
             tiny.generate([5], constraint=constraint)
+
+
+def test_an_object_at_the_limit_of_optional_properties_works(tiny):
+    settings = FREE | {
+        "constraint": schema(optional_properties(1000)),
+        "logit_bias": {byte('"'): 100},
+    }
+    assert json.loads(tiny.choice([5], **settings).text)
 
 
 def test_a_constraint_is_refused_with_beams_or_allowed_tokens(tiny):

@@ -15,6 +15,7 @@ from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
 from octavo_scheduler.core.kv.swap import SwapSpace
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.policy.admission import Admission, Reservation
+from octavo_scheduler.core.policy.pacing import Pacing
 from octavo_scheduler.core.policy.prefill_delay import PrefillDelay
 from octavo_scheduler.core.policy.queue import WaitingQueue, by_sort_key
 from octavo_scheduler.core.sequence import Sequence
@@ -213,6 +214,7 @@ class Planner:
     def _schedule_running(self, step: Step, groups: list[SequenceGroup]) -> None:
         # Preemption shortens the list from its end, so it never takes what the step holds.
         index = 0
+        pacing = Pacing(groups)
         while index < len(groups) and (budget := self._budget(step)):
             group = groups[index]
             if group.uses_fast_path:
@@ -221,6 +223,8 @@ class Planner:
                     index += count
                     continue
             index += 1
+            if group.num_rows_ahead and pacing.sits_out(group):
+                continue
             if self._grow_or_preempt(step, group):
                 self._schedule(
                     step, group, min(budget, _token_allowance(budget, group, groups, index))

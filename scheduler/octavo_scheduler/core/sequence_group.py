@@ -35,8 +35,8 @@ class SequenceGroup(ABC):
     """
 
     __slots__ = (  # each token touches these, and slots save a cache miss
-        "fingerprint", "first_unscored", "params", "planner", "prompt", "request_id", "sequences",
-        "sort_key", "status", "strikes", "swapped", "uses_fast_path",
+        "fingerprint", "first_unscored", "num_rows_ahead", "params", "planner", "prompt",
+        "request_id", "sequences", "sort_key", "status", "strikes", "swapped", "uses_fast_path",
     )  # fmt: skip
 
     def __init__(
@@ -59,6 +59,7 @@ class SequenceGroup(ABC):
         self.strikes = Strikes()
         self.swapped: SwappedBlocks | None = None
         self.uses_fast_path = False  # see decode_fast_path.py
+        self.num_rows_ahead = 0  # see policy/pacing.py
         # The first prompt position whose logits must still give the next token's logprob.
         self.first_unscored = 0 if params.prompt_logprobs else len(self.prompt) - 1
 

@@ -10,7 +10,9 @@ import resource
 import signal
 import socket
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -22,7 +24,7 @@ from octavo_scheduler.channel import BlockingChannel
 from octavo_scheduler.grammar import messages
 from octavo_scheduler.grammar.masks import MaskMaker
 
-_LARGE_GRAMMAR_LENGTH = 16 << 10  # its process yields the cores to the workers
+_PROMPT_SECONDS = 0.1  # of compiling, after which it goes on only on an idle core
 
 
 def main(requests: socket.socket) -> None:
@@ -54,10 +56,8 @@ def _run_child(channel: BlockingChannel, maker: MaskMaker | str) -> NoReturn:
 
 
 def _serve(channel: BlockingChannel, maker: MaskMaker, text: str) -> None:
-    if len(text) > _LARGE_GRAMMAR_LENGTH:
-        os.nice(19)
     _limit_time(messages.MAX_COMPILE_SECONDS)
-    if isinstance(start := maker.compile(text), str):
+    if isinstance(start := _compile(maker, text), str):
         channel.send(start)
         return
     channel.send(maker.continuation(start))
@@ -76,6 +76,19 @@ def _serve(channel: BlockingChannel, maker: MaskMaker, text: str) -> None:
         channel.send(messages.Advanced(results, time.process_time() - began))
         for key in advance.released:
             matchers.pop(key, None)
+
+
+def _compile(maker: MaskMaker, text: str) -> LLMatcher | str:
+    """It has a thread of its own, because a priority that is given up cannot be taken back."""
+    with ThreadPoolExecutor(1) as pool:
+        thread_id = pool.submit(threading.get_native_id).result()
+        compiling = pool.submit(maker.compile, text)
+        while wait([compiling], _PROMPT_SECONDS / 4).not_done:
+            if time.process_time() > _PROMPT_SECONDS:
+                with suppress(OSError):
+                    os.sched_setscheduler(thread_id, os.SCHED_IDLE, os.sched_param(0))
+                break
+        return compiling.result()
 
 
 def _limit_time(seconds: float) -> None:

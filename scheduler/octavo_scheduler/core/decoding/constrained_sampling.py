@@ -51,6 +51,7 @@ class ConstrainedSampling(ParallelSampling):
                 sequence.block_table.append(block_manager.pool.allocate())
             is_counted = self._has_sent_edits and self.params.sampling.has_penalty
             step.add_forced_token(self, sequence, token, is_counted)
+            self.num_rows_ahead += 1
 
     def sample(self, sequence: Sequence, step: Step, block_manager: BlockManager) -> None:
         first = len(step.sampled)

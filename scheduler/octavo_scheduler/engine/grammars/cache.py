@@ -8,6 +8,7 @@ from octavo_scheduler.outputs import MaskWanted
 
 MAX_IN_USE = 512
 MAX_IDLE = 32
+_MAX_IDLE_LENGTH = 1 << 20  # of their texts together; a long one can hold 70 MB
 
 
 class GrammarCache:
@@ -44,7 +45,7 @@ class GrammarCache:
         self._to_flush.add(process)
         if not process.tokens:
             self._idle[text] = self._in_use.pop(text)
-            if len(self._idle) > MAX_IDLE:
+            while len(self._idle) > MAX_IDLE or sum(map(len, self._idle)) > _MAX_IDLE_LENGTH:
                 self._idle.pop(next(iter(self._idle))).close()
 
     def flush(self) -> None:

@@ -6,12 +6,14 @@ from octavo_scheduler.frontend.chat.conversation import Json, arguments_text
 from octavo_scheduler.frontend.chat.formats import CallFormat
 
 _INSTRUCTIONS = """\
-You have access to the following tools:
+You can use these tools:
 <tools>{tools}</tools>
 
-To call tools, reply in exactly this format:
-{example}
-If no tool is needed, or once you have the results, answer in plain text."""
+If none of them fits the request, just answer it. If one does, call it in this format:
+{example}"""
+_DEFAULT_SYSTEM = "You are a helpful assistant."
+# Without it, small models make the same call again and again.
+_AFTER_RESULTS = "If that is all you need, tell me the answer in plain words."
 
 
 def as_plain_messages(
@@ -20,7 +22,7 @@ def as_plain_messages(
     plain: list[Json] = []
     names: dict[str, str] = {}  # of the calls so far, by id
     follows_result = False
-    for message in messages:
+    for message, following in zip(messages, [*messages[1:], {}], strict=True):
         role = message["role"]
         content = message["content"]
         if made := message.get("tool_calls"):
@@ -31,6 +33,8 @@ def as_plain_messages(
         if role == "tool":
             name = names.get(message.get("tool_call_id", "")) or message.get("name", "the tool")
             content = f"The result of {name} is: {content}"
+            if following.get("role") not in ("tool", "user"):
+                content = _joined(content, _AFTER_RESULTS)
         if follows_result and role in ("tool", "user"):  # templates may want turns to alternate
             plain[-1]["content"] += f"\n\n{content}"
         else:
@@ -46,7 +50,7 @@ def as_plain_messages(
     if first["role"] == "system":
         first["content"] = _joined(first["content"], instructions)
     elif has_system_role:
-        plain.insert(0, {"role": "system", "content": instructions})
+        plain.insert(0, {"role": "system", "content": f"{_DEFAULT_SYSTEM} {instructions}"})
     else:
         first["content"] = _joined(instructions, first["content"])
     return plain

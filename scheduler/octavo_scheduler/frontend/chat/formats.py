@@ -83,4 +83,5 @@ class Syntax:
     calls: CallFormat | None = None
     tool_names: frozenset[str] = frozenset()
     must_call: bool = False
+    is_format_foreign: bool = False  # to the model, which then needs a grammar to keep to it
     may_call_after_text: bool = True

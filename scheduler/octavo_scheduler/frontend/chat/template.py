@@ -93,6 +93,7 @@ class ChatTemplate:
             calls=self.calls if chat.callable_tools else None,
             tool_names=frozenset(tool.name for tool in chat.callable_tools),
             must_call=chat.must_call,
+            is_format_foreign=not self.knows_tools,
             may_call_after_text=bool(self.calls.start) and not is_constrained,
         )
 

@@ -30,9 +30,7 @@ def grammar_of(
 ) -> Grammar | None:
     """None if nothing is to be enforced. Only its process can tell whether it compiles."""
     answer = _answer(message.constraint) if message.HasField("constraint") else None
-    tools = chat.callable_tools if chat else []
-    limits_calls = chat and tools and (chat.must_call or not chat.may_call_several)
-    if not (answer or limits_calls or any(tool.strict for tool in tools)):
+    if not (answer or (chat and syntax and _enforces_calls(chat, syntax))):
         return None
     is_for_calls = not answer or (chat and chat.must_call)
     field = "chat.tools" if is_for_calls else f"constraint.{message.constraint.WhichOneof('kind')}"
@@ -48,6 +46,13 @@ def grammar_of(
     return Grammar(text, field, end_id)
 
 
+def _enforces_calls(chat: Conversation, syntax: Syntax) -> bool:
+    if not chat.callable_tools:
+        return False
+    has_strict = any(tool.strict for tool in chat.callable_tools)
+    return has_strict or chat.must_call or not chat.may_call_several or syntax.is_format_foreign
+
+
 def _answer(constraint: pb.Constraint) -> Json:
     """The constraint, as one of the parts of a grammar of llguidance's."""
     kind = constraint.WhichOneof("kind")
@@ -56,9 +61,11 @@ def _answer(constraint: pb.Constraint) -> Json:
         checks.at_most(field, text, MAX_GRAMMAR_LENGTH, "characters")
     match kind:
         case "json_schema":
-            return schemas.grammar_part(checks.json_value(field, constraint.json_schema, dict))
+            return schemas.grammar_part(
+                field, checks.json_value(field, constraint.json_schema, dict)
+            )
         case "json_object" if constraint.json_object:
-            return schemas.grammar_part({"type": "object"})
+            return schemas.grammar_part(field, {"type": "object"})
         case "regex":
             if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
                 raise invalid(field, "ends in a lone backslash")  # which llguidance would drop
@@ -121,13 +128,11 @@ class _Composer:
         return f"{start} {self._exactly(calls.opening)} call {more} {self._exactly(calls.closing)}"
 
     def _arguments(self, tool: Tool) -> Json:
-        """A tool that is not strict follows its schema only in a forced call, as far as can be."""
-        if not (tool.strict or self._chat.must_call):
-            return schemas.grammar_part({"type": "object"})
+        """A tool that is not strict follows as much of its schema as can be enforced."""
         schema: Json = {"type": "object"} | (tool.parameters or {})
         if not schema.get("properties") and schema.keys() <= _OF_NO_PARAMETERS:
             schema["additionalProperties"] = False
-        return schemas.grammar_part(schema, lenient=not tool.strict)
+        return schemas.grammar_part("chat.tools", schema, lenient=not tool.strict)
 
     def _free_text(self) -> str:
         """Any text that the parser would not take for a call."""

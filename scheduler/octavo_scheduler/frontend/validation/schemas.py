@@ -1,39 +1,57 @@
 """Prepares a caller's JSON Schema for llguidance."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from octavo_scheduler.errors import invalid
+
 Json = dict[str, Any]
+
+MAX_OPTIONAL_PROPERTIES = 1000  # of one object; the time to compile grows with their square
 
 # JSON is written on one line, as `json.dumps` writes it. So whitespace cannot run on, and more
 # tokens are forced. This replaces any options in the caller's schema.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 _OF_OBJECTS = {"properties", "required", "minProperties", "additionalProperties", "items"}
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const"}
 
 
-def grammar_part(schema: Json, *, lenient: bool = False) -> Json:
+def grammar_part(field: str, schema: Json, *, lenient: bool = False) -> Json:
     """Changes `schema`. If `lenient`, keywords that cannot be enforced are passed over."""
-    _close_objects(schema)
+    subschemas = list(_walk(schema))
+    for each in subschemas:
+        listed, required = _properties(each)
+        if (count := len(listed.keys() - required)) > MAX_OPTIONAL_PROPERTIES:
+            limit = f"the limit is {MAX_OPTIONAL_PROPERTIES}"
+            raise invalid(field, f"an object has {count} optional properties, and {limit}")
+        if lenient and _LOOKS_AROUND.search(str(each.get("pattern"))):
+            del each["pattern"]  # llguidance is not lenient with these
+    _close_objects(subschemas)
     return {"json_schema": schema | {"x-guidance": _STYLE | {"lenient": lenient}}}
 
 
-def _close_objects(schema: Json) -> None:
+def _properties(schema: Json) -> tuple[Json, set[str]]:
+    """Those listed, and those required. llguidance refuses either if it is of the wrong type."""
+    listed = schema.get("properties")
+    required = schema.get("required")
+    names = set(map(str, required)) if isinstance(required, list) else set()
+    return listed if isinstance(listed, dict) else {}, names
+
+
+def _close_objects(subschemas: list[Json]) -> None:
     """Gives an object that lists its properties no others, unless it says that it takes them.
 
     A schema allows others by default, and a model then invents some. Leaving them out still
     conforms, except where subschemas are combined, so such a schema stays as it is.
     """
-    subschemas = list(_walk(schema))
     if any(map(_combines, subschemas)):
         return
     for each in subschemas:
-        listed = each.get("properties")
-        required = each.get("required", [])
-        if not (listed and isinstance(listed, dict) and isinstance(required, list)):
-            continue
+        listed, required = _properties(each)
         takes_others = "patternProperties" in each or "minProperties" in each
-        if not takes_others and all(isinstance(name, str) and name in listed for name in required):
+        if listed and required <= listed.keys() and not takes_others:
             each.setdefault("additionalProperties", False)
 
 

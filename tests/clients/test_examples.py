@@ -113,7 +113,8 @@ def test_the_extraction_service_and_the_tool_loop(smollm):
 
 def blocks():
     """All of the Python, and the shell that calls a running server."""
-    for page in (ROOT / "README.md", ROOT / "docs/clients.md"):
+    names = ["clients", "structured-output", "tools", "batches"]
+    for page in (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in names)):
         found = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
         for number, (language, code) in enumerate(found):
             if language == "python" or ("127.0.0.1" in code and "pip install" not in code):

@@ -12,7 +12,7 @@
 
 namespace octavo {
 
-const KernelTable OCTAVO_TABLE = {kLanes, linear,      gather, norm,
-                                  attend, edit_logits, mask_logits, sample, logprobs};
+const KernelTable OCTAVO_TABLE = {kLanes,      linear,      gather, norm,    attend,
+                                  edit_logits, mask_logits, sample, logprobs};
 
 }  // namespace octavo

@@ -7,7 +7,7 @@ import pytest
 
 from octavo_common import wire
 from octavo_scheduler.frontend.openai import bodies
-from tests.support.openai_api import connect, events
+from tests.support.openai_api import as_shown, connect, events
 from tests.support.servers import chat, random_prompt, scheduler, wait_until
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -72,10 +72,7 @@ def test_echo_scores_the_prompt(tiny, client, max_tokens):
     ).choices
     entries = [*ours.prompt_logprobs, *ours.choices[0].logprobs]
     assert choice.logprobs.token_logprobs == [None, *(entry.logprob for entry in entries[1:])]
-    assert choice.logprobs.tokens == [
-        f"bytes:\\x{entry.bytes.hex()}" if entry.token == "\ufffd" else entry.token
-        for entry in entries
-    ]
+    assert choice.logprobs.tokens == list(map(as_shown, entries))
     assert choice.text.endswith(ours.choices[0].text)
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from octavo.connection import open_channel
 from tests.support import checkpoints, puppet
+from tests.support.openai_api import as_shown
 from tests.support.relay import Relay
 from tests.support.servers import (
     Server,
@@ -65,7 +66,7 @@ def test_a_reply_that_is_built_in_pieces_has_every_logprob_in_its_place(wide, st
         lists = [choice["logprobs"] for choice in choices if choice["index"] == index]
         got = {name: [item for each in lists for item in each[name]] for name in lists[0]}
         entries = [*ours.prompt_logprobs, *expected.logprobs]
-        assert got["tokens"] == [entry.token for entry in entries]
+        assert got["tokens"] == list(map(as_shown, entries))
         assert got["token_logprobs"] == [None, *(entry.logprob for entry in entries[1:])]
         assert [max(top.values()) for top in got["top_logprobs"][1:]] == [
             entry.top[0].logprob for entry in entries[1:]

@@ -22,6 +22,7 @@ def test_reflection_describes_the_services(tiny):
         "Generate",
         "StreamGenerate",
         "Tokenize",
+        "Detokenize",
         "GetModel",
     ]
 

@@ -163,7 +163,10 @@ class ResponseWriter(Writer):
         counts = self._answers[0].usage
         usage = {
             "input_tokens": counts.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": counts.cached_tokens},
+            "input_tokens_details": {
+                "cached_tokens": counts.cached_tokens,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": counts.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
             "total_tokens": counts.prompt_tokens + counts.completion_tokens,

@@ -107,6 +107,19 @@ def test_a_file_torn_at_any_byte_keeps_every_whole_answer(tmp_path):
             assert out.read_bytes() == (data[: first_end + 1] if length >= first_end else b"")
 
 
+@pytest.mark.parametrize(
+    ("line_end", "encoding"), [("\r", "ascii"), ("\r\n", "utf-8-sig"), ("\n\n", "utf-16")]
+)
+def test_a_file_that_an_editor_has_saved_keeps_its_answers(tmp_path, line_end, encoding):
+    text, out = (SAMPLES / "answers.jsonl").read_text(), tmp_path / "out.jsonl"
+    out.write_bytes(text.replace("\n", line_end).encode(encoding))
+    AnswersFile(out, sample_hashes()).close()
+    assert read(out) == [each for each in read(SAMPLES / "answers.jsonl") if "error" not in each]
+    out.write_text(text.rstrip() + ",")
+    with pytest.raises(FatalError, match="line 5"):
+        AnswersFile(out, sample_hashes())
+
+
 def test_two_runs_cannot_share_a_file(tmp_path):
     first = AnswersFile(tmp_path / "out.jsonl", {})
     with pytest.raises(FatalError, match="another run"):

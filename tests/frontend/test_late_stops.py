@@ -10,6 +10,7 @@ import random
 from array import array
 from collections import Counter, deque
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from octavo_common import wire
 from octavo_common.protos import generation_pb2 as pb
@@ -31,7 +32,7 @@ from tests.support.simulation import VOCAB_SIZE, ModelWorker, expected_sample
 PIECES = [b"a", b"b", b"ab", b"ba", b" ", b"aab", b"\xc3", b"\xa9", b"", b"b a", b"a"]
 STOPS = ["ab", "b a", "aa", "é", "bab", "aaba", " ", "a b"]
 SPEC = worker_pb2.Model(vocab_size=VOCAB_SIZE, max_len=40)
-VOCABULARY = SimpleNamespace(bytes_of=PIECES.__getitem__, spelling=str, special_ids={})
+VOCABULARY = Mock(bytes_of=PIECES.__getitem__, spelling=str, special_ids={})
 MODEL = SimpleNamespace(name="m", spec=SPEC, tokenizer=SimpleNamespace(vocabulary=VOCABULARY))
 LIMITS = Limits(40, 2, 24, 24, num_swap_blocks=20)
 

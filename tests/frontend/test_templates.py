@@ -199,3 +199,8 @@ def test_a_bad_chat_is_refused_by_its_field(frontend, fields, field, words):
     with pytest.raises(RequestError, match=words) as caught:
         frontend("qwen").validate(chat=grpc_chat() | fields)
     assert caught.value.field == f"chat.{field}"
+
+
+def test_a_variable_that_clashes_within_transformers_is_refused(frontend):
+    with pytest.raises(RequestError, match="self"):
+        frontend("qwen").validate(chat=grpc_chat(template_kwargs={"self": 1}))

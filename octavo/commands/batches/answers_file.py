@@ -101,9 +101,8 @@ class AnswersFile:
 
     def _read(self) -> Iterator[Record]:
         text = json_lines.read_text(self._path).rstrip("\0 \r\n")  # a power cut can leave zeros
-        last = text.rpartition("\n")[2]
-        is_torn = isinstance(json_lines.value_of(last), ValueError)
-        if is_torn and (last.startswith(_RECORD_START) or _RECORD_START.startswith(last)):
+        last = text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]
+        if _is_torn(last):
             text = text.removesuffix(last)
         for number, record in json_lines.parse(text):
             match record:
@@ -132,3 +131,12 @@ class AnswersFile:
             yield
         except OSError as error:
             raise FatalError(f"cannot write {self._name}: {error.strerror}") from error
+
+
+def _is_torn(line: str) -> bool:
+    """Whether it is the start of a record, and holds no whole one."""
+    try:
+        json.JSONDecoder().raw_decode(line)
+    except (ValueError, RecursionError):
+        return line.startswith(_RECORD_START) or _RECORD_START.startswith(line)
+    return False

@@ -1,6 +1,7 @@
 """Takes one choice's tokens through the detokenizer, the parser and the stop strings."""
 
 import re
+from functools import lru_cache
 
 from octavo_scheduler.frontend.output.parser import Kind, OutputParser, Piece
 from octavo_scheduler.frontend.request import TextOptions
@@ -10,6 +11,14 @@ from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 from octavo_scheduler.outputs import FinishReason
 
 _MAX_SYMBOLS_IN_STOPS = 2000
+
+
+@lru_cache(maxsize=8)  # the prompts of one call share their stop strings
+def _special_tokens_in(stops: tuple[str, ...], vocabulary: Vocabulary) -> list[str]:
+    """The spellings, longest first."""
+    text = "\0".join(stops)
+    found = [each for each in vocabulary.special_ids if each in text] if stops else []
+    return sorted(found, key=len, reverse=True)[:_MAX_SYMBOLS_IN_STOPS]
 
 
 class TextRules:
@@ -23,10 +32,8 @@ class TextRules:
         keeps_special = options.keeps_special_tokens
         self.bytes_of = vocabulary.spelled_bytes_of if keeps_special else vocabulary.bytes_of
         markers = options.syntax.marker_ids if options.syntax else {}
-        stops = "\0".join(options.stop_strings)
-        hidden = {} if keeps_special or not stops else vocabulary.special_ids
-        in_stops = [each for each in hidden if each in stops and each not in markers]
-        in_stops = sorted(in_stops, key=len, reverse=True)[:_MAX_SYMBOLS_IN_STOPS]
+        spelled = () if keeps_special else _special_tokens_in(options.stop_strings, vocabulary)
+        in_stops = [each for each in spelled if each not in markers]
         self.symbols = {each: symbol(index) for index, each in enumerate([*markers, *in_stops])}
         self.symbols_by_id = {vocabulary.added_ids[each]: s for each, s in self.symbols.items()}
         # Tables for `str.translate`. A marker that the parser has not used is spelled out.

@@ -73,7 +73,7 @@ class Tokenizer:
                 return True
         return False
 
-    def render(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+    def render(self, messages: list[dict[str, Any]], /, **arguments: Any) -> str:
         """The chat as text, special tokens included. `arguments` are `apply_chat_template`'s."""
         try:
             return str(self._templates.apply_chat_template(messages, tokenize=False, **arguments))

@@ -136,16 +136,25 @@ def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
         if value is None or (name == "json_object" and not value):
             continue
         path = _PATHS.get(name, (name,))
+        if name == "chat_template_kwargs" and _fits_a_struct(value):  # as older servers take it
+            path = "chat", "template_kwargs"
         if path[0] == "constraint" and (other := request.constraint.WhichOneof("kind")):
             raise invalid(name, f"cannot be used together with {other}")
         _merge(request, name, path, value)
     return request
 
 
+def _fits_a_struct(variables: Any) -> bool:
+    """Whether the variables would arrive as they are, which numbers and mappings would not."""
+    return isinstance(variables, Mapping) and all(
+        isinstance(name, str) and isinstance(each, bool | str) for name, each in variables.items()
+    )
+
+
 def _merge(request: pb.GenerateRequest, name: str, path: tuple[str, ...], value: Any) -> None:
     """Sets the field at `path` to `value`. An error calls the field `name`, as the caller does."""
     try:
-        value = _CONVERSIONS[name](value) if name in _CONVERSIONS else value
+        value = convert(value) if (convert := _CONVERSIONS.get(path[-1])) else value
         for field in reversed(path):
             value = {field: value}
         request.MergeFrom(pb.GenerateRequest(**value))
@@ -153,7 +162,8 @@ def _merge(request: pb.GenerateRequest, name: str, path: tuple[str, ...], value:
         raise invalid(name, f"has a value of the wrong kind ({error})") from error
 
 
-# These turn an option's value into its field's. Tools and calls may also be in OpenAI's shape.
+# These turn an option's value into its field's, by the field's name.
+# Tools and calls may also be in OpenAI's shape.
 
 
 def _json_text(value: Any) -> str:
@@ -203,6 +213,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "messages": lambda messages: list(map(_message, messages)),
     "tools": lambda tools: [_flat(tool, "parameters") for tool in tools],
     "tool_choice": _tool_choice,
-    "documents": _json_text,
-    "chat_template_kwargs": _json_text,
+    "documents_json": _json_text,
+    "template_kwargs_json": _json_text,
+    "template_kwargs": dict,
 }

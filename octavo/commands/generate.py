@@ -53,7 +53,7 @@ def generate(
     if settings.input:
         batches.run(
             settings.input,
-            settings.output,
+            None if str(settings.output) == "-" else settings.output,
             target,
             options,
             raw=settings.raw,

@@ -30,6 +30,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: LogitBias = LogitBias()
+    allowed_token_ids: bytes = b""  # int32
 
     @property
     def has_penalty(self) -> bool:

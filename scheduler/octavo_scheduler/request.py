@@ -20,13 +20,23 @@ class Request:
     input_field: str
     max_tokens_is_stated: bool
 
-    def fitted_to(self, max_len: int, limit_name: str = "the context holds") -> "Request":
-        """Cuts an unset `max_tokens` to fit `max_len`, and refuses a request that cannot fit."""
+    def fitted_to(self, max_model_len: int, max_cached_len: int | None = None) -> "Request":
+        """Cuts an unset `max_tokens` to fit, and refuses a request that cannot fit.
+
+        `max_cached_len` is what a KV cache holds for each of the request's sequences.
+        """
+        max_len = max_model_len
+        limit = f"the context holds {max_len}"
+        if max_cached_len is not None and max_cached_len < max_len:
+            max_len = max_cached_len
+            limit = (
+                f"for each of {self.params.width} sequences the largest KV cache holds {max_len}"
+            )
         params = self.params
         length = len(self.prompt)
         room = max_len - length
         if room < min(1, params.max_tokens):
-            raise prompt_too_long(self.input_field, length, max_len, limit_name)
+            raise prompt_too_long(self.input_field, length, max_model_len, limit)
         field, wanted = (
             ("stopping.max_tokens", params.max_tokens)
             if self.max_tokens_is_stated
@@ -34,17 +44,17 @@ class Request:
         )
         if wanted > room:
             message = (
-                f"{wanted} tokens after a prompt of {length} make {length + wanted}, "
-                f"and {limit_name} {max_len}"
+                f"{wanted} tokens after a prompt of {length} make {length + wanted}, and {limit}"
             )
-            raise context_exceeded(field, message, max_len, prompt_tokens=length, max_tokens=wanted)
+            raise context_exceeded(
+                field, message, max_model_len, prompt_tokens=length, max_tokens=wanted
+            )
         if params.max_tokens <= room:
             return self
         return replace(self, params=replace(params, max_tokens=room))
 
 
-def prompt_too_long(
-    field: str, length: int, max_len: int, limit_name: str = "the context holds"
-) -> RequestError:
-    message = f"has {length} tokens, and {limit_name} {max_len}, the answer included"
-    return context_exceeded(field, message, max_len, prompt_tokens=length)
+def prompt_too_long(field: str, length: int, max_model_len: int, limit: str = "") -> RequestError:
+    limit = limit or f"the context holds {max_model_len}"
+    message = f"has {length} tokens, and {limit}, the answer included"
+    return context_exceeded(field, message, max_model_len, prompt_tokens=length)

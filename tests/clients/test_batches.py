@@ -181,7 +181,14 @@ def request_of(line):
     "line",
     [
         {"prompt": "a", "max_tokens": "4", "temperature": " 0.5", "ignore_eos": "TRUE"},
-        {"prompt": "a", "max_tokens": 4.0, "temperature": 0.5, "ignore_eos": 1, "seed": ""},
+        {
+            "prompt": "a",
+            "max_tokens": 4.0,
+            "temperature": 0.5,
+            "ignore_eos": 1,
+            "seed": "",
+            "regex": "",
+        },
         {"Prompt": "a", "maxTokens": "4.0", "TEMPERATURE": "5e-1", "Ignore EOS": True},
         {
             "custom_id": "x",
@@ -193,6 +200,9 @@ def request_of(line):
                 "temperature": 0.5,
                 "ignore_eos": True,
                 "user": "me",
+                "echo": False,
+                "modalities": ["text"],
+                "functions": [],
             },
         },
     ],
@@ -206,7 +216,7 @@ def test_openais_completions_are_not_chats_and_keep_their_format():
     schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 1}}}
     body = {"prompt": "a", "logprobs": 2, "response_format": schema}
     line = {"custom_id": "x", "url": "/v1/completions", "body": body}
-    options = {"logprobs": True, "top_logprobs": 2, "json_schema": {"const": 1}}
+    options = {"logprobs": True, "top_logprobs": 2, "max_tokens": 16, "json_schema": {"const": 1}}
     assert (request_of(line), lines.id_of(line)) == (requests.for_prompt("a", options), "x")
 
 
@@ -219,6 +229,9 @@ def test_openais_completions_are_not_chats_and_keep_their_format():
         ({"prompt": "a", "Prompt": "b"}, "second prompt"),
         ({"prompt": "a", "max_tokens": 4.5}, "whole number"),
         ({"prompt": "a", "temperature": "0,5"}, "must be a number"),
+        ({"prompt": "a", "use_beam_search": True}, "would change the answer"),
+        ({"prompt": "a", "max_tokens": 1, "max_completion_tokens": 2}, "twice"),
+        ({"custom_id": "x", "body": {"prompt": ["a", "b"]}}, "a line of its own"),
         ({"url": "/v1/embeddings", "body": {}}, "/v1/completions"),
         ({"custom_id": "x", "body": {"prompt": "a", "suffix": "b"}}, "suffix"),
     ],
@@ -228,7 +241,7 @@ def test_a_doubtful_line_is_an_error_that_names_the_cause(line, words):
 
 
 def test_an_extra_column_gets_one_warning(tiny, tmp_path):
-    file = write(tmp_path / "in.jsonl", [{"prompt": "one", "label": 1, "prompt_id": 2}] * 3)
+    file = write(tmp_path / "in.jsonl", [{"prompt": "one", "choices": ["a"], "prompt_id": 2}] * 3)
     done = octavo("generate", "--input", file, "--address", tiny.address, *GREEDY)
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 3)
-    assert [line.split(b"'")[1] for line in done.stderr.splitlines()] == [b"label", b"prompt_id"]
+    assert [line.split(b"'")[1] for line in done.stderr.splitlines()] == [b"choices", b"prompt_id"]

@@ -153,3 +153,9 @@ def test_a_call_goes_back_into_the_history_in_either_shape(agent):
         ids = client.tokenize([*messages, reply.choices[0].message], tools=[WEATHER, NOW])
         assert ids == client.tokenize([*messages, theirs], tools=TOOLS)
         assert call.arguments in client.detokenize(ids)
+
+
+@pytest.mark.parametrize("value", ["hi", True, 512, {"z": 1, "a": 2.0}])
+def test_a_templates_variable_arrives_as_it_was_sent(client, value):
+    ids = client.tokenize(chat("one")["messages"], chat_template_kwargs={"greeting": value})
+    assert client.detokenize(ids) == f"<s>user: one\n{value}assistant:"

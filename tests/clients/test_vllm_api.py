@@ -251,7 +251,7 @@ def test_allowed_origins_decides_preflights_and_plain_posts(tiny, agent):
 
 @pytest.mark.parametrize(
     "values",
-    [['["https://a.example","http://[::1]:3000"]'], ["HTTPS://A.example/, http://[::1]:3000"]],
+    [['["https://a.example","http://[::1]:3000"]'], ["HTTPS://A.example:443/, http://[::1]:3000"]],
 )
 def test_origins_as_people_and_vllm_write_them(values):
     assert origins._parsed(values) == ["https://a.example", "http://[::1]:3000"]

@@ -8,6 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.output.parser import Kind
 from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.grammar.masks import MaskMaker
@@ -112,16 +113,42 @@ def test_a_constraint_applies_after_the_reasoning(frontend, family, constraint, 
     assert any(reasoning for reasoning, *_ in found)
 
 
-def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(frontend):
-    odd = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string", "pattern": "(?=b)"}}
-    served, faults = frontend("qwen"), []
-    for strict in (False, True):
-        tools = [{"name": "f", "parameters": {"properties": odd}, "strict": strict}]
-        grammar = served.validate(
-            chat=grpc_chat(tools=tools, tool_choice=REQUIRED)
-        ).core.params.grammar
-        faults.append(mask_maker(served).continuation(mask_maker(served).compile(grammar.text)))
-    assert isinstance(faults[0], Continuation) and "uniqueItems" in faults[1]
+def start_of(served, tool):
+    request = served.validate(chat=grpc_chat(tools=[NOW, tool], tool_choice=REQUIRED))
+    matcher = mask_maker(served).compile(request.core.params.grammar.text)
+    return matcher if isinstance(matcher, str) else mask_maker(served).continuation(matcher)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"type": "string", "pattern": "(?=b)"},
+        {"type": "string", "pattern": "a\\Z"},
+        {"$ref": "#/components/schemas/X"},
+        {"type": "dict"},
+        {"required": None},
+        {"enum": [2**60]},
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(frontend, odd):
+    tool = {"name": "odd_one", "parameters": {"properties": {"a": odd}}}
+    assert isinstance(start_of(frontend("qwen"), tool), Continuation)
+    try:
+        fault = start_of(frontend("qwen"), tool | {"strict": True})
+    except RequestError as error:
+        fault = error.message
+    assert fault.startswith("odd_one: ")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "takes_any"), [({"type": "object"}, True), ({"properties": {}}, False)]
+)
+def test_a_tool_takes_no_arguments_only_if_it_lists_none(frontend, parameters, takes_any):
+    served, tools = frontend("llama"), [{"name": "f", "parameters": parameters}]
+    request = served.validate(chat=grpc_chat(tools=tools, tool_choice=REQUIRED))
+    maker = mask_maker(served)
+    assert maker.continuation(maker.compile(request.core.params.grammar.text)).can_end != takes_any
 
 
 @pytest.mark.parametrize("family", FAMILIES)

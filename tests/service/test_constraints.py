@@ -68,6 +68,10 @@ LEAVES = st.one_of(
     bounded("string", "minLength", "maxLength", st.integers(0, 6)),
     bounded("integer", "minimum", "maximum", st.integers(-300, 300)),
     bounded("number", "minimum", "maximum", st.integers(-40, 40).map(lambda each: each / 4)),
+    st.sampled_from(["integer", "number"]).map(
+        lambda kind: {"type": kind, "minimum": -(2**63), "exclusiveMaximum": 2**63}
+    ),
+    st.sampled_from([2**53 - 1, 1e-7, -0.123456789012345]).map(lambda each: {"const": each}),
     st.integers(2, 12).map(lambda each: {"type": "integer", "multipleOf": each}),
     st.lists(SCALARS, min_size=1, max_size=4).map(lambda each: {"enum": each}),
     st.sampled_from([r"^\d{2}-[a-f]+$", "^(x|y z)?$", "ab"]).map(
@@ -104,6 +108,8 @@ def test_every_answer_that_ends_normally_validates(tiny):
         ({"choice": {"values": ["one", "one two", ' "</s>▁\\']}}, r'one|one two| "</s>▁\\'),
         ({"grammar": 'start: "(" start ")" | NUMBER\nNUMBER: /[0-2]/'}, r"\(*[0-2]\)*"),
         ({"grammar": 'root ::= item ("," item)?\nitem ::= [a-b]'}, "[ab](,[ab])?"),
+        ({"grammar": '?start: "a"'}, "a"),
+        (schema({"const": [], "uniqueItems": False}), r"\[\]"),
         ({"json_object": True}, r"(?s)\{.*\}"),
     ],
 )
@@ -198,6 +204,10 @@ def optional_properties(count):
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema({"uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
         (schema({"type": "string", "format": "colour"}), "format"),
+        (schema({"items": {"enum": [1, {"id": 2**53 + 1}]}}), "enum"),
+        (schema({"const": 1e-30}), "const"),
+        (schema({"type": "integer", "minimum": 1234567890123456789}), "minimum"),
+        (schema({"type": "object", "minProperties": 2}), "minProperties"),
         (schema({"oneOf": [{}, {}]}), "oneOf"),
         (schema(optional_properties(5000)), "5000 optional properties, and the limit is 1000"),
         (schema(optional_properties(20_000)), "262144"),
@@ -268,3 +278,12 @@ def test_a_stream_outlives_its_grammars_process(tiny):
             process.kill()
         messages += stream
         assert [joined(messages, index) for index in range(2)] == expected
+
+
+def test_a_grammar_is_not_blamed_when_its_process_is_killed_as_it_compiles(tiny):
+    tiny.generate([5], constraint={"regex": "a"})
+    before = set(tiny.children("grammar"))
+    call = tiny.start([5], constraint=schema(optional_properties(999)))
+    (process,) = wait_until(lambda: set(tiny.children("grammar")) - before)
+    process.kill()
+    assert call.result().choices[0].text.startswith("{")

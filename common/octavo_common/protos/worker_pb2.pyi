@@ -516,6 +516,7 @@ class NewLogitEdits(_message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     BANNED_IDS_FIELD_NUMBER: _builtins.int
     MIN_LEN_FIELD_NUMBER: _builtins.int
+    ALLOWED_IDS_FIELD_NUMBER: _builtins.int
     sequence_ids: _builtins.bytes
     """int32: the sequences."""
     bias_ids: _builtins.bytes
@@ -534,6 +535,8 @@ class NewLogitEdits(_message.Message):
     """int32: tokens that a sequence may not choose while it is shorter than min_len."""
     min_len: _builtins.int
     """The prompt's length, plus min_tokens."""
+    allowed_ids: _builtins.bytes
+    """int32: if there are any, the only tokens that may be chosen."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """int32: the tokens that each sequence has generated so far, if there is a penalty."""
@@ -551,10 +554,11 @@ class NewLogitEdits(_message.Message):
         repetition_penalty: _builtins.float = ...,
         banned_ids: _builtins.bytes = ...,
         min_len: _builtins.int = ...,
+        allowed_ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["banned_ids", b"banned_ids", "bias_ids", b"bias_ids", "bias_values", b"bias_values", "frequency_penalty", b"frequency_penalty", "min_len", b"min_len", "outputs", b"outputs", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "sequence_ids", b"sequence_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_ids", b"allowed_ids", "banned_ids", b"banned_ids", "bias_ids", b"bias_ids", "bias_values", b"bias_values", "frequency_penalty", b"frequency_penalty", "min_len", b"min_len", "outputs", b"outputs", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "sequence_ids", b"sequence_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

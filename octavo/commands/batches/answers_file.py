@@ -41,7 +41,7 @@ class AnswersFile:
         self._name = path
         self._path = path.resolve()
         self.records: dict[int, str] = {}  # as JSON, by the input's line number
-        self.models: set[str] = set()  # that gave the answers found
+        self.roots: set[str] = set()  # the models that gave the answers found
         with self._naming_the_file():
             if path.exists() and not path.is_file():
                 raise FatalError(
@@ -89,7 +89,7 @@ class AnswersFile:
                 number = record["line"] if record["line"] in numbers else numbers[0]
                 numbers.remove(number)
                 self.records[number] = json.dumps(record | {"line": number})
-                self.models.add(str(record.get("model")))
+                self.roots.add(str(record.get("root")))
             else:
                 stale.append(record["line"])
         if stale:

@@ -15,6 +15,8 @@ from octavo_common.protos.generation_pb2 import GenerateRequest
 
 _TYPES = {name: get_args(hint)[0] for name, hint in get_type_hints(requests.Options).items()}
 _KEYS = [*_TYPES, *openai_format.OPTIONS, "prompt", "messages", "id", "custom_id"]
+_COLUMNS = {"choices", "document"}  # usual in data sets
+_UNSUPPORTED = {"use_beam_search", "best_of", "echo", "suffix", "bad_words", "functions"}
 _ABBREVIATIONS = {"temp": "temperature", "schema": "json_schema", "max_length": "max_tokens"}
 
 
@@ -37,6 +39,8 @@ def request_of(
         if openai_format.is_batch_line(line):
             fields = openai_format.body_of(line)
             as_chat = False
+            if "prompt" in fields and defaults.get("max_tokens") is None:
+                defaults = defaults | {"max_tokens": openai_format.COMPLETION_TOKENS}
         else:
             fields = _known_fields(line, ignore)
         typed = {name: _typed(name, each) for name, each in fields.items()}
@@ -60,6 +64,8 @@ def _known_fields(line: dict[str, Any], ignore: Callable[[str], None]) -> dict[s
             if name in fields:
                 raise invalid(key, f"is a second {name}")
             fields[name] = value
+        elif value and key in _UNSUPPORTED:
+            raise invalid(key, "is not an option, and ignoring it would change the answer")
         elif value is not None and (meant := _mistyped_for(key)):
             raise invalid(key, f"is not an option; did you mean {meant}?")
         elif value is not None:
@@ -80,7 +86,7 @@ def _key_for(key: str) -> str | None:
 @cache
 def _mistyped_for(key: str) -> str | None:
     """The option that an unknown key is probably a slip for. One such as `prompt_id` is none."""
-    if any(key.lower().startswith(f"{name}_") for name in _KEYS):
+    if key.lower() in _COLUMNS or any(key.lower().startswith(f"{name}_") for name in _KEYS):
         return None
     names = {_letters(name): name for name in _KEYS}
     close = get_close_matches(_letters(key), names, 1, 0.85)
@@ -90,6 +96,8 @@ def _mistyped_for(key: str) -> str | None:
 def _typed(name: str, value: Any) -> Any:
     """A number or a truth value in any of a spreadsheet's spellings. An empty cell is None."""
     kind = _TYPES.get("max_tokens" if name == "max_completion_tokens" else name)
+    if value == "" and name != "prompt":
+        return None
     if kind not in (int, float, bool) or type(value) not in (str, float):
         return value
     if not (text := str(value).strip().lower()):

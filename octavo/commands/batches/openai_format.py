@@ -12,10 +12,12 @@ _RENAMED = {
     "guided_grammar": "grammar",
 }
 OPTIONS = [*_RENAMED, "response_format", "structured_outputs"]
+COMPLETION_TOKENS = 16  # OpenAI's default
 
 _ROUTES = ("/v1/chat/completions", "/v1/completions")
 _IGNORED = {"user", "store", "metadata", "service_tier", "safety_identifier", "stream"}
-_IGNORED |= {"prompt_cache_key", "prompt_cache_retention"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "stream_options"}
+_SETTLED = {"echo": False, "use_beam_search": False, "modalities": ["text"], "best_of": 1}
 
 
 def is_batch_line(line: dict[str, Any]) -> bool:
@@ -26,26 +28,43 @@ def body_of(line: dict[str, Any]) -> dict[str, Any]:
     """The fields of the line's body. Any that is unknown stays, to be refused."""
     if line.get("url") not in (None, *_ROUTES):
         raise invalid("url", f"must be {' or '.join(_ROUTES)}")
-    fields = {name: value for name, value in line["body"].items() if name not in _IGNORED}
+    fields = {
+        name: value
+        for name, value in line["body"].items()
+        if name not in _IGNORED and value not in ([], _SETTLED.get(name))
+    }
+    if isinstance(prompts := fields.get("prompt"), list) and not isinstance(prompts[0], int):
+        raise invalid("prompt", "is a list of prompts: give each a line of its own")
     if type(top := fields.get("logprobs")) is int:  # as /v1/completions has it
         fields |= {"logprobs": True, "top_logprobs": top}
     return fields
 
 
 def as_options(fields: dict[str, Any]) -> dict[str, Any]:
-    options = {_RENAMED.get(name, name): value for name, value in fields.items()}
-    match options.pop("response_format", {"type": "text"}):
+    fields = dict(fields)
+    stated = []
+    match fields.pop("response_format", {"type": "text"}):
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            options["json_schema"] = schema
+            stated.append(("json_schema", schema))
         case {"type": "json_object"}:
-            options["json_object"] = True
+            stated.append(("json_object", True))
         case {"type": "text"}:
             pass
         case _:
             raise invalid("response_format", "must be text, json_object, or a json_schema")
-    if not isinstance(outputs := options.pop("structured_outputs", {}), dict):
+    if not isinstance(outputs := fields.pop("structured_outputs", {}), dict):
         raise invalid("structured_outputs", "must be an object")
-    options |= {"json_schema" if name == "json" else name: each for name, each in outputs.items()}
+    for name, value in outputs.items():
+        if name not in ("disable_fallback", "disable_any_whitespace") and value not in (
+            None,
+            False,
+        ):
+            stated.append(("json_schema" if name == "json" else name, value))
+    stated += [(_RENAMED.get(name, name), value) for name, value in fields.items()]
+    options: dict[str, Any] = {}
+    for name, value in stated:
+        if options.setdefault(name, value) is not value and options[name] != value:
+            raise invalid(name, "is given twice, under two names")
     if isinstance(messages := options.get("messages"), list):
         options["messages"] = [_message(m) if isinstance(m, dict) else m for m in messages]
     return options
@@ -53,6 +72,7 @@ def as_options(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     message = {name: value for name, value in message.items() if value not in (None, [])}
+    message.pop("cache_control", None)
     if message.get("role") == "developer":
         message["role"] = "system"
     if isinstance(parts := message.get("content"), list):

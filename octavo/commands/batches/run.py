@@ -11,7 +11,6 @@ from typing import Any
 from tqdm import tqdm
 
 from octavo import batch
-from octavo.client import Client
 from octavo.commands import json_lines
 from octavo.commands.batches import lines as batch_lines
 from octavo.commands.batches.answers_file import AnswersFile, Record, request_hash
@@ -72,7 +71,14 @@ def run(
         num_left = len(missing)
         num_failed = 0
         client = stack.enter_context(connect(target))
-        as_chat = _check_model(client, answers) and not raw
+        model = client.model_info()
+        root = model.root or model.model  # an older server does not say
+        if answers and (others := answers.roots - {root}):
+            raise FatalError(
+                f"{output} has answers of {min(others)}, and the server has {root}: "
+                "give another --output"
+            )
+        as_chat = model.has_chat_template and not raw
         warn = cache(lambda key: print(f"The key {key!r} is no option: ignored.", file=sys.stderr))
         work = [batch_lines.request_of(lines[n], options, as_chat, warn) for n in missing]
         finishing = batch.as_finished(
@@ -88,7 +94,7 @@ def run(
                     raise FatalError(f"{outcome}\n{_how_to_go_on(num_left, len(lines), output)}")
                 record = record_of(labels[missing[index]], outcome)
                 with tqdm.external_write_mode():
-                    sink.add(record)
+                    sink.add(record | {"root": root} if answers else record)
                     if answers:
                         _report_error(record)
                 num_left -= 1
@@ -117,17 +123,6 @@ def _report_error(record: Record) -> None:
 
 def _json_fields(fields: list[tuple[str, Any]]) -> Record:
     return {name: list(value) if isinstance(value, bytes) else value for name, value in fields}
-
-
-def _check_model(client: Client, answers: AnswersFile | None) -> bool:
-    """Refuses to mix two models' answers. Returns whether the model has a chat template."""
-    info = client.model_info()
-    if answers and (others := answers.models - {*info.served_names, info.root}):
-        raise FatalError(
-            f"--output has answers of {min(others)}, and the server has {info.model}: "
-            "give another --output"
-        )
-    return info.has_chat_template
 
 
 def _how_to_go_on(num_left: int, num_lines: int, output: Path | None) -> str:

@@ -38,7 +38,5 @@ class ContextLength:
     def fit(self, request: Request) -> Request:
         """Cuts an unset `max_tokens`, or raises if the request cannot fit. Needs a worker."""
         assert self._largest
-        width = request.params.width
-        longest = self._largest.max_len(width, len(request.prompt))
-        limit_name = f"for each of {width} sequences the largest KV cache holds"
-        return request.fitted_to(self.max_model_len).fitted_to(longest, limit_name)
+        longest = self._largest.max_len(request.params.width, len(request.prompt))
+        return request.fitted_to(self.max_model_len, longest)

@@ -71,6 +71,7 @@ class OpenRequests:
         self._metrics = metrics
         self._no_worker_timers = no_worker_timers
         self._entries: dict[str, _Entry] = {}
+        self._awaiting_compile: set[str] = set()
         self._awaiting_length_check: set[str] = set()  # they came while there was no worker
 
     def __len__(self) -> int:
@@ -91,6 +92,10 @@ class OpenRequests:
             self.end_all(ids, refusal)
         elif grammar := requests[0].params.grammar:  # the prompts of a call share their settings
             try:
+                if len(self._awaiting_compile) >= self._max_queue:
+                    message = f"{self._max_queue} requests are waiting for their constraints"
+                    raise RequestError(Reason.QUEUE_FULL, message)
+                self._awaiting_compile.update(ids)
                 self.grammars.compile(grammar.text, ids)
             except RequestError as error:
                 self.end_all(ids, error)
@@ -177,6 +182,7 @@ class OpenRequests:
     # From the grammars' processes. A request may have ended meanwhile.
 
     def compiled(self, request_ids: list[str], result: Result) -> None:
+        self._awaiting_compile.difference_update(request_ids)
         entries = [entry for entry in map(self._open_entry, request_ids) if entry]
         if isinstance(result, str):
             for entry in entries:
@@ -231,6 +237,7 @@ class OpenRequests:
 
     def _withdraw(self, request_id: str) -> None:
         self._core.cancel(request_id)
+        self._awaiting_compile.discard(request_id)
         self._awaiting_length_check.discard(request_id)
         self._no_worker_timers.discard(request_id)
 

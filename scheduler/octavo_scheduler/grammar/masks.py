@@ -1,15 +1,24 @@
 """Follows a grammar through its tokens, and says what may come next."""
 
 import json
+import re
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from octavo_scheduler.grammar.messages import LARK_OR_GBNF, Continuation, Result, TokenizerSpec
+from octavo_scheduler.grammar.messages import (
+    LARK_OR_GBNF,
+    TOOL,
+    Continuation,
+    Result,
+    TokenizerSpec,
+)
 
 _MAX_FORCED = 64  # in one continuation, since a grammar may force text without end
 # llguidance's own limit refuses an object of 500 optional properties. Time bounds the rest.
 _LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
+_LARK = re.compile(r"^[ \t]*(%llguidance|\??start[ \t]*:(?!:=))", re.MULTILINE)
 _PLAIN_WORDS = {
     "NoExtension": "no text can satisfy it",
     "Unimplemented keys:": "these keywords cannot be enforced:",
@@ -56,15 +65,27 @@ class MaskMaker:
         self._choosable = (1 << spec.vocab_size) - 1 & ~(1 << spec.end_id)
 
     def compile(self, text: str) -> LLMatcher | str:
-        """A matcher at the grammar's start, or a fault. Most show only in its continuation."""
-        grammar = json.loads(text)
-        for part in grammar["grammars"]:
-            if LARK_OR_GBNF in part:
+        """A matcher at the grammar's start, or a fault. Most show only in its continuation.
+
+        A tool that is not strict, and whose schema does not compile, takes any object.
+        """
+        parts = json.loads(text)["grammars"]
+        tools = [(part.pop(TOOL), part) for part in parts if TOOL in part]
+        for part in parts:
+            if (source := part.pop(LARK_OR_GBNF, None)) is not None:
                 try:
-                    part["lark_grammar"] = any_to_lark(part.pop(LARK_OR_GBNF))
+                    part["lark_grammar"] = source if _LARK.search(source) else gbnf_to_lark(source)
                 except Exception as error:  # the converter raises Exception itself
                     return _in_plain_words(f"has no Lark rule `start:`, and is not GBNF: {error}")
-        return LLMatcher(self._tokenizer, json.dumps(grammar), log_level=0, limits=_LIMITS)
+        if not (matcher := self._matcher(parts)).is_error() or not tools:
+            return matcher
+        for name, part in tools:
+            if fault := self._matcher([part]).get_error():
+                style = part["json_schema"]["x-guidance"]
+                if not style["lenient"]:
+                    return _in_plain_words(f"{name}: {fault}")
+                part["json_schema"] = {"type": "object", "x-guidance": style}
+        return self._matcher(parts)
 
     def continuation(self, matcher: LLMatcher) -> Result:
         """What may follow. The matcher moves past the forced tokens.
@@ -82,6 +103,10 @@ class MaskMaker:
                 return Continuation(tuple(forced), mask, can_end)
             forced.append(allowed.bit_length() - 1)
             matcher.consume_token(forced[-1])
+
+    def _matcher(self, parts: list[Any]) -> LLMatcher:
+        text = json.dumps({"grammars": parts})
+        return LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
 
 
 def _in_plain_words(error: str) -> str:

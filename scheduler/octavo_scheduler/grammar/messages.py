@@ -11,8 +11,9 @@ MAX_COMPILE_SECONDS = 2  # of processor time, so that the server's load does not
 MAX_MASK_SECONDS = 1
 MAX_MEMORY_BYTES = 1 << 30
 
-# In the text of a grammar, a part of this kind is converted to Lark. That can take seconds.
-LARK_OR_GBNF = "lark_or_gbnf"
+# A grammar's text is llguidance's JSON, whose parts may have these two keys of our own.
+LARK_OR_GBNF = "lark_or_gbnf"  # a caller's grammar; converting it to Lark can take seconds
+TOOL = "tool"  # the name of the tool whose arguments the part's schema is for
 
 ChoiceKey = tuple[str, int]  # (request id, choice)
 

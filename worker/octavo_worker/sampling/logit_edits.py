@@ -1,4 +1,4 @@
-"""Changes to the logits before sampling: `logit_bias`, the penalties, and `min_tokens`."""
+"""Changes to the logits before sampling: biases, allowed tokens, penalties and `min_tokens`."""
 
 from array import array
 from collections import Counter
@@ -158,17 +158,26 @@ class LogitEditor:
         sequence_ids = wire.ints(new.sequence_ids).tolist()
         if new.banned_ids:
             self._bans |= dict.fromkeys(sequence_ids, _Ban(wire.ints(new.banned_ids), new.min_len))
-        if new.bias_ids or new.prompt:
-            bias_row = self._add_bias(new, len(sequence_ids)) if new.bias_ids else 0
+        has_bias = new.bias_ids or new.allowed_ids
+        if has_bias or new.prompt:
+            bias_row = self._add_bias(new, len(sequence_ids)) if has_bias else 0
             count_rows = self._add_counts(new) if new.prompt else [0] * len(sequence_ids)
             penalties = new.repetition_penalty, new.presence_penalty, new.frequency_penalty
             for sequence_id, count_row in zip(sequence_ids, count_rows, strict=True):
                 self._edits[sequence_id] = _Edit(count_row, bias_row, *penalties)
 
     def _add_bias(self, new: NewLogitEdits, num_sequences: int) -> int:
+        """A token that is not allowed gets a bias of -inf."""
         row = self._biases.take(num_sequences)
-        ids = self._upload(wire.ints(new.bias_ids))
-        self._biases.rows[row][ids] = self._upload(wire.floats(new.bias_values))
+        biases = self._biases.rows[row]
+        if new.allowed_ids:
+            biases.fill_(-torch.inf).index_fill_(
+                0, self._upload(wire.ints(new.allowed_ids)).long(), 0
+            )
+        if new.bias_ids:
+            biases[self._upload(wire.ints(new.bias_ids))] += self._upload(
+                wire.floats(new.bias_values)
+            )
         return row
 
     def _add_counts(self, new: NewLogitEdits) -> list[int]:

@@ -30,12 +30,14 @@ def logit_edits(group: SequenceGroup) -> NewLogitEdits | None:
     params = group.params
     sampling = params.sampling
     bans_stop_ids = params.min_tokens and params.stop_ids and not params.grammar  # its masks do
-    if not (sampling.logit_bias.ids or sampling.has_penalty or bans_stop_ids):
+    has_bias = sampling.logit_bias.ids or sampling.allowed_token_ids
+    if not (has_bias or sampling.has_penalty or bans_stop_ids):
         return None
     edits = NewLogitEdits(
         sequence_ids=array("i", [sequence.id for sequence in group.sequences]).tobytes(),
         bias_ids=sampling.logit_bias.ids,
         bias_values=sampling.logit_bias.values,
+        allowed_ids=sampling.allowed_token_ids,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=sampling.repetition_penalty,

@@ -2,13 +2,14 @@
 
 import asyncio
 import socket
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from octavo_scheduler.channel import Channel
 from octavo_scheduler.grammar import messages
-from octavo_scheduler.grammar.messages import Advance, Advanced, ChoiceKey, Continuation, Result
+from octavo_scheduler.grammar.messages import Advance, Advanced, ChoiceKey, Result
 
 _PATIENCE_SECONDS = 0.02  # for which a worker's next step waits for masks
 _SLOW_MASK_SECONDS = 0.001  # while a grammar's masks average more, no step waits for them
@@ -92,15 +93,17 @@ class GrammarProcess:
         self._task.cancel()
 
     async def _run(self, end: socket.socket) -> None:
+        began = time.monotonic()
         await self._serve(end)
-        while isinstance(self.start, Continuation) and not self._is_catching_up:
-            if not self.tokens:
-                break  # nobody needs it now
+        # If it has died so soon, it has not run out of time.
+        may_retry = bool(self.start) or time.monotonic() - began < messages.MAX_COMPILE_SECONDS
+        while may_retry and self.tokens and not isinstance(self.start, str):
             self._is_catching_up = True
             try:
                 await self._serve(self._fork())
             except OSError as error:
                 self._fail(f"no process can be started for it: {error.strerror}")
+            may_retry = not self._is_catching_up
         self._fail(_OVER_LIMITS)
 
     async def _serve(self, end: socket.socket) -> None:
@@ -127,8 +130,8 @@ class GrammarProcess:
     ) -> None:
         if isinstance(message, Advanced):
             self._unanswered.popleft()[1].cancel()
+            self._is_catching_up = False
             if message.results:
-                self._is_catching_up = False
                 each = message.seconds / len(message.results)
                 self._mean_mask_seconds += (each - self._mean_mask_seconds) / 8
                 self._listener.advanced(message.results)
@@ -137,6 +140,7 @@ class GrammarProcess:
             channel.close()
         else:
             self._channel = channel
+            self._is_catching_up &= bool(self._outbox.tokens)
             self._settle(message)
 
     def _fail(self, reason: str) -> None:

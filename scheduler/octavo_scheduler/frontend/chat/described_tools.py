@@ -36,11 +36,13 @@ def as_plain_messages(
             if following.get("role") not in ("tool", "user"):
                 content = _joined(content, _AFTER_RESULTS)
         if follows_result and role in ("tool", "user"):  # templates may want turns to alternate
-            plain[-1]["content"] += f"\n\n{content}"
+            plain[-1]["content"].append(content)
         else:
             kept = {k: v for k, v in message.items() if k not in ("tool_calls", "tool_call_id")}
-            plain.append(kept | {"role": "user" if role == "tool" else role, "content": content})
+            plain.append(kept | {"role": "user" if role == "tool" else role, "content": [content]})
         follows_result = role == "tool"
+    for message in plain:
+        message["content"] = "\n\n".join(message["content"])
     if not tools:
         return plain
     example = calls.write([("tool_name", '{"argument_name": "value"}')])

@@ -56,5 +56,5 @@ def _parsed(values: list[str]) -> list[str]:
             raise FatalError(
                 f"--allowed-origins: {each} is not like https://app.example:8443, or *"
             )
-        origins.append(origin)
+        origins.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin))
     return origins

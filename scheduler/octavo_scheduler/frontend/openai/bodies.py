@@ -82,7 +82,8 @@ class Body(GenerationBody):
         "truncation_side": ["left"],
         "guided_decoding_backend": ["auto", "guidance", "xgrammar", "outlines"],
         "chat_template_content_format": ["auto", "string"],
-        **{name: [{}] for name in ("mm_processor_kwargs", "kv_transfer_params", "vllm_xargs")},
+        **{name: [{}] for name in ("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs")},
+        "kv_transfer_params": [{}],
     }
     n: Int = 1
     use_beam_search: bool = False

@@ -162,8 +162,12 @@ class OutputParser:
                         reader.taken.clear()
                 return False
             reader.taken.clear()
+            while calls.end and (yield from reader.skip("}")):  # one too many
+                pass
             if not (yield from reader.skip("," if is_list else ";")):
-                break
+                yield from reader.take_while(lambda char: calls.end and char.isspace())
+                if not (calls.end and (yield from reader.is_next("{"))):
+                    break
         if is_list:
             yield from reader.skip("]")
         yield from reader.skip(self._marker(calls.end), or_cut_off=True)
@@ -177,7 +181,7 @@ class OutputParser:
         if not (yield from reader.skip("{")):
             return False
         name = arguments = ""
-        has_begun = False
+        has_begun = has_other_keys = False
         while (key := (yield from self._json_value())) and (yield from reader.skip(":")):
             yield from reader.take_while(str.isspace)
             if (
@@ -196,14 +200,19 @@ class OutputParser:
                     TOOL_NAME.fullmatch(name) if is_marked else name in self._syntax.tool_names
                 ):
                     return False
-            elif is_marked or has_begun or key in ('"type"', '"id"'):
+            elif key in ('"type"', '"id"'):
+                yield from self._json_value()
+            elif is_marked or has_begun:
+                has_other_keys = True
                 yield from self._json_value()
             else:  # an answer that is JSON, which must not be held back
                 return False
             if not (yield from reader.skip(",")):
                 break
         is_closed = yield from reader.skip("}")
-        if has_begun or not (is_closed and name and (arguments or is_marked)):
+        if has_begun or not (
+            is_closed and name and (arguments or (is_marked and not has_other_keys))
+        ):
             return has_begun
         self._pieces.append((Kind.NAME, name))
         has_none = arguments in ("", "null", '""')

@@ -7,11 +7,11 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.errors import invalid
+from octavo_scheduler.errors import RequestError, invalid
 from octavo_scheduler.frontend.chat.conversation import Conversation, Json, Tool
 from octavo_scheduler.frontend.chat.formats import MARKERS, Syntax
 from octavo_scheduler.frontend.validation import checks, schemas
-from octavo_scheduler.grammar.messages import LARK_OR_GBNF
+from octavo_scheduler.grammar.messages import LARK_OR_GBNF, TOOL
 from octavo_scheduler.params import Grammar
 
 MAX_GRAMMAR_LENGTH = 256 << 10
@@ -130,9 +130,14 @@ class _Composer:
     def _arguments(self, tool: Tool) -> Json:
         """A tool that is not strict follows as much of its schema as can be enforced."""
         schema: Json = {"type": "object"} | (tool.parameters or {})
-        if not schema.get("properties") and schema.keys() <= _OF_NO_PARAMETERS:
+        lists_none = not tool.parameters or tool.parameters.get("properties") == {}
+        if lists_none and schema.keys() <= _OF_NO_PARAMETERS:
             schema["additionalProperties"] = False
-        return schemas.grammar_part("chat.tools", schema, lenient=not tool.strict)
+        try:
+            part = schemas.grammar_part("chat.tools", schema, lenient=not tool.strict)
+        except RequestError as error:
+            raise invalid(error.field, f"{tool.name}: {error.message}") from None
+        return part | {TOOL: tool.name}
 
     def _free_text(self) -> str:
         """Any text that the parser would not take for a call."""

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,10 +57,7 @@ def resolve(asked: Sampling, defaults: Sampling, vocab_size: int) -> SamplingPar
         checks.in_range("sampling.logit_bias", bias, -100, 100)
 
     checks.at_most("sampling.allowed_token_ids", values.allowed_token_ids, vocab_size, "tokens")
-    if allowed := set(values.allowed_token_ids):
-        checks.token_ids("sampling.allowed_token_ids", allowed, vocab_size)
-        banned = dict.fromkeys(range(vocab_size), -math.inf)
-        logit_bias = banned | {token: logit_bias.get(token, 0.0) for token in allowed}
+    checks.token_ids("sampling.allowed_token_ids", values.allowed_token_ids, vocab_size)
 
     greedy = values.temperature < _GREEDY_BELOW or values.top_p == 0 or values.top_k == 1
     return SamplingParams(
@@ -73,4 +71,5 @@ def resolve(asked: Sampling, defaults: Sampling, vocab_size: int) -> SamplingPar
         frequency_penalty=values.frequency_penalty,
         repetition_penalty=values.repetition_penalty,
         logit_bias=LogitBias.pack(logit_bias),
+        allowed_token_ids=array("i", values.allowed_token_ids).tobytes(),
     )

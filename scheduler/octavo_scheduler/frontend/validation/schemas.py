@@ -13,7 +13,9 @@ MAX_OPTIONAL_PROPERTIES = 1000  # of one object; the time to compile grows with 
 # JSON is written on one line, as `json.dumps` writes it. So whitespace cannot run on, and more
 # tokens are forced. This replaces any options in the caller's schema.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9]")
+_MAX_EXACT = 2**53 - 1
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _OF_OBJECTS = {"properties", "required", "minProperties", "additionalProperties", "items"}
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const"}
 
@@ -26,10 +28,46 @@ def grammar_part(field: str, schema: Json, *, lenient: bool = False) -> Json:
         if (count := len(listed.keys() - required)) > MAX_OPTIONAL_PROPERTIES:
             limit = f"the limit is {MAX_OPTIONAL_PROPERTIES}"
             raise invalid(field, f"an object has {count} optional properties, and {limit}")
-        if lenient and _LOOKS_AROUND.search(str(each.get("pattern"))):
-            del each["pattern"]  # llguidance is not lenient with these
+        _narrow_bounds(each)
+        if each.get("uniqueItems") is False:
+            del each["uniqueItems"]
+        for keyword, reason in list(_misenforced(each)):
+            if not lenient:
+                raise invalid(field, f"the keyword {keyword} cannot be enforced {reason}")
+            del each[keyword]
     _close_objects(subschemas)
     return {"json_schema": schema | {"x-guidance": _STYLE | {"lenient": lenient}}}
+
+
+def _narrow_bounds(schema: Json) -> None:
+    """Brings bounds such as those of an int64 within the numbers that a float64 holds."""
+    for keyword, sign in _BOUNDS.items():
+        if isinstance(bound := schema.get(keyword), int | float) and sign * bound > _MAX_EXACT:
+            schema[keyword] = sign * _MAX_EXACT
+
+
+def _misenforced(schema: Json) -> Iterator[tuple[str, str]]:
+    """Each keyword that llguidance would get wrong, or refuse even if lenient, and why."""
+    for keyword in ("enum", "const"):
+        if not _is_exact(schema.get(keyword)):
+            yield keyword, "for a number that a float64 may round"
+    for keyword in _BOUNDS:
+        if isinstance(bound := schema.get(keyword), int | float) and abs(bound) > _MAX_EXACT:
+            yield keyword, "beyond 2^53"
+    least = schema.get("minProperties")
+    if isinstance(least, int | float) and least > max(1, len(_properties(schema)[1])):
+        yield "minProperties", "above 1, or the number of required ones, since a key may repeat"
+    if _LOOKS_AROUND.search(re.sub(r"\\\\|\\\(", "", str(schema.get("pattern")))):
+        yield "pattern", "with look-around or a back-reference"
+
+
+def _is_exact(value: Any) -> bool:
+    """Whether llguidance, which reads each number as a float64, writes the value back as it was."""
+    if isinstance(value, dict | list):
+        return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, float):
+        return abs(value) <= _MAX_EXACT and float(f"{value:.15g}") == value == round(value, 22)
+    return not isinstance(value, int) or abs(value) <= _MAX_EXACT
 
 
 def _properties(schema: Json) -> tuple[Json, set[str]]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.frontend.openai import bodies, requests
@@ -70,6 +70,13 @@ class FunctionTool(bodies.Function):
     """A tool, or a `tool_choice` of one. Only functions are supported."""
 
     type: Literal["function"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_function(cls, tool: Any) -> Any:
+        if isinstance(tool, dict) and tool.get("type") != "function":
+            raise ValueError(f"the type {tool.get('type')} is not supported, but only function")
+        return tool
 
 
 class TextFormat(bodies.NamedSchema):

@@ -8,7 +8,6 @@ from octavo_scheduler.errors import invalid
 from octavo_scheduler.frontend.openai import bodies
 from octavo_scheduler.frontend.openai.call import Call
 from octavo_scheduler.frontend.validation import checks
-from octavo_scheduler.frontend.validation.params import MAX_TOP_LOGPROBS
 
 MAX_PROMPTS = 1024
 
@@ -190,8 +189,8 @@ def _ask_for_logprobs(
     request: pb.GenerateRequest, body: bodies.Body, logprobs: int | None, name: str
 ) -> None:
     """gRPC has one number of alternatives for the prompt and the answer. The reply cuts it down."""
-    checks.in_range(name, logprobs or 0, 0, MAX_TOP_LOGPROBS)
-    checks.in_range("prompt_logprobs", body.prompt_logprobs or 0, 0, MAX_TOP_LOGPROBS)
+    checks.in_range(name, logprobs or 0, 0, checks.MAX_TOP_LOGPROBS)
+    checks.in_range("prompt_logprobs", body.prompt_logprobs or 0, 0, checks.MAX_TOP_LOGPROBS)
     if body.prompt_logprobs is not None and body.stream:
         raise invalid("prompt_logprobs", "cannot be streamed")
     request.logprobs = logprobs is not None

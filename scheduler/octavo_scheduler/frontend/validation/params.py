@@ -13,7 +13,6 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BEAM_STOP_TOKEN_IDS = 64  # each is one more candidate for every beam in every step
-MAX_TOP_LOGPROBS = 20
 MAX_PRIORITY = 1000
 
 _INT32 = 2**31 - 1
@@ -33,7 +32,9 @@ def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -
         if not stop:
             raise invalid("stopping.stop", "holds an empty string")
         checks.at_most("stopping.stop", stop, MAX_STOP_STRING_LENGTH, "characters in a string")
-    checks.in_range("top_logprobs", message.top_logprobs, 0, min(MAX_TOP_LOGPROBS, vocab_size))
+    checks.in_range(
+        "top_logprobs", message.top_logprobs, 0, min(checks.MAX_TOP_LOGPROBS, vocab_size)
+    )
     if message.top_logprobs and not (message.logprobs or message.prompt_logprobs):
         raise invalid("top_logprobs", "needs logprobs or prompt_logprobs to be true")
     checks.in_range("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)

@@ -92,7 +92,8 @@ def disturb(server, workers: list, action: str, rng: random.Random) -> None:
         server.use_channel(server.own_connection())
         return
     if action == "grammar kill":
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess):  # the fork server starts again for a new grammar
+            server.api.Generate(servers.request([5], constraint={"regex": str(rng.random())}))
             rng.choice(server.children("grammar")).kill()
         return
     index = rng.randrange(len(workers))

@@ -14,6 +14,9 @@ settings.load_profile("seeded")
 # Under `nohup`, the servers would inherit an ignored SIGHUP. They inherit no handler.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+# Likewise SIGINT, in a shell's background job.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ _REFUSALS = {
 }
 _SCALARS = {
     Field.TYPE_BOOL: st.booleans(),
+    Field.TYPE_ENUM: st.integers(0, 4),
     Field.TYPE_FLOAT: st.floats(0, 1, width=32) | st.floats(width=32),
     Field.TYPE_INT32: st.integers(0, 4) | st.integers(-(2**31), 2**31 - 1),
     Field.TYPE_INT64: st.integers(-(2**63), 2**63 - 1),
@@ -103,7 +104,7 @@ def test_arbitrary_grpc_requests(tiny):
 def test_schemathesis_gets_no_server_error(tiny, tmp_path):
     # An arbitrary name is always another model's, and would hide all that lies behind that check.
     schema = json.loads(tiny.http("/openapi.json")[1])
-    for name in ("CompletionBody", "ChatBody"):
+    for name in ("CompletionBody", "ChatBody", "ResponsesBody", "TokenizeBody", "DetokenizeBody"):
         schema["components"]["schemas"][name]["properties"]["model"] = {"enum": [""]}
     (tmp_path / "api.json").write_text(json.dumps(schema))
     command = [Path(sys.executable).with_name("schemathesis"), "run", "api.json", "--seed=1"]

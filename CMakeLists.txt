@@ -24,12 +24,12 @@ find_package(Threads REQUIRED)
 
 set(src kernels/octavo_kernels/cpu/src)
 nanobind_add_module(_native ${src}/attention_plan.cpp ${src}/bindings.cpp ${src}/instruction_sets.cpp
-                    ${src}/thread_pool.cpp)
+                    ${src}/matrix_bindings.cpp ${src}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# Compiles the one kernel source for an instruction set, as the table octavo::<name>_kernels.
-function(add_instruction_set name)
-  add_library(${name} OBJECT ${src}/kernels.cpp)
+# Compiles a kernel source for an instruction set, as the table octavo::<name>_kernels.
+function(add_table name source)
+  add_library(${name} OBJECT ${src}/${source})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(${name} PRIVATE OCTAVO_TABLE=${name}_kernels)
   # No automatic FMA contraction: it could make two tile shapes round differently.
@@ -40,20 +40,28 @@ function(add_instruction_set name)
   target_compile_definitions(_native PRIVATE OCTAVO_HAS_${name})
 endfunction()
 
-add_instruction_set(portable)
+add_table(portable kernels.cpp)
+add_table(portable_quantized quantized_kernels.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 -mavx512f -mavx512dq -mfma -mf16c)
-  add_instruction_set(avx512 ${avx512})
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512dq -mavx512bw -mfma -mf16c)
+  add_table(avx2 kernels.cpp ${avx2})
+  add_table(avx512 kernels.cpp ${avx512})
+  add_table(avx2_quantized quantized_kernels.cpp ${avx2})
+  add_table(avx512_quantized quantized_kernels.cpp ${avx512})
+  add_table(avx512_vnni_quantized quantized_kernels.cpp ${avx512} -mavx512vnni)
   # GCC before 11, Clang before 12 and old assemblers lack these. The default then stays float32.
   include(CheckCXXSourceCompiles)
-  set(CMAKE_REQUIRED_FLAGS "-mavx512bf16 -mamx-tile -mamx-bf16")
-  check_cxx_source_compiles([[int main() { asm("tdpbf16ps %tmm2, %tmm1, %tmm0"); }]]
-                            HAS_BFLOAT16_INSTRUCTIONS)
-  if(HAS_BFLOAT16_INSTRUCTIONS)
-    add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
-    add_instruction_set(amx ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  set(CMAKE_REQUIRED_FLAGS "-mavxvnni -mavx512bf16 -mamx-tile -mamx-bf16")
+  check_cxx_source_compiles([[int main() {
+    asm("tdpbf16ps %tmm2, %tmm1, %tmm0\n{vex} vpdpbusd %ymm2, %ymm1, %ymm0"); }]] HAS_NEW_INSTRUCTIONS)
+  if(HAS_NEW_INSTRUCTIONS)
+    add_table(avx_vnni_quantized quantized_kernels.cpp ${avx2} -mavxvnni)
+    add_table(avx512_bf16 kernels.cpp ${avx512} -mavx512bf16)
+    add_table(amx kernels.cpp ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_table(arm_dotprod_quantized quantized_kernels.cpp -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION octavo_kernels/cpu)

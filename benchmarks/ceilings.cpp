@@ -1,5 +1,6 @@
 // Prints the most FLOP a second, and bytes read a second, that all of this machine's cores reach.
 // The arithmetic is the fastest that the compiler's flags allow: AMX, bfloat16 pairs, or float32.
+// Then come the most operations a second on 8-bit and on 16-bit integers; 0 but on x86-64.
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -74,6 +75,35 @@ void multiply() {
 }
 #endif
 
+constexpr size_t kIntegerRounds = 30'000'000, kIntegerChains = 12;
+
+// Without VNNI a dot product takes two instructions, and sums of 8-bit products have only 16 bits.
+template <int Bits>
+void multiply_integers() {
+#if defined(__AVX2__)
+  Vec factor = sink + Vec{}, sums[kIntegerChains] = {};
+  for (size_t round = 0; round < kIntegerRounds; ++round) {
+#pragma GCC unroll 16
+    for (Vec& sum : sums) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#if defined(__AVXVNNI__)
+#define ENCODING "%{vex%} "
+#else
+#define ENCODING ""
+#endif
+      if (Bits == 8) asm volatile(ENCODING "vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(factor));
+      if (Bits == 16) asm volatile(ENCODING "vpdpwssd %1, %1, %0" : "+x"(sum) : "x"(factor));
+#else
+      Vec product;
+      if (Bits == 8) asm volatile("vpmaddubsw %1, %1, %0" : "=x"(product) : "x"(factor));
+      if (Bits == 16) asm volatile("vpmaddwd %1, %1, %0" : "=x"(product) : "x"(factor));
+      asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(product));
+#endif
+    }
+  }
+#endif
+}
+
 // Some processors read faster from several places at once, or with prefetches into L2 (Locality 2).
 template <size_t Streams, int Locality>
 void read(const Vec* from) {
@@ -117,5 +147,9 @@ int main(int, char** arguments) {
     reading = std::min(reading, least_seconds(threads, read_part));
   }
   const double multiplying = least_seconds(threads, [](size_t) { multiply(); });
-  std::printf("%g %g\n", threads * kRounds * kFlopsInRound / multiplying, size / reading);
+  std::printf("%g %g", threads * kRounds * kFlopsInRound / multiplying, size / reading);
+  for (auto [bits, work] : {std::pair{8, multiply_integers<8>}, {16, multiply_integers<16>}}) {
+    const double operations = threads * kIntegerRounds * kIntegerChains * 2 * kBytes * 8 / bits;
+    std::printf(" %g", kBytes > 16 ? operations / least_seconds(threads, [work = work](size_t) { work(); }) : 0);
+  }
 }

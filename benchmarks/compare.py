@@ -6,11 +6,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 
 from benchmarks import engines, hardware
 from octavo.bench.loads import LOADS, Load
+from octavo_common import quantization
 from octavo_kernels.cpu import numerics
 from octavo_scheduler.config import DEFAULT_MODEL
 
@@ -28,11 +30,15 @@ VARIANTS = {  # of Octavo: the server's options, and the requests' settings
     "float32": ({"compute_dtype": "float32"}, {}),
     "avx2": ({"instruction_set": "avx2"}, {}),
     "sampling": ({}, {"temperature": 0.8, "top_p": 0.95}),
+    **{name: ({"quantization": name}, {}) for name in quantization.ON_LOAD},
+    **{name: ({}, {}) for name in engines.GGUF_TYPES},  # from llama.cpp's own file
+    "Q4_0+int8": ({"kv_cache_dtype": "int8"}, {}),
 }
 OPENVINO = ["openvino:default", "openvino:float32"]
 # BF16 is what its converter makes of these models by default.
-LLAMA_CPP = [f"llama.cpp:{weights}" for weights in ("BF16", "F16", "F32", "Q8_0", "Q4_0")]
-OTHERS = [*(f"octavo:{name}" for name in VARIANTS if name != "default"), *OPENVINO, *LLAMA_CPP]
+LLAMA_CPP = [f"llama.cpp:{weights}" for weights in ("BF16", "F16", "F32", *engines.GGUF_TYPES)]
+PEERS = [*OPENVINO, "openvino:int8", "openvino:int4", *LLAMA_CPP]
+OTHERS = [*(f"octavo:{name}" for name in VARIANTS), *PEERS]
 BASELINES = {  # what each kind of load is compared with
     "single": ["octavo:float32", *LLAMA_CPP, *OPENVINO],
     "chat": ["octavo:float32", "octavo:sampling", *OPENVINO],
@@ -41,11 +47,28 @@ BASELINES = {  # what each kind of load is compared with
 }
 
 
+def gguf_of(model: str, variant: str) -> Path | None:
+    weights = variant.partition("+")[0]
+    return engines.gguf_file(model, weights) if weights in engines.GGUF_TYPES else None
+
+
+def floor_seconds(model: str, variant: str, load: Load) -> tuple[float, hardware.Ceilings] | None:
+    """That of one of Octavo's variants, if the roofline covers it, and the rates just measured."""
+    gguf = gguf_of(model, variant)
+    if variant not in ("default", "float32", *engines.GGUF_TYPES):
+        return None
+    compute_dtype = None if variant == "default" else torch.float32
+    chosen = numerics.choose(torch.bfloat16, compute_dtype=compute_dtype)
+    best = hardware.measure_ceilings(chosen.instruction_set)
+    return hardware.floor_seconds(load, hardware.ModelSize.of(model, gguf), best), best
+
+
 @contextmanager
 def octavo(model: str, variant: str) -> Iterator[engines.Engine]:
     options, settings = VARIANTS[variant]
     # Room for any load, and for several engines at once.
-    with engines.serving(model, kv_cache_size="3GiB", **options) as address:
+    source = str(gguf_of(model, variant) or model)
+    with engines.serving(source, kv_cache_size="3GiB", **options) as address:
         yield engines.octavo(address, **settings)
 
 
@@ -61,47 +84,48 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a bfloat16 Llama on the Hub")
     parser.add_argument("--loads", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--against", nargs="*", choices=OTHERS, help="in place of the usual ones")
+    parser.add_argument(
+        "--octavo", nargs="+", choices=VARIANTS, default=["default"], help="the variants to rate"
+    )
+    parser.add_argument(
+        "--against", nargs="*", choices=[*OTHERS, "all"], help="in place of the usual ones"
+    )
     options = parser.parse_args()
 
-    size = hardware.ModelSize.of(options.model)
-    arithmetic = {
-        "octavo:default": numerics.choose(torch.bfloat16),
-        "octavo:float32": numerics.choose(torch.bfloat16, compute_dtype=torch.float32),
-    }
-    print(f"Octavo's default here: {arithmetic['octavo:default']}")
+    default = numerics.choose(torch.bfloat16)
+    print(f"Octavo's default here: {default}")
+    rated = [f"octavo:{variant}" for variant in options.octavo]
     rng = random.Random(0)
     for case in options.loads:
         load = CASES[case]
         kind = case.partition("-")[0]
-        names = [
-            "octavo:default",
-            *(BASELINES[kind] if options.against is None else options.against),
-        ]
-        if len(set(arithmetic.values())) == 1:
+        against = BASELINES[kind] if options.against is None else options.against
+        names = [*rated, *(PEERS if "all" in against else []), *(n for n in against if n != "all")]
+        if default.compute_dtype == torch.float32:
             names = [name for name in names if name != "octavo:float32"]
-        ceilings = {
-            name: hardware.measure_ceilings(arithmetic[name].instruction_set)
-            for name in names
-            if name in arithmetic
+        floors = {
+            name: floor_seconds(options.model, name.removeprefix("octavo:"), load) for name in names
         }
         count = sum(prompt if kind == "prefill" else output for prompt, output in load.lengths)
         rates = defaultdict(list)
         with ExitStack() as stack:
-            timed = {name: stack.enter_context(start(name, options.model, load)) for name in names}
+            timed = {name: stack.enter_context(start(name, options.model, load)) for name in floors}
             for _ in range(options.repeats):
                 for name, seconds_for in timed.items():
                     rates[name].append(count / seconds_for(load.jobs(rng)))  # new ids each time
 
-        print(f"{case}, {options.model}")
-        for name, each in rates.items():
-            median = statistics.median(each)
-            runs = " ".join(f"{rate:.1f}" for rate in each)
-            ratio = statistics.median(rates["octavo:default"]) / median
-            print(f"  {name:17}{median:8.1f} tokens/s, Octavo {ratio:.2f} x ({runs})", flush=True)
-            if best := ceilings.get(name):
-                share = median * hardware.floor_seconds(load, size, best) / count
-                print(f"  {'':17}{share:8.0%} of the floor's rate, on {best}")
+        print(f"{case}, {options.model}; the ratios are of {', '.join(rated)}")
+        medians = {name: statistics.median(each) for name, each in rates.items()}
+        for name, median in medians.items():
+            runs = " ".join(f"{rate:.1f}" for rate in rates[name])
+            ratios = ", ".join(
+                f"{medians[each] / median:.2f} x" for each in rated if each in medians
+            )
+            print(f"  {name:18}{median:8.1f} tokens/s, Octavo {ratios} ({runs})", flush=True)
+            if floor := floors[name]:
+                print(
+                    f"  {'':18}{median * floor[0] / count:8.0%} of the floor's rate, on {floor[1]}"
+                )
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ Engine = Callable[[Sequence[Job]], float]
 PEERS = Path(__file__).parents[1] / "build/peers"
 WARM_UP = [Job(list(range(1000 + i, 1040)), 8) for i in range(4)]
 STATIC_BATCH = 8
+GGUF_TYPES = ("Q8_0", "Q4_0", "Q4_K_M")  # the quantised ones that peers/setup.sh makes
 
 
 def run(
@@ -74,10 +75,11 @@ def rates_in_turn(load: Load, *addresses: str) -> list[float]:
 def openvino(model: str, precision: str) -> Iterator[Engine]:
     """In its own process, but timed within it, so it pays for no network.
 
-    `precision` is `default` or `float32`.
+    `precision` is `default` or `float32`, with 16-bit weights, or `int8` or `int4`.
     """
     script = Path(__file__).parent / "peers/run_openvino.py"
-    command = [PEERS / "venv/bin/python", script, _converted(model, ""), precision]
+    folder = _converted(model, f".{precision}" if precision.startswith("int") else "")
+    command = [PEERS / "venv/bin/python", script, folder, precision]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         print(f"OpenVINO, {precision}: {process.stdout.readline().decode().strip()}")
 
@@ -97,7 +99,7 @@ def llama_cpp(model: str, weights: str, load: Load) -> Iterator[Engine]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [PEERS / "llama/bin/llama-server", "-m", _converted(model, f".{weights}.gguf")]
+    command = [PEERS / "llama/bin/llama-server", "-m", gguf_file(model, weights)]
     command += f"--port {port} -t {CORES} -fa on -np {slots}".split()
     command += ["-kvu", "-c", "32768"] if slots > 1 else []
     if weights.startswith("Q") and "amx_int8" in Path("/proc/cpuinfo").read_text():
@@ -142,6 +144,10 @@ def transformers(model: str) -> Engine:
 
     engine(WARM_UP)
     return engine
+
+
+def gguf_file(model: str, weights: str) -> Path:
+    return _converted(model, f".{weights}.gguf")
 
 
 def _converted(model: str, suffix: str) -> Path:

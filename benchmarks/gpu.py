@@ -48,6 +48,9 @@ class RandomCheckpoint:
     def __contains__(self, name: str) -> bool:
         return True
 
+    def quantized(self, *_: object) -> None:
+        """All of its weights are plain."""
+
     def tensor(self, name: str, *shape: int, part: object = None) -> torch.Tensor:
         self.num_values += math.prod(shape)
         return torch.randn(shape, **self._like) * 0.02 + (len(shape) == 1)

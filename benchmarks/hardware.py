@@ -11,15 +11,18 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download
 
 from octavo.bench.loads import Load
+from octavo_common import gguf_header
 from octavo_worker.loading.resources import usable_cores
 
 CORES = max(1, int(usable_cores()))
 
 _X86_FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx512f"],
-    "avx512_bf16": ["-mavx512bf16"],
-    "amx": ["-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
+    "avx_vnni": ["-mavx2", "-mfma", "-mavxvnni"],
+    "avx512": ["-mavx512bw"],
+    "avx512_vnni": ["-mavx512vnni"],
+    "avx512_bf16": ["-mavx512vnni", "-mavx512bf16"],
+    "amx": ["-mavx512vnni", "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
 }
 
 
@@ -29,12 +32,19 @@ class Ceilings(NamedTuple):
     instruction_set: str
     flops: float  # per second
     bandwidth: float  # bytes read per second
+    int8_ops: float  # per second, or 0 if unknown
+    int16_ops: float
+
+    def product_rate(self, bits: int) -> float:
+        """Operations a second with weights of that many bits. 8-bit ones take 16-bit inputs."""
+        return {16: self.flops, 8: self.int16_ops}.get(bits, self.int8_ops) or self.flops
 
     def __str__(self) -> str:
         name = re.search("model name.*: (.*)", Path("/proc/cpuinfo").read_text())
         return (
             f"{CORES} cores of {name[1] if name else 'a processor'}: "
             f"{self.flops / 1e9:.0f} GFLOP/s in {self.instruction_set}, "
+            f"{self.int8_ops / 1e9:.0f} and {self.int16_ops / 1e9:.0f} GOP/s in int8 and int16, "
             f"{self.bandwidth / 1e9:.1f} GB/s"
         )
 
@@ -52,22 +62,36 @@ def measure_ceilings(instruction_set: str) -> Ceilings:
 
 
 class ModelSize(NamedTuple):
-    """The sizes that set a Llama model's cost. Each weight, key and value takes two bytes."""
+    """The sizes that set a Llama model's cost. Each key and value takes two bytes."""
 
     layer_weights: int  # parameters in all the decoder layers
     head_weights: int  # parameters in the LM head
     attention_flops: int  # between one query token and one key token
     kv_bytes: int  # for one token
+    weight_bytes: int
+    layer_bits: int = 16  # of most weights
+    head_bits: int = 16
+
+    def product_seconds(self, best: Ceilings, tokens: float, logits: float) -> float:
+        """The least arithmetic time of the layers for `tokens`, and of the head for `logits`."""
+        layers = tokens * self.layer_weights / best.product_rate(self.layer_bits)
+        return 2 * (layers + logits * self.head_weights / best.product_rate(self.head_bits))
 
     @classmethod
-    def of(cls, model: str) -> "ModelSize":
+    def of(cls, model: str, gguf: Path | None = None) -> "ModelSize":
+        """With the weights of the `gguf` file, or else with 16-bit ones."""
         config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
         width = config["hidden_size"]
         layers = config["num_hidden_layers"]
         kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
         layer = width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
         head = width * config["vocab_size"]
-        return cls(layers * layer, head, 4 * width * layers, 4 * kv_width * layers)
+        sizes = layers * layer, head, 4 * width * layers, 4 * kv_width * layers
+        if not gguf:
+            return cls(*sizes, weight_bytes=2 * (layers * layer + head))
+        tensors = gguf_header.read([gguf]).tensors
+        bits = [int(tensors[f"{name}.weight"].type[1]) for name in ("blk.0.ffn_up", "token_embd")]
+        return cls(*sizes, sum(info.size for info in tensors.values()), *bits)
 
 
 def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
@@ -77,20 +101,21 @@ def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
     one behind the other: a prompt's arithmetic behind the decodes' reading of the weights.
     """
 
-    def prefill_flops(length: int) -> float:
-        return 2 * size.layer_weights * length + size.attention_flops * length**2 / 2
+    def prefill_seconds(length: int, logits: int) -> float:
+        attention = size.attention_flops * length**2 / 2
+        return size.product_seconds(best, length, logits) + attention / best.flops
 
     shared = load.shared_prefix // 16 * 16  # whole blocks, computed once
     jobs = load.jobs(random.Random())
-    flops = sum(prefill_flops(len(job.prompt)) + 2 * size.head_weights for job in jobs)
-    flops -= (len(jobs) - 1) * prefill_flops(shared)
-    weights = size.layer_weights + size.head_weights
-    num_bytes = 2 * weights
+    seconds = sum(prefill_seconds(len(job.prompt), 1) for job in jobs)
+    seconds -= (len(jobs) - 1) * prefill_seconds(shared, 0)
+    num_bytes = size.weight_bytes
     for num_generated in range(1, max(job.max_tokens for job in jobs)):
         context_lens = [
             len(job.prompt) + num_generated for job in jobs if job.max_tokens > num_generated
         ]
         stored = sum(context_lens) - (len(context_lens) - 1) * shared
-        flops += 2 * weights * len(context_lens) + size.attention_flops * sum(context_lens)
-        num_bytes += 2 * weights + size.kv_bytes * stored
-    return max(flops / best.flops, num_bytes / best.bandwidth)
+        seconds += size.product_seconds(best, len(context_lens), len(context_lens))
+        seconds += size.attention_flops * sum(context_lens) / best.flops
+        num_bytes += size.weight_bytes + size.kv_bytes * stored
+    return max(seconds, num_bytes / best.bandwidth)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks import hardware
+from benchmarks import engines, hardware
 from benchmarks.steps import Steps
 from octavo_common import logs
 from octavo_common.protos.worker_pb2 import Assignment, Step
@@ -31,7 +31,7 @@ def load_rank(model: str, block_size: int = 16, **options: object) -> Rank:
     rank = Rank(config, CPU, Shard())
     spec = served.load(SchedulerConfig(model=model)).spec
     rank.prepare(Assignment(model=spec, block_size=block_size, max_num_seqs=256, swapping=True))
-    rank.runner.cache.blocks.fill_(0.01)  # untouched pages would all be one page of zeros
+    rank.runner.cache.blocks.view(torch.uint8).fill_(0x30)  # or all would be one page of zeros
     return rank
 
 
@@ -96,8 +96,9 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
             profiles.append(profile(rank, step))
         parts = np.median(profiles, axis=0)
         other = statistics.median(total - sum(kernels) for total, *kernels in profiles)
-        flops = 2 * count * (length * size.layer_weights + size.head_weights)
-        products = max(flops / best.flops, 2 * sum(size[:2]) / best.bandwidth)
+        products = max(
+            size.product_seconds(best, count * length, count), size.weight_bytes / best.bandwidth
+        )
         attention = count * max(
             size.attention_flops * length * (context - length / 2) / best.flops,
             size.kv_bytes * context / best.bandwidth,
@@ -114,11 +115,18 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama's Hugging Face name")
     parser.add_argument("--instruction-set", default="auto")
     parser.add_argument("--compute-dtype", default="auto")
-    options = parser.parse_args()
-    rank = load_rank(**vars(options))
-    size = hardware.ModelSize.of(options.model)
+    parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument(
+        "--weights", choices=engines.GGUF_TYPES, help="those of the peers' GGUF file"
+    )
+    options = vars(parser.parse_args())
+    model, weights = options.pop("model"), options.pop("weights")
+    gguf = engines.gguf_file(model, weights) if weights else None
+    rank = load_rank(str(gguf or model), **options)
+    kv_bytes = rank.backend.block_bytes(rank.runner.model.shape, 1)
+    size = hardware.ModelSize.of(model, gguf)._replace(kv_bytes=kv_bytes)
     best = hardware.measure_ceilings(rank.backend.instruction_set)
-    print(f"{options.model} ({rank.backend.numerics}) on {best}")
+    print(f"{gguf or model} ({rank.backend.numerics}) on {best}")
     report_attention(rank, size, best)
     report_profile(rank, size, best)
 

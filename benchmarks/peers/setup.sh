@@ -19,18 +19,22 @@ if [ ! -d source ]; then
 fi
 cmake -G Ninja -S source/vendor/llama.cpp -B llama -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
   -DLLAMA_{CURL,OPENSSL,BUILD_UI,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES}=OFF
-cmake --build llama --target llama-server llama-quantize
+cmake --build llama --target llama-server llama-quantize llama-perplexity
 
 for model in "$@"; do
   name=${model##*/}
   [ -d "$name" ] || optimum-cli export openvino --model "$model" --weight-format fp16 \
     --task text-generation-with-past "$name"
+  [ -d "$name.int8" ] || optimum-cli export openvino --model "$model" --weight-format int8 \
+    --task text-generation-with-past "$name.int8"
+  [ -d "$name.int4" ] || optimum-cli export openvino --model "$model" --weight-format int4 \
+    --group-size 64 --task text-generation-with-past "$name.int4"
   # The export has downloaded the weights and the tokenizer to the same folder.
   folder=$(dirname "$(python -c "import sys, huggingface_hub as hub
 print(hub.hf_hub_download(sys.argv[1], 'config.json'))" "$model")")
   [ -f "$name.BF16.gguf" ] || python source/vendor/llama.cpp/convert_hf_to_gguf.py "$folder" \
     --outtype bf16 --outfile "$name.BF16.gguf"
-  for type in F16 F32 Q8_0 Q4_0; do
+  for type in F16 F32 Q8_0 Q4_0 Q4_K_M; do
     [ -f "$name.$type.gguf" ] || llama/bin/llama-quantize "$name.BF16.gguf" "$name.$type.gguf" "$type"
   done
 done

@@ -1,9 +1,9 @@
 """Which models the workers can run. The scheduler checks this too, to refuse a model at start."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from octavo_common.errors import FatalError
+from octavo_common.errors import FatalError, check_one_of
 
 MODEL_TYPES = ("gpt2", "llama", "mistral", "opt", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -11,26 +11,19 @@ ACTIVATIONS = ("relu", "silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_p
 
 
 def check_model_type(name: str) -> None:
-    _check_one_of("architecture", name, MODEL_TYPES)
+    check_one_of("architecture", name, MODEL_TYPES)
 
 
 def check_settings(config: Mapping[str, Any]) -> None:
     """Refuses what no worker can run. `config` has transformers' defaults filled in."""
-    if config.get("quantization_config"):
-        raise FatalError("the checkpoint is quantised, which is not supported")
     if config["model_type"] in ("gpt2", "opt"):
-        _check_one_of("activation", config["activation_function"], ACTIVATIONS)
+        check_one_of("activation", config["activation_function"], ACTIVATIONS)
     else:
-        _check_one_of("activation", config["hidden_act"], ACTIVATIONS)
-        _check_one_of("RoPE kind", config["rope_parameters"]["rope_type"], ROPE_TYPES)
+        check_one_of("activation", config["hidden_act"], ACTIVATIONS)
+        check_one_of("RoPE kind", config["rope_parameters"]["rope_type"], ROPE_TYPES)
         if config["rope_parameters"].get("partial_rotary_factor", 1) != 1:
             raise FatalError("RoPE on part of a head (partial_rotary_factor) is not supported")
     if config.get("do_layer_norm_before") and config.get("_remove_final_layer_norm"):
         raise FatalError(
             "an OPT without its final norm (_remove_final_layer_norm) is not supported"
         )
-
-
-def _check_one_of(kind: str, name: str, supported: Collection[str]) -> None:
-    if name not in supported:
-        raise FatalError(f"the {kind} {name} is not supported; these are: {', '.join(supported)}")

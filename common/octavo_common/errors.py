@@ -1,5 +1,7 @@
 """Errors that are shown to the user as one line, without a traceback."""
 
+from collections.abc import Collection
+
 
 class FatalError(Exception):
     """A process cannot start or continue. The message names the cause, and any fix."""
@@ -8,3 +10,10 @@ class FatalError(Exception):
 def first_line(error: BaseException) -> str:
     """Returns the first non-blank line of an error's message, or else the name of its type."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def check_one_of(kind: str, value: object, supported: Collection[object]) -> None:
+    """Refuses a setting by name, unless it is among the supported ones."""
+    if value not in supported:
+        listed = ", ".join(map(str, supported))
+        raise FatalError(f"the {kind} {value} is not supported; these are: {listed}")

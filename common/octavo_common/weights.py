@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from octavo_common import gguf_header, hub
 from octavo_common.errors import FatalError, first_line
 
 SINGLE = "model.safetensors"
@@ -43,12 +44,15 @@ def stamp(files: Iterable[Path]) -> Stamp:
     return tuple(stamps)
 
 
-def are_whole(files: Iterable[Path]) -> bool:
+def are_whole(files: Sequence[Path]) -> bool:
     """Whether all can be opened. A copy may be under way, and git may leave pointers instead."""
     try:
-        for file in files:
-            safe_open(file, "numpy", backend="pread")
-    except (SafetensorError, OSError):
+        if files and hub.is_gguf(files[0]):
+            gguf_header.read(files)
+        else:
+            for file in files:
+                safe_open(file, "numpy", backend="pread")
+    except (FatalError, SafetensorError, OSError):
         return False
     return True
 

@@ -8,8 +8,9 @@ end may round them to that layer's arithmetic.
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Literal, Protocol
@@ -17,6 +18,9 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from octavo_kernels.quantized import QuantizedWeight, concatenate
+
+Weight = Tensor | QuantizedWeight  # [outputs, inputs]
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 
 NO_SLOT = -1  # the slot of a padding token; only back ends that capture graphs get these
@@ -112,8 +116,25 @@ class TokenMasks:
 class Projection:
     """A linear layer as a checkpoint holds it."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight
     bias: Tensor | None = None
+
+    def layout(self) -> object:
+        """A value that is equal for projections that one matrix product can compute."""
+        return None if isinstance(self.weight, Tensor) else self.weight.layout()
+
+
+def fuse(parts: Sequence[Projection]) -> Projection:
+    """Concatenates projections of one layout along their outputs."""
+    weights = [part.weight for part in parts]
+    quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
+    plain = [weight for weight in weights if isinstance(weight, Tensor)]
+    bias = None
+    if any(part.bias is not None for part in parts):
+        bias = torch.cat(
+            [torch.zeros(len(p.weight)) if p.bias is None else p.bias.cpu() for p in parts]
+        )
+    return Projection(concatenate(quantized) if quantized else torch.cat(plain), bias)
 
 
 class Linear(Protocol):
@@ -166,7 +187,7 @@ class Backend(ABC):
 
     name: str
     device: torch.device
-    kv_dtype: torch.dtype
+    kv_dtype: torch.dtype  # with int8, each head's key and its value have a float32 scale
     numerics: str  # describes everything about this back end that can change a result's bits
     warning: str | None = None  # for the log, if the options make it slow
     captures_graphs = False  # if set, decode steps are padded to a few sizes and go to `capture`
@@ -180,8 +201,36 @@ class Backend(ABC):
     ) -> Linear:
         """`activation(projection(x))`, or with a gate `activation(gate(x)) * projection(x)`."""
 
+    def fused_linear(self, sections: Sequence[Projection]) -> Linear:
+        """Several projections of one input, such as Q, K and V, with their outputs side by side.
+
+        Neighbours of one type become one matrix product.
+        """
+        runs = [fuse(list(run)) for _, run in groupby(sections, Projection.layout)]
+        return self.linear(runs[0]) if len(runs) == 1 else self._side_by_side(runs)
+
+    def _side_by_side(self, sections: Sequence[Projection]) -> Linear:
+        layers = [self.linear(section) for section in sections]
+        return lambda x: torch.cat([layer(x) for layer in layers], dim=1)
+
+    def _gated_apart(
+        self, projection: Projection, activation: Activation, gate: Projection
+    ) -> Linear:
+        """A gated layer as two matrix products, which may then differ in type."""
+        gate_layer = self.linear(gate, activation)
+        layer = self.linear(projection)
+
+        def gated(x: Tensor) -> Tensor:
+            y = gate_layer(x)
+            # Aliases, so that a recording keeps neither tensor, and their buffers can be reused.
+            product, factor = y.detach(), layer(x).detach()
+            self.call(lambda rows: product[rows].mul_(factor[rows]))
+            return y
+
+        return gated
+
     @abstractmethod
-    def table(self, weight: Tensor) -> Table:
+    def table(self, weight: Weight) -> Table:
         """An embedding table, from a `[vocab size, width]` weight."""
 
     @abstractmethod
@@ -235,7 +284,7 @@ class Backend(ABC):
         """Captures `run` as a graph, if possible. The result replays it on the same tensors."""
         return run
 
-    def call(self, action: Callable[[slice], None]) -> None:
+    def call(self, action: Callable[[slice], object]) -> None:
         """Runs torch code in a forward pass, and in its replays. It must write results in place.
 
         `action` is given the rows that hold the step's tokens.
@@ -244,5 +293,6 @@ class Backend(ABC):
 
     def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
         """The size of one KV cache block, over all layers."""
-        values = 2 * shape.num_layers * shape.num_kv_heads * shape.head_size * block_size
-        return values * self.kv_dtype.itemsize
+        scale_bytes = 4 if self.kv_dtype == torch.int8 else 0
+        head_bytes = shape.head_size * self.kv_dtype.itemsize + scale_bytes
+        return 2 * shape.num_layers * shape.num_kv_heads * block_size * head_bytes

@@ -24,6 +24,7 @@ from octavo_kernels.interface import (
     Sampling,
     Table,
     TokenMasks,
+    Weight,
 )
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -36,7 +37,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceBackend(Backend):
-    """Runs every operation as plain torch, on any device."""
+    """Runs every operation as plain torch, on any device. It dequantises weights as they load."""
 
     name = "reference"
 
@@ -47,7 +48,8 @@ class ReferenceBackend(Backend):
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.numerics = f"{hardware}, torch {torch.__version__}, {dtype}, cache {kv_dtype}"
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, weight: Weight) -> Tensor:
+        tensor = weight if isinstance(weight, Tensor) else weight.dequantize()
         return tensor.to(self.device, self.dtype, copy=True)
 
     def linear(
@@ -57,14 +59,12 @@ class ReferenceBackend(Backend):
         gate: Projection | None = None,
     ) -> Linear:
         if gate is not None:
-            gate_layer = self.linear(gate, activation)
-            layer = self.linear(projection)
-            return lambda x: gate_layer(x) * layer(x)
+            return self._gated_apart(projection, activation, gate)
         weight = self._to_device(projection.weight)
         bias = None if projection.bias is None else self._to_device(projection.bias)
         return lambda x: ACTIVATIONS[activation](functional.linear(x, weight, bias))
 
-    def table(self, weight: Tensor) -> Table:
+    def table(self, weight: Weight) -> Table:
         return _EmbeddingTable(self._to_device(weight))
 
     def norm(
@@ -120,7 +120,9 @@ class _EmbeddingTable:
 
 
 class TorchCache:
-    """A KV cache in one tensor: [layers, keys and values, slots, KV heads, head size].
+    """A KV cache in one tensor: [layers, keys and values, blocks, slots, KV heads, head size].
+
+    In an int8 cache, a block's codes are followed by their scales: [slots, KV heads].
 
     A value that is not finite is stored as zeros, and its key as NaNs. Rows that attend to it still
     come out NaN, and other rows mask the key's score. Stored as it is, the value would spoil those
@@ -132,12 +134,21 @@ class TorchCache:
     ) -> None:
         self.shape = shape
         self.block_size = block_size
-        self._slots = torch.empty(
-            (shape.num_layers, 2, num_blocks * block_size, shape.num_kv_heads, shape.head_size),
-            dtype=backend.kv_dtype,
-            device=backend.device,
+        heads = (block_size, shape.num_kv_heads)
+        length = num_codes = block_size * shape.num_kv_heads * shape.head_size
+        is_scaled = backend.kv_dtype == torch.int8
+        if is_scaled:
+            scale_bytes = 4 * block_size * shape.num_kv_heads
+            length = (num_codes + scale_bytes + 15) // 16 * 16  # so that blocks stay aligned
+        self._storage = torch.empty(
+            (shape.num_layers, 2, num_blocks, length), dtype=backend.kv_dtype, device=backend.device
         )
-        self.blocks = self._slots.view(shape.num_layers, 2, num_blocks, -1).movedim(2, 0)
+        self.blocks = self._storage.movedim(2, 0)
+        self._slots = torch.unflatten(self._storage[..., :num_codes], 3, (*heads, -1))
+        self._scales = None
+        if is_scaled:
+            scales = self._storage[..., -scale_bytes:].view(torch.float32)
+            self._scales = torch.unflatten(scales, 3, (*heads, 1))
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
         self.blocks[targets] = self.blocks[sources]
@@ -153,18 +164,14 @@ class TorchCache:
             k = functional.rms_norm(k, [k.shape[2]], layer.head_norms[1], layer.norm_epsilon)
         if layer.rotary is not None:
             q, k = (_apply_rope(each, layer.rotary[batch.positions]) for each in (q, k))
-        cache = self._slots[layer.index]
-        is_finite = v.to(cache.dtype).isfinite().all(dim=2, keepdim=True)
-        k = torch.where(is_finite, k, torch.nan)
-        v = torch.where(is_finite, v, 0.0)
-        cache[:, batch.slot_mapping] = torch.stack([k, v]).to(cache.dtype)
+        self._write(layer.index, batch.slot_mapping, k, v)
 
         outputs = []
         for sequence, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
             context = torch.arange(int(batch.positions[end - 1]) + 1, device=qkv.device)
             blocks = batch.block_tables[batch.table_starts[sequence] + context // self.block_size]
-            slots = blocks.long() * self.block_size + context % self.block_size
-            keys, values = cache[:, slots].float().repeat_interleave(heads[0] // heads[1], dim=2)
+            cached = self._read(layer.index, blocks, context % self.block_size)
+            keys, values = cached.repeat_interleave(heads[0] // heads[1], dim=2)
             scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * layer.scale
             distance = batch.positions[start:end, None] - context
             scores.masked_fill_(
@@ -172,6 +179,21 @@ class TorchCache:
             )
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
         return torch.cat(outputs).flatten(1).to(qkv.dtype)
+
+    def _write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        where = layer, slice(None), slots // self.block_size, slots % self.block_size
+        stored = v.to(self._slots.dtype) if self._scales is None else v
+        is_finite = stored.isfinite().all(dim=2, keepdim=True)
+        both = torch.stack([torch.where(is_finite, k, torch.nan), torch.where(is_finite, v, 0.0)])
+        if self._scales is not None:
+            scales = both.abs().amax(dim=3, keepdim=True).clamp(min=1e-30) / 127
+            self._scales[where] = torch.where(scales.isfinite(), scales, torch.nan)
+            both = (both / scales).round()
+        self._slots[where] = both.to(self._slots.dtype)
+
+    def _read(self, layer: int, blocks: Tensor, offsets: Tensor) -> Tensor:
+        both = self._slots[layer][:, blocks, offsets].float()
+        return both if self._scales is None else both * self._scales[layer][:, blocks, offsets]
 
 
 def _apply_rope(heads: Tensor, angles: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ _SETTLED = {
     "distributed-executor-backend": ["mp"],
     "generation-config": ["auto"],
     "guided-decoding-backend": ["auto", "guidance"],
-    "load-format": ["auto", "safetensors"],
+    "load-format": ["auto", "safetensors", "gguf"],
     "pipeline-parallel-size": ["1"],
     "scheduling-policy": ["fcfs", "priority"],
     "tokenizer-mode": ["auto"],

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from octavo_common.options import option, parse_size, parse_tokens
+from octavo_common.quantization import METHODS, ON_LOAD
 from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +33,13 @@ def _parse_token_budget(text: object) -> int:
     return count
 
 
+def _parse_quantization(text: str) -> str | None:
+    name = text.lower().removesuffix("_marlin")  # vLLM's name for a kernel of the same format
+    if name not in (*ON_LOAD, *METHODS, "gguf", "none"):
+        raise ValueError(f"{text!r} is not one of {', '.join(ON_LOAD)}")
+    return None if name == "none" else name
+
+
 def _parse_metrics_prefix(text: str) -> str:
     if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*:?", text):
         raise ValueError(f"{text!r} is not a metric's name, such as vllm")
@@ -42,8 +50,20 @@ def _parse_metrics_prefix(text: str) -> str:
 class SchedulerConfig:
     """Each field is a flag of `octavo scheduler` and of `serve`, and an environment variable."""
 
-    model: str = option(DEFAULT_MODEL, "A Hugging Face name, or a folder.", positional=True)
+    model: str = option(
+        DEFAULT_MODEL, "A Hugging Face name, a folder, or a .gguf file.", positional=True
+    )
     revision: str | None = option(None, "A branch, tag or commit on the Hub.")
+    tokenizer: str | None = option(
+        None, "A Hugging Face name or a folder, whose tokenizer and chat template replace MODEL's."
+    )
+    quantization: str | None = option(
+        None,
+        "What every worker makes of a plain checkpoint as it loads. A quantised one needs no option.",
+        aliases=["-q"],
+        parser=_parse_quantization,
+        metavar="|".join(ON_LOAD),
+    )
     served_model_name: list[str] | None = option(
         None,
         "A name that requests use. For several, repeat it; replies have the first. Unset: MODEL.",

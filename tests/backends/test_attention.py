@@ -1,9 +1,11 @@
+from itertools import product
+
 import pytest
 import torch
 
 from octavo_kernels.interface import AttentionLayer, AttentionShape
 from tests.support import backends
-from tests.support.attention import attend
+from tests.support.attention import attend, fill_with_nans
 
 LENGTHS = [1, 17, 70, 33]
 ENDS = [[1, 16, 41, 32], LENGTHS]  # so the second step mixes decodes with a chunk of prefill
@@ -23,6 +25,8 @@ make = backends.make_for_cache
         (4, 2, 80, 5, torch.float32, True),
         (7, 1, 6, 1, torch.float16, True),
         (1, 1, 21, 24, torch.float32, False),
+        (9, 3, 64, 16, torch.int8, True),
+        (2, 1, 21, 5, torch.int8, False),
     ],
 )
 def test_equals_the_reference(name, heads, kv_heads, head_size, block_size, kv_dtype, rotate):
@@ -48,10 +52,11 @@ def test_windows_head_norms_and_long_decodes(name, window):
 
 @pytest.mark.parametrize("dtype", backends.TRITON_HALVES)
 @pytest.mark.parametrize("head_size", [64, 80, 96, 128])
-def test_triton_in_16_bits(dtype, head_size):
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8])
+def test_triton_in_16_bits(dtype, head_size, kv_dtype):
     shape, ends = AttentionShape(1, 4, 1, head_size), [[9, 69], [10, 70]]
     actual, expected = (
-        attend(backends.make(name, dtype=dtype, kv_dtype=dtype), shape, 16, ends)
+        attend(backends.make(name, dtype=dtype, kv_dtype=kv_dtype or dtype), shape, 16, ends)
         for name in ("triton", "reference")
     )
     # Queries and weights are rounded to 16 bits for the tensor cores; outputs reach 4.
@@ -114,7 +119,7 @@ def test_a_block_whose_offset_passes_2_to_the_31(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "kv_dtype"), [case for case in backends.CPU_CACHES if case[1] != torch.float32]
+    ("name", "kv_dtype"), [case for case in backends.CPU_CACHES if case[1].itemsize == 2]
 )
 def test_values_are_rounded_to_16_bits_as_torch_does(name, kv_dtype):
     backend = make(name, kv_dtype)
@@ -131,6 +136,18 @@ def test_values_are_rounded_to_16_bits_as_torch_does(name, kv_dtype):
     assert torch.equal(output[0].float(), values.to(kv_dtype).float())
 
 
+@pytest.mark.parametrize("name", backends.ALL)
+def test_an_int8_cache_is_about_half_the_size_and_near_the_exact_result(name):
+    shape, backend = AttentionShape(2, 4, 2, 128), backends.make(name, kv_dtype=torch.int8)
+    size = backend.kv_cache(shape, 3, 16).blocks[0].nbytes
+    assert size == backend.block_bytes(shape, 16)
+    assert backends.make(name, kv_dtype=torch.float16).block_bytes(shape, 16) / size == 256 / 132
+    actual, exact = (
+        attend(each, shape, 16, ENDS) for each in (backend, backends.make("reference"))
+    )
+    assert (actual - exact).norm() < 0.015 * exact.norm()
+
+
 def test_a_block_outside_the_cache_is_refused():
     backend = backends.make("portable")
     cache = backend.kv_cache(AttentionShape(1, 1, 1, 8), 4, 16)
@@ -140,12 +157,12 @@ def test_a_block_outside_the_cache_is_refused():
 
 @pytest.mark.parametrize(
     ("name", "kv_dtype"),
-    [*((name, torch.float32) for name in backends.ALL), ("portable", torch.bfloat16)],
+    [*product(backends.ALL, [torch.float32, torch.int8]), ("portable", torch.bfloat16)],
 )
 def test_a_copied_block_attends_as_its_source(name, kv_dtype):
     backend, shape = make(name, kv_dtype), AttentionShape(2, 4, 2, 16)
     cache, qkv = backend.kv_cache(shape, 4, 8), torch.randn(6, 128).to(backend.device)
-    cache.blocks.fill_(torch.nan)
+    fill_with_nans(cache)
 
     def run(block, start, end):
         attention = cache.attention(backends.batch(backend, 8, [([block], start, end)]))

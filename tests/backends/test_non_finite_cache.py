@@ -61,6 +61,7 @@ def check(backend, head, column, number, ends, window=0):
         (VALUE, 25, torch.nan, torch.float16),
         (KEY, 3, 65520.0, torch.float16),
         (KEY, 25, torch.nan, torch.float32),
+        *((head, 25, x, torch.int8) for head in (KEY, VALUE) for x in (torch.inf, torch.nan)),
     ],
 )
 def test_earlier_rows_of_the_chunk_keep_their_bits(

@@ -39,7 +39,7 @@ def folder(tiny_llama, tmp_path):
     [
         ({"model_type": "phi"}, "architecture phi is not supported"),
         ({"model_type": "unheard-of"}, "architecture unheard-of is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantisation hqq is not supported"),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1.0}}, "spiral"),
         ({"hidden_act": "mish"}, "activation mish"),
@@ -79,7 +79,7 @@ def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, tmp_path):
     ("changes", "message"),
     [
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
-        ({"intermediate_size": 99}, r"shape \[100, 72\], and config.json implies \[99, 72\]"),
+        ({"intermediate_size": 99}, r"shape \[100, 72\], and the config implies \[99, 72\]"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
     ],
 )

@@ -8,6 +8,11 @@ from octavo_kernels.interface import AttentionLayer
 from tests.support import backends
 
 
+def fill_with_nans(cache):
+    """In an int8 cache, four bytes of -1 are a scale of NaN."""
+    cache.blocks.fill_(torch.nan if cache.blocks.is_floating_point() else -1)
+
+
 def attend(
     backend, shape, block_size, ends, *, rotate=True, window=0, norms=False, num_blocks=None
 ):
@@ -25,7 +30,7 @@ def attend(
     each = -(-max(lengths) // block_size)
     cache = backend.kv_cache(shape, num_blocks or each * len(lengths), block_size)
     if not num_blocks:
-        cache.blocks.fill_(torch.nan)
+        fill_with_nans(cache)
     blocks = list(range(num_blocks or each * len(lengths))[-each * len(lengths) :])
     random.Random(block_size).shuffle(blocks)
 

@@ -12,7 +12,7 @@ from octavo_worker.execution.staging import Staging
 INSTRUCTION_SETS = _native.instruction_sets()  # each has bfloat16 arithmetic, fast or not
 CPU = [name for name in INSTRUCTION_SETS if name not in ("amx", "avx512_bf16")]  # for float32
 CPU_CACHES = [
-    *((name, kv_dtype) for name in CPU for kv_dtype in (torch.float32, torch.float16)),
+    *((name, kv_dtype) for name in CPU for kv_dtype in (torch.float32, torch.float16, torch.int8)),
     *((name, torch.bfloat16) for name in INSTRUCTION_SETS),
 ]
 FAST = [*CPU, "triton"]

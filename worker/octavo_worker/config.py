@@ -2,20 +2,37 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from octavo_common.errors import FatalError
 from octavo_common.options import option, parse_size
 
+InstructionSet = Literal[
+    "auto",
+    "amx",
+    "avx512_bf16",
+    "avx512_vnni",
+    "avx512",
+    "avx_vnni",
+    "avx2",
+    "arm_dotprod",
+    "portable",
+]
 DType = Literal["auto", "float32", "float16", "bfloat16"]
-_DTYPE_NAMES = {name: name for name in get_args(DType)} | {"half": "float16", "float": "float32"}
-_DTYPE_METAVAR = "|".join(get_args(DType))
+KVCacheDType = Literal[DType, "int8"]
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
-def _parse_dtype(text: str) -> str:
-    if text.lower() not in _DTYPE_NAMES:
-        raise ValueError(f"{text!r} is not one of {', '.join(_DTYPE_NAMES)}")
-    return _DTYPE_NAMES[text.lower()]
+def _one_of(dtypes: object) -> dict[str, Any]:
+    """The settings of an option that takes one of a `Literal`'s data types, or an alias."""
+    names = {name: name for name in get_args(dtypes)} | _DTYPE_ALIASES
+
+    def parse(text: str) -> str:
+        if text.lower() not in names:
+            raise ValueError(f"{text!r} is not one of {', '.join(names)}")
+        return str(names[text.lower()])
+
+    return {"parser": parse, "metavar": "|".join(get_args(dtypes))}
 
 
 @dataclass(frozen=True)
@@ -32,8 +49,7 @@ class WorkerConfig:
         "auto",
         "The weights' data type. auto keeps the checkpoint's, but the reference back end "
         "takes float32 on a CPU.",
-        parser=_parse_dtype,
-        metavar=_DTYPE_METAVAR,
+        **_one_of(DType),
     )
     compute_dtype: Literal["auto", "float32", "bfloat16"] = option(
         "auto",
@@ -46,7 +62,7 @@ class WorkerConfig:
         min=1,
         max=1024,
     )
-    instruction_set: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable"] = option(
+    instruction_set: InstructionSet = option(
         "auto", "The cpu back end's SIMD instructions. auto is the best that the CPU has."
     )
     model_path: Path | None = option(
@@ -72,11 +88,11 @@ class WorkerConfig:
         min=0.01,
         max=1.0,
     )
-    kv_cache_dtype: DType = option(
+    kv_cache_dtype: KVCacheDType = option(
         "auto",
-        "The KV cache's data type. auto is float16, or bfloat16 if the model computes in that.",
-        parser=_parse_dtype,
-        metavar=_DTYPE_METAVAR,
+        "The KV cache's data type. auto is float16, or bfloat16 if the model computes in that. "
+        "int8 holds nearly twice the tokens.",
+        **_one_of(KVCacheDType),
     )
     swap_blocks: int | None = option(
         None,

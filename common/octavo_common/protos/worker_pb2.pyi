@@ -301,16 +301,19 @@ class Model(_message.Message):
     CONFIG_JSON_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     MAX_LEN_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """A Hub name, or a folder's absolute path."""
+    """A Hub name, or the absolute path of a folder or a GGUF file."""
     revision: _builtins.str
-    """The Hub commit. Empty for a folder."""
+    """The Hub commit. Empty for a path."""
     config_json: _builtins.str
     """config.json with transformers' defaults filled in, so the worker need not import it."""
     vocab_size: _builtins.int
     """Ids from here up have no token, and are never chosen."""
     max_len: _builtins.int
     """The most positions that a sequence may have."""
+    quantization: _builtins.str
+    """What to make of plain weights as they load: int8, int4 or fp8. Empty keeps them as they are."""
     def __init__(
         self,
         *,
@@ -319,10 +322,11 @@ class Model(_message.Message):
         config_json: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
         max_len: _builtins.int = ...,
+        quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "max_len", b"max_len", "revision", b"revision", "source", b"source", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "max_len", b"max_len", "quantization", b"quantization", "revision", b"revision", "source", b"source", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,14 +1,14 @@
-"""Packs weights for the C++ kernels and calls them. All sums are float32."""
+"""Builds layers on the C++ kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from octavo_kernels.cpu import _native, memory
 from octavo_kernels.cpu.numerics import Numerics
+from octavo_kernels.cpu.packing import DTYPES, Packed, Packer
 from octavo_kernels.cpu.tape import Replayer, Tape
 from octavo_kernels.host_arrays import array_of, tensor_of
 from octavo_kernels.interface import (
@@ -28,15 +28,9 @@ from octavo_kernels.interface import (
     Sampling,
     Table,
     TokenMasks,
+    Weight,
     build_id,
 )
-
-_DTYPES = {
-    torch.float32: _native.DType.float32,
-    torch.float16: _native.DType.float16,
-    torch.bfloat16: _native.DType.bfloat16,
-}
-_PACK_CHUNK_BYTES = 8 << 20  # packed at a time, so that a matrix is never in memory twice
 
 
 class CpuBackend(Backend):
@@ -62,6 +56,7 @@ class CpuBackend(Backend):
                 "or raise the system's limits on processes and memory"
             ) from error
         self._arena = memory.Arena()
+        self._packer = Packer(self.runtime, self._arena, numerics)
         self._tape = Tape()
 
     def linear(
@@ -70,57 +65,19 @@ class CpuBackend(Backend):
         activation: Activation = "none",
         gate: Projection | None = None,
     ) -> Linear:
-        return self._pack([projection] if gate is None else [gate, projection], activation)
+        if gate is not None and gate.layout() != projection.layout():
+            return self._gated_apart(projection, activation, gate)
+        packed = self._packer.pack([projection] if gate is None else [gate, projection], activation)
+        feeds_linear = activation != "none" or gate is not None
+        dtype = self._input_dtype(packed.outputs) if feeds_linear else torch.float32
+        return _PackedLinear(self._tape, [packed], dtype)
 
-    def table(self, weight: Tensor) -> Table:
-        return self._pack([Projection(weight)], "none")
+    def _side_by_side(self, sections: Sequence[Projection]) -> "_PackedLinear":
+        packed = [self._packer.pack([section], "none") for section in sections]
+        return _PackedLinear(self._tape, packed, torch.float32)
 
-    def _pack(self, parts: list[Projection], activation: Activation) -> "_PackedLinear":
-        """Packs one projection, or a gate and its projection, as a `Matrix` of kernels.h."""
-        lanes = self.runtime.lanes
-        outputs, inputs = parts[0].weight.shape
-        stored_dtypes = {part.weight.dtype for part in parts}
-        dtype = self.dtype or (stored_dtypes.pop() if len(stored_dtypes) == 1 else torch.float32)
-        task_outputs = 4 * lanes // len(parts)  # of the two panels that a task takes
-        in_bfloat16 = self.compute_dtype == torch.bfloat16
-        extra_inputs = -inputs % _native.BFLOAT16_DEPTH if in_bfloat16 else 0
-
-        def to_panels(matrices: list[Tensor], extra: int = 0) -> Tensor:
-            """Rearranges [outputs, n] matrices as [panels, n + extra, 2, lanes]."""
-            padded = [functional.pad(m, (0, extra, 0, -len(m) % task_outputs)) for m in matrices]
-            vectors = torch.stack([m.reshape(-1, lanes, m.shape[1]) for m in padded], dim=1)
-            return vectors.view(-1, 2, lanes, vectors.shape[-1]).permute(0, 3, 1, 2)
-
-        row_bytes = (inputs + extra_inputs) * len(parts) * dtype.itemsize
-        panels = self._arena.allocate((outputs + -outputs % task_outputs) * row_bytes)
-        chunk_outputs = max(1, _PACK_CHUNK_BYTES // row_bytes // task_outputs) * task_outputs
-        for start in range(0, outputs, chunk_outputs):
-            weights = [part.weight[start : start + chunk_outputs] for part in parts]
-            chunk = to_panels(weights, extra_inputs)
-            if in_bfloat16:
-                chunk = torch.unflatten(chunk, 1, (-1, 2)).movedim(2, -1)
-            elif dtype == torch.bfloat16:
-                chunk = chunk.transpose(2, 3)
-            panels[start * row_bytes :].view(dtype)[: chunk.numel()].view(chunk.shape).copy_(chunk)
-
-        bias = None
-        if any(part.bias is not None for part in parts):
-            biases = [torch.zeros(outputs) if p.bias is None else p.bias.float() for p in parts]
-            bias = to_panels([b[:, None] for b in biases]).flatten().numpy()
-        packed = _native.PackedMatrix(
-            self.runtime,
-            panels.numpy(),
-            bias,
-            _DTYPES[dtype],
-            _DTYPES[self.compute_dtype],
-            inputs,
-            outputs,
-            _native.Activation[activation],
-            gated=len(parts) == 2,
-        )
-        feeds_linear = activation != "none" or len(parts) == 2
-        output_dtype = self._input_dtype(outputs) if feeds_linear else torch.float32
-        return _PackedLinear(self._tape, packed, inputs, outputs, output_dtype)
+    def table(self, weight: Weight) -> Table:
+        return self._side_by_side([Projection(weight)])
 
     def _input_dtype(self, width: int) -> torch.dtype:
         """The type in which to hand a linear layer its input: already rounded, if it can be."""
@@ -149,7 +106,7 @@ class CpuBackend(Backend):
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         return Replayer(self._tape, forward, cache)
 
-    def call(self, action: Callable[[slice], None]) -> None:
+    def call(self, action: Callable[[slice], object]) -> None:
         self._tape.call(lambda rows: action(slice(rows)))
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
@@ -196,30 +153,26 @@ class CpuBackend(Backend):
 
 
 class _PackedLinear:
-    """A packed weight matrix, as a linear layer or an embedding table."""
+    """Packed matrices whose outputs lie side by side, or one as an embedding table."""
 
-    def __init__(
-        self,
-        tape: Tape,
-        packed: _native.PackedMatrix,
-        inputs: int,
-        outputs: int,
-        output_dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, tape: Tape, sections: list[Packed], output_dtype: torch.dtype) -> None:
         self._tape = tape
-        self._packed = packed
-        self._inputs = inputs
-        self._outputs = outputs
+        self._sections = sections
+        self._outputs = sum(section.outputs for section in sections)
         self._output_dtype = output_dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._tape.output(x.shape[0], self._outputs, self._output_dtype)
-        self._tape.call(self._packed.multiply(array_of(x), array_of(y)))
+        column = 0
+        for section in self._sections:
+            self._tape.call(section.matrix.multiply(array_of(x), array_of(y), column))
+            column += section.outputs
         return y
 
     def lookup(self, ids: Tensor) -> Tensor:
-        y = self._tape.output(len(ids), self._inputs)
-        self._tape.call(self._packed.gather(ids.numpy(), y.numpy()))
+        (table,) = self._sections
+        y = self._tape.output(len(ids), table.inputs)
+        self._tape.call(table.matrix.gather(ids.numpy(), y.numpy()))
         return y
 
 
@@ -243,7 +196,7 @@ class _PagedCache:
         data = memory.allocate(size + _native.CACHE_PADDING)
         heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
         self._paged = _native.PagedCache(
-            backend.runtime, data.numpy(), _DTYPES[dtype], num_blocks, block_size, *heads
+            backend.runtime, data.numpy(), DTYPES[dtype], num_blocks, block_size, *heads
         )
         self.blocks = (
             data[:size]

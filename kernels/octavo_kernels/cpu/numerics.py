@@ -7,7 +7,9 @@ import torch
 from octavo_kernels.cpu import _native
 from octavo_kernels.interface import BackendUnavailableError
 
-_BFLOAT16_SETS = ("amx", "avx512_bf16")  # in float32, each is the same as avx512
+_BFLOAT16_SETS = ("amx", "avx512_bf16")  # in float32, each is the same as avx512_vnni
+# These add only integer instructions, whose sums are exact. So they give the same bits as another.
+_SAME_BITS = {"avx512_vnni": "avx512", "avx_vnni": "avx2", "arm_dotprod": "portable"}
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,11 @@ class Numerics:
     kv_dtype: torch.dtype  # attention computes in bfloat16 if this is bfloat16, and else in float32
 
     def __str__(self) -> str:
+        """It is equal for settings that give the same bits, and so is the fingerprint."""
         weights = self.dtype or "as stored"
         text = f"compute {self.compute_dtype}, weights {weights}, cache {self.kv_dtype}"
-        return f"{self.instruction_set}, {text.replace('torch.', '')}"
+        name = _SAME_BITS.get(self.instruction_set, self.instruction_set)
+        return f"{name}, {text.replace('torch.', '')}"
 
 
 def choose(
@@ -53,9 +57,9 @@ def choose(
         return Numerics(instruction_set, compute_dtype, torch.bfloat16, kv_dtype or torch.bfloat16)
     if kv_dtype == torch.bfloat16:
         raise BackendUnavailableError(
-            "it computes in float32 here, and so its KV cache is float16 or float32: "
+            "it computes in float32 here, and so its KV cache is int8, float16 or float32: "
             "a bfloat16 cache needs --compute-dtype bfloat16"
         )
     if instruction_set in _BFLOAT16_SETS:
-        instruction_set = "avx512"  # so that workers with the same bits have the same fingerprint
+        instruction_set = next(name for name in runnable if name not in _BFLOAT16_SETS)
     return Numerics(instruction_set, compute_dtype, dtype, kv_dtype or torch.float16)

@@ -23,7 +23,7 @@ from octavo_kernels.cpu import _native
 from octavo_kernels.host_arrays import array_of, tensor_of
 from octavo_kernels.interface import Batch, Forward, KVCache
 
-Call = Callable[[int], None]  # takes the number of rows to compute
+Call = Callable[[int], object]  # takes the number of rows to compute
 
 
 class Recording(NamedTuple):

@@ -1,4 +1,4 @@
-"""Builds layers on the Triton kernels. Matrix products use cuBLAS unless deterministic."""
+"""Builds layers on the Triton kernels. Plain weights go through cuBLAS unless deterministic."""
 
 import weakref
 from collections.abc import Callable
@@ -22,10 +22,12 @@ from octavo_kernels.interface import (
     Sampling,
     Table,
     TokenMasks,
+    Weight,
     build_id,
+    fuse,
 )
-from octavo_kernels.triton import cache
-from octavo_kernels.triton.kernels import attention, kv_write, layers, sampling
+from octavo_kernels.triton import cache, quantized_linear
+from octavo_kernels.triton.kernels import attention, kv_write, layers, quantized, sampling
 
 _MATMUL_TILE = 64
 _ACTIVATION_TILE = 1024
@@ -47,7 +49,9 @@ class TritonBackend(Backend):
         self._deterministic = deterministic
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         hardware = self._open_device()
-        build = build_id(attention, cache, kv_write, layers, logit_edits, sampling)
+        build = build_id(
+            attention, cache, kv_write, layers, logit_edits, quantized, quantized_linear, sampling
+        )
         self.numerics = (
             f"{hardware}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
             f"cache {kv_dtype}, build {build}{', deterministic' if deterministic else ''}"
@@ -79,14 +83,10 @@ class TritonBackend(Backend):
         activation: Activation = "none",
         gate: Projection | None = None,
     ) -> Linear:
-        parts = [gate, projection] if gate else [projection]
+        if gate and gate.layout() != projection.layout():
+            return self._gated_apart(projection, activation, gate)
         width = len(projection.weight)
-        weight = torch.cat([self._to_device(part.weight) for part in parts])
-        bias = None
-        if any(part.bias is not None for part in parts):
-            zeros = torch.zeros(width)
-            bias = torch.cat([self._to_device(zeros if p.bias is None else p.bias) for p in parts])
-        product = _Linear(weight, bias, self._deterministic)
+        product = self._product(fuse([gate, projection]) if gate else projection)
         if activation == "none" and not gate:
             return product
 
@@ -99,8 +99,16 @@ class TritonBackend(Backend):
 
         return activated
 
-    def table(self, weight: Tensor) -> Table:
-        return _Linear(self._to_device(weight), None, self._deterministic)
+    def table(self, weight: Weight) -> Table:
+        return self._product(Projection(weight))
+
+    def _product(self, projection: Projection) -> Table:
+        bias = None if projection.bias is None else self._to_device(projection.bias)
+        if isinstance(weight := projection.weight, Tensor):
+            return _Linear(self._to_device(weight), bias, self._deterministic)
+        return quantized_linear.QuantizedLinear(
+            weight, bias, self.device, self.dtype, self._deterministic
+        )
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False

@@ -38,22 +38,26 @@ class TritonCache(TorchCache):
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
         num_blocks, num_layers, _, block_values = self.blocks.shape
         kv_write.copy_blocks[(len(sources), 2 * num_layers)](
-            self._slots, sources, targets, num_blocks, block_values, TILE=2048
+            self._storage, sources, targets, num_blocks, block_values, TILE=2048
         )
 
     def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         num_heads, num_kv_heads, head_size = self._heads
         keys, values = self._slots[layer.index]
+        scales = (None, None) if self._scales is None else self._scales[layer.index].unbind()
+        layout = {"BLOCK_SIZE": self.block_size, "BLOCK_STRIDE": self._storage.shape[3]}
         kv_write.rope_and_write[(len(qkv), triton.cdiv(num_heads + num_kv_heads, _KV_WRITE_HEADS))](
             qkv,
             keys,
             values,
+            *scales,
             layer.rotary,
             layer.head_norms,
             batch.positions,
             batch.slot_mapping,
             layer.norm_epsilon,
             *self._heads,
+            **layout,
             HEADS_TILE=_KV_WRITE_HEADS,
             HALF_TILE=self._head_tile // 2,
             enable_fp_fusion=False,  # so a key rounds into the cache as on the other back ends
@@ -63,7 +67,8 @@ class TritonCache(TorchCache):
         num_rows = len(qkv) * num_heads
         is_decode = batch.max_query_len == 1
         # Large heads and float32 or mixed dtypes would overflow the registers or shared memory.
-        needs_small_tiles = self._head_tile > 128 or {qkv.dtype, keys.dtype} not in _16_BIT_DTYPES
+        dtypes = {qkv.dtype, keys.dtype} - {torch.int8}
+        needs_small_tiles = self._head_tile > 128 or dtypes not in _16_BIT_DTYPES
         row_tile = _MIN_DOT_SIZE if is_decode or self._deterministic or needs_small_tiles else 64
         needs_more_warps = (
             self._deterministic or needs_small_tiles or row_tile * self._head_tile > 64 * 64
@@ -81,6 +86,7 @@ class TritonCache(TorchCache):
             qkv,
             keys,
             values,
+            *scales,
             batch.positions,
             batch.query_starts,
             batch.table_starts,
@@ -90,7 +96,7 @@ class TritonCache(TorchCache):
             layer.window,
             layer.scale,
             *self._heads,
-            BLOCK_SIZE=self.block_size,
+            **layout,
             HEAD_TILE=self._head_tile,
             ROW_TILE=row_tile,
             KEY_TILE=32 if needs_small_tiles else 64,

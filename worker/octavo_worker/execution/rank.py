@@ -51,7 +51,8 @@ class Rank:
         torch.cuda.empty_cache()
         if self._needs_other_weights(assignment):
             with _out_of_memory(
-                "the weights", "raise --tensor-parallel-size, or set a narrower --dtype"
+                "the weights",
+                "raise --tensor-parallel-size, or set --quantization or a narrower --dtype",
             ):
                 self._load(assignment.model)
             resources.trim_heap()
@@ -79,7 +80,13 @@ class Rank:
             self.runner = self._make_runner(assignment, num_blocks, num_swap_blocks)
         log.info("KV cache made", num_blocks=num_blocks, kv_cache_mib=cache_mib)
 
-        numerics = [version("octavo"), backend.name, backend.numerics, shard.size]
+        numerics = [
+            version("octavo"),
+            backend.name,
+            backend.numerics,
+            shard.size,
+            assignment.model.quantization,
+        ]
         identity = json.dumps([self._weights_digest, assignment.model.config_json, numerics])
         return pb.Ready(
             backend=backend.name,
@@ -138,10 +145,11 @@ class Rank:
         """Loads the weights, again if their files change meanwhile, so as never to serve a mix."""
         path = self._config.model_path
         source = str(path.absolute()) if path else spec.source
+        model_config = json.loads(spec.config_json)
         for _ in range(_LOAD_ATTEMPTS):
-            self._checkpoint = Checkpoint(source, spec.revision or None)
+            self._checkpoint = Checkpoint(source, spec.revision or None, model_config)
             try:
-                self._build_model(json.loads(spec.config_json))
+                self._build_model(model_config, spec.quantization)
             except FatalError:
                 if not self._checkpoint.has_changed():
                     raise
@@ -154,11 +162,11 @@ class Rank:
             log.warning("the weights changed as they were loaded", model=source)
         raise FatalError(f"the weight files of {source} keep changing")
 
-    def _build_model(self, model_config: Config) -> None:
+    def _build_model(self, model_config: Config, quantization: str) -> None:
         with suppress(AttributeError):
             del self.backend, self._model  # frees any old weights first
         self.backend = self._make_backend(self._checkpoint.dtype)
-        loader = LayerLoader(self._checkpoint, self.backend, self._shard)
+        loader = LayerLoader(self._checkpoint, self.backend, self._shard, quantization)
         self._model = models.FAMILIES[model_config["model_type"]](model_config, loader)
         self._weights_digest = self._checkpoint.digest() if self._shard.rank == 0 else ""
 

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo_kernels.interface import Backend, Linear, Norm, Projection, Table
+from octavo_kernels.interface import Backend, Linear, Norm, Projection, Table, Weight
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading.checkpoint import Checkpoint
+from octavo_worker.loading.formats.stored_weight import StoredWeight
+from octavo_worker.loading.quantize import quantize
 
 _ALL = slice(None)
 
@@ -14,13 +16,17 @@ _ALL = slice(None)
 class LayerLoader:
     """Reads this rank's shard of each weight, and builds the back end's layers from it.
 
-    `transposed` means that the checkpoint stores a weight as [inputs, outputs], as GPT-2 does.
+    `quantization` is what to make of plain weights, if anything. `transposed` means that the
+    checkpoint stores a plain weight as [inputs, outputs], as GPT-2 does.
     """
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, shard: Shard) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, shard: Shard, quantization: str = ""
+    ) -> None:
         self.checkpoint = checkpoint
         self.backend = backend
         self.shard = shard
+        self._quantization = quantization
 
     def column_parallel(
         self,
@@ -30,23 +36,21 @@ class LayerLoader:
         *,
         bias: bool,
         transposed: bool = False,
-        sections: int = 1,
+        section: tuple[int, int] = (0, 1),
     ) -> Projection:
         """Reads this rank's weights of a linear layer that is split by output features.
 
-        If the tensor holds several fused `sections`, such as Q, K and V, each is split separately.
+        If the tensor holds several fused sections, such as Q, K and V, `section` is the index of the
+        one to read, and their number.
         """
-        size = outputs // sections
+        size = outputs // section[1]
         own = self.shard.part(size)
-        pieces = []
-        for start in range(0, outputs, size):
-            rows = slice(start + own.start, start + own.stop)
-            weight = self._weight(name, (outputs, inputs), (rows, _ALL), transposed)
-            bias_vector = (
-                self.checkpoint.tensor(f"{name}.bias", outputs, part=(rows,)) if bias else None
-            )
-            pieces.append(Projection(weight, bias_vector))
-        return pieces[0] if sections == 1 else fused(*pieces)
+        rows = slice(section[0] * size + own.start, section[0] * size + own.stop)
+        weight = self._weight(name, (outputs, inputs), (rows, _ALL), transposed)
+        bias_vector = (
+            self.checkpoint.tensor(f"{name}.bias", outputs, part=(rows,)) if bias else None
+        )
+        return Projection(weight, bias_vector)
 
     def row_parallel(
         self, name: str, outputs: int, inputs: int, *, bias: bool, transposed: bool = False
@@ -60,6 +64,12 @@ class LayerLoader:
         bias_vector = self.checkpoint.tensor(f"{name}.bias", outputs) if adds_bias else None
         layer = self.backend.linear(Projection(weight, bias_vector))
         return layer if self.shard.size == 1 else lambda x: self.all_reduce(layer(x))
+
+    def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
+        """Builds a linear layer without a bias, which every rank holds whole."""
+        return self.backend.linear(
+            Projection(self._weight(name, (outputs, inputs), (_ALL, _ALL), False))
+        )
 
     def norm(
         self, name: str, width: int, epsilon: float, *, bias: bool, feeds_linear: bool = False
@@ -77,11 +87,24 @@ class LayerLoader:
         self, name: str, rows: int, width: int, *, tied: bool
     ) -> tuple[Table, Linear]:
         """Builds the token embedding and the LM head. If `tied`, they are the same object."""
-        head = "lm_head.weight"
-        if tied and name not in self.checkpoint and head in self.checkpoint:
+        head = "lm_head"
+        if tied and f"{name}.weight" not in self.checkpoint and f"{head}.weight" in self.checkpoint:
             name = head  # a tied weight may be saved under either name
         embedding = self._embedding(name, rows, width)
         return embedding, embedding if tied else self._embedding(head, rows, width)
+
+    def table_rows(self, name: str, shape: tuple[int, int], rows: range) -> Weight:
+        """Reads rows of an embedding table or an LM head. Those past the last are zeros.
+
+        `--quantization` makes it int8, since fewer bits there cost much of a model's quality.
+        """
+        if stored := self._quantized(name, shape, self._quantization and "int8", False):
+            return stored.part(rows, range(shape[1]))
+        weight = self.checkpoint.tensor(
+            f"{name}.weight", *shape, part=(slice(rows.start, rows.stop),)
+        )
+        padding = len(rows) - len(weight)
+        return functional.pad(weight, (0, 0, 0, padding)) if padding else weight
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` across the ranks, in place, and returns it."""
@@ -91,6 +114,22 @@ class LayerLoader:
 
     def _weight(
         self, name: str, shape: tuple[int, int], part: tuple[slice, slice], transposed: bool
+    ) -> Weight:
+        if stored := self._quantized(name, shape, self._quantization, transposed):
+            return stored.part(range(shape[0])[part[0]], range(shape[1])[part[1]])
+        return self._plain(name, shape, part, transposed)
+
+    def _quantized(
+        self, name: str, shape: tuple[int, int], quantization: str, transposed: bool
+    ) -> StoredWeight | None:
+        if not quantization:
+            return self.checkpoint.quantized(name, *shape)
+        return quantize(
+            quantization, lambda rows: self._plain(name, shape, (rows, _ALL), transposed), *shape
+        )
+
+    def _plain(
+        self, name: str, shape: tuple[int, int], part: tuple[slice, slice], transposed: bool
     ) -> Tensor:
         if transposed:
             return self.checkpoint.tensor(f"{name}.weight", *shape[::-1], part=part[::-1]).T
@@ -98,15 +137,15 @@ class LayerLoader:
 
     def _embedding(self, name: str, rows: int, width: int) -> Table:
         if self.shard.size == 1:
-            return self.backend.table(self.checkpoint.tensor(name, rows, width))
+            return self.backend.table(self.table_rows(name, (rows, width), range(rows)))
         return _VocabParallelEmbedding(self, name, rows, width)
 
 
 class _VocabParallelEmbedding:
     """An embedding table or LM head whose vocabulary is split across the ranks.
 
-    Each rank holds an equal range of rows, padded with zeros. One extra row of zeros stands for the
-    ids that other ranks hold, so an all-reduce completes a lookup.
+    Each rank holds an equal range of rows, padded with zeros. A lookup gives zeros for the ids that
+    other ranks hold, so an all-reduce completes it.
     """
 
     def __init__(self, loader: LayerLoader, name: str, rows: int, width: int) -> None:
@@ -114,28 +153,24 @@ class _VocabParallelEmbedding:
         self._vocab_size = rows
         self._rows_per_rank = -(-rows // loader.shard.size)
         self._first_id = self._rows_per_rank * loader.shard.rank
-        own = slice(self._first_id, min(rows, self._first_id + self._rows_per_rank))
-        weight = loader.checkpoint.tensor(name, rows, width, part=(own,))
-        padding = self._rows_per_rank + 1 - len(weight)
-        self._table = loader.backend.table(functional.pad(weight, (0, 0, 0, padding)))
+        own = range(self._first_id, self._first_id + self._rows_per_rank)
+        self._table = loader.backend.table(loader.table_rows(name, (rows, width), own))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Returns the logits of the whole vocabulary, gathered from all ranks."""
-        logits = self._loader.shard.all_gather(self._table(x)[:, : self._rows_per_rank])
+        logits = self._loader.shard.all_gather(self._table(x))
         return torch.cat(logits, dim=1)[:, : self._vocab_size].contiguous()
 
     def lookup(self, ids: Tensor) -> Tensor:
         local = torch.empty_like(ids)
+        is_foreign = torch.empty_like(ids, dtype=torch.bool)
 
         def to_local_ids(_rows: slice) -> None:
-            own = (ids >= self._first_id) & (ids < self._first_id + self._rows_per_rank)
-            local.copy_(torch.where(own, ids - self._first_id, self._rows_per_rank))
+            torch.clamp(ids - self._first_id, 0, self._rows_per_rank - 1, out=local)
+            torch.ne(local, ids - self._first_id, out=is_foreign)
 
         self._loader.backend.call(to_local_ids)
-        return self._loader.all_reduce(self._table.lookup(local))
-
-
-def fused(*parts: Projection) -> Projection:
-    """Concatenates projections along their outputs, so that one matmul computes them all."""
-    biases = [part.bias for part in parts if part.bias is not None]
-    return Projection(torch.cat([p.weight for p in parts]), torch.cat(biases) if biases else None)
+        found = self._table.lookup(local)
+        alias = found.detach()
+        self._loader.backend.call(lambda rows: alias[rows].masked_fill_(is_foreign[rows, None], 0))
+        return self._loader.all_reduce(found)

@@ -19,7 +19,7 @@ class GPT2:
         # The original checkpoints have no prefix; those that transformers saves do.
         prefix = "transformer." if "transformer.wpe.weight" in loader.checkpoint else ""
         self.embedding, self.head = loader.embedding_and_head(
-            f"{prefix}wte.weight", config["vocab_size"], width, tied=config["tie_word_embeddings"]
+            f"{prefix}wte", config["vocab_size"], width, tied=config["tie_word_embeddings"]
         )
         positions = loader.checkpoint.tensor(f"{prefix}wpe.weight", config["n_positions"], width)
         self.position_embedding = loader.backend.table(positions)
@@ -49,7 +49,6 @@ class _Layer:
 
     def __init__(self, config: Config, loader: LayerLoader, name: str, index: int) -> None:
         width = config["n_embd"]
-        linear = loader.backend.linear
         inner = config["n_inner"] or 4 * width
         norm = partial(
             loader.norm,
@@ -66,9 +65,16 @@ class _Layer:
             scale /= index + 1
         self.attention = AttentionLayer(index, scale)
         self.attention_norm = norm(f"{name}.ln_1")
-        self.qkv = linear(column_parallel(f"{name}.attn.c_attn", 3 * width, width, sections=3))
+        self.qkv = loader.backend.fused_linear(
+            [
+                column_parallel(f"{name}.attn.c_attn", 3 * width, width, section=(i, 3))
+                for i in range(3)
+            ]
+        )
         self.output = row_parallel(f"{name}.attn.c_proj", width, width)
         self.mlp_norm = norm(f"{name}.ln_2")
         activation = ACTIVATIONS[config["activation_function"]]
-        self.up = linear(column_parallel(f"{name}.mlp.c_fc", inner, width), activation)
+        self.up = loader.backend.linear(
+            column_parallel(f"{name}.mlp.c_fc", inner, width), activation
+        )
         self.down = row_parallel(f"{name}.mlp.c_proj", width, inner)

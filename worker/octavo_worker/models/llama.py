@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
-from octavo_worker.loading.layer_loader import LayerLoader, fused
+from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import ACTIVATIONS, Config
 from octavo_worker.models.rotary import rotary_table
 
@@ -41,7 +41,7 @@ class Llama:
         self._config = config
         self._rotary = torch.empty(0, head_size, device=device)  # `set_max_len` fills it
         self.embedding, self.head = loader.embedding_and_head(
-            "model.embed_tokens.weight",
+            "model.embed_tokens",
             config["vocab_size"],
             width,
             tied=config["tie_word_embeddings"],
@@ -105,7 +105,7 @@ class _Layer:
             )
             for kind, outputs in (("q", q_size), ("k", kv_size), ("v", kv_size))
         )
-        self.qkv = loader.backend.linear(fused(q, k, v))
+        self.qkv = loader.backend.fused_linear([q, k, v])
         self.output = loader.row_parallel(f"{name}.self_attn.o_proj", width, q_size, bias=bias)
 
         self.mlp_norm = norm(f"{name}.post_attention_layernorm")

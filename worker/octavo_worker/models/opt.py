@@ -11,9 +11,8 @@ from octavo_kernels.interface import (
     AttentionShape,
     Linear,
     Norm,
-    Projection,
 )
-from octavo_worker.loading.layer_loader import LayerLoader, fused
+from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import ACTIVATIONS, Config
 
 _POSITION_OFFSET = 2  # OPT's position embedding starts with two unused rows
@@ -34,7 +33,7 @@ class OPT:
             else "decoder"
         )
         self.embedding, self.head = loader.embedding_and_head(
-            f"{prefix}.embed_tokens.weight",
+            f"{prefix}.embed_tokens",
             config["vocab_size"],
             embed_width,
             tied=config["tie_word_embeddings"],
@@ -47,8 +46,7 @@ class OPT:
             """Maps between the embedding and hidden widths. The identity if they are equal."""
             if embed_width == width:
                 return lambda x: x
-            weight = loader.checkpoint.tensor(f"{prefix}.{name}.weight", outputs, inputs)
-            return loader.backend.linear(Projection(weight))
+            return loader.replicated(f"{prefix}.{name}", outputs, inputs)
 
         self.project_in = projection("project_in", width, embed_width)
         self.project_out = projection("project_out", embed_width, width)
@@ -94,7 +92,7 @@ class _Layer:
             loader.column_parallel(f"{name}.self_attn.{kind}_proj", width, width, bias=bias)
             for kind in "qkv"
         )
-        self.qkv = loader.backend.linear(fused(*qkv))
+        self.qkv = loader.backend.fused_linear(list(qkv))
         self.output = loader.row_parallel(f"{name}.self_attn.out_proj", width, width, bias=bias)
         self.mlp_norm = norm(f"{name}.final_layer_norm")
         up = loader.column_parallel(f"{name}.fc1", inner, width, bias=bias)

@@ -24,6 +24,7 @@ def rotary_table(config: Config, head_size: int, max_len: int) -> Tensor:
         )
 
     inv_freq = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+    inv_freq /= torch.tensor(rope.get("frequency_factors", 1.0))  # GGUF has Llama 3's scaling so
     weights = EXTRAPOLATION_WEIGHTS[kind](rope, inv_freq).clamp(0, 1)
     frequencies = weights * inv_freq + (1 - weights) * inv_freq / rope["factor"]
     # The angles are float32, as in training. The cosines and sines are computed in float64, so

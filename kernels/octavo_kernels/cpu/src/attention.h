@@ -10,6 +10,7 @@
 #include "packed_span.h"
 #include "paged_span.h"
 #include "softmax.h"
+#include "span_scales.h"
 
 namespace octavo {
 namespace {
@@ -53,6 +54,7 @@ class TileAttention {
       const Range range{maximum(start, context.begin), minimum(start + kSpan, context.end)};
       prefetcher.extend(a, tile, range.end);
       span.move_to(start, range);
+      scales.move_to(a, tile, start, range);
       for (int first = 0; first < rows; first += Span::kRows)
         attend_to_span(span, start, first, minimum(Span::kRows, rows - first));
     }
@@ -97,7 +99,9 @@ class TileAttention {
     if (range.begin >= range.end) return;
     SpanScores<Span::kRows, Input> s;
     span.score(queries + first * query_stride, query_stride, rows, range, s.scores, s.kScoreStride);
+    scales.scale_scores(s.scores, s.kScoreStride, rows, range);
     softmax_rows(softmax + first, rows, s, start, range, a.head_size);
+    scales.scale_weights(s.weights, s.kWeightStride, rows, range);
     span.add_values(s.weights, s.kWeightStride, rows, range, outputs + first * width, width);
   }
 
@@ -127,6 +131,7 @@ class TileAttention {
   Input* const queries;  // [rows][query_stride], already scaled
   float* const outputs;  // [rows][width], before the division by the sum of the weights
   SoftmaxRow softmax[kAttentionRows];
+  SpanScales<Cached> scales;
 };
 
 template <class Cached>
@@ -167,6 +172,8 @@ void attend(ThreadPool& pool, const Attention& a, const float* qkv, HiddenStates
       return write_and_attend<Half>(pool, a, qkv, y);
     case DType::bfloat16:
       return write_and_attend<BFloat16>(pool, a, qkv, y);
+    case DType::int8:
+      return write_and_attend<int8_t>(pool, a, qkv, y);
   }
 }
 

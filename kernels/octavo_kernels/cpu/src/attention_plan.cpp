@@ -5,10 +5,6 @@
 namespace octavo {
 namespace {
 
-size_t block_bytes(const Attention& a) {
-  return 2 * item_size(a.dtype) * a.block_size * a.head_size;
-}
-
 // Large tiles read the cache least often, but each thread needs several to even out the work.
 int rows_per_tile(size_t batch_rows, size_t num_threads) {
   size_t rows = kAttentionRows;

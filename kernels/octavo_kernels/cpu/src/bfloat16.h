@@ -39,6 +39,8 @@ OCTAVO_INLINE UintVec load_bits(const BFloat16* from) {
 #endif
 }
 
+OCTAVO_INLINE Vec load(const BFloat16* from) { return low_halves(load_bits(from)); }
+
 // Rounds to nearest, with ties to even. A subnormal number becomes zero.
 OCTAVO_INLINE void store(BFloat16* to, Vec x) {
 #if defined(__AVX512BF16__)
@@ -65,6 +67,12 @@ OCTAVO_INLINE void store(HiddenStates y, size_t index, Vec x, int count) {
 
 OCTAVO_INLINE const char* address_of(HiddenStates y, size_t index) {
   return static_cast<const char*>(y.data) + index * item_size(y.dtype);
+}
+
+OCTAVO_INLINE float value_at(HiddenStates x, size_t index) {
+  if (x.dtype == DType::float32) return read_as<float>(address_of(x, index));
+  const uint32_t bits = uint32_t(read_as<uint16_t>(address_of(x, index))) << 16;
+  return read_as<float>(&bits);
 }
 
 // Stores two vectors of consecutive values, as they are or rounded to pairs.

@@ -1,114 +1,18 @@
 // The Python module. It checks every shape and index, so that the kernels need not.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
+#include "bindings.h"
+
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <chrono>
-#include <functional>
-#include <memory>
-#include <optional>
-#include <stdexcept>
-#include <string>
-#include <tuple>
-#include <vector>
-
 #include "attention_plan.h"
-#include "instruction_sets.h"
-#include "kernels.h"
-
-namespace nb = nanobind;
 
 namespace octavo {
 namespace {
-
-template <class T, size_t Dimensions>
-using Array = nb::ndarray<nb::numpy, T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Bytes = Array<uint8_t, 1>;
-using Ints = Array<const int32_t, 1>;
-using Slots = Array<const int64_t, 1>;
-using Floats = Array<const float, 1>;
-using ConstRows = Array<const float, 2>;
-using Rows = Array<float, 2>;
-using AnyRows = nb::ndarray<nb::numpy, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-
-// Raises ValueError in Python unless `condition` is true.
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-template <class A>
-void require_shape(const A& array, size_t rows, size_t columns) {
-  require(array.shape(0) == rows && array.shape(1) == columns, "an array has the wrong shape");
-}
-
-// Requires 0 <= index < limit of every index.
-template <class T>
-void require_in_range(const Array<T, 1>& indices, int64_t limit, const char* message) {
-  const auto fits = [&](int64_t index) { return index >= 0 && index < limit; };
-  require(std::all_of(indices.data(), indices.data() + indices.size(), fits), message);
-}
-
-template <class A>
-auto data_or_null(const std::optional<A>& array) {
-  return array ? array->data() : nullptr;
-}
-
-// Checks an array that holds float32 values, or the bits of bfloat16 ones.
-HiddenStates hidden_states(const AnyRows& array, size_t rows, size_t columns) {
-  require_shape(array, rows, columns);
-  const bool is_float32 = array.dtype() == nb::dtype<float>();
-  require(is_float32 || array.dtype() == nb::dtype<uint16_t>(), "an array has the wrong type");
-  return {array.data(), is_float32 ? DType::float32 : DType::bfloat16};
-}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const InstructionSet& set : runnable_instruction_sets()) names.push_back(set.name);
   return names;
-}
-
-InstructionSet instruction_set_named(const std::string& name) {
-  for (const InstructionSet& set : runnable_instruction_sets()) {
-    if (set.name == name) return set;
-  }
-  throw std::invalid_argument("this processor cannot run that instruction set");
-}
-
-// One instruction set's kernels, the thread pool that runs them, and the time that they have taken.
-struct Runtime {
-  Runtime(const std::string& instruction_set, int threads)
-      : table(instruction_set_named(instruction_set).table), pool(std::max(threads, 1)) {}
-
-  // Calls a kernel of the table, and adds its time to `seconds`.
-  template <class Kernel, class... Arguments>
-  void run(double& seconds, Kernel kernel, const Arguments&... arguments) {
-    const auto start = std::chrono::steady_clock::now();
-    kernel(pool, arguments...);
-    seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-
-  const KernelTable* table;
-  ThreadPool pool;
-  double product_seconds = 0, attention_seconds = 0, sampling_seconds = 0;
-};
-
-// A kernel with its arguments bound, which Python can call again and again. That skips the
-// conversion of arguments, which is most of the cost of a small call.
-struct BoundKernel {
-  void operator()(size_t rows) const { run(std::min(rows, max_rows)); }
-
-  std::function<void(size_t rows)> run;  // computes the first rows of its arrays
-  size_t max_rows;
-  std::shared_ptr<void> arrays;  // keeps alive the memory that `run` points to
-};
-
-// `run` should hold plain pointers: it is read from main memory at each step, and arrays are large.
-template <class Run, class... Arrays>
-BoundKernel bind_kernel(const Run& run, size_t max_rows, const Arrays&... arrays) {
-  return {run, max_rows, std::make_shared<std::tuple<Arrays...>>(arrays...)};
 }
 
 // Joins kernels into one, so that Python does not run between them.
@@ -121,51 +25,6 @@ BoundKernel chain(const std::vector<BoundKernel>& kernels) {
   };
   return bind_kernel(run, SIZE_MAX);
 }
-
-// A Matrix together with the arrays that hold its weights.
-struct PackedMatrix {
-  PackedMatrix(Runtime& runtime, Bytes panels, std::optional<Floats> bias, DType dtype,
-               DType compute_dtype, int inputs, int outputs, Activation activation, bool gated)
-      : runtime(runtime), panels(panels), bias(bias) {
-    require(compute_dtype == DType::float32 ||
-                (compute_dtype == DType::bfloat16 && dtype == compute_dtype),
-            "the arithmetic is float32, or bfloat16 on bfloat16 weights");
-    const int multiple = compute_dtype == DType::bfloat16 ? kBFloat16Depth : 1;
-    const int padded_inputs = (inputs + multiple - 1) / multiple * multiple;
-    const size_t columns = panels.size() / item_size(dtype) / std::max(padded_inputs, 1);
-    const int num_panels = columns / (4 * runtime.table->lanes) * 2;
-    require(num_panels * runtime.table->lanes * (gated ? 1 : 2) >= outputs, "too few panels");
-    require(!bias || bias->size() == columns, "the bias does not match the panels");
-    matrix = {panels.data(), data_or_null(bias), dtype, compute_dtype, num_panels, inputs,
-              outputs,       activation,         gated};
-  }
-
-  BoundKernel multiply(AnyRows x, AnyRows y) {
-    const HiddenStates inputs = hidden_states(x, y.shape(0), matrix.inputs);
-    const HiddenStates outputs = hidden_states(y, x.shape(0), matrix.outputs);
-    require(inputs.dtype == DType::float32 ||
-                (matrix.compute_dtype == DType::bfloat16 && matrix.inputs % kBFloat16Depth == 0),
-            "bfloat16 inputs need bfloat16 arithmetic, and a width that needs no padding");
-    const auto run = [&runtime = runtime, matrix = matrix, inputs, outputs](size_t rows) {
-      runtime.run(runtime.product_seconds, runtime.table->linear, matrix, inputs, rows, outputs);
-    };
-    return bind_kernel(run, x.shape(0), x, y);
-  }
-
-  BoundKernel gather(Ints ids, Rows y) {
-    require_shape(y, ids.size(), matrix.inputs);
-    const auto run = [=](size_t rows) {
-      require_in_range(ids, matrix.outputs, "an id is outside the table");
-      runtime.table->gather(runtime.pool, matrix, ids.data(), rows, y.data());
-    };
-    return bind_kernel(run, ids.size());
-  }
-
-  Runtime& runtime;
-  Bytes panels;  // keeps alive the memory that `matrix` points to
-  std::optional<Floats> bias;
-  Matrix matrix;
-};
 
 BoundKernel norm(Runtime& runtime, Floats weight, std::optional<Floats> bias, float epsilon, Rows x,
                  std::optional<Rows> update, AnyRows y) {
@@ -236,8 +95,7 @@ struct PagedCache {
     require(window >= 0, "the window is negative");
     if (head_norms) require_shape(*head_norms, 2, s.head_size);
     if (rotary) require_shape(*rotary, rotary->shape(0), s.head_size);
-    const size_t bytes =
-        item_size(s.dtype) * s.num_kv_heads * s.num_blocks * 2 * s.block_size * s.head_size;
+    const size_t bytes = block_bytes(s) * s.num_kv_heads * s.num_blocks;
     require((layer + 1) * bytes + kCachePadding <= cache.size(), "a layer is outside the cache");
     const auto run = [=, data = cache.data() + layer * bytes, table = data_or_null(rotary),
                       table_rows = rotary ? rotary->shape(0) : SIZE_MAX,
@@ -348,9 +206,6 @@ void logprobs(Runtime& runtime, Rows logits, int vocab_size, Ints tokens, Array<
 NB_MODULE(_native, module) {
   using namespace octavo;
   using namespace nb::literals;
-  // For an array that is written, or read again by a BoundKernel: it must not be a converted copy.
-  const auto no_copy = [](const char* name) { return nb::arg(name).noconvert(); };
-
   module.attr("CACHE_PADDING") = kCachePadding;
   module.attr("BFLOAT16_DEPTH") = kBFloat16Depth;
   module.def("instruction_sets", instruction_sets);
@@ -361,7 +216,8 @@ NB_MODULE(_native, module) {
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("float16", DType::float16)
-      .value("bfloat16", DType::bfloat16);
+      .value("bfloat16", DType::bfloat16)
+      .value("int8", DType::int8);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("relu", Activation::relu)
@@ -375,6 +231,7 @@ NB_MODULE(_native, module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def_prop_ro("lanes", [](const Runtime& runtime) { return runtime.table->lanes; })
+      .def_prop_ro("byte_depth", [](const Runtime& runtime) { return runtime.quantized_table->byte_depth; })
       .def_ro("product_seconds", &Runtime::product_seconds)
       .def_ro("attention_seconds", &Runtime::attention_seconds)
       .def_ro("sampling_seconds", &Runtime::sampling_seconds)
@@ -388,13 +245,7 @@ NB_MODULE(_native, module) {
            "min_p"_a, "draw"_a, no_copy("tokens"))
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, no_copy("ids"),
            no_copy("values"));
-  nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(nb::init<Runtime&, Bytes, std::optional<Floats>, DType, DType, int, int, Activation,
-                    bool>(),
-           "runtime"_a, "panels"_a, "bias"_a.none(), "dtype"_a, "compute_dtype"_a, "inputs"_a,
-           "outputs"_a, "activation"_a, "gated"_a, nb::keep_alive<1, 2>())
-      .def("multiply", &PackedMatrix::multiply, no_copy("x"), no_copy("y"), keep_self_alive)
-      .def("gather", &PackedMatrix::gather, no_copy("ids"), no_copy("y"), keep_self_alive);
+  bind_matrices(module);
   nb::class_<PagedCache>(module, "PagedCache")
       .def(nb::init<Runtime&, Bytes, DType, int, int, int, int, int>(), "runtime"_a,
            no_copy("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,

@@ -10,6 +10,7 @@ namespace octavo {
 struct InstructionSet {
   const char* name;
   const KernelTable* table;
+  const QuantizedKernelTable* quantized_table;
   bool has_fast_bfloat16;  // whether bfloat16 products are faster here than float32 ones
 };
 

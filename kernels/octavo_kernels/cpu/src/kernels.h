@@ -8,10 +8,12 @@
 
 namespace octavo {
 
-enum class DType { float32, float16, bfloat16 };
+enum class DType { float32, float16, bfloat16, int8 };
 enum class Activation { none, relu, silu, gelu, gelu_tanh };
 
-static constexpr size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+static constexpr size_t item_size(DType dtype) {
+  return dtype == DType::float32 ? 4 : dtype == DType::int8 ? 1 : 2;
+}
 
 constexpr int kPageBytes = 4096;
 constexpr int kStreams = 8;  // pages that are prefetched side by side
@@ -26,18 +28,42 @@ struct HiddenStates {
 // In bfloat16 arithmetic, the length of a dot product is padded with zeros to a multiple of this.
 constexpr int kBFloat16Depth = 32;
 
-// A weight matrix, packed into an even number of panels. A panel is [inputs][2 vectors of outputs].
-// In a gated matrix the first vector is the gate and the second is the up projection, so a panel
-// gives one vector of outputs. bfloat16 weights come in pairs, which depend on the arithmetic:
-// - For float32, the two vectors are interleaved, so that a shift and a mask convert them.
-// - For bfloat16, two inputs are interleaved: a panel is [padded inputs / 2][2 vectors][2].
-struct Matrix {
+// A weight matrix, packed into an even number of panels. A panel holds all the inputs of two
+// vectors of outputs. In a gated matrix the first vector is the gate and the second is the up
+// projection, so a panel gives one vector of outputs.
+struct Panels {
   const void* panels;
   const float* bias;  // [panels][2 vectors], or null
-  DType dtype, compute_dtype;
   int num_panels, inputs, outputs;
+  int output_stride;  // the width of the matrix that it writes some or all of the columns of
   Activation activation;
   bool gated;
+};
+
+// Plain weights, whose panels are [inputs][2 vectors]. bfloat16 ones come in pairs, which depend on
+// the arithmetic:
+// - For float32, the two vectors are interleaved, so that a shift and a mask convert them.
+// - For bfloat16, two inputs are interleaved: a panel is [padded inputs / 2][2 vectors][2].
+struct Matrix : Panels {
+  DType dtype, compute_dtype;
+};
+
+constexpr int kUnit = 32;  // inputs that are quantised, and whose weights are stored, together
+
+// The inputs that share a sub-scale, among weights of that many bits.
+static constexpr int sub_group_size(int bits) { return bits <= 3 || bits == 6 ? kUnit / 2 : kUnit; }
+
+// Quantised weights. A panel holds the fields of `QuantizedRows` in quantized.py one after another,
+// each as [groups or sub-groups][2 vectors]. quantized_formats.h has the layout of its codes.
+struct QuantizedMatrix : Panels {
+  int bits;
+  bool is_float8;
+  DType scale_dtype;  // of the scales and the mins
+  int stored_inputs, group_size;
+  const int32_t* order;  // the input that each stored one is, or -1 for padding; null if in order
+  size_t panel_bytes;
+  // Where each field starts in a panel. The scales come first, so 0 means that it is absent.
+  size_t zeros, mins, sub_scales, sub_mins, codes;
 };
 
 // The parameters of a layer norm or an RMS norm.
@@ -76,7 +102,7 @@ constexpr size_t kCachePadding = 4096;
 struct Attention {
   // [kv heads][blocks][keys, values], so that a block's keys and values share a memory page. Keys
   // are [head size][block size], so that scores vectorise across tokens. Values are
-  // [block size][head size].
+  // [block size][head size]. In an int8 cache, each key's float32 scale follows, and then each value's.
   void* cache;
   DType dtype;  // a bfloat16 cache is multiplied in bfloat16, and the others in float32
   int num_blocks, block_size, num_heads, num_kv_heads, head_size;
@@ -91,6 +117,12 @@ struct Attention {
   float scale, norm_epsilon;
   int window;  // 0 for none
 };
+
+// The bytes of one KV head in one block.
+static constexpr size_t block_bytes(const Attention& a) {
+  const size_t scale_bytes = a.dtype == DType::int8 ? sizeof(float) : 0;
+  return 2 * (item_size(a.dtype) * a.head_size + scale_bytes) * a.block_size;
+}
 
 // A [rows][width] matrix of logits.
 struct Logits {
@@ -135,6 +167,17 @@ struct KernelTable {
                    float* logprobs);
 };
 
+// The kernels for quantised weights. They have a table of their own, because processors with the
+// same floating-point instructions differ in their integer ones.
+struct QuantizedKernelTable {
+  int byte_depth;  // how many 8-bit codes of one output lie together
+  void (*linear)(ThreadPool&, const QuantizedMatrix&, HiddenStates x, int rows, HiddenStates y);
+  void (*gather)(ThreadPool&, const QuantizedMatrix&, const int32_t* ids, int rows, float* y);
+};
+
+extern const QuantizedKernelTable portable_quantized_kernels, arm_dotprod_quantized_kernels,
+    avx2_quantized_kernels, avx_vnni_quantized_kernels, avx512_quantized_kernels,
+    avx512_vnni_quantized_kernels;
 extern const KernelTable portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels,
     amx_kernels;
 

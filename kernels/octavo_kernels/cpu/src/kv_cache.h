@@ -3,6 +3,7 @@
 
 #include "bfloat16.h"
 #include "float16.h"
+#include "integers.h"
 #include "kernels.h"
 #include "norm.h"
 #include "prefetch.h"
@@ -18,8 +19,8 @@ struct Range {
 // The keys of one KV head in one block. Its values follow them.
 template <class Cached>
 OCTAVO_INLINE Cached* block_keys(const Attention& a, int kv_head, size_t block) {
-  return static_cast<Cached*>(a.cache) +
-         (size_t(kv_head) * a.num_blocks + block) * 2 * a.block_size * a.head_size;
+  const size_t index = size_t(kv_head) * a.num_blocks + block;
+  return reinterpret_cast<Cached*>(static_cast<char*>(a.cache) + index * block_bytes(a));
 }
 
 // One of a token's heads in `qkv`: its queries come first, then its keys, and then its values.
@@ -65,6 +66,43 @@ OCTAVO_INLINE void store_strided(const float* from, int count, Cached* to, size_
   }
 }
 
+// Writes one key and its value, at `offset` in the block that starts with `keys`.
+template <class Cached>
+OCTAVO_INLINE void write_slot(const Attention& a, float* key, const float* value, Cached* keys,
+                              size_t offset) {
+  store_strided(key, a.head_size, keys + offset, a.block_size);
+  store_strided(value, a.head_size, keys + (a.block_size + offset) * a.head_size, 1);
+}
+
+// Scales a head to the range of int8, and returns the scale. That is NaN if any value is not finite.
+OCTAVO_INLINE float scale_head(const float* from, int size, float* to) {
+  Vec magnitudes = max_magnitude(Vec{}), zeros{};
+  for (int i = 0; i < size; i += kLanes) {
+    magnitudes = max_magnitude(load(from + i, size - i, 0), magnitudes);
+    zeros += load(from + i, size - i, 0) * 0;
+  }
+  const float scale = max_lanes(magnitudes) / 127 + sum_lanes(zeros);
+  for (int i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i, 0) / scale);
+  return scale;
+}
+
+// Where a key's scale lies in an int8 block. Its value's is `block_size` floats further on.
+OCTAVO_INLINE size_t scale_offset(const Attention& a, size_t offset) {
+  return size_t(2) * a.block_size * a.head_size + offset * sizeof(float);
+}
+
+// A value that is not finite gets a scale of 0, and its key one of NaN: TorchCache says why.
+OCTAVO_INLINE void write_slot(const Attention& a, float* key, const float* value, int8_t* keys,
+                              size_t offset) {
+  float* const scaled_value = scratch<float>(Scratch::values, round_up(a.head_size, kLanes));
+  float value_scale = scale_head(value, a.head_size, scaled_value);
+  const float key_scale = scale_head(key, a.head_size, key) + value_scale * 0;
+  if (value_scale != value_scale) value_scale = 0;
+  write_slot<int8_t>(a, key, scaled_value, keys, offset);
+  memcpy(keys + scale_offset(a, offset), &key_scale, sizeof(float));
+  memcpy(keys + scale_offset(a, a.block_size + offset), &value_scale, sizeof(float));
+}
+
 // Writes the whole batch's keys and values to their slots.
 template <class Cached>
 void write_to_cache(ThreadPool& pool, const Attention& a, const float* qkv) {
@@ -80,11 +118,9 @@ void write_to_cache(ThreadPool& pool, const Attention& a, const float* qkv) {
       const size_t block = a.slot_mapping[token] / a.block_size;
       const size_t offset = a.slot_mapping[token] % a.block_size;
       for (int head = 0; head < a.num_kv_heads; ++head) {
-        Cached* keys = block_keys<Cached>(a, head, block);
         prepare_head(a, qkv, token, a.num_heads + head, key);
-        store_strided(key, size, keys + offset, a.block_size);
         const float* value = qkv_head(a, qkv, token, a.num_heads + a.num_kv_heads + head);
-        store_strided(value, size, keys + (a.block_size + offset) * size, 1);
+        write_slot(a, key, value, block_keys<Cached>(a, head, block), offset);
       }
     }
   });

@@ -1,8 +1,9 @@
-// Linear layers on packed weights: the tiling, the prefetching, and the bias and activation.
+// Linear layers on plain weights: the tiling and the prefetching.
 #pragma once
 
 #include "amx.h"
 #include "kernels.h"
+#include "linear_tasks.h"
 #include "prefetch.h"
 #include "tile.h"
 
@@ -10,60 +11,12 @@ namespace octavo {
 namespace {
 
 constexpr int kPrefetchDistance = 1024;  // in bytes
-constexpr int kBlockBytes = 256 << 10;   // of input rows for each task, to fit in L2
 
 // A layer's inputs, in the type that its arithmetic takes.
 template <class Input>
 struct Inputs {
   const Input* data;
   size_t stride, depth;  // in elements
-};
-
-OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::none:
-      break;
-    case Activation::relu:
-      return maximum(x, Vec{});
-    case Activation::silu:
-      return x / (1.0f + vector_exp(-x));
-    case Activation::gelu:
-      for (int lane = 0; lane < kLanes; ++lane)
-        x[lane] *= 0.5f + 0.5f * erff(x[lane] * 0.70710678f);
-      break;
-    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
-      return x / (1.0f + vector_exp(-1.59576912f * (x + 0.044715f * x * x * x)));
-  }
-  return x;
-}
-
-// Adds the bias to one panel's sums, activates them and writes them out.
-void finish_panel(const Matrix& matrix, int panel, const float* sums, size_t sum_stride,
-                  size_t first_row, int rows, HiddenStates y) {
-  const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
-  const int count = matrix.outputs - column;
-  for (int row = 0; row < rows; ++row) {
-    Vec first, second;
-    load_two(sums + row * sum_stride, first, second);
-    if (matrix.bias) {
-      first += load(matrix.bias + panel * kPanelWidth);
-      second += load(matrix.bias + panel * kPanelWidth + kLanes);
-    }
-    const size_t index = (first_row + row) * matrix.outputs + column;
-    first = activate(matrix.activation, first);
-    if (matrix.gated) {
-      store(y, index, first * second, count);
-    } else {
-      store(y, index, first, count);
-      store(y, index + kLanes, activate(matrix.activation, second), count - kLanes);
-    }
-  }
-}
-
-// The work of one task: a block of rows, by two panels.
-struct LinearTask {
-  int first_row, rows, first_panel;
-  bool starts_range, ends_range;  // whether it is the first or the last of its thread's tasks
 };
 
 // Runs one task of a linear layer.
@@ -125,7 +78,7 @@ class LinearKernel {
       for_each_tile<kRows>(task.rows, [&](int first, int rows) {
         const size_t first_row = task.first_row + first;
         for (size_t row = first_row; row < first_row + rows; ++row)
-          prefetch(address_of(y, row * matrix.outputs + panel * columns), columns * sizeof(float));
+          prefetch(address_of(y, row * matrix.output_stride + panel * columns), columns * sizeof(float));
         multiply<1>(first_row, rows, panel, ahead);
       });
     }
@@ -135,23 +88,23 @@ class LinearKernel {
     return static_cast<const char*>(matrix.panels) + panel * panel_bytes;
   }
 
-  template <int Panels, class Prefetch>
+  template <int Count, class Prefetch>
   OCTAVO_INLINE void multiply(size_t first_row, int rows, int panel, Prefetch& ahead) {
-    constexpr int kWidth = Panels * kPanelWidth;
+    constexpr int kWidth = Count * kPanelWidth;
     alignas(64) float sums[kRows * kWidth];
     const Input* inputs = x.data + first_row * x.stride;
     const Weight* weights = reinterpret_cast<const Weight*>(start_of(panel));
     Product<Input, Weight> product{inputs, x.stride, weights, x.depth, sums, kWidth, false};
     const bool sums_are_outputs = y.dtype == DType::float32 && !matrix.bias && !matrix.gated &&
                                   matrix.activation == Activation::none &&
-                                  (panel + Panels) * kPanelWidth <= matrix.outputs;
+                                  (panel + Count) * kPanelWidth <= matrix.outputs;
     if (sums_are_outputs) {
-      product.sums = static_cast<float*>(y.data) + first_row * matrix.outputs + panel * kPanelWidth;
-      product.sum_stride = matrix.outputs;
+      product.sums = static_cast<float*>(y.data) + first_row * matrix.output_stride + panel * kPanelWidth;
+      product.sum_stride = matrix.output_stride;
     }
-    multiplier.template multiply<Panels>(rows, product, ahead);
+    multiplier.template multiply<Count>(rows, product, ahead);
     if (sums_are_outputs) return;
-    for (int p = 0; p < Panels; ++p)
+    for (int p = 0; p < Count; ++p)
       finish_panel(matrix, panel + p, sums + p * kPanelWidth, kWidth, first_row, rows, y);
   }
 
@@ -165,20 +118,9 @@ class LinearKernel {
 template <class Weight, class Input>
 void run_linear_tasks(ThreadPool& pool, const Matrix& matrix, const Inputs<Input>& x, int rows,
                       HiddenStates y) {
-  constexpr int kRows = Multiplier<Input>::kRows;
-  const int tiles_in_cache = maximum<int>(4, kBlockBytes / (kRows * x.depth * sizeof(Input)));
-  const int tiles = ceil_div(rows, kRows);
-  const int blocks = ceil_div(tiles, tiles_in_cache);
-  const int block_tasks = matrix.num_panels / 2;
-  const int count = blocks * block_tasks;
-  pool.run(count, [&](int index) {
-    const int block = index / block_tasks;
-    const int first = tiles * block / blocks * kRows;
-    const int end = minimum(rows, tiles * (block + 1) / blocks * kRows);
-    LinearKernel<Input, Weight>(matrix, x, y)
-        .run({first, end - first, index % block_tasks * 2, pool.starts_range(index, count),
-              pool.starts_range(index + 1, count)});
-  });
+  for_each_linear_task(
+      pool, matrix, rows, x.depth * sizeof(Input), Multiplier<Input>::kRows, 4,
+      [&](const LinearTask& task) { LinearKernel<Input, Weight>(matrix, x, y).run(task); });
 }
 
 // Rounds x to bfloat16, in the calling thread's scratch memory.
@@ -203,14 +145,9 @@ Inputs<Pair> round_inputs(ThreadPool& pool, const float* x, int rows, int width)
 template <class Body>
 OCTAVO_INLINE void dispatch_weights(const Matrix& matrix, const Body& body) {
   if (matrix.compute_dtype == DType::bfloat16) return body(static_cast<const Pair*>(matrix.panels));
-  switch (matrix.dtype) {
-    case DType::float32:
-      return body(static_cast<const float*>(matrix.panels));
-    case DType::float16:
-      return body(static_cast<const Half*>(matrix.panels));
-    case DType::bfloat16:
-      return body(static_cast<const BFloat16*>(matrix.panels));
-  }
+  if (matrix.dtype == DType::float16) return body(static_cast<const Half*>(matrix.panels));
+  if (matrix.dtype == DType::bfloat16) return body(static_cast<const BFloat16*>(matrix.panels));
+  body(static_cast<const float*>(matrix.panels));
 }
 
 template <class Weight>

@@ -26,6 +26,8 @@ def paged_attention(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,  # None, unless the cache is int8
+    value_scales: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
     table_starts: tl.tensor,
@@ -38,6 +40,7 @@ def paged_attention(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
@@ -81,7 +84,16 @@ def paged_attention(
             stop = tl.where(segment == NUM_FIXED_SEGMENTS - 1, end, stop)
             if start < stop:
                 other_max, other_sum, other_acc = _attend_segment(
-                    inputs, start, stop, NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, KEY_TILE
+                    inputs,
+                    key_scales,
+                    value_scales,
+                    start,
+                    stop,
+                    NUM_KV_HEADS,
+                    HEAD_SIZE,
+                    BLOCK_SIZE,
+                    BLOCK_STRIDE,
+                    KEY_TILE,
                 )
                 row_max, row_sum, acc = _merge(
                     row_max, row_sum, acc, other_max, other_sum, other_acc
@@ -91,7 +103,16 @@ def paged_attention(
         start = begin + split * length
         stop = tl.minimum(end, start + length)
         row_max, row_sum, acc = _attend_segment(
-            inputs, start, stop, NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, KEY_TILE
+            inputs,
+            key_scales,
+            value_scales,
+            start,
+            stop,
+            NUM_KV_HEADS,
+            HEAD_SIZE,
+            BLOCK_SIZE,
+            BLOCK_STRIDE,
+            KEY_TILE,
         )
 
     partial_index = (token.to(tl.int64) * NUM_HEADS + head) * num_splits + split
@@ -163,11 +184,14 @@ def _initial_state(ROWS: tl.constexpr, HEAD_TILE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _attend_segment(
     inputs: tl.tuple,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
     """Returns each row's softmax state over the positions from `start` up to `stop`."""
@@ -178,14 +202,20 @@ def _attend_segment(
         key_position = first + tl.arange(0, KEY_TILE)
         in_segment = key_position < stop
         block = tl.load(table + key_position // BLOCK_SIZE, in_segment, other=0).to(tl.int64)
-        slot = block * BLOCK_SIZE + key_position % BLOCK_SIZE
-        offsets = ((slot * NUM_KV_HEADS + kv_head) * HEAD_SIZE)[:, None] + column
+        head = key_position % BLOCK_SIZE * NUM_KV_HEADS + kv_head  # within its block
+        offsets = (block * BLOCK_STRIDE + head * HEAD_SIZE)[:, None] + column
         # The loads are masked too: an unwritten slot may hold NaN, and 0 times NaN is NaN.
         load_mask = in_segment[:, None] & (column < HEAD_SIZE)
         key = tl.load(keys + offsets, load_mask, other=0.0).to(query.dtype)
         value = tl.load(values + offsets, load_mask, other=0.0).to(query.dtype)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if key_scales is not None:
+            scale_offsets = block * (BLOCK_STRIDE // 4) + head
+            scores *= tl.load(key_scales + scale_offsets, in_segment, other=0.0)[None, :]
+            value_scale = tl.load(value_scales + scale_offsets, in_segment, other=0.0)
+            # Not the weights, which would then underflow in float16.
+            value = (value * value_scale[:, None]).to(query.dtype)
         in_window = key_position[None, :] >= window_start[:, None]
         is_visible = in_window & (key_position[None, :] <= position[:, None])
         scores = tl.where(is_visible, scores, float("-inf"))

@@ -1,7 +1,9 @@
-"""Writes to the KV cache. A layer's keys and values are each [slots, KV heads, head size]."""
+"""Writes to the KV cache. `TorchCache` has its layout."""
 
 import triton
 import triton.language as tl
+
+from octavo_kernels.triton.kernels.quantized import round_to_int8, scale_to
 
 
 @triton.jit
@@ -9,6 +11,8 @@ def rope_and_write(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,  # None, unless the cache is int8
+    value_scales: tl.tensor,
     rotary: tl.tensor,
     norm_weights: tl.tensor,
     positions: tl.tensor,
@@ -17,6 +21,8 @@ def rope_and_write(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HEADS_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
 ) -> None:
@@ -60,17 +66,46 @@ def rope_and_write(
     # A value that is not finite becomes zeros with a key of NaNs: TorchCache says why.
     is_finite = _stays_finite(value_low, qkv, values) & _stays_finite(value_high, qkv, values)
     is_finite = tl.min(is_finite.to(tl.int32), axis=1, keep_dims=True) > 0
-    offsets = (slot * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_SIZE + column
-    tl.store(keys + offsets, tl.where(is_finite, low, float("nan")), is_key & in_low)
-    tl.store(keys + offsets + half, tl.where(is_finite, high, float("nan")), is_key & in_high)
-    tl.store(values + offsets, tl.where(is_finite, value_low, 0.0), is_key & in_low)
-    tl.store(values + offsets + half, tl.where(is_finite, value_high, 0.0), is_key & in_high)
+    block = slot // BLOCK_SIZE
+    index = slot % BLOCK_SIZE * NUM_KV_HEADS + head - NUM_HEADS  # within the block
+    offsets = block * BLOCK_STRIDE + index * HEAD_SIZE + column
+    where = (offsets, block * (BLOCK_STRIDE // 4) + index, is_key, in_low, in_high)
+    _store_heads(keys, key_scales, where, low, high, is_finite, float("nan"), half)
+    _store_heads(values, value_scales, where, value_low, value_high, is_finite, 0.0, half)
+
+
+@triton.jit
+def _store_heads(
+    cache: tl.tensor,
+    scales: tl.tensor,
+    where: tl.tuple,
+    low: tl.tensor,
+    high: tl.tensor,
+    is_finite: tl.tensor,
+    OTHERWISE: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    """Stores both halves of some keys or values, or OTHERWISE for those that are not finite."""
+    offsets, scale_offsets, is_key, in_low, in_high = where
+    low = tl.where(is_finite, low, OTHERWISE)
+    high = tl.where(is_finite, high, OTHERWISE)
+    if scales is not None:
+        scale = tl.maximum(
+            scale_to(127.0, tl.where(in_low, low, 0.0)),
+            scale_to(127.0, tl.where(in_high, high, 0.0)),
+            propagate_nan=tl.PropagateNan.ALL,
+        )
+        tl.store(scales + scale_offsets, scale, is_key)
+        low = round_to_int8(low, scale)
+        high = round_to_int8(high, scale)
+    tl.store(cache + offsets, low, is_key & in_low)
+    tl.store(cache + offsets + HALF, high, is_key & in_high)
 
 
 @triton.jit
 def _stays_finite(x: tl.tensor, qkv: tl.tensor, cache: tl.tensor) -> tl.tensor:
     """Whether `x` is finite as attention reads it: in the cache's dtype, then in the queries'."""
-    cached = x.to(cache.dtype.element_ty).to(tl.float32)
+    cached = x if cache.dtype.element_ty.is_int8() else x.to(cache.dtype.element_ty).to(tl.float32)
     return tl.abs(cached.to(qkv.dtype.element_ty).to(tl.float32)) < float("inf")
 
 

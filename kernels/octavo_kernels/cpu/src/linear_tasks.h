@@ -1,0 +1,78 @@
+// What plain and quantised linear layers share: their tasks, and the bias and activation.
+#pragma once
+
+#include "kernels.h"
+#include "tile.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kBlockBytes = 256 << 10;  // of input rows for each task, to fit in L2
+
+OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::relu:
+      return maximum(x, Vec{});
+    case Activation::silu:
+      return x / (1.0f + vector_exp(-x));
+    case Activation::gelu:
+      for (int lane = 0; lane < kLanes; ++lane)
+        x[lane] *= 0.5f + 0.5f * erff(x[lane] * 0.70710678f);
+      break;
+    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
+      return x / (1.0f + vector_exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+  }
+  return x;
+}
+
+// Adds the bias to one panel's sums, activates them and writes them out.
+void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum_stride,
+                  size_t first_row, int rows, HiddenStates y) {
+  const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
+  const int count = matrix.outputs - column;
+  for (int row = 0; row < rows; ++row) {
+    Vec first, second;
+    load_two(sums + row * sum_stride, first, second);
+    if (matrix.bias) {
+      first += load(matrix.bias + panel * kPanelWidth);
+      second += load(matrix.bias + panel * kPanelWidth + kLanes);
+    }
+    const size_t index = (first_row + row) * matrix.output_stride + column;
+    first = activate(matrix.activation, first);
+    if (matrix.gated) {
+      store(y, index, first * second, count);
+    } else {
+      store(y, index, first, count);
+      store(y, index + kLanes, activate(matrix.activation, second), count - kLanes);
+    }
+  }
+}
+
+// The work of one task: a block of rows, by two panels.
+struct LinearTask {
+  int first_row, rows, first_panel;
+  bool starts_range, ends_range;  // whether it is the first or the last of its thread's tasks
+};
+
+// Calls body(task) for all of a layer's tasks. A block of rows is a whole number of tiles.
+template <class Body>
+void for_each_linear_task(ThreadPool& pool, const Panels& matrix, int rows, size_t row_bytes,
+                          int tile_rows, int min_tiles, const Body& body) {
+  const int tiles_in_cache = maximum<int>(min_tiles, kBlockBytes / (tile_rows * row_bytes));
+  const int tiles = ceil_div(rows, tile_rows);
+  const int blocks = ceil_div(tiles, tiles_in_cache);
+  const int block_tasks = matrix.num_panels / 2;
+  const int count = blocks * block_tasks;
+  pool.run(count, [&](int index) {
+    const int block = index / block_tasks;
+    const int first = tiles * block / blocks * tile_rows;
+    const int end = minimum(rows, tiles * (block + 1) / blocks * tile_rows);
+    body(LinearTask{first, end - first, index % block_tasks * 2, pool.starts_range(index, count),
+                    pool.starts_range(index + 1, count)});
+  });
+}
+
+}  // namespace
+}  // namespace octavo

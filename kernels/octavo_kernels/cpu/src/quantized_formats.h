@@ -1,0 +1,202 @@
+// How each kind of quantised weight is stored and multiplied.
+//
+// Inputs come in units of 32, and each row's units are quantised by themselves, so a row's results
+// do not depend on the batch. A unit's dot product takes `kSteps` steps. Each multiplies a vector of
+// weights, with one output in each lane, by one 32-bit word of the inputs. A format has:
+//
+//   prepare(x, unit)             converts 32 inputs
+//   weights(codes, step, v)      reads the weights of one step, for vector v of a panel
+//   add(step, sums, weights, x)  runs a step
+//   total(sums)                  gives the sums as floats
+//   codes_at(codes, input, v)    reads one input's codes, for an embedding lookup
+#pragma once
+
+#include "float16.h"
+#include "integers.h"
+#include "tile.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kUnitVectors = kUnit / kLanes;
+
+// One unit of a row's inputs. Its sub-groups are those of the weights.
+template <int Steps, int SubGroups>
+struct InputUnit {
+  float words[Steps];  // not all floats, but only a float is broadcast by a load alone
+  float scale;
+  float sums[SubGroups];  // of the inputs as quantised, which multiply the weights' offsets
+};
+
+// Quantises 32 inputs to integers of up to `limit`. One that is not finite makes a sum NaN.
+template <class Integer, int Steps, int SubGroups>
+OCTAVO_INLINE void quantize_unit(const float* x, float limit, Integer (&codes)[kUnit],
+                                 InputUnit<Steps, SubGroups>& unit) {
+  Vec magnitudes = max_magnitude(load(x));
+  for (int i = kLanes; i < kUnit; i += kLanes) magnitudes = max_magnitude(load(x + i), magnitudes);
+  const float greatest = max_lanes(magnitudes);
+  const float inverse = limit / greatest;
+  Vec sums[SubGroups] = {};
+  OCTAVO_UNROLL
+  for (int i = 0; i < kUnit; i += kLanes) {
+    const Vec scaled = load(x + i) * inverse;
+    store(codes + i, scaled);
+    sums[i * SubGroups / kUnit] += scaled + kRounder - kRounder;
+  }
+  unit.scale = greatest / limit;
+  for (int i = 0; i < SubGroups; ++i) unit.sums[i] = sum_lanes(sums[i]) * unit.scale;
+}
+
+// Codes of 2 to 6 bits, times 8-bit inputs. A unit's codes are [Bits][2 vectors], of the words that
+// `bit_planes` in quantized.py makes: first the low plane's, and then the high plane's.
+template <int Bits>
+struct NarrowFormat {
+  static constexpr int kBits = Bits;
+  static constexpr int kSteps = kUnit / 4;
+  static constexpr int kSubGroups = kUnit / sub_group_size(Bits);
+  static constexpr int kCodeOffset = 0;
+  using Unit = InputUnit<kSteps, kSubGroups>;
+
+  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
+    int8_t codes[kUnit];
+    quantize_unit(x, 127, codes, unit);
+    memcpy(unit.words, codes, sizeof codes);
+  }
+
+  static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
+    constexpr int kLow = Bits < 4 ? 2 : 4;
+    const IntVec low = plane<kLow, 0>(codes, step, v);
+    if constexpr (Bits == kLow) return low;
+    else return low | plane<Bits - kLow, kLow>(codes + kLow * 2 * sizeof(Vec), step, v);
+  }
+
+  static OCTAVO_INLINE IntVec add(int, IntVec sums, IntVec weights, IntVec x) {
+    return ByteDot<Bits>::add(sums, weights, x);
+  }
+
+  static OCTAVO_INLINE Vec total(IntVec sums) { return to_floats(ByteDot<Bits>::total(sums)); }
+
+  static Vec codes_at(const char* codes, int input, int v) {
+    return to_floats(weights(codes, input / 4, v) >> input % 4 * 8 & 0xff);
+  }
+
+ private:
+  // A step's `Width` bits of each code, moved to bit `To` of its byte.
+  template <int Width, int To>
+  static OCTAVO_INLINE IntVec plane(const char* codes, int step, int v) {
+    const UintVec words = read_as<UintVec>(codes + (step * Width / 8 * 2 + v) * sizeof(Vec));
+    const int from = step * Width % 8;
+    const UintVec moved = from > To ? words >> (from - To) : words << (To - from);
+    return (IntVec)(moved & 0x01010101u * (((1 << Width) - 1) << To));
+  }
+};
+
+// 8-bit codes, times 16-bit inputs: with 8-bit ones, the inputs would lose more than the weights.
+// A unit's codes are signed, and lie as [32 / kDepth][2 vectors][kDepth].
+//
+// Arm multiplies bytes faster than 16-bit values. So there the first eight steps take the inputs'
+// high bytes, and the other eight their low ones.
+struct ByteFormat {
+  static constexpr int kBits = 8;
+  static constexpr int kSteps = kUnit / 2;
+  static constexpr int kSubGroups = 1;
+  static constexpr int kCodeOffset = 128;
+  static constexpr int kDepth = kSignedBytes ? 4 : 2;
+  using Unit = InputUnit<kSteps, kSubGroups>;
+
+  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
+    int16_t codes[kUnit];
+    quantize_unit(x, 127 * 256, codes, unit);
+    if (kSignedBytes) {
+      int8_t bytes[2][kUnit];
+      for (int i = 0; i < kUnit; ++i) {
+        bytes[0][i] = (codes[i] + 128) >> 8;
+        bytes[1][i] = int8_t(codes[i]);
+      }
+      memcpy(codes, bytes, sizeof codes);
+    }
+    memcpy(unit.words, codes, sizeof codes);
+  }
+
+  static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
+    const char* from = codes + (step % (kUnit / kDepth) * 2 + v) * kLanes * kDepth;
+    if (kSignedBytes) return read_as<IntVec>(from);
+#if defined(__AVX512BW__)
+    return (IntVec)_mm512_cvtepi8_epi16(read_as<__m256i>(from));
+#elif defined(__AVX2__)
+    return (IntVec)_mm256_cvtepi8_epi16(read_as<__m128i>(from));
+#else
+    using Pairs = int8_t __attribute__((vector_size(kLanes * 2)));
+    return (IntVec) __builtin_convertvector(read_as<Pairs>(from), Int16Vec);
+#endif
+  }
+
+  static OCTAVO_INLINE IntVec add(int step, IntVec sums, IntVec weights, IntVec x) {
+    if (!kSignedBytes) return dot_pairs(sums, weights, x);
+    return ByteDot<8>::add(step == kSteps / 2 ? sums * 256 : sums, weights, x);
+  }
+
+  static OCTAVO_INLINE Vec total(IntVec sums) { return to_floats(sums); }
+
+  static Vec codes_at(const char* codes, int input, int v) {
+    const int8_t* from = reinterpret_cast<const int8_t*>(codes) + input % kDepth;
+    from += (input / kDepth * 2 + v) * kLanes * kDepth;
+    Vec found;
+    for (int lane = 0; lane < kLanes; ++lane) found[lane] = from[lane * kDepth];
+    return found;
+  }
+};
+
+// FP8 (E4M3) codes, times float32 inputs. A unit's codes are [32][2 vectors].
+struct Float8Format {
+  static constexpr int kBits = 8;
+  static constexpr int kSteps = kUnit;
+  static constexpr int kSubGroups = 1;
+  static constexpr int kCodeOffset = 128;  // which cancels the default zero point
+  using Unit = InputUnit<kSteps, kSubGroups>;
+
+  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
+    memcpy(unit.words, x, sizeof unit.words);
+    unit.scale = kFactor;
+    unit.sums[0] = 0;
+  }
+
+  // Moves a code's bits to their places in a float16, which is then kFactor times too small.
+  static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
+    const char* from = codes + (step * 2 + v) * kLanes;
+#if defined(__AVX512F__)
+    const ShortVec wide = (ShortVec)_mm256_cvtepi8_epi16(read_as<__m128i>(from));
+#elif defined(__AVX2__)
+    const ShortVec wide =
+        (ShortVec)_mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#else
+    const ShortVec wide = __builtin_convertvector(read_as<ByteVec>(from), ShortVec);
+#endif
+    const ShortVec halves = wide << 7 & 0xbf80;
+    return (IntVec)load(reinterpret_cast<const Half*>(&halves));
+  }
+
+  static OCTAVO_INLINE IntVec add(int, IntVec sums, IntVec weights, IntVec x) {
+    return (IntVec)multiply_add((Vec)weights, (Vec)x, (Vec)sums);
+  }
+
+  static OCTAVO_INLINE Vec total(IntVec sums) { return (Vec)sums; }
+
+  static Vec codes_at(const char* codes, int input, int v) {
+    return (Vec)weights(codes, input, v) * kFactor;
+  }
+
+ private:
+  static constexpr float kFactor = 256;
+};
+
+// Calls body(format) with a value of the matrix's format.
+template <class Body>
+OCTAVO_INLINE void dispatch_format(const QuantizedMatrix& matrix, const Body& body) {
+  if (matrix.is_float8) return body(Float8Format{});
+  if (matrix.bits == 8) return body(ByteFormat{});
+  dispatch_constant<5>(matrix.bits - 1, [&](auto n) { body(NarrowFormat<n.value + 1>{}); });
+}
+
+}  // namespace
+}  // namespace octavo

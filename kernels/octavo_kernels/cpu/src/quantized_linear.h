@@ -1,0 +1,256 @@
+// Linear layers on quantised weights.
+//
+// A panel is multiplied a chunk of inputs at a time. The chunk's scales are first converted to
+// float32. A few rows then read its codes where they lie. For many rows, they are unpacked once into
+// L1. Either way each unit's exact sum is scaled and added in the same order, with the same bits.
+#pragma once
+
+#include "linear_tasks.h"
+#include "prefetch.h"
+#include "quantized_formats.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kTileRows = kRegisters / 4;  // half of the registers hold sums
+constexpr int kMinTiles = 64 / kTileRows;  // in a block of rows, to repay the unpacking
+
+// The units in a chunk.
+template <class Format>
+constexpr int kChunk = 128 / Format::kSteps;
+
+// The bytes of one unit's codes in a panel.
+template <class Format>
+constexpr size_t kCodeBytes = Format::kBits * 2 * sizeof(Vec);
+
+// The weights of one sub-group of a panel are scale * code + offset.
+struct Scales {
+  Vec scale[2], offset[2];
+};
+
+// Converts the scales of `count` sub-groups of a panel, from `first` on.
+template <class Format, class Scale>
+OCTAVO_INLINE void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned first,
+                                  unsigned count, Scales* __restrict to) {
+  const size_t zeros = matrix.zeros, mins = matrix.mins;
+  const size_t sub_scales = matrix.sub_scales, sub_mins = matrix.sub_mins;
+  const unsigned in_group = matrix.group_size * Format::kSubGroups / kUnit;
+  const Vec zero = broadcast(Format::kCodeOffset - (mins ? 0 : 1 << (Format::kBits - 1)));
+  size_t group = first / in_group;
+  for (size_t i = first, left = in_group - first % in_group; i < first + count; ++i, ++to) {
+    OCTAVO_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      const auto field = [&](auto type, size_t start, size_t index) {
+        return load(reinterpret_cast<const decltype(type)*>(panel + start) + (2 * index + v) * kLanes);
+      };
+      Vec scale = field(Scale{}, 0, group);
+      if (sub_scales) scale *= field(int8_t{}, sub_scales, i);
+      Vec offset = scale * (zeros ? Format::kCodeOffset - field(uint8_t{}, zeros, group) : zero);
+      if (mins) {
+        const Vec min = field(Scale{}, mins, group);
+        offset += sub_mins ? min * field(int8_t{}, sub_mins, i) : min;
+      }
+      to->scale[v] = scale;
+      to->offset[v] = offset;
+    }
+    if (--left == 0) ++group, left = in_group;
+  }
+}
+
+template <class Format>
+void read_scales(const QuantizedMatrix& matrix, const char* panel, int first_unit, int units,
+                 Scales* to) {
+  const int first = first_unit * Format::kSubGroups, count = units * Format::kSubGroups;
+  if (matrix.scale_dtype == DType::float16)
+    return convert_scales<Format, Half>(matrix, panel, first, count, to);
+  if (matrix.scale_dtype == DType::bfloat16)
+    return convert_scales<Format, BFloat16>(matrix, panel, first, count, to);
+  convert_scales<Format, float>(matrix, panel, first, count, to);
+}
+
+// A chunk's weights, as they are stored.
+template <class Format>
+struct StoredWeights {
+  OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
+    return Format::weights(codes + unit * kCodeBytes<Format>, step, v);
+  }
+  const char* codes;
+};
+
+// The same, once they are unpacked.
+template <class Format>
+struct UnpackedWeights {
+  OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
+    return vectors[unit][step][v];
+  }
+  const IntVec (*vectors)[Format::kSteps][2];
+};
+
+// Keeps a vector in a register here. Integer sums are exact, so the compiler would otherwise be
+// free to compute all of a unit's products before it adds any, and would run out of registers.
+OCTAVO_INLINE void pin(IntVec& x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm("" : "+w"(x));
+#endif
+}
+
+// Adds a chunk's product to `sums`, [Rows][kPanelWidth]. For each unit it prefetches `ahead_bytes`.
+template <int Rows, class Format, class Weights>
+OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights weights,
+                                    const Scales* scales, size_t units, float* sums,
+                                    const char* ahead, size_t ahead_bytes) {
+  constexpr int kSteps = Format::kSteps / Format::kSubGroups;
+  for (size_t unit = 0; unit < units; ++unit, ++inputs, ahead += ahead_bytes) {
+    prefetch(ahead, ahead_bytes);
+    OCTAVO_UNROLL
+    for (int part = 0; part < Format::kSubGroups; ++part, ++scales) {
+      IntVec dots[Rows][2];
+      for_each_sum<Rows, 2>([&](int r, int v) { dots[r][v] = IntVec{}; });
+      OCTAVO_UNROLL
+      for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
+        const IntVec both[] = {weights(unit, step, 0), weights(unit, step, 1)};
+        OCTAVO_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const IntVec x = (IntVec)broadcast(inputs[r * kChunk<Format>].words[step]);
+          OCTAVO_UNROLL
+          for (int v = 0; v < 2; ++v) pin(dots[r][v] = Format::add(step, dots[r][v], both[v], x));
+        }
+      }
+      OCTAVO_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec scale = broadcast(inputs[r * kChunk<Format>].scale);
+        const Vec sum = broadcast(inputs[r * kChunk<Format>].sums[part]);
+        OCTAVO_UNROLL
+        for (int v = 0; v < 2; ++v) {
+          float* to = sums + r * kPanelWidth + v * kLanes;
+          const Vec offset = multiply_add(sum, scales->offset[v], load(to));
+          store(to, multiply_add(Format::total(dots[r][v]) * scale, scales->scale[v], offset));
+        }
+      }
+    }
+  }
+}
+
+// One linear layer, over one batch.
+template <class Format>
+class QuantizedLinear {
+ public:
+  QuantizedLinear(const QuantizedMatrix& matrix, int rows)
+      : matrix(matrix),
+        rows(rows),
+        units(matrix.stored_inputs / kUnit),
+        inputs(scratch<Unit>(Scratch::inputs, size_t(rows) * round_up(units, kUnits))) {}
+
+  void run(ThreadPool& pool, HiddenStates x, HiddenStates y) const {
+    constexpr int kTaskRows = 8;
+    pool.run(ceil_div(rows, kTaskRows), [&](int task) {
+      for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row)
+        prepare_row(x, row);
+    });
+    for_each_linear_task(pool, matrix, rows, units * sizeof(Unit), kTileRows, kMinTiles,
+                         [&](const LinearTask& task) {
+                           float* sums = scratch<float>(Scratch::outputs, task.rows * kPanelWidth);
+                           multiply_panel(task, task.first_panel, sums, y);
+                           multiply_panel(task, task.first_panel + 1, sums, y);
+                         });
+  }
+
+ private:
+  using Unit = typename Format::Unit;
+  static constexpr int kUnits = kChunk<Format>;
+
+  Unit* input(size_t row, size_t unit) const {
+    return inputs + (unit / kUnits * rows + row) * kUnits + unit % kUnits;
+  }
+
+  void prepare_row(HiddenStates x, size_t row) const {
+    const float* from = static_cast<const float*>(x.data) + row * matrix.inputs;
+    if (x.dtype != DType::float32 || matrix.order) {
+      float* const stored = scratch<float>(Scratch::keys, matrix.stored_inputs);
+      for (int i = 0; i < matrix.stored_inputs; ++i) {
+        const int index = matrix.order ? matrix.order[i] : i;
+        stored[i] = index < 0 ? 0 : value_at(x, row * matrix.inputs + index);
+      }
+      from = stored;
+    }
+    for (int unit = 0; unit < units; ++unit) Format::prepare(from + unit * kUnit, *input(row, unit));
+  }
+
+  // Its tiles prefetch the next panel between them, to overlap loads with arithmetic.
+  void multiply_panel(const LinearTask& task, int index, float* sums, HiddenStates y) const {
+    const char* const panel = static_cast<const char*>(matrix.panels) + index * matrix.panel_bytes;
+    const char* ahead = panel + matrix.panel_bytes;
+    const size_t ahead_bytes = ceil_div(matrix.panel_bytes, units * ceil_div(task.rows, kTileRows));
+    for (int i = 0; i < task.rows * kPanelWidth; i += kLanes) store(sums + i, Vec{});
+    for (int first = 0; first < units; first += kUnits) {
+      const int count = minimum(kUnits, units - first);
+      Scales scales[kUnits * Format::kSubGroups];
+      read_scales<Format>(matrix, panel, first, count, scales);
+      const auto multiply = [&](auto weights) {
+        for_each_tile<kTileRows>(task.rows, [&](int row, int tile_rows) {
+          dispatch_constant<kTileRows>(tile_rows, [&](auto constant) {
+            multiply_units<constant.value, Format>(input(task.first_row + row, first), weights, scales,
+                                                   count, sums + row * kPanelWidth, ahead, ahead_bytes);
+          });
+          ahead += count * ahead_bytes;
+        });
+      };
+      const StoredWeights<Format> stored{panel + matrix.codes + first * kCodeBytes<Format>};
+      if (task.rows <= kTileRows) {
+        multiply(stored);
+        continue;
+      }
+      IntVec unpacked[kUnits][Format::kSteps][2];
+      for (int unit = 0; unit < count; ++unit) {
+        for_each_sum<Format::kSteps, 2>(
+            [&](int step, int v) { unpacked[unit][step][v] = stored(unit, step, v); });
+      }
+      multiply(UnpackedWeights<Format>{unpacked});
+    }
+    finish_panel(matrix, index, sums, kPanelWidth, task.first_row, task.rows, y);
+  }
+
+  const QuantizedMatrix& matrix;
+  const int rows, units;
+  Unit* const inputs;  // [chunks][rows][units in a chunk], so that a task reads them in sequence
+};
+
+// y = activation(x * matrix + bias).
+void quantized_linear(ThreadPool& pool, const QuantizedMatrix& matrix, HiddenStates x, int rows,
+                      HiddenStates y) {
+  dispatch_format(
+      matrix, [&](auto format) { QuantizedLinear<decltype(format)>(matrix, rows).run(pool, x, y); });
+}
+
+// Dequantises the weights of one output.
+template <class Format>
+void dequantize_output(const QuantizedMatrix& matrix, size_t output, float* y) {
+  const char* panel =
+      static_cast<const char*>(matrix.panels) + output / kPanelWidth * matrix.panel_bytes;
+  const int v = output % kPanelWidth / kLanes;
+  for (int unit = 0; unit < matrix.stored_inputs / kUnit; ++unit) {
+    Scales scales[Format::kSubGroups];
+    read_scales<Format>(matrix, panel, unit, 1, scales);
+    for (int i = 0; i < kUnit; ++i) {
+      const Scales& own = scales[i * Format::kSubGroups / kUnit];
+      const Vec codes = Format::codes_at(panel + matrix.codes + unit * kCodeBytes<Format>, i, v);
+      const int input = matrix.order ? matrix.order[unit * kUnit + i] : unit * kUnit + i;
+      if (input >= 0) y[input] = (codes * own.scale[v] + own.offset[v])[output % kLanes];
+    }
+  }
+}
+
+// An embedding lookup.
+void quantized_gather(ThreadPool& pool, const QuantizedMatrix& matrix, const int32_t* ids, int rows,
+                      float* y) {
+  dispatch_format(matrix, [&](auto format) {
+    pool.run(rows, [&](int row) {
+      dequantize_output<decltype(format)>(matrix, ids[row], y + size_t(row) * matrix.inputs);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,144 @@
+"""Quantised weights, in the one form that every file format is read into and every back end takes.
+
+A row's weights come in groups, and each is `scale * (code - zero) + min`. ggml's K-quants cut a
+group into sub-groups, each with a small integer that multiplies the scale, and one for the min.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+UNIT = 32  # a group is a multiple of this many inputs
+_CHUNK_WEIGHTS = 1 << 20  # unpacked at a time
+
+
+@dataclass(frozen=True)
+class WeightType:
+    """What a code is."""
+
+    bits: int  # 2 to 6, or 8
+    is_float8: bool = False  # if so, it is an E4M3 number, and has no zero point
+    quantizes_inputs: bool = False  # whether it was made for 8-bit inputs, which a GPU then uses
+
+    @property
+    def sub_group_size(self) -> int:
+        return 16 if self.bits in (2, 3, 6) else 32
+
+    @property
+    def plane_widths(self) -> list[int]:
+        """How a code's bits are divided, the low ones first, so that each part divides a byte."""
+        low = 1 << self.bits.bit_length() - 1
+        return [low, self.bits - low] if self.bits > low else [low]
+
+
+class QuantizedRows(NamedTuple):
+    """Some rows of a matrix, with a byte for each code.
+
+    Without `zeros`, the zero point is the middle code, or 0 if there are `mins`.
+    """
+
+    codes: Tensor  # uint8 [rows, inputs]
+    scales: Tensor  # any float [rows, groups]
+    zeros: Tensor | None = None  # uint8 [rows, groups]
+    mins: Tensor | None = None  # as the scales
+    sub_scales: Tensor | None = None  # int8 [rows, sub-groups]
+    sub_mins: Tensor | None = None  # as those
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedRows":
+        return QuantizedRows._make(None if field is None else change(field) for field in self)
+
+    def padded(self, count: int) -> "QuantizedRows":
+        """With rows of zero weights added, to make `count`."""
+        extra = count - len(self.codes)
+        return self.map(lambda field: functional.pad(field, (0, 0, 0, extra))) if extra else self
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """A matrix whose rows are unpacked on demand, so that it is never unpacked whole."""
+
+    type: WeightType
+    shape: tuple[int, int]  # outputs, inputs
+    read: Callable[[slice], QuantizedRows]
+    # int32: the input that each column of codes belongs to, or -1 for padding. None if in order.
+    order: Tensor | None = None
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def chunks(self, multiple: int = 1) -> Iterator[slice]:
+        """Ranges of rows that are small enough to unpack. Each starts at such a multiple."""
+        step = max(1, _CHUNK_WEIGHTS // self.shape[1] // multiple) * multiple
+        return (slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
+
+    def layout(self) -> tuple[object, ...]:
+        """A value that is equal for weights whose rows can be in one matrix."""
+        fields = [
+            None if each is None else (each.dtype, each.shape) for each in self.read(slice(0, 1))
+        ]
+        return self.type, fields, None if self.order is None else self.order.tolist()
+
+    def dequantize(self) -> Tensor:
+        """The whole matrix, in float32."""
+        stored = torch.cat([_dequantize(self.type, self.read(rows)) for rows in self.chunks()])
+        return stored if self.order is None else stored[:, columns_of_inputs(self.order)]
+
+
+def columns_of_inputs(order: Tensor) -> Tensor:
+    """The inverse of a `QuantizedWeight.order`."""
+    return order.argsort()[int((order < 0).sum()) :]
+
+
+def _dequantize(kind: WeightType, rows: QuantizedRows) -> Tensor:
+    def spread(field: Tensor | None, default: float) -> Tensor | float:
+        if field is None:
+            return default
+        return field.float().repeat_interleave(rows.codes.shape[1] // field.shape[1], dim=1)
+
+    scales = spread(rows.scales, 1) * spread(rows.sub_scales, 1)
+    if kind.is_float8:
+        return rows.codes.view(torch.float8_e4m3fn).float() * scales
+    zeros = spread(rows.zeros, 1 << kind.bits - 1 if rows.mins is None else 0)
+    return (rows.codes.float() - zeros) * scales + spread(rows.mins, 0) * spread(rows.sub_mins, 1)
+
+
+def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """Stacks the rows of weights that have one layout."""
+    starts = [0, *accumulate(map(len, weights))]
+
+    def read(rows: slice) -> QuantizedRows:
+        parts = [
+            weight.read(slice(max(rows.start - start, 0), min(rows.stop - start, len(weight))))
+            for weight, start in zip(weights, starts, strict=False)
+            if start < rows.stop and rows.start < start + len(weight)
+        ]
+        return QuantizedRows._make(
+            None if fields[0] is None else torch.cat(fields) for fields in zip(*parts, strict=True)
+        )
+
+    return replace(weights[0], shape=(starts[-1], weights[0].shape[1]), read=read)
+
+
+def bit_planes(kind: WeightType, codes: Tensor) -> list[Tensor]:
+    """Packs codes as the kernels read them, with a tensor for each of the `plane_widths`.
+
+    8-bit integers become signed bytes. Narrower codes go into int32 words. A word of a plane of
+    width `w` holds `32 / w` consecutive codes, and code `i` is at bit `i % 4 * 8 + i // 4 * w`. So
+    a shift and a mask give four consecutive codes, with a byte for each.
+    """
+    if kind.bits == 8:
+        return [codes if kind.is_float8 else (codes ^ 0x80).view(torch.int8)]
+    planes = []
+    for width in kind.plane_widths:
+        quads = (codes & (1 << width) - 1).contiguous().view(torch.int32)
+        words = quads[:, :: 8 // width].clone()
+        for index in range(1, 8 // width):
+            words |= quads[:, index :: 8 // width] << index * width
+        planes.append(words)
+        codes = codes >> width
+    return planes

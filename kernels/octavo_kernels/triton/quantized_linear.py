@@ -1,0 +1,101 @@
+"""Quantised weights on a GPU: keeps them packed, and chooses the kernel that multiplies them."""
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from octavo_kernels.quantized import QuantizedWeight, bit_planes, columns_of_inputs
+from octavo_kernels.triton.kernels import quantized
+
+_INPUT_TILE = 64
+_INPUT_TILE_8_BIT = 128  # each has its own scale, which a shorter one would not repay
+_FEW_ROWS = 16
+
+
+class QuantizedLinear:
+    """A quantised matrix, as a linear layer or an embedding table."""
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool,
+    ) -> None:
+        self._bias = bias
+        self._dtype = dtype
+        self._deterministic = deterministic
+        kind = weight.type
+        for rows in weight.chunks():
+            chunk = weight.read(rows)
+            fields = [*[*bit_planes(kind, chunk.codes), None][:2], *chunk[1:]]
+            if rows.start == 0:
+                self._fields = tuple(
+                    None if f is None else f.new_empty((len(weight), f.shape[1]), device=device)
+                    for f in fields
+                )
+            for target, field in zip(self._fields, fields, strict=True):
+                if target is not None and field is not None:
+                    target[rows] = field
+        self._outputs = len(weight)
+        self._inputs = chunk.codes.shape[1]
+        group_size = self._inputs // chunk.scales.shape[1]
+        widths = [*kind.plane_widths, 0][:2]
+        self._form = (self._outputs, self._inputs, *widths, group_size, kind.sub_group_size)
+        self._order = self._columns = None
+        if weight.order is not None:
+            self._order = weight.order.to(device) + 1  # `__call__` puts a zero before the inputs
+            self._columns = columns_of_inputs(weight.order).to(device)
+
+        self._input_dtype = None  # if the 8-bit tensor cores are used
+        suits_tiles = group_size == self._inputs or group_size % _INPUT_TILE_8_BIT == 0
+        if kind.bits == 8 and kind.quantizes_inputs and chunk.zeros is None and suits_tiles:
+            if not kind.is_float8:
+                self._input_dtype = torch.int8
+            elif _has_float8():
+                self._input_dtype = torch.float8_e4m3fn
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._order is not None:
+            x = functional.pad(x, (1, 0)).index_select(1, self._order)
+        output = x.new_empty((len(x), self._outputs))
+        # Narrow tiles give a decode step more programs, to read the weights with.
+        tiles = (_FEW_ROWS, 32) if len(x) <= _FEW_ROWS and not self._deterministic else (64, 64)
+        grid = triton.cdiv(len(x), tiles[0]), triton.cdiv(self._outputs, tiles[1])
+        common = self._bias, len(x), self._form, *tiles
+        if self._input_dtype is None:
+            quantized.multiply_dequantized[grid](
+                output, x, self._fields, *common, _INPUT_TILE, maxnreg=255
+            )
+            return output
+        codes = torch.empty_like(x, dtype=self._input_dtype)
+        shape = len(x), triton.cdiv(self._inputs, _INPUT_TILE_8_BIT)
+        scales = x.new_empty(shape, dtype=torch.float32)
+        quantized.quantize_inputs[shape](
+            codes, scales, x, self._inputs, _INPUT_TILE_8_BIT, num_warps=1
+        )
+        weight_codes, _, weight_scales, *_ = self._fields
+        assert weight_codes is not None
+        weight = weight_codes.view(self._input_dtype), weight_scales
+        quantized.multiply_8_bit[grid](
+            output, codes, scales, *weight, *common, _INPUT_TILE_8_BIT, maxnreg=255
+        )
+        return output
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        rows = ids.new_empty((len(ids), self._inputs), dtype=self._dtype)
+        tile = 1024
+        quantized.lookup[len(ids), triton.cdiv(self._inputs, tile)](
+            rows, ids, self._fields, self._form, tile
+        )
+        return rows if self._columns is None else rows.index_select(1, self._columns)
+
+
+def _has_float8() -> bool:
+    """Whether the tensor cores multiply FP8, as they do from sm_89 on."""
+    return bool(
+        triton.knobs.runtime.interpret
+        or triton.runtime.driver.active.get_current_target().arch >= 89
+    )

@@ -1,0 +1,119 @@
+"""Makes a config.json and a generation_config.json out of a GGUF file's header."""
+
+from typing import Any
+
+import numpy as np
+
+from octavo_common import gguf_names
+from octavo_common.errors import FatalError, check_one_of
+from octavo_common.gguf_header import Header
+from octavo_scheduler.frontend.gguf.metadata import Metadata
+
+_YARN = {
+    "original_context_length": ("original_max_position_embeddings", int),
+    "yarn_attn_factor": ("attention_factor", float),
+    "yarn_beta_fast": ("beta_fast", float),
+    "yarn_beta_slow": ("beta_slow", float),
+    "yarn_truncate": ("truncate", bool),
+}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+# A file has room for few end tokens, and so llama.cpp knows the usual ones by their spelling.
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>")
+
+
+def model_settings(header: Header) -> dict[str, Any]:
+    """As in config.json."""
+    general = Metadata(header.metadata, "general.")
+    check_one_of("kind of GGUF file", general.get("type", str, "model"), ["model"])
+    architecture = general.get("architecture", str)
+    check_one_of("GGUF architecture", architecture, gguf_names.ARCHITECTURES)
+    keys = Metadata(header.metadata, f"{architecture}.")
+    if keys.get("pooling_type", int, 0) or not keys.get("attention.causal", bool, True):
+        raise FatalError("it is an embedding model, which is not supported")
+    gguf_names.rename(architecture, header.tensors)
+    if not (embedding := header.tensors.get("token_embd.weight")):
+        raise FatalError("it has no tensor token_embd.weight")
+    settings = {
+        "model_type": architecture,
+        "vocab_size": embedding.shape[0],
+        "hidden_size": keys.size("embedding_length"),
+        "num_hidden_layers": keys.size("block_count"),
+        "num_attention_heads": keys.size("attention.head_count"),
+        "max_position_embeddings": keys.size("context_length"),
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    if architecture == "gpt2":
+        epsilon = keys.get("attention.layer_norm_epsilon", float)
+        return settings | {
+            "n_inner": keys.size("feed_forward_length"),
+            "layer_norm_epsilon": epsilon,
+        }
+    return settings | _llama_settings(header, keys, architecture)
+
+
+def _llama_settings(header: Header, keys: Metadata, architecture: str) -> dict[str, Any]:
+    heads = keys.size("attention.head_count")
+    head_size = keys.size("attention.key_length", keys.size("embedding_length") // heads)
+    for key in ("attention.value_length", "rope.dimension_count"):
+        check_one_of(key, keys.size(key, head_size), [head_size])
+    settings = {
+        "intermediate_size": keys.size("feed_forward_length"),
+        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "head_dim": head_size,
+        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
+        "rope_parameters": _rope(keys),
+        "attention_bias": "blk.0.attn_q.bias" in header.tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
+    }
+    if architecture == "llama" and (window := keys.get("attention.sliding_window", int, 0)):
+        settings |= {"model_type": "mistral", "sliding_window": window}
+    return settings
+
+
+def _rope(keys: Metadata) -> dict[str, Any]:
+    rope: dict[str, Any] = {
+        "rope_type": "default",
+        "rope_theta": keys.get("rope.freq_base", float, 10000.0),
+    }
+    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0))
+    kind = keys.get("rope.scaling.type", str, "linear")
+    if kind == "none" or factor in (0, 1):
+        return rope
+    check_one_of("RoPE kind", kind, ["linear", "yarn"])
+    for key in ("attn_factor", "yarn_ext_factor"):
+        check_one_of(f"rope.scaling.{key}", keys.get(f"rope.scaling.{key}", float, 1.0), [1.0])
+    rope |= {"rope_type": kind, "factor": factor}
+    for key, (name, of_type) in _YARN.items():
+        if f"rope.scaling.{key}" in keys.values and kind == "yarn":
+            rope[name] = keys.get(f"rope.scaling.{key}", of_type)
+    return rope
+
+
+def rope_factors(header: Header, head_size: int) -> list[float]:
+    """What to divide each of RoPE's frequencies by. It is empty if the file does not say."""
+    if not (info := header.tensors.get(gguf_names.ROPE_FACTORS)):
+        return []
+    if (info.type, info.shape) != ("F32", (head_size // 2,)):
+        raise FatalError(f"its {gguf_names.ROPE_FACTORS} is not {head_size // 2} floats")
+    return [
+        float(each) for each in np.fromfile(info.file, "<f4", head_size // 2, offset=info.start)
+    ]
+
+
+def generation_settings(header: Header) -> dict[str, Any]:
+    """As in generation_config.json."""
+    keys = Metadata(header.metadata, "tokenizer.ggml.")
+    tokens = keys.get("tokens", list, [])
+    ends = [tokens.index(token) for token in _END_TOKENS if token in tokens]
+    ends += [keys.values.get(f"{kind}_token_id") for kind in ("eom", "eot", "eos")]
+    sampling = Metadata(header.metadata, "general.sampling.").values
+    settings = {name: sampling[key] for key, name in _SAMPLING.items() if key in sampling}
+    return settings | {"eos_token_id": ends}

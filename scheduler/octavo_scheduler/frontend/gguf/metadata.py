@@ -1,0 +1,35 @@
+"""Typed access to a GGUF file's metadata."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from octavo_common.errors import FatalError
+
+T = TypeVar("T")
+
+
+class Metadata:
+    """Gives the value of a key that starts with `prefix`, or refuses the file by that key's name."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str) -> None:
+        self.values = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+        self._prefix = prefix
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.values.get(key, default)
+        if kind is float and isinstance(value, int):
+            value = float(value)
+        if not isinstance(value, kind):
+            raise FatalError(f"its {self._prefix}{key} is missing, or is not one {kind.__name__}")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        if not 0 < (value := self.get(key, int, default)) < 2**31:
+            raise FatalError(f"its {self._prefix}{key} is {value}")
+        return value
+
+    def array(self, key: str, kind: type[T], length: int | None = None) -> list[T]:
+        values = self.get(key, list)
+        if not values or not isinstance(values[0], kind) or length not in (None, len(values)):
+            raise FatalError(f"its {self._prefix}{key} is damaged")
+        return values

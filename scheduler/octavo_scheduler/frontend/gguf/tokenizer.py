@@ -1,0 +1,162 @@
+"""Makes a tokenizer and its chat template out of a GGUF file's metadata.
+
+A file has the vocabulary, but only a name for the rules that cut a text into words. transformers'
+own converter takes a name that it does not know for GPT-2's, which gives wrong ids without a word.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+from transformers import TokenizersBackend
+from transformers.tokenization_utils_base import generate_merges
+
+from octavo_common.errors import FatalError, check_one_of, first_line
+from octavo_scheduler.frontend.gguf.metadata import Metadata
+
+
+class _Rules(NamedTuple):
+    """How a byte-level BPE tokenizer prepares a text."""
+
+    pattern: str | None = None  # of words; None is GPT-2's
+    splits_digits: bool = False
+    composes: bool = False  # whether it applies NFC
+    takes_whole_words: bool = False  # whether a word that is a token skips the merges
+    adds_bos: bool = False  # unless the file says
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_MARKS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LLAMA3 = _Rules(
+    rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}",
+    takes_whole_words=True,
+    adds_bos=True,
+)
+_QWEN2 = _Rules(rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}", composes=True)
+_TEKKEN = _Rules(
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}",
+    takes_whole_words=True,
+    adds_bos=True,
+)
+_RULES = {  # by `tokenizer.ggml.pre`
+    "gpt-2": _Rules(),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "smollm": _Rules(splits_digits=True),
+    "starcoder": _Rules(splits_digits=True),
+    "tekken": _TEKKEN,
+}
+_NAMED_TOKENS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+}
+
+
+def chat_template(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
+    """The file's template, or all of them by name if it has several."""
+    keys = Metadata(metadata, "tokenizer.chat_template")
+    named = {
+        key.removeprefix(".") or "default": keys.get(key, str)
+        for key in keys.values
+        if key[:1] in "."
+    }
+    return named if len(named) > 1 else named.get("default")
+
+
+def build(metadata: Mapping[str, Any]) -> TokenizersBackend:
+    keys = Metadata(metadata, "tokenizer.ggml.")
+    try:
+        return _build(keys)
+    except Exception as error:  # tokenizers raises a plain Exception
+        raise FatalError(f"{first_line(error)}. Name its tokenizer with --tokenizer") from error
+
+
+def _build(keys: Metadata) -> TokenizersBackend:
+    check_one_of("kind of tokenizer", kind := keys.get("model", str), ["gpt2", "llama"])
+    tokens = keys.array("tokens", str)
+    types = keys.array("token_type", int, len(tokens))
+    while types[-1] == TokenType.UNUSED:  # they pad the vocabulary to the embeddings' size
+        tokens, types = tokens[:-1], types[:-1]
+    named = {}
+    for name, key in _NAMED_TOKENS.items():
+        if 0 <= (index := keys.get(f"{key}_token_id", int, -1)) < len(tokens):
+            named[name] = tokens[index]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    if kind == "gpt2":
+        check_one_of("pre-tokenizer", name := keys.get("pre", str), _RULES)
+        tokenizer = _byte_level(vocab, keys.array("merges", str), _RULES[name])
+        adds_bos = _RULES[name].adds_bos
+    else:
+        scores = zip(tokens, keys.array("scores", float), types, strict=False)
+        normal = {token: score for token, score, each in scores if each == TokenType.NORMAL}
+        tokenizer = _sentencepiece(
+            vocab, normal, named.get("unk_token"), keys.get("add_space_prefix", bool, True)
+        )
+        adds_bos = True
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=each != TokenType.USER_DEFINED, normalized=False)
+            for token, each in zip(tokens, types, strict=True)
+            if each in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
+    )
+    before = ["bos_token"] * keys.get("add_bos_token", bool, adds_bos)
+    after = ["eos_token"] * keys.get("add_eos_token", bool, False)
+    special = [
+        {"id": name, "ids": [vocab[named[name]]], "tokens": [named[name]]}
+        for name in (*before, *after)
+    ]
+    tokenizer.post_processor = processors.TemplateProcessing(
+        [*before, "$A", *after], special_tokens=special
+    )
+    return TokenizersBackend(tokenizer_object=tokenizer, **named)  # type: ignore[no-untyped-call]
+
+
+def _byte_level(vocab: dict[str, int], merges: list[str], rules: _Rules) -> Tokenizer:
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    for left, right in pairs:
+        if left + right not in vocab:  # tokenizers may panic on it
+            raise FatalError(f"its merge {f'{left} {right}'!r} makes no token")
+    tokenizer = Tokenizer(models.BPE(vocab, pairs, ignore_merges=rules.takes_whole_words))
+    if rules.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] * rules.splits_digits
+    if rules.pattern:
+        steps.append(pre_tokenizers.Split(Regex(rules.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rules.pattern))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(
+    vocab: dict[str, int], scores: dict[str, float], unknown: str | None, adds_space: bool
+) -> Tokenizer:
+    """As transformers makes Llama 2's. The file has no merges, but its scores rank them."""
+    merges = generate_merges(vocab, scores)
+    tokenizer = Tokenizer(
+        models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    scheme = "first" if adds_space else "never"
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * adds_space])
+    return tokenizer

@@ -1,0 +1,148 @@
+"""Reads a model's config and tokenizer, from a folder or a GGUF file. Only workers load weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
+
+from octavo_common import architectures, gguf_header, hub, quantization, weights
+from octavo_common.errors import FatalError, first_line
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.frontend.gguf import config as gguf_config
+from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
+from octavo_scheduler.messages import ModelWeights
+
+_TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """What a model's files say, whatever their format."""
+
+    source: str  # and `revision`: as in worker.proto's Model
+    revision: str
+    settings: dict[str, Any]  # config.json, with transformers' defaults filled in
+    max_positions: int
+    quantized_as: str | None  # one of `quantization.METHODS`, or gguf
+    generation: dict[str, Any]  # generation_config.json
+    generation_file: Path
+    tokenizer: TokenizersBackend
+    weights: ModelWeights
+
+
+def read(options: SchedulerConfig) -> ModelFiles:
+    """Downloads the files if need be. Raises FatalError if they cannot be read."""
+    if Path(options.model).exists() and options.revision:
+        raise FatalError("--revision is for a model on the Hub, not a folder or a file")
+    tokenizer = None
+    if options.tokenizer and options.tokenizer != options.model:
+        folder = hub.fetch(options.tokenizer, None, _TEXT_FILES, anchor="tokenizer_config.json")
+        tokenizer = _read_tokenizer(folder)
+    return (_read_gguf if hub.is_gguf(options.model) else _read_folder)(options, tokenizer)
+
+
+def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) -> ModelFiles:
+    folder = hub.fetch(options.model, options.revision, _TEXT_FILES)
+    is_local = Path(options.model).is_dir()
+    file = folder / "config.json"
+    if not file.exists() and (found := min(folder.glob("*.gguf"), default=None)):
+        raise FatalError(
+            f"{folder} has no config.json: for a GGUF model give its file, such as {found}"
+        )
+    settings, max_positions = _with_defaults(_read_json(file), file)
+    scheme = quantization.scheme_of(settings)
+    generation_file = folder / "generation_config.json"
+    revision = "" if is_local else folder.name
+    return ModelFiles(
+        source=str(folder.resolve()) if is_local else options.model,
+        revision=revision,
+        settings=settings,
+        max_positions=max_positions,
+        quantized_as=scheme.method if scheme else None,
+        generation=_read_json(generation_file) if generation_file.exists() else {},
+        generation_file=generation_file,
+        tokenizer=_read_tokenizer(folder) if tokenizer is None else tokenizer,
+        weights=_find_weights(folder, options.model, revision),
+    )
+
+
+def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) -> ModelFiles:
+    files, revision = hub.fetch_gguf(options.model, options.revision)
+    header = gguf_header.read(files)
+    try:
+        settings, max_positions = _with_defaults(gguf_config.model_settings(header), "its config")
+        if factors := gguf_config.rope_factors(header, settings.get("head_dim", 0)):
+            settings["rope_parameters"]["frequency_factors"] = factors
+        generation = gguf_config.generation_settings(header)
+        tokenizer = gguf_tokenizer.build(header.metadata) if tokenizer is None else tokenizer
+        tokenizer.chat_template = tokenizer.chat_template or gguf_tokenizer.chat_template(
+            header.metadata
+        )
+    except FatalError as error:
+        raise FatalError(f"{files[0]}: {error}") from error
+    is_quantized = any(info.type.startswith("Q") for info in header.tensors.values())
+    return ModelFiles(
+        # Not resolved, since a link's target may have any name.
+        source=options.model if revision else str(files[0].absolute()),
+        revision=revision,
+        settings=settings,
+        max_positions=max_positions,
+        quantized_as="gguf" if is_quantized else None,
+        generation=generation,
+        generation_file=files[0],
+        tokenizer=tokenizer,
+        weights=ModelWeights(files),
+    )
+
+
+def _find_weights(folder: Path, source: str, revision: str) -> ModelWeights:
+    """Downloads no weights: those of a Hub model that is not in the cache are known by hash."""
+    files = [folder / name for name in weights.file_names(folder)]
+    if not revision or (files and all(map(Path.exists, files))):
+        return ModelWeights(files)
+    hashes = hub.file_hashes(source, revision)
+    names = weights.file_names(folder, elsewhere=hashes)
+    if names and hashes.keys() >= set(names):
+        return ModelWeights(digest=weights.digest(hashes[name] for name in names))
+    return ModelWeights()
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())  # from bytes, so that a byte-order mark is fine
+    except (OSError, ValueError) as error:
+        raise FatalError(f"cannot read {file}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise FatalError(f"{file} must hold a JSON object")
+    return content
+
+
+def _with_defaults(settings: dict[str, Any], origin: object) -> tuple[dict[str, Any], int]:
+    """The config as transformers completes it, and its number of positions."""
+    kind = settings.pop("model_type", None)
+    if not isinstance(kind, str):
+        raise FatalError(f"{origin} names no model_type")
+    architectures.check_model_type(kind)
+    try:
+        config = AutoConfig.for_model(kind, **settings)
+    except Exception as error:  # transformers raises many kinds
+        raise FatalError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
+    # The writer's version and the path would make equal models look different to a worker.
+    settings = config.to_dict() | {"transformers_version": None, "_name_or_path": None}
+    architectures.check_settings(settings)
+    return settings, config.max_position_embeddings
+
+
+def _read_tokenizer(folder: Path) -> TokenizersBackend:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers and tokenizers raise many kinds
+        raise FatalError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
+    # Given no files, transformers makes a tokenizer of special tokens alone, without complaint.
+    if not isinstance(tokenizer, TokenizersBackend) or len(tokenizer) <= len(
+        tokenizer.added_tokens_decoder
+    ):
+        raise FatalError(f"{folder} has no tokenizer.json")
+    return tokenizer

@@ -1,0 +1,197 @@
+"""The cpu and triton kernels on quantised weights, against the reference, which dequantises."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from octavo_kernels.interface import Projection
+from octavo_kernels.quantized import QuantizedRows, WeightType
+from octavo_worker.loading.formats.stored_weight import StoredWeight, consecutive_groups
+from tests.support import backends, quantized
+from tests.support.quantized import KINDS, random_weight
+
+REFERENCE = backends.make("reference")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def width(kind, units):
+    """Only a K-quant needs whole groups."""
+    return 256 * -(-units // 8) if kind.endswith("_k") else 32 * units - 7 * ("_" not in kind)
+
+
+def exact_inputs(weight, rows):
+    """Inputs that the cpu kernels quantise without loss, so that only float32's rounding is left."""
+    x = torch.randn(rows, weight.shape[1]) * torch.rand(weight.shape[1]) * 2
+    return quantized.rounded_inputs(weight, x, 32, 127)
+
+
+def run(backend, layer, x):
+    return layer(backends.activations(backend, x)).cpu()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("outputs", "units"), [(1, 1), (37, 8), (150, 41)])
+@pytest.mark.parametrize("name", backends.CPU)
+def test_a_product_equals_the_reference_and_is_batch_invariant(name, kind, outputs, units):
+    weight = random_weight(kind, outputs, width(kind, units))
+    projection = Projection(weight, torch.randn(outputs) if outputs % 2 else None)
+    x = exact_inputs(weight, 300)
+    whole = backends.make(name, threads=3).linear(projection)(x)
+    torch.testing.assert_close(whole, REFERENCE.linear(projection)(x), atol=3e-5, rtol=0)
+    layer = backends.make(name, threads=1).linear(projection)
+    for rows in range(1, 19):
+        assert torch.equal(layer(x[5 : 5 + rows]), whole[5 : 5 + rows])
+
+
+@pytest.mark.parametrize(("kind", "bound"), [("q4_0", 6e-3), ("q8_0", 3e-5), ("fp8 rows", 1e-6)])
+@pytest.mark.parametrize("name", backends.CPU)
+def test_inputs_keep_8_bits_or_16_for_8_bit_weights_or_all_for_fp8(name, kind, bound):
+    projection, x = Projection(random_weight(kind, 64, 512)), torch.randn(32, 512)
+    exact = REFERENCE.linear(projection)(x)
+    assert (backends.make(name).linear(projection)(x) - exact).norm() < bound * exact.norm()
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("name", backends.CPU)
+def test_the_largest_codes_and_inputs_overflow_no_sum(name, bits):
+    codes = torch.tensor([[0], [2**bits - 1]], dtype=torch.uint8).expand(2, 64)
+    rows = QuantizedRows(codes, torch.ones(2, 1))
+    stored = StoredWeight(
+        WeightType(bits), 2, consecutive_groups(64, 64), lambda r: rows.map(lambda f: f[r])
+    )
+    projection, x = Projection(quantized.whole(stored)), torch.tensor([[1.0], [-1.0]]).repeat(5, 64)
+    for some in (x, x[:2]):
+        actual = backends.make(name).linear(projection)(some)
+        torch.testing.assert_close(actual, REFERENCE.linear(projection)(some))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_instruction_sets_with_fused_multiplication_give_the_same_bits(kind):
+    projection = Projection(random_weight(kind, 70, width(kind, 20)))
+    x = torch.randn(11, projection.weight.shape[1])
+    names = [name for name in backends.CPU if name != "portable"]
+    results = [backends.make(name).linear(projection)(x) for name in names]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from numpy, in Triton's interpreter
+@pytest.mark.parametrize("value", [torch.inf, torch.nan, 0.0, 1e-42])
+@pytest.mark.parametrize("kind", ["q4_0", "q8_0", "fp8 rows"])
+@pytest.mark.parametrize("name", backends.FAST)
+def test_an_extreme_input_affects_only_its_row(name, kind, value):
+    backend = backends.make(name)
+    layer = backend.linear(Projection(random_weight(kind, 20, 64)))
+    x = torch.randn(6, 64)
+    before = run(backend, layer, x)
+    x[2, :32] = 0
+    x[2, 3] = value
+    after = run(backend, layer, x)
+    assert torch.equal(after[2].isfinite(), torch.tensor(value).isfinite().expand(20))
+    assert torch.equal(after[[0, 1, 3, 4, 5]], before[[0, 1, 3, 4, 5]])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", backends.FAST)
+def test_a_lookup_gives_the_dequantised_rows(name, kind):
+    weight, backend = random_weight(kind, 70, width(kind, 35)), backends.make(name)
+    ids = torch.tensor([69, 0, 33, 12], dtype=torch.int32)
+    found = backend.table(weight).lookup(ids.to(backend.device)).cpu()
+    torch.testing.assert_close(found, weight.dequantize()[ids], atol=1e-7, rtol=1e-6)
+
+
+def projections(kinds, sizes):
+    return [
+        Projection(
+            random_weight(kind, size, 256, seed) if kind else torch.randn(size, 256) / 16,
+            torch.randn(size) if seed != 1 else None,
+        )
+        for seed, (kind, size) in enumerate(zip(kinds, sizes, strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [["q4_k"] * 3, ["q4_k", "q4_k", "q6_k"], ["q8_0", None, "fp8 rows"], [None, "q4_0", None]],
+)
+@pytest.mark.parametrize("name", backends.FAST)
+def test_the_sections_of_a_fused_layer_may_differ_in_type(name, kinds):
+    backend, sections = backends.make(name), projections(kinds, [70, 19, 64])
+    x = exact_inputs(random_weight("q4_0", 1, 256), 7)
+    expected = torch.cat([REFERENCE.linear(section)(x) for section in sections], dim=1)
+    torch.testing.assert_close(
+        run(backend, backend.fused_linear(sections), x), expected, atol=3e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "kinds", [["q4_k"] * 2, ["fp8 blocks"] * 2, ["q4_0", "q8_0"], [None, "q6_k"]]
+)
+@pytest.mark.parametrize("name", backends.FAST)
+def test_a_gate_may_differ_in_type_from_its_projection(name, kinds):
+    backend, (gate, up) = backends.make(name), projections(kinds, [45, 45])
+    x = exact_inputs(random_weight("q4_0", 1, 256), 7)
+    expected = torch.nn.functional.silu(REFERENCE.linear(gate)(x)) * REFERENCE.linear(up)(x)
+    actual = run(backend, backend.linear(up, "silu", gate), x)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", backends.INSTRUCTION_SETS)
+def test_inputs_may_come_in_bfloat16(name):
+    backend = backends.make(name, compute_dtype=torch.bfloat16)
+    layer, x = (
+        backend.linear(Projection(random_weight("q4_0", 20, 64))),
+        torch.randn(5, 64).bfloat16(),
+    )
+    assert torch.equal(layer(x), layer(x.float()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, *backends.TRITON_HALVES])
+def test_triton_dequantises_within_its_product(kind, dtype):
+    backend = backends.make("triton", dtype=dtype)
+    projection = Projection(random_weight(kind, 70, width(kind, 7)), torch.randn(70).to(dtype))
+    rounded = Projection(projection.weight.dequantize().to(dtype), projection.bias)
+    for rows in (3, 70):
+        x = torch.randn(rows, projection.weight.shape[1]).to(dtype)
+        expected = REFERENCE.linear(rounded)(x.float()).to(dtype)
+        torch.testing.assert_close(run(backend, backend.linear(projection), x), expected)
+
+
+@pytest.mark.parametrize("is_float8", [False, True])
+@pytest.mark.parametrize(("group_size", "inputs"), [(10_000, 160), (128, 300), (256, 512)])
+def test_triton_takes_8_bit_inputs_where_the_format_does(is_float8, group_size, inputs):
+    if is_float8 and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    kind = WeightType(8, is_float8, quantizes_inputs=True), group_size, torch.float32, ""
+    weight, backend = random_weight(kind, 70, inputs), backends.make("triton")
+    projection = Projection(weight, torch.randn(70))
+    limit = (448, torch.float8_e4m3fn) if is_float8 else (127,)
+    for rows in (3, 70):
+        x = torch.randn(rows, inputs)
+        expected = REFERENCE.linear(projection)(quantized.rounded_inputs(weight, x, 128, *limit))
+        torch.testing.assert_close(run(backend, backend.linear(projection), x), expected)
+
+
+@pytest.mark.parametrize("kind", ["q4_k", "fp8 rows"])
+def test_triton_is_batch_invariant_when_deterministic(kind, ordered_dot):
+    backend, weight = backends.make("triton", deterministic=True), random_weight(kind, 40, 256)
+    layer = backend.linear(
+        Projection(replace(weight, type=replace(weight.type, quantizes_inputs=True)))
+    )
+    x = torch.randn(70, 256)
+    assert torch.equal(run(backend, layer, x[65:67]), run(backend, layer, x)[65:67])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("inputs", [range(256), range(100, 300), range(511, 512)])
+def test_any_part_keeps_each_weights_value_even_if_it_cuts_groups(kind, inputs):
+    stored = quantized.stored(kind, 10, 512)
+    expected = quantized.whole(stored).dequantize()[:, inputs]
+    expected = torch.nn.functional.pad(expected, (0, 0, 0, 6))
+    for rows in (range(2, 7), range(8, 13), range(12, 16)):
+        assert torch.equal(stored.part(rows, inputs).dequantize(), expected[rows])

@@ -1,0 +1,65 @@
+"""GGUF files. Their tensors are given as transformers has them, so models need not know."""
+
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from torch import Tensor
+
+from octavo_common import gguf_header, gguf_names
+from octavo_common.errors import check_one_of
+from octavo_kernels.quantized import WeightType
+from octavo_worker.loading.formats import ggml_types
+from octavo_worker.loading.formats.stored_weight import StoredWeight, consecutive_groups
+from octavo_worker.loading.formats.tensor_files import ALL, FLOATS, TensorFiles
+
+
+class GgufFiles(TensorFiles):
+    """A model's GGUF file, or its parts."""
+
+    def __init__(self, files: Sequence[Path], head_size: int) -> None:
+        metadata, tensors = gguf_header.read(files)
+        self._architecture = str(metadata.get("general.architecture"))
+        check_one_of("GGUF architecture", self._architecture, gguf_names.ARCHITECTURES)
+        names = gguf_names.rename(self._architecture, tensors)
+        super().__init__({new: tensors[old] for old, new in names.items()})
+        self._head_size = head_size
+
+    def _matrix_dtypes(self) -> Iterable[torch.dtype]:
+        """Quantised matrices count as float16, the type of their scales."""
+        yield from super()._matrix_dtypes()
+        yield from (torch.float16 for info in self.infos.values() if info.type not in FLOATS)
+
+    def plain(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
+        if self._architecture == "gpt2" and name.startswith("h.") and len(shape) == 2:
+            return super().plain(name, shape[::-1], ALL).T[rows]  # GPT-2's own are transposed
+        return super().plain(name, shape, rows)
+
+    def quantized(self, module: str, outputs: int, inputs: int) -> StoredWeight | None:
+        info = self.infos.get(name := f"{module}.weight")
+        if not info or info.type in FLOATS:
+            return None
+        self.check(name, (outputs, inputs), ggml_types.TYPES)
+        kind = ggml_types.TYPES[info.type]
+        block_weights, _ = GGML_QUANT_SIZES[GGMLQuantizationType[info.type]]
+        return StoredWeight(
+            WeightType(kind.bits),
+            outputs,
+            consecutive_groups(inputs, block_weights),
+            lambda rows: kind.rows(self.read(name, None, ggml_types.TYPES, rows)),
+        )
+
+    def read(
+        self, name: str, shape: tuple[int, ...] | None, types: Collection[str], rows: slice = ALL
+    ) -> Tensor:
+        """A llama's queries and keys have RoPE's pairs side by side. This parts them again."""
+        if self._architecture != "llama" or not (".q_proj." in name or ".k_proj." in name):
+            return super().read(name, shape, types, rows)
+        size = self._head_size
+        own = range(self.check(name, shape, types).shape[0])[rows]
+        heads = super().read(
+            name, shape, types, slice(own.start // size * size, -(-own.stop // size) * size)
+        )
+        parted = torch.unflatten(heads, 0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return parted[own.start % size :][: len(own)]

@@ -1,0 +1,63 @@
+"""A quantised matrix as a file has it, and the cutting of one rank's part out of it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.quantized import UNIT, QuantizedRows, QuantizedWeight, WeightType
+
+
+class StoredWeight(NamedTuple):
+    """Its codes are in the inputs' order. Its groups may have any size, and may be scattered."""
+
+    type: WeightType
+    outputs: int
+    groups: Tensor  # int64 [inputs]: the group of each
+    read: Callable[[slice], QuantizedRows]
+
+    def part(self, rows: range, inputs: range) -> QuantizedWeight:
+        """Some rows and inputs, with the groups made whole and equal, as the kernels need.
+
+        A group is padded if the part cuts it, and so every weight keeps its value. Rows past the
+        last are zeros.
+        """
+        kept, columns = self._columns(inputs)
+        is_own = (columns >= inputs.start) & (columns < inputs.stop)
+        order = torch.where(is_own, columns - inputs.start, -1).int()
+        is_in_order = torch.equal(order, torch.arange(len(inputs), dtype=torch.int32))
+        selected = slice(inputs.start, inputs.stop) if is_in_order else columns.clamp(min=0)
+
+        def read(wanted: slice) -> QuantizedRows:
+            own = rows[wanted]
+            first = min(own.start, self.outputs - 1)  # a reader is never asked for no rows
+            stored = self.read(slice(first, min(own.stop, self.outputs)))
+            num_groups = stored.scales.shape[1]
+            scalings = [
+                None
+                if field is None
+                else torch.unflatten(field, 1, (num_groups, -1))[:, kept].flatten(1)
+                for field in stored[1:]
+            ]
+            part = QuantizedRows._make([stored.codes[:, selected], *scalings])
+            return part.map(lambda field: field[own.start - first :]).padded(len(own))
+
+        return QuantizedWeight(
+            self.type, (len(rows), len(inputs)), read, None if is_in_order else order
+        )
+
+    def _columns(self, inputs: range) -> tuple[Tensor, Tensor]:
+        """The groups that those inputs are in, and the stored column for each place in them, or -1."""
+        own = self.groups[inputs.start : inputs.stop]
+        kept, counts = own.unique(return_counts=True)  # type: ignore[no-untyped-call]
+        if self.read(slice(0, 1)).sub_scales is not None:  # a column must then keep its place
+            return kept, torch.isin(self.groups, kept).nonzero().flatten()
+        size = -(-int(counts.max()) // UNIT) * UNIT
+        columns = torch.full((len(kept), size), -1)
+        columns[torch.arange(size) < counts[:, None]] = own.argsort(stable=True) + inputs.start
+        return kept, columns.flatten()
+
+
+def consecutive_groups(inputs: int, size: int) -> Tensor:
+    return torch.arange(inputs) // size

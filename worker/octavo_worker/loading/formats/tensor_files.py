@@ -1,0 +1,98 @@
+"""Reads tensors, or some of their rows, from open weight files."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from octavo_common.errors import FatalError, first_line
+from octavo_common.tensor_info import TensorInfo
+from octavo_worker.loading.formats.stored_weight import StoredWeight
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+ALL = slice(None)
+
+
+class TensorFiles:
+    """A model's tensors, under transformers' names. There is a subclass for each file format."""
+
+    def __init__(self, infos: dict[str, TensorInfo]) -> None:
+        self.infos = infos
+        self._streams = {}
+        for file in {info.file for info in infos.values()}:
+            with reading(file):
+                self._streams[file] = file.open("rb", buffering=0)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of most matrices. Norms, and a few matrices, may be stored in another."""
+        counts = Counter(self._matrix_dtypes())
+        return max(counts, key=counts.__getitem__, default=torch.float32)
+
+    def _matrix_dtypes(self) -> Iterable[torch.dtype]:
+        for name, info in self.infos.items():
+            if name.endswith(".weight") and len(info.shape) == 2 and info.type in FLOATS:
+                yield FLOATS[info.type]
+
+    def plain(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
+        """Some rows of a tensor of floats."""
+        return self.read(name, shape, FLOATS, rows)
+
+    def quantized(self, module: str, outputs: int, inputs: int) -> StoredWeight | None:
+        """A layer's weight, or None if that is plain."""
+        raise NotImplementedError
+
+    def check(self, name: str, shape: tuple[int, ...] | None, types: Collection[str]) -> TensorInfo:
+        """Refuses a tensor that is missing, or has another type or shape."""
+        if not (info := self.infos.get(name)):
+            raise FatalError(f"the checkpoint has no tensor {name}")
+        if info.type not in types:
+            raise FatalError(f"{name} is {info.type}, and the config implies {' or '.join(types)}")
+        if shape not in (None, info.shape):
+            raise FatalError(
+                f"{name} has the shape {list(info.shape)}, and the config implies {list(shape or ())}"
+            )
+        return info
+
+    def read(
+        self, name: str, shape: tuple[int, ...] | None, types: Collection[str], rows: slice = ALL
+    ) -> Tensor:
+        """Checks a tensor, and reads some of its rows. FP8 and ggml's blocks come as bytes.
+
+        It is not mapped: a mapped tensor changes with its file, and crashes if that is cut.
+        """
+        info = self.check(name, shape, types)
+        count, *others = info.shape or (1,)
+        own = range(count)[rows]
+        row_bytes = info.size // max(count, 1)
+        data = torch.empty(len(own) * row_bytes, dtype=torch.uint8)
+        buffer = data.numpy().data
+        position = info.start + own.start * row_bytes
+        with reading(info.file):
+            while buffer:
+                if not (size := os.preadv(self._streams[info.file].fileno(), [buffer], position)):
+                    raise OSError("it is cut short")
+                buffer = buffer[size:]
+                position += size
+        if info.type in _DTYPES:
+            return data.view(_DTYPES[info.type]).view(len(own), *others)
+        return data.view(len(own), row_bytes)
+
+    def close(self) -> None:
+        """Lets go of the files, whose space would otherwise stay in use if they were deleted."""
+        for stream in self._streams.values():
+            stream.close()
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError, ValueError) as error:
+        raise FatalError(f"{file} is missing or damaged: {first_line(error)}") from error

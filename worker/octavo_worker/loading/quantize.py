@@ -1,0 +1,58 @@
+"""Quantises plain weights as they load, for `--quantization`.
+
+Each weight is rounded to the nearest code. Nothing is summed, so that every processor makes the
+same codes, and a request can move between any two workers.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from octavo_kernels.quantized import UNIT, QuantizedRows, WeightType
+from octavo_worker.loading.formats.stored_weight import StoredWeight, consecutive_groups
+
+_MAX_FLOAT8 = 448
+
+
+def quantize(name: str, read: Callable[[slice], Tensor], outputs: int, inputs: int) -> StoredWeight:
+    """`name` is one of `quantization.ON_LOAD`, and `read` gives rows of the plain matrix."""
+    kind, group_size, round_groups = {
+        "int8": (WeightType(8), UNIT, _int8),
+        "int4": (WeightType(4), UNIT, _int4),
+        "fp8": (WeightType(8, is_float8=True, quantizes_inputs=True), inputs, _fp8),
+    }[name]
+
+    def read_rows(rows: slice) -> QuantizedRows:
+        weights = read(rows).float()
+        if extra := -inputs % group_size:
+            weights = functional.pad(weights, (0, extra), mode="replicate")
+        rounded = round_groups(weights.reshape(len(weights), -1, group_size))
+        return rounded.map(lambda field: field.flatten(1))
+
+    return StoredWeight(kind, outputs, consecutive_groups(inputs, group_size), read_rows)
+
+
+def _int8(groups: Tensor) -> QuantizedRows:
+    scales = _scales(groups.abs().amax(dim=2, keepdim=True) / 127)
+    return QuantizedRows(
+        (groups / scales).round_().add_(128).clamp_(0, 255).to(torch.uint8), scales
+    )
+
+
+def _int4(groups: Tensor) -> QuantizedRows:
+    mins = groups.amin(dim=2, keepdim=True).half()
+    scales = _scales((groups.amax(dim=2, keepdim=True) - mins) / 15)
+    codes = (groups - mins).div_(scales).round_().clamp_(0, 15).to(torch.uint8)
+    return QuantizedRows(codes, scales, mins=mins)
+
+
+def _fp8(groups: Tensor) -> QuantizedRows:
+    scales = (groups.abs().amax(dim=2, keepdim=True) / _MAX_FLOAT8).clamp(min=1e-30)
+    return QuantizedRows((groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales)
+
+
+def _scales(exact: Tensor) -> Tensor:
+    """In float16, and never 0."""
+    return exact.clamp(min=2**-24).half()

@@ -22,7 +22,7 @@ float32 = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     "INFERENCE_PRECISION_HINT": "f32",
 }
-properties = {"default": {}, "float32": float32}[sys.argv[2]]
+properties = float32 if sys.argv[2] == "float32" else {}
 pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduling, "CPU", properties)
 core = openvino.Core()
 compute, cache = (

@@ -231,7 +231,8 @@ NB_MODULE(_native, module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def_prop_ro("lanes", [](const Runtime& runtime) { return runtime.table->lanes; })
-      .def_prop_ro("byte_depth", [](const Runtime& runtime) { return runtime.quantized_table->byte_depth; })
+      .def_prop_ro("byte_depth",
+                   [](const Runtime& runtime) { return runtime.quantized_table->byte_depth; })
       .def_ro("product_seconds", &Runtime::product_seconds)
       .def_ro("attention_seconds", &Runtime::attention_seconds)
       .def_ro("sampling_seconds", &Runtime::sampling_seconds)

@@ -75,7 +75,9 @@ inline InstructionSet instruction_set_named(const std::string& name) {
 // One instruction set's kernels, the thread pool that runs them, and the time that they have taken.
 struct Runtime {
   Runtime(const std::string& instruction_set, int threads)
-      : table(instruction_set_named(instruction_set).table), quantized_table(instruction_set_named(instruction_set).quantized_table), pool(std::max(threads, 1)) {}
+      : table(instruction_set_named(instruction_set).table),
+        quantized_table(instruction_set_named(instruction_set).quantized_table),
+        pool(std::max(threads, 1)) {}
 
   // Calls a kernel of the table, and adds its time to `seconds`.
   template <class Kernel, class... Arguments>

@@ -116,7 +116,9 @@ struct ByteDot {
     return Bits <= 4 ? (IntVec)((Int16Vec)sums + pairs) : widen(sums, (IntVec)pairs);
   }
 
-  static OCTAVO_INLINE IntVec total(IntVec sums) { return Bits <= 4 ? widen(IntVec{}, sums) : sums; }
+  static OCTAVO_INLINE IntVec total(IntVec sums) {
+    return Bits <= 4 ? widen(IntVec{}, sums) : sums;
+  }
 
   static OCTAVO_INLINE IntVec widen(IntVec sums, IntVec pairs) {
     return dot_pairs(sums, pairs, IntVec{} + 0x10001);

@@ -102,7 +102,8 @@ constexpr size_t kCachePadding = 4096;
 struct Attention {
   // [kv heads][blocks][keys, values], so that a block's keys and values share a memory page. Keys
   // are [head size][block size], so that scores vectorise across tokens. Values are
-  // [block size][head size]. In an int8 cache, each key's float32 scale follows, and then each value's.
+  // [block size][head size]. In an int8 cache, each key's float32 scale follows, and then each
+  // value's.
   void* cache;
   DType dtype;  // a bfloat16 cache is multiplied in bfloat16, and the others in float32
   int num_blocks, block_size, num_heads, num_kv_heads, head_size;

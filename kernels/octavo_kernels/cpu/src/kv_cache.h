@@ -74,7 +74,8 @@ OCTAVO_INLINE void write_slot(const Attention& a, float* key, const float* value
   store_strided(value, a.head_size, keys + (a.block_size + offset) * a.head_size, 1);
 }
 
-// Scales a head to the range of int8, and returns the scale. That is NaN if any value is not finite.
+// Scales a head to the range of int8, and returns the scale. That is NaN if any value is not
+// finite.
 OCTAVO_INLINE float scale_head(const float* from, int size, float* to) {
   Vec magnitudes = max_magnitude(Vec{}), zeros{};
   for (int i = 0; i < size; i += kLanes) {

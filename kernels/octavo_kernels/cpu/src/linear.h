@@ -71,15 +71,12 @@ class LinearKernel {
   void run_with_amx(const LinearTask& task) {
     if (task.starts_range) RangePrefetcher(start_of(task.first_panel), panel_bytes, 1)();
     const int calls = ceil_div(task.rows, kRows) * x.depth * 2 / kBFloat16Depth;
-    const int columns = matrix.gated ? kLanes : kPanelWidth;
     for (int panel = task.first_panel; panel < task.first_panel + 2; ++panel) {
       const bool is_last = task.ends_range && panel > task.first_panel;
       RangePrefetcher ahead(start_of(panel + 1), is_last ? 0 : panel_bytes, calls);
       for_each_tile<kRows>(task.rows, [&](int first, int rows) {
-        const size_t first_row = task.first_row + first;
-        for (size_t row = first_row; row < first_row + rows; ++row)
-          prefetch(address_of(y, row * matrix.output_stride + panel * columns), columns * sizeof(float));
-        multiply<1>(first_row, rows, panel, ahead);
+        prefetch_outputs(matrix, panel, task.first_row + first, rows, y);
+        multiply<1>(task.first_row + first, rows, panel, ahead);
       });
     }
   }
@@ -99,7 +96,8 @@ class LinearKernel {
                                   matrix.activation == Activation::none &&
                                   (panel + Count) * kPanelWidth <= matrix.outputs;
     if (sums_are_outputs) {
-      product.sums = static_cast<float*>(y.data) + first_row * matrix.output_stride + panel * kPanelWidth;
+      product.sums =
+          static_cast<float*>(y.data) + first_row * matrix.output_stride + panel * kPanelWidth;
       product.sum_stride = matrix.output_stride;
     }
     multiplier.template multiply<Count>(rows, product, ahead);

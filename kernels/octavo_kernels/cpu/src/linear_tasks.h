@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "prefetch.h"
 #include "tile.h"
 
 namespace octavo {
@@ -48,6 +49,13 @@ void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum
       store(y, index + kLanes, activate(matrix.activation, second), count - kLanes);
     }
   }
+}
+
+// Prefetches what finish_panel will write.
+OCTAVO_INLINE void prefetch_outputs(const Panels& matrix, int panel, size_t first_row, int rows, HiddenStates y) {
+  const int columns = matrix.gated ? kLanes : kPanelWidth;
+  for (size_t row = first_row; row < first_row + rows; ++row)
+    prefetch(address_of(y, row * matrix.output_stride + panel * columns), columns * sizeof(float));
 }
 
 // The work of one task: a block of rows, by two panels.

@@ -17,7 +17,8 @@ struct Packed {
     outputs.data = static_cast<char*>(outputs.data) + first_column * item_size(outputs.dtype);
     Kind strided = matrix;
     strided.output_stride = y.shape(1);
-    const auto run = [&runtime = runtime, kernel = table->linear, strided, inputs, outputs](size_t rows) {
+    const auto run = [&runtime = runtime, kernel = table->linear, strided, inputs,
+                      outputs](size_t rows) {
       runtime.run(runtime.product_seconds, kernel, strided, inputs, rows, outputs);
     };
     return bind_kernel(run, x.shape(0), x, y);
@@ -57,7 +58,8 @@ void make_plain(PackedMatrix* self, Runtime& runtime, Bytes panels, std::optiona
                 int inputs, int outputs, Activation activation, bool gated, DType dtype,
                 DType compute_dtype) {
   const bool in_bfloat16 = compute_dtype == DType::bfloat16;
-  require(in_bfloat16 ? dtype == compute_dtype : compute_dtype == DType::float32 && dtype != DType::int8,
+  require(in_bfloat16 ? dtype == compute_dtype
+                      : compute_dtype == DType::float32 && dtype != DType::int8,
           "the arithmetic is float32, or bfloat16 on bfloat16 weights");
   const int multiple = in_bfloat16 ? kBFloat16Depth : 1;
   const size_t padded_inputs = (inputs + multiple - 1) / multiple * multiple;
@@ -77,6 +79,9 @@ void make_quantized(PackedQuantizedMatrix* self, Runtime& runtime, Bytes panels,
                     bool has_sub_mins) {
   const int stored = order ? order->size() : inputs;
   require(bits == 8 || (bits >= 2 && bits <= 6 && !is_float8), "no kernel has that many bits");
+  require(has_mins ? !has_zeros && has_sub_scales == has_sub_mins
+                   : !has_sub_mins && !(has_zeros && has_sub_scales),
+          "no kernel has those fields together");
   require(scale_dtype != DType::int8, "the scales are not floats");
   require(group_size > 0 && group_size % kUnit == 0 && stored % group_size == 0,
           "the groups are not whole");
@@ -106,7 +111,8 @@ void make_quantized(PackedQuantizedMatrix* self, Runtime& runtime, Bytes panels,
   matrix.order = data_or_null(order);
   static_cast<Panels&>(matrix) =
       checked_panels(runtime, panels, end, bias, inputs, outputs, activation, gated);
-  new (self) PackedQuantizedMatrix{runtime, runtime.quantized_table, matrix, true, {panels, bias, order}};
+  new (self)
+      PackedQuantizedMatrix{runtime, runtime.quantized_table, matrix, true, {panels, bias, order}};
 }
 
 template <class Class, class Make, class... Arguments>
@@ -116,7 +122,8 @@ void bind_class(nb::module_& module, const char* name, Make make, Arguments... a
   nb::class_<Class>(module, name)
       .def("__init__", make, "runtime"_a, "panels"_a, "bias"_a.none(), "inputs"_a, "outputs"_a,
            "activation"_a, "gated"_a, arguments..., nb::keep_alive<1, 2>())
-      .def("multiply", &Class::multiply, no_copy("x"), no_copy("y"), "first_column"_a, keep_self_alive)
+      .def("multiply", &Class::multiply, no_copy("x"), no_copy("y"), "first_column"_a,
+           keep_self_alive)
       .def("gather", &Class::gather, no_copy("ids"), no_copy("y"), keep_self_alive);
 }
 
@@ -126,8 +133,9 @@ void bind_matrices(nb::module_& module) {
   using namespace nb::literals;
   bind_class<PackedMatrix>(module, "PackedMatrix", make_plain, "dtype"_a, "compute_dtype"_a);
   bind_class<PackedQuantizedMatrix>(module, "PackedQuantizedMatrix", make_quantized, "bits"_a,
-                                    "is_float8"_a, "scale_dtype"_a, "group_size"_a, "order"_a.none(),
-                                    "has_zeros"_a, "has_mins"_a, "has_sub_scales"_a, "has_sub_mins"_a);
+                                    "is_float8"_a, "scale_dtype"_a, "group_size"_a,
+                                    "order"_a.none(), "has_zeros"_a, "has_mins"_a,
+                                    "has_sub_scales"_a, "has_sub_mins"_a);
 }
 
 }  // namespace octavo

@@ -1,8 +1,8 @@
 // How each kind of quantised weight is stored and multiplied.
 //
 // Inputs come in units of 32, and each row's units are quantised by themselves, so a row's results
-// do not depend on the batch. A unit's dot product takes `kSteps` steps. Each multiplies a vector of
-// weights, with one output in each lane, by one 32-bit word of the inputs. A format has:
+// do not depend on the batch. A unit's dot product takes `kSteps` steps. Each multiplies a vector
+// of weights, with one output in each lane, by one 32-bit word of the inputs. A format has:
 //
 //   prepare(x, unit)             converts 32 inputs
 //   weights(codes, step, v)      reads the weights of one step, for vector v of a panel
@@ -54,7 +54,6 @@ struct NarrowFormat {
   static constexpr int kBits = Bits;
   static constexpr int kSteps = kUnit / 4;
   static constexpr int kSubGroups = kUnit / sub_group_size(Bits);
-  static constexpr int kCodeOffset = 0;
   using Unit = InputUnit<kSteps, kSubGroups>;
 
   static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
@@ -66,8 +65,10 @@ struct NarrowFormat {
   static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
     constexpr int kLow = Bits < 4 ? 2 : 4;
     const IntVec low = plane<kLow, 0>(codes, step, v);
-    if constexpr (Bits == kLow) return low;
-    else return low | plane<Bits - kLow, kLow>(codes + kLow * 2 * sizeof(Vec), step, v);
+    if constexpr (Bits == kLow)
+      return low;
+    else
+      return low | plane<Bits - kLow, kLow>(codes + kLow * 2 * sizeof(Vec), step, v);
   }
 
   static OCTAVO_INLINE IntVec add(int, IntVec sums, IntVec weights, IntVec x) {
@@ -100,7 +101,6 @@ struct ByteFormat {
   static constexpr int kBits = 8;
   static constexpr int kSteps = kUnit / 2;
   static constexpr int kSubGroups = 1;
-  static constexpr int kCodeOffset = 128;
   static constexpr int kDepth = kSignedBytes ? 4 : 2;
   using Unit = InputUnit<kSteps, kSubGroups>;
 
@@ -152,7 +152,6 @@ struct Float8Format {
   static constexpr int kBits = 8;
   static constexpr int kSteps = kUnit;
   static constexpr int kSubGroups = 1;
-  static constexpr int kCodeOffset = 128;  // which cancels the default zero point
   using Unit = InputUnit<kSteps, kSubGroups>;
 
   static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {

@@ -1,13 +1,15 @@
 // Linear layers on quantised weights.
 //
 // A panel is multiplied a chunk of inputs at a time. The chunk's scales are first converted to
-// float32. A few rows then read its codes where they lie. For many rows, they are unpacked once into
-// L1. Either way each unit's exact sum is scaled and added in the same order, with the same bits.
+// float32. A few rows then read its codes where they lie. For many rows, they are unpacked once
+// into L1. Either way each unit's exact sum is scaled and added in the same order, with the same
+// bits.
 #pragma once
 
 #include "linear_tasks.h"
 #include "prefetch.h"
 #include "quantized_formats.h"
+#include "quantized_scales.h"
 
 namespace octavo {
 namespace {
@@ -23,57 +25,18 @@ constexpr int kChunk = 128 / Format::kSteps;
 template <class Format>
 constexpr size_t kCodeBytes = Format::kBits * 2 * sizeof(Vec);
 
-// The weights of one sub-group of a panel are scale * code + offset.
-struct Scales {
-  Vec scale[2], offset[2];
-};
-
-// Converts the scales of `count` sub-groups of a panel, from `first` on.
-template <class Format, class Scale>
-OCTAVO_INLINE void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned first,
-                                  unsigned count, Scales* __restrict to) {
-  const size_t zeros = matrix.zeros, mins = matrix.mins;
-  const size_t sub_scales = matrix.sub_scales, sub_mins = matrix.sub_mins;
-  const unsigned in_group = matrix.group_size * Format::kSubGroups / kUnit;
-  const Vec zero = broadcast(Format::kCodeOffset - (mins ? 0 : 1 << (Format::kBits - 1)));
-  size_t group = first / in_group;
-  for (size_t i = first, left = in_group - first % in_group; i < first + count; ++i, ++to) {
-    OCTAVO_UNROLL
-    for (int v = 0; v < 2; ++v) {
-      const auto field = [&](auto type, size_t start, size_t index) {
-        return load(reinterpret_cast<const decltype(type)*>(panel + start) + (2 * index + v) * kLanes);
-      };
-      Vec scale = field(Scale{}, 0, group);
-      if (sub_scales) scale *= field(int8_t{}, sub_scales, i);
-      Vec offset = scale * (zeros ? Format::kCodeOffset - field(uint8_t{}, zeros, group) : zero);
-      if (mins) {
-        const Vec min = field(Scale{}, mins, group);
-        offset += sub_mins ? min * field(int8_t{}, sub_mins, i) : min;
-      }
-      to->scale[v] = scale;
-      to->offset[v] = offset;
-    }
-    if (--left == 0) ++group, left = in_group;
-  }
-}
-
-template <class Format>
-void read_scales(const QuantizedMatrix& matrix, const char* panel, int first_unit, int units,
-                 Scales* to) {
-  const int first = first_unit * Format::kSubGroups, count = units * Format::kSubGroups;
-  if (matrix.scale_dtype == DType::float16)
-    return convert_scales<Format, Half>(matrix, panel, first, count, to);
-  if (matrix.scale_dtype == DType::bfloat16)
-    return convert_scales<Format, BFloat16>(matrix, panel, first, count, to);
-  convert_scales<Format, float>(matrix, panel, first, count, to);
-}
-
 // A chunk's weights, as they are stored.
 template <class Format>
 struct StoredWeights {
   OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
     return Format::weights(codes + unit * kCodeBytes<Format>, step, v);
   }
+
+  // A single tile prefetches all of a panel. Its scales take less than a further bit a weight.
+  static OCTAVO_INLINE void prefetch(const char* from, size_t) {
+    octavo::prefetch(from, kCodeBytes<Format> + 2 * sizeof(Vec));
+  }
+
   const char* codes;
 };
 
@@ -83,12 +46,16 @@ struct UnpackedWeights {
   OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
     return vectors[unit][step][v];
   }
+
+  static OCTAVO_INLINE void prefetch(const char* from, size_t bytes) { octavo::prefetch(from, bytes); }
+
   const IntVec (*vectors)[Format::kSteps][2];
 };
 
 // Keeps a vector in a register here. Integer sums are exact, so the compiler would otherwise be
 // free to compute all of a unit's products before it adds any, and would run out of registers.
-OCTAVO_INLINE void pin(IntVec& x) {
+template <class Vector>
+OCTAVO_INLINE void pin(Vector& x) {
 #if defined(__x86_64__)
   asm("" : "+v"(x));
 #elif defined(__aarch64__)
@@ -102,8 +69,13 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
                                     const Scales* scales, size_t units, float* sums,
                                     const char* ahead, size_t ahead_bytes) {
   constexpr int kSteps = Format::kSteps / Format::kSubGroups;
+  // Those of a few rows stay in registers too, or each unit would wait for the last one's store.
+  constexpr bool kKeepsSums = Rows <= kTileRows / 2;
+  Vec kept[Rows][2];
+  const auto address = [sums](int r, int v) { return sums + r * kPanelWidth + v * kLanes; };
+  if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { kept[r][v] = load(address(r, v)); });
   for (size_t unit = 0; unit < units; ++unit, ++inputs, ahead += ahead_bytes) {
-    prefetch(ahead, ahead_bytes);
+    weights.prefetch(ahead, ahead_bytes);
     OCTAVO_UNROLL
     for (int part = 0; part < Format::kSubGroups; ++part, ++scales) {
       IntVec dots[Rows][2];
@@ -118,19 +90,23 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
           for (int v = 0; v < 2; ++v) pin(dots[r][v] = Format::add(step, dots[r][v], both[v], x));
         }
       }
+      Scales own = *scales;
+      for (int v = 0; v < 2; ++v) pin(own.scale[v]), pin(own.offset[v]);
       OCTAVO_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Vec scale = broadcast(inputs[r * kChunk<Format>].scale);
         const Vec sum = broadcast(inputs[r * kChunk<Format>].sums[part]);
         OCTAVO_UNROLL
         for (int v = 0; v < 2; ++v) {
-          float* to = sums + r * kPanelWidth + v * kLanes;
-          const Vec offset = multiply_add(sum, scales->offset[v], load(to));
-          store(to, multiply_add(Format::total(dots[r][v]) * scale, scales->scale[v], offset));
+          Vec y = multiply_add(sum, own.offset[v], kKeepsSums ? kept[r][v] : load(address(r, v)));
+          y = multiply_add(Format::total(dots[r][v]) * scale, own.scale[v], y);
+          if (kKeepsSums) kept[r][v] = y;
+          else store(address(r, v), y);
         }
       }
     }
   }
+  if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { store(address(r, v), kept[r][v]); });
 }
 
 // One linear layer, over one batch.
@@ -141,6 +117,7 @@ class QuantizedLinear {
       : matrix(matrix),
         rows(rows),
         units(matrix.stored_inputs / kUnit),
+        read_scales(scale_converter(matrix)),
         inputs(scratch<Unit>(Scratch::inputs, size_t(rows) * round_up(units, kUnits))) {}
 
   void run(ThreadPool& pool, HiddenStates x, HiddenStates y) const {
@@ -175,7 +152,8 @@ class QuantizedLinear {
       }
       from = stored;
     }
-    for (int unit = 0; unit < units; ++unit) Format::prepare(from + unit * kUnit, *input(row, unit));
+    for (int unit = 0; unit < units; ++unit)
+      Format::prepare(from + unit * kUnit, *input(row, unit));
   }
 
   // Its tiles prefetch the next panel between them, to overlap loads with arithmetic.
@@ -187,14 +165,19 @@ class QuantizedLinear {
     for (int first = 0; first < units; first += kUnits) {
       const int count = minimum(kUnits, units - first);
       Scales scales[kUnits * Format::kSubGroups];
-      read_scales<Format>(matrix, panel, first, count, scales);
+      read_scales(matrix, panel, first * Format::kSubGroups, count * Format::kSubGroups, scales);
       const auto multiply = [&](auto weights) {
         for_each_tile<kTileRows>(task.rows, [&](int row, int tile_rows) {
+          float* const own = sums + row * kPanelWidth;
+          const bool is_last = first + count == units;
+          if (is_last) prefetch_outputs(matrix, index, task.first_row + row, tile_rows, y);
           dispatch_constant<kTileRows>(tile_rows, [&](auto constant) {
-            multiply_units<constant.value, Format>(input(task.first_row + row, first), weights, scales,
-                                                   count, sums + row * kPanelWidth, ahead, ahead_bytes);
+            multiply_units<constant.value, Format>(input(task.first_row + row, first), weights,
+                                                   scales, count, own, ahead,
+                                                   ahead_bytes);
           });
           ahead += count * ahead_bytes;
+          if (is_last) finish_panel(matrix, index, own, kPanelWidth, task.first_row + row, tile_rows, y);
         });
       };
       const StoredWeights<Format> stored{panel + matrix.codes + first * kCodeBytes<Format>};
@@ -209,19 +192,20 @@ class QuantizedLinear {
       }
       multiply(UnpackedWeights<Format>{unpacked});
     }
-    finish_panel(matrix, index, sums, kPanelWidth, task.first_row, task.rows, y);
   }
 
   const QuantizedMatrix& matrix;
   const int rows, units;
+  const ScaleConverter read_scales;
   Unit* const inputs;  // [chunks][rows][units in a chunk], so that a task reads them in sequence
 };
 
 // y = activation(x * matrix + bias).
 void quantized_linear(ThreadPool& pool, const QuantizedMatrix& matrix, HiddenStates x, int rows,
                       HiddenStates y) {
-  dispatch_format(
-      matrix, [&](auto format) { QuantizedLinear<decltype(format)>(matrix, rows).run(pool, x, y); });
+  dispatch_format(matrix, [&](auto format) {
+    QuantizedLinear<decltype(format)>(matrix, rows).run(pool, x, y);
+  });
 }
 
 // Dequantises the weights of one output.
@@ -232,7 +216,7 @@ void dequantize_output(const QuantizedMatrix& matrix, size_t output, float* y) {
   const int v = output % kPanelWidth / kLanes;
   for (int unit = 0; unit < matrix.stored_inputs / kUnit; ++unit) {
     Scales scales[Format::kSubGroups];
-    read_scales<Format>(matrix, panel, unit, 1, scales);
+    scale_converter(matrix)(matrix, panel, unit * Format::kSubGroups, Format::kSubGroups, scales);
     for (int i = 0; i < kUnit; ++i) {
       const Scales& own = scales[i * Format::kSubGroups / kUnit];
       const Vec codes = Format::codes_at(panel + matrix.codes + unit * kCodeBytes<Format>, i, v);

@@ -94,7 +94,7 @@ def measure(backend: Backend, shape: tuple, batch: int, context: int, repeats: i
     runner.cache.blocks.normal_()
     sequence_bytes = backend.block_bytes(model.shape, context)
 
-    attend = runner.cache.attention(steps.decode_batch(backend.device))
+    attend = runner.cache.attention(steps.batch(backend.device))
     heads = model.shape
     width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_size
     qkv = torch.randn(batch, width, device=backend.device, dtype=backend.dtype)

@@ -25,11 +25,17 @@ SLOTS = 32 * 1024
 CPU = torch.device("cpu")
 
 
-def load_rank(model: str, block_size: int = 16, **options: object) -> Rank:
+def load_rank(
+    model: str,
+    block_size: int = 16,
+    quantization: str | None = None,
+    tokenizer: str | None = None,
+    **options: object,
+) -> Rank:
     logs.configure("benchmark", "warning")
-    config = WorkerConfig(backend="cpu", num_blocks=SLOTS // block_size, **options)
+    config = WorkerConfig(**{"backend": "cpu", "num_blocks": SLOTS // block_size} | options)
     rank = Rank(config, CPU, Shard())
-    spec = served.load(SchedulerConfig(model=model)).spec
+    spec = served.load(SchedulerConfig(model, tokenizer=tokenizer, quantization=quantization)).spec
     rank.prepare(Assignment(model=spec, block_size=block_size, max_num_seqs=256, swapping=True))
     rank.runner.cache.blocks.view(torch.uint8).fill_(0x30)  # or all would be one page of zeros
     return rank
@@ -56,7 +62,7 @@ def attend_in_every_layer(runner: Runner, batch: Batch) -> None:
 
 
 def report_attention(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings) -> None:
-    batches = [Steps(32, 1024, 16, shuffled).decode_batch(CPU) for shuffled in (True, False)]
+    batches = [Steps(32, 1024, 16, shuffled).batch(CPU) for shuffled in (True, False)]
     runs = [partial(attend_in_every_layer, rank.runner, batch) for batch in batches]
     shuffled, consecutive = (SLOTS * size.kv_bytes / each for each in medians(*runs, repeats=25))
     print(

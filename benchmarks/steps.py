@@ -48,8 +48,8 @@ class Steps:
             samples=np.array(samples, wire.SAMPLE).tobytes(),
         )
 
-    def decode_batch(self, device: torch.device) -> Batch:
-        """A decode of all the sequences, as the attention kernels take it."""
-        step = self.decode(len(self._tables))
+    def batch(self, device: torch.device, length: int = 1) -> Batch:
+        """The last `length` tokens of all the sequences, as the attention kernels take them."""
+        step = self.chunks(len(self._tables), length)
         arrays = batch_arrays(step, self._tables.flatten(), self._block_size)
-        return batch_of(Staging(device, 0).upload(arrays._asdict()), max_query_len=1)
+        return batch_of(Staging(device, 0).upload(arrays._asdict()), length)

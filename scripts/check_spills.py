@@ -18,9 +18,18 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE = ROOT / "kernels/octavo_kernels/cpu/src"
 X86_SETS = {"portable", "avx2", "avx512", "avx512_bf16", "amx"}
+X86_SETS |= {
+    f"{name}_quantized" for name in ("portable", "avx2", "avx_vnni", "avx512", "avx512_vnni")
+}
+ARM_TABLES = {  # as in CMakeLists.txt
+    "portable": ["kernels.cpp"],
+    "portable_quantized": ["quantized_kernels.cpp"],
+    "arm_dotprod_quantized": ["quantized_kernels.cpp", "-march=armv8.2-a+dotprod"],
+}
 # Every build must have each of these, so that a renamed or inlined one cannot escape the check.
 PRODUCTS = ["multiply_in_vectors", "score_vectors", "add_value_vectors"]
 SOFTMAX = "softmax_rows"
+QUANTIZED = "multiply_units"
 
 
 class Architecture(NamedTuple):
@@ -83,27 +92,33 @@ def spills(architecture: Architecture, loop: list[str], has_results: bool = Fals
 
 def check(name: str, architecture: Architecture, file: Path) -> list[str]:
     """Returns a line for each problem in one object file."""
-    counts = dict.fromkeys([*PRODUCTS, SOFTMAX, *["multiply_with_amx"] * (name == "amx")], 0)
+    plain = [*PRODUCTS, SOFTMAX, *["multiply_with_amx"] * (name == "amx")]
+    counts = dict.fromkeys([QUANTIZED] if name.endswith("quantized") else plain, 0)
     problems = []
     for function, code in functions(architecture, file):
         if hot := next((each for each in counts if f"::{each}<" in function), None):
             for loop in inner_loops(architecture, code):
                 counts[hot] += 1
-                if count := spills(architecture, loop, has_results=hot == SOFTMAX):
+                if count := spills(architecture, loop, has_results=hot in (SOFTMAX, QUANTIZED)):
                     short = re.sub(r"octavo::|\(anonymous namespace\)::", "", function)[:120]
                     problems.append(f"{name}: {count} spills in a loop of {short}")
     print(f"{name}: {sum(counts.values())} inner loops, {len(problems)} with spills")
     return problems + [f"{name}: no loop of {hot}" for hot, count in counts.items() if not count]
 
 
-def build_for_arm(command: str, folder: Path) -> Path:
-    """Links all but the Python bindings, with the compiler flags of the portable `command`."""
-    flags = [flag for flag in shlex.split(command) if re.match("-[DOWfs]", flag)]
-    sources = [path for path in SOURCE.glob("*.cpp") if path.name != "bindings.cpp"]
-    library = folder / "kernels.so"
-    link = ["-Werror", "-shared", "-Wl,--no-undefined", "-pthread", "-o", library]
-    subprocess.run([f"{ARM.tool_prefix}g++", *flags, *sources, *link], check=True)
-    return library
+def build_for_arm(command: str, folder: Path) -> dict[str, Path]:
+    """Compiles each table with the flags of the portable `command`, and checks that all links."""
+    flags = [flag for flag in shlex.split(command) if re.match("-[OWfs]", flag)]
+    compiler = [f"{ARM.tool_prefix}g++", *flags, "-Werror"]
+    objects = {name: folder / f"{name}.o" for name in ARM_TABLES}
+    for name, arguments in ARM_TABLES.items():
+        table = [f"-DOCTAVO_TABLE={name}_kernels", "-c", *arguments, "-o", objects[name]]
+        subprocess.run([*compiler, *table], cwd=SOURCE, check=True)
+    others = [p for p in SOURCE.glob("*.cpp") if not p.stem.endswith(("bindings", "kernels"))]
+    link = ["-shared", "-Wl,--no-undefined", "-pthread", "-o", folder / "kernels.so"]
+    defined = [f"-DOCTAVO_HAS_{name}" for name in ARM_TABLES]
+    subprocess.run([*compiler, *defined, *others, *objects.values(), *link], check=True)
+    return objects
 
 
 def main() -> None:
@@ -121,7 +136,8 @@ def main() -> None:
         problems = []
         for name, build in builds.items():
             problems += check(name, X86, Path(build["directory"], build["output"]))
-        problems += check("arm", ARM, arm.result())
+        for name, file in arm.result().items():
+            problems += check(f"Arm {name}", ARM, file)
     if problems:
         sys.exit("\n".join(problems))
 

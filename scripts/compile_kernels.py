@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
@@ -21,10 +22,12 @@ from triton.backends.compiler import GPUTarget
 
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels.interface import AttentionLayer, AttentionShape, Projection, Sampling
+from octavo_kernels.quantized import QuantizedRows, QuantizedWeight, WeightType
 from octavo_kernels.reference import ACTIVATIONS
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.staging import Staging
+from octavo_worker.loading.formats import ggml_types
 
 SHARED_BYTES = 99 << 10  # the least of any card from sm_80 on, which is sm_86's
 HEADS = {64: (9, 3), 80: (32, 32), 96: (16, 2), 128: (32, 8)}  # by head size
@@ -33,8 +36,10 @@ WIDE = [  # weights, cache, head size
     (torch.float32, torch.float32, 128),
     (torch.bfloat16, torch.float32, 128),
     (torch.bfloat16, torch.bfloat16, 256),
+    (torch.float16, torch.int8, 64),
+    (torch.bfloat16, torch.int8, 128),
 ]
-NEED_TENSOR_CORES = {"paged_attention", "multiply"}
+NEED_TENSOR_CORES = {"paged_attention", "multiply", "multiply_dequantized", "multiply_8_bit"}
 
 
 def use_every_layer(backend: TritonBackend) -> None:
@@ -53,6 +58,30 @@ def use_every_layer(backend: TritonBackend) -> None:
     backend.sample(logits, 151669, Sampling(floats, ints, floats, floats, floats))
     backend.logprobs(logits, 151669, ints, 5)
     use_attention(backend, HEADS)
+
+
+def quantized_weights() -> Iterator[QuantizedWeight]:
+    """Each of ggml's types, and those of safetensors files in groups of 128."""
+    outputs, inputs = 64, 4096
+    samples = []
+    for name, kind in ggml_types.TYPES.items():
+        blocks = inputs // (256 if name.endswith("K") else 32)
+        data = torch.zeros(outputs, blocks * sum(kind.field_bytes), dtype=torch.uint8)
+        samples.append((WeightType(kind.bits), kind.rows(data)))
+    codes = torch.zeros(outputs, inputs, dtype=torch.uint8)
+    symmetric = QuantizedRows(codes, torch.ones(outputs, inputs // 128))
+    samples += [(WeightType(bits), symmetric._replace(zeros=codes[:, ::128])) for bits in (3, 4, 8)]
+    samples += [(WeightType(8, is_float8, True), symmetric) for is_float8 in (False, True)]
+    for kind, rows in samples:
+        yield QuantizedWeight(kind, (outputs, inputs), lambda _, rows=rows: rows)
+
+
+def use_quantized_layers(backend: TritonBackend) -> None:
+    for weight in quantized_weights():
+        table = backend.table(weight)
+        table.lookup(torch.zeros(3, dtype=torch.int32))
+        for rows in (3, 100):
+            table(torch.empty(rows, weight.shape[1], dtype=backend.dtype))
 
 
 def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) -> None:
@@ -93,6 +122,7 @@ def compile_for(arch: int) -> list[str]:
     ):
         for dtype, deterministic in product((torch.float16, torch.bfloat16), (False, True)):
             use_every_layer(TritonBackend(torch.device("cpu"), dtype, dtype, deterministic))
+        use_quantized_layers(TritonBackend(torch.device("cpu"), torch.bfloat16, torch.int8, False))
         for (dtype, kv_dtype, size), deterministic in product(WIDE, (False, True)):
             backend = TritonBackend(torch.device("cpu"), dtype, kv_dtype, deterministic)
             use_attention(backend, {size: (8, 2)})
@@ -112,6 +142,9 @@ def compile_for(arch: int) -> list[str]:
         needs_them = kernel.name in NEED_TENSOR_CORES and kernel.src.signature["output"] != "*fp32"
         if needs_them and not re.search(r"\b(wg)?mma\.", kernel.asm["ptx"]):
             faults.append(f"{label} uses no tensor cores")
+        is_8_bit = re.search(r"mma\.\S*\.(s8\.s8|e4m3\.e4m3)", kernel.asm["ptx"])
+        if kernel.name == "multiply_8_bit" and not is_8_bit:
+            faults.append(f"{label} uses no 8-bit tensor cores")
     for name, variants in by_name.items():
         registers, shared = map(max, zip(*variants, strict=True))
         most = f"{registers} registers and {shared} bytes of shared memory"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the peers, and converts the models for them, in an environment of their own under $1.
 set -euo pipefail
+here=$(realpath "$(dirname "$0")")
 mkdir -p "$1"
 cd "$1"
 shift
@@ -19,7 +20,9 @@ if [ ! -d source ]; then
 fi
 cmake -G Ninja -S source/vendor/llama.cpp -B llama -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
   -DLLAMA_{CURL,OPENSSL,BUILD_UI,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES}=OFF
-cmake --build llama --target llama-server llama-quantize llama-perplexity
+cmake --build llama --target llama-server llama-quantize
+c++ -O1 -Wno-deprecated-declarations "$here/logits.cpp" -o llama/bin/logits -Isource/vendor/llama.cpp/{include,ggml/include} \
+  -Lllama/bin -lllama -Wl,-rpath,"$PWD/llama/bin"
 
 for model in "$@"; do
   name=${model##*/}

@@ -85,7 +85,7 @@ class _Reader:
             kind = f"of version {version}" if version & 0xFFFF else "big-endian"
             raise FatalError(f"{self._file} is {kind}: Octavo reads little-endian GGUF 2 and 3")
         metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(num_keys)}
-        entries = [
+        entries: list[Any] = [
             (self._string(), self._unpack(f"{self._unpack('I')[0]}Q"), *self._unpack("IQ"))
             for _ in range(num_tensors)
         ]

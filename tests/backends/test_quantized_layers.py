@@ -25,7 +25,7 @@ def width(kind, units):
 
 
 def exact_inputs(weight, rows):
-    """Inputs that the cpu kernels quantise without loss, so that only float32's rounding is left."""
+    """Inputs that the cpu kernels quantise without loss, so only float32's rounding is left."""
     x = torch.randn(rows, weight.shape[1]) * torch.rand(weight.shape[1]) * 2
     return quantized.rounded_inputs(weight, x, 32, 127)
 

@@ -25,8 +25,9 @@ def params(count, logprobs=True, **sampling):
 
 
 class Worker:
-    def __init__(self, folder, **options):
-        spec = model.load(SchedulerConfig(model=str(folder))).spec
+    def __init__(self, folder, *, tokenizer=None, quantization=None, **options):
+        settings = {"tokenizer": tokenizer and str(tokenizer), "quantization": quantization}
+        spec = model.load(SchedulerConfig(model=str(folder), **settings)).spec
         defaults = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
         config = WorkerConfig(**defaults | options)
         self.rank = Rank(config, devices.choose(config)[0], Shard())

@@ -23,7 +23,8 @@ class Puppet:
 
     def enrol(self, server, process_id="", num_blocks=256, **ready):
         self.greet(process_id)
-        assert self.receive().HasField("assignment")
+        self.assignment = self.receive().assignment
+        assert self.assignment.HasField("model")
         self.send(ready=pb.Ready(num_blocks=num_blocks, max_num_batched_tokens=256, **ready))
         wait_until(server.ready_workers)
 

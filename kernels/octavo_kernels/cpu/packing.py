@@ -1,9 +1,11 @@
 """Packs weights into the panels that the C++ kernels read. kernels.h describes them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,6 +23,8 @@ DTYPES = {
 }
 _CHUNK_BYTES = 8 << 20  # packed at a time, so that a matrix is never in memory twice
 _LINE_BYTES = 64
+# What both kinds of matrix take: the bias, inputs, outputs, activation, and whether it is gated.
+_Common = tuple[NDArray[np.float32] | None, int, int, _native.Activation, bool]
 
 
 class Packed(NamedTuple):
@@ -64,7 +68,7 @@ class Packer:
         vectors = torch.stack([m.reshape(-1, lanes, m.shape[1]) for m in padded], dim=1)
         return vectors.view(-1, 2, lanes, vectors.shape[-1]).permute(0, 3, 1, 2)
 
-    def _pack_plain(self, weights: list[Tensor], common: tuple[Any, ...]) -> _native.PackedMatrix:
+    def _pack_plain(self, weights: list[Tensor], common: _Common) -> _native.PackedMatrix:
         outputs, inputs = weights[0].shape
         stored = {weight.dtype for weight in weights}
         dtype = self._numerics.dtype or (stored.pop() if len(stored) == 1 else torch.float32)
@@ -85,7 +89,7 @@ class Packer:
         return _native.PackedMatrix(self._runtime, panels.numpy(), *common, *types)
 
     def _pack_quantized(
-        self, weights: list[QuantizedWeight], common: tuple[Any, ...]
+        self, weights: list[QuantizedWeight], common: _Common
     ) -> _native.PackedQuantizedMatrix:
         first = weights[0]
         task_outputs = self._task_outputs(len(weights))

@@ -40,8 +40,8 @@ class LayerLoader:
     ) -> Projection:
         """Reads this rank's weights of a linear layer that is split by output features.
 
-        If the tensor holds several fused sections, such as Q, K and V, `section` is the index of the
-        one to read, and their number.
+        If the tensor holds several fused sections, such as Q, K and V, `section` is the index of
+        the one to read, and their number.
         """
         size = outputs // section[1]
         own = self.shard.part(size)

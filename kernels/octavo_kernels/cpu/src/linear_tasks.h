@@ -52,7 +52,8 @@ void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum
 }
 
 // Prefetches what finish_panel will write.
-OCTAVO_INLINE void prefetch_outputs(const Panels& matrix, int panel, size_t first_row, int rows, HiddenStates y) {
+OCTAVO_INLINE void prefetch_outputs(const Panels& matrix, int panel, size_t first_row, int rows,
+                                    HiddenStates y) {
   const int columns = matrix.gated ? kLanes : kPanelWidth;
   for (size_t row = first_row; row < first_row + rows; ++row)
     prefetch(address_of(y, row * matrix.output_stride + panel * columns), columns * sizeof(float));

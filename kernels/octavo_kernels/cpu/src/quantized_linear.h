@@ -47,7 +47,9 @@ struct UnpackedWeights {
     return vectors[unit][step][v];
   }
 
-  static OCTAVO_INLINE void prefetch(const char* from, size_t bytes) { octavo::prefetch(from, bytes); }
+  static OCTAVO_INLINE void prefetch(const char* from, size_t bytes) {
+    octavo::prefetch(from, bytes);
+  }
 
   const IntVec (*vectors)[Format::kSteps][2];
 };
@@ -100,8 +102,10 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
         for (int v = 0; v < 2; ++v) {
           Vec y = multiply_add(sum, own.offset[v], kKeepsSums ? kept[r][v] : load(address(r, v)));
           y = multiply_add(Format::total(dots[r][v]) * scale, own.scale[v], y);
-          if (kKeepsSums) kept[r][v] = y;
-          else store(address(r, v), y);
+          if (kKeepsSums)
+            kept[r][v] = y;
+          else
+            store(address(r, v), y);
         }
       }
     }
@@ -173,11 +177,11 @@ class QuantizedLinear {
           if (is_last) prefetch_outputs(matrix, index, task.first_row + row, tile_rows, y);
           dispatch_constant<kTileRows>(tile_rows, [&](auto constant) {
             multiply_units<constant.value, Format>(input(task.first_row + row, first), weights,
-                                                   scales, count, own, ahead,
-                                                   ahead_bytes);
+                                                   scales, count, own, ahead, ahead_bytes);
           });
           ahead += count * ahead_bytes;
-          if (is_last) finish_panel(matrix, index, own, kPanelWidth, task.first_row + row, tile_rows, y);
+          if (is_last)
+            finish_panel(matrix, index, own, kPanelWidth, task.first_row + row, tile_rows, y);
         });
       };
       const StoredWeights<Format> stored{panel + matrix.codes + first * kCodeBytes<Format>};

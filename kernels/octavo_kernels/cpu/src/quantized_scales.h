@@ -19,8 +19,8 @@ enum Fields { kZeros = 1, kMins = 2, kSubScales = 4, kSubMins = 8 };
 
 // Converts the scales of `count` sub-groups of a panel, from `first` on.
 template <class Scale, int Has>
-void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned first, unsigned count,
-                    Scales* __restrict to) {
+void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned first,
+                    unsigned count, Scales* __restrict to) {
   const unsigned in_group = unsigned(matrix.group_size) / sub_group_size(matrix.bits);
   const float stored_zero = matrix.bits == 8 ? 128 : 0;  // the code that is stored as 0
   const Vec middle = broadcast(stored_zero - (Has & kMins ? 0 : 1 << (matrix.bits - 1)));
@@ -29,11 +29,13 @@ void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned f
     OCTAVO_UNROLL
     for (int v = 0; v < 2; ++v) {
       const auto field = [&](auto type, size_t start, size_t index) {
-        return load(reinterpret_cast<const decltype(type)*>(panel + start) + (2 * index + v) * kLanes);
+        return load(reinterpret_cast<const decltype(type)*>(panel + start) +
+                    (2 * index + v) * kLanes);
       };
       Vec scale = field(Scale{}, 0, group);
       if (Has & kSubScales) scale *= field(int8_t{}, matrix.sub_scales, i);
-      Vec offset = scale * (Has & kZeros ? stored_zero - field(uint8_t{}, matrix.zeros, group) : middle);
+      Vec offset =
+          scale * (Has & kZeros ? stored_zero - field(uint8_t{}, matrix.zeros, group) : middle);
       if (Has & kMins) {
         const Vec min = field(Scale{}, matrix.mins, group);
         offset += Has & kSubMins ? min * field(int8_t{}, matrix.sub_mins, i) : min;

@@ -37,13 +37,16 @@ def model_settings(header: Header) -> dict[str, Any]:
     if keys.get("pooling_type", int, 0) or not keys.get("attention.causal", bool, True):
         raise FatalError("it is an embedding model, which is not supported")
     gguf_names.rename(architecture, header.tensors)
+    layers = len({name.split(".")[1] for name in header.tensors if name.startswith("blk.")})
+    if layers != (count := keys.size("block_count")):
+        raise FatalError(f"it has the tensors of {layers} layers, but a block_count of {count}")
     if not (embedding := header.tensors.get("token_embd.weight")):
         raise FatalError("it has no tensor token_embd.weight")
     settings = {
         "model_type": architecture,
         "vocab_size": embedding.shape[0],
         "hidden_size": keys.size("embedding_length"),
-        "num_hidden_layers": keys.size("block_count"),
+        "num_hidden_layers": layers,
         "num_attention_heads": keys.size("attention.head_count"),
         "max_position_embeddings": keys.size("context_length"),
         "tie_word_embeddings": "output.weight" not in header.tensors,
@@ -112,7 +115,7 @@ def generation_settings(header: Header) -> dict[str, Any]:
     """As in generation_config.json."""
     keys = Metadata(header.metadata, "tokenizer.ggml.")
     tokens = keys.get("tokens", list, [])
-    ends = [tokens.index(token) for token in _END_TOKENS if token in tokens]
+    ends: list[Any] = [tokens.index(token) for token in _END_TOKENS if token in tokens]
     ends += [keys.values.get(f"{kind}_token_id") for kind in ("eom", "eot", "eos")]
     sampling = Metadata(header.metadata, "general.sampling.").values
     settings = {name: sampling[key] for key, name in _SAMPLING.items() if key in sampling}

@@ -23,7 +23,7 @@ class GgmlType(NamedTuple):
 
 
 def _bits(data: Tensor, width: int, run: int) -> Tensor:
-    """Each `run` bytes hold `run` values in their lowest bits, the next `run` above those, and so on."""
+    """Unpacks runs of bytes: first each byte's lowest `width` bits, then the next, and so on."""
     runs = data.reshape(len(data), -1, run)
     return torch.cat(
         [runs >> shift & (1 << width) - 1 for shift in range(0, 8, width)], dim=2

@@ -26,7 +26,7 @@ def num_words(count: int, bits: int) -> int:
 
 
 def bits_of(files: TensorFiles, name: str, dimension: int, count: int) -> int:
-    """The bits of each of the `count` integers that a dimension packs. Layers may differ in that."""
+    """The bits of each of the `count` integers that a dimension packs. It may vary by layer."""
     shape = files.check(name, None, ["I32"]).shape
     for bits in BITS:
         if len(shape) == 2 and shape[dimension] == num_words(count, bits):

@@ -48,7 +48,7 @@ class StoredWeight(NamedTuple):
         )
 
     def _columns(self, inputs: range) -> tuple[Tensor, Tensor]:
-        """The groups that those inputs are in, and the stored column for each place in them, or -1."""
+        """The groups of those inputs, and the stored column for each place in them, or -1."""
         own = self.groups[inputs.start : inputs.stop]
         kept, counts = own.unique(return_counts=True)  # type: ignore[no-untyped-call]
         if self.read(slice(0, 1)).sub_scales is not None:  # a column must then keep its place

@@ -56,7 +56,8 @@ class TensorFiles:
             raise FatalError(f"{name} is {info.type}, and the config implies {' or '.join(types)}")
         if shape not in (None, info.shape):
             raise FatalError(
-                f"{name} has the shape {list(info.shape)}, and the config implies {list(shape or ())}"
+                f"{name} has the shape {list(info.shape)}, "
+                f"and the config implies {list(shape or ())}"
             )
         return info
 

@@ -53,8 +53,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC before 11, Clang before 12 and old assemblers lack these. The default then stays float32.
   include(CheckCXXSourceCompiles)
   set(CMAKE_REQUIRED_FLAGS "-mavxvnni -mavx512bf16 -mamx-tile -mamx-bf16")
-  check_cxx_source_compiles([[int main() {
-    asm("tdpbf16ps %tmm2, %tmm1, %tmm0\n{vex} vpdpbusd %ymm2, %ymm1, %ymm0"); }]] HAS_NEW_INSTRUCTIONS)
+  check_cxx_source_compiles([[int main() { asm("tdpbf16ps %tmm2, %tmm1, %tmm0");
+                                           asm("%{vex%} vpdpbusd %%ymm2, %%ymm1, %%ymm0" :); }]]
+                            HAS_NEW_INSTRUCTIONS)
   if(HAS_NEW_INSTRUCTIONS)
     add_table(avx_vnni_quantized quantized_kernels.cpp ${avx2} -mavxvnni)
     add_table(avx512_bf16 kernels.cpp ${avx512} -mavx512bf16)

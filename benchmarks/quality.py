@@ -1,4 +1,4 @@
-"""Measures what each kind of quantisation costs on real text, beside llama.cpp on the same files."""
+"""Measures what each quantisation costs on real text, beside llama.cpp on the same files."""
 
 import argparse
 import subprocess

@@ -2,7 +2,7 @@
 
     python write.py RECIPE SOURCE FOLDER GROUP_SIZE
 
-Beside the checkpoint goes dequantized.json, with a hash of each weight as that package dequantises it.
+It also writes dequantized.json, with a hash of each weight as that package dequantises it.
 """
 
 import hashlib
@@ -49,14 +49,8 @@ def autoawq(source: str, folder: Path, group_size: int) -> Weights:
 
     model = AutoAWQForCausalLM.from_pretrained(source, torch_dtype=torch.float32)
     settings = {"zero_point": True, "q_group_size": group_size, "w_bit": 4, "version": "GEMM"}
-    can_clip = all(p.shape[0] % 64 == 0 for p in model.model.model.layers.parameters())
-    model.quantize(
-        None,
-        settings,
-        calib_data=calibration(source),
-        max_calib_seq_len=LENGTH,
-        apply_clip=can_clip,
-    )
+    data = {"calib_data": calibration(source), "max_calib_seq_len": LENGTH}
+    model.quantize(None, settings, apply_clip=False, **data)  # clipping takes an hour on a CPU
     model.model.half()
     model.save_quantized(str(folder))
     for module, own in modules(folder, ".qweight"):

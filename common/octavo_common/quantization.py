@@ -1,4 +1,4 @@
-"""What a checkpoint's `quantization_config` says. The scheduler checks it, and workers follow it."""
+"""What a checkpoint's `quantization_config` says. The scheduler checks it; workers follow it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -73,10 +73,8 @@ def test_sentencepiece_merges_by_score_as_in_transformers(adds_space):
     words = ["▁", *"onetwhr", "on", "ne", "one", "▁one", "▁t", "wo", "▁two", "tw", "re", "ee"]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     vocab = {token: index for index, token in enumerate(tokens)}
-    merges = [
-        tuple(pair.split())
-        for pair in ["o n", "n e", "o ne", "on e", "▁ one", "▁ t", "w o", "▁t wo", "t w", "r e", "e e"]
-    ]
+    pairs = "o n,n e,o ne,on e,▁ one,▁ t,w o,▁t wo,t w,r e,e e"
+    merges = [tuple(pair.split()) for pair in pairs.split(",")]
     theirs = transformers.LlamaTokenizer(
         vocab=vocab, merges=merges, add_bos_token=True, add_prefix_space=adds_space
     )

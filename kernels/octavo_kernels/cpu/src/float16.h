@@ -8,20 +8,22 @@ namespace {
 
 enum class Half : uint16_t {};
 
-OCTAVO_INLINE Vec load(const Half* from) {
+OCTAVO_INLINE Vec from_halves(ShortVec halves) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, read_as<__m256i>(from));
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
 #elif defined(__AVX2__)
-  return _mm256_cvtph_ps(read_as<__m128i>(from));
+  return _mm256_cvtph_ps((__m128i)halves);
 #elif defined(__aarch64__)
-  return vcvt_f32_f16(read_as<float16x4_t>(from));
+  return vcvt_f32_f16((float16x4_t)halves);
 #else
-  const UintVec half = __builtin_convertvector(read_as<ShortVec>(from), UintVec);
+  const UintVec half = __builtin_convertvector(halves, UintVec);
   const UintVec magnitude = half & 0x7fff;
   const UintVec finite = (UintVec)((Vec)(magnitude << 13) * 0x1p112f);  // rebiases the exponent
   return (Vec)(finite | ((UintVec)(magnitude >= 0x7c00) & 0x7f800000) | (half ^ magnitude) << 16);
 #endif
 }
+
+OCTAVO_INLINE Vec load(const Half* from) { return from_halves(read_as<ShortVec>(from)); }
 
 // Rounds to nearest, with ties to even.
 OCTAVO_INLINE void store(Half* to, Vec x) {

@@ -172,7 +172,7 @@ struct Float8Format {
     const ShortVec wide = __builtin_convertvector(read_as<ByteVec>(from), ShortVec);
 #endif
     const ShortVec halves = wide << 7 & 0xbf80;
-    return (IntVec)load(reinterpret_cast<const Half*>(&halves));
+    return (IntVec)from_halves(halves);
   }
 
   static OCTAVO_INLINE IntVec add(int, IntVec sums, IntVec weights, IntVec x) {

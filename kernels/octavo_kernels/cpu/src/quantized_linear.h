@@ -14,7 +14,8 @@
 namespace octavo {
 namespace {
 
-constexpr int kTileRows = kRegisters / 4;  // half of the registers hold sums
+// Half of the registers hold sums. Without FMA, more go to intermediate values.
+constexpr int kTileRows = kRegisters / (kHasFma ? 4 : 8);
 constexpr int kMinTiles = 64 / kTileRows;  // in a block of rows, to repay the unpacking
 
 // The units in a chunk.
@@ -37,6 +38,8 @@ struct StoredWeights {
     octavo::prefetch(from, kCodeBytes<Format> + 2 * sizeof(Vec));
   }
 
+  // Unpacking takes registers too: more in portable code, or if codes are not nibbles or bytes.
+  static constexpr int kRows = kTileRows - (kRegisters == 16 && (Format::kBits % 4 || !kHasFma));
   const char* codes;
 };
 
@@ -51,6 +54,7 @@ struct UnpackedWeights {
     octavo::prefetch(from, bytes);
   }
 
+  static constexpr int kRows = kTileRows;
   const IntVec (*vectors)[Format::kSteps][2];
 };
 
@@ -59,11 +63,14 @@ struct UnpackedWeights {
 template <class Vector>
 OCTAVO_INLINE void pin(Vector& x) {
 #if defined(__x86_64__)
-  asm("" : "+v"(x));
+  asm volatile("" : "+v"(x));
 #elif defined(__aarch64__)
-  asm("" : "+w"(x));
+  asm volatile("" : "+w"(x));
 #endif
 }
+
+// Makes the compiler load values again after this point, and not keep them on the stack.
+OCTAVO_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // Adds a chunk's product to `sums`, [Rows][kPanelWidth]. For each unit it prefetches `ahead_bytes`.
 template <int Rows, class Format, class Weights>
@@ -72,7 +79,7 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
                                     const char* ahead, size_t ahead_bytes) {
   constexpr int kSteps = Format::kSteps / Format::kSubGroups;
   // Those of a few rows stay in registers too, or each unit would wait for the last one's store.
-  constexpr bool kKeepsSums = Rows <= kTileRows / 2;
+  constexpr bool kKeepsSums = kHasFma && Rows <= kTileRows / 2;
   Vec kept[Rows][2];
   const auto address = [sums](int r, int v) { return sums + r * kPanelWidth + v * kLanes; };
   if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { kept[r][v] = load(address(r, v)); });
@@ -84,6 +91,7 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
       for_each_sum<Rows, 2>([&](int r, int v) { dots[r][v] = IntVec{}; });
       OCTAVO_UNROLL
       for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
+        forget_loads();
         const IntVec both[] = {weights(unit, step, 0), weights(unit, step, 1)};
         OCTAVO_UNROLL
         for (int r = 0; r < Rows; ++r) {
@@ -92,18 +100,18 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
           for (int v = 0; v < 2; ++v) pin(dots[r][v] = Format::add(step, dots[r][v], both[v], x));
         }
       }
-      Scales own = *scales;
-      for (int v = 0; v < 2; ++v) pin(own.scale[v]), pin(own.offset[v]);
+      forget_loads();
       OCTAVO_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Vec scale = broadcast(inputs[r * kChunk<Format>].scale);
         const Vec sum = broadcast(inputs[r * kChunk<Format>].sums[part]);
         OCTAVO_UNROLL
         for (int v = 0; v < 2; ++v) {
-          Vec y = multiply_add(sum, own.offset[v], kKeepsSums ? kept[r][v] : load(address(r, v)));
-          y = multiply_add(Format::total(dots[r][v]) * scale, own.scale[v], y);
+          Vec y =
+              multiply_add(sum, scales->offset[v], kKeepsSums ? kept[r][v] : load(address(r, v)));
+          y = multiply_add(Format::total(dots[r][v]) * scale, scales->scale[v], y);
           if (kKeepsSums)
-            kept[r][v] = y;
+            pin(kept[r][v] = y);
           else
             store(address(r, v), y);
         }
@@ -175,7 +183,7 @@ class QuantizedLinear {
           float* const own = sums + row * kPanelWidth;
           const bool is_last = first + count == units;
           if (is_last) prefetch_outputs(matrix, index, task.first_row + row, tile_rows, y);
-          dispatch_constant<kTileRows>(tile_rows, [&](auto constant) {
+          dispatch_constant<decltype(weights)::kRows>(tile_rows, [&](auto constant) {
             multiply_units<constant.value, Format>(input(task.first_row + row, first), weights,
                                                    scales, count, own, ahead, ahead_bytes);
           });
@@ -185,7 +193,7 @@ class QuantizedLinear {
         });
       };
       const StoredWeights<Format> stored{panel + matrix.codes + first * kCodeBytes<Format>};
-      if (task.rows <= kTileRows) {
+      if (task.rows <= stored.kRows) {
         multiply(stored);
         continue;
       }

@@ -28,6 +28,8 @@ services:
       OCTAVO_WORKER_BIND: tcp://0.0.0.0:50052
       OCTAVO_LINK_SECRET_FILE: /run/octavo/link-secret  # made at the first start
       OCTAVO_MODEL:
+      OCTAVO_TOKENIZER:
+      OCTAVO_QUANTIZATION:
       OCTAVO_SERVED_MODEL_NAME:
       OCTAVO_MAX_MODEL_LEN:
       OCTAVO_METRICS_PREFIX:
@@ -66,6 +68,7 @@ services:
       # Each replica's budget. Set to nothing, they follow the container's limits, or take the host.
       OCTAVO_THREADS: ${OCTAVO_THREADS-2}
       OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE-1GiB}
+      OCTAVO_KV_CACHE_DTYPE:
       HF_TOKEN:
     healthcheck:
       test: [CMD, test, -e, /dev/shm/octavo-ready]

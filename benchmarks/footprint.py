@@ -24,9 +24,10 @@ def seconds_to_ready(python: Path | None) -> float:
         return time.perf_counter() - start
 
 
-def peak_megabytes(pid: int) -> float:
+def megabytes(pid: int, field: str = "VmHWM") -> float:
+    """By default, the process's peak resident size."""
     status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
 def report_memory(server: processes.Process, address: str, moment: str) -> None:
@@ -36,9 +37,9 @@ def report_memory(server: processes.Process, address: str, moment: str) -> None:
     worker = stats.workers[0].pid
     (scheduler,) = [child for child in server.popen.children() if child.pid != worker]
     print(
-        f"peak memory {moment}: the worker {peak_megabytes(worker) - CACHE_BYTES / 1e6:.0f} MB "
-        f"beyond its KV cache, the scheduler {peak_megabytes(scheduler.pid):.0f} MB"
-        + "".join(f", a front end {peak_megabytes(c.pid):.0f} MB" for c in scheduler.children())
+        f"peak memory {moment}: the worker {megabytes(worker) - CACHE_BYTES / 1e6:.0f} MB "
+        f"beyond its KV cache, the scheduler {megabytes(scheduler.pid):.0f} MB"
+        + "".join(f", a front end {megabytes(c.pid):.0f} MB" for c in scheduler.children())
     )
 
 

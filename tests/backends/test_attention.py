@@ -172,4 +172,5 @@ def test_a_copied_block_attends_as_its_source(name, kv_dtype):
     run(2, 0, 5)
     cache.copy_blocks(*torch.tensor([[2, 2], [0, 3]], dtype=torch.int32, device=backend.device))
     assert torch.equal(run(0, 5, 6), run(2, 5, 6)) and torch.equal(run(3, 5, 6), run(2, 5, 6))
-    assert cache.blocks[1].isnan().all()
+    untouched = cache.blocks[1]
+    assert (untouched.isnan() if untouched.is_floating_point() else untouched == -1).all()

@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from structlog.testing import capture_logs
 
 from octavo_common import architectures
 from octavo_common.errors import FatalError
+from octavo_common.protos.generation_pb2 import GetModelRequest
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
@@ -24,9 +26,10 @@ from octavo_worker.config import WorkerConfig
 from octavo_worker.loading import devices
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.models import FAMILIES, base, rotary
+from tests.quantization import samples
 from tests.support import in_process
 from tests.support.checkpoints import edit_json, write_llama
-from tests.support.servers import octavo
+from tests.support.servers import octavo, run, serve
 
 
 @pytest.fixture
@@ -163,6 +166,37 @@ def test_a_mirror_serves_the_commit_whose_files_it_has(tmp_path):
     assert result.returncode == 0, result.stderr
     fetched = Path(result.stdout.strip())
     assert (fetched.name, sorted(file.name for file in fetched.iterdir())) == (held, names)
+
+
+@pytest.mark.slow
+def test_a_gguf_file_is_served_from_the_hub(tmp_path):
+    commit, content = "a" * 40, (samples.FOLDER / "gpt2-Q8_0.gguf").read_bytes()
+    paths = {f"/some/model/resolve/{at}/8-bit/model.gguf" for at in ("main", commit)}
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            page = content if self.path in paths else b""
+            self.send_response(200 if page else 404)
+            self.send_header(*("ETag", "one") if page else ("X-Error-Code", "EntryNotFound"))
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("Content-Length", len(page))
+            self.end_headers()
+            return page
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with hub_served_by(Hub, tmp_path) as settings:
+        with serve("some/model/8-bit/model.gguf", env=os.environ | settings) as server:
+            assert server.api.GetModel(GetModelRequest()).revision == commit
+            assert len(server.choice("one two").token_ids) == 8
+        with run(
+            "scheduler",
+            "some/model/other.gguf",
+            env=os.environ | settings,
+            worker_bind=f"ipc://{tmp_path}/link",
+        ) as refused:
+            assert "some/model has no other.gguf" in refused.failure()
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

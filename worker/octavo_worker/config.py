@@ -66,7 +66,7 @@ class WorkerConfig:
         "auto", "The cpu back end's SIMD instructions. auto is the best that the CPU has."
     )
     model_path: Path | None = option(
-        None, "Load the weights from this local copy of the scheduler's model."
+        None, "Load the weights from this local copy of the scheduler's model: a folder or a file."
     )
     kv_cache_size: int | None = option(
         None,

@@ -59,7 +59,7 @@ class SchedulerConfig:
     )
     quantization: str | None = option(
         None,
-        "Has every worker quantise a plain checkpoint as it loads. A quantised one needs no option.",
+        "Has the workers quantise a plain checkpoint as it loads. A quantised one needs no option.",
         aliases=["-q"],
         parser=_parse_quantization,
         metavar="|".join(ON_LOAD),

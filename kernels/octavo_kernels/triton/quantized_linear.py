@@ -61,8 +61,10 @@ class QuantizedLinear:
         if self._order is not None:
             x = functional.pad(x, (1, 0)).index_select(1, self._order)
         output = x.new_empty((len(x), self._outputs))
-        # Narrow tiles give a decode step more programs, to read the weights with.
-        tiles = (_FEW_ROWS, 32) if len(x) <= _FEW_ROWS and not self._deterministic else (64, 64)
+        tiles = (64, 64)
+        if len(x) <= _FEW_ROWS and not self._deterministic:
+            # Narrow tiles give a decode step more programs. sm_90's FP8 product takes 64 rows.
+            tiles = (64 if self._input_dtype == torch.float8_e4m3fn else _FEW_ROWS, 32)
         grid = triton.cdiv(len(x), tiles[0]), triton.cdiv(self._outputs, tiles[1])
         common = self._bias, len(x), self._form, *tiles
         if self._input_dtype is None:

@@ -47,6 +47,8 @@ def autoawq(source: str, folder: Path, group_size: int) -> Weights:
     from awq import AutoAWQForCausalLM
     from awq.utils.packing_utils import dequantize_gemm
 
+    # Its search keeps the original weights with `cpu()`, which on a CPU would make no copy.
+    torch.Tensor.cpu = torch.Tensor.clone
     model = AutoAWQForCausalLM.from_pretrained(source, torch_dtype=torch.float32)
     settings = {"zero_point": True, "q_group_size": group_size, "w_bit": 4, "version": "GEMM"}
     data = {"calib_data": calibration(source), "max_calib_seq_len": LENGTH}

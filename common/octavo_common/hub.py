@@ -39,6 +39,8 @@ def fetch(
         raise FatalError(f"{source} is a file: give the model's folder, or a .gguf file")
     if source.startswith(("/", ".", "~")):
         raise FatalError(f"the model folder {source} does not exist")
+    if ":" in source:
+        raise FatalError(f"give a GGUF model by its file, as {source.partition(':')[0]}/FILE.gguf")
     with _downloading(source, revision, anchor):
         # The commit is that of one file, as in transformers. A mirror's API may name a newer one,
         # whose files it does not have.

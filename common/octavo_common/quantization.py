@@ -31,13 +31,16 @@ class Scheme:
 
 def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
     """None for a plain checkpoint. Raises FatalError for one that no worker can read."""
-    # Early versions of compressed-tensors wrote the second key.
-    if not (settings := config.get("quantization_config") or config.get("compression_config")):
-        return None
+    if not (settings := config.get("quantization_config")):
+        # Early versions of compressed-tensors wrote this key, for plain sparse models too.
+        settings = config.get("compression_config")
+        if not isinstance(settings, dict) or not settings.get("config_groups"):
+            return None
     try:
-        method = _word(settings.get("quant_method"))
-        check_one_of("quantisation", method, METHODS)
-        return METHODS[method](settings)
+        if not (method := settings.get("quant_method")):
+            raise FatalError(f"config.json names no quant_method, such as {', '.join(METHODS)}")
+        check_one_of("quantisation", _word(method), METHODS)
+        return METHODS[_word(method)](settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FatalError(
             f"the quantization_config in config.json is not valid: {error!r}"

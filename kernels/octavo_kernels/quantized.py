@@ -32,7 +32,7 @@ class WeightType:
     @property
     def plane_widths(self) -> list[int]:
         """How a code's bits are divided, the low ones first, so that each part divides a byte."""
-        low = 1 << self.bits.bit_length() - 1
+        low = 1 << (self.bits.bit_length() - 1)
         return [low, self.bits - low] if self.bits > low else [low]
 
 
@@ -103,7 +103,7 @@ def _dequantize(kind: WeightType, rows: QuantizedRows) -> Tensor:
     scales = spread(rows.scales, 1) * spread(rows.sub_scales, 1)
     if kind.is_float8:
         return rows.codes.view(torch.float8_e4m3fn).float() * scales
-    zeros = spread(rows.zeros, 1 << kind.bits - 1 if rows.mins is None else 0)
+    zeros = spread(rows.zeros, 2 ** (kind.bits - 1) if rows.mins is None else 0)
     return (rows.codes.float() - zeros) * scales + spread(rows.mins, 0) * spread(rows.sub_mins, 1)
 
 
@@ -135,10 +135,10 @@ def bit_planes(kind: WeightType, codes: Tensor) -> list[Tensor]:
         return [codes if kind.is_float8 else (codes ^ 0x80).view(torch.int8)]
     planes = []
     for width in kind.plane_widths:
-        quads = (codes & (1 << width) - 1).contiguous().view(torch.int32)
+        quads = (codes & (2**width - 1)).contiguous().view(torch.int32)
         words = quads[:, :: 8 // width].clone()
         for index in range(1, 8 // width):
-            words |= quads[:, index :: 8 // width] << index * width
+            words |= quads[:, index :: 8 // width] << (index * width)
         planes.append(words)
         codes = codes >> width
     return planes

@@ -39,7 +39,7 @@ def test_a_worker_with_the_last_schedulers_weights_is_refused_though_it_comes_fi
 def test_a_hub_models_weights_are_known_without_a_download(tmp_path):
     with scheduler(SMOLLM, env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}) as server:
         assert "its weights differ" in refusal(server, "another")
-        with puppet.join(server, weights_digest=Checkpoint(SMOLLM).digest()):
+        with puppet.join(server, weights_digest=Checkpoint(SMOLLM, None, {}).digest()):
             assert not list(tmp_path.rglob(weights.SINGLE))
 
 

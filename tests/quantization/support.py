@@ -23,7 +23,7 @@ def load(source, **options):
 def dequantized(path, source):
     """What Octavo reads from `path` for each tensor of the plain model in the folder `source`."""
     checkpoint = Checkpoint(
-        str(path), config=json.loads(load(path, tokenizer=source).spec.config_json)
+        str(path), None, json.loads(load(path, tokenizer=source).spec.config_json)
     )
     tensors = {}
     for name, plain in load_file(source / "model.safetensors").items():

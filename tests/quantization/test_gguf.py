@@ -95,6 +95,10 @@ def test_a_file_may_have_any_name_or_be_a_workers_own_copy(tmp_path):
 def test_a_missing_file_or_its_folder_gets_advice(tmp_path):
     with pytest.raises(FatalError, match=r"none\.gguf does not exist"):
         support.load(tmp_path / "none.gguf")
+    with pytest.raises(FatalError, match=r"as some/model/FILE\.gguf"):
+        support.load("some/model:Q4_K_M")
+    with pytest.raises(FatalError, match="is --model-path a copy of"):
+        in_process.Worker(file_of("llama-F16"), quantization="int8", model_path=FILE)
     shutil.copy(FILE, tmp_path)
     with pytest.raises(FatalError, match=f"give its file, such as {tmp_path / FILE.name}"):
         support.load(tmp_path)

@@ -8,8 +8,10 @@ import textwrap
 import pytest
 import transformers
 from gguf import TokenType
+from structlog.testing import capture_logs
 
 from octavo_common import gguf_header
+from octavo_common.errors import FatalError
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
 from tests.quantization import samples, support
 from tests.quantization.gguf_writing import rewrite
@@ -122,3 +124,23 @@ def test_the_tokenizer_option_replaces_the_files_but_keeps_a_template_that_it_la
     )
     assert tokenizer.render(CHAT) == "<s>user: one two\n"
     assert support.load(file, tokenizer=tiny_gpt2).tokenizer.render(CHAT) == "the file's"
+    assert (
+        support.load(tiny_llama, tokenizer=tiny_gpt2).tokenizer.render(CHAT) == "<s>user: one two\n"
+    )
+
+
+def test_a_tokenizer_with_another_vocabulary_gets_a_warning(tiny_llama, tiny_gpt2):
+    file = samples.FOLDER / "gpt2-Q8_0.gguf"
+    cases = [(file, tiny_gpt2, 0), (file, tiny_llama, 1), (tiny_llama, checkpoints.GPT2, 1)]
+    for source, tokenizer, count in cases:
+        with capture_logs() as logs:
+            support.load(source, tokenizer=tokenizer)
+        assert sum("another vocabulary" in log["event"] for log in logs) == count
+
+
+def test_a_tokenizer_that_is_missing_or_is_a_file_is_named(tiny_llama):
+    with pytest.raises(FatalError, match="name a tokenizer with --tokenizer"):
+        support.load(samples.FOLDER / "awq")
+    for wrong in (tiny_llama / "tokenizer.json", tiny_llama / "none"):
+        with pytest.raises(FatalError, match=f"--tokenizer {wrong} is neither a folder"):
+            support.load(tiny_llama, tokenizer=wrong)

@@ -79,6 +79,7 @@ def copy_of(name, tmp_path, **changes):
     ("name", "changes", "message"),
     [
         ("awq", {"quant_method": "bitsandbytes"}, "quantisation bitsandbytes is not supported"),
+        ("awq", {"quant_method": None}, "names no quant_method"),
         ("awq", {"version": "GEMV"}, "AWQ version gemv"),
         ("awq", {"bits": 3}, "AWQ bits 3"),
         ("awq", {"group_size": "many"}, "quantization_config in config.json is not valid"),
@@ -124,3 +125,16 @@ def test_quantised_tensors_without_their_config_are_refused(name, source, tmp_pa
     edit_json((folder := copy_of(name, tmp_path)) / "config.json", quantization_config=None)
     with pytest.raises(FatalError, match=r"has no quantization_config|is F8_E4M3"):
         in_process.Worker(folder, tokenizer=source)
+
+
+def test_the_older_name_of_the_config_is_read_but_plain_sparsity_is_no_quantisation(
+    source, tmp_path
+):
+    file = copy_of("ct-w8a8", tmp_path) / "config.json"
+    expected = in_process.Worker(file.parent, tokenizer=source).generate([5], 4)
+    settings = json.loads(file.read_text())["quantization_config"]
+    edit_json(file, quantization_config=None, compression_config=settings)
+    assert in_process.Worker(file.parent, tokenizer=source).generate([5], 4) == expected
+    sparse = shutil.copytree(source, tmp_path / "sparse")
+    edit_json(sparse / "config.json", compression_config={"sparsity_config": {"format": "dense"}})
+    assert in_process.Worker(sparse).generate([5], 4) == in_process.Worker(source).generate([5], 4)

@@ -28,22 +28,19 @@ class QuantizedLinear:
         self._dtype = dtype
         self._deterministic = deterministic
         kind = weight.type
-        for rows in weight.chunks():
-            chunk = weight.read(rows)
-            fields = [*[*bit_planes(kind, chunk.codes), None][:2], *chunk[1:]]
-            if rows.start == 0:
-                self._fields = tuple(
-                    None if f is None else f.new_empty((len(weight), f.shape[1]), device=device)
-                    for f in fields
-                )
-            for target, field in zip(self._fields, fields, strict=True):
-                if target is not None and field is not None:
-                    target[rows] = field
+        self._fields = fields = _upload(weight, device)
         self._outputs = len(weight)
-        self._inputs = chunk.codes.shape[1]
-        group_size = self._inputs // chunk.scales.shape[1]
-        widths = [*kind.plane_widths, 0][:2]
-        self._form = (self._outputs, self._inputs, *widths, group_size, kind.sub_group_size)
+        self._inputs = weight.shape[1] if weight.order is None else len(weight.order)
+        group_size = self._inputs // fields.scales.shape[1]
+        low_width = kind.plane_widths[0]
+        self._sizes = quantized.Sizes(
+            self._outputs,
+            self._inputs,
+            low_width,
+            kind.bits - low_width,
+            group_size,
+            kind.sub_group_size,
+        )
         self._order = self._columns = None
         if weight.order is not None:
             self._order = weight.order.to(device) + 1  # `__call__` puts a zero before the inputs
@@ -51,7 +48,7 @@ class QuantizedLinear:
 
         self._input_dtype = None  # if the 8-bit tensor cores are used
         suits_tiles = group_size == self._inputs or group_size % _INPUT_TILE_8_BIT == 0
-        if kind.bits == 8 and kind.quantizes_inputs and chunk.zeros is None and suits_tiles:
+        if kind.bits == 8 and kind.quantizes_inputs and fields.zeros is None and suits_tiles:
             if not kind.is_float8:
                 self._input_dtype = torch.int8
             elif _has_float8():
@@ -66,7 +63,7 @@ class QuantizedLinear:
             # Narrow tiles give a decode step more programs. sm_90's FP8 product takes 64 rows.
             tiles = (64 if self._input_dtype == torch.float8_e4m3fn else _FEW_ROWS, 32)
         grid = triton.cdiv(len(x), tiles[0]), triton.cdiv(self._outputs, tiles[1])
-        common = self._bias, len(x), self._form, *tiles
+        common = self._bias, len(x), self._sizes, *tiles
         if self._input_dtype is None:
             quantized.multiply_dequantized[grid](
                 output, x, self._fields, *common, _INPUT_TILE, maxnreg=255
@@ -78,9 +75,7 @@ class QuantizedLinear:
         quantized.quantize_inputs[shape](
             codes, scales, x, self._inputs, _INPUT_TILE_8_BIT, num_warps=1
         )
-        weight_codes, _, weight_scales, *_ = self._fields
-        assert weight_codes is not None
-        weight = weight_codes.view(self._input_dtype), weight_scales
+        weight = self._fields.low_plane.view(self._input_dtype), self._fields.scales
         quantized.multiply_8_bit[grid](
             output, codes, scales, *weight, *common, _INPUT_TILE_8_BIT, maxnreg=255
         )
@@ -90,9 +85,26 @@ class QuantizedLinear:
         rows = ids.new_empty((len(ids), self._inputs), dtype=self._dtype)
         tile = 1024
         quantized.lookup[len(ids), triton.cdiv(self._inputs, tile)](
-            rows, ids, self._fields, self._form, tile
+            rows, ids, self._fields, self._sizes, tile
         )
         return rows if self._columns is None else rows.index_select(1, self._columns)
+
+
+def _upload(weight: QuantizedWeight, device: torch.device) -> quantized.Fields:
+    def packed(rows: slice) -> quantized.Fields:
+        chunk = weight.read(rows)
+        low, *high = bit_planes(weight.type, chunk.codes)
+        return quantized.Fields(low, high[0] if high else None, *chunk[1:])
+
+    fields = quantized.Fields._make(
+        None if row is None else row.new_empty((len(weight), row.shape[1]), device=device)
+        for row in packed(slice(0, 1))
+    )
+    for rows in weight.chunks():
+        for field, part in zip(fields, packed(rows), strict=True):
+            if field is not None:
+                field[rows] = part
+    return fields
 
 
 def _has_float8() -> bool:

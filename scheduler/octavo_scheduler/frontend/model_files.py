@@ -1,10 +1,13 @@
 """Reads a model's config and tokenizer, from a folder or a GGUF file. Only workers load weights."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import structlog
 from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
 
 from octavo_common import architectures, gguf_header, hub, quantization, weights
@@ -13,6 +16,8 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend.gguf import config as gguf_config
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
 from octavo_scheduler.messages import ModelWeights
+
+log = structlog.get_logger()
 
 _TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
@@ -38,9 +43,26 @@ def read(options: SchedulerConfig) -> ModelFiles:
         raise FatalError("--revision is for a model on the Hub, not a folder or a file")
     tokenizer = None
     if options.tokenizer and options.tokenizer != options.model:
-        folder = hub.fetch(options.tokenizer, None, _TEXT_FILES, anchor="tokenizer_config.json")
-        tokenizer = _read_tokenizer(folder)
+        tokenizer = _other_tokenizer(options.tokenizer)
     return (_read_gguf if hub.is_gguf(options.model) else _read_folder)(options, tokenizer)
+
+
+def _other_tokenizer(source: str) -> TokenizersBackend:
+    path = Path(source)
+    if path.is_file() or (source.startswith(("/", ".", "~")) and not path.exists()):
+        raise FatalError(f"--tokenizer {source} is neither a folder nor a Hugging Face name")
+    return _read_tokenizer(hub.fetch(source, None, _TEXT_FILES, anchor="tokenizer_config.json"))
+
+
+def _warn_unless_it_fits(
+    tokenizer: TokenizersBackend, vocab_size: int, own: Sequence[str] = ()
+) -> None:
+    """`own` is the model's own vocabulary, if known. A few special tokens may well be renamed."""
+    vocab = tokenizer.get_vocab()
+    num_ordinary = len(vocab) - len(tokenizer.added_tokens_decoder)
+    num_same = sum(vocab.get(token) == index for index, token in enumerate(own))
+    if num_ordinary > vocab_size or num_same < 0.9 * len(own):
+        log.warning("--tokenizer has another vocabulary than the model, so expect nonsense")
 
 
 def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) -> ModelFiles:
@@ -55,6 +77,14 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
     scheme = quantization.scheme_of(settings)
     generation_file = folder / "generation_config.json"
     revision = "" if is_local else folder.name
+    if tokenizer is None:
+        tokenizer = _read_tokenizer(folder)
+    else:
+        _warn_unless_it_fits(tokenizer, settings["vocab_size"])
+        with suppress(FatalError):  # the model may have no tokenizer of its own
+            tokenizer.chat_template = (
+                tokenizer.chat_template or _read_tokenizer(folder).chat_template
+            )
     return ModelFiles(
         source=str(folder.resolve()) if is_local else options.model,
         revision=revision,
@@ -63,7 +93,7 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
         quantized_as=scheme.method if scheme else None,
         generation=_read_json(generation_file) if generation_file.exists() else {},
         generation_file=generation_file,
-        tokenizer=_read_tokenizer(folder) if tokenizer is None else tokenizer,
+        tokenizer=tokenizer,
         weights=_find_weights(folder, options.model, revision),
     )
 
@@ -76,7 +106,11 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
         if factors := gguf_config.rope_factors(header, settings.get("head_dim", 0)):
             settings["rope_parameters"]["frequency_factors"] = factors
         generation = gguf_config.generation_settings(header)
-        tokenizer = gguf_tokenizer.build(header.metadata) if tokenizer is None else tokenizer
+        if tokenizer is None:
+            tokenizer = gguf_tokenizer.build(header.metadata)
+        else:
+            own = header.metadata.get("tokenizer.ggml.tokens", ())
+            _warn_unless_it_fits(tokenizer, settings["vocab_size"], own)
         tokenizer.chat_template = tokenizer.chat_template or gguf_tokenizer.chat_template(
             header.metadata
         )
@@ -136,13 +170,16 @@ def _with_defaults(settings: dict[str, Any], origin: object) -> tuple[dict[str, 
 
 
 def _read_tokenizer(folder: Path) -> TokenizersBackend:
+    missing = FatalError(f"{folder} has no tokenizer.json: name a tokenizer with --tokenizer")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers and tokenizers raise many kinds
+        if not any(folder.glob("tokenizer.*")):
+            raise missing from error
         raise FatalError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
     # Given no files, transformers makes a tokenizer of special tokens alone, without complaint.
     if not isinstance(tokenizer, TokenizersBackend) or len(tokenizer) <= len(
         tokenizer.added_tokens_decoder
     ):
-        raise FatalError(f"{folder} has no tokenizer.json")
+        raise missing
     return tokenizer

@@ -150,14 +150,15 @@ class Rank:
             self._checkpoint = Checkpoint(source, spec.revision or None, model_config)
             try:
                 self._build_model(model_config, spec.quantization)
-            except FatalError:
+            except FatalError as error:
                 if not self._checkpoint.has_changed():
-                    raise
+                    advice = f"; is --model-path a copy of {spec.source}?" if path else ""
+                    raise FatalError(f"{error}{advice}") from error
             finally:
                 self._checkpoint.close()
             stamp = 0 if self._checkpoint.has_changed() else hash(self._checkpoint.stamp)
             if self._shard.all_equal(stamp, self._device) and stamp:
-                log.info("model loaded", model=source)
+                log.info("model loaded", model=source, quantization=spec.quantization or None)
                 return
             log.warning("the weights changed as they were loaded", model=source)
         raise FatalError(f"the weight files of {source} keep changing")

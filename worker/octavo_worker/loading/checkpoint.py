@@ -19,9 +19,7 @@ class Checkpoint:
     The tensors and the digest are of one version of the files, unless `has_changed` afterwards.
     """
 
-    def __init__(
-        self, source: str, revision: str | None = None, config: Mapping[str, Any] = {}
-    ) -> None:
+    def __init__(self, source: str, revision: str | None, config: Mapping[str, Any]) -> None:
         self._folder: Path | None = None  # of safetensors files, which an index may list
         if hub.is_gguf(source):
             self._files, _ = hub.fetch_gguf(source, revision)
@@ -39,7 +37,7 @@ class Checkpoint:
         self._tensors: TensorFiles = (
             SafetensorsFiles(self._files, quantization.scheme_of(config))
             if self._folder
-            else GgufFiles(self._files, config.get("head_dim", 0))
+            else GgufFiles(self._files, config)
         )
         self.dtype = self._tensors.dtype
         self.quantized = self._tensors.quantized

@@ -8,9 +8,8 @@ from octavo_kernels.interface import Backend, Linear, Norm, Projection, Table, W
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.formats.stored_weight import StoredWeight
+from octavo_worker.loading.formats.tensor_files import ALL
 from octavo_worker.loading.quantize import quantize
-
-_ALL = slice(None)
 
 
 class LayerLoader:
@@ -46,7 +45,7 @@ class LayerLoader:
         size = outputs // section[1]
         own = self.shard.part(size)
         rows = slice(section[0] * size + own.start, section[0] * size + own.stop)
-        weight = self._weight(name, (outputs, inputs), (rows, _ALL), transposed)
+        weight = self._weight(name, (outputs, inputs), (rows, ALL), transposed)
         bias_vector = (
             self.checkpoint.tensor(f"{name}.bias", outputs, part=(rows,)) if bias else None
         )
@@ -59,7 +58,7 @@ class LayerLoader:
 
         Only rank 0 adds the bias, so that the sum includes it once.
         """
-        weight = self._weight(name, (outputs, inputs), (_ALL, self.shard.part(inputs)), transposed)
+        weight = self._weight(name, (outputs, inputs), (ALL, self.shard.part(inputs)), transposed)
         adds_bias = bias and self.shard.rank == 0
         bias_vector = self.checkpoint.tensor(f"{name}.bias", outputs) if adds_bias else None
         layer = self.backend.linear(Projection(weight, bias_vector))
@@ -68,7 +67,7 @@ class LayerLoader:
     def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
         """Builds a linear layer without a bias, which every rank holds whole."""
         return self.backend.linear(
-            Projection(self._weight(name, (outputs, inputs), (_ALL, _ALL), False))
+            Projection(self._weight(name, (outputs, inputs), (ALL, ALL), False))
         )
 
     def norm(
@@ -125,7 +124,7 @@ class LayerLoader:
         if not quantization:
             return self.checkpoint.quantized(name, *shape)
         return quantize(
-            quantization, lambda rows: self._plain(name, shape, (rows, _ALL), transposed), *shape
+            quantization, lambda rows: self._plain(name, shape, (rows, ALL), transposed), *shape
         )
 
     def _plain(

@@ -157,7 +157,7 @@ class QuantizedLinear {
   void prepare_row(HiddenStates x, size_t row) const {
     const float* from = static_cast<const float*>(x.data) + row * matrix.inputs;
     if (x.dtype != DType::float32 || matrix.order) {
-      float* const stored = scratch<float>(Scratch::keys, matrix.stored_inputs);
+      float* const stored = scratch<float>(Scratch::row, matrix.stored_inputs);
       for (int i = 0; i < matrix.stored_inputs; ++i) {
         const int index = matrix.order ? matrix.order[i] : i;
         stored[i] = index < 0 ? 0 : value_at(x, row * matrix.inputs + index);

@@ -64,7 +64,7 @@ class ThreadPool {
 };
 
 // The buffers that each thread has for its own use. Nothing may write to `zeros`.
-enum class Scratch { inputs, outputs, keys, values, zeros, count };
+enum class Scratch { inputs, outputs, row, keys, values, zeros, count };
 
 // Returns at least `bytes` of thread-local memory, valid until the thread next asks for that
 // buffer. What has never been written is zero.

@@ -1,50 +1,75 @@
 """Matrix products and embedding lookups on quantised weights.
 
-A `weight` is the fields of `QuantizedRows`, with its codes as two `bit_planes`; any but the first
-plane and the scales may be None. A `FORM` is (outputs, stored inputs, the widths of the two planes,
-group size, sub-group size). Tiles are fixed and sums are not split, so all is batch-invariant.
+Tiles are fixed and sums are not split, so all of them are batch-invariant.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+
+
+class Fields(NamedTuple):
+    """A matrix's tensors, as in `QuantizedRows`, but with its codes in `bit_planes`."""
+
+    low_plane: Any
+    high_plane: Any  # this may be None, and so may all after the scales
+    scales: Any
+    zeros: Any
+    mins: Any
+    sub_scales: Any
+    sub_mins: Any
+
+
+class Sizes(NamedTuple):
+    """A matrix's sizes, which its kernels are compiled for."""
+
+    outputs: int
+    inputs: int  # with any padding
+    low_width: int  # of each plane, in bits
+    high_width: int
+    group: int
+    sub_group: int
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def multiply_dequantized(
     output: tl.tensor,
     x: tl.tensor,
-    weight: tl.tuple,
+    weight: Fields,
     bias: tl.tensor,
     num_rows: int,
-    FORM: tl.constexpr,
+    SIZES: tl.constexpr,
     ROW_TILE: tl.constexpr,
     COLUMN_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
 ) -> None:
     """Computes one tile of `x @ weight.T + bias`, and dequantises the weights as it reads them."""
-    outputs: tl.constexpr = FORM[0]
-    inputs: tl.constexpr = FORM[1]
+    outputs: tl.constexpr = SIZES.outputs
+    inputs: tl.constexpr = SIZES.inputs
     row = (tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE)).to(tl.int64)
     acc = tl.zeros([ROW_TILE, COLUMN_TILE], tl.float32)
     for start in range(0, inputs, INPUT_TILE):
         k = start + tl.arange(0, INPUT_TILE)[None, :]
         x_tile = tl.load(x + row * inputs + k, (row < num_rows) & (k < inputs), other=0.0)
-        tile = _dequantize(weight, tl.minimum(column, outputs - 1), start, FORM, INPUT_TILE)
+        tile = _dequantize(weight, tl.minimum(column, outputs - 1), start, SIZES, INPUT_TILE)
         acc = tl.dot(x_tile, tl.trans(tile.to(x_tile.dtype)), acc, input_precision="ieee")
     _store_tile(output, acc, bias, row, column[None, :], num_rows, outputs)
 
 
 @triton.jit
 def lookup(
-    output: tl.tensor, ids: tl.tensor, weight: tl.tuple, FORM: tl.constexpr, TILE: tl.constexpr
+    output: tl.tensor, ids: tl.tensor, weight: Fields, SIZES: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     """Dequantises a tile of one id's row."""
     row = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * TILE
-    tile = _dequantize(weight, tl.load(ids + row + tl.arange(0, 1)).to(tl.int64), start, FORM, TILE)
+    tile = _dequantize(
+        weight, tl.load(ids + row + tl.arange(0, 1)).to(tl.int64), start, SIZES, TILE
+    )
     k = start + tl.arange(0, TILE)[None, :]
-    tl.store(output + row * FORM[1] + k, tile, k < FORM[1])
+    tl.store(output + row * SIZES.inputs + k, tile, k < SIZES.inputs)
 
 
 @triton.jit
@@ -74,15 +99,15 @@ def multiply_8_bit(
     scales: tl.tensor,
     bias: tl.tensor,
     num_rows: int,
-    FORM: tl.constexpr,
+    SIZES: tl.constexpr,
     ROW_TILE: tl.constexpr,
     COLUMN_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
 ) -> None:
     """As `multiply_dequantized`, on the 8-bit tensor cores. A tile of inputs lies in one group."""
-    outputs: tl.constexpr = FORM[0]
-    inputs: tl.constexpr = FORM[1]
-    group_size: tl.constexpr = FORM[4]
+    outputs: tl.constexpr = SIZES.outputs
+    inputs: tl.constexpr = SIZES.inputs
+    group_size: tl.constexpr = SIZES.group
     row = (tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE)).to(tl.int64)[None, :]
     own_row = tl.minimum(row, num_rows - 1)
@@ -136,36 +161,36 @@ def _store_tile(
 
 @triton.jit
 def _dequantize(
-    weight: tl.tuple, rows: tl.tensor, start: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr
+    weight: Fields, rows: tl.tensor, start: tl.tensor, SIZES: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """Gives float32 [rows, TILE], from input `start` on. Past the last input, it gives zeros."""
-    inputs: tl.constexpr = FORM[1]
-    low_width: tl.constexpr = FORM[2]
-    high_width: tl.constexpr = FORM[3]
-    part: tl.constexpr = FORM[5]
+    inputs: tl.constexpr = SIZES.inputs
+    low_width: tl.constexpr = SIZES.low_width
+    high_width: tl.constexpr = SIZES.high_width
+    part: tl.constexpr = SIZES.sub_group
     first = start + part * tl.arange(0, TILE // part)[None, :]  # of each sub-group
-    group = rows[:, None] * (inputs // FORM[4]) + first // FORM[4]
+    group = rows[:, None] * (inputs // SIZES.group) + first // SIZES.group
     sub_group = rows[:, None] * (inputs // part) + first // part
 
-    scale = _field(weight[2], group, first < inputs, 1.0)
-    scale *= _field(weight[5], sub_group, first < inputs, 1.0)
+    scale = _field(weight.scales, group, first < inputs, 1.0)
+    scale *= _field(weight.sub_scales, sub_group, first < inputs, 1.0)
     if low_width == 8:
         k = start + tl.arange(0, TILE)[None, :]
-        stored = tl.load(weight[0] + rows[:, None] * inputs + k, k < inputs, other=0)
+        stored = tl.load(weight.low_plane + rows[:, None] * inputs + k, k < inputs, other=0)
         codes = stored.to(tl.float32) + 128 if stored.dtype.is_int8() else _from_float8(stored)
         middle: tl.constexpr = 128.0 if stored.dtype.is_int8() else 0.0
     else:
-        whole = _plane(weight[0], rows, start, inputs, low_width, TILE)
+        whole = _plane(weight.low_plane, rows, start, inputs, low_width, TILE)
         if high_width > 0:
-            whole |= _plane(weight[1], rows, start, inputs, high_width, TILE) << low_width
+            whole |= _plane(weight.high_plane, rows, start, inputs, high_width, TILE) << low_width
         codes = whole.to(tl.float32)
         middle: tl.constexpr = 2.0 ** (low_width + high_width - 1)  # type: ignore[no-redef]
-    zero = _field(weight[3], group, first < inputs, middle if weight[4] is None else 0.0)
+    zero = _field(weight.zeros, group, first < inputs, middle if weight.mins is None else 0.0)
     tile = tl.reshape(codes, [rows.shape[0], TILE // part, part])
     tile = (tile - zero[:, :, None]) * scale[:, :, None]
-    if weight[4] is not None:
-        low = _field(weight[4], group, first < inputs, 0.0)
-        tile += (low * _field(weight[6], sub_group, first < inputs, 1.0))[:, :, None]
+    if weight.mins is not None:
+        low = _field(weight.mins, group, first < inputs, 0.0)
+        tile += (low * _field(weight.sub_mins, sub_group, first < inputs, 1.0))[:, :, None]
     return tl.reshape(tile, [rows.shape[0], TILE])
 
 
@@ -193,7 +218,7 @@ def _plane(
     offsets = rows[:, None] * (INPUTS // in_word) + word
     packed = tl.load(words + offsets, word < INPUTS // in_word, other=0)
     index = tl.arange(0, in_word)[None, None, :]
-    codes = packed[:, :, None] >> (index % 4 * 8 + index // 4 * WIDTH) & (1 << WIDTH) - 1
+    codes = (packed[:, :, None] >> (index % 4 * 8 + index // 4 * WIDTH)) & (2**WIDTH - 1)
     return tl.reshape(codes, [rows.shape[0], TILE])
 
 
@@ -201,5 +226,5 @@ def _plane(
 def _from_float8(bits: tl.tensor) -> tl.tensor:
     """Reads E4M3 through float16, since sm_80 has no instruction for it."""
     wide = bits.to(tl.uint16)
-    half = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.uint16)
+    half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16)
     return half.to(tl.float16, bitcast=True).to(tl.float32) * 256

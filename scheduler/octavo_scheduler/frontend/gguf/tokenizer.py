@@ -76,7 +76,7 @@ def chat_template(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     named = {
         key.removeprefix(".") or "default": keys.get(key, str)
         for key in keys.values
-        if key[:1] in "."
+        if not key or key.startswith(".")
     }
     return named if len(named) > 1 else named.get("default")
 
@@ -86,7 +86,9 @@ def build(metadata: Mapping[str, Any]) -> TokenizersBackend:
     try:
         return _build(keys)
     except Exception as error:  # tokenizers raises a plain Exception
-        raise FatalError(f"{first_line(error)}. Name its tokenizer with --tokenizer") from error
+        raise FatalError(
+            f"{first_line(error)}. Name its tokenizer with --tokenizer or OCTAVO_TOKENIZER"
+        ) from error
 
 
 def _build(keys: Metadata) -> TokenizersBackend:

@@ -49,9 +49,9 @@ def read_gptq(
         if not scheme.zeros_are_less_one:
             return unpack(packed, bits, outputs)
         if 32 % bits:
-            return unpack(packed, bits, outputs) + 1 & (1 << bits) - 1
+            return (unpack(packed, bits, outputs) + 1) % (1 << bits)
         # The ones were taken from whole words, so a zero point of 0 has borrowed from the next.
-        return unpack(packed + 0xFFFFFFFF // ((1 << bits) - 1), bits, outputs)
+        return unpack(packed + 0xFFFFFFFF // (2**bits - 1), bits, outputs)
 
     return _layer(
         files,

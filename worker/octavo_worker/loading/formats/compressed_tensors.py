@@ -62,5 +62,5 @@ def _zeros(files: TensorFiles, name: str, scales: Tensor, bits: int) -> Tensor |
         zeros = unpack(words.T, bits, count).T
     else:
         signed = files.read(name, None if scales.numel() == 1 else (count, num_groups), ["I8"])
-        zeros = signed.view(torch.uint8).view(len(signed), -1) + (1 << bits - 1)
+        zeros = signed.view(torch.uint8).view(len(signed), -1) + 2 ** (bits - 1)
     return packed_layers.unless_symmetric(zeros, bits)

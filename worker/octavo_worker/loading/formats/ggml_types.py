@@ -26,7 +26,7 @@ def _bits(data: Tensor, width: int, run: int) -> Tensor:
     """Unpacks runs of bytes: first each byte's lowest `width` bits, then the next, and so on."""
     runs = data.reshape(len(data), -1, run)
     return torch.cat(
-        [runs >> shift & (1 << width) - 1 for shift in range(0, 8, width)], dim=2
+        [(runs >> shift) & (2**width - 1) for shift in range(0, 8, width)], dim=2
     ).flatten(1)
 
 
@@ -47,7 +47,7 @@ def _q4_1(scale: Tensor, least: Tensor, codes: Tensor) -> QuantizedRows:
 
 
 def _q5_0(scale: Tensor, high: Tensor, low: Tensor) -> QuantizedRows:
-    return QuantizedRows(_bits(low, 4, 16) | _bits(high, 1, 1) << 4, _half(scale))
+    return QuantizedRows(_bits(low, 4, 16) | (_bits(high, 1, 1) << 4), _half(scale))
 
 
 def _q5_1(scale: Tensor, least: Tensor, high: Tensor, low: Tensor) -> QuantizedRows:
@@ -58,20 +58,20 @@ def _q2_k(subs: Tensor, codes: Tensor, scale: Tensor, depth: Tensor) -> Quantize
     """Here and below, `depth` is subtracted: it is minus the min."""
     subs = subs.view(torch.int8)
     return QuantizedRows(
-        _bits(codes, 2, 32), _half(scale), None, -_half(depth), subs & 15, subs >> 4 & 15
+        _bits(codes, 2, 32), _half(scale), None, -_half(depth), subs & 15, (subs >> 4) & 15
     )
 
 
 def _q3_k(high: Tensor, low: Tensor, subs: Tensor, scale: Tensor) -> QuantizedRows:
-    sub_scales = (_bits(subs[:, :8], 4, 8) | _bits(subs[:, 8:], 2, 4) << 4).view(torch.int8) - 32
-    codes = _bits(low, 2, 32) | _bits(high, 1, 32) << 2
+    sub_scales = (_bits(subs[:, :8], 4, 8) | (_bits(subs[:, 8:], 2, 4) << 4)).view(torch.int8) - 32
+    codes = _bits(low, 2, 32) | (_bits(high, 1, 32) << 2)
     return QuantizedRows(codes, _half(scale), sub_scales=sub_scales)
 
 
 def _q4_k(scale: Tensor, depth: Tensor, subs: Tensor, codes: Tensor) -> QuantizedRows:
     """Eight bytes have the first four sub-scales and sub-mins, under the top bits of the rest."""
     first = subs[:, :8] & 63
-    rest = _bits(subs[:, 8:], 4, 4) | subs[:, :8] >> 6 << 4
+    rest = _bits(subs[:, 8:], 4, 4) | ((subs[:, :8] >> 6) << 4)
     both = torch.cat([first.view(-1, 2, 4), rest.view(-1, 2, 4)], dim=2).view(torch.int8)
     return QuantizedRows(
         _bits(codes, 4, 32), _half(scale), None, -_half(depth), both[:, 0], both[:, 1]
@@ -80,11 +80,11 @@ def _q4_k(scale: Tensor, depth: Tensor, subs: Tensor, codes: Tensor) -> Quantize
 
 def _q5_k(scale: Tensor, depth: Tensor, subs: Tensor, high: Tensor, low: Tensor) -> QuantizedRows:
     rows = _q4_k(scale, depth, subs, low)
-    return rows._replace(codes=rows.codes | _bits(high, 1, 32) << 4)
+    return rows._replace(codes=rows.codes | (_bits(high, 1, 32) << 4))
 
 
 def _q6_k(low: Tensor, high: Tensor, subs: Tensor, scale: Tensor) -> QuantizedRows:
-    codes = _bits(low, 4, 64) | _bits(high, 2, 32) << 4
+    codes = _bits(low, 4, 64) | (_bits(high, 2, 32) << 4)
     return QuantizedRows(codes, _half(scale), sub_scales=subs.view(torch.int8))
 
 

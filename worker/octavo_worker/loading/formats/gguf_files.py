@@ -1,7 +1,8 @@
 """GGUF files. Their tensors are given as transformers has them, so models need not know."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -18,13 +19,13 @@ from octavo_worker.loading.formats.tensor_files import ALL, FLOATS, TensorFiles
 class GgufFiles(TensorFiles):
     """A model's GGUF file, or its parts."""
 
-    def __init__(self, files: Sequence[Path], head_size: int) -> None:
+    def __init__(self, files: Sequence[Path], config: Mapping[str, Any]) -> None:
         metadata, tensors = gguf_header.read(files)
         self._architecture = str(metadata.get("general.architecture"))
         check_one_of("GGUF architecture", self._architecture, gguf_names.ARCHITECTURES)
         names = gguf_names.rename(self._architecture, tensors)
         super().__init__({new: tensors[old] for old, new in names.items()})
-        self._head_size = head_size
+        self._config = config
 
     def _matrix_dtypes(self) -> Iterable[torch.dtype]:
         """Quantised matrices count as float16, the type of their scales."""
@@ -56,7 +57,7 @@ class GgufFiles(TensorFiles):
         """A llama's queries and keys have RoPE's pairs side by side. This parts them again."""
         if self._architecture != "llama" or not (".q_proj." in name or ".k_proj." in name):
             return super().read(name, shape, types, rows)
-        size = self._head_size
+        size = self._config["head_dim"]
         own = range(self.check(name, shape, types).shape[0])[rows]
         heads = super().read(
             name, shape, types, slice(own.start // size * size, -(-own.stop // size) * size)

@@ -13,7 +13,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` integers in each row of int32 words, which start at the lowest bit."""
     data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     if 8 % bits == 0:
-        fields = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+        fields = [(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
         return torch.stack(fields, dim=2).flatten(1)[:, :count]
     stream = np.unpackbits(data.numpy(), axis=1, count=count * bits, bitorder="little")
     return torch.from_numpy(
@@ -59,4 +59,4 @@ def listed_groups(files: TensorFiles, name: str, inputs: int, num_groups: int) -
 
 def unless_symmetric(zeros: Tensor, bits: int) -> Tensor | None:
     """Zero points, or None if all are the middle code, which need not be stored."""
-    return None if (zeros == 1 << bits - 1).all() else zeros
+    return None if (zeros == 2 ** (bits - 1)).all() else zeros

@@ -53,7 +53,9 @@ class TensorFiles:
         if not (info := self.infos.get(name)):
             raise FatalError(f"the checkpoint has no tensor {name}")
         if info.type not in types:
-            raise FatalError(f"{name} is {info.type}, and the config implies {' or '.join(types)}")
+            raise FatalError(
+                f"{info.file}: {name} is {info.type}, and the config implies {' or '.join(types)}"
+            )
         if shape not in (None, info.shape):
             raise FatalError(
                 f"{name} has the shape {list(info.shape)}, "

@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--length", type=int, default=1024, help="tokens of each text, at most")
     parser.add_argument(
-        "--makers", action="store_true", help="also AWQ, GPTQ and the like: 17 GB of packages"
+        "--makers", action="store_true", help="AWQ, GPTQ and the like instead: 17 GB of packages"
     )
     options = parser.parse_args()
     model = options.model
@@ -88,6 +88,10 @@ def main() -> None:
     print(
         f"{f'{len(tokens):,} tokens':24}        KL  same top   logprob  KL from the file's weights"
     )
+    if options.makers:
+        for recipe in FORMATS:
+            report(recipe, octavo_logits(made(recipe, model), prompts, tokenizer=model))
+        return
     report("16 bits", octavo_logits(model, prompts))
     report("16 bits, int8 cache", octavo_logits(model, prompts, kv_cache_dtype="int8"))
     for name in quantization.ON_LOAD:
@@ -102,8 +106,6 @@ def main() -> None:
         print(
             f"{'  ours less theirs':24}{gaps.mean():10.5f} +- {gaps.std() / len(gaps) ** 0.5:.5f}"
         )
-    for recipe in FORMATS if options.makers else ():
-        report(recipe, octavo_logits(made(recipe, model), prompts, tokenizer=model))
 
 
 if __name__ == "__main__":

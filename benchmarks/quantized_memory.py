@@ -13,7 +13,7 @@ from octavo_scheduler.config import DEFAULT_MODEL
 
 NUM_BLOCKS = 64
 LOAD = Load([(300, 20)] * 8)  # it fills the cache, and takes the largest steps
-BITS = {"int8": 8.5, "int4": 5, "fp8": 8}  # of a layer's weight; the embeddings are int8
+BITS = {"int8": 8.5, "int4": 4.5, "fp8": 8}  # of a layer's weight; the embeddings are int8
 
 
 def report(name: str, weight_bytes: float, kv_bytes: int, model: object, **options: object) -> None:

@@ -20,14 +20,16 @@ def rounded(name, weight):
 
 
 @pytest.mark.parametrize("name", ON_LOAD)
-def test_each_weight_is_within_half_a_step(name):
+def test_each_weight_gets_the_nearest_code(name):
     weight = torch.randn(6, 75, generator=torch.Generator().manual_seed(0))
     weight *= torch.tensor([0, 1e-3, 1, 1, 1, 1e3])[:, None]
     weight[2] = 0.37
     weight[3] += 5
     bound = {
         "int8": weight.abs().amax(dim=1, keepdim=True) / 254,
-        "int4": (weight.amax(dim=1, keepdim=True) - weight.amin(dim=1, keepdim=True)) / 30,
+        "int4": torch.maximum(
+            weight.abs().amax(dim=1, keepdim=True) / 16, weight.abs() / 8
+        ),  # 8 is cut to 7
         "fp8": weight.abs() / 16,
     }[name]
     of_scales = weight.abs().amax(dim=1, keepdim=True) / 1000  # which are float16

@@ -27,7 +27,7 @@ def quantize(name: str, read: Callable[[slice], Tensor], outputs: int, inputs: i
     def read_rows(rows: slice) -> QuantizedRows:
         weights = read(rows).float()
         if extra := -inputs % group_size:
-            weights = functional.pad(weights, (0, extra), mode="replicate")
+            weights = functional.pad(weights, (0, extra))
         rounded = round_groups(weights.reshape(len(weights), -1, group_size))
         return rounded.map(lambda field: field.flatten(1))
 
@@ -42,10 +42,11 @@ def _int8(groups: Tensor) -> QuantizedRows:
 
 
 def _int4(groups: Tensor) -> QuantizedRows:
-    mins = groups.amin(dim=2, keepdim=True).half()
-    scales = _scales((groups.amax(dim=2, keepdim=True) - mins) / 15)
-    codes = (groups - mins).div_(scales).round_().clamp_(0, 15).to(torch.uint8)
-    return QuantizedRows(codes, scales, mins=mins)
+    """The codes run from -8 to 7, so the scale's sign gives -8 to the weight of most magnitude."""
+    least, greatest = groups.aminmax(dim=2, keepdim=True)
+    scales = _scales(torch.maximum(-least, greatest) / 8)
+    scales = torch.where(greatest > -least, -scales, scales)
+    return QuantizedRows((groups / scales).round_().add_(8).clamp_(0, 15).to(torch.uint8), scales)
 
 
 def _fp8(groups: Tensor) -> QuantizedRows:

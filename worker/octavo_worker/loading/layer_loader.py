@@ -123,8 +123,11 @@ class LayerLoader:
     ) -> StoredWeight | None:
         if not quantization:
             return self.checkpoint.quantized(name, *shape)
+        if transposed:  # even a few of its rows take reading it whole, so that is done once
+            whole = self._plain(name, shape, (ALL, ALL), True)
+            return quantize(quantization, lambda rows: whole[rows], *shape)
         return quantize(
-            quantization, lambda rows: self._plain(name, shape, (rows, ALL), transposed), *shape
+            quantization, lambda rows: self._plain(name, shape, (rows, ALL), False), *shape
         )
 
     def _plain(

@@ -50,6 +50,10 @@ class Header(NamedTuple):
     tensors: dict[str, TensorInfo]
 
 
+def is_gguf(source: str | Path) -> bool:
+    return Path(source).suffix.lower() == ".gguf" and not Path(source).is_dir()
+
+
 def read(files: Sequence[Path]) -> Header:
     """Reads the parts of one model. Raises FatalError if any is damaged, or has a type we lack."""
     headers = []

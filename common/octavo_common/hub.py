@@ -75,10 +75,6 @@ def fetch_gguf(source: str, revision: str | None) -> tuple[list[Path], str]:
     return files, str(revision)
 
 
-def is_gguf(source: str | Path) -> bool:
-    return Path(source).suffix.lower() == ".gguf" and not Path(source).is_dir()
-
-
 def _parts_of(name: str) -> list[str]:
     """All the files of a GGUF model, which may be split, from any one's name."""
     if not (match := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", name, re.IGNORECASE)):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from octavo_common import gguf_header, hub
+from octavo_common import gguf_header
 from octavo_common.errors import FatalError, first_line
 
 SINGLE = "model.safetensors"
@@ -47,7 +47,7 @@ def stamp(files: Iterable[Path]) -> Stamp:
 def are_whole(files: Sequence[Path]) -> bool:
     """Whether all can be opened. A copy may be under way, and git may leave pointers instead."""
     try:
-        if files and hub.is_gguf(files[0]):
+        if files and gguf_header.is_gguf(files[0]):
             gguf_header.read(files)
         else:
             for file in files:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import TokenizersBackend
 
-from octavo_common import hub, quantization
+from octavo_common import gguf_header, quantization
 from octavo_common.errors import FatalError, first_line
 from octavo_common.protos import generation_pb2, worker_pb2
 from octavo_scheduler.config import SchedulerConfig
@@ -90,7 +90,7 @@ def load(options: SchedulerConfig) -> ServedModel:
 def _quantization_on_load(options: SchedulerConfig, stored: str | None) -> str:
     """What workers are to make of the weights. As in vLLM, the option may name what they are."""
     asked = options.quantization
-    if asked in (None, stored) or (asked == "gguf" and hub.is_gguf(options.model)):
+    if asked in (None, stored) or (asked == "gguf" and gguf_header.is_gguf(options.model)):
         return ""
     if stored:
         raise FatalError(f"the model is already quantised, as {stored}: leave --quantization unset")

@@ -44,7 +44,7 @@ def read(options: SchedulerConfig) -> ModelFiles:
     tokenizer = None
     if options.tokenizer and options.tokenizer != options.model:
         tokenizer = _other_tokenizer(options.tokenizer)
-    return (_read_gguf if hub.is_gguf(options.model) else _read_folder)(options, tokenizer)
+    return (_read_gguf if gguf_header.is_gguf(options.model) else _read_folder)(options, tokenizer)
 
 
 def _other_tokenizer(source: str) -> TokenizersBackend:

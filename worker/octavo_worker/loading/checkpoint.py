@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from octavo_common import hub, quantization, weights
+from octavo_common import gguf_header, hub, quantization, weights
 from octavo_common.errors import FatalError
 from octavo_worker.loading.formats.gguf_files import GgufFiles
 from octavo_worker.loading.formats.safetensors_files import SafetensorsFiles
@@ -21,7 +21,7 @@ class Checkpoint:
 
     def __init__(self, source: str, revision: str | None, config: Mapping[str, Any]) -> None:
         self._folder: Path | None = None  # of safetensors files, which an index may list
-        if hub.is_gguf(source):
+        if gguf_header.is_gguf(source):
             self._files, _ = hub.fetch_gguf(source, revision)
         else:
             self._folder = hub.fetch(source, revision, [weights.SINGLE, weights.INDEX])

@@ -25,7 +25,7 @@ template <int Steps, int SubGroups>
 struct InputUnit {
   float words[Steps];  // not all floats, but only a float is broadcast by a load alone
   float scale;
-  float sums[SubGroups];  // of the inputs as quantised, which multiply the weights' offsets
+  float sums[SubGroups];  // of the inputs as quantised, for the weights' zero points and mins
 };
 
 // Quantises 32 inputs to integers of up to `limit`. One that is not finite makes a sum NaN.

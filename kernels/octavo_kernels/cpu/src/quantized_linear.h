@@ -14,8 +14,8 @@
 namespace octavo {
 namespace {
 
-// Half of the registers hold sums. Without FMA, more go to intermediate values.
-constexpr int kTileRows = kRegisters / (kHasFma ? 4 : 8);
+// The most rows whose sums fit in registers. Without FMA, more go to intermediate values.
+constexpr int kTileRows = kHasFma ? Multiplier<float>::kRows : kRegisters / 8;
 constexpr int kMinTiles = 64 / kTileRows;  // in a block of rows, to repay the unpacking
 
 // The units in a chunk.
@@ -38,8 +38,9 @@ struct StoredWeights {
     octavo::prefetch(from, kCodeBytes<Format> + 2 * sizeof(Vec));
   }
 
-  // Unpacking takes registers too: more in portable code, or if codes are not nibbles or bytes.
-  static constexpr int kRows = kTileRows - (kRegisters == 16 && (Format::kBits % 4 || !kHasFma));
+  // Unpacking takes registers too, and more of them if codes are not nibbles or bytes.
+  static constexpr int kRows =
+      kRegisters > 16 ? kTileRows : maximum(1, kTileRows - (Format::kBits % 4 ? 2 : 1));
   const char* codes;
 };
 
@@ -73,13 +74,13 @@ OCTAVO_INLINE void pin(Vector& x) {
 OCTAVO_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // Adds a chunk's product to `sums`, [Rows][kPanelWidth]. For each unit it prefetches `ahead_bytes`.
-template <int Rows, class Format, class Weights>
+template <int Rows, class Format, bool Symmetric, class Weights>
 OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights weights,
                                     const Scales* scales, size_t units, float* sums,
                                     const char* ahead, size_t ahead_bytes) {
   constexpr int kSteps = Format::kSteps / Format::kSubGroups;
   // Those of a few rows stay in registers too, or each unit would wait for the last one's store.
-  constexpr bool kKeepsSums = kHasFma && Rows <= kTileRows / 2;
+  constexpr bool kKeepsSums = kHasFma && Rows <= kRegisters / 8;
   Vec kept[Rows][2];
   const auto address = [sums](int r, int v) { return sums + r * kPanelWidth + v * kLanes; };
   if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { kept[r][v] = load(address(r, v)); });
@@ -107,9 +108,11 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
         const Vec sum = broadcast(inputs[r * kChunk<Format>].sums[part]);
         OCTAVO_UNROLL
         for (int v = 0; v < 2; ++v) {
-          Vec y =
-              multiply_add(sum, scales->offset[v], kKeepsSums ? kept[r][v] : load(address(r, v)));
-          y = multiply_add(Format::total(dots[r][v]) * scale, scales->scale[v], y);
+          const Vec total = Format::total(dots[r][v]);
+          Vec y = kKeepsSums ? kept[r][v] : load(address(r, v));
+          if (!Symmetric) y = multiply_add(sum, scales->offset[v], y);
+          y = multiply_add(Symmetric ? multiply_add(total, scale, sum) : total * scale,
+                           scales->scale[v], y);
           if (kKeepsSums)
             pin(kept[r][v] = y);
           else
@@ -121,8 +124,9 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
   if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { store(address(r, v), kept[r][v]); });
 }
 
-// One linear layer, over one batch.
-template <class Format>
+// One linear layer, over one batch. If its weights are `Symmetric`, they all have one zero point.
+// The inputs' sums are then multiplied by that beforehand, and the products need no offsets.
+template <class Format, bool Symmetric>
 class QuantizedLinear {
  public:
   QuantizedLinear(const QuantizedMatrix& matrix, int rows)
@@ -164,8 +168,12 @@ class QuantizedLinear {
       }
       from = stored;
     }
-    for (int unit = 0; unit < units; ++unit)
-      Format::prepare(from + unit * kUnit, *input(row, unit));
+    for (int unit = 0; unit < units; ++unit) {
+      Unit& to = *input(row, unit);
+      Format::prepare(from + unit * kUnit, to);
+      if (Symmetric)
+        for (float& sum : to.sums) sum *= -middle_code(Format::kBits);
+    }
   }
 
   // Its tiles prefetch the next panel between them, to overlap loads with arithmetic.
@@ -184,8 +192,9 @@ class QuantizedLinear {
           const bool is_last = first + count == units;
           if (is_last) prefetch_outputs(matrix, index, task.first_row + row, tile_rows, y);
           dispatch_constant<decltype(weights)::kRows>(tile_rows, [&](auto constant) {
-            multiply_units<constant.value, Format>(input(task.first_row + row, first), weights,
-                                                   scales, count, own, ahead, ahead_bytes);
+            multiply_units<constant.value, Format, Symmetric>(input(task.first_row + row, first),
+                                                              weights, scales, count, own, ahead,
+                                                              ahead_bytes);
           });
           ahead += count * ahead_bytes;
           if (is_last)
@@ -216,7 +225,11 @@ class QuantizedLinear {
 void quantized_linear(ThreadPool& pool, const QuantizedMatrix& matrix, HiddenStates x, int rows,
                       HiddenStates y) {
   dispatch_format(matrix, [&](auto format) {
-    QuantizedLinear<decltype(format)>(matrix, rows).run(pool, x, y);
+    using Format = decltype(format);
+    if (matrix.zeros || matrix.mins)
+      QuantizedLinear<Format, false>(matrix, rows).run(pool, x, y);
+    else
+      QuantizedLinear<Format, true>(matrix, rows).run(pool, x, y);
   });
 }
 

@@ -14,6 +14,9 @@ struct Scales {
   Vec scale[2], offset[2];
 };
 
+// The zero point of symmetric weights, as it is stored: 8-bit codes are signed.
+constexpr float middle_code(int bits) { return bits == 8 ? 0 : 1 << (bits - 1); }
+
 // Which of its optional fields a matrix has.
 enum Fields { kZeros = 1, kMins = 2, kSubScales = 4, kSubMins = 8 };
 
@@ -23,7 +26,7 @@ void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned f
                     unsigned count, Scales* __restrict to) {
   const unsigned in_group = unsigned(matrix.group_size) / sub_group_size(matrix.bits);
   const float stored_zero = matrix.bits == 8 ? 128 : 0;  // the code that is stored as 0
-  const Vec middle = broadcast(stored_zero - (Has & kMins ? 0 : 1 << (matrix.bits - 1)));
+  const Vec middle = broadcast(Has & kMins ? stored_zero : -middle_code(matrix.bits));
   size_t group = first / in_group;
   for (size_t i = first, left = in_group - first % in_group; i < first + count; ++i, ++to) {
     OCTAVO_UNROLL

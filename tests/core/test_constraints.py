@@ -5,7 +5,8 @@ from itertools import count
 import pytest
 
 from octavo_scheduler.params import Params
-from tests.support.simulation import GRAMMAR, Simulation, continuation, expected_sample
+from tests.support.simulation import Simulation
+from tests.support.toy_model import GRAMMAR, continuation, expected_sample
 
 
 def long_prompt():

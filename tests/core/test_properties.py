@@ -18,7 +18,8 @@ from hypothesis.stateful import (
 from octavo_common import wire
 from octavo_scheduler.core import decode_fast_path
 from octavo_scheduler.params import LogitBias, SamplingParams
-from tests.support.simulation import GRAMMAR, VOCAB_SIZE, Simulation
+from tests.support.simulation import Simulation
+from tests.support.toy_model import GRAMMAR, VOCAB_SIZE
 
 SAMPLINGS = [
     SamplingParams(),

@@ -27,7 +27,7 @@ from octavo_scheduler.frontend.request import CallInfo, TextOptions, TextRequest
 from octavo_scheduler.params import Params, SamplingParams
 from octavo_scheduler.request import Request
 from tests.support.servers import joined
-from tests.support.simulation import VOCAB_SIZE, ModelWorker, expected_sample
+from tests.support.toy_model import VOCAB_SIZE, ModelWorker, expected_sample
 
 PIECES = [b"a", b"b", b"ab", b"ba", b" ", b"aab", b"\xc3", b"\xa9", b"", b"b a", b"a"]
 STOPS = ["ab", "b a", "aa", "é", "bab", "aaba", " ", "a b"]

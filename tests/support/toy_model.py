@@ -1,0 +1,103 @@
+"""A model and a grammar made of hashes, and the answers that they must give."""
+
+import random
+from typing import NamedTuple
+
+from octavo_common import wire
+from octavo_scheduler.core.draws import Draws
+from octavo_scheduler.grammar.messages import Continuation
+from octavo_scheduler.params import Grammar
+
+VOCAB_SIZE = 11
+GRAMMAR = Grammar("", "", end_id=9)
+
+
+def overflows(context):
+    """Whether the logits are not finite. Only prompts that start with 0 are at risk."""
+    return context[0] == 0 and tuple(context[-2:]) in ((7, 10), (4, 6))
+
+
+def logprob(context, token):
+    """Depends on every token, so that any wrong read changes the answer. Its sums are exact."""
+    return -(hash((*context, token)) % 509 + 1) / 64
+
+
+def best_tokens(context, count):
+    return sorted(range(VOCAB_SIZE), key=lambda token: -logprob(context, token))[:count]
+
+
+def next_token(context, chance, edits):
+    """Depends on the edits as well, so that a wrong bias, count or ban changes the answer."""
+    if overflows(context):
+        return wire.NO_TOKEN
+    allowed = [token for token in range(VOCAB_SIZE) if token not in edits.banned]
+    return allowed[hash((*context, chance, *edits[1:])) % len(allowed)]
+
+
+class Edits(NamedTuple):
+    """What is done to one sample's logits."""
+
+    banned: frozenset = frozenset()
+    bias: tuple = ()
+    penalty: float = 0.0
+    prompt: tuple = ()
+    output: tuple = ()
+
+
+def grammar_allows(prompt, output):
+    """The tokens that may follow, and whether the answer may end. Half of the tokens are forced."""
+    rng = random.Random(hash((*prompt, -1, *output)))
+    count = rng.choices([0, 1, 2, 5], [1, 12, 6, 6])[0]
+    return frozenset(rng.sample(range(GRAMMAR.end_id), count)), not count or rng.random() < 0.15
+
+
+def continuation(prompt, output):
+    forced = []
+    while len((state := grammar_allows(prompt, output + forced))[0]) == 1 and not state[1]:
+        forced += state[0]
+    mask = sum(1 << token for token in state[0]).to_bytes(4, "little")
+    return Continuation(tuple(forced), mask, state[1])
+
+
+def expected_sample(prompt, params, choice):
+    """Ends with NO_TOKEN if the choice fails."""
+    sampling, output = params.sampling, []
+    bias = tuple(sampling.logit_bias.ids + sampling.logit_bias.values)
+    while len(output) < max(1, params.max_tokens):
+        ends = params.stop_ids if len(output) >= params.min_tokens else frozenset()
+        banned = params.stop_ids - ends
+        if params.grammar:
+            allowed, can_end = grammar_allows(prompt, output)
+            ends = {GRAMMAR.end_id} if not allowed else ends if can_end else set()
+            banned = frozenset(range(VOCAB_SIZE)) - allowed - ends
+        edits = Edits(banned, bias)
+        if sampling.has_penalty:
+            edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))
+        context = (*prompt, *output)
+        draw = Draws(sampling.seed, choice).at(len(context))
+        output.append(next_token(context, draw, edits))
+        if output[-1] in ends or output[-1] == wire.NO_TOKEN:
+            break
+    return output
+
+
+def expected_beams(prompt, params):
+    """Beam search with no cache, over the whole vocabulary. None if it fails."""
+    beams, ended, width = [(0, [])], [], params.beam.width
+    for length in range(1, params.max_tokens + 1):
+        if any(overflows(prompt + output) for _, output in beams):
+            return None
+        options = [
+            (total + logprob(prompt + output, token), [*output, token])
+            for total, output in beams
+            for token in best_tokens(prompt + output, VOCAB_SIZE)
+        ]
+        options.sort(key=lambda option: -option[0])
+        beams = [
+            o for o in options if length < params.max_tokens and o[1][-1] not in params.stop_ids
+        ]
+        ended += [(o[0] / length, o[1]) for o in options[:width] if o not in beams]
+        beams, ended = beams[:width], sorted(ended, key=lambda end: -end[0])[:width]
+        if not beams or (len(ended) == width and beams[0][0] / length <= ended[-1][0]):
+            break
+    return [output for _, output in ended[: params.n]]

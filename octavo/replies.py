@@ -66,6 +66,8 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     reasoning_tokens: int = 0  # among the completion's
+    draft_tokens: int = 0  # those that speculative decoding guessed
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,8 @@ def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
             counts.completion_tokens,
             counts.cached_tokens,
             counts.reasoning_tokens,
+            counts.draft_tokens,
+            counts.accepted_draft_tokens,
         )
         spans = times.queue, times.first_token, times.total
         timings = Timings(*(span.ToTimedelta().total_seconds() for span in spans))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 
 NO_LOGPROBS = -1
 NO_TOKEN = -1  # the result of a sample whose logits were not finite
@@ -33,6 +33,16 @@ class Score(NamedTuple):
     top_logprobs: int
 
 
+class DraftChunk(NamedTuple):
+    """Tokens of one sequence for the draft model to compute, and how many to draft after them."""
+
+    sequence_id: int
+    query_len: int
+    context_len: int
+    first_sample: int  # the step's sample whose settings and draw give the first drafted token
+    depth: int  # 0 if the draft model only catches up
+
+
 def _type_codes(record: type[tuple[Any, ...]]) -> dict[str, str]:
     """Each field's code for int32 or float32, which `struct` and numpy both understand."""
     return {name: {int: "i", float: "f"}[kind] for name, kind in record.__annotations__.items()}
@@ -45,6 +55,7 @@ def dtype_of(record: type[tuple[Any, ...]]) -> np.dtype[np.void]:
 
 SAMPLE = dtype_of(Sample)
 SCORE = dtype_of(Score)
+DRAFT_CHUNK = dtype_of(DraftChunk)
 SAMPLE_STRUCT = struct.Struct("<" + "".join(_type_codes(Sample).values()))
 
 
@@ -53,8 +64,17 @@ def pending_token(sample_index: int) -> int:
     return -1 - sample_index
 
 
+def max_samples(max_num_seqs: int) -> int:
+    """The most samples in a step, with those of drafts. It bounds the memory of their logits."""
+    return max(max_num_seqs, 64)
+
+
 def ints(data: bytes) -> NDArray[np.int32]:
     return np.frombuffer(data, "<i4")
+
+
+def records(data: bytes, dtype: np.dtype[np.void]) -> list[tuple[Any, ...]]:
+    return list(np.frombuffer(data, dtype).tolist())
 
 
 def floats(data: bytes) -> NDArray[np.float32]:

@@ -190,6 +190,7 @@ class Backend(ABC):
     kv_dtype: torch.dtype  # with int8, each head's key and its value have a float32 scale
     numerics: str  # describes everything about this back end that can change a result's bits
     warning: str | None = None  # for the log, if the options make it slow
+    is_batch_invariant = False  # whether a row's result has the same bits in any batch
     captures_graphs = False  # if set, decode steps are padded to a few sizes and go to `capture`
 
     @abstractmethod

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from octavo_common.errors import FatalError
 from octavo_common.options import option, parse_size, parse_tokens
 from octavo_common.quantization import METHODS, ON_LOAD
 from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
@@ -128,6 +129,28 @@ class SchedulerConfig:
     preemption_mode: Literal["recompute", "swap"] = option(
         "recompute", "What becomes of a preempted request's blocks."
     )
+    speculation: Literal["auto", "off", "ngram", "draft"] = option(
+        "auto",
+        "How to guess tokens ahead, which changes no answer. auto is draft with --draft-model, "
+        "or else ngram on batch-invariant back ends.",
+    )
+    draft_model: str | None = option(
+        None,
+        "A small model with MODEL's vocabulary: a Hugging Face name, a folder, or a .gguf file.",
+    )
+    draft_quantization: str | None = option(
+        None,
+        "As --quantization, for the draft model.",
+        parser=_parse_quantization,
+        metavar="|".join(ON_LOAD),
+    )
+    num_speculative_tokens: int | None = option(
+        None,
+        "Draft this many tokens even where it does not pay, to test or measure. "
+        "Unset: the depth follows each sequence's acceptance and the load.",
+        min=1,
+        max=32,
+    )
     max_queue: int = option(4096, "The most waiting requests.", min=1)
     max_unread_output: int = option(
         16 << 20,
@@ -181,6 +204,13 @@ class SchedulerConfig:
         "Where to send OpenTelemetry traces, such as http://localhost:4317 for gRPC, "
         "or http://localhost:4318/v1/traces for HTTP.",
     )
+
+    def __post_init__(self) -> None:
+        if not self.draft_model and (self.speculation == "draft" or self.draft_quantization):
+            given = "--draft-quantization" if self.draft_quantization else "--speculation draft"
+            raise FatalError(f"{given} needs --draft-model")
+        if self.draft_model and self.speculation == "ngram":
+            raise FatalError("give --speculation ngram or --draft-model, not both")
 
     @property
     def served_names(self) -> list[str]:

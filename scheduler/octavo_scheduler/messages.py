@@ -34,6 +34,7 @@ class ModelLoaded:
     """What the first front end has read from the model's files."""
 
     spec: Model
+    draft_spec: Model | None
     weights: ModelWeights
     tokenizer: TokenizerSpec
     snapshot: bytes  # for later front ends, which so get the same tokenizer even if files change
@@ -161,7 +162,7 @@ class Ended(NamedTuple):
 
 
 # The fields of `outputs.Token`, as a plain tuple, which is ten times as quick to pickle.
-TokenRow = tuple[str, int, int, Logprobs, FinishReason | None, float | None]
+TokenRow = tuple[str, int, int, Logprobs, FinishReason | None, float | None, int, bool]
 
 
 @dataclass

@@ -43,6 +43,8 @@ class Token:
     logprobs: Logprobs  # empty unless the request asked for them
     finish: FinishReason | None
     beam_score: float | None = None  # on a beam's last token
+    num_drafted: int = 0  # on the first token of a step that verified a draft
+    is_speculated: bool = False  # it follows an accepted draft token, and so took no step
 
 
 @dataclass(slots=True)

@@ -17,9 +17,11 @@ from hypothesis.stateful import (
 
 from octavo_common import wire
 from octavo_scheduler.core import decode_fast_path
+from octavo_scheduler.core.limits import Speculation
+from octavo_scheduler.core.speculation.drafter import Draft, Drafter
 from octavo_scheduler.params import LogitBias, SamplingParams
 from tests.support.simulation import Simulation
-from tests.support.toy_model import GRAMMAR, VOCAB_SIZE
+from tests.support.toy_model import GRAMMAR, VOCAB_SIZE, expected_sample
 
 SAMPLINGS = [
     SamplingParams(),
@@ -27,16 +29,42 @@ SAMPLINGS = [
     SamplingParams(seed=2, logit_bias=LogitBias.pack({3: 1.5})),
 ]
 
+STEP_SECONDS = ((1, 1.0), (8, 1.1), (16, 2.5))
+SPECULATIONS = {
+    "off": Speculation(),
+    "ngram": Speculation("ngram", 3),
+    "random": Speculation("ngram", step_seconds=STEP_SECONDS),
+    "draft": Speculation("draft", 4, draft_max_len=30),
+    "adaptive draft": Speculation("draft", 0, STEP_SECONDS, ((1, 0.01),), draft_max_len=99),
+}
+
+
+class RandomlyWrong(Drafter):
+    """Knows each answer, and gets one token in four wrong."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def propose(self, group, sequence, depth):
+        answer = expected_sample(group.prompt.tolist(), group.params, sequence.choice)
+        right = answer[len(sequence.tokens) - len(group.prompt) :] + [0] * depth
+        tokens = [
+            token if token >= 0 and self.rng.random() < 0.75 else self.rng.randrange(VOCAB_SIZE)
+            for token in right[: self.rng.randint(1, depth)]
+        ]
+        return Draft(group, sequence, tokens, [0.75] * len(tokens))
+
 
 class Core(RuleBasedStateMachine):
-    def __init__(self, steps_in_flight, totals):
+    def __init__(self, steps_in_flight, totals, speculation="off"):
         super().__init__()
+        self.speculation = speculation
         self.simulation = Simulation(max_queue=10, priority_aging=5)
         self.steps_in_flight, self.totals = steps_in_flight, totals
 
     @initialize(
         block_size=st.integers(1, 4),
-        num_blocks=st.integers(6, 14),
+        num_blocks=st.integers(6, 14) | st.just(30),
         num_swap_blocks=st.sampled_from([20, 4, 0]),
         max_num_seqs=st.sampled_from([12, 6, 3]),
         max_num_batched_tokens=st.sampled_from([12, 5, 2, 1]),
@@ -50,7 +78,13 @@ class Core(RuleBasedStateMachine):
         self.simulation.mask_delay = stop_delay % 3
         self.limits = limits | {"steps_in_flight": self.steps_in_flight, "max_waiting_steps": 3}
         for name in workers:
-            self.simulation.add_worker(name, **self.limits)
+            self.add_worker(name)
+
+    def add_worker(self, name, **limits):
+        speculation = SPECULATIONS[self.speculation]
+        self.simulation.add_worker(name, speculation=speculation, **self.limits, **limits)
+        if self.speculation == "random":
+            self.simulation.core.planners[name].speculator.drafter = RandomlyWrong()
 
     @rule(
         # Few different tokens, so that prefixes are often shared.
@@ -110,7 +144,7 @@ class Core(RuleBasedStateMachine):
     @rule(crashed=st.booleans(), fingerprint=st.sampled_from(["", "other"]))
     def replace_worker(self, crashed, fingerprint):
         self.simulation.remove_worker("a", crashed)
-        self.simulation.add_worker("a", fingerprint=fingerprint, **self.limits)
+        self.add_worker("a", fingerprint=fingerprint)
 
     @invariant()
     def blocks_are_accounted_for(self):
@@ -122,6 +156,10 @@ class Core(RuleBasedStateMachine):
         self.totals["hits"] += sum(map(bool, self.simulation.cached_tokens.values()))
         self.totals["failures"] += sum(wire.NO_TOKEN in o for o in self.simulation.outputs.values())
         self.totals["copies"] += sum(w.num_copies for w in self.simulation.workers.values())
+        for (key, _), count in self.simulation.num_speculated.items():
+            params = self.simulation.requests[key][1]
+            self.totals["speculated under a mask"] += count * bool(params.grammar)
+            self.totals["speculated with a penalty"] += count * params.sampling.has_penalty
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
@@ -138,9 +176,26 @@ def test_core(steps_in_flight):
         assert totals[kind] > 20, f"the runs hardly met {kind}"
 
 
-def scripted_run(seed, steps_in_flight, totals):
+@pytest.mark.parametrize("speculation", [name for name in SPECULATIONS if name != "off"])
+def test_no_draft_changes_an_answer_leaks_a_block_or_publishes_a_rejected_token(speculation):
+    totals = Counter()
+    run_state_machine_as_test(
+        lambda: Core(2, totals, speculation),
+        settings=settings(max_examples=30, stateful_step_count=30),
+    )
+    for seed in range(90):
+        scripted_run(seed, 2 - seed % 4 // 3, totals, speculation)
+    assert totals["draft_tokens"] > totals["accepted_tokens"] + 100 > 120
+    kinds = ["preemptions", "swaps", "migrations", "hits", "copies", "failures"]
+    if speculation != "ngram":  # the toy model seldom repeats itself
+        kinds += ["speculated under a mask", "speculated with a penalty"]
+    for kind in kinds:
+        assert totals[kind] > 20, f"the runs hardly met {kind}"
+
+
+def scripted_run(seed, steps_in_flight, totals, speculation="off"):
     """Returns every step that was sent."""
-    machine = Core(steps_in_flight, totals)
+    machine = Core(steps_in_flight, totals, speculation)
     limits = {"block_size": 2, "num_blocks": 10 + seed % 3 * 10, "max_num_seqs": 12}
     budget = 12 if seed % 2 else 3
     machine.start("a", seed % 9, num_swap_blocks=20, max_num_batched_tokens=budget, **limits)
@@ -152,8 +207,10 @@ def scripted_run(seed, steps_in_flight, totals):
     return machine.simulation.sent
 
 
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(steps_in_flight, monkeypatch):
+@pytest.mark.parametrize("steps_in_flight, speculation", [(1, "off"), (2, "off"), (2, "random")])
+def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(
+    steps_in_flight, speculation, monkeypatch
+):
     add_decodes, counts = decode_fast_path.add_decodes, []
 
     def counted(*arguments):
@@ -163,6 +220,8 @@ def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(steps_in_flig
     runs = []
     for path in (counted, lambda *_: 0):
         monkeypatch.setattr(decode_fast_path, "add_decodes", path)
-        runs.append([scripted_run(seed, steps_in_flight, Counter()) for seed in range(30)])
+        runs.append(
+            [scripted_run(seed, steps_in_flight, Counter(), speculation) for seed in range(30)]
+        )
     assert sum(counts) > 1000
     assert runs[0] == runs[1]

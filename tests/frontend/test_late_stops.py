@@ -27,7 +27,8 @@ from octavo_scheduler.frontend.request import CallInfo, TextOptions, TextRequest
 from octavo_scheduler.params import Params, SamplingParams
 from octavo_scheduler.request import Request
 from tests.support.servers import joined
-from tests.support.toy_model import VOCAB_SIZE, ModelWorker, expected_sample
+from tests.support.toy_model import VOCAB_SIZE, expected_sample
+from tests.support.toy_worker import ToyWorker
 
 PIECES = [b"a", b"b", b"ab", b"ba", b" ", b"aab", b"\xc3", b"\xa9", b"", b"b a", b"a"]
 STOPS = ["ab", "b a", "aa", "é", "bab", "aaba", " ", "a b"]
@@ -86,7 +87,7 @@ class World:
             preemption_mode=mode,
         )
         self.engine = Engine(
-            config, messages.ModelLoaded(SPEC, messages.ModelWeights(), None, b""), self
+            config, messages.ModelLoaded(SPEC, None, messages.ModelWeights(), None, b""), self
         )
         self.frontend = Frontend.__new__(Frontend)
         self.frontend.channel = SimpleNamespace(send=self.to_frontend.append, num_unsent_bytes=0)
@@ -105,7 +106,7 @@ class World:
         return True
 
     def join_worker(self):
-        self.peer, self.worker = self.peer + 1, ModelWorker(LIMITS)
+        self.peer, self.worker = self.peer + 1, ToyWorker(LIMITS)
         self.from_worker(hello={"protocol_version": wire.PROTOCOL_VERSION})
         swap = 20 * (self.client.config.preemption_mode == "swap")
         self.from_worker(

@@ -1,8 +1,10 @@
 """Drives the scheduling core with toy workers, and checks its answers and its blocks."""
 
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 
 from octavo_common import wire
+from octavo_scheduler.block_hashes import extend_hashes
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.core.sequence_group import Status
@@ -28,6 +30,7 @@ class Simulation:
         self.mask_delay = 0  # steps; a mask that takes any is reported to be late
         self._late_masks = []  # (when, key, choice, continuation)
         self.logprobs = defaultdict(list)  # by (key, choice)
+        self.num_speculated = Counter()  # likewise
 
     def add_worker(self, name="w", **settings):
         defaults = {"num_blocks": 64, "block_size": 4, "max_num_seqs": 8}
@@ -78,7 +81,13 @@ class Simulation:
 
     def finish_step(self, name="w"):
         worker = self.workers[name]
-        outputs, finished = self.core.apply(name, worker.run(worker.inbox.popleft()))
+        self._take(*self.core.apply(name, worker.run(worker.inbox.popleft())))
+        for stop in [stop for stop in self._late_stops if stop[0] <= self._clock]:
+            self._late_stops.remove(stop)
+            self.core.stop_choice(*stop[1:])
+        self._clock += 1
+
+    def _take(self, outputs, finished):
         for event in outputs:
             if isinstance(event, PromptLogprobs):
                 self.scores[event.request_id] += [unpack_logprobs(e)[0] for e in event.entries]
@@ -99,21 +108,18 @@ class Simulation:
                 continue
             self.outputs[choice].append(event.token_id)
             self.logprobs[choice] += unpack_logprobs(event.logprobs)[:1]
+            self.num_speculated[choice] += event.is_speculated
             if event.finish:
                 self.ended.add(choice)
             elif self.stop_after.get(choice) == len(self.outputs[choice]):
                 self.cut_short.add(choice)
                 self._late_stops.append((self._clock + self.stop_delay, *choice))
         self.finished += finished
-        for stop in [stop for stop in self._late_stops if stop[0] <= self._clock]:
-            self._late_stops.remove(stop)
-            self.core.stop_choice(*stop[1:])
-        self._clock += 1
 
     def step(self):
         for due in [each for each in self._late_masks if each[0] < self._clock]:
             self._late_masks.remove(due)
-            self.core.set_continuation(*due[1:])
+            self._take(*self.core.set_continuation(*due[1:]))
         self.plan()
         busy = [name for name, worker in self.workers.items() if worker.inbox]
         for name in busy:
@@ -158,8 +164,22 @@ class Simulation:
             if output:
                 assert self.scores[key] == (scores if params.prompt_logprobs else [])
 
+    def _check_published(self, worker, planner):
+        """Each block of the prefix cache holds the tokens that its hash stands for."""
+        size = planner.limits.block_size
+        for block_hash, block in planner.block_manager.pool.block_by_hash.items():
+            *_, context = slots = worker.blocks[block]
+            assert slots == [context[: len(context) - size + 1 + i] for i in range(size)]
+            salts = {params.cache_salt for _, params in self.requests.values()}
+            tokens = array("i", context)
+            assert any(
+                extend_hashes([], tokens, len(tokens), size, salt)[-1] == block_hash
+                for salt in salts
+            )
+
     def check_blocks(self):
-        for planner in self.core.planners.values():
+        for name, planner in self.core.planners.items():
+            self._check_published(self.workers[name], planner)
             pool, size = planner.block_manager.pool, planner.limits.block_size
             holders = [0] * pool.num_blocks
             for sequence in (s for group in planner.running for s in group.sequences):

@@ -45,8 +45,12 @@ class Edits(NamedTuple):
 
 
 def grammar_allows(prompt, output):
-    """The tokens that may follow, and whether the answer may end. Half of the tokens are forced."""
-    rng = random.Random(hash((*prompt, -1, *output)))
+    """The tokens that may follow, and whether the answer may end. Half of the tokens are forced.
+
+    After a prompt that ends with 0, a mask stays for five tokens, as within a string.
+    """
+    state = [len(output) // 5] if prompt[-1] == 0 else output
+    rng = random.Random(hash((*prompt, -1, *state)))
     count = rng.choices([0, 1, 2, 5], [1, 12, 6, 6])[0]
     return frozenset(rng.sample(range(GRAMMAR.end_id), count)), not count or rng.random() < 0.15
 

@@ -1,5 +1,6 @@
 """A worker for the toy model, which checks every read and write of its KV cache."""
 
+import random
 from collections import deque
 
 import numpy as np
@@ -16,33 +17,53 @@ class ToyWorker:
         self.limits, self.sampled, self.inbox = limits, [], deque()
         self.blocks = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.host = [None] * limits.num_swap_blocks
+        self.draft_blocks = [[None] * limits.block_size for _ in range(limits.num_blocks)]
+        self.draft_host = [None] * limits.num_swap_blocks
+        self.draft_accuracy, self.rng, self.num_draft_rows = 0.7, random.Random(0), 0
         self.num_tokens_computed = self.num_copies = 0
         self.tables, self.edits = {}, {}  # by sequence id
 
     def run(self, step):
         self._update_sequences(step)
-        self._move(step.swaps_out, self.blocks, self.host)
-        self._move(step.swaps_in, self.host, self.blocks)
-        self.num_copies += self._move(step.copies, self.blocks, self.blocks)
-        contexts, logprobs = self._forward(step), []
+        for blocks, host in (self.blocks, self.host), (self.draft_blocks, self.draft_host):
+            self._move(step.swaps_out, blocks, host)
+            self._move(step.swaps_in, host, blocks)
+            self._move(step.copies, blocks, blocks)
+        self.num_copies += len(step.copies) // 8
+        samples = list(map(wire.Sample._make, wire.records(step.samples, wire.SAMPLE)))
+        assert len(samples) <= wire.max_samples(self.limits.max_num_seqs)
+        forbidden = [frozenset()] * len(samples)
+        for index, mask in wire.ints(step.masked_samples).reshape(-1, 2):
+            bits = wire.ints(step.masks)[mask]
+            forbidden[index] = frozenset(t for t in range(VOCAB_SIZE) if not bits >> t & 1)
+        chunks, tokens = list(self._chunk_tables(step)), self._resolved(step.token_ids)
+        drafted = self._draft(step, samples, forbidden)
+        for row, token in drafted.items():
+            tokens[row] = token
+        contexts, logprobs = self._forward(self.blocks, chunks, tokens), []
+        self.num_tokens_computed += len(tokens)
+        for sequence_id, _, end, *_ in wire.records(step.draft_chunks, wire.DRAFT_CHUNK):
+            slot = self._slot(self.tables[sequence_id], end - 1)
+            assert _read(self.draft_blocks, slot) == _read(self.blocks, slot), "a stale draft cache"
         for index, token, top in np.frombuffer(step.scores, wire.SCORE).tolist():
             logprobs += self._logprobs(contexts[index], token, top)
-        self.sampled = []
-        masks = {
-            i: wire.ints(step.masks)[m] for i, m in wire.ints(step.masked_samples).reshape(-1, 2)
-        }
-        for sample in map(wire.Sample._make, np.frombuffer(step.samples, wire.SAMPLE).tolist()):
+        self.sampled, counted = [], {}
+        for sample, banned in zip(samples, forbidden, strict=True):
             context = contexts[sample.row]
-            mask = masks.get(len(self.sampled), -1)
-            forbidden = frozenset(token for token in range(VOCAB_SIZE) if not mask >> token & 1)
-            self.sampled.append(self._sample(sample, context, forbidden))
+            first_row, _ = counted.get(sample.sequence_id, (sample.row, None))
+            self.sampled.append(self._sample(sample, context, banned, sample.row - first_row))
+            counted.setdefault(sample.sequence_id, (sample.row, self.sampled[-1]))
             if sample.top_logprobs != wire.NO_LOGPROBS:
                 logprobs += self._logprobs(context, max(0, self.sampled[-1]), sample.top_logprobs)
+        for sequence_id, (_, token) in counted.items():
+            if sequence_id in self.edits and self.edits[sequence_id][0].prompt:
+                self.edits[sequence_id][1].append(token)
         return StepResult(
             id=step.id,
             token_ids=np.array(self.sampled, "<i4").tobytes(),
             logprob_ids=np.array([token for token, _ in logprobs], "<i4").tobytes(),
             logprobs=np.array([value for _, value in logprobs], "<f4").tobytes(),
+            draft_token_ids=np.array([*drafted.values()], "<i4").tobytes(),
         )
 
     def _update_sequences(self, step):
@@ -54,13 +75,37 @@ class ToyWorker:
                 assert sequence_id not in self.edits, "sent twice"
                 output = wire.ints(new.outputs[index]).tolist() if new.prompt else []
                 self.edits[sequence_id] = new, output
-        for sequence_id, token in wire.ints(step.forced_tokens).reshape(-1, 2).tolist():
+        given = step.accepted_tokens + step.forced_tokens
+        for sequence_id, token in wire.ints(given).reshape(-1, 2).tolist():
             self.edits[sequence_id][1].append(token)
 
-    def _sample(self, sample, context, forbidden):
+    def _draft(self, step, samples, forbidden):
+        """The drafted tokens by row. The draft model is the toy model, but wrong at random."""
+        chunks = list(map(wire.DraftChunk._make, wire.records(step.draft_chunks, wire.DRAFT_CHUNK)))
+        spans = [(self.tables[c.sequence_id], c.query_len, c.context_len) for c in chunks]
+        contexts = self._forward(self.draft_blocks, spans, self._resolved(step.draft_input_ids))
+        self.num_draft_rows += len(contexts)
+        drafted = {}
+        for chunk, (table, count, end) in zip(chunks, spans, strict=True):
+            context, contexts = contexts[count - 1], contexts[count:]
+            for depth in range(chunk.depth):
+                if depth:
+                    span = (table, 1, end + depth)
+                    (context,) = self._forward(self.draft_blocks, [span], [*drafted.values()][-1:])
+                    self.num_draft_rows += 1
+                index = chunk.first_sample + depth
+                token = self._sample(samples[index], context, forbidden[index], depth)
+                if token == wire.NO_TOKEN or self.rng.random() > self.draft_accuracy:
+                    token = self.rng.randrange(VOCAB_SIZE)
+                drafted[samples[index + 1].row] = token
+        return dict(sorted(drafted.items()))
+
+    def _sample(self, sample, context, forbidden, num_drafted):
         if sample.sequence_id not in self.edits:
             return next_token(context, sample.draw, Edits(forbidden))
         new, output = self.edits[sample.sequence_id]
+        if new.prompt and num_drafted:
+            output = [*output, *context[-num_drafted:]]
         edits = Edits(
             forbidden.union(
                 wire.ints(new.banned_ids).tolist() if len(context) < new.min_len else ()
@@ -70,10 +115,7 @@ class ToyWorker:
             tuple(wire.ints(new.prompt).tolist()),
             tuple(output),
         )
-        token = next_token(context, sample.draw, edits)
-        if new.prompt:
-            output.append(token)
-        return token
+        return next_token(context, sample.draw, edits)
 
     def _chunk_tables(self, step):
         size, written = self.limits.block_size, wire.ints(step.written_blocks).tolist()
@@ -98,33 +140,38 @@ class ToyWorker:
         assert source is not target or not set(origins) & set(destinations)
         for origin, destination in zip(origins, destinations, strict=True):
             target[destination] = list(source[origin])
-        return len(origins)
 
     def _logprobs(self, context, token, top):
         return [(t, logprob(context, t)) for t in [token, *best_tokens(context, top)]]
 
-    def _forward(self, step):
-        size = self.limits.block_size
-        tokens = [self.sampled[-1 - t] if t < 0 else t for t in wire.ints(step.token_ids).tolist()]
+    def _slot(self, table, position):
+        index, offset = divmod(position, self.limits.block_size)
+        return table[index], offset
+
+    def _resolved(self, token_ids):
+        return [self.sampled[-1 - t] if t < 0 else t for t in wire.ints(token_ids).tolist()]
+
+    def _forward(self, blocks, chunks, tokens):
+        tokens = list(tokens)
         assert len(tokens) <= self.limits.max_num_batched_tokens
-        assert len(wire.ints(step.query_lens)) <= self.limits.max_num_seqs
-        self.num_tokens_computed += len(tokens)
+        assert len(chunks) <= self.limits.max_num_seqs
 
         contexts, reads, written = [], [], set()
-        for table, count, end in self._chunk_tables(step):
-            slots = [(table[position // size], position % size) for position in range(end)]
-            context = self._read(slots[end - count - 1]) if end > count else ()
+        for table, count, end in chunks:
+            slots = [self._slot(table, position) for position in range(end)]
+            context = _read(blocks, slots[end - count - 1]) if end > count else ()
             for block, offset in slots[end - count :]:
                 assert (block, offset) not in written, "two writers"
                 written.add((block, offset))
-                context = self.blocks[block][offset] = (*context, tokens.pop(0))
+                context = blocks[block][offset] = (*context, tokens.pop(0))
                 contexts.append(context)
             reads.append((slots, context))
         assert not tokens
         for slots, context in reads:
             own = [context[: i + 1] for i in range(len(slots))]
-            assert [self._read(slot) for slot in slots] == own, "a foreign read"
+            assert [_read(blocks, slot) for slot in slots] == own, "a foreign read"
         return contexts
 
-    def _read(self, slot):
-        return self.blocks[slot[0]][slot[1]]
+
+def _read(blocks, slot):
+    return blocks[slot[0]][slot[1]]

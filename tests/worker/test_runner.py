@@ -129,7 +129,7 @@ def test_a_value_that_overflows_the_cache_fails_no_other_request_with_its_prefix
 
 def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):
     worker = in_process.Worker(tiny_llama, num_blocks=1)
-    steps = heaviest_steps(worker.assignment, token_budget=200)
+    steps = heaviest_steps(worker.assignment, token_budget=200, max_len=1024)
     assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8, 0]
     results = [worker.rank.start(step).result() for step in steps]
     assert [len(wire.ints(result.token_ids)) for result in results] == [8, 8, 0]
@@ -141,7 +141,7 @@ def test_starting_a_triton_step_never_waits_for_the_gpu(tiny_llama):
     worker = in_process.Worker(tiny_llama, **TRITON)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        started = [worker.rank.start(s) for s in heaviest_steps(worker.assignment, 64)]
+        started = [worker.rank.start(s) for s in heaviest_steps(worker.assignment, 64, 1024)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(wire.ints(each.result().token_ids)) for each in started] == [8, 8, 0]

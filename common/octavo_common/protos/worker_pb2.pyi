@@ -254,6 +254,9 @@ class Assignment(_message.Message):
     SWAPPING_FIELD_NUMBER: _builtins.int
     STEP_TIMEOUT_FIELD_NUMBER: _builtins.int
     SCHEDULER_ID_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    DRAFT_MODEL_FIELD_NUMBER: _builtins.int
+    ADAPTS_DEPTH_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in a KV block."""
     required_len: _builtins.int
@@ -268,9 +271,17 @@ class Assignment(_message.Message):
     """Seconds for a step, after which the scheduler gives the worker up."""
     scheduler_id: _builtins.str
     """A random name for the scheduler's process. A worker that joins it again keeps its weights."""
+    speculation: _builtins.str
+    """How drafts are made: auto, off, ngram or draft. auto is ngram if the back end is batch-invariant."""
+    adapts_depth: _builtins.bool
+    """Whether the depth of drafts follows what steps cost, so that the worker must time some."""
     @_builtins.property
     def model(self) -> Global___Model:
         """What to load."""
+
+    @_builtins.property
+    def draft_model(self) -> Global___Model:
+        """The model that drafts, if that is draft. It has the target's vocab_size."""
 
     def __init__(
         self,
@@ -283,10 +294,13 @@ class Assignment(_message.Message):
         swapping: _builtins.bool = ...,
         step_timeout: _builtins.float = ...,
         scheduler_id: _builtins.str = ...,
+        speculation: _builtins.str = ...,
+        draft_model: Global___Model | None = ...,
+        adapts_depth: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_model", b"draft_model", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len", "scheduler_id", b"scheduler_id", "step_timeout", b"step_timeout", "swapping", b"swapping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapts_depth", b"adapts_depth", "block_size", b"block_size", "draft_model", b"draft_model", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len", "scheduler_id", b"scheduler_id", "speculation", b"speculation", "step_timeout", b"step_timeout", "swapping", b"swapping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -336,12 +350,55 @@ Global___Model: _TypeAlias = Model  # noqa: Y015
 class Ready(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class StepSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class DraftStepSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BACKEND_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    DRAFT_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The back end's name."""
     num_blocks: _builtins.int
@@ -354,6 +411,16 @@ class Ready(_message.Message):
     """The most tokens in a step."""
     num_swap_blocks: _builtins.int
     """Blocks in the swap pool."""
+    speculation: _builtins.str
+    """How drafts are to be made for this worker: ngram or draft. Empty for none."""
+    @_builtins.property
+    def step_seconds(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """If the depth adapts: the seconds of a step that samples each of its rows, by their number."""
+
+    @_builtins.property
+    def draft_step_seconds(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """The same for the draft model."""
+
     def __init__(
         self,
         *,
@@ -363,10 +430,13 @@ class Ready(_message.Message):
         fingerprint: _builtins.str = ...,
         max_num_batched_tokens: _builtins.int = ...,
         num_swap_blocks: _builtins.int = ...,
+        speculation: _builtins.str = ...,
+        step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        draft_step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "fingerprint", b"fingerprint", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -380,6 +450,10 @@ class Step(_message.Message):
 
     A step carries only what has changed. The worker keeps each sequence's block table and logit edits
     under the sequence's id, until a step releases it. A preempted sequence returns under a new id.
+
+    Consecutive samples of one sequence verify a draft. Each after the first is on the row of a drafted
+    token, and its penalties count the drafted tokens so far. The worker goes on counting only the
+    first sample's token, because the scheduler decides which of the others to accept.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -401,6 +475,9 @@ class Step(_message.Message):
     MASKED_SAMPLES_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     FORCED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_CHUNKS_FIELD_NUMBER: _builtins.int
+    DRAFT_INPUT_IDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts up from 0 on each link."""
     token_ids: _builtins.bytes
@@ -433,6 +510,14 @@ class Step(_message.Message):
     """int32: masks, end to end, of 32 tokens a word. A token whose bit is 0 may not be chosen."""
     forced_tokens: _builtins.bytes
     """int32 pairs: a sequence with a penalty, and a token that a grammar gave it without a sample."""
+    accepted_tokens: _builtins.bytes
+    """int32 pairs: a sequence with a penalty, and a token that a later sample of its last draft gave it."""
+    draft_chunks: _builtins.bytes
+    """Records of DRAFT_CHUNK in wire.py: what the draft model computes, after the block moves, which
+    apply to its cache too. The tokens that it drafts replace their placeholders in token_ids.
+    """
+    draft_input_ids: _builtins.bytes
+    """int32: those chunks' tokens, end to end. They may be pending."""
     @_builtins.property
     def new_tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewBlockTable]:
         """One for each sequence whose first chunk is in this step."""
@@ -461,10 +546,13 @@ class Step(_message.Message):
         masked_samples: _builtins.bytes = ...,
         masks: _builtins.bytes = ...,
         forced_tokens: _builtins.bytes = ...,
+        accepted_tokens: _builtins.bytes = ...,
+        draft_chunks: _builtins.bytes = ...,
+        draft_input_ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_lens", b"context_lens", "copies", b"copies", "forced_tokens", b"forced_tokens", "id", b"id", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -576,6 +664,7 @@ class StepResult(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROB_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The step's id."""
     token_ids: _builtins.bytes
@@ -584,6 +673,8 @@ class StepResult(_message.Message):
     """int32: for each score, then each sample that wants logprobs: its token and its alternatives."""
     logprobs: _builtins.bytes
     """float32: the logprobs of those."""
+    draft_token_ids: _builtins.bytes
+    """int32: the tokens that the draft model gave, in the order of their rows."""
     def __init__(
         self,
         *,
@@ -591,10 +682,11 @@ class StepResult(_message.Message):
         token_ids: _builtins.bytes = ...,
         logprob_ids: _builtins.bytes = ...,
         logprobs: _builtins.bytes = ...,
+        draft_token_ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_token_ids", b"draft_token_ids", "id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

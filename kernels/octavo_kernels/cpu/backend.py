@@ -37,6 +37,7 @@ class CpuBackend(Backend):
     """Runs the C++ kernels on a thread pool. Its results are batch-invariant."""
 
     name = "cpu"
+    is_batch_invariant = True
 
     def __init__(self, threads: int, numerics: Numerics) -> None:
         self.device = torch.device("cpu")

@@ -46,7 +46,7 @@ class TritonBackend(Backend):
         self.device = device
         self.dtype = dtype
         self.kv_dtype = kv_dtype
-        self._deterministic = deterministic
+        self.is_batch_invariant = deterministic
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         hardware = self._open_device()
         build = build_id(
@@ -105,9 +105,9 @@ class TritonBackend(Backend):
     def _product(self, projection: Projection) -> Table:
         bias = None if projection.bias is None else self._to_device(projection.bias)
         if isinstance(weight := projection.weight, Tensor):
-            return _Linear(self._to_device(weight), bias, self._deterministic)
+            return _Linear(self._to_device(weight), bias, self.is_batch_invariant)
         return quantized_linear.QuantizedLinear(
-            weight, bias, self.device, self.dtype, self._deterministic
+            weight, bias, self.device, self.dtype, self.is_batch_invariant
         )
 
     def norm(
@@ -127,7 +127,7 @@ class TritonBackend(Backend):
         return normalise
 
     def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
-        return cache.TritonCache(self, shape, num_blocks, block_size, self._deterministic)
+        return cache.TritonCache(self, shape, num_blocks, block_size, self.is_batch_invariant)
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self.device.type != "cuda":

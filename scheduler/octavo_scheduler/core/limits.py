@@ -2,6 +2,19 @@
 
 from dataclasses import dataclass
 
+StepSeconds = tuple[tuple[int, float], ...]  # (rows, the seconds of such a step), by rising rows
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How drafts are made for one worker."""
+
+    method: str = ""  # ngram or draft; empty for none
+    fixed_depth: int = 0  # if 0, the depth adapts, by the timings below
+    step_seconds: StepSeconds = ()
+    draft_step_seconds: StepSeconds = ()
+    draft_max_len: int = 0  # the draft model's positions
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -17,6 +30,7 @@ class Limits:
     waiting_served_ratio: float = 0.0
     max_waiting_steps: int = 20
     fingerprint: str = ""  # of the worker's weights and numerics
+    speculation: Speculation = Speculation()
 
     def max_len(self, width: int = 1, prompt_len: int = 1) -> int:
         """How long `width` sequences can grow in an empty pool, if they share only the prompt."""

@@ -6,9 +6,9 @@ spends a budget of tokens on the rest: those of running requests first, then tho
 
 from bisect import insort
 from collections import Counter, deque
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.core import decode_fast_path
 from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
@@ -20,6 +20,8 @@ from octavo_scheduler.core.policy.prefill_delay import PrefillDelay
 from octavo_scheduler.core.policy.queue import WaitingQueue, by_sort_key
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup, Status
+from octavo_scheduler.core.speculation.drafter import Draft
+from octavo_scheduler.core.speculation.speculator import Speculator
 from octavo_scheduler.core.step import Step
 from octavo_scheduler.outputs import Failure, FailureReason, Output, PromptLogprobs
 from octavo_scheduler.transitions import Admitted, Cause, Interrupted, Listener
@@ -38,6 +40,7 @@ class Planner:
     Invariants:
     - `running` is sorted, and preemption takes from its end. So the first request always advances.
     - A running request has blocks for all of its tokens but the newest.
+    - A step with drafts is the last in flight, since its result decides its sequences' lengths.
     - Results arrive in the order of `in_flight`.
     """
 
@@ -57,6 +60,7 @@ class Planner:
         self.block_manager = BlockManager(limits)
         self.swap_space = SwapSpace(limits.num_swap_blocks, limits.block_size)
         self.admission = Admission(self.block_manager, queue)
+        self.speculator = Speculator(limits, self.block_manager, counts)
         self._prefill_delay = PrefillDelay(limits)
         self.running: list[SequenceGroup] = []
         self.in_flight: deque[Step] = deque()
@@ -109,10 +113,15 @@ class Planner:
             self._suspects = [group for group in self._suspects if group.strikes.is_suspect(group)]
         if len(self.in_flight) >= (1 if self._suspects else self.limits.steps_in_flight):
             return None
+        if self.in_flight and self.in_flight[-1].drafts:
+            return None
         if any(group.planner is self and group.holds_next_step for group in self._masked):
             return None  # or they would sit out every other step
         step = Step(self.num_steps + len(self.in_flight), self.limits.block_size)
         preemptions = self._counts["preemptions"]
+        # Prompts would make better use of a step's time than drafts.
+        is_busy = self._num_prefill_tokens_left or self.admission.reservations or self._suspects
+        self.speculator.choose([] if is_busy else self.running, self._num_running_seq_slots)
         self._schedule_running(step, self._suspects[:1] or self.running)
         if self._counts["preemptions"] > preemptions or self._suspects:
             self.admission.withdraw_all()
@@ -122,6 +131,7 @@ class Planner:
         self._masked = step.masked_groups
         if step.is_empty:
             return None
+        self.speculator.complete(step)
         step.released.extend(self.block_manager.released)
         self.block_manager.released.clear()
         self.in_flight.append(step)
@@ -153,20 +163,24 @@ class Planner:
         for (group, sequence, epoch), token, entry in step.read_samples(result, logprobs):
             if sequence.epoch != epoch:
                 continue
-            if token == wire.NO_TOKEN:
-                choice = group.fail(sequence, block_manager)
-                outputs.append(Failure(group.request_id, FailureReason.NON_FINITE_LOGITS, choice))
-            else:
-                outputs += group.receive(sequence, token, entry, block_manager)
+            outputs += group.take_sample(sequence, token, entry, block_manager)
             if sequence.epoch != epoch:
                 shrunk[group] = None
 
-        finished = [group for group in shrunk if not group.sequences]
-        for group in finished:
-            self.remove(group, Status.FINISHED)
-        if len(finished) < len(shrunk):
-            self._count_seq_slots()
-        return StepOutputs(outputs, [group.request_id for group in finished])
+        finished = self._remove_finished(shrunk)
+        verified = self.verify(step.drafts.values())
+        return StepOutputs(outputs + verified.outputs, finished + verified.finished)
+
+    def verify(self, drafts: Iterable[Draft]) -> StepOutputs:
+        """Takes the accepted tokens of drafts whose step has run."""
+        outputs: list[Output] = []
+        shrunk: dict[SequenceGroup, None] = {}
+        for draft in drafts:
+            if draft.sequence.epoch == draft.epoch:
+                outputs += self.speculator.verify(draft)
+                if draft.sequence.epoch != draft.epoch:
+                    shrunk[draft.group] = None
+        return StepOutputs(outputs, self._remove_finished(shrunk))
 
     def stop_sequence(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Ends one of a running request's several sequences."""
@@ -199,6 +213,15 @@ class Planner:
         """The tokens that wait for a step: one for each running sequence, and all prefills."""
         running = self._num_running_seq_slots + self._num_prefill_tokens_left
         return running + self.admission.num_tokens
+
+    def _remove_finished(self, shrunk: Collection[SequenceGroup]) -> list[str]:
+        """Takes the requests that have lost a sequence. Returns those that have none left."""
+        finished = [group for group in shrunk if not group.sequences]
+        for group in finished:
+            self.remove(group, Status.FINISHED)
+        if len(finished) < len(shrunk):
+            self._count_seq_slots()
+        return [group.request_id for group in finished]
 
     def _count_seq_slots(self) -> None:
         self._num_running_seq_slots = sum([group.num_seq_slots for group in self.running])
@@ -282,6 +305,7 @@ class Planner:
                     spare = self._budget(step) - self._num_running_seq_slots
                     group.add_forced_tokens(sequence, step, self.block_manager, spare)
                     group.sample(sequence, step, self.block_manager)
+                    self.speculator.add_draft(step, sequence, spare)
 
 
 def _token_allowance(

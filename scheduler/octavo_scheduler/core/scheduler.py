@@ -32,7 +32,7 @@ class Scheduler:
         self.queue = WaitingQueue(max_queue, priority_aging)
         self.planners: dict[str, Planner] = {}  # by worker id
         self.groups: dict[str, SequenceGroup] = {}  # every unfinished request, by id
-        self.counts = Counter[str]()  # of preemptions, swaps and migrations
+        self.counts = Counter[str]()  # of preemptions, swaps, migrations, and drafts' tokens
 
     def add(
         self,
@@ -98,12 +98,18 @@ class Scheduler:
 
     def set_continuation(
         self, request_id: str, choice: int, continuation: Continuation | None
-    ) -> None:
-        """Answers a `MaskWanted`, or with None says that the answer will be late."""
+    ) -> StepOutputs:
+        """Answers a `MaskWanted`, or with None says that the answer will be late.
+
+        There are outputs if the choice has a draft whose next token was waiting for that answer.
+        """
         if isinstance(group := self.groups.get(request_id), ConstrainedSampling):
             group.set_continuation(choice, continuation)
-            if group.planner:
-                group.planner.needs_plan = True
+            if planner := group.planner:
+                planner.needs_plan = True
+                drafts = [s.unverified for s in group.sequences if s.choice == choice]
+                return self._forget_finished(planner.verify(filter(None, drafts)))
+        return StepOutputs([], [])
 
     def plan(self) -> list[tuple[str, Step]]:
         """Every step that can be sent now, with its worker's id."""
@@ -127,10 +133,7 @@ class Scheduler:
 
     def apply(self, worker: str, result: StepResult) -> StepOutputs:
         """Takes the result of the worker's oldest step in flight."""
-        outputs = self.planners[worker].apply(result)
-        for request_id in outputs.finished:
-            del self.groups[request_id]
-        return outputs
+        return self._forget_finished(self.planners[worker].apply(result))
 
     def add_worker(self, worker: str, limits: Limits, process_id: str = "") -> None:
         """`process_id` is the same each time that one worker process joins."""
@@ -182,6 +185,11 @@ class Scheduler:
     def stranded(self) -> set[str]:
         """The waiting requests that no present worker would take."""
         return {group.request_id for group in self.queue.stranded}
+
+    def _forget_finished(self, outputs: StepOutputs) -> StepOutputs:
+        for request_id in outputs.finished:
+            del self.groups[request_id]
+        return outputs
 
     def _fleet_changed(self) -> None:
         for group in list(self.queue.placed):

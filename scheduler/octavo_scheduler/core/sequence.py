@@ -3,11 +3,15 @@
 import copy
 from array import array
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from octavo_common import wire
 from octavo_scheduler.block_hashes import extend_hashes
 from octavo_scheduler.core.draws import Draws
 from octavo_scheduler.params import Params
+
+if TYPE_CHECKING:
+    from octavo_scheduler.core.speculation.drafter import Draft
 
 
 class Sequence:
@@ -15,14 +19,14 @@ class Sequence:
 
     Its state runs ahead of the worker, by counting the steps in flight as if they had run. So
     `tokens` may end with pending tokens: placeholders for samples whose results have not arrived,
-    and any forced tokens just before those.
+    and any forced or drafted tokens just before those.
     Only the methods below change `num_computed_tokens`, `num_pending_tokens` and `epoch`.
     """
 
     __slots__ = (  # each token touches these, and slots save a cache miss
-        "_cache_salt", "_hashes", "awaits_mask", "block_table", "choice", "draws", "epoch", "id",
-        "is_on_worker", "max_len", "num_computed_tokens", "num_pending_tokens",
-        "num_published_blocks", "parent", "tokens",
+        "__weakref__", "_cache_salt", "_hashes", "awaits_mask", "block_table", "choice", "draws",
+        "epoch", "id", "is_on_worker", "max_len", "num_computed_tokens", "num_pending_tokens",
+        "num_published_blocks", "parent", "tokens", "unverified",
     )  # fmt: skip
 
     def __init__(self, prompt: Iterable[int], params: Params, hashes: list[bytes]) -> None:
@@ -38,6 +42,7 @@ class Sequence:
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_pending_tokens = 0
         self.awaits_mask = False  # its last token is not computed until its grammar has answered
+        self.unverified: Draft | None = None  # a draft whose next sample waits for that answer
         self.epoch = 0  # rises at each `reset`; results planned in an earlier epoch are dropped
         self.num_published_blocks = 0  # those already offered to the prefix cache
         self._cache_salt = params.cache_salt
@@ -105,6 +110,17 @@ class Sequence:
         self.num_pending_tokens += 1
         self.num_computed_tokens += 1
 
+    def add_draft_token(self, token: int) -> None:
+        """Guesses the newest pending token, so that the step being planned can compute it."""
+        self.tokens[-1] = token
+        self.num_computed_tokens += 1
+
+    def roll_back(self) -> None:
+        """Drops what is left of a draft. The last confirmed token is then the next to compute."""
+        del self.tokens[self.num_confirmed_tokens :]
+        self.num_pending_tokens = 0
+        self.num_computed_tokens = len(self.tokens) - 1
+
     def confirm_token(self, token: int) -> int:
         """Replaces the oldest pending token. Returns the number of confirmed tokens."""
         index = len(self.tokens) - self.num_pending_tokens
@@ -121,4 +137,5 @@ class Sequence:
         self.num_published_blocks = 0
         self.is_on_worker = False
         self.parent = None
+        self.unverified = None
         self.epoch += 1

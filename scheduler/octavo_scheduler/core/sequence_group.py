@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from octavo_common import wire
 from octavo_scheduler.core.kv.block_manager import BlockManager
 from octavo_scheduler.core.kv.swap import SwappedBlocks
 from octavo_scheduler.core.policy.quarantine import Strikes
 from octavo_scheduler.core.sequence import Sequence
-from octavo_scheduler.outputs import Logprobs, Output
+from octavo_scheduler.outputs import Failure, FailureReason, Logprobs, Output
 from octavo_scheduler.params import Params
 
 if TYPE_CHECKING:
@@ -93,6 +94,10 @@ class SequenceGroup(ABC):
         """Whether its worker's next step should wait, for a token or a mask that is on its way."""
         return False
 
+    def may_draft(self, sequence: Sequence) -> bool:
+        """Whether the sequence's next sample can be planned before its last token is known."""
+        return False
+
     def positions_to_score(self, sequence: Sequence, start: int, end: int) -> range:
         """The positions of a chunk whose logits give a prompt logprob."""
         if sequence is not self.sequences[0]:
@@ -108,11 +113,20 @@ class SequenceGroup(ABC):
     def sample(self, sequence: Sequence, step: "Step", block_manager: BlockManager) -> None:
         """Adds the sequence's samples to a step that has just been given its last token."""
 
+    def take_sample(
+        self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
+    ) -> list[Output]:
+        """Takes the result of one sample, which may have failed."""
+        if token != wire.NO_TOKEN:
+            return self.receive(sequence, token, logprobs, block_manager)
+        choice = self.fail(sequence, block_manager)
+        return [Failure(self.request_id, FailureReason.NON_FINITE_LOGITS, choice)]
+
     @abstractmethod
     def receive(
         self, sequence: Sequence, token: int, logprobs: Logprobs, block_manager: BlockManager
     ) -> list[Output]:
-        """Takes the result of one sample, and returns the tokens that the caller can now have."""
+        """Takes one sampled token, and returns the tokens that the caller can now have."""
 
     @abstractmethod
     def fail(self, sequence: Sequence, block_manager: BlockManager) -> int | None:

@@ -2,8 +2,8 @@
 
 import math
 from array import array
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from operator import eq
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from octavo_scheduler.core.decoding import sampling
 from octavo_scheduler.core.kv.swap import Moves
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup
+from octavo_scheduler.core.speculation.drafter import Draft
 from octavo_scheduler.outputs import LOGPROB_PAIR, Logprobs
 
 # (group, sequence, epoch when planned). A result is dropped if the epoch has changed.
@@ -58,7 +59,11 @@ class Step:
         self._masks: dict[bytes, int] = {}  # each distinct one, with its index
         self._masked_samples: list[tuple[int, int]] = []
         self._forced_tokens: list[tuple[int, int]] = []
+        self.accepted_tokens: list[tuple[int, int]] = []
+        self.draft_chunks: list[wire.DraftChunk] = []
+        self.draft_input_ids = array("i")
         # These are for reading the result.
+        self.drafts: dict[Sequence, Draft] = {}  # in the order of their rows
         self.chunks: list[Chunk] = []  # a decode may be left out, unless it fills a block
         self.sampled: list[Owner] = []  # one for each sample
         self._forced: list[tuple[Owner, int]] = []  # each forced token
@@ -110,13 +115,14 @@ class Step:
             self._forced_scores.append(score)
         if is_counted:
             self._forced_tokens.append((sequence.id, token))
-        if len(sequence.tokens) % self.block_size == 0:
-            self.written_blocks.append(sequence.block_table[-1])
+        self._extend_chunk(sequence, token)
         sequence.add_forced_token(token)
-        self.token_ids.append(token)
-        self.query_lens[-1] += 1
-        self.context_lens[-1] += 1
         self._forced.append(((group, sequence, sequence.epoch), token))
+
+    def add_draft_token(self, sequence: Sequence, token: int) -> None:
+        """Extends the last chunk by a guess at what its last sample will give."""
+        self._extend_chunk(sequence, token)
+        sequence.add_draft_token(token)
 
     def add_mask(self, sample_index: int, mask: bytes) -> None:
         self._masked_samples.append((sample_index, self._masks.setdefault(mask, len(self._masks))))
@@ -154,6 +160,9 @@ class Step:
             masked_samples=_pack_ints(self._masked_samples),
             masks=b"".join(self._masks),
             forced_tokens=_pack_ints(self._forced_tokens),
+            accepted_tokens=_pack_ints(self.accepted_tokens),
+            draft_chunks=_pack_ints(self.draft_chunks),
+            draft_input_ids=self.draft_input_ids.tobytes(),
         )
 
     def is_answered_by(self, result: worker_pb2.StepResult, vocab_size: int) -> bool:
@@ -165,6 +174,7 @@ class Step:
             result.id == self.id
             and len(tokens) == 4 * len(self.samples)
             and len(alternatives) == len(result.logprobs) == 4 * num_logprobs
+            and len(result.draft_token_ids) == 4 * sum([each.depth for each in self.draft_chunks])
             and _all_within(tokens, wire.NO_TOKEN, vocab_size)
             and _all_within(alternatives, 0, vocab_size)
         )
@@ -193,7 +203,10 @@ class Step:
     def read_samples(
         self, result: worker_pb2.StepResult, logprobs: Iterator[Logprobs]
     ) -> Iterator[tuple[Owner, int, Logprobs]]:
-        """The owner, token and logprobs of each forced token, and then of each sample."""
+        """The owner, token and logprobs of each forced token, and then of each sample.
+
+        The samples of a sequence with a draft go into that draft instead.
+        """
         forced = []
         for owner, token in self._forced:
             entry = next(logprobs) if owner[0].params.logprobs else b""
@@ -203,7 +216,30 @@ class Step:
         entries = [b""] * len(self.sampled)
         for index in self._top_logprobs:
             entries[index] = next(logprobs)
-        return chain(forced, zip(self.sampled, array("i", result.token_ids), entries, strict=True))
+        samples = zip(self.sampled, array("i", result.token_ids), entries, strict=True)
+        return chain(forced, self._fill_drafts(result, samples) if self.drafts else samples)
+
+    def _fill_drafts(
+        self, result: worker_pb2.StepResult, samples: Iterable[tuple[Owner, int, Logprobs]]
+    ) -> list[tuple[Owner, int, Logprobs]]:
+        """Returns the samples that belong to no draft."""
+        drafted = iter(array("i", result.draft_token_ids))
+        for each in self.drafts.values() if result.draft_token_ids else ():
+            each.tokens[:] = islice(drafted, len(each.tokens))
+        others = []
+        for owner, token, logprobs in samples:
+            if draft := self.drafts.get(owner[1]):
+                draft.samples.append((token, logprobs))
+            else:
+                others.append((owner, token, logprobs))
+        return others
+
+    def _extend_chunk(self, sequence: Sequence, token: int) -> None:
+        if sequence.num_computed_tokens % self.block_size == 0:
+            self.written_blocks.append(sequence.block_table[-1])
+        self.token_ids.append(token)
+        self.query_lens[-1] += 1
+        self.context_lens[-1] += 1
 
     def _add_table(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Sends the blocks before the sequence's first chunk, but for those that a sibling has."""
@@ -225,7 +261,7 @@ class Step:
         return [top + 1 for top in tops]
 
 
-def _pack_ints(rows: Moves | list[wire.Score]) -> bytes:
+def _pack_ints(rows: Moves | list[wire.Score] | list[wire.DraftChunk]) -> bytes:
     return array("i", chain(*rows)).tobytes() if rows else b""
 
 

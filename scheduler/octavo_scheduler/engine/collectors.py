@@ -12,6 +12,11 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
 
 BUCKET_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
+_SPECULATION = {
+    "drafts": "Drafts verified.",
+    "draft_tokens": "Tokens in those drafts.",
+    "accepted_tokens": "Drafted tokens accepted.",
+}
 
 
 class TokenCollector(Collector):
@@ -74,6 +79,8 @@ class CoreCollector(Collector):
         yield self._metric("num_steps_total", "Steps finished.", steps)
         for event in ("preemptions", "swaps", "migrations"):
             yield self._metric(f"num_{event}_total", f"Requests' {event}.", core.counts[event])
+        for name, meaning in _SPECULATION.items():
+            yield self._metric(f"spec_decode_num_{name}_total", meaning, core.counts[name])
         yield self._metric(
             "cache_config_info",
             "The KV cache of all workers together.",

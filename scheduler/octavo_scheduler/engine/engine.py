@@ -61,8 +61,8 @@ class Engine:
         )
         self._drain_timers = Timers(config.shutdown_timeout, self._retire)
         self._frontends: list[Frontend] = []
-        assignment = handshake.assignment(config, model.spec)
-        self.fleet = Fleet(router, assignment, ExpectedWeights(model.weights), self)
+        self._assignment = handshake.assignment(config, model.spec, model.draft_spec)
+        self.fleet = Fleet(router, self._assignment, ExpectedWeights(model.weights), self)
         self.watchers: list[Callable[[], None]] = []  # called when the fleet changes
         self._next_tick: asyncio.Handle | None = None
         self._is_stopping = False
@@ -150,7 +150,7 @@ class Engine:
     # From workers.
 
     def worker_joined(self, worker: Worker) -> None:
-        limits = handshake.limits(self._config, worker.ready)
+        limits = handshake.limits(self._config, self._assignment, worker.ready)
         self._core.add_worker(worker.id, limits, worker.hello.process_id)
         self._fleet_changed()
 

@@ -132,6 +132,8 @@ class OpenRequests:
                             output.logprobs,
                             output.finish,
                             output.beam_score,
+                            output.num_drafted,
+                            output.is_speculated,
                         )
                     )
                 case MaskWanted():
@@ -196,7 +198,9 @@ class OpenRequests:
     def advanced(self, results: dict[ChoiceKey, Result]) -> None:
         for (request_id, choice), result in results.items():
             if isinstance(result, Continuation):
-                self._core.set_continuation(request_id, choice, result)
+                outputs, finished = self._core.set_continuation(request_id, choice, result)
+                self.deliver(outputs)
+                self.end_all(finished)
             elif entry := self._open_entry(request_id):
                 failed = messages.FailedChoice(request_id, choice, _grammar_error(entry, result))
                 entry.frontend.outbox.failed_choices.append(failed)

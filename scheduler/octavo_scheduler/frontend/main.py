@@ -14,7 +14,7 @@ from octavo_common import logs
 from octavo_common.errors import FatalError
 from octavo_scheduler import messages
 from octavo_scheduler.channel import Channel
-from octavo_scheduler.frontend import auth, garbage_collection, model
+from octavo_scheduler.frontend import auth, draft_model, garbage_collection, model
 from octavo_scheduler.frontend.engine_client import EngineChannel, EngineClient
 from octavo_scheduler.frontend.grpc import handshake_log
 from octavo_scheduler.frontend.pacer import Pacer
@@ -79,10 +79,14 @@ async def _serve(
         served: model.ServedModel = pickle.loads(setup.snapshot)
     else:
         served = model.load(config)
-        snapshot = pickle.dumps(served)
-        channel.send(
-            messages.ModelLoaded(served.spec, served.weights, served.tokenizer_spec(), snapshot)
+        loaded = messages.ModelLoaded(
+            spec=served.spec,
+            draft_spec=draft_model.load(config, served),
+            weights=served.weights,
+            tokenizer=served.tokenizer_spec(),
+            snapshot=pickle.dumps(served),
         )
+        channel.send(loaded)
         if template := served.chat_template:
             log.info(
                 "chat template read",

@@ -41,6 +41,8 @@ def log_end(answer: Answer, end: float, trace_id: str) -> None:
         prompt_tokens=usage.prompt_tokens,
         cached_tokens=usage.cached_tokens,
         completion_tokens=usage.completion_tokens,
+        draft_tokens=usage.draft_tokens,
+        accepted_draft_tokens=usage.accepted_draft_tokens,
         **{f"{name}_seconds": round(value, 4) for name, value in seconds.items()},
     )
 

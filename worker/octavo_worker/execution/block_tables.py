@@ -40,3 +40,11 @@ class BlockTables:
             taken += count
             joined += table
         return wire.ints(joined.tobytes())
+
+    def of(self, step: Step) -> NDArray[np.int32]:
+        """The tables of a step's chunks, end to end, if the step changes none."""
+        joined = array("i")
+        chunks = zip(array("i", step.sequence_ids), array("i", step.context_lens), strict=True)
+        for sequence_id, context_len in chunks:
+            joined += self._tables[sequence_id][: -(-context_len // self._block_size)]
+        return wire.ints(joined.tobytes())

@@ -20,7 +20,7 @@ from octavo_worker.execution.staging import resolved_on_host
 from octavo_worker.models.base import Model
 
 _MAX_ROWS = 32  # a recording keeps the memory of its logits
-# The fields of `Step` that this path reads, or that `Runner.start` applies before it. Any other,
+# The fields of `Step` that this path reads, or that are applied before it runs. Any other,
 # such as a swap or one that is added later, rules the path out.
 _HANDLED_FIELDS = {
     "id",
@@ -35,6 +35,9 @@ _HANDLED_FIELDS = {
     "samples",
     "masked_samples",
     "masks",
+    "accepted_tokens",
+    "draft_chunks",
+    "draft_input_ids",
 }
 
 

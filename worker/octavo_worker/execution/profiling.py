@@ -8,13 +8,13 @@ from octavo_common.protos.worker_pb2 import Assignment, NewBlockTable, NewLogitE
 _MAX_TOP_LOGPROBS = 20
 
 
-def heaviest_steps(assignment: Assignment, token_budget: int) -> list[Step]:
+def heaviest_steps(assignment: Assignment, token_budget: int, max_len: int) -> list[Step]:
     """A full batch of prompts, a full batch of decodes, and a step that releases their sequences.
 
     Every sequence has a bias, a penalty, a mask and logprobs. They use only block 0.
     """
     count = min(assignment.max_num_seqs, token_budget)
-    length = min(-(-token_budget // count), assignment.model.max_len)
+    length = min(-(-token_budget // count), max_len)
     release = Step(released=np.arange(count, dtype=np.int32).tobytes())
     return [_step(assignment, count, length), _step(assignment, count, 1), release]
 

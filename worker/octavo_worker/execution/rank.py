@@ -10,19 +10,23 @@ from importlib.metadata import version
 import structlog
 import torch
 
+from octavo_common import wire
 from octavo_common.errors import FatalError, first_line
 from octavo_common.protos import worker_pb2 as pb
 from octavo_kernels import selection
 from octavo_kernels.interface import Backend, BackendUnavailableError
 from octavo_worker import models
 from octavo_worker.config import WorkerConfig
+from octavo_worker.execution.draft_runner import DraftRunner
 from octavo_worker.execution.profiling import heaviest_steps
 from octavo_worker.execution.runner import Runner, StartedStep
 from octavo_worker.execution.shard import Shard
-from octavo_worker.loading import capacity, resources
+from octavo_worker.execution.step_timing import time_steps
+from octavo_worker.loading import capacity, draft_model, resources
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import Config, Model
+from octavo_worker.sampling.logit_edits import LogitEditor
 
 log = structlog.get_logger()
 
@@ -43,25 +47,29 @@ class Rank:
         if device.type == "cuda":  # launches, events and streams all go to the current device
             torch.cuda.set_device(device.index or 0)
         self._assignment = pb.Assignment()  # the last that it has loaded weights for
+        self._draft_model: Model | None = None
         self.runner: Runner | None = None
+        self.draft_runner: DraftRunner | None = None
 
     def prepare(self, assignment: pb.Assignment) -> pb.Ready:
         """Loads the assigned weights, unless it has them already, and makes an empty KV cache."""
-        self.runner = None  # frees the old cache first
-        torch.cuda.empty_cache()
+        self._free_caches()
         if self._needs_other_weights(assignment):
             with _out_of_memory(
                 "the weights",
                 "raise --tensor-parallel-size, or set --quantization or a narrower --dtype",
             ):
+                self._draft_model = None
                 self._load(assignment.model)
+                self._draft_model = draft_model.load(assignment, self._config, self.backend)
             resources.trim_heap()
         self._assignment = assignment
         config = self._config
         backend = self.backend
         shard = self._shard
 
-        block_bytes = backend.block_bytes(self._model.shape, assignment.block_size)
+        loaded = filter(None, (self._model, self._draft_model))
+        block_bytes = sum(backend.block_bytes(each.shape, assignment.block_size) for each in loaded)
         num_blocks = capacity.count_blocks(
             config, assignment, backend.device, block_bytes, lambda: self._profile(assignment)
         )
@@ -77,7 +85,7 @@ class Rank:
             f"a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks",
             "set a smaller --kv-cache-size, --gpu-memory-utilization or --swap-blocks",
         ):
-            self.runner = self._make_runner(assignment, num_blocks, num_swap_blocks)
+            self._make_runners(assignment, num_blocks, num_swap_blocks)
         log.info("KV cache made", num_blocks=num_blocks, kv_cache_mib=cache_mib)
 
         numerics = [
@@ -88,7 +96,7 @@ class Rank:
             assignment.model.quantization,
         ]
         identity = json.dumps([self._weights_digest, assignment.model.config_json, numerics])
-        return pb.Ready(
+        ready = pb.Ready(
             backend=backend.name,
             num_blocks=num_blocks,
             num_swap_blocks=num_swap_blocks,
@@ -96,46 +104,81 @@ class Rank:
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
             max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
         )
+        self._offer_speculation(ready)
+        return ready
 
     def start(self, step: pb.Step) -> StartedStep:
         assert self.runner, "a step came before the assignment"
-        return self.runner.start(step)
+        return (self.draft_runner or self.runner).start(step)
 
-    def _make_runner(
+    def _make_runners(
         self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int
-    ) -> Runner:
+    ) -> None:
         budget = capacity.token_budget(assignment, self._device)
         longest = max(num_blocks * assignment.block_size, budget)  # a trial step needs no cache
-        self._model.set_max_len(min(assignment.model.max_len, longest))
-        runner = Runner(
-            self.backend,
-            self._model,
-            self._shard,
-            assignment,
-            num_blocks=num_blocks,
-            num_swap_blocks=num_swap_blocks,
-            use_graphs=not self._config.enforce_eager,
-        )
-        if self._device.type == "cuda":  # so that no caller waits for a kernel to compile
-            for step in heaviest_steps(assignment, budget):
-                runner.start(step).result()
-        return runner
+
+        def make(model: Model, max_len: int, editor: LogitEditor | None = None) -> Runner:
+            model.set_max_len(min(max_len, longest))
+            runner = Runner(
+                self.backend,
+                model,
+                self._shard,
+                assignment,
+                num_blocks=num_blocks,
+                num_swap_blocks=num_swap_blocks,
+                use_graphs=not self._config.enforce_eager,
+                logit_editor=editor,
+            )
+            if self._device.type == "cuda":  # so that no caller waits for a kernel to compile
+                for step in heaviest_steps(assignment, budget, max_len):
+                    runner.start(step).result()
+            return runner
+
+        self.runner = make(self._model, assignment.model.max_len)
+        if self._draft_model:
+            editor = self.runner.logit_editor.for_drafts()
+            draft = make(self._draft_model, assignment.draft_model.max_len, editor)
+            self.draft_runner = DraftRunner(self.runner, draft)
+
+    def _free_caches(self) -> None:
+        self.runner = self.draft_runner = None
+        torch.cuda.empty_cache()
 
     def _profile(self, assignment: pb.Assignment) -> tuple[int, int]:
         """The GPU's free and total bytes, while the graphs and a full step's memory are held."""
         fix = "lower --max-num-batched-tokens or --max-num-seqs, or set --enforce-eager"
         with _out_of_memory("a full step", fix):
-            trial = self._make_runner(assignment, num_blocks=1, num_swap_blocks=0)
+            self._make_runners(assignment, num_blocks=1, num_swap_blocks=0)
         memory = torch.cuda.mem_get_info(self._device)
-        del trial
-        torch.cuda.empty_cache()
+        self._free_caches()
         return memory
+
+    def _offer_speculation(self, ready: pb.Ready) -> None:
+        """Says how drafts are to be made for this worker, and what its steps cost."""
+        assert self.runner
+        assignment = self._assignment
+        default = "ngram" if self.backend.is_batch_invariant else ""
+        ready.speculation = {"auto": default, "off": ""}.get(
+            assignment.speculation, assignment.speculation
+        )
+        if ready.speculation and assignment.adapts_depth:
+            ready.step_seconds.update(self._time_steps(self.runner, assignment.model))
+            if self.draft_runner:
+                draft = self.draft_runner.draft
+                ready.draft_step_seconds.update(self._time_steps(draft, assignment.draft_model))
+
+    def _time_steps(self, runner: Runner, spec: pb.Model) -> dict[int, float]:
+        assignment = self._assignment
+        budget = capacity.token_budget(assignment, self._device)
+        max_rows = min(spec.max_len, budget, wire.max_samples(assignment.max_num_seqs))
+        return time_steps(runner, max_rows, assignment.block_size, self._shard)
 
     def _needs_other_weights(self, assignment: pb.Assignment) -> bool:
         """New files that are whole are loaded for a new scheduler, but never for the same one."""
-        if assignment.model != self._assignment.model:
+        last = self._assignment
+        if (assignment.model, assignment.draft_model) != (last.model, last.draft_model):
             return True
-        if assignment.scheduler_id == self._assignment.scheduler_id:
+        if assignment.scheduler_id == last.scheduler_id:
             return False
         return not self._shard.all_reduce_min(
             int(not self._checkpoint.has_successor()), self._device

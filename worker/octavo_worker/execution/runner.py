@@ -50,6 +50,7 @@ class Runner:
         num_blocks: int,
         num_swap_blocks: int = 0,
         use_graphs: bool = True,
+        logit_editor: LogitEditor | None = None,
     ) -> None:
         self._backend = backend
         self.model = model
@@ -58,7 +59,7 @@ class Runner:
         self._vocab_size = assignment.model.vocab_size
         self.cache = backend.kv_cache(model.shape, num_blocks, self._block_size)
         self.block_tables = BlockTables(self._block_size)
-        self.logit_editor = LogitEditor(backend, self._vocab_size)
+        self.logit_editor = logit_editor or LogitEditor(backend, self._vocab_size)
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
         use_graphs = use_graphs and backend.captures_graphs
@@ -71,12 +72,20 @@ class Runner:
         self.fast_path = None
         if on_host and shard.size == 1:
             self.fast_path = DecodeFastPath(backend, model, self.cache, self._block_size)
-        self._last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
+        # What the next step's pending tokens stand for.
+        self.last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
 
     def start(self, step: Step) -> StartedStep:
         """Queues the step's work on the device, and waits for none of it."""
-        block_tables = self.block_tables.update(step)
+        return self.run(step, self.update(step))
+
+    def update(self, step: Step) -> NDArray[np.int32]:
+        """The first half of `start`: changes the sequences' state. Returns their block tables."""
         self.logit_editor.update(step)
+        return self.block_tables.update(step)
+
+    def run(self, step: Step, block_tables: NDArray[np.int32]) -> StartedStep:
+        """The second half of `start`."""
         if self.fast_path and self.fast_path.takes(step):
             return self._start_fast(self.fast_path, step, block_tables)
         return self._start_any(step, block_tables)
@@ -85,15 +94,15 @@ class Runner:
         self, path: DecodeFastPath, step: Step, block_tables: NDArray[np.int32]
     ) -> StartedStep:
         """Only logprobs, edits and masks need a `Sampler`. Plain sampling is one kernel call."""
-        inputs = path.inputs(step, block_tables, self._last_tokens)
+        inputs = path.inputs(step, block_tables, self.last_tokens)
         logits = path.logits(inputs.token_ids, inputs.batch)
         if self.logit_editor.has_edits() or inputs.wants_logprobs or step.masks:
             sampler = self._sampler(step, array_of(inputs.batch.positions))
             staged = self._staging.upload(sampler.arrays)
             outputs = sampler.sample(lambda _every_row: logits, staged, self._agree)
             return self._started(sampler, outputs)
-        self._last_tokens = self._backend.sample(logits, self._vocab_size, inputs.sampling)
-        result = StepResult(id=step.id, token_ids=array_of(self._last_tokens).tobytes())
+        self.last_tokens = self._backend.sample(logits, self._vocab_size, inputs.sampling)
+        result = StepResult(id=step.id, token_ids=array_of(self.last_tokens).tobytes())
         return StartedStep(lambda: True, lambda: result)
 
     def _start_any(self, step: Step, block_tables: NDArray[np.int32]) -> StartedStep:
@@ -108,7 +117,7 @@ class Runner:
         outputs: Tensors = {}
         if len(query_lens):
             token_ids = staged["token_ids"]
-            self._staging.resolve_pending(token_ids, self._last_tokens)
+            self._staging.resolve_pending(token_ids, self.last_tokens)
             if bucket and self.graphs.reads(bucket, staged):
                 hidden = self.graphs.replay[bucket]()
             else:
@@ -131,5 +140,5 @@ class Runner:
 
     def _agree(self, tokens: Tensor) -> Tensor:
         """Takes the first rank's tokens, in case another rank has rounded differently."""
-        self._last_tokens = self._shard.all_gather(tokens)[0]
-        return self._last_tokens
+        self.last_tokens = self._shard.all_gather(tokens)[0]
+        return self.last_tokens

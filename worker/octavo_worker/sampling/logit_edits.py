@@ -1,7 +1,9 @@
 """Changes to the logits before sampling: biases, allowed tokens, penalties and `min_tokens`."""
 
+import copy
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,11 +49,11 @@ class _RowPool:
         self._free = [1]
         self._holders = Counter[int]()
 
-    def make_room(self, count: int) -> None:
-        """Grows the matrix, by doubling and with one copy, until `count` rows are free."""
+    def make_room(self, num_rows: int) -> None:
+        """Grows the matrix, by doubling and with one copy, until that many rows are free."""
         old = self.rows
         size = len(old)
-        while size - len(old) + len(self._free) < count:
+        while size - len(old) + len(self._free) < num_rows:
             size += size - 1
         if size > len(old):
             self.rows = old.new_empty((size, old.shape[1]))
@@ -87,13 +89,20 @@ class LogitEditor:
         self._staging = Staging(backend.device, 0)  # so each upload gets a buffer of its own
         self._edits: dict[int, _Edit] = {}  # by sequence id
         self._bans: dict[int, _Ban] = {}
+        self._counts_samples = True
+
+    def for_drafts(self) -> "LogitEditor":
+        """A view for a draft model, which applies the same edits but counts no token."""
+        view = copy.copy(self)
+        view._counts_samples = False
+        return view
 
     def has_edits(self) -> bool:
         """Whether any sequence on this worker has an edit."""
         return bool(self._edits or self._bans)
 
     def update(self, step: Step) -> None:
-        """Forgets released sequences, takes on new ones, and counts forced tokens."""
+        """Forgets released sequences, takes on new ones, and counts forced and accepted tokens."""
         for sequence_id in array("i", step.released):
             self._bans.pop(sequence_id, None)
             if edit := self._edits.pop(sequence_id, None):
@@ -101,8 +110,8 @@ class LogitEditor:
                 self._biases.release(edit.bias_rows)
         for new in step.new_logit_edits:
             self._add(new)
-        if step.forced_tokens:
-            self._count_forced(*wire.ints(step.forced_tokens).reshape(-1, 2).T)
+        if pairs := step.forced_tokens + step.accepted_tokens:
+            self._count_given(*wire.ints(pairs).reshape(-1, 2).T)
 
     def arrays(
         self, samples: NDArray[np.void], positions: NDArray[np.int32]
@@ -112,10 +121,10 @@ class LogitEditor:
         if not self.has_edits():
             return arrays
         sequence_ids = samples["sequence_id"].tolist()
-        if edited := [index for index, each in enumerate(sequence_ids) if each in self._edits]:
+        for turn, edited in self._turns(sequence_ids).items():
             edits = np.array([self._edits[sequence_ids[index]] for index in edited], _EDIT)
-            arrays["edited_samples"] = np.array(edited, np.int32)
-            arrays |= {name: edits[name] for name in _Edit._fields}
+            arrays[f"edited_samples {turn}"] = np.array(edited, np.int32)
+            arrays |= {f"{name} {turn}": edits[name] for name in _Edit._fields}
         lengths = (positions[samples["row"]] + 1).tolist()
         bans = {
             index: ban.token_ids
@@ -128,27 +137,48 @@ class LogitEditor:
         return arrays
 
     def edit(self, logits: Tensor, staged: Tensors) -> None:
-        """Applies the edits in place to the samples' logits."""
-        if "edited_samples" in staged:
-            edits = LogitEdits(
-                rows=staged["edited_samples"],
-                token_counts=self._token_counts.rows,
-                biases=self._biases.rows,
-                **{name: staged[name] for name in _Edit._fields},
-            )
+        """Applies the edits in place to the samples' logits.
+
+        Each drafted token is counted for the samples after it, and taken back at the end.
+        """
+        counts = self._token_counts.rows
+        drafted = []
+        for turn in count():
+            if (edited := staged.get(f"edited_samples {turn}")) is None:
+                break
+            fields = {name: staged[f"{name} {turn}"] for name in _Edit._fields}
+            if turn:
+                tokens = staged["token_ids"][staged["sampled_rows"][edited]]
+                drafted.append((fields["count_rows"], tokens))
+                counts[drafted[-1]] += _GENERATED
+            edits = LogitEdits(edited, token_counts=counts, biases=self._biases.rows, **fields)
             self._backend.edit_logits(logits, edits)
+        for places in drafted:
+            counts[places] -= _GENERATED
         if "banned_samples" in staged:
             banned = staged["banned_samples"], staged["banned_tokens"]
             logits[banned] = logits.new_full((), -torch.inf)
 
     def count(self, tokens: Tensor, staged: Tensors) -> None:
-        """Adds the tokens just sampled to their sequences' counts."""
-        if "edited_samples" in staged:
-            rows = staged["count_rows"]
-            chosen = tokens[staged["edited_samples"]].clamp(min=0)
+        """Adds the token of each sequence's first sample to its counts."""
+        if self._counts_samples and "edited_samples 0" in staged:
+            rows = staged["count_rows 0"]
+            chosen = tokens[staged["edited_samples 0"]].clamp(min=0)
             self._token_counts.rows[rows, chosen] += (rows > 0).int() * _GENERATED
 
-    def _count_forced(self, sequence_ids: NDArray[np.int32], tokens: NDArray[np.int32]) -> None:
+    def _turns(self, sequence_ids: list[int]) -> dict[int, list[int]]:
+        """The edited samples, by turn. Those of one sequence with a penalty must take turns."""
+        turns = defaultdict(list)
+        next_turns: dict[int, int] = {}
+        for index, sequence_id in enumerate(sequence_ids):
+            if edit := self._edits.get(sequence_id):
+                turn = next_turns.get(sequence_id, 0)
+                turns[turn].append(index)
+                if edit.count_rows:
+                    next_turns[sequence_id] = turn + 1
+        return turns
+
+    def _count_given(self, sequence_ids: NDArray[np.int32], tokens: NDArray[np.int32]) -> None:
         counts = self._token_counts.rows
         rows = np.array([self._edits[each].count_rows for each in sequence_ids.tolist()], np.int64)
         places = self._upload(rows * counts.shape[1] + tokens)

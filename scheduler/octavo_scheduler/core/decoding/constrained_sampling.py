@@ -23,15 +23,31 @@ class ConstrainedSampling(ParallelSampling):
         self._end_id = self.params.grammar.end_id
         self._continuations = dict.fromkeys(range(self.params.n), start)  # by choice
         self._due: set[int] = set()  # the choices whose masks are worth waiting for
+        self._repeating: set[int] = set()  # the choices whose last two masks were the same
 
     @property
     def holds_next_step(self) -> bool:
-        return any(s.num_pending_tokens or s.choice in self._due for s in self.sequences)
+        return any(
+            s.choice in self._due or (s.num_pending_tokens and not s.awaits_mask)
+            for s in self.sequences
+        )
+
+    def may_draft(self, sequence: Sequence) -> bool:
+        """Only while its mask stays the same, as it does within a string.
+
+        A drafted position's mask is not known in time, so the present one stands in for it. The
+        sample there is accepted once the grammar has given that very mask again.
+        """
+        return sequence.choice in self._repeating
 
     def set_continuation(self, choice: int, continuation: Continuation | None) -> None:
         """None says that it will be late: steps go on without the choice until it comes."""
         self._due.discard(choice)
         if continuation:
+            if continuation == self._continuations[choice]:
+                self._repeating.add(choice)
+            else:
+                self._repeating.discard(choice)
             self._continuations[choice] = continuation
             for sequence in self.sequences:
                 if sequence.choice == choice:

@@ -18,6 +18,9 @@ class ParallelSampling(SequenceGroup):
     def num_seq_slots(self) -> int:
         return len(self.sequences) if self._has_forked else self.params.n
 
+    def may_draft(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) > len(self.prompt)  # or else it has yet to fork
+
     def sample(self, sequence: Sequence, step: Step, block_manager: BlockManager) -> None:
         params = self.params
         choices = [sequence]

@@ -114,6 +114,13 @@ class BlockManager:
         child.id = self._next_id()
         return child
 
+    def roll_back(self, sequence: Sequence) -> None:
+        """Drops the rejected part of a draft, and frees the blocks that held nothing else."""
+        sequence.roll_back()
+        num_blocks = -(-sequence.num_computed_tokens // self._block_size)
+        self.pool.free(reversed(sequence.block_table[num_blocks:]))
+        del sequence.block_table[num_blocks:]
+
     def free(self, sequence: Sequence) -> None:
         """Frees the blocks at once, even if a step in flight writes them: steps run in order."""
         self.prefix_cache.withdraw_promises(sequence)

@@ -4,10 +4,10 @@ import uuid
 
 from octavo_common.protos.worker_pb2 import Assignment, Model, Ready
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.core.limits import Limits
+from octavo_scheduler.core.limits import Limits, Speculation
 
 
-def assignment(config: SchedulerConfig, model: Model) -> Assignment:
+def assignment(config: SchedulerConfig, model: Model, draft_model: Model | None) -> Assignment:
     """What every worker is asked to load."""
     return Assignment(
         model=model,
@@ -18,10 +18,13 @@ def assignment(config: SchedulerConfig, model: Model) -> Assignment:
         swapping=config.preemption_mode == "swap",
         step_timeout=config.step_timeout,
         scheduler_id=uuid.uuid4().hex,
+        speculation="draft" if draft_model else config.speculation,
+        draft_model=draft_model,
+        adapts_depth=not config.num_speculative_tokens,
     )
 
 
-def limits(config: SchedulerConfig, ready: Ready) -> Limits:
+def limits(config: SchedulerConfig, assigned: Assignment, ready: Ready) -> Limits:
     """What the core may ask of a worker that has loaded."""
     return Limits(
         num_blocks=ready.num_blocks,
@@ -34,4 +37,11 @@ def limits(config: SchedulerConfig, ready: Ready) -> Limits:
         waiting_served_ratio=config.waiting_served_ratio,
         max_waiting_steps=config.max_waiting_steps,
         fingerprint=ready.fingerprint,
+        speculation=Speculation(
+            method=ready.speculation,
+            fixed_depth=config.num_speculative_tokens or 0,
+            step_seconds=tuple(sorted(ready.step_seconds.items())),
+            draft_step_seconds=tuple(sorted(ready.draft_step_seconds.items())),
+            draft_max_len=assigned.draft_model.max_len,
+        ),
     )

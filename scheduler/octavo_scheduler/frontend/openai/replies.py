@@ -15,7 +15,7 @@ from octavo_scheduler.frontend.openai import logprobs
 from octavo_scheduler.frontend.openai.call import Call
 from octavo_scheduler.frontend.openai.json_pieces import JsonList
 from octavo_scheduler.frontend.openai.logprobs import TextOffsets
-from octavo_scheduler.frontend.openai.writer import Event, Json, Writer
+from octavo_scheduler.frontend.openai.writer import OUTPUT_DETAILS, Event, Json, Writer
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.choice import joined_calls
 
@@ -107,13 +107,13 @@ class _ChoicesWriter(Writer):
         counts = [answer.usage for answer in self._answers]
         prompt = sum(each.prompt_tokens for each in counts)
         completion = sum(each.completion_tokens for each in counts)
-        reasoning = sum(each.reasoning_tokens for each in counts)
+        details = {name: sum(getattr(each, name) for each in counts) for name in OUTPUT_DETAILS}
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in counts)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
+            "completion_tokens_details": details,
         }
 
     @abstractmethod

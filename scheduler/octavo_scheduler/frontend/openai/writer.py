@@ -10,6 +10,8 @@ from octavo_scheduler.frontend.openai.call import Call
 from octavo_scheduler.frontend.output.answer import Answer, joined_fingerprint
 
 Json = dict[str, Any]
+# The fields of our `Usage` that go among the details of the output's tokens.
+OUTPUT_DETAILS = ("reasoning_tokens", "draft_tokens", "accepted_draft_tokens")
 
 
 class Event(NamedTuple):

@@ -61,6 +61,8 @@ class Answer:
         self.fingerprint = ""  # of all the workers whose results it holds
         self.timeline = Timeline(request.core.arrival)
         self._cached_tokens = 0
+        self._draft_tokens = 0
+        self._accepted_draft_tokens = 0
         self.timings: dict[str, float] = {}  # by the field names of `pb.Timings`
         self.error: RequestError | None = None
 
@@ -84,6 +86,8 @@ class Answer:
             completion_tokens=sum(choice.num_tokens for choice in self.choices),
             cached_tokens=self._cached_tokens,
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
+            draft_tokens=self._draft_tokens,
+            accepted_draft_tokens=self._accepted_draft_tokens,
         )
 
     @property
@@ -125,6 +129,8 @@ class Answer:
         logprobs: Logprobs,
         finish: FinishReason | None,
         beam_score: float | None,
+        num_drafted: int = 0,
+        is_speculated: bool = False,
     ) -> bool:
         """Takes a choice's next token. Returns whether the scheduler must be told to stop it."""
         choice = self.choices[index]
@@ -134,6 +140,8 @@ class Answer:
             self._note_time("first_token")
             self.timeline.note_first_token()
         choice.add(token_id, logprobs, finish, beam_score)
+        self._draft_tokens += num_drafted
+        self._accepted_draft_tokens += is_speculated
         self._unread_choices[choice] = None
         self._num_unread += 1
         if self._num_unread >= self._wake_at:

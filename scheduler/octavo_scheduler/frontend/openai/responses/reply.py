@@ -12,7 +12,7 @@ from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.openai import logprobs
 from octavo_scheduler.frontend.openai.call import Call
 from octavo_scheduler.frontend.openai.json_pieces import JsonList
-from octavo_scheduler.frontend.openai.writer import Event, Json, Writer
+from octavo_scheduler.frontend.openai.writer import OUTPUT_DETAILS, Event, Json, Writer
 from octavo_scheduler.frontend.output.answer import Answer
 
 # For each type of item: how its id starts, and what its delta and done events are named after.
@@ -168,7 +168,7 @@ class ResponseWriter(Writer):
                 "cache_write_tokens": 0,
             },
             "output_tokens": counts.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
+            "output_tokens_details": {name: getattr(counts, name) for name in OUTPUT_DETAILS},
             "total_tokens": counts.prompt_tokens + counts.completion_tokens,
         }
         is_cut_off = self._status == "incomplete"

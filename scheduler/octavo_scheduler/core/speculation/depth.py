@@ -1,0 +1,111 @@
+"""How many tokens to draft: as many as give the worker the most tokens a second."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from octavo_scheduler.core.limits import StepSeconds
+from octavo_scheduler.core.speculation.drafter import Draft
+
+_ROUND_TRIP_SECONDS = 0.001  # for which a worker waits for the step after one with drafts
+# A row is never free, since it has attention to compute. Nor is a token ever certain.
+_MIN_CHANCE = 0.15
+_MAX_CHANCE = 0.9
+_PRIOR_WEIGHT = 3.0  # the drafter's own estimates count as this many hits and as many misses
+_DECAY = 0.98  # of a sequence's record, at each step
+
+
+class StepCost:
+    """The seconds of a step of any number of rows, from those that the worker has timed."""
+
+    def __init__(self, timed: StepSeconds) -> None:
+        self._timed = [(0, 0.0), *timed]
+
+    def __call__(self, rows: int) -> float:
+        """Past the largest step timed, each row costs its full share."""
+        index = bisect_left(self._timed, (rows, 0.0), lo=1)
+        if index == len(self._timed):
+            most_rows, seconds = self._timed[-1]
+            return seconds * rows / max(1, most_rows)
+        (low, low_seconds), (high, high_seconds) = self._timed[index - 1 : index + 1]
+        return low_seconds + (high_seconds - low_seconds) * (rows - low) / (high - low)
+
+    def without_drafts(self, rows: int) -> float:
+        """Such a step takes faster paths. What they save shows between one row and two."""
+        return self(1) + max(0.0, self(rows) - self(2))
+
+
+class Acceptance:
+    """How one sequence's drafts have fared against the drafter's estimates, which it corrects.
+
+    The record fades, so a sequence whose depth has fallen to none is tried again after a while.
+    """
+
+    def __init__(self) -> None:
+        self._hits = self._misses = self._expected_hits = self._expected_misses = 0.0
+
+    def note(self, chance: float, is_hit: bool) -> None:
+        self._hits += is_hit
+        self._misses += not is_hit
+        self._expected_hits += chance
+        self._expected_misses += 1 - chance
+
+    def fade(self) -> None:
+        self._hits *= _DECAY
+        self._misses *= _DECAY
+        self._expected_hits *= _DECAY
+        self._expected_misses *= _DECAY
+
+    def reaches(self, chances: Sequence[float]) -> Iterator[float]:
+        """For each token of a draft, the chance that it is accepted, with all before it."""
+        hits = (self._hits + _PRIOR_WEIGHT) / (self._expected_hits + _PRIOR_WEIGHT)
+        misses = (self._misses + _PRIOR_WEIGHT) / (self._expected_misses + _PRIOR_WEIGHT)
+        reach = 1.0
+        for chance in chances:
+            reach *= chance * hits / (chance * hits + (1 - chance) * misses)
+            yield reach
+
+
+class DepthPolicy:
+    """Weighs each drafted token's chance against the time that it adds to the step."""
+
+    def __init__(self, step_seconds: StepSeconds, draft_step_seconds: StepSeconds) -> None:
+        self._cost = StepCost(step_seconds)
+        self._draft_cost = StepCost(draft_step_seconds)
+
+    def could_pay(self, num_rows: int) -> bool:
+        """Whether even a likely draft would speed up a step that has this many rows already."""
+        return self._least_chance(num_rows) < _MAX_CHANCE
+
+    def cut(self, drafts: list[tuple[Draft, Acceptance]], num_rows: int) -> None:
+        """Keeps the likeliest tokens of all the drafts, for as long as they raise the rate."""
+        for _, acceptance in drafts:
+            acceptance.fade()
+        least = max(_MIN_CHANCE, self._least_chance(num_rows))
+        candidates = [
+            (reach, position, draft)
+            for draft, acceptance in drafts
+            for position, reach in enumerate(acceptance.reaches(draft.chances))
+            if reach > least
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        best_rate = num_rows / self._cost.without_drafts(num_rows)
+        best_count = 0
+        num_tokens = float(num_rows)
+        overhead = _ROUND_TRIP_SECONDS
+        pass_rows = Counter[int]()  # of the draft model's pass for each position
+        for count, (reach, position, draft) in enumerate(candidates, 1):
+            num_tokens += reach
+            rows = pass_rows[position] = pass_rows[position] + 1
+            overhead += self._draft_cost(rows) - self._draft_cost(rows - 1)
+            overhead += 0 if position else draft.setup_seconds
+            if (rate := num_tokens / (self._cost(num_rows + count) + overhead)) > best_rate:
+                best_rate, best_count = rate, count
+        depths = Counter(draft for _, _, draft in candidates[:best_count])
+        for draft, _ in drafts:
+            draft.cut_to(depths[draft])
+
+    def _least_chance(self, num_rows: int) -> float:
+        """What one more row costs, as a share of what a token costs now."""
+        more = self._cost(2 * num_rows + 1) - self._cost(num_rows + 1)
+        return (more + self._draft_cost(num_rows)) / self._cost.without_drafts(num_rows)

@@ -1,0 +1,64 @@
+"""Reads `--draft-model`'s files, and checks that its tokens are the served model's."""
+
+import json
+from dataclasses import replace
+
+import structlog
+
+from octavo_common.errors import FatalError
+from octavo_common.protos import worker_pb2
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.frontend import model_files
+from octavo_scheduler.frontend.model import ServedModel, quantization_on_load
+
+log = structlog.get_logger()
+
+
+def load(options: SchedulerConfig, served: ServedModel) -> worker_pb2.Model | None:
+    """What workers are told of the draft model, if there is one. Raises FatalError."""
+    if not options.draft_model:
+        return None
+    if options.speculation == "off":
+        log.warning("--draft-model is not loaded, since --speculation is off")
+        return None
+    own = replace(
+        options, model=options.draft_model, revision=None, quantization=options.draft_quantization
+    )
+    try:
+        files = _read(own)
+        _check_vocabulary(files, served)
+        quantization = quantization_on_load(own, files.quantized_as, "--draft-quantization")
+    except FatalError as error:
+        raise FatalError(f"--draft-model {options.draft_model}: {error}") from error
+    return worker_pb2.Model(
+        source=files.source,
+        revision=files.revision,
+        config_json=json.dumps(files.settings, sort_keys=True),
+        vocab_size=served.spec.vocab_size,
+        max_len=min(served.spec.max_len, files.max_positions),
+        quantization=quantization,
+    )
+
+
+def _read(options: SchedulerConfig) -> model_files.ModelFiles:
+    """`--tokenizer` stands in only for an unreadable tokenizer, since it hides a mismatch."""
+    try:
+        return model_files.read(replace(options, tokenizer=None))
+    except FatalError:
+        if not options.tokenizer:
+            raise
+        return model_files.read(options)
+
+
+def _check_vocabulary(files: model_files.ModelFiles, served: ServedModel) -> None:
+    """Added tokens may differ, as they do between a base model and its fine-tunes."""
+    mismatch = "its vocabulary is not the served model's"
+    size = served.spec.vocab_size
+    if (own_size := files.settings["vocab_size"]) < size:
+        raise FatalError(f"{mismatch}: it has {own_size} tokens, and that has {size}")
+    vocabulary = served.tokenizer.vocabulary
+    added = {*vocabulary.added_ids.values(), *files.tokenizer.added_tokens_decoder}
+    own_piece = files.tokenizer.backend_tokenizer.id_to_token
+    for token in range(size):
+        if token not in added and (own := own_piece(token)) != (piece := vocabulary.piece(token)):
+            raise FatalError(f"{mismatch}: token {token} is {own!r} here, and {piece!r} there")

@@ -1,0 +1,65 @@
+"""Times steps of a few sizes as a worker starts, so that the scheduler knows what a draft costs."""
+
+import time
+
+import numpy as np
+
+from octavo_common import wire
+from octavo_common.protos.worker_pb2 import NewBlockTable, Step
+from octavo_worker.execution.runner import Runner
+from octavo_worker.execution.shard import Shard
+
+_SLOWEST = 2.5  # times one row. Past that, a step's time is in proportion to its rows
+_ROUNDS = 4
+_ENOUGH_SECONDS = 1.0  # after which no further round starts
+_TOO_LONG_SECONDS = 10.0  # after which no larger step does
+
+
+def time_steps(runner: Runner, max_rows: int, block_size: int, shard: Shard) -> dict[int, float]:
+    """The least seconds that a step has taken, for 1, 2, 4 and more rows. It uses only block 0."""
+    spent = 0.0
+
+    def run(rows: int) -> float:
+        nonlocal spent
+        step = _step(rows, block_size)
+        began = time.perf_counter_ns()
+        runner.start(step).result()
+        nanoseconds = time.perf_counter_ns() - began
+        # The ranks take one figure, so that they go on to run the same steps.
+        taken = shard.all_reduce_min(nanoseconds, runner.last_tokens.device) / 1e9
+        spent += taken
+        return taken
+
+    def run_twice(rows: int) -> float:
+        """The first step of a size also records or compiles its kernels."""
+        return min(run(rows), run(rows))
+
+    rows = 1
+    seconds = {rows: run_twice(rows)}
+    while 2 * rows <= max_rows and spent < _TOO_LONG_SECONDS:
+        rows *= 2
+        seconds[rows] = run_twice(rows)
+        if rows > 2 and seconds[rows] > _SLOWEST * min(seconds[1], seconds[2]):
+            break
+    for _ in range(_ROUNDS):
+        if spent < _ENOUGH_SECONDS:
+            seconds = {rows: min(taken, run(rows)) for rows, taken in seconds.items()}
+    runner.start(Step(released=bytes(4))).result()
+    # Noise only adds time, and more rows never take less.
+    return {rows: min(t for more, t in seconds.items() if more >= rows) for rows in seconds}
+
+
+def _step(rows: int, block_size: int) -> Step:
+    """One sequence's chunk with a sample on each row, as when a draft is verified."""
+    samples = [wire.Sample(row, 0, 1.0, 0, 1.0, 0.0, 0.5, wire.NO_LOGPROBS) for row in range(rows)]
+    zero = bytes(4)
+    length = np.int32(rows).tobytes()
+    return Step(
+        new_tables=[NewBlockTable()],
+        sequence_ids=zero,
+        token_ids=zero * rows,
+        query_lens=length,
+        context_lens=length,
+        written_blocks=zero * -(-rows // block_size),
+        samples=np.array(samples, wire.SAMPLE).tobytes(),
+    )

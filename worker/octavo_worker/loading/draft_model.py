@@ -1,0 +1,40 @@
+"""Loads the draft model, beside the target and on the same back end."""
+
+import json
+from contextlib import closing
+
+import structlog
+
+from octavo_common.errors import FatalError
+from octavo_common.protos.worker_pb2 import Assignment
+from octavo_kernels.interface import Backend
+from octavo_worker import models
+from octavo_worker.config import WorkerConfig
+from octavo_worker.execution.shard import Shard
+from octavo_worker.loading.checkpoint import Checkpoint
+from octavo_worker.loading.layer_loader import LayerLoader
+from octavo_worker.models.base import Model
+
+log = structlog.get_logger()
+
+
+def load(assignment: Assignment, config: WorkerConfig, backend: Backend) -> Model | None:
+    """Every rank holds it whole, since it is small and its heads need not divide among them.
+
+    Its weights are not hashed: other ones would change the speed, but no answer.
+    """
+    if not assignment.HasField("draft_model"):
+        return None
+    spec = assignment.draft_model
+    path = config.draft_model_path
+    source = str(path.absolute()) if path else spec.source
+    settings = json.loads(spec.config_json)
+    try:
+        with closing(Checkpoint(source, spec.revision or None, settings)) as checkpoint:
+            loader = LayerLoader(checkpoint, backend, Shard(), spec.quantization)
+            model = models.FAMILIES[settings["model_type"]](settings, loader)
+    except FatalError as error:
+        advice = f"; is --draft-model-path a copy of {spec.source}?" if path else ""
+        raise FatalError(f"the draft model: {error}{advice}") from error
+    log.info("draft model loaded", model=source, quantization=spec.quantization or None)
+    return model

@@ -52,8 +52,9 @@ def seconds_of(traces: Sequence[Trace]) -> float:
 
 @contextmanager
 def serving(model: str, workers: int = 1, **options: object) -> Iterator[str]:
-    """The address of a warm Octavo."""
-    with launcher.launch(launcher.private_options(model) | options, workers) as server:
+    """The address of a warm Octavo. Speculation is off, since random prompts would flatter it."""
+    defaults = launcher.private_options(model) | {"speculation": "off"}
+    with launcher.launch(defaults | options, workers) as server:
         assert server.backend != "reference"
         run(servers.octavo(server.address), WARM_UP)
         yield server.address
@@ -95,26 +96,32 @@ def openvino(model: str, precision: str) -> Iterator[Engine]:
 @contextmanager
 def llama_cpp(model: str, weights: str, load: Load) -> Iterator[Engine]:
     """`weights` is one of the GGUF types that peers/setup.sh makes."""
-    slots = len(load.lengths)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [PEERS / "llama/bin/llama-server", "-m", gguf_file(model, weights)]
-    command += f"--port {port} -t {CORES} -fa on -np {slots}".split()
-    command += ["-kvu", "-c", "32768"] if slots > 1 else []
-    if weights.startswith("Q") and "amx_int8" in Path("/proc/cpuinfo").read_text():
-        command.append("--no-repack")  # built by GCC 12, it crashes on weights repacked for AMX
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with llama_server(gguf_file(model, weights), len(load.lengths)) as url:
 
         def engine(jobs: Sequence[Job]) -> float:
             return seconds_of(run(servers.openai(url), jobs))
 
+        engine(WARM_UP)
+        yield engine
+
+
+@contextmanager
+def llama_server(file: Path, slots: int, *options: object) -> Iterator[str]:
+    """The URL of a running llama.cpp."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    command = [PEERS / "llama/bin/llama-server", "-m", file, *map(str, options)]
+    command += f"--port {port} -t {CORES} -fa on -np {slots}".split()
+    command += ["-kvu", "-c", "32768"] if slots > 1 else []
+    if ".Q" in file.name and "amx_int8" in Path("/proc/cpuinfo").read_text():
+        command.append("--no-repack")  # built by GCC 12, it crashes on weights repacked for AMX
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while not _answers(f"{url}/health"):
                 assert process.poll() is None, "llama-server exited"
                 time.sleep(0.1)
-            engine(WARM_UP)
-            yield engine
+            yield url
         finally:
             process.terminate()
 

@@ -19,7 +19,9 @@ STARTS = 7
 
 def seconds_to_ready(python: Path | None) -> float:
     start = time.perf_counter()
-    with processes.octavo("serve", python=python, kv_cache_size=CACHE_BYTES) as server:
+    with processes.octavo(
+        "serve", python=python, speculation="auto", kv_cache_size=CACHE_BYTES
+    ) as server:
         server.events("ready")
         return time.perf_counter() - start
 
@@ -51,7 +53,9 @@ def main() -> None:
     starts = [[seconds_to_ready(python) for python in pythons.values()] for _ in range(STARTS)]
     for (name, python), seconds in zip(pythons.items(), zip(*starts, strict=True), strict=True):
         print(f"{name}: ready in {statistics.median(seconds):.2f} s")
-        with processes.octavo("serve", python=python, kv_cache_size=CACHE_BYTES) as server:
+        with processes.octavo(
+            "serve", python=python, speculation="auto", kv_cache_size=CACHE_BYTES
+        ) as server:
             address = server.events("ready")[0]["grpc"]
             engines.octavo(address)(LOADS["chat"].jobs(random.Random(0)))
             report_memory(server, address, "after chat")

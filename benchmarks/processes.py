@@ -47,11 +47,19 @@ class Process:
 
 @contextmanager
 def octavo(
-    *arguments: object, python: Path | None = None, max_files: int = 0, **options: object
+    *arguments: object,
+    python: Path | None = None,
+    max_files: int = 0,
+    speculation: str = "off",
+    **options: object,
 ) -> Iterator[Process]:
-    """Runs a server command on free ports. `options` are its flags."""
+    """Runs a server command on free ports. `options` are its flags.
+
+    Speculation is off unless it is asked for, since random prompts would flatter it.
+    """
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     defaults = {"OCTAVO_GRPC_PORT": "0", "OCTAVO_HTTP_PORT": "0", "OCTAVO_SHUTDOWN_TIMEOUT": "0"}
+    defaults["OCTAVO_SPECULATION"] = speculation  # not as a flag, which older commits lack
     # -P keeps the working directory's Octavo from shadowing another commit's.
     command = [python or sys.executable, "-P", "-m", "octavo", *map(str, arguments), *flags]
     popen = psutil.Popen(command, stderr=subprocess.PIPE, env=os.environ | defaults)

@@ -60,7 +60,7 @@ _RECORDS = [dict(zip(("name", "diameter_km", "moons"), each, strict=True)) for e
 COPY_OR_EDIT = [
     f"Repeat this text word for word.\n\n{_prose('execmodel')}",
     f"Correct the spelling in this text.\n\n{_prose('objects').replace('the ', 'teh ', 4)}",
-    f"Rename the parameter `text` to `source` in this function.\n\n{_code(textwrap.indent)}",
+    f"{_code(textwrap.indent)}\n\nRewrite this code with `text` renamed to `source`.",
     f"Add type hints to this function, and keep its docstring.\n\n{_code(string.capwords)}",
     f'Rewrite this JSON with the key "moons" renamed to "satellites".\n\n'
     f"{json.dumps(_RECORDS, indent=2)}",

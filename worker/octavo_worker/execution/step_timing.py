@@ -9,6 +9,7 @@ from octavo_common.protos.worker_pb2 import NewBlockTable, Step
 from octavo_worker.execution.runner import Runner
 from octavo_worker.execution.shard import Shard
 
+_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SLOWEST = 2.5  # times one row. Past that, a step's time is in proportion to its rows
 _ROUNDS = 4
 _ENOUGH_SECONDS = 1.0  # after which no further round starts
@@ -16,7 +17,7 @@ _TOO_LONG_SECONDS = 10.0  # after which no larger step does
 
 
 def time_steps(runner: Runner, max_rows: int, block_size: int, shard: Shard) -> dict[int, float]:
-    """The least seconds that a step has taken, for 1, 2, 4 and more rows. It uses only block 0."""
+    """The least seconds that a step has taken, for some numbers of rows. It uses only block 0."""
     spent = 0.0
 
     def run(rows: int) -> float:
@@ -34,12 +35,11 @@ def time_steps(runner: Runner, max_rows: int, block_size: int, shard: Shard) -> 
         """The first step of a size also records or compiles its kernels."""
         return min(run(rows), run(rows))
 
-    rows = 1
-    seconds = {rows: run_twice(rows)}
-    while 2 * rows <= max_rows and spent < _TOO_LONG_SECONDS:
-        rows *= 2
+    seconds: dict[int, float] = {}
+    for rows in (each for each in _SIZES if each <= max_rows):
         seconds[rows] = run_twice(rows)
-        if rows > 2 and seconds[rows] > _SLOWEST * min(seconds[1], seconds[2]):
+        is_past_knee = rows > 4 and seconds[rows] > _SLOWEST * min(seconds.values())
+        if is_past_knee or spent > _TOO_LONG_SECONDS:
             break
     for _ in range(_ROUNDS):
         if spent < _ENOUGH_SECONDS:

@@ -12,7 +12,7 @@ from octavo_scheduler.core.speculation.drafter import Draft, Drafter
 
 _SIZES = (4, 2)  # of the n-grams in the index
 _LONGEST_MATCH = 32  # a match is followed back no further than this
-_EVEN_MATCH = 4  # the length of match after which the next token is as often right as wrong
+_EVEN_MATCH = 3  # the length of match after which the next token is as often right as wrong
 _SLOTS_FOR_TOKEN = 4 * len(_SIZES)
 _BULK = 32  # numpy indexes this many tokens or more
 

@@ -45,8 +45,8 @@ NGRAM = ("octavo:off", "octavo:ngram")
 DRAFT = ("octavo:off", "octavo:draft", "octavo:draft-int8", "llama.cpp:off", "llama.cpp:draft")
 CASES = {
     "edit": Case(MEDIUM, COPY_OR_EDIT, NGRAM, max_tokens=300),
-    "draft": Case(LARGE, OPEN_CHAT[:6], DRAFT, max_tokens=128),
-    "draft-sampled": Case(LARGE, OPEN_CHAT[:6], DRAFT, temperature=0.7, max_tokens=128),
+    "draft": Case(LARGE, OPEN_CHAT[:6], DRAFT, max_tokens=256),
+    "draft-sampled": Case(LARGE, OPEN_CHAT[:6], DRAFT, temperature=0.7, max_tokens=256),
     "draft-32": Case(LARGE, OPEN_CHAT, DRAFT[:2], max_tokens=64, streams=32),
     "chat": Case(SMALL, OPEN_CHAT[:12], NGRAM),
     "chat-sampled": Case(SMALL, OPEN_CHAT[:12], NGRAM, temperature=0.7),

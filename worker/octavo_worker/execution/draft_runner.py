@@ -11,6 +11,9 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
 from octavo_worker.execution.runner import Runner, StartedStep
 
+# The same draw seldom gives two models the same unlikely token, so the draft model avoids those.
+_COOLING = 0.7
+
 
 class DraftRunner:
     """Two runners that share their block tables: the target model's, and the draft model's.
@@ -107,7 +110,8 @@ def _one_token_later(chunk: wire.DraftChunk) -> wire.DraftChunk:
 
 
 def _for_draft(sample: wire.Sample, row: int) -> wire.Sample:
-    return sample._replace(row=row, top_logprobs=wire.NO_LOGPROBS)
+    temperature = sample.temperature * _COOLING
+    return sample._replace(row=row, temperature=temperature, top_logprobs=wire.NO_LOGPROBS)
 
 
 def _pack(values: list[int]) -> bytes:

@@ -31,6 +31,8 @@ class LinearKernel {
       run_with_amx(task);
     } else if (kTwoPanelRows > 0 && task.rows <= kTwoPanelRows) {
       run_few_rows(task);
+    } else if (task.rows <= kRows) {
+      run_one_tile(task);
     } else {
       run_in_vectors(task);
     }
@@ -51,6 +53,16 @@ class LinearKernel {
       prefetch(first + size, kBytesPerInput);
     };
     multiply<2>(task.first_row, task.rows, task.first_panel, ahead);
+  }
+
+  // Each weight is read once, so it is prefetched a page ahead. A whole panel would not stay in L1.
+  void run_one_tile(const LinearTask& task) {
+    for (int panel = task.first_panel; panel < task.first_panel + 2; ++panel) {
+      const auto ahead = [from = start_of(panel) + kPageBytes](size_t k) {
+        prefetch(from + k * kBytesPerInput, kBytesPerInput);
+      };
+      multiply<1>(task.first_row, task.rows, panel, ahead);
+    }
   }
 
   // Each tile prefetches its share of the next panel, to overlap loads with arithmetic.

@@ -22,10 +22,10 @@ VARIANTS = {  # the options of each server
     "octavo:off": {},
     "octavo:ngram": {"speculation": "ngram"},
     "octavo:draft": {"speculation": "draft", "draft_model": SMALL},
-    "octavo:draft-int8": {
+    "octavo:draft-16-bit": {
         "speculation": "draft",
         "draft_model": SMALL,
-        "draft_quantization": "int8",
+        "draft_quantization": "none",
     },
     "llama.cpp:off": None,
     "llama.cpp:draft": None,
@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
 
 NGRAM = ("octavo:off", "octavo:ngram")
-DRAFT = ("octavo:off", "octavo:draft", "octavo:draft-int8", "llama.cpp:off", "llama.cpp:draft")
+DRAFT = ("octavo:off", "octavo:draft", "octavo:draft-16-bit", "llama.cpp:off", "llama.cpp:draft")
 CASES = {
     "edit": Case(MEDIUM, COPY_OR_EDIT, NGRAM, max_tokens=300),
     "draft": Case(LARGE, OPEN_CHAT[:6], DRAFT, max_tokens=256),

@@ -87,7 +87,9 @@ def bench(
         if config.url:
             server = servers.openai(config.url, key, target.ca_file, target.model, config.tokenizer)
         else:
-            server = servers.octavo(stack.enter_context(address_of(target)), key, target)
+            # Greedy answers to random prompts loop, which would flatter speculation.
+            options = {} if config.sharegpt else {"speculation": "off"}
+            server = servers.octavo(stack.enter_context(address_of(target, **options)), key, target)
         model, traces = asyncio.run(_run(server, config, texts, target.address and target.model))
 
     load = str(config.sharegpt or config.load)

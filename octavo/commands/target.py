@@ -47,7 +47,7 @@ class AnswerConfig:
 
 
 @contextmanager
-def address_of(target: TargetConfig) -> Iterator[str]:
+def address_of(target: TargetConfig, **private_options: object) -> Iterator[str]:
     """Yields the server's address. Without --address, a private server runs until exit."""
     if target.address:
         yield target.address
@@ -56,7 +56,7 @@ def address_of(target: TargetConfig) -> Iterator[str]:
         raise FatalError("--tls and --ca-file need --address")
     model = target.model or DEFAULT_MODEL
     print(f"No --address given: starting a private server for {model}.", file=sys.stderr)
-    with launcher.launch(launcher.private_options(model)) as server:
+    with launcher.launch(launcher.private_options(model) | private_options) as server:
         print(f"Running on the {server.backend} back end.", file=sys.stderr)
         yield server.address
 

@@ -138,11 +138,8 @@ class SchedulerConfig:
         None,
         "A small model with MODEL's vocabulary: a Hugging Face name, a folder, or a .gguf file.",
     )
-    draft_quantization: str | None = option(
-        None,
-        "As --quantization, for the draft model.",
-        parser=_parse_quantization,
-        metavar="|".join(ON_LOAD),
+    draft_quantization: Literal["auto", "none", "int8", "int4", "fp8"] = option(
+        "auto", "What to make of a plain draft model as it loads. auto is int8 on the cpu back end."
     )
     num_speculative_tokens: int | None = option(
         None,
@@ -206,9 +203,8 @@ class SchedulerConfig:
     )
 
     def __post_init__(self) -> None:
-        if not self.draft_model and (self.speculation == "draft" or self.draft_quantization):
-            given = "--draft-quantization" if self.draft_quantization else "--speculation draft"
-            raise FatalError(f"{given} needs --draft-model")
+        if not self.draft_model and self.speculation == "draft":
+            raise FatalError("--speculation draft needs --draft-model")
         if self.draft_model and self.speculation == "ngram":
             raise FatalError("give --speculation ngram or --draft-model, not both")
 

@@ -281,7 +281,7 @@ class Assignment(_message.Message):
 
     @_builtins.property
     def draft_model(self) -> Global___Model:
-        """The model that drafts, if that is draft. It has the target's vocab_size."""
+        """The model that drafts, if that is draft. It has the target's vocab_size, and its quantization may be auto."""
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from octavo_common.errors import FatalError
 from octavo_common.protos import worker_pb2
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model_files
-from octavo_scheduler.frontend.model import ServedModel, quantization_on_load
+from octavo_scheduler.frontend.model import ServedModel
 
 log = structlog.get_logger()
 
@@ -21,13 +21,14 @@ def load(options: SchedulerConfig, served: ServedModel) -> worker_pb2.Model | No
     if options.speculation == "off":
         log.warning("--draft-model is not loaded, since --speculation is off")
         return None
-    own = replace(
-        options, model=options.draft_model, revision=None, quantization=options.draft_quantization
-    )
+    asked = options.draft_quantization
     try:
-        files = _read(own)
+        files = _read(replace(options, model=options.draft_model, revision=None))
         _check_vocabulary(files, served)
-        quantization = quantization_on_load(own, files.quantized_as, "--draft-quantization")
+        if files.quantized_as and asked not in ("auto", "none"):
+            raise FatalError(
+                f"it is quantised, as {files.quantized_as}: leave --draft-quantization unset"
+            )
     except FatalError as error:
         raise FatalError(f"--draft-model {options.draft_model}: {error}") from error
     return worker_pb2.Model(
@@ -36,7 +37,7 @@ def load(options: SchedulerConfig, served: ServedModel) -> worker_pb2.Model | No
         config_json=json.dumps(files.settings, sort_keys=True),
         vocab_size=served.spec.vocab_size,
         max_len=min(served.spec.max_len, files.max_positions),
-        quantization=quantization,
+        quantization="" if files.quantized_as or asked == "none" else asked,
     )
 
 

@@ -59,7 +59,7 @@ def load(options: SchedulerConfig) -> ServedModel:
         config_json=json.dumps(files.settings, sort_keys=True),
         vocab_size=min(files.settings["vocab_size"], tokenizer.size),
         max_len=options.max_model_len or files.max_positions,
-        quantization=quantization_on_load(options, files.quantized_as, "--quantization"),
+        quantization=_quantization_on_load(options, files.quantized_as),
     )
     ends = [each.get("eos_token_id") for each in (files.settings, files.generation)]
     ends.append(files.tokenizer.eos_token_id)
@@ -87,16 +87,16 @@ def load(options: SchedulerConfig) -> ServedModel:
     )
 
 
-def quantization_on_load(options: SchedulerConfig, stored: str | None, flag: str) -> str:
+def _quantization_on_load(options: SchedulerConfig, stored: str | None) -> str:
     """What workers are to make of the weights. As in vLLM, the option may name what they are."""
     asked = options.quantization
     if asked in (None, stored) or (asked == "gguf" and gguf_header.is_gguf(options.model)):
         return ""
     if stored:
-        raise FatalError(f"the model is already quantised, as {stored}: leave {flag} unset")
+        raise FatalError(f"the model is already quantised, as {stored}: leave --quantization unset")
     if asked not in quantization.ON_LOAD:
         raise FatalError(
-            f"{flag} {asked} needs a checkpoint in that format, and this one is plain: "
+            f"--quantization {asked} needs a checkpoint in that format, and this one is plain: "
             f"it can be quantised to {', '.join(quantization.ON_LOAD)}"
         )
     return asked

@@ -11,8 +11,8 @@ from octavo_worker.execution.shard import Shard
 
 _SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SLOWEST = 2.5  # times one row. Past that, a step's time is in proportion to its rows
-_ROUNDS = 4
-_ENOUGH_SECONDS = 1.0  # after which no further round starts
+_ROUNDS = 3
+_ENOUGH_SECONDS = 3.0  # after which no further round starts
 _TOO_LONG_SECONDS = 10.0  # after which no larger step does
 
 

@@ -29,12 +29,15 @@ def load(assignment: Assignment, config: WorkerConfig, backend: Backend) -> Mode
     path = config.draft_model_path
     source = str(path.absolute()) if path else spec.source
     settings = json.loads(spec.config_json)
+    quantization = spec.quantization
+    if quantization == "auto":  # reading its weights is most of what a draft costs a CPU
+        quantization = "int8" if backend.name == "cpu" else ""
     try:
         with closing(Checkpoint(source, spec.revision or None, settings)) as checkpoint:
-            loader = LayerLoader(checkpoint, backend, Shard(), spec.quantization)
+            loader = LayerLoader(checkpoint, backend, Shard(), quantization)
             model = models.FAMILIES[settings["model_type"]](settings, loader)
     except FatalError as error:
         advice = f"; is --draft-model-path a copy of {spec.source}?" if path else ""
         raise FatalError(f"the draft model: {error}{advice}") from error
-    log.info("draft model loaded", model=source, quantization=spec.quantization or None)
+    log.info("draft model loaded", model=source, quantization=quantization or None)
     return model

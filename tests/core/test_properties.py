@@ -221,7 +221,7 @@ def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(
     for path in (counted, lambda *_: 0):
         monkeypatch.setattr(decode_fast_path, "add_decodes", path)
         runs.append(
-            [scripted_run(seed, steps_in_flight, Counter(), speculation) for seed in range(30)]
+            [scripted_run(seed, steps_in_flight, Counter(), speculation) for seed in range(60)]
         )
     assert sum(counts) > 1000
     assert runs[0] == runs[1]

@@ -2,13 +2,14 @@
 
 from array import array
 from collections import defaultdict, deque
+from dataclasses import replace
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Assignment, Step
+from octavo_common.protos.worker_pb2 import Step
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
-from octavo_scheduler.frontend import model
+from octavo_scheduler.engine.fleet import handshake
+from octavo_scheduler.frontend import draft_model, model
 from octavo_scheduler.outputs import Failure, unpack_logprobs
 from octavo_scheduler.params import LogitBias, Params, SamplingParams
 from octavo_scheduler.transitions import Admitted
@@ -18,20 +19,24 @@ from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import devices
 
 
-def params(count, logprobs=True, **sampling):
+def params(count, logprobs=True, n=1, **sampling):
     sampling["logit_bias"] = LogitBias.pack(sampling.get("logit_bias", {}))
     sampling = SamplingParams(**{"temperature": 0} | sampling)
-    return Params(count, sampling=sampling, logprobs=logprobs)
+    return Params(count, sampling=sampling, logprobs=logprobs, n=n)
 
 
 class Worker:
-    def __init__(self, folder, *, tokenizer=None, quantization=None, **options):
+    def __init__(self, folder, *, tokenizer=None, quantization=None, scheduler=None, **options):
+        """`scheduler` has more of the scheduler's options. Without any, speculation is off."""
         settings = {"tokenizer": tokenizer and str(tokenizer), "quantization": quantization}
-        spec = model.load(SchedulerConfig(model=str(folder), **settings)).spec
+        settings |= scheduler or {"speculation": "off"}
+        self._scheduler = SchedulerConfig(model=str(folder), max_num_seqs=8, **settings)
+        served = model.load(self._scheduler)
+        draft = draft_model.load(self._scheduler, served)
         defaults = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
         config = WorkerConfig(**defaults | options)
         self.rank = Rank(config, devices.choose(config)[0], Shard())
-        self.assignment = Assignment(model=spec, block_size=16, max_num_seqs=8)
+        self.assignment = handshake.assignment(self._scheduler, served.spec, draft)
         self.ready = self.rank.prepare(self.assignment)
 
     def generate(self, prompt, count):
@@ -42,9 +47,9 @@ class Worker:
         """Each step is started before the result of the one before it is read."""
         transitions, started, answers = [], deque(), defaultdict(lambda: ([], []))
         core = Scheduler(notify=transitions.append)
-        core.add_worker(
-            "w", Limits(self.ready.num_blocks, 16, max_num_seqs, budget, steps_in_flight)
-        )
+        limits = handshake.limits(self._scheduler, self.assignment, self.ready)
+        own = {"steps_in_flight": steps_in_flight, "max_num_seqs": max_num_seqs}
+        core.add_worker("w", replace(limits, max_num_batched_tokens=budget, **own))
         for index, request in enumerate(requests):
             core.add(index, *request)
         while core.groups:
@@ -61,5 +66,5 @@ class Worker:
         released = array("i", core.planners["w"].block_manager.released)
         self.rank.start(Step(released=released.tobytes()))
         self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]
-        self.num_preemptions = core.counts["preemptions"]
+        self.counts = core.counts
         return [answers[index] for index in range(len(requests))]

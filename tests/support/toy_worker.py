@@ -96,7 +96,7 @@ class ToyWorker:
                 index = chunk.first_sample + depth
                 token = self._sample(samples[index], context, forbidden[index], depth)
                 if token == wire.NO_TOKEN or self.rng.random() > self.draft_accuracy:
-                    token = self.rng.randrange(VOCAB_SIZE)
+                    token = (token + self.rng.randrange(1, VOCAB_SIZE)) % VOCAB_SIZE
                 drafted[samples[index + 1].row] = token
         return dict(sorted(drafted.items()))
 

@@ -107,7 +107,7 @@ def test_penalties_follow_a_sequence_through_preemption_and_leave_nothing_behind
         for seed in range(3)
     ]
     assert cramped.run(requests) == roomy.run(requests)
-    assert cramped.num_preemptions
+    assert cramped.counts["preemptions"]
     assert not cramped.rank.runner.block_tables and not cramped.rank.runner.logit_editor.has_edits()
 
 

@@ -12,7 +12,7 @@ _ROUND_TRIP_SECONDS = 0.001  # for which a worker waits for the step after one w
 _MIN_CHANCE = 0.15
 _MAX_CHANCE = 0.9
 _PRIOR_WEIGHT = 3.0  # the drafter's own estimates count as this many hits and as many misses
-_DECAY = 0.98  # of a sequence's record, at each step
+_DECAY = 0.99  # of a sequence's record, at each step
 
 
 class StepCost:

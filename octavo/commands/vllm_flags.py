@@ -30,11 +30,17 @@ _SETTLED = {
     "tokenizer-mode": ["auto"],
     "uvicorn-log-level": ["critical", "error", "warning", "info", "debug", "trace"],
 }
+_SPECULATION = ("speculative-config", "speculative-model", "ngram-prompt-lookup-max")
 _TAKE_SEVERAL = ("served-model-name", "api-key")
 
 
 def is_ignored(name: str, value: str) -> bool:
     """Whether this is an option of vLLM's that changes nothing. Raises if its value would."""
+    if name in _SPECULATION:
+        raise FatalError(
+            f"vLLM's --{name} is not needed: n-gram drafts are on by default, "
+            "and --draft-model MODEL drafts with a model"
+        )
     if name in _SETTLED and value.lower() not in ("", *_SETTLED[name]):
         raise FatalError(f"vLLM's --{name} is supported only as {' or '.join(_SETTLED[name])}")
     return name in _SETTLED or name.removeprefix("no-") in _SWITCHES

@@ -131,8 +131,8 @@ class SchedulerConfig:
     )
     speculation: Literal["auto", "off", "ngram", "draft"] = option(
         "auto",
-        "How to guess tokens ahead, which changes no answer. auto is draft with --draft-model, "
-        "or else ngram on batch-invariant back ends.",
+        "How to guess tokens ahead. It changes no answer on a batch-invariant back end. "
+        "auto is draft with --draft-model, or else ngram on such a back end.",
     )
     draft_model: str | None = option(
         None,
@@ -143,8 +143,8 @@ class SchedulerConfig:
     )
     num_speculative_tokens: int | None = option(
         None,
-        "Draft this many tokens even where it does not pay, to test or measure. "
-        "Unset: the depth follows each sequence's acceptance and the load.",
+        "While --speculation is on, draft this many tokens even where it does not pay, to test or "
+        "measure. Unset: the depth follows each sequence's acceptance and the load.",
         min=1,
         max=32,
     )

@@ -173,9 +173,11 @@ def test_the_draft_model_catches_up_in_pieces_when_the_load_has_gone():
     assert simulation.num_speculated["long", 0] > 100
 
 
-def test_the_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
+@pytest.mark.parametrize(("max_tokens", "stop_after"), [(6, None), (999, 3)])
+def test_the_draft_model_does_not_read_a_long_prompt_for_a_short_answer(max_tokens, stop_after):
     simulation = simulate(ADAPTIVE)
-    simulation.add("r", [1] * 500, max_tokens=6)
+    simulation.add("r", [1] * 1200, max_tokens=max_tokens)
+    simulation.stop_after["r", 0] = stop_after
     simulation.run_to_end()
     assert not simulation.workers["w"].num_draft_rows
 

@@ -8,6 +8,7 @@ import transformers
 
 import octavo
 from benchmarks.real_text import COPY_OR_EDIT, OPEN_CHAT
+from octavo.commands import vllm_flags
 from octavo_common.errors import FatalError
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import draft_model, model
@@ -151,12 +152,12 @@ def load_draft(target, draft, **options):
 def test_a_draft_model_with_other_tokens_is_refused_at_start(tiny_llama, tiny_gpt2):
     with run("scheduler", tiny_llama, draft_model=tiny_gpt2) as process:
         said = process.failure()
-    assert f"--draft-model {tiny_gpt2}: its vocabulary is not the served model's: token 3" in said
+    assert f"--draft-model {tiny_gpt2}: its vocabulary is not the served model's" in said
     assert not [line for line in said.splitlines() if "listening" in line]
 
 
 def test_which_vocabularies_match(tiny_llama, tiny_gpt2, tmp_path):
-    with pytest.raises(FatalError, match="it has 299 tokens, and that has 300"):
+    with pytest.raises(FatalError, match="it has embeddings for only 299 of 300 tokens"):
         load_draft(tiny_llama, checkpoints.write_llama(tmp_path / "few", vocab_size=299))
     with pytest.raises(FatalError, match="its vocabulary is not"):
         load_draft(tiny_llama, tiny_gpt2, tokenizer=str(tiny_llama))
@@ -178,6 +179,19 @@ def test_options_that_do_not_go_together(tiny_llama):
     with pytest.raises(FatalError, match="--speculation ngram or --draft-model, not both"):
         load_draft(tiny_llama, tiny_llama, speculation="ngram")
     assert load_draft(tiny_llama, "/no/such/model", speculation="off") is None
+
+
+def test_vllms_flags_for_speculation_point_to_ours():
+    for arguments in (["--speculative-config", "{}"], ["--speculative_model=small"]):
+        with pytest.raises(FatalError, match="--draft-model"):
+            vllm_flags.translate(arguments)
+
+
+def test_the_log_says_how_each_worker_drafts(plain, perfect):
+    methods = [
+        each.process.await_event("worker joined")["speculation"] for each in (plain, perfect)
+    ]
+    assert methods == ["off", "draft"]
 
 
 @pytest.mark.slow

@@ -68,7 +68,10 @@ class WorkerConfig:
     model_path: Path | None = option(
         None, "Load the weights from this local copy of the scheduler's model: a folder or a file."
     )
-    draft_model_path: Path | None = option(None, "The same, for the scheduler's --draft-model.")
+    draft_model_path: Path | None = option(
+        None,
+        "Load the draft model's weights from this local copy of the scheduler's --draft-model.",
+    )
     kv_cache_size: int | None = option(
         None,
         "The KV cache's size, such as 2GiB. Unset: chosen from the free memory.",

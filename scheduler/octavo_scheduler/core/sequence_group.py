@@ -98,6 +98,10 @@ class SequenceGroup(ABC):
         """Whether the sequence's next sample can be planned before its last token is known."""
         return False
 
+    def was_sampled_as_usual(self, sequence: Sequence) -> bool:
+        """Whether a sample planned that early had the settings that it would have now."""
+        return True
+
     def positions_to_score(self, sequence: Sequence, start: int, end: int) -> range:
         """The positions of a chunk whose logits give a prompt logprob."""
         if sequence is not self.sequences[0]:

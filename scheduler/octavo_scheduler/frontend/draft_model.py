@@ -17,9 +17,11 @@ log = structlog.get_logger()
 def load(options: SchedulerConfig, served: ServedModel) -> worker_pb2.Model | None:
     """What workers are told of the draft model, if there is one. Raises FatalError."""
     if not options.draft_model:
+        if options.draft_quantization != "auto":
+            log.warning("ignoring --draft-quantization, since there is no --draft-model")
         return None
     if options.speculation == "off":
-        log.warning("--draft-model is not loaded, since --speculation is off")
+        log.warning("ignoring --draft-model, since --speculation is off")
         return None
     asked = options.draft_quantization
     try:
@@ -52,14 +54,14 @@ def _read(options: SchedulerConfig) -> model_files.ModelFiles:
 
 
 def _check_vocabulary(files: model_files.ModelFiles, served: ServedModel) -> None:
-    """Added tokens may differ, as they do between a base model and its fine-tunes."""
+    """Added tokens may have other names, as in a fine-tune, but each needs an embedding."""
     mismatch = "its vocabulary is not the served model's"
     size = served.spec.vocab_size
     if (own_size := files.settings["vocab_size"]) < size:
-        raise FatalError(f"{mismatch}: it has {own_size} tokens, and that has {size}")
+        raise FatalError(f"{mismatch}: it has embeddings for only {own_size} of {size} tokens")
     vocabulary = served.tokenizer.vocabulary
     added = {*vocabulary.added_ids.values(), *files.tokenizer.added_tokens_decoder}
     own_piece = files.tokenizer.backend_tokenizer.id_to_token
     for token in range(size):
         if token not in added and (own := own_piece(token)) != (piece := vocabulary.piece(token)):
-            raise FatalError(f"{mismatch}: token {token} is {own!r} here, and {piece!r} there")
+            raise FatalError(f"{mismatch}: its token {token} is {own!r}, and not {piece!r}")

@@ -137,10 +137,9 @@ class EngineClient:
         for scores in outputs.prompt_logprobs:
             if answer := find(scores.request_id):
                 answer.add_prompt_logprobs(scores.entries)
-        for request_id, choice, token, logprobs, finish, score, drafted, saved in outputs.tokens:
-            answer = find(request_id)
-            if answer and answer.add_token(choice, token, logprobs, finish, score, drafted, saved):
-                self._send(messages.StopChoice(request_id, choice))
+        for row in outputs.tokens:
+            if (answer := find(row[0])) and answer.add_token(*row[1:]):
+                self._send(messages.StopChoice(*row[:2]))
         for request_id, choice, failure in outputs.failed_choices:
             if (answer := find(request_id)) and not answer.choices[choice].finish:
                 answer.fail(failure)

@@ -10,18 +10,17 @@ from importlib.metadata import version
 import structlog
 import torch
 
-from octavo_common import wire
 from octavo_common.errors import FatalError, first_line
 from octavo_common.protos import worker_pb2 as pb
 from octavo_kernels import selection
 from octavo_kernels.interface import Backend, BackendUnavailableError
 from octavo_worker import models
 from octavo_worker.config import WorkerConfig
+from octavo_worker.execution import speculation
 from octavo_worker.execution.draft_runner import DraftRunner
 from octavo_worker.execution.profiling import heaviest_steps
 from octavo_worker.execution.runner import Runner, StartedStep
 from octavo_worker.execution.shard import Shard
-from octavo_worker.execution.step_timing import time_steps
 from octavo_worker.loading import capacity, draft_model, resources
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.layer_loader import LayerLoader
@@ -103,8 +102,11 @@ class Rank:
             weights_digest=self._weights_digest,
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
             max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
+            speculation=speculation.choose_method(assignment, backend),
         )
-        self._offer_speculation(ready)
+        assert self.runner
+        draft = self.draft_runner.draft if self.draft_runner else None
+        speculation.add_timings(ready, assignment, self.runner, draft)
         return ready
 
     def start(self, step: pb.Step) -> StartedStep:
@@ -152,26 +154,6 @@ class Rank:
         memory = torch.cuda.mem_get_info(self._device)
         self._free_caches()
         return memory
-
-    def _offer_speculation(self, ready: pb.Ready) -> None:
-        """Says how drafts are to be made for this worker, and what its steps cost."""
-        assert self.runner
-        assignment = self._assignment
-        default = "ngram" if self.backend.is_batch_invariant else ""
-        ready.speculation = {"auto": default, "off": ""}.get(
-            assignment.speculation, assignment.speculation
-        )
-        if ready.speculation and assignment.adapts_depth:
-            ready.step_seconds.update(self._time_steps(self.runner, assignment.model))
-            if self.draft_runner:
-                draft = self.draft_runner.draft
-                ready.draft_step_seconds.update(self._time_steps(draft, assignment.draft_model))
-
-    def _time_steps(self, runner: Runner, spec: pb.Model) -> dict[int, float]:
-        assignment = self._assignment
-        budget = capacity.token_budget(assignment, self._device)
-        max_rows = min(spec.max_len, budget, wire.max_samples(assignment.max_num_seqs))
-        return time_steps(runner, max_rows, assignment.block_size, self._shard)
 
     def _needs_other_weights(self, assignment: pb.Assignment) -> bool:
         """New files that are whole are loaded for a new scheduler, but never for the same one."""

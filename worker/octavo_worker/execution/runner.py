@@ -54,7 +54,7 @@ class Runner:
     ) -> None:
         self._backend = backend
         self.model = model
-        self._shard = shard
+        self.shard = shard
         self._block_size = assignment.block_size
         self._vocab_size = assignment.model.vocab_size
         self.cache = backend.kv_cache(model.shape, num_blocks, self._block_size)
@@ -140,5 +140,5 @@ class Runner:
 
     def _agree(self, tokens: Tensor) -> Tensor:
         """Takes the first rank's tokens, in case another rank has rounded differently."""
-        self.last_tokens = self._shard.all_gather(tokens)[0]
+        self.last_tokens = self.shard.all_gather(tokens)[0]
         return self.last_tokens

@@ -7,7 +7,6 @@ import numpy as np
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import NewBlockTable, Step
 from octavo_worker.execution.runner import Runner
-from octavo_worker.execution.shard import Shard
 
 _SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SLOWEST = 2.5  # times one row. Past that, a step's time is in proportion to its rows
@@ -16,7 +15,7 @@ _ENOUGH_SECONDS = 3.0  # after which no further round starts
 _TOO_LONG_SECONDS = 10.0  # after which no larger step does
 
 
-def time_steps(runner: Runner, max_rows: int, block_size: int, shard: Shard) -> dict[int, float]:
+def time_steps(runner: Runner, max_rows: int, block_size: int) -> dict[int, float]:
     """The least seconds that a step has taken, for some numbers of rows. It uses only block 0."""
     spent = 0.0
 
@@ -27,7 +26,7 @@ def time_steps(runner: Runner, max_rows: int, block_size: int, shard: Shard) -> 
         runner.start(step).result()
         nanoseconds = time.perf_counter_ns() - began
         # The ranks take one figure, so that they go on to run the same steps.
-        taken = shard.all_reduce_min(nanoseconds, runner.last_tokens.device) / 1e9
+        taken = runner.shard.all_reduce_min(nanoseconds, runner.last_tokens.device) / 1e9
         spent += taken
         return taken
 

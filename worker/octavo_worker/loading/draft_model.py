@@ -24,6 +24,8 @@ def load(assignment: Assignment, config: WorkerConfig, backend: Backend) -> Mode
     Its weights are not hashed: other ones would change the speed, but no answer.
     """
     if not assignment.HasField("draft_model"):
+        if config.draft_model_path:
+            log.warning("ignoring --draft-model-path, since the scheduler uses no --draft-model")
         return None
     spec = assignment.draft_model
     path = config.draft_model_path

@@ -1,9 +1,9 @@
 """Changes to the logits before sampling: biases, allowed tokens, penalties and `min_tokens`."""
 
 import copy
+import itertools
 from array import array
 from collections import Counter, defaultdict
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,7 +116,10 @@ class LogitEditor:
     def arrays(
         self, samples: NDArray[np.void], positions: NDArray[np.int32]
     ) -> dict[str, NDArray[Any]]:
-        """What `edit` and `count` will need staged, for one step's samples."""
+        """What `edit` and `count` will need staged, for one step's samples.
+
+        The edits come in turns, which number the arrays. Only a draft with a penalty takes several.
+        """
         arrays: dict[str, NDArray[Any]] = {}
         if not self.has_edits():
             return arrays
@@ -143,7 +146,7 @@ class LogitEditor:
         """
         counts = self._token_counts.rows
         drafted = []
-        for turn in count():
+        for turn in itertools.count():
             if (edited := staged.get(f"edited_samples {turn}")) is None:
                 break
             fields = {name: staged[f"{name} {turn}"] for name in _Edit._fields}

@@ -35,9 +35,12 @@ class ConstrainedSampling(ParallelSampling):
     def may_draft(self, sequence: Sequence) -> bool:
         """Only while its mask stays the same, as it does within a string.
 
-        A drafted position's mask is not known in time, so the present one stands in for it. The
-        sample there is accepted once the grammar has given that very mask again.
+        A drafted position's mask is not known in time, so the present one stands in for it.
         """
+        return sequence.choice in self._repeating
+
+    def was_sampled_as_usual(self, sequence: Sequence) -> bool:
+        """Only if the grammar has now given the very mask that stood in."""
         return sequence.choice in self._repeating
 
     def set_continuation(self, choice: int, continuation: Continuation | None) -> None:

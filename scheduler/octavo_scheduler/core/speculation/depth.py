@@ -8,9 +8,8 @@ from octavo_scheduler.core.limits import StepSeconds
 from octavo_scheduler.core.speculation.drafter import Draft
 
 _ROUND_TRIP_SECONDS = 0.001  # for which a worker waits for the step after one with drafts
-# A row is never free, since it has attention to compute. Nor is a token ever certain.
-_MIN_CHANCE = 0.15
-_MAX_CHANCE = 0.9
+_MIN_CHANCE = 0.15  # a row is never free, since it has attention to compute
+_LIKELY = 0.9  # if even a token with this chance would not pay, no drafter is asked
 _PRIOR_WEIGHT = 3.0  # the drafter's own estimates count as this many hits and as many misses
 _DECAY = 0.99  # of a sequence's record, at each step
 
@@ -75,7 +74,7 @@ class DepthPolicy:
 
     def could_pay(self, num_rows: int) -> bool:
         """Whether even a likely draft would speed up a step that has this many rows already."""
-        return self._least_chance(num_rows) < _MAX_CHANCE
+        return self._least_chance(num_rows) < _LIKELY
 
     def cut(self, drafts: list[tuple[Draft, Acceptance]], num_rows: int) -> None:
         """Keeps the likeliest tokens of all the drafts, for as long as they raise the rate."""

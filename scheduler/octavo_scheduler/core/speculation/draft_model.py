@@ -11,7 +11,7 @@ from octavo_scheduler.core.speculation.drafter import Draft, Drafter
 from octavo_scheduler.core.step import Step
 
 _FIRST_CHANCE = 0.7  # of each token, until the sequence's own acceptance is known
-_USUAL_ANSWER = 256  # tokens, over which catching up must pay for itself
+_LEAST_HORIZON = 8  # tokens
 
 
 class ModelDrafter(Drafter):
@@ -33,8 +33,9 @@ class ModelDrafter(Drafter):
         if (depth := min(depth, self._max_len - length + 1)) <= 0:
             return None
         num_missed = length - 1 - self._cache.num_computed(sequence, length - 1)
-        # An answer that is long already is likely to go on as long again.
-        horizon = min(sequence.max_len - length, max(_USUAL_ANSWER, length - len(group.prompt)))
+        # Catching up must pay for itself over the rest of the answer. The longer an answer is
+        # already, the longer it is likely to go on.
+        horizon = min(sequence.max_len - length, _LEAST_HORIZON + 2 * (length - len(group.prompt)))
         setup = (self._cost(1 + num_missed) - self._cost(1)) / horizon
         return Draft(group, sequence, [0] * depth, [_FIRST_CHANCE] * depth, setup)
 

@@ -98,24 +98,25 @@ class Speculator:
 
         If it stops to wait for a mask, it leaves the draft in `Sequence.unverified`.
         """
-        group, sequence = draft.group, draft.sequence
+        sequence = draft.sequence
         sequence.unverified = None
         outputs: list[Output] = []
+        if len(draft.samples) > len(draft.tokens):  # the first sample follows no drafted token
+            outputs += self._take_sample(draft, is_first=True)
         while sequence.epoch == draft.epoch and draft.samples:
-            index = len(draft.tokens) + 1 - len(draft.samples)
-            if index:
-                length = sequence.num_confirmed_tokens
-                is_right = sequence.tokens[length - 1] == draft.tokens[index - 1]
-                if is_right and sequence.awaits_mask:
-                    sequence.unverified = draft
-                    break
-                is_accepted = is_right and group.may_draft(sequence)
-                self._acceptance(sequence).note(draft.chances[index - 1], is_accepted)
-                if not is_accepted:
-                    self._block_manager.roll_back(sequence)
-                    break
-                self._block_manager.prefix_cache.publish(sequence, length)
-            outputs += self._take_sample(draft, is_first=not index)
+            index = len(draft.tokens) - len(draft.samples)  # of the token before the next sample
+            length = sequence.num_confirmed_tokens
+            is_right = sequence.tokens[length - 1] == draft.tokens[index]
+            if is_right and sequence.awaits_mask:
+                sequence.unverified = draft
+                break
+            is_accepted = is_right and draft.group.was_sampled_as_usual(sequence)
+            self._acceptance(sequence).note(draft.chances[index], is_accepted)
+            if not is_accepted:
+                self._block_manager.roll_back(sequence)
+                break
+            self._block_manager.prefix_cache.publish(sequence, length)
+            outputs += self._take_sample(draft, is_first=False)
         return outputs
 
     def _take_sample(self, draft: Draft, is_first: bool) -> list[Output]:

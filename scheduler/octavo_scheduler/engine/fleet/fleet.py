@@ -177,6 +177,7 @@ class Fleet:
             pid=worker.hello.pid,
             backend=ready.backend,
             num_blocks=ready.num_blocks,
+            speculation=ready.speculation or "off",
         )
         self._listener.worker_joined(worker)
 

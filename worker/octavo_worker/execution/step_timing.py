@@ -8,7 +8,7 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import NewBlockTable, Step
 from octavo_worker.execution.runner import Runner
 
-_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SLOWEST = 2.5  # times one row. Past that, a step's time is in proportion to its rows
 _ROUNDS = 3
 _ENOUGH_SECONDS = 3.0  # after which no further round starts

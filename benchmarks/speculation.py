@@ -27,6 +27,7 @@ VARIANTS = {  # the options of each server
         "draft_model": SMALL,
         "draft_quantization": "none",
     },
+    "octavo:draft-Q4_K_M": {"speculation": "draft", "draft_model": "Q4_K_M"},
     "llama.cpp:off": None,
     "llama.cpp:draft": None,
 }
@@ -42,7 +43,7 @@ class Case(NamedTuple):
 
 
 NGRAM = ("octavo:off", "octavo:ngram")
-DRAFT = ("octavo:off", "octavo:draft", "octavo:draft-16-bit", "llama.cpp:off", "llama.cpp:draft")
+DRAFT = [name for name in VARIANTS if name != "octavo:ngram"]
 CASES = {
     "edit": Case(MEDIUM, COPY_OR_EDIT, NGRAM, max_tokens=300),
     "draft": Case(LARGE, OPEN_CHAT[:6], DRAFT, max_tokens=256),
@@ -67,6 +68,8 @@ Engine = Callable[[str, int], Answer]  # takes a prompt and a seed
 
 @contextmanager
 def octavo(case: Case, options: dict[str, str]) -> Iterator[Engine]:
+    if (weights := options.get("draft_model")) in engines.GGUF_TYPES:
+        options = options | {"draft_model": engines.gguf_file(SMALL, weights)}
     with (
         engines.serving(case.model, kv_cache_size="2GiB", **options) as address,
         Client(address) as client,

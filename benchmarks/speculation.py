@@ -43,7 +43,8 @@ class Case(NamedTuple):
 
 
 NGRAM = ("octavo:off", "octavo:ngram")
-DRAFT = [name for name in VARIANTS if name != "octavo:ngram"]
+# All of a case's servers run at once, and these five take about 20 GB.
+DRAFT = ("octavo:off", "octavo:draft", "octavo:draft-16-bit", "llama.cpp:off", "llama.cpp:draft")
 CASES = {
     "edit": Case(MEDIUM, COPY_OR_EDIT, NGRAM, max_tokens=300),
     "draft": Case(LARGE, OPEN_CHAT[:6], DRAFT, max_tokens=256),

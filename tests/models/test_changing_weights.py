@@ -70,6 +70,7 @@ def test_loaded_weights_stay_until_there_is_a_new_scheduler(folder, other, backe
         change(folder / FILE)
         assert worker.rank.prepare(worker.assignment) == worker.ready
         assert worker.generate([5, 6], 8) == expected
-    from_another = Assignment(scheduler_id="another")
-    from_another.MergeFrom(worker.assignment)
+    from_another = Assignment()
+    from_another.CopyFrom(worker.assignment)
+    from_another.scheduler_id = "another"
     assert worker.rank.prepare(from_another) == in_process.Worker(other, backend=backend).ready

@@ -45,8 +45,8 @@ class RandomCheckpoint:
         self._like = {"device": backend.device, "dtype": backend.dtype}
         self.num_values = 0
 
-    def __contains__(self, name: str) -> bool:
-        return True
+    def has_weight(self, module: str) -> bool:
+        return module != "lm_head"
 
     def quantized(self, *_: object) -> None:
         """All of its weights are plain."""

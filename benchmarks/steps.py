@@ -1,5 +1,9 @@
 """Steps of a chosen shape, for timing a worker without a scheduler."""
 
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
 import numpy as np
 import torch
 
@@ -7,7 +11,14 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import NewBlockTable, Step
 from octavo_kernels.interface import Batch
 from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.block_tables import ChunkTables
 from octavo_worker.execution.staging import Staging
+
+
+def whole_tables(tables: Sequence[Sequence[int]]) -> ChunkTables:
+    """Those of a step's chunks, for a model with one KV group."""
+    starts = [*accumulate(map(len, tables), initial=0)][:-1]
+    return ChunkTables(array("i", chain(*tables)), array("i", starts), [], [])
 
 
 class Steps:
@@ -51,5 +62,5 @@ class Steps:
     def batch(self, device: torch.device, length: int = 1) -> Batch:
         """The last `length` tokens of all the sequences, as the attention kernels take them."""
         step = self.chunks(len(self._tables), length)
-        arrays = batch_arrays(step, self._tables.flatten(), self._block_size)
+        arrays = batch_arrays(step, whole_tables(self._tables), self._block_size)
         return batch_of(Staging(device, 0).upload(arrays._asdict()), length)

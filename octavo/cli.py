@@ -34,6 +34,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat.chat,
     "status": admin.status,
     "drain": admin.drain,
+    "load-adapter": admin.load_adapter,
+    "unload-adapter": admin.unload_adapter,
     "bench": bench.bench,
 }
 for name, command in _COMMANDS.items():

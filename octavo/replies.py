@@ -126,6 +126,7 @@ class ModelInfo:
     served_names: list[str] = field(default_factory=list)  # `model` is the first
     root: str = ""  # the Hub name or the folder behind those names
     version: str = ""
+    adapters: dict[str, str] = field(default_factory=dict)  # each one's digest, by its name
 
 
 def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
@@ -169,6 +170,7 @@ def model_info_of(message: pb.GetModelResponse) -> ModelInfo:
         list(message.served_names) or [message.model],  # an older server has only that
         message.root,
         message.version,
+        {each.name: each.digest for each in message.adapters},
     )
 
 

@@ -8,10 +8,13 @@ import re
 import subprocess
 import sys
 import tempfile
+from array import array
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import product
 from multiprocessing import get_context
+from operator import itemgetter
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,11 +24,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from octavo_common.protos.worker_pb2 import Step
-from octavo_kernels.interface import AttentionLayer, AttentionShape, Projection, Sampling
+from octavo_kernels.interface import (
+    AttentionLayer,
+    AttentionShape,
+    Expert,
+    Projection,
+    Routing,
+    Sampling,
+    Weight,
+)
+from octavo_kernels.lora import Target
 from octavo_kernels.quantized import QuantizedRows, QuantizedWeight, WeightType
 from octavo_kernels.reference import ACTIVATIONS
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.block_tables import ChunkTables
 from octavo_worker.execution.staging import Staging
 from octavo_worker.loading.formats import ggml_types
 
@@ -40,6 +53,7 @@ WIDE = [  # weights, cache, head size
     (torch.bfloat16, torch.int8, 128),
 ]
 NEED_TENSOR_CORES = {"paged_attention", "multiply", "multiply_dequantized", "multiply_8_bit"}
+NEED_TENSOR_CORES |= {"multiply_experts", "lora_shrink", "lora_expand"}
 
 
 def use_every_layer(backend: TritonBackend) -> None:
@@ -58,11 +72,12 @@ def use_every_layer(backend: TritonBackend) -> None:
     backend.sample(logits, 151669, Sampling(floats, ints, floats, floats, floats))
     backend.logprobs(logits, 151669, ints, 5)
     use_attention(backend, HEADS)
+    use_experts(backend, torch.empty(512, 512))
+    use_adapters(backend)
 
 
-def quantized_weights() -> Iterator[QuantizedWeight]:
-    """Each of ggml's types, and those of safetensors files in groups of 128."""
-    outputs, inputs = 64, 4096
+def quantized_weights(outputs: int, inputs: int) -> Iterator[QuantizedWeight]:
+    """Each of ggml's types, and then those of safetensors files in groups of 128."""
     samples = []
     for name, kind in ggml_types.TYPES.items():
         blocks = inputs // (256 if name.endswith("K") else 32)
@@ -73,15 +88,40 @@ def quantized_weights() -> Iterator[QuantizedWeight]:
     samples += [(WeightType(bits), symmetric._replace(zeros=codes[:, ::128])) for bits in (3, 4, 8)]
     samples += [(WeightType(8, is_float8, True), symmetric) for is_float8 in (False, True)]
     for kind, rows in samples:
-        yield QuantizedWeight(kind, (outputs, inputs), lambda _, rows=rows: rows)
+        yield QuantizedWeight(
+            kind, (outputs, inputs), lambda part, rows=rows: rows.map(itemgetter(part))
+        )
 
 
 def use_quantized_layers(backend: TritonBackend) -> None:
-    for weight in quantized_weights():
+    for weight in quantized_weights(64, 4096):
         table = backend.table(weight)
         table.lookup(torch.zeros(3, dtype=torch.int32))
         for rows in (3, 100):
             table(torch.empty(rows, weight.shape[1], dtype=backend.dtype))
+    of_safetensors = list(quantized_weights(512, 512))[len(ggml_types.TYPES) :]
+    act_order = replace(of_safetensors[1], order=torch.arange(512, dtype=torch.int32))
+    for weight in (*of_safetensors, act_order):
+        use_experts(backend, weight)
+
+
+def use_experts(backend: TritonBackend, weight: Weight) -> None:
+    """`weight` must be square."""
+    for count, top_k in ((8, 2), (128, 8)) if isinstance(weight, torch.Tensor) else [(8, 2)]:
+        routing = Routing(torch.empty(count, len(weight)), top_k, normalize=count == 8)
+        layer = backend.experts(routing, [Expert(weight, weight, weight)] * count, "silu")
+        for rows in (3, 1000):
+            layer(torch.empty(rows, len(weight), dtype=backend.dtype))
+
+
+def use_adapters(backend: TritonBackend) -> None:
+    """Kernels find adapters as they run, so none need be loaded."""
+    section = Projection(torch.empty(1024, 4096), None, (Target("", range(1024), range(4096)),))
+    layers = [backend.fused_linear([section] * count) for count in (1, 2, 3)]
+    backend.adapters.reset(8)
+    backend.adapters.select(torch.zeros(3, dtype=torch.int32))
+    for layer in layers:
+        layer(torch.empty(3, 4096, dtype=backend.dtype))
 
 
 def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) -> None:
@@ -91,11 +131,13 @@ def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) ->
         cache._programs_to_fill = 512  # as on a real card, so that decodes split
         cache.copy_blocks(ints, ints)
         lengths = np.int32(length).tobytes()
-        arrays = batch_arrays(Step(query_lens=lengths, context_lens=lengths), np.zeros(7, "i4"), 16)
+        tables = ChunkTables(array("i", [0] * 7), array("i", [0]), [], [])
+        arrays = batch_arrays(Step(query_lens=lengths, context_lens=lengths), tables, 16)
         batch = batch_of(Staging(backend.device, 4096).upload(arrays._asdict()), length)
         qkv = torch.empty(length, (heads + 2 * kv_heads) * size, dtype=backend.dtype)
         table = torch.empty(2, size)
-        for rotary, norms in ((None, None), (table, None), (table, table)):
+        part = torch.empty(2, size * 3 // 4)
+        for rotary, norms in ((None, None), (table, None), (table, table), (part, None)):
             cache.attention(batch)(AttentionLayer(0, 0.1, rotary, 0, norms), qkv)
 
 
@@ -139,7 +181,10 @@ def compile_for(arch: int) -> list[str]:
         if shared > SHARED_BYTES:
             faults.append(f"{label} needs {shared} bytes of shared memory")
         # Tensor cores have no exact float32.
-        needs_them = kernel.name in NEED_TENSOR_CORES and kernel.src.signature["output"] != "*fp32"
+        needs_them = (
+            kernel.name in NEED_TENSOR_CORES
+            and next(iter(kernel.src.signature.values())) != "*fp32"
+        )
         if needs_them and not re.search(r"\b(wg)?mma\.", kernel.asm["ptx"]):
             faults.append(f"{label} uses no tensor cores")
         is_8_bit = re.search(r"mma\.\S*\.(s8\.s8|e4m3\.e4m3)", kernel.asm["ptx"])

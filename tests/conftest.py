@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from tests.support import chat_models, checkpoints, puppet
+from tests.support import chat_models, checkpoints, families, puppet
 from tests.support.servers import scheduler, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,6 +39,17 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_gpt2(tmp_path_factory):
     return checkpoints.write_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """Gives the folder for one of `families.FAMILIES`."""
+    return cache(lambda name: families.write(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(params=families.FAMILIES)
+def family(request, folder_of):
+    return folder_of(request.param)
 
 
 @pytest.fixture(scope="session")

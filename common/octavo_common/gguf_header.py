@@ -121,7 +121,7 @@ class _Reader:
         if not shape or 0 in shape or shape[-1] % block_weights:
             raise self._damaged(f"{name!r} is not a whole number of {kind.name} blocks")
         size = math.prod(shape) // block_weights * block_bytes
-        return TensorInfo(self._file, kind.name, shape, start, size)
+        return TensorInfo(name, self._file, kind.name, shape, start, size)
 
     def _value(self, kind: int) -> Any:
         if kind != GGUFValueType.ARRAY:

@@ -23,16 +23,16 @@ _LLAMA = {
 }
 _HEAD_NORMS = {f"blk.{{}}.attn_{k}_norm": f"model.layers.{{}}.self_attn.{k}_norm" for k in "qk"}
 _GPT2 = {
-    "token_embd": "wte",
-    "position_embd": "wpe",
-    "output_norm": "ln_f",
+    "token_embd": "transformer.wte",
+    "position_embd": "transformer.wpe",
+    "output_norm": "transformer.ln_f",
     "output": "lm_head",
-    "blk.{}.attn_norm": "h.{}.ln_1",
-    "blk.{}.attn_qkv": "h.{}.attn.c_attn",
-    "blk.{}.attn_output": "h.{}.attn.c_proj",
-    "blk.{}.ffn_norm": "h.{}.ln_2",
-    "blk.{}.ffn_up": "h.{}.mlp.c_fc",
-    "blk.{}.ffn_down": "h.{}.mlp.c_proj",
+    "blk.{}.attn_norm": "transformer.h.{}.ln_1",
+    "blk.{}.attn_qkv": "transformer.h.{}.attn.c_attn",
+    "blk.{}.attn_output": "transformer.h.{}.attn.c_proj",
+    "blk.{}.ffn_norm": "transformer.h.{}.ln_2",
+    "blk.{}.ffn_up": "transformer.h.{}.mlp.c_fc",
+    "blk.{}.ffn_down": "transformer.h.{}.mlp.c_proj",
 }
 # By GGUF's name for the architecture. It stores a Mistral as a llama, and has no OPT.
 ARCHITECTURES = {"gpt2": _GPT2, "llama": _LLAMA, "qwen2": _LLAMA, "qwen3": _LLAMA | _HEAD_NORMS}

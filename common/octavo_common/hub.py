@@ -7,7 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import RepoFile, errors, hf_hub_download, list_repo_tree, snapshot_download
+from huggingface_hub import (
+    RepoFile,
+    errors,
+    hf_hub_download,
+    is_offline_mode,
+    list_repo_tree,
+    snapshot_download,
+)
 from tqdm import tqdm
 
 from octavo_common.errors import FatalError, first_line
@@ -31,7 +38,8 @@ def fetch(
 ) -> Path:
     """Returns the folder of a model's files. For a Hub model, downloads those in `patterns`.
 
-    A Hub model's folder is named after its commit. It must have the file `anchor`.
+    A Hub model's folder is named after its commit. It must have the file `anchor`. With
+    HF_HUB_OFFLINE it has whatever is in the cache.
     """
     if Path(source).is_dir():
         return Path(source)
@@ -45,15 +53,20 @@ def fetch(
         # The commit is that of one file, as in transformers. A mirror's API may name a newer one,
         # whose files it does not have.
         first = hf_hub_download(source, anchor, revision=revision, tqdm_class=_Progress)
-        return Path(
-            snapshot_download(
-                source,
-                revision=Path(first).parent.name,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-                tqdm_class=_Progress,
-            )
-        )
+        folder = Path(first).parent
+        # A * matches a slash too, so the patterns that name no subfolder go apart.
+        top = [pattern for pattern in patterns if "/" not in pattern]
+        nested = [pattern for pattern in patterns if "/" in pattern]
+        for allowed, ignored in ((top, ["*/*"]), (nested, None)):
+            if allowed and not is_offline_mode():
+                snapshot_download(
+                    source,
+                    revision=folder.name,
+                    allow_patterns=allowed,
+                    ignore_patterns=ignored,
+                    tqdm_class=_Progress,
+                )
+        return folder
 
 
 def fetch_gguf(source: str, revision: str | None) -> tuple[list[Path], str]:

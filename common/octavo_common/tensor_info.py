@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 
 class TensorInfo(NamedTuple):
-    """One entry of a safetensors or GGUF header."""
+    """One entry of a weight file's header."""
 
+    name: str  # in the file
     file: Path
     type: str  # as its format names it, such as BF16 or Q4_K
     shape: tuple[int, ...]  # the slowest dimension first, as in torch
-    start: int  # in bytes, from the start of the file
+    start: int  # in bytes, from the start of the file, or in a pickle from that of the tensor
     size: int  # likewise

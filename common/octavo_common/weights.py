@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+import os
+import pickle
 import re
-from collections.abc import Container, Iterable, Sequence
+import zipfile
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -17,16 +21,40 @@ INDEX = "model.safetensors.index.json"
 Stamp = tuple[tuple[int, ...], ...]
 
 
-def file_names(folder: Path, elsewhere: Container[str] = ()) -> list[str]:
+def listings(config: Mapping[str, Any]) -> list[str]:
+    """The names that a model's one weight file, or its index, may have. The first found counts."""
+    if not (named := config.get("transformers_weights")):
+        return [SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
+    if not isinstance(named, str) or named.startswith("/") or ".." in Path(named).parts:
+        raise FatalError(f"transformers_weights must name a file in the model's folder: {named}")
+    return [named]
+
+
+def file_names(
+    folder: Path, config: Mapping[str, Any], elsewhere: Container[str] = ()
+) -> list[str]:
     """The single file, or else the index's shards. `elsewhere` has files not yet downloaded."""
-    if SINGLE in elsewhere or (folder / SINGLE).exists():
-        return [SINGLE]
-    if not (index := folder / INDEX).exists():
-        return []
+    return sorted(set(weight_map(folder, config, elsewhere).values()))
+
+
+def weight_map(
+    folder: Path, config: Mapping[str, Any], elsewhere: Container[str] = ()
+) -> dict[str, str]:
+    """The file that the index names for each tensor. A single file is under the name ""."""
+    found = (name for name in listings(config) if name in elsewhere or (folder / name).exists())
+    if not (name := next(found, None)):
+        return {}
+    if not name.endswith(".json"):
+        return {"": name}
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FatalError(f"{index} is damaged: {first_line(error)}") from error
+        listed = json.loads((folder / name).read_bytes())["weight_map"]
+        return {tensor: os.fspath(file) for tensor, file in listed.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FatalError(f"{folder / name} is damaged: {first_line(error)}") from error
+
+
+def is_pickle(file: Path) -> bool:
+    return file.suffix == ".bin"
 
 
 def stamp(files: Iterable[Path]) -> Stamp:
@@ -49,6 +77,8 @@ def are_whole(files: Sequence[Path]) -> bool:
     try:
         if files and gguf_header.is_gguf(files[0]):
             gguf_header.read(files)
+        elif files and is_pickle(files[0]):
+            return all(map(_is_whole_pickle, files))
         else:
             for file in files:
                 safe_open(file, "numpy", backend="pread")
@@ -57,10 +87,19 @@ def are_whole(files: Sequence[Path]) -> bool:
     return True
 
 
+def _is_whole_pickle(file: Path) -> bool:
+    """torch's older format, a bare pickle, has nothing at its end to check."""
+    with file.open("rb") as stream:
+        return stream.read(1) == pickle.PROTO or zipfile.is_zipfile(stream)
+
+
 def sha256(file: Path) -> str:
-    blob = file.resolve()
-    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
-        return blob.name  # the Hub's cache names a file after its hash
+    """The Hub's cache links to a blob that is named after its hash. That may be a link in turn."""
+    blob = file
+    while blob.is_symlink() and blob.exists():
+        blob = blob.parent / blob.readlink()
+        if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+            return blob.name
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 

@@ -8,16 +8,18 @@ end may round them to that layer's arithmetic.
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from octavo_kernels.lora import Adapters, MatrixAdapters, Target
 from octavo_kernels.quantized import QuantizedWeight, concatenate
 
 Weight = Tensor | QuantizedWeight  # [outputs, inputs]
@@ -38,12 +40,28 @@ class BackendUnavailableError(Exception):
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """The sizes of a model's attention, which decide the shape of its KV cache."""
+    """The sizes of a model's attention, which decide the shape of its KV cache.
+
+    Layers are in KV groups. A block holds the layers of one group, and a sequence has a block table
+    for each group. A group with a window needs no block that lies wholly behind it.
+    """
 
     num_layers: int
     num_heads: int
     num_kv_heads: int
     head_size: int
+    group_windows: tuple[int, ...] = (0,)  # 0 for none
+    layer_groups: tuple[int, ...] = ()  # each layer's, unless all are in the first
+
+    @cached_property
+    def places(self) -> list[tuple[int, int]]:
+        """Each layer's group, and its index among the layers of a block."""
+        groups = self.layer_groups or (0,) * self.num_layers
+        return [(group, groups[:layer].count(group)) for layer, group in enumerate(groups)]
+
+    @property
+    def layers_per_block(self) -> int:
+        return 1 + max(index for _, index in self.places)
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,7 @@ class AttentionLayer:
 
     index: int
     scale: float
-    rotary: Tensor | None = None  # [positions, head size]: RoPE's cosines, then its sines
+    rotary: Tensor | None = None  # [rows, rotated dimensions]: RoPE's cosines, then its sines
     window: int = 0  # the sliding window, including the token itself; 0 for none
     head_norms: Tensor | None = None  # [2, head size]: RMS norms of each query and key, before RoPE
     norm_epsilon: float = 0.0
@@ -63,15 +81,24 @@ class Batch:
     """A step's attention metadata. Its tensors are on the device, so kernels need no host data.
 
     Sequence `s` has the tokens from `query_starts[s]` up to `query_starts[s + 1]`, at consecutive
-    positions. Its block table is `block_tables[table_starts[s] : table_starts[s + 1]]`.
+    positions. In group `g`, the `i`th block of its table is
+    `block_tables[table_starts[g * sequences + s] + i]`. Blocks behind the group's window are left
+    out, so a start may be negative.
     """
 
     positions: Tensor  # int32 [tokens]
-    slot_mapping: Tensor  # int64 [tokens]: block * block_size + offset
+    rope_rows: Tensor  # int32 [tokens]: of the RoPE table; the positions, but for LongRoPE
+    adapter_slots: Tensor | None  # int32 [tokens]; None if none has an adapter
+    slot_mapping: Tensor  # int64 [groups * tokens]: block * block_size + offset
     query_starts: Tensor  # int32 [sequences + 1]
-    table_starts: Tensor  # int32 [sequences + 1]
+    table_starts: Tensor  # int32 [groups * sequences]
     block_tables: Tensor  # int32 [blocks]
     max_query_len: int  # on the host, so that choosing a launch grid needs no synchronisation
+
+    def of_group(self, group: int) -> tuple[Tensor, Tensor]:
+        """One group's part of `slot_mapping`, and of `table_starts`."""
+        slots = self.slot_mapping.view(-1, len(self.positions))
+        return slots[group], self.table_starts.view(len(slots), -1)[group]
 
 
 @dataclass(frozen=True)
@@ -118,6 +145,7 @@ class Projection:
 
     weight: Weight
     bias: Tensor | None = None
+    targets: tuple[Target, ...] = ()  # of all its outputs in order, if adapters may change it
 
     def layout(self) -> object:
         """A value that is equal for projections that one matrix product can compute."""
@@ -134,7 +162,24 @@ def fuse(parts: Sequence[Projection]) -> Projection:
         bias = torch.cat(
             [torch.zeros(len(p.weight)) if p.bias is None else p.bias.cpu() for p in parts]
         )
-    return Projection(concatenate(quantized) if quantized else torch.cat(plain), bias)
+    targets = tuple(target for part in parts for target in part.targets)
+    return Projection(concatenate(quantized) if quantized else torch.cat(plain), bias, targets)
+
+
+class Expert(NamedTuple):
+    """One expert's gated MLP, which has no biases."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+class Routing(NamedTuple):
+    """A token takes the `top_k` experts with the greatest logits, weighted by their softmax."""
+
+    router: Tensor  # [experts, inputs]
+    top_k: int
+    normalize: bool  # whether that softmax is over those alone, and not over all the experts
 
 
 class Linear(Protocol):
@@ -189,6 +234,7 @@ class Backend(ABC):
     device: torch.device
     kv_dtype: torch.dtype  # with int8, each head's key and its value have a float32 scale
     numerics: str  # describes everything about this back end that can change a result's bits
+    adapters: Adapters[MatrixAdapters]
     warning: str | None = None  # for the log, if the options make it slow
     is_batch_invariant = False  # whether a row's result has the same bits in any batch
     captures_graphs = False  # if set, decode steps are padded to a few sizes and go to `capture`
@@ -229,6 +275,15 @@ class Backend(ABC):
             return y
 
         return gated
+
+    @abstractmethod
+    def experts(
+        self, routing: Routing, experts: Iterable[Expert], activation: Activation
+    ) -> Linear:
+        """A mixture of experts. A row's experts are added up in the order of their ids.
+
+        A step reads only the experts that its rows choose, each once for all of its rows.
+        """
 
     @abstractmethod
     def table(self, weight: Weight) -> Table:
@@ -279,7 +334,12 @@ class Backend(ABC):
         A back end may record and replay `forward`, so it must touch activations only through layers
         and `call`. Its tensors may have spare rows, which hold garbage.
         """
-        return lambda token_ids, batch: forward(token_ids, batch.positions, cache.attention(batch))
+
+        def run(token_ids: Tensor, batch: Batch) -> Tensor:
+            self.adapters.select(batch.adapter_slots)
+            return forward(token_ids, batch.positions, cache.attention(batch))
+
+        return run
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Captures `run` as a graph, if possible. The result replays it on the same tensors."""
@@ -293,7 +353,7 @@ class Backend(ABC):
         action(slice(None))
 
     def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
-        """The size of one KV cache block, over all layers."""
+        """The size of one KV cache block, over all its layers."""
         scale_bytes = 4 if self.kv_dtype == torch.int8 else 0
         head_bytes = shape.head_size * self.kv_dtype.itemsize + scale_bytes
-        return 2 * shape.num_layers * shape.num_kv_heads * block_size * head_bytes
+        return 2 * shape.layers_per_block * shape.num_kv_heads * block_size * head_bytes

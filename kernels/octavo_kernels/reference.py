@@ -1,6 +1,6 @@
 """Plain torch: the oracle for the other back ends, and the fallback. Not batch-invariant."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
 
@@ -16,16 +16,19 @@ from octavo_kernels.interface import (
     AttentionShape,
     Backend,
     Batch,
+    Expert,
     KVCache,
     Linear,
     LogitEdits,
     Norm,
     Projection,
+    Routing,
     Sampling,
     Table,
     TokenMasks,
     Weight,
 )
+from octavo_kernels.reference_lora import TorchAdapters
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -40,11 +43,13 @@ class ReferenceBackend(Backend):
     """Runs every operation as plain torch, on any device. It dequantises weights as they load."""
 
     name = "reference"
+    adapters: TorchAdapters
 
     def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.kv_dtype = kv_dtype
+        self.adapters = TorchAdapters(device)
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.numerics = f"{hardware}, torch {torch.__version__}, {dtype}, cache {kv_dtype}"
 
@@ -62,7 +67,43 @@ class ReferenceBackend(Backend):
             return self._gated_apart(projection, activation, gate)
         weight = self._to_device(projection.weight)
         bias = None if projection.bias is None else self._to_device(projection.bias)
-        return lambda x: ACTIVATIONS[activation](functional.linear(x, weight, bias))
+        adapters = self.adapters.of(projection.targets)
+
+        def multiply(x: Tensor) -> Tensor:
+            y = functional.linear(x, weight, bias)
+            if adapters:
+                adapters.add_to(y, x)
+            return ACTIVATIONS[activation](y)
+
+        return multiply
+
+    def experts(
+        self, routing: Routing, experts: Iterable[Expert], activation: Activation
+    ) -> Linear:
+        router = self.linear(Projection(routing.router))
+        layers = [
+            (
+                self.linear(Projection(up), activation, Projection(gate)),
+                self.linear(Projection(down)),
+            )
+            for gate, up, down in experts
+        ]
+        top_k, normalize = routing.top_k, routing.normalize
+
+        def mix(x: Tensor) -> Tensor:
+            logits = router(x).float()
+            ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+            weights = logits.softmax(dim=1).gather(1, ids)
+            if normalize:
+                weights /= weights.sum(dim=1, keepdim=True)
+            y = torch.zeros_like(x, dtype=torch.float32)
+            for expert in sorted(set(ids.flatten().tolist())):
+                rows, places = (ids == expert).nonzero(as_tuple=True)
+                up, down = layers[expert]
+                y[rows] += down(up(x[rows])) * weights[rows, places, None]
+            return y.to(x.dtype)
+
+        return mix
 
     def table(self, weight: Weight) -> Table:
         return _EmbeddingTable(self._to_device(weight))
@@ -70,15 +111,16 @@ class ReferenceBackend(Backend):
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
     ) -> Norm:
-        scale = self._to_device(weight)
-        shift = None if bias is None else self._to_device(bias)
+        scale = weight.to(self.device, torch.float32, copy=True)
+        shift = None if bias is None else bias.to(scale, copy=True)
 
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
             if update is not None:
                 residual += update
+            x = residual.float()
             if shift is None:
-                return functional.rms_norm(residual, list(scale.shape), scale, epsilon)
-            return functional.layer_norm(residual, scale.shape, scale, shift, epsilon)
+                return functional.rms_norm(x, list(scale.shape), scale, epsilon).to(residual.dtype)
+            return functional.layer_norm(x, scale.shape, scale, shift, epsilon).to(residual.dtype)
 
         return normalise
 
@@ -141,7 +183,9 @@ class TorchCache:
             scale_bytes = 4 * block_size * shape.num_kv_heads
             length = (num_codes + scale_bytes + 15) // 16 * 16  # so that blocks stay aligned
         self._storage = torch.empty(
-            (shape.num_layers, 2, num_blocks, length), dtype=backend.kv_dtype, device=backend.device
+            (shape.layers_per_block, 2, num_blocks, length),
+            dtype=backend.kv_dtype,
+            device=backend.device,
         )
         self.blocks = self._storage.movedim(2, 0)
         self._slots = torch.unflatten(self._storage[..., :num_codes], 3, (*heads, -1))
@@ -163,14 +207,17 @@ class TorchCache:
             q = functional.rms_norm(q, [q.shape[2]], layer.head_norms[0], layer.norm_epsilon)
             k = functional.rms_norm(k, [k.shape[2]], layer.head_norms[1], layer.norm_epsilon)
         if layer.rotary is not None:
-            q, k = (_apply_rope(each, layer.rotary[batch.positions]) for each in (q, k))
-        self._write(layer.index, batch.slot_mapping, k, v)
+            q, k = (_apply_rope(each, layer.rotary[batch.rope_rows]) for each in (q, k))
+        group, index = self.shape.places[layer.index]
+        slots, table_starts = batch.of_group(group)
+        self._write(index, slots, k, v)
 
         outputs = []
         for sequence, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
-            context = torch.arange(int(batch.positions[end - 1]) + 1, device=qkv.device)
-            blocks = batch.block_tables[batch.table_starts[sequence] + context // self.block_size]
-            cached = self._read(layer.index, blocks, context % self.block_size)
+            first = max(0, int(batch.positions[start]) + 1 - layer.window) if layer.window else 0
+            context = torch.arange(first, int(batch.positions[end - 1]) + 1, device=qkv.device)
+            blocks = batch.block_tables[table_starts[sequence] + context // self.block_size]
+            cached = self._read(index, blocks, context % self.block_size)
             keys, values = cached.repeat_interleave(heads[0] // heads[1], dim=2)
             scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * layer.scale
             distance = batch.positions[start:end, None] - context
@@ -198,8 +245,9 @@ class TorchCache:
 
 def _apply_rope(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=2)
-    low, high = heads.chunk(2, dim=2)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+    low, high = heads[..., : angles.shape[1]].chunk(2, dim=2)
+    rest = heads[..., angles.shape[1] :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
 
 
 def _filter_and_sample(gaps: Tensor, sampling: Sampling) -> Tensor:

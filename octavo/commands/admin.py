@@ -1,9 +1,10 @@
-"""The operator's commands: `octavo status` and `octavo drain`."""
+"""The operator's commands: `octavo status`, `drain`, `load-adapter` and `unload-adapter`."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import grpc
@@ -54,6 +55,32 @@ def drain(
         admin.drain(worker)
 
 
+def load_adapter(
+    name: Annotated[str, typer.Argument(help="What requests are to call it.")],
+    path: Annotated[
+        str, typer.Argument(help="A folder on the scheduler's host, or a Hugging Face name.")
+    ],
+    options: AdminConfig,
+    security: TlsConfig,
+) -> None:
+    """Serve a LoRA adapter, in place of any with that name."""
+    with _connect(options, security) as admin:
+        # The scheduler has another working directory.
+        admin.load_adapter(
+            name, str(Path(path).absolute()) if path and Path(path).is_dir() else path
+        )
+
+
+def unload_adapter(
+    name: Annotated[str, typer.Argument(help="As it was loaded.")],
+    options: AdminConfig,
+    security: TlsConfig,
+) -> None:
+    """Stop serving a LoRA adapter. Its open requests still finish."""
+    with _connect(options, security) as admin:
+        admin.unload_adapter(name)
+
+
 @contextmanager
 def _connect(options: AdminConfig, security: TlsConfig) -> Iterator["Admin"]:
     with open_channel(options.address, security) as channel, translated(options.address):
@@ -88,6 +115,17 @@ class Admin:
             time.sleep(0.2)
         print(f"{worker} has left the fleet.")
 
+    def load_adapter(self, name: str, path: str) -> None:
+        """It has no deadline, since the adapter may have to be downloaded."""
+        request = pb.LoadAdapterRequest(name=name, path=path)
+        reply = self._service.LoadAdapter(request, metadata=self._metadata)
+        print(f"{name} is served, with the digest {reply.digest}.")
+
+    def unload_adapter(self, name: str) -> None:
+        request = pb.UnloadAdapterRequest(name=name)
+        self._service.UnloadAdapter(request, metadata=self._metadata, timeout=_TIMEOUT_SECONDS)
+        print(f"{name} is no longer served.")
+
     def _watch(self) -> Iterator[pb.GetStatsResponse | None]:
         """Yields the stats every second, or None when the call fails."""
         while True:
@@ -113,11 +151,14 @@ def _json(stats: pb.GetStatsResponse) -> str:
 
 def _table(stats: pb.GetStatsResponse) -> Group:
     table = Table("ID", "HOST", "PID", "BACK END", "STATE", "RUNNING", "BLOCKS", "STEPS", box=None)
+    if has_adapters := any(worker.adapters for worker in stats.workers):
+        table.add_column("ADAPTERS")
     for worker in stats.workers:
         state = pb.WorkerState.Name(worker.state).removeprefix("WORKER_STATE_").lower()
         blocks = f"{worker.num_used_blocks}/{worker.num_blocks}"
         cells = worker.id, worker.host, worker.pid, worker.backend, state, worker.num_running
-        table.add_row(*(Text(str(cell)) for cell in (*cells, blocks, worker.num_steps)))
+        adapters = [", ".join(worker.adapters)] if has_adapters else []
+        table.add_row(*(Text(str(cell)) for cell in (*cells, blocks, worker.num_steps, *adapters)))
     summary = (
         f"{stats.num_running} running, {stats.num_waiting} waiting; {stats.num_preemptions} "
         f"preemptions, {stats.num_swaps} swaps, {stats.num_migrations} migrations"

@@ -11,7 +11,7 @@ import typer
 
 from octavo.client import Client
 from octavo.commands.generate import print_stream
-from octavo.commands.target import AnswerConfig, TargetConfig, connect
+from octavo.commands.target import AnswerConfig, TargetConfig, adapter_option, connect
 from octavo.errors import Error
 from octavo.requests import Message
 from octavo_common import processes
@@ -36,14 +36,15 @@ def chat(
         info = client.model_info()
         if not info.has_chat_template:
             raise FatalError(f"{info.model} has no chat template: use `octavo generate`")
+        adapter = adapter_option(target, info)
         read_line: Callable[[str], str] = _plain_line
         if sys.stdin.isatty():
             read_line = _line_editor()
-            _note(f"Chatting with {info.model}. {_HELP}")
+            _note(f"Chatting with {adapter.get('model', info.model)}. {_HELP}")
             # cli.py turns these into KeyboardInterrupt, which here would only clear the line.
             for stop in set(processes.stop_signals()) - {signal.SIGINT}:
                 signal.signal(stop, lambda *_: sys.exit(1))
-        conversation = Conversation(client, system, asdict(answer))
+        conversation = Conversation(client, system, asdict(answer) | adapter)
         while (line := _next_turn(read_line)) not in ("/exit", "/quit"):
             if line == "/reset":
                 conversation.turns.clear()

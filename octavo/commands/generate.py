@@ -12,7 +12,7 @@ import typer
 from octavo.batch import CONCURRENCY
 from octavo.commands import json_lines
 from octavo.commands.batches import run as batches
-from octavo.commands.target import AnswerConfig, TargetConfig, connect
+from octavo.commands.target import AnswerConfig, TargetConfig, adapter_option, connect
 from octavo.replies import Reply
 from octavo_common.errors import FatalError
 from octavo_common.options import option
@@ -64,7 +64,9 @@ def generate(
     if prompt == "-":
         prompt = json_lines.read_text(Path("-"))
     with connect(target) as client:
-        as_chat = not settings.raw and client.model_info().has_chat_template
+        info = client.model_info()
+        options |= adapter_option(target, info)
+        as_chat = not settings.raw and info.has_chat_template
         if as_json:
             reply = (client.chat if as_chat else client.generate)(prompt, **options)
             print(json.dumps(batches.record_of({}, reply)))

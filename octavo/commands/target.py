@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from octavo import launcher
 from octavo.client import Client
 from octavo.connection import TlsConfig
+from octavo.replies import ModelInfo
 from octavo_common.errors import FatalError
 from octavo_common.options import option
 from octavo_scheduler.config import DEFAULT_MODEL
@@ -21,7 +22,9 @@ class TargetConfig(TlsConfig):
         None, "The server's gRPC HOST:PORT. Unset: start a private server."
     )
     model: str | None = option(
-        None, f"The model. Unset: the server's, or {DEFAULT_MODEL} for a private server."
+        None,
+        f"The model, or one of a server's adapters. "
+        f"Unset: the server's, or {DEFAULT_MODEL} for a private server.",
     )
     api_key: str | None = option(None, "The server's API key, if it requires one.")
 
@@ -68,7 +71,13 @@ def connect(target: TargetConfig) -> Iterator[Client]:
         address = stack.enter_context(address_of(target))
         client = Client(address, api_key=target.api_key, tls=target.tls, ca_file=target.ca_file)
         stack.enter_context(client)
-        served = client.model_info(timeout=30).served_names
+        info = client.model_info(timeout=30)
+        served = [*info.served_names, *info.adapters]
         if target.address and target.model not in (None, *served):
             raise FatalError(f"{address} serves {' and '.join(served)}, not --model {target.model}")
         yield client
+
+
+def adapter_option(target: TargetConfig, info: ModelInfo) -> dict[str, str]:
+    """The option that makes requests use --model, if that is an adapter."""
+    return {"model": target.model} if target.model and target.model in info.adapters else {}

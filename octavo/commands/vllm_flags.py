@@ -14,6 +14,7 @@ _SWITCHES = {
     "enable-auto-tool-choice",
     "enable-chunked-prefill",
     "enable-log-requests",
+    "enable-lora",
     "enable-prompt-tokens-details",
     "enable-reasoning",
     "enable-request-id-headers",
@@ -30,8 +31,9 @@ _SETTLED = {
     "tokenizer-mode": ["auto"],
     "uvicorn-log-level": ["critical", "error", "warning", "info", "debug", "trace"],
 }
+_ANY_VALUE = ("max-cpu-loras", "max-lora-rank")  # limits that Octavo does not need to be told
 _SPECULATION = ("speculative-config", "speculative-model", "ngram-prompt-lookup-max")
-_TAKE_SEVERAL = ("served-model-name", "api-key")
+_TAKE_SEVERAL = ("served-model-name", "api-key", "lora-modules")
 
 
 def is_ignored(name: str, value: str) -> bool:
@@ -43,7 +45,7 @@ def is_ignored(name: str, value: str) -> bool:
         )
     if name in _SETTLED and value.lower() not in ("", *_SETTLED[name]):
         raise FatalError(f"vLLM's --{name} is supported only as {' or '.join(_SETTLED[name])}")
-    return name in _SETTLED or name.removeprefix("no-") in _SWITCHES
+    return name in (*_SETTLED, *_ANY_VALUE) or name.removeprefix("no-") in _SWITCHES
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
@@ -57,7 +59,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
         word = left.pop(0)
         _, has_value, value = word.partition("=")
         name = _name_of(word)
-        if name == "model" or name in _SETTLED:
+        if name in ("model", *_SETTLED, *_ANY_VALUE):
             if not has_value and not left:
                 raise FatalError(f"--{name} needs a value")
             value = value if has_value else left.pop(0)
@@ -72,8 +74,8 @@ def translate(arguments: Sequence[str]) -> list[str]:
     has_file = os.environ.get("OCTAVO_CONFIG") or any(_name_of(w) == "config" for w in kept)
     if has_file or len(repeated) > len(kept) + 1:
         raise FatalError(
-            "several words follow --api-key or --served-model-name, and one may be MODEL: "
-            "put MODEL first, or repeat the flag"
+            "several words follow --api-key, --lora-modules or --served-model-name, and one may be "
+            "MODEL: put MODEL first, or repeat the flag"
         )
     return kept
 

@@ -50,7 +50,7 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
             end = _LENGTH.size + _LENGTH.unpack_from(self._unparsed)[0]
             if len(self._unparsed) < end:
                 return
-            message = pickle.loads(self._unparsed[_LENGTH.size : end])
+            message = pickle.loads(memoryview(self._unparsed)[_LENGTH.size : end])
             del self._unparsed[:end]
             self.receive(message)
 

@@ -148,6 +148,18 @@ class SchedulerConfig:
         min=1,
         max=32,
     )
+    lora_modules: list[str] | None = option(
+        None,
+        "A LoRA adapter to serve, as NAME=PATH, with a folder in peft's format or a Hugging Face "
+        "name. For several, repeat it.",
+        one_per_line=True,
+    )
+    max_loras: int = option(
+        8,
+        "The most adapters that a worker holds at once. Any number may be served.",
+        min=1,
+        max=1024,
+    )
     max_queue: int = option(4096, "The most waiting requests.", min=1)
     max_unread_output: int = option(
         16 << 20,

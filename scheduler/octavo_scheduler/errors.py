@@ -22,6 +22,7 @@ class Reason(enum.Enum):
     CRASHES_WORKERS = enum.auto()
     NON_FINITE_LOGITS = enum.auto()
     SLOW_READER = enum.auto()
+    ADAPTER_DOES_NOT_FIT = enum.auto()
 
 
 class RequestError(Exception):

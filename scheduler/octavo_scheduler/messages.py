@@ -15,6 +15,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.grammar.messages import TokenizerSpec
 from octavo_scheduler.outputs import FinishReason, Logprobs, PromptLogprobs
+from octavo_scheduler.params import Adapter
 from octavo_scheduler.request import Request
 from octavo_scheduler.transitions import Transition
 
@@ -38,6 +39,7 @@ class ModelLoaded:
     weights: ModelWeights
     tokenizer: TokenizerSpec
     snapshot: bytes  # for later front ends, which so get the same tokenizer even if files change
+    adapters: list["LoadAdapter"] = field(default_factory=list)  # those of --lora-modules
 
 
 @dataclass
@@ -119,7 +121,24 @@ class DrainWorker:
     worker_id: str
 
 
-Query = GetStats | GetMetrics | DrainWorker  # each gets a Reply, in the order asked
+@dataclass
+class LoadAdapter:
+    """Asks to serve an adapter that has passed its checks. The reply is an error, or None."""
+
+    name: str
+    source: str  # its folder or its Hub name
+    adapter: Adapter
+
+
+@dataclass
+class UnloadAdapter:
+    """Asks to serve an adapter no longer. The reply is an error, or None."""
+
+    name: str
+
+
+# Each gets a Reply, in the order asked.
+Query = GetStats | GetMetrics | DrainWorker | LoadAdapter | UnloadAdapter
 StartUpMessage = ModelLoaded | Listening | StartFailed
 ToEngine = Submit | StopChoice | Cancel | Closed | ErrorSent | LogLinesDropped | Query
 
@@ -138,12 +157,20 @@ class Setup:
     snapshot: bytes | None = None  # from `ModelLoaded`; without one, it loads the model's files
 
 
+class AdapterInfo(NamedTuple):
+    """What a front end knows of an adapter that is served."""
+
+    source: str
+    digest: str
+
+
 @dataclass
 class EngineStatus:
     """The scheduler's state. It is sent on a change, and twice a second as a heartbeat."""
 
     is_ready: bool
     max_model_len: int
+    adapters: dict[str, AdapterInfo] = field(default_factory=dict)  # by name
 
 
 class FailedChoice(NamedTuple):

@@ -31,6 +31,7 @@ class FailureReason(enum.Enum):
 
     NON_FINITE_LOGITS = enum.auto()
     CRASHES_WORKERS = enum.auto()
+    ADAPTER_DOES_NOT_FIT = enum.auto()
 
 
 @dataclass(slots=True)  # quicker to make than a NamedTuple

@@ -57,6 +57,14 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter's weights. A request keeps them, whatever becomes of the adapter's name."""
+
+    digest: str  # of its data
+    data: bytes = field(default=b"", repr=False, compare=False)  # worker.proto's Adapter
+
+
+@dataclass(frozen=True, slots=True)
 class Params:
     """Everything that the core needs to know of a request, beside its prompt."""
 
@@ -72,6 +80,16 @@ class Params:
     top_logprobs: int = 0
     priority: int = 0  # lower goes first
     cache_salt: str = ""
+    adapter: Adapter | None = None  # a front end gives only its digest
+    long_rope_threshold: int = 0  # the model's; see core/long_rope.py
+
+    def uses_long_rope(self, length: int) -> bool:
+        return 0 < self.long_rope_threshold < length
+
+    def cache_root(self, length: int) -> str:
+        """All that two sequences must have in common, beside their tokens, to share blocks."""
+        digest = self.adapter.digest if self.adapter else ""
+        return f"{digest} {self.uses_long_rope(length)} {self.cache_salt}"
 
     @property
     def width(self) -> int:

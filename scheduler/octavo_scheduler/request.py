@@ -19,6 +19,7 @@ class Request:
     # These two let an error name the right field.
     input_field: str
     max_tokens_is_stated: bool
+    adapter_name: str = ""
 
     def fitted_to(self, max_model_len: int, max_cached_len: int | None = None) -> "Request":
         """Cuts an unset `max_tokens` to fit, and refuses a request that cannot fit.

@@ -109,7 +109,7 @@ def test_a_buffer_is_reused_only_once_the_model_lets_go_of_it():
         held = output(2)
         address = held.data_ptr()
         assert output(2).data_ptr() != address
-        view = held[:, :4]
+        view = held.view(-1)
         del held
         assert output(2).data_ptr() != address
         del view
@@ -127,6 +127,22 @@ def test_actions_are_replayed_in_their_place(model, eager):
     assert_same_steps(model, eager, [[(0, start, start + 2)] for start in (0, 2, 4)])
     assert model.num_forwards == 1
     assert len(calls) == 6
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        lambda x: x * 2,
+        lambda x: x.tanh_(),
+        lambda x: x[:, range(WIDTH)],
+        lambda x: x.tolist() and x,
+    ],
+)
+def test_recording_refuses_plain_torch_code_which_a_replay_would_skip(model, plain):
+    lookup = model.tokens.lookup
+    model.tokens.lookup = lambda ids: plain(lookup(ids))
+    with pytest.raises(RuntimeError, match=r"a replay would skip: use a layer, or Backend\.call"):
+        model.step([(0, 0, 2)], seed=0)
 
 
 def test_calls_after_a_recording_are_not_added_to_it(model):

@@ -16,10 +16,10 @@ from hypothesis.stateful import (
 )
 
 from octavo_common import wire
-from octavo_scheduler.core import decode_fast_path
+from octavo_scheduler.core import adapters, decode_fast_path
 from octavo_scheduler.core.limits import Speculation
 from octavo_scheduler.core.speculation.drafter import Draft, Drafter
-from octavo_scheduler.params import LogitBias, SamplingParams
+from octavo_scheduler.params import Adapter, LogitBias, SamplingParams
 from tests.support.simulation import Simulation
 from tests.support.toy_model import GRAMMAR, VOCAB_SIZE, expected_sample
 
@@ -28,6 +28,16 @@ SAMPLINGS = [
     SamplingParams(seed=1, presence_penalty=0.5),
     SamplingParams(seed=2, logit_bias=LogitBias.pack({3: 1.5})),
 ]
+
+ADAPTERS = [None, *(Adapter(name, name.encode() * size) for size, name in enumerate("abc", 1))]
+# Each has its KV groups' windows, its LongRoPE threshold, and the adapters that requests may have.
+MODELS = {
+    "plain": ((0,), 0, [None]),
+    "windowed": ((4,), 0, [None]),
+    "mixed": ((0, 2, 5, 5), 0, [None]),
+    "long rope and adapters": ((0,), 6, ADAPTERS),
+    "all at once": ((0, 3), 9, ADAPTERS),
+}
 
 STEP_SECONDS = ((1, 1.0), (8, 1.1), (16, 2.5))
 SPECULATIONS = {
@@ -56,8 +66,9 @@ class RandomlyWrong(Drafter):
 
 
 class Core(RuleBasedStateMachine):
-    def __init__(self, steps_in_flight, totals, speculation="off"):
+    def __init__(self, steps_in_flight, totals, speculation="off", model="plain"):
         super().__init__()
+        self.windows, self.long_rope_threshold, self.adapters = MODELS[model]
         self.speculation = speculation
         self.simulation = Simulation(max_queue=10, priority_aging=5)
         self.steps_in_flight, self.totals = steps_in_flight, totals
@@ -77,6 +88,9 @@ class Core(RuleBasedStateMachine):
         self.simulation.stop_delay = stop_delay
         self.simulation.mask_delay = stop_delay % 3
         self.limits = limits | {"steps_in_flight": self.steps_in_flight, "max_waiting_steps": 3}
+        self.limits |= {"group_windows": self.windows, "max_loras": 2}
+        for name in ("num_blocks", "num_swap_blocks"):
+            self.limits[name] *= len(self.windows)
         for name in workers:
             self.add_worker(name)
 
@@ -104,8 +118,11 @@ class Core(RuleBasedStateMachine):
     )
     def arrive(self, prompt, width, is_beam, shorter_by, stop_after, **params):
         limits, count = self.simulation.workers["a"].limits, len(self.simulation.requests)
-        while (room := limits.max_len(width, len(prompt)) - len(prompt)) < 1:
+        longest = 40 if any(self.windows) else 1000
+        while (room := min(longest, limits.max_len(width, len(prompt))) - len(prompt)) < 1:
             prompt = prompt[:-1]
+        params["long_rope_threshold"] = self.long_rope_threshold
+        params["adapter"] = random.Random(count + sum(prompt)).choice(self.adapters)
         least = 0 if params["prompt_logprobs"] and not is_beam else 1
         params |= {"max_tokens": max(least, room - shorter_by), "n": width}
         if is_beam:
@@ -193,9 +210,36 @@ def test_no_draft_changes_an_answer_leaks_a_block_or_publishes_a_rejected_token(
         assert totals[kind] > 20, f"the runs hardly met {kind}"
 
 
-def scripted_run(seed, steps_in_flight, totals, speculation="off"):
+@pytest.mark.parametrize(
+    ("model", "speculation"),
+    [
+        ("windowed", "random"),
+        ("mixed", "off"),
+        ("mixed", "draft"),
+        ("long rope and adapters", "off"),
+        ("all at once", "random"),
+    ],
+)
+def test_windows_long_rope_and_adapters(model, speculation, monkeypatch):
+    monkeypatch.setattr(adapters, "PIECE_BYTES", 2)
+    totals = Counter()
+    run_state_machine_as_test(
+        lambda: Core(2, totals, speculation, model),
+        settings=settings(max_examples=25, stateful_step_count=30),
+    )
+    for seed in range(90):
+        scripted_run(seed, 2 - seed % 4 // 3, totals, speculation, model)
+    kinds = ["preemptions", "swaps", "migrations", "hits", "copies"]
+    kinds += ["accepted_tokens"] * (speculation != "off") + ["adapter_loads"] * any(
+        MODELS[model][2]
+    )
+    for kind in kinds:
+        assert totals[kind] > 10, f"the runs hardly met {kind}"
+
+
+def scripted_run(seed, steps_in_flight, totals, speculation="off", model="plain"):
     """Returns every step that was sent."""
-    machine = Core(steps_in_flight, totals, speculation)
+    machine = Core(steps_in_flight, totals, speculation, model)
     limits = {"block_size": 2, "num_blocks": 10 + seed % 3 * 10, "max_num_seqs": 12}
     budget = 12 if seed % 2 else 3
     machine.start("a", seed % 9, num_swap_blocks=20, max_num_batched_tokens=budget, **limits)
@@ -207,9 +251,12 @@ def scripted_run(seed, steps_in_flight, totals, speculation="off"):
     return machine.simulation.sent
 
 
-@pytest.mark.parametrize("steps_in_flight, speculation", [(1, "off"), (2, "off"), (2, "random")])
+@pytest.mark.parametrize(
+    "steps_in_flight, speculation, model",
+    [(1, "off", "plain"), (2, "off", "plain"), (2, "random", "plain"), (2, "off", "all at once")],
+)
 def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(
-    steps_in_flight, speculation, monkeypatch
+    steps_in_flight, speculation, model, monkeypatch
 ):
     add_decodes, counts = decode_fast_path.add_decodes, []
 
@@ -221,7 +268,10 @@ def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(
     for path in (counted, lambda *_: 0):
         monkeypatch.setattr(decode_fast_path, "add_decodes", path)
         runs.append(
-            [scripted_run(seed, steps_in_flight, Counter(), speculation) for seed in range(60)]
+            [
+                scripted_run(seed, steps_in_flight, Counter(), speculation, model)
+                for seed in range(60)
+            ]
         )
     assert sum(counts) > 1000
     assert runs[0] == runs[1]

@@ -1,41 +1,16 @@
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+import transformers
+from safetensors.torch import load_file
 
-from tests.support import backends, checkpoints, in_process, oracle
+from tests.support import backends, checkpoints, families, in_process, oracle
 from tests.support.checkpoints import edit_json, write_gpt2, write_llama, write_opt
+from tests.support.families import FAMILIES, GEMMA, WINDOWED, assert_equals_transformers
 from tests.support.in_process import params
 from tests.support.servers import random_prompt
 
 
-def assert_equals_transformers(folder, prompt_length=30, **options):
-    loaded, prompt = in_process.Worker(folder, **options), random_prompt(prompt_length)
-    loaded.rank.runner.cache.blocks.fill_(torch.nan)
-    tokens, logprobs = loaded.generate(prompt, 6)
-    best, expected = oracle.logprobs(folder, prompt, tokens).max(dim=1)
-    assert tokens == expected.tolist()
-    assert logprobs == pytest.approx(best.tolist(), abs=1e-4)
-
-
-WINDOWED = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
-FAMILIES = {
-    "llama": (write_llama, {}),
-    "gpt2": (write_gpt2, {}),
-    "mistral": (write_llama, {"family": "mistral", "sliding_window": 24}),
-    "qwen2": (write_llama, {"family": "qwen2", **WINDOWED}),
-    "qwen3": (write_llama, {"family": "qwen3", "tie_word_embeddings": True}),
-    "opt": (write_opt, {}),
-    "opt-350m": (write_opt, {"do_layer_norm_before": False, "word_embed_proj_dim": 24}),
-}
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def family(request, tmp_path_factory):
-    write, settings = FAMILIES[request.param]
-    return write(tmp_path_factory.mktemp(request.param), **settings)
-
-
-@pytest.mark.parametrize("name", backends.ALL)
+@pytest.mark.parametrize("name", backends.WITH_SLOW_TRITON)
 def test_each_family_on_each_back_end(family, name):
     assert_equals_transformers(family, 40 if name == "triton" else 130, **backends.options(name))
 
@@ -64,6 +39,12 @@ def test_each_family_in_bfloat16(family, name):
         (write_llama, {"family": "mistral", "sliding_window": None}),
         (write_llama, {"family": "qwen2", "sliding_window": 8}),  # unused, as in Qwen's own files
         (write_llama, {"family": "qwen3", "attention_bias": True, **WINDOWED}),
+        (write_llama, {"family": "mixtral", "sliding_window": 8, "num_experts_per_tok": 8}),
+        (write_llama, FAMILIES["qwen3_moe"][1] | {"norm_topk_prob": False, "mlp_only_layers": []}),
+        (write_llama, FAMILIES["qwen3_moe"][1] | {"decoder_sparse_step": 2, **WINDOWED}),
+        (write_llama, {"family": "phi3", "pad_token_id": 0, "head_dim": 12, "sliding_window": 9}),
+        (write_llama, {"family": "granite", "attention_bias": True, "mlp_bias": True}),
+        (write_llama, {"family": "gemma3_text", "attention_bias": True, "num_hidden_layers": 7}),
         (write_opt, {"enable_bias": False, "layer_norm_elementwise_affine": False}),
         (write_gpt2, {"tie_word_embeddings": False, "n_inner": 24, "activation_function": "relu"}),
         (write_gpt2, {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
@@ -95,12 +76,37 @@ def test_rope_hundreds_of_positions_in(tmp_path, rope):
     assert_equals_transformers(tmp_path, 700)
 
 
-def test_a_tied_head_whose_tensor_is_stored_too(tmp_path):
-    file = write_llama(tmp_path, tie_word_embeddings=True) / "model.safetensors"
-    tensors = load_file(file)
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+def test_gemmas_config_as_google_publishes_it(tmp_path):
+    write_llama(tmp_path, family="gemma3_text", **GEMMA)
+    old = {"rope_theta": 900.0, "rope_local_base_freq": 50.0, "sliding_window_pattern": 3}
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    new = {"rope_parameters": None, "layer_types": None}
+    edit_json(tmp_path / "config.json", rope_scaling=scaling, **old, **new)
+    assert_equals_transformers(tmp_path, 200)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "granitemoe", "gemma3"])
+def test_tensors_under_transformers_own_names_and_with_experts_stacked(tmp_path, name):
+    file = families.write(tmp_path, name) / "model.safetensors"
+    names = load_file(file).keys()
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path).save_pretrained(
+        tmp_path, save_original_format=False
+    )
+    assert load_file(file).keys() != names
     assert_equals_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("name", [backends.CPU[0], "reference", backends.SLOW_TRITON])
+def test_long_rope_switches_its_factors_when_a_sequence_passes_the_original_length(tmp_path, name):
+    folder = families.write(tmp_path, "phi3", original_max_position_embeddings=20)
+    prompt = random_prompt(21)
+    requests = [(prompt[:length], params(24 - length)) for length in (21, 20, 17)]
+    worker = in_process.Worker(folder, **backends.options(name))
+    for (start, _), (tokens, logprobs) in zip(requests, worker.run(requests), strict=True):
+        # A pass for each token, since transformers chooses the factors by the pass's length.
+        rows = [oracle.next_logprobs(folder, start + tokens[:i]) for i in range(len(tokens))]
+        best, expected = torch.stack(rows).max(dim=1)
+        assert (tokens, logprobs) == (expected.tolist(), pytest.approx(best.tolist(), abs=1e-4))
 
 
 def test_spare_output_rows_are_never_sampled(tmp_path):

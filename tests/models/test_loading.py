@@ -22,6 +22,7 @@ from octavo_common.protos.generation_pb2 import GetModelRequest
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
+from octavo_scheduler.frontend.model_files import _TEXT_FILES
 from octavo_worker.config import WorkerConfig
 from octavo_worker.loading import devices
 from octavo_worker.loading.checkpoint import Checkpoint
@@ -56,7 +57,7 @@ def test_the_scheduler_itself_refuses_what_no_worker_could_run(folder, changes, 
 
 def test_the_workers_can_run_all_that_the_scheduler_accepts():
     assert set(architectures.MODEL_TYPES) == set(FAMILIES)
-    assert set(architectures.ROPE_TYPES) == set(rotary.EXTRAPOLATION_WEIGHTS)
+    assert set(architectures.ROPE_TYPES) == {*rotary.EXTRAPOLATION_WEIGHTS, "longrope"}
     assert set(architectures.ACTIVATIONS) == set(base.ACTIVATIONS)
 
 
@@ -137,9 +138,12 @@ def test_a_gated_or_missing_model_gets_one_line(status, code, message, tmp_path)
 
 def test_a_mirror_serves_the_commit_whose_files_it_has(tmp_path):
     held, newer, content = "a" * 40, "b" * 40, b"{}"
-    names = ["config.json", "tokenizer.json"]
+    names = ["additional_chat_templates/tool_use.jinja", "config.json", "tokenizer.json"]
     api = "/api/models/some/model"
-    tree = [{"type": "file", "path": name, "size": len(content), "oid": name} for name in names]
+    tree = [
+        {"type": "file", "path": name, "size": len(content), "oid": name}
+        for name in [*names, "onnx/config.json"]
+    ]
     pages = {f"/some/model/resolve/{at}/{name}": content for at in ("main", held) for name in names}
     pages[f"{api}/tree/{held}"] = json.dumps(tree).encode()
     for revision, commit in {"main": newer, held: held}.items():
@@ -158,14 +162,15 @@ def test_a_mirror_serves_the_commit_whose_files_it_has(tmp_path):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-    fetch = "from octavo_common import hub; print(hub.fetch('some/model', None, ['*.json']))"
+    fetch = f"from octavo_common import hub; print(hub.fetch('some/model', None, {_TEXT_FILES}))"
     with hub_served_by(Mirror, tmp_path) as settings:
         result = subprocess.run(
             [sys.executable, "-c", fetch], env=settings, capture_output=True, text=True
         )
     assert result.returncode == 0, result.stderr
     fetched = Path(result.stdout.strip())
-    assert (fetched.name, sorted(file.name for file in fetched.iterdir())) == (held, names)
+    files = sorted(str(file.relative_to(fetched)) for file in fetched.rglob("*.*"))
+    assert (fetched.name, files) == (held, names)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from octavo_common.errors import FatalError
+from octavo_common.kv_groups import KVLayout
 from octavo_common.options import parse_size
 from octavo_common.protos.worker_pb2 import Assignment, Model
 from octavo_worker.config import WorkerConfig
@@ -49,12 +50,23 @@ def test_the_cache_takes_its_share_of_free_memory_up_to_what_it_can_use(
     monkeypatch.setattr(resources, "free_memory", lambda: free)
     assignment = Assignment(model=Model(max_len=128), block_size=16, max_num_seqs=8)
     config, device = WorkerConfig(workers_on_host=workers), backends.make("reference").device
-    assert capacity.count_blocks(config, assignment, device, 100, profile=None) == blocks
+    assert (
+        capacity.count_blocks(
+            config, assignment, device, KVLayout((0,), 16, 256), 100, profile=None
+        )
+        == blocks
+    )
 
 
 def test_a_gpus_cache_is_what_the_profile_leaves_of_its_share():
     assignment = Assignment(model=Model(max_len=4096), block_size=16, max_num_seqs=8)
-    arguments = WorkerConfig(gpu_memory_utilization=0.75), assignment, torch.device("cuda"), 100
+    arguments = (
+        WorkerConfig(gpu_memory_utilization=0.75),
+        assignment,
+        torch.device("cuda"),
+        KVLayout((0,), 16, 256),
+        100,
+    )
     assert capacity.count_blocks(*arguments, profile=lambda: (6000, 10_000)) == 35
     with pytest.raises(FatalError, match="raise --gpu-memory-utilization"):
         capacity.count_blocks(*arguments, profile=lambda: (2000, 10_000))

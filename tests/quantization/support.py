@@ -5,6 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from octavo_common import tensor_names
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
 from octavo_worker.loading.checkpoint import Checkpoint
@@ -27,9 +28,9 @@ def dequantized(path, source):
     )
     tensors = {}
     for name, plain in load_file(source / "model.safetensors").items():
-        own = name if name.startswith("model.") else name.removeprefix("transformer.")
+        own = tensor_names.canonical(name)
         module = own.removesuffix(".weight")
-        is_transposed = own.startswith("h.")  # in GPT-2
+        is_transposed = own.startswith("transformer.h.")  # in GPT-2
         shape = plain.shape[::-1] if is_transposed else plain.shape
         if plain.ndim == 2 and (stored := checkpoint.quantized(module, *shape)):
             weight = quantized.whole(stored).dequantize()

@@ -1,8 +1,10 @@
 """Each back end that this machine can run, by a short name."""
 
 import numpy as np
+import pytest
 import torch
 
+from benchmarks.steps import whole_tables
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels import selection
 from octavo_kernels.cpu import _native
@@ -17,6 +19,8 @@ CPU_CACHES = [
 ]
 FAST = [*CPU, "triton"]
 ALL = [*FAST, "reference"]
+SLOW_TRITON = pytest.param("triton", marks=pytest.mark.slow)  # for a whole model, interpreted
+WITH_SLOW_TRITON = [*CPU, "reference", SLOW_TRITON]
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter gets bfloat16 wrong.
 TRITON_HALVES = [torch.float16] + [torch.bfloat16] * torch.cuda.is_available()
@@ -57,10 +61,10 @@ def activations(backend, x):
 def batch(backend, block_size, chunks):
     """From (block table, start, end) for each sequence."""
     query_lens = [end - start for _, start, end in chunks]
-    tables = [block for table, _, end in chunks for block in table[: -(-end // block_size)]]
+    tables = [table[: -(-end // block_size)] for table, _, end in chunks]
     step = Step(
         query_lens=np.int32(query_lens).tobytes(),
         context_lens=np.int32([end for _, _, end in chunks]).tobytes(),
     )
-    arrays = batch_arrays(step, np.int32(tables), block_size)
+    arrays = batch_arrays(step, whole_tables(tables), block_size)
     return batch_of(Staging(backend.device, 0).upload(arrays._asdict()), max(query_lens))

@@ -16,6 +16,15 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{{ greeting }}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+_SIZES = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": MAX_LEN,
+}
 _SPECIAL = ["<unk>", "<s>", "</s>"]
 _WORDS = ["one", "two", "three", "four", "five", "green"]
 
@@ -62,18 +71,19 @@ def write_llama(
     folder, *, family="llama", dtype=torch.float32, max_shard_size="1GB", seed=0, **settings
 ):
     """Or one of its kin."""
-    defaults = {
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": MAX_LEN,
-    }
-    config = transformers.AutoConfig.for_model(family, **_common() | defaults | settings)
+    config = transformers.AutoConfig.for_model(family, **_common() | _SIZES | settings)
     tokenizer = byte_level_tokenizer() if "qwen" in family else sentencepiece_tokenizer()
     return _write(folder, config, tokenizer, TEMPLATE, dtype, max_shard_size, seed)
+
+
+def write_multimodal_gemma(folder, **settings):
+    text = transformers.Gemma3TextConfig(**_common() | _SIZES | settings)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 28, "patch_size": 14}
+    vision = transformers.SiglipVisionConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    return _write(folder, config, sentencepiece_tokenizer(), TEMPLATE, torch.float32, "1GB")
 
 
 def write_wide_llama(folder, max_len=32768):

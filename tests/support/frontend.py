@@ -17,7 +17,7 @@ class Frontend:
 
     def validate(self, prompt=None, **settings):
         message = request(prompt, **{"ignore_eos": False, "max_tokens": None} | settings)
-        validator = Validator(self.model, self.config, Pacer())
+        validator = Validator(self.model, self.config, Pacer(), {})
         return asyncio.run(validator.generate(message, 0, self.model.spec.max_len))
 
     def prompt_ids(self, prompt=None, **settings):

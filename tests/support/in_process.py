@@ -2,42 +2,67 @@
 
 from array import array
 from collections import defaultdict, deque
+from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Step
+from octavo_common.protos.worker_pb2 import Step, ToWorker
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.engine.fleet import handshake
 from octavo_scheduler.frontend import draft_model, model
+from octavo_scheduler.frontend.adapters import reader
 from octavo_scheduler.outputs import Failure, unpack_logprobs
 from octavo_scheduler.params import LogitBias, Params, SamplingParams
 from octavo_scheduler.transitions import Admitted
 from octavo_worker.config import WorkerConfig
+from octavo_worker.execution import rank_group
 from octavo_worker.execution.rank import Rank
+from octavo_worker.execution.rank_group import RankGroup
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import devices
 
+_DEFAULTS = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
 
-def params(count, logprobs=True, n=1, **sampling):
+
+@contextmanager
+def two_ranks(**options):
+    """Rank 0 is in this process. Workers may use them one after another, as for a new scheduler."""
+    config = WorkerConfig(**_DEFAULTS | options, tensor_parallel_size=2)
+    with rank_group.start(config) as ranks:
+        yield ranks
+    torch.distributed.destroy_process_group()
+
+
+def params(count, logprobs=True, n=1, adapter=None, **sampling):
     sampling["logit_bias"] = LogitBias.pack(sampling.get("logit_bias", {}))
     sampling = SamplingParams(**{"temperature": 0} | sampling)
-    return Params(count, sampling=sampling, logprobs=logprobs, n=n)
+    return Params(count, sampling=sampling, logprobs=logprobs, n=n, adapter=adapter)
 
 
 class Worker:
-    def __init__(self, folder, *, tokenizer=None, quantization=None, scheduler=None, **options):
-        """`scheduler` has more of the scheduler's options. Without any, speculation is off."""
+    def __init__(
+        self, folder, *, tokenizer=None, quantization=None, scheduler=None, ranks=None, **options
+    ):
+        """`scheduler` has more of the scheduler's options. Without any, speculation is off.
+
+        `ranks` is from `two_ranks`, which then has the worker's options.
+        """
         settings = {"tokenizer": tokenizer and str(tokenizer), "quantization": quantization}
         settings |= scheduler or {"speculation": "off"}
         self._scheduler = SchedulerConfig(model=str(folder), max_num_seqs=8, **settings)
-        served = model.load(self._scheduler)
-        draft = draft_model.load(self._scheduler, served)
-        defaults = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
-        config = WorkerConfig(**defaults | options)
-        self.rank = Rank(config, devices.choose(config)[0], Shard())
-        self.assignment = handshake.assignment(self._scheduler, served.spec, draft)
-        self.ready = self.rank.prepare(self.assignment)
+        self.served = model.load(self._scheduler)
+        draft = draft_model.load(self._scheduler, self.served)
+        config = WorkerConfig(**_DEFAULTS | options)
+        self._ranks = ranks or RankGroup(Rank(config, devices.choose(config)[0], Shard()), [])
+        self.rank = self._ranks._own
+        self.assignment = handshake.assignment(self._scheduler, self.served.spec, draft)
+        self.ready = self._ranks.prepare(ToWorker(assignment=self.assignment))
+
+    def adapter(self, folder):
+        return reader.read(str(folder), self.served.spec)
 
     def generate(self, prompt, count):
         """Greedy tokens, and their logprobs."""
@@ -50,11 +75,12 @@ class Worker:
         limits = handshake.limits(self._scheduler, self.assignment, self.ready)
         own = {"steps_in_flight": steps_in_flight, "max_num_seqs": max_num_seqs}
         core.add_worker("w", replace(limits, max_num_batched_tokens=budget, **own))
-        for index, request in enumerate(requests):
-            core.add(index, *request)
+        threshold = self.served.long_rope_threshold
+        for index, (prompt, settings) in enumerate(requests):
+            core.add(index, prompt, replace(settings, long_rope_threshold=threshold))
         while core.groups:
             for _, step in core.plan():
-                started.append(self.rank.start(step.message()))
+                started.append(self._ranks.start(ToWorker(step=step.message())))
             for output in core.apply("w", started.popleft().result()).outputs:
                 tokens, logprobs = answers[output.request_id]
                 if isinstance(output, Failure):
@@ -64,7 +90,7 @@ class Worker:
                     if requests[output.request_id][1].logprobs:
                         logprobs.append(unpack_logprobs(output.logprobs)[0][1])
         released = array("i", core.planners["w"].block_manager.released)
-        self.rank.start(Step(released=released.tobytes()))
+        self._ranks.start(ToWorker(step=Step(released=released.tobytes())))
         self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]
         self.counts = core.counts
         return [answers[index] for index in range(len(requests))]

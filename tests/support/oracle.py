@@ -27,6 +27,11 @@ def logprobs(source, prompt, output, dtype=torch.float32):
     return logits(source, prompt, output, dtype).log_softmax(dim=1)
 
 
+@torch.no_grad()
+def next_logprobs(source, tokens):
+    return model(source, torch.float32)(torch.tensor([tokens])).logits[0, -1].log_softmax(dim=0)
+
+
 def greedy(source, prompt, count, **settings):
     ids = torch.tensor([prompt])
     settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0} | settings

@@ -5,13 +5,20 @@ from collections import Counter, defaultdict
 
 from octavo_common import wire
 from octavo_scheduler.block_hashes import extend_hashes
+from octavo_scheduler.core.kv.block_pool import NO_BLOCK
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.core.sequence_group import Status
 from octavo_scheduler.outputs import Failure, MaskWanted, PromptLogprobs, unpack_logprobs
 from octavo_scheduler.params import BeamParams, Params
 from octavo_scheduler.transitions import Admitted
-from tests.support.toy_model import continuation, expected_beams, expected_sample, logprob
+from tests.support.toy_model import (
+    continuation,
+    expected_beams,
+    expected_sample,
+    logprob,
+    variant_of,
+)
 from tests.support.toy_worker import ToyWorker
 
 
@@ -138,6 +145,7 @@ class Simulation:
             assert planner.block_manager.pool.num_used == planner.swap_space.pool.num_used == 0
             assert not planner.block_manager.prefix_cache.promised
             assert not (planner.num_seq_slots_taken or planner.admission.num_blocks)
+            assert not planner.adapters._users
         for name, worker in self.workers.items():
             to_be_released = set(self.core.planners[name].block_manager.released)
             assert worker.tables.keys() | worker.edits.keys() <= to_be_released
@@ -167,15 +175,24 @@ class Simulation:
     def _check_published(self, worker, planner):
         """Each block of the prefix cache holds the tokens that its hash stands for."""
         size = planner.limits.block_size
-        for block_hash, block in planner.block_manager.pool.block_by_hash.items():
+        roots = defaultdict(set)  # by variant
+        for _, params in self.requests.values():
+            for length in (1, 10**6):
+                data = params.adapter.data if params.adapter else b""
+                roots[variant_of(data, params.uses_long_rope(length))].add(
+                    params.cache_root(length)
+                )
+        # A block that leaves a window is published as soon as its step has been sent.
+        coming = {block for step in worker.inbox for block in _written_by(step)}
+        for key, block in planner.block_manager.pool.block_by_hash.items():
+            if any(planner.limits.group_windows) and block in coming:
+                continue
             *_, context = slots = worker.blocks[block]
             assert slots == [context[: len(context) - size + 1 + i] for i in range(size)]
-            salts = {params.cache_salt for _, params in self.requests.values()}
+            ((group, variant),) = {slot.origin for slot in slots}
             tokens = array("i", context)
-            assert any(
-                extend_hashes([], tokens, len(tokens), size, salt)[-1] == block_hash
-                for salt in salts
-            )
+            hashes = [extend_hashes([], tokens, len(tokens), size, r)[-1] for r in roots[variant]]
+            assert key in [each + bytes(group) for each in hashes]
 
     def check_blocks(self):
         for name, planner in self.core.planners.items():
@@ -183,15 +200,15 @@ class Simulation:
             pool, size = planner.block_manager.pool, planner.limits.block_size
             holders = [0] * pool.num_blocks
             for sequence in (s for group in planner.running for s in group.sequences):
-                assert len(sequence.block_table) <= -(-len(sequence.tokens) // size)
-                for block in sequence.block_table:
+                assert planner.block_manager.capacity(sequence) < len(sequence.tokens) + size
+                for block in filter(NO_BLOCK.__ne__, sequence.block_table):
                     holders[block] += 1
             assert holders == pool.ref_counts
             assert pool.num_free == holders.count(0)
             swapped = [g.swapped for g in self.core.queue if g.swapped]
             here = [s.tables.values() for s in swapped if s.space is planner.swap_space]
             on_host = {block for tables in here for table in tables for block in table}
-            assert planner.swap_space.pool.num_used == len(on_host)
+            assert planner.swap_space.pool.num_used == len(on_host - {NO_BLOCK})
             assert len(planner.in_flight) <= planner.limits.steps_in_flight
             placed = [reservation.group for reservation in planner.admission.reservations]
             assert all(group.planner is planner for group in planner.running + placed)
@@ -199,3 +216,7 @@ class Simulation:
             assert slots == planner.num_seq_slots_taken <= planner.limits.max_num_seqs
         waiting = {g for g in self.core.groups.values() if g.status is not Status.RUNNING}
         assert waiting == set(self.core.queue)
+
+
+def _written_by(step):
+    return [*wire.ints(step.written_blocks), *wire.ints(step.swaps_in)[1::2]]

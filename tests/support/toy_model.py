@@ -26,12 +26,17 @@ def best_tokens(context, count):
     return sorted(range(VOCAB_SIZE), key=lambda token: -logprob(context, token))[:count]
 
 
-def next_token(context, chance, edits):
+def variant_of(adapter_data, uses_long_rope):
+    """What changes a sequence's keys and its logits, beside its tokens."""
+    return (*adapter_data, *[-1] * uses_long_rope)
+
+
+def next_token(context, chance, edits, variant=()):
     """Depends on the edits as well, so that a wrong bias, count or ban changes the answer."""
     if overflows(context):
         return wire.NO_TOKEN
     allowed = [token for token in range(VOCAB_SIZE) if token not in edits.banned]
-    return allowed[hash((*context, chance, *edits[1:])) % len(allowed)]
+    return allowed[hash((*context, chance, *edits[1:], *variant)) % len(allowed)]
 
 
 class Edits(NamedTuple):
@@ -79,7 +84,9 @@ def expected_sample(prompt, params, choice):
             edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))
         context = (*prompt, *output)
         draw = Draws(sampling.seed, choice).at(len(context))
-        output.append(next_token(context, draw, edits))
+        data = params.adapter.data if params.adapter else b""
+        variant = variant_of(data, params.uses_long_rope(len(context)))
+        output.append(next_token(context, draw, edits, variant))
         if output[-1] in ends or output[-1] == wire.NO_TOKEN:
             break
     return output

@@ -7,7 +7,15 @@ import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
-from tests.support.toy_model import VOCAB_SIZE, Edits, best_tokens, logprob, next_token
+from tests.support.toy_model import VOCAB_SIZE, Edits, best_tokens, logprob, next_token, variant_of
+
+TOO_LARGE = b"too large"  # an adapter that no worker can load
+
+
+class Slot(tuple):
+    """The tokens that a KV slot was computed from. `origin` is its KV group and its variant."""
+
+    origin = None
 
 
 class ToyWorker:
@@ -22,9 +30,12 @@ class ToyWorker:
         self.draft_accuracy, self.rng, self.num_draft_rows = 0.7, random.Random(0), 0
         self.num_tokens_computed = self.num_copies = 0
         self.tables, self.edits = {}, {}  # by sequence id
+        self.variants = {}  # likewise: (adapter slot, whether it uses LongRoPE)
+        self.adapters, self.pieces = {}, b""
 
     def run(self, step):
         self._update_sequences(step)
+        adapter_failed = step.HasField("adapter_piece") and not self._receive(step.adapter_piece)
         for blocks, host in (self.blocks, self.host), (self.draft_blocks, self.draft_host):
             self._move(step.swaps_out, blocks, host)
             self._move(step.swaps_in, host, blocks)
@@ -40,10 +51,13 @@ class ToyWorker:
         drafted = self._draft(step, samples, forbidden)
         for row, token in drafted.items():
             tokens[row] = token
-        contexts, logprobs = self._forward(self.blocks, chunks, tokens), []
+        contexts, logprobs = (
+            self._forward(self.blocks, chunks, tokens, self.limits.group_windows),
+            [],
+        )
         self.num_tokens_computed += len(tokens)
         for sequence_id, _, end, *_ in wire.records(step.draft_chunks, wire.DRAFT_CHUNK):
-            slot = self._slot(self.tables[sequence_id], end - 1)
+            slot = self._slot(self.tables[sequence_id], end - 1, 0)
             assert _read(self.draft_blocks, slot) == _read(self.blocks, slot), "a stale draft cache"
         for index, token, top in np.frombuffer(step.scores, wire.SCORE).tolist():
             logprobs += self._logprobs(contexts[index], token, top)
@@ -64,7 +78,23 @@ class ToyWorker:
             logprob_ids=np.array([token for token, _ in logprobs], "<i4").tobytes(),
             logprobs=np.array([value for _, value in logprobs], "<f4").tobytes(),
             draft_token_ids=np.array([*drafted.values()], "<i4").tobytes(),
+            adapter_failed=adapter_failed,
         )
+
+    def _receive(self, piece):
+        assert 1 <= piece.slot <= self.limits.max_loras
+        self.adapters.pop(piece.slot, None)
+        self.pieces += piece.data
+        if piece.is_last:
+            data, self.pieces = self.pieces, b""
+            if data == TOO_LARGE:
+                return False
+            self.adapters[piece.slot] = data
+        return True
+
+    def _variant(self, sequence_id):
+        slot, uses_long_rope = self.variants[sequence_id]
+        return variant_of(self.adapters[slot] if slot else b"", uses_long_rope)
 
     def _update_sequences(self, step):
         for sequence_id in wire.ints(step.released).tolist():
@@ -82,15 +112,15 @@ class ToyWorker:
     def _draft(self, step, samples, forbidden):
         """The drafted tokens by row. The draft model is the toy model, but wrong at random."""
         chunks = list(map(wire.DraftChunk._make, wire.records(step.draft_chunks, wire.DRAFT_CHUNK)))
-        spans = [(self.tables[c.sequence_id], c.query_len, c.context_len) for c in chunks]
+        spans = [(c.sequence_id, c.query_len, c.context_len) for c in chunks]
         contexts = self._forward(self.draft_blocks, spans, self._resolved(step.draft_input_ids))
         self.num_draft_rows += len(contexts)
         drafted = {}
-        for chunk, (table, count, end) in zip(chunks, spans, strict=True):
+        for chunk, (sequence_id, count, end) in zip(chunks, spans, strict=True):
             context, contexts = contexts[count - 1], contexts[count:]
             for depth in range(chunk.depth):
                 if depth:
-                    span = (table, 1, end + depth)
+                    span = (sequence_id, 1, end + depth)
                     (context,) = self._forward(self.draft_blocks, [span], [*drafted.values()][-1:])
                     self.num_draft_rows += 1
                 index = chunk.first_sample + depth
@@ -101,8 +131,9 @@ class ToyWorker:
         return dict(sorted(drafted.items()))
 
     def _sample(self, sample, context, forbidden, num_drafted):
+        variant = context.origin[1]
         if sample.sequence_id not in self.edits:
-            return next_token(context, sample.draw, Edits(forbidden))
+            return next_token(context, sample.draw, Edits(forbidden), variant)
         new, output = self.edits[sample.sequence_id]
         if new.prompt and num_drafted:
             output = [*output, *context[-num_drafted:]]
@@ -115,7 +146,7 @@ class ToyWorker:
             tuple(wire.ints(new.prompt).tolist()),
             tuple(output),
         )
-        return next_token(context, sample.draw, edits)
+        return next_token(context, sample.draw, edits, variant)
 
     def _chunk_tables(self, step):
         size, written = self.limits.block_size, wire.ints(step.written_blocks).tolist()
@@ -126,12 +157,13 @@ class ToyWorker:
                 assert sequence_id not in self.tables, "sent twice"
                 shared = self.tables[new.source_id][: new.num_shared] if new.num_shared else []
                 self.tables[sequence_id] = shared + wire.ints(new.blocks).tolist()
-            table = self.tables[sequence_id]
-            del table[(end - count) // size :]
-            assert len(table) == (end - count) // size
-            while len(table) * size < end:
-                table.append(written.pop(0))
-            yield table, count, end
+                self.variants[sequence_id] = new.adapter_slot, new.uses_long_rope
+            table, groups = self.tables[sequence_id], len(self.limits.group_windows)
+            del table[(end - count) // size * groups :]
+            assert len(table) == (end - count) // size * groups
+            while len(table) // groups * size < end:
+                table += [written.pop(0) for _ in range(groups)]
+            yield sequence_id, count, end
         assert not written and not new_tables
 
     def _move(self, moves, source, target):
@@ -144,32 +176,46 @@ class ToyWorker:
     def _logprobs(self, context, token, top):
         return [(t, logprob(context, t)) for t in [token, *best_tokens(context, top)]]
 
-    def _slot(self, table, position):
+    def _slot(self, table, position, group):
         index, offset = divmod(position, self.limits.block_size)
-        return table[index], offset
+        block = table[index * len(self.limits.group_windows) + group]
+        assert block >= 0, "no block"
+        return block, offset
 
     def _resolved(self, token_ids):
         return [self.sampled[-1 - t] if t < 0 else t for t in wire.ints(token_ids).tolist()]
 
-    def _forward(self, blocks, chunks, tokens):
-        tokens = list(tokens)
+    def _forward(self, blocks, chunks, tokens, windows=(0,)):
         assert len(tokens) <= self.limits.max_num_batched_tokens
         assert len(chunks) <= self.limits.max_num_seqs
+        written = set()
+        by_group = [
+            self._attend(blocks, chunks, list(tokens), *each, written)
+            for each in enumerate(windows)
+        ]
+        assert all(contexts == by_group[0] for contexts in by_group)
+        return by_group[0]
 
-        contexts, reads, written = [], [], set()
-        for table, count, end in chunks:
-            slots = [self._slot(table, position) for position in range(end)]
-            context = _read(blocks, slots[end - count - 1]) if end > count else ()
-            for block, offset in slots[end - count :]:
+    def _attend(self, blocks, chunks, tokens, group, window, written):
+        """A window must be 2 or more, since a token's context is read from the slot before it."""
+        contexts, reads = [], []
+        for sequence_id, count, end in chunks:
+            first = max(0, end - count + 1 - window) if window else 0
+            slots = [self._slot(self.tables[sequence_id], i, group) for i in range(first, end)]
+            context = _read(blocks, slots[-count - 1]) if end > count else ()
+            origin = group, self._variant(sequence_id)
+            for block, offset in slots[-count:]:
                 assert (block, offset) not in written, "two writers"
                 written.add((block, offset))
-                context = blocks[block][offset] = (*context, tokens.pop(0))
+                context = blocks[block][offset] = Slot((*context, tokens.pop(0)))
+                context.origin = origin
                 contexts.append(context)
-            reads.append((slots, context))
+            reads.append((first, end, slots, context))
         assert not tokens
-        for slots, context in reads:
-            own = [context[: i + 1] for i in range(len(slots))]
-            assert [_read(blocks, slot) for slot in slots] == own, "a foreign read"
+        for first, end, slots, context in reads:
+            found = [_read(blocks, slot) for slot in slots]
+            assert found == [context[: i + 1] for i in range(first, end)], "a foreign read"
+            assert {each.origin for each in found} == {context.origin}, "a foreign read"
         return contexts
 
 

@@ -9,6 +9,7 @@ from benchmarks import gpu
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
 from octavo_worker.execution.batching import batch_arrays
+from octavo_worker.execution.block_tables import BlockTables
 from octavo_worker.execution.decode_fast_path import DecodeInputs
 from octavo_worker.execution.graphs import bucket_sizes
 from octavo_worker.execution.profiling import heaviest_steps
@@ -28,17 +29,27 @@ def test_buckets_cover_every_batch_size():
     assert [bucket_sizes(n)[-1] for n in (1, 3, 8, 9, 10**6)] == [1, 4, 8, 16, 512]
 
 
+@pytest.mark.parametrize("windows", [(0,), (0, 20, 20)])
 @pytest.mark.parametrize("block_size", [1, 5, 16])
-def test_a_few_decodes_get_the_arrays_that_any_step_would(block_size):
+def test_a_few_decodes_get_the_arrays_that_any_step_would(block_size, windows):
     lengths = np.int32([1, 16, 17, 5, 80])
-    tables = np.int32(random_prompt(sum(-(-lengths // block_size))))
     ones = np.ones_like(lengths).tobytes()
     samples = np.zeros(len(lengths), wire.SAMPLE).tobytes()
     step = Step(token_ids=ones, query_lens=ones, context_lens=lengths.tobytes(), samples=samples)
-    inputs = DecodeInputs(len(lengths), len(tables))
-    inputs.fill(step, tables, block_size, last_tokens=torch.zeros(1, dtype=torch.int32))
+    step.sequence_ids = np.arange(len(lengths), dtype=np.int32).tobytes()
+    step.written_blocks = np.int32(random_prompt(len(lengths) * len(windows))).tobytes()
+    for index, count in enumerate((lengths - 1) // block_size * len(windows)):
+        blocks = np.int32(random_prompt(count, index)).tobytes()
+        step.new_tables.add(
+            sequence_id=index, blocks=blocks, adapter_slot=index % 3, uses_long_rope=index > 2
+        )
+    tables = BlockTables(block_size, windows).update(step)
+    inputs = DecodeInputs(len(lengths), tables)
+    inputs.fill(step, tables, block_size, 40, last_tokens=torch.zeros(1, dtype=torch.int32))
     quick = {"token_ids": inputs.token_ids, **vars(inputs.batch)}
-    for name, expected in batch_arrays(step, tables, block_size)._asdict().items():
+    arrays = batch_arrays(step, tables, block_size, num_groups=len(windows), long_rope_start=40)
+    assert arrays.rope_rows.tolist() == [0, 15, 16, 44, 119]
+    for name, expected in arrays._asdict().items():
         np.testing.assert_array_equal(quick[name].numpy(), expected, strict=True)
 
 
@@ -76,8 +87,8 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype
 def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowhere(tiny_llama):
     worker, replayed = in_process.Worker(tiny_llama, **TRITON), []
     graphs, blocks = worker.rank.runner.graphs, worker.rank.runner.cache.blocks
-    for size, replay in graphs.replay.items():
-        graphs.replay[size] = lambda size=size, replay=replay: replayed.append(size) or replay()
+    for key, replay in graphs.replay.items():
+        graphs.replay[key] = lambda size=key[0], replay=replay: replayed.append(size) or replay()
     blocks.fill_(torch.nan)
     expected = in_process.Worker(tiny_llama).run(REQUESTS, steps_in_flight=1)
     for (tokens, logprobs), right in zip(worker.run(REQUESTS), expected, strict=True):
@@ -129,7 +140,7 @@ def test_a_value_that_overflows_the_cache_fails_no_other_request_with_its_prefix
 
 def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):
     worker = in_process.Worker(tiny_llama, num_blocks=1)
-    steps = heaviest_steps(worker.assignment, token_budget=200, max_len=1024)
+    steps = heaviest_steps(worker.assignment, token_budget=200, max_len=1024, num_groups=1)
     assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8, 0]
     results = [worker.rank.start(step).result() for step in steps]
     assert [len(wire.ints(result.token_ids)) for result in results] == [8, 8, 0]
@@ -141,7 +152,7 @@ def test_starting_a_triton_step_never_waits_for_the_gpu(tiny_llama):
     worker = in_process.Worker(tiny_llama, **TRITON)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        started = [worker.rank.start(s) for s in heaviest_steps(worker.assignment, 64, 1024)]
+        started = [worker.rank.start(s) for s in heaviest_steps(worker.assignment, 64, 1024, 1)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(wire.ints(each.result().token_ids)) for each in started] == [8, 8, 0]

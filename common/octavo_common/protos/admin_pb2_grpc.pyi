@@ -39,6 +39,12 @@ class AdminServiceStub:
     """Moves a worker's requests to the others, and has it exit. With no other worker to take them,
     it first runs them itself, for up to --shutdown-timeout. The call does not wait for that.
     """
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.LoadAdapterResponse]
+    """Reads and checks a LoRA adapter, which requests can then name as their model. It replaces any
+    adapter of that name. Requests that have begun keep the weights that they began with.
+    """
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]
+    """Removes an adapter's name. Requests that have begun still finish."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
@@ -51,6 +57,12 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Moves a worker's requests to the others, and has it exit. With no other worker to take them,
     it first runs them itself, for up to --shutdown-timeout. The call does not wait for that.
     """
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.LoadAdapterResponse]  # type: ignore[assignment]
+    """Reads and checks a LoRA adapter, which requests can then name as their model. It replaces any
+    adapter of that name. Requests that have begun keep the weights that they began with.
+    """
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Removes an adapter's name. Requests that have begun still finish."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     """For operators."""
@@ -72,5 +84,23 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """Moves a worker's requests to the others, and has it exit. With no other worker to take them,
         it first runs them itself, for up to --shutdown-timeout. The call does not wait for that.
         """
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _admin_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.LoadAdapterResponse, _abc.Awaitable[_admin_pb2.LoadAdapterResponse]]:
+        """Reads and checks a LoRA adapter, which requests can then name as their model. It replaces any
+        adapter of that name. Requests that have begun keep the weights that they began with.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _admin_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.UnloadAdapterResponse, _abc.Awaitable[_admin_pb2.UnloadAdapterResponse]]:
+        """Removes an adapter's name. Requests that have begun still finish."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -70,7 +70,7 @@ class GenerateRequest(_message.Message):
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Empty means whichever model is served."""
+    """The served model's name, or an adapter's. Empty means whichever model is served."""
     correlation_id: _builtins.str
     """The caller's own label, copied to the logs. It need not be unique. Default: x-request-id."""
     prompt: _builtins.str
@@ -701,7 +701,7 @@ class GenerateResponse(_message.Message):
     id: _builtins.str
     """The server's name for this request, as in its logs."""
     model: _builtins.str
-    """The served model's name."""
+    """The served model's name, or that of the request's adapter."""
     fingerprint: _builtins.str
     """Identifies the weights and numerics. Seeded answers repeat while it stays the same.
     An answer that has moved between workers of different numerics has theirs, joined by "+".
@@ -765,7 +765,7 @@ class StreamGenerateResponse(_message.Message):
     id: _builtins.str
     """The server's name for this request, as in its logs."""
     model: _builtins.str
-    """The served model's name."""
+    """The served model's name, or that of the request's adapter."""
     fingerprint: _builtins.str
     """Identifies the weights and numerics. Seeded answers repeat while it stays the same.
     An answer that has moved between workers of different numerics has theirs, joined by "+".
@@ -1004,7 +1004,7 @@ class TokenizeRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Empty means whichever model is served."""
+    """The served model's name, or an adapter's. Empty means whichever model is served."""
     prompt: _builtins.str
     """Text to tokenize."""
     add_special_tokens: _builtins.bool
@@ -1065,7 +1065,7 @@ class DetokenizeRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Empty means whichever model is served."""
+    """The served model's name, or an adapter's. Empty means whichever model is served."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each from 0 to below the model's vocab_size."""
@@ -1134,6 +1134,7 @@ class GetModelResponse(_message.Message):
     SERVED_NAMES_FIELD_NUMBER: _builtins.int
     ROOT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name that requests use."""
     revision: _builtins.str
@@ -1160,7 +1161,11 @@ class GetModelResponse(_message.Message):
 
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Every name that requests may use. `model` is the first."""
+        """Every name of the model itself. `model` is the first."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterInfo]:
+        """The LoRA adapters that requests may name as their model."""
 
     def __init__(
         self,
@@ -1176,11 +1181,40 @@ class GetModelResponse(_message.Message):
         served_names: _abc.Iterable[_builtins.str] | None = ...,
         root: _builtins.str = ...,
         version: _builtins.str = ...,
+        adapters: _abc.Iterable[Global___AdapterInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "model", b"model", "revision", b"revision", "root", b"root", "served_names", b"served_names", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "max_model_len", b"max_model_len", "model", b"model", "revision", b"revision", "root", b"root", "served_names", b"served_names", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetModelResponse: _TypeAlias = GetModelResponse  # noqa: Y015
+
+@_typing.final
+class AdapterInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What requests call it."""
+    root: _builtins.str
+    """Its Hub name, or its folder."""
+    digest: _builtins.str
+    """A digest of its weights and their scales."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        root: _builtins.str = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "root", b"root"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterInfo: _TypeAlias = AdapterInfo  # noqa: Y015

@@ -257,6 +257,7 @@ class Assignment(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     DRAFT_MODEL_FIELD_NUMBER: _builtins.int
     ADAPTS_DEPTH_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in a KV block."""
     required_len: _builtins.int
@@ -275,6 +276,8 @@ class Assignment(_message.Message):
     """How drafts are made: auto, off, ngram or draft. auto is ngram if the back end is batch-invariant."""
     adapts_depth: _builtins.bool
     """Whether the depth of drafts follows what steps cost, so that the worker must time some."""
+    max_loras: _builtins.int
+    """Slots for adapters. They count from 1, and start empty on each link."""
     @_builtins.property
     def model(self) -> Global___Model:
         """What to load."""
@@ -297,10 +300,11 @@ class Assignment(_message.Message):
         speculation: _builtins.str = ...,
         draft_model: Global___Model | None = ...,
         adapts_depth: _builtins.bool = ...,
+        max_loras: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_model", b"draft_model", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapts_depth", b"adapts_depth", "block_size", b"block_size", "draft_model", b"draft_model", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len", "scheduler_id", b"scheduler_id", "speculation", b"speculation", "step_timeout", b"step_timeout", "swapping", b"swapping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapts_depth", b"adapts_depth", "block_size", b"block_size", "draft_model", b"draft_model", "max_loras", b"max_loras", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "required_len", b"required_len", "scheduler_id", b"scheduler_id", "speculation", b"speculation", "step_timeout", b"step_timeout", "swapping", b"swapping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -399,10 +403,11 @@ class Ready(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFT_STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The back end's name."""
     num_blocks: _builtins.int
-    """Blocks in the KV cache."""
+    """Blocks in the KV cache. Each holds the layers of one KV group."""
     weights_digest: _builtins.str
     """A digest of the weight files. Empty for a simulated worker, which has none."""
     fingerprint: _builtins.str
@@ -421,6 +426,10 @@ class Ready(_message.Message):
     def draft_step_seconds(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """The same for the draft model."""
 
+    @_builtins.property
+    def group_windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each KV group's sliding window, or 0 for none. Empty stands for one group with none."""
+
     def __init__(
         self,
         *,
@@ -433,10 +442,11 @@ class Ready(_message.Message):
         speculation: _builtins.str = ...,
         step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         draft_step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        group_windows: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "group_windows", b"group_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -450,6 +460,9 @@ class Step(_message.Message):
 
     A step carries only what has changed. The worker keeps each sequence's block table and logit edits
     under the sequence's id, until a step releases it. A preempted sequence returns under a new id.
+
+    A block table has an entry for each KV group in turn, for each block of positions. An entry behind
+    its group's window may be -1, or a block that the sequence no longer holds.
 
     Consecutive samples of one sequence verify a draft. Each after the first is on the row of a drafted
     token, and its penalties count the drafted tokens so far. The worker goes on counting only the
@@ -478,6 +491,7 @@ class Step(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_CHUNKS_FIELD_NUMBER: _builtins.int
     DRAFT_INPUT_IDS_FIELD_NUMBER: _builtins.int
+    ADAPTER_PIECE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts up from 0 on each link."""
     token_ids: _builtins.bytes
@@ -491,7 +505,7 @@ class Step(_message.Message):
     sequence_ids: _builtins.bytes
     """int32: each chunk's sequence."""
     written_blocks: _builtins.bytes
-    """int32: the blocks that hold each chunk's tokens, end to end. They replace the rest of its table."""
+    """int32: the entries for each chunk's tokens, end to end. They replace the rest of its table."""
     released: _builtins.bytes
     """int32: the sequences that have ended or been preempted. The worker may not know them all."""
     samples: _builtins.bytes
@@ -526,6 +540,10 @@ class Step(_message.Message):
     def new_logit_edits(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewLogitEdits]:
         """One for each request whose first sample on this worker is in this step, if it needs any edit."""
 
+    @_builtins.property
+    def adapter_piece(self) -> Global___AdapterPiece:
+        """Part of an adapter. No sequence uses it until the step with its last piece has been answered."""
+
     def __init__(
         self,
         *,
@@ -549,18 +567,139 @@ class Step(_message.Message):
         accepted_tokens: _builtins.bytes = ...,
         draft_chunks: _builtins.bytes = ...,
         draft_input_ids: _builtins.bytes = ...,
+        adapter_piece: Global___AdapterPiece | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_piece", b"adapter_piece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_piece", b"adapter_piece", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
+class AdapterPiece(_message.Message):
+    """One adapter's pieces come in consecutive steps. The first empties its slot."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    """Where to load it."""
+    data: _builtins.bytes
+    """The next bytes of a serialised Adapter."""
+    is_last: _builtins.bool
+    """Whether the adapter is now whole."""
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        is_last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "is_last", b"is_last", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterPiece: _TypeAlias = AdapterPiece  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    """A LoRA adapter, which the scheduler has checked against the model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODULES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def modules(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraModule]:
+        """The linear modules that it changes."""
+
+    def __init__(
+        self,
+        *,
+        modules: _abc.Iterable[Global___LoraModule] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["modules", b"modules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
+class LoraModule(_message.Message):
+    """It adds scale * b @ a @ x to a module's outputs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    A_FIELD_NUMBER: _builtins.int
+    B_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As tensor_names.py has it, such as model.layers.0.self_attn.q_proj."""
+    scale: _builtins.float
+    """As a rule, lora_alpha / r."""
+    @_builtins.property
+    def a(self) -> Global___LoraMatrix:
+        """[rank, inputs]."""
+
+    @_builtins.property
+    def b(self) -> Global___LoraMatrix:
+        """[outputs, rank]."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        a: Global___LoraMatrix | None = ...,
+        b: Global___LoraMatrix | None = ...,
+        scale: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["a", b"a", "b", b"b"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["a", b"a", "b", b"b", "name", b"name", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraModule: _TypeAlias = LoraModule  # noqa: Y015
+
+@_typing.final
+class LoraMatrix(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    type: _builtins.str
+    """F32, F16 or BF16."""
+    rows: _builtins.int
+    """Its first dimension."""
+    data: _builtins.bytes
+    """Its values, row by row."""
+    def __init__(
+        self,
+        *,
+        type: _builtins.str = ...,
+        rows: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "rows", b"rows", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraMatrix: _TypeAlias = LoraMatrix  # noqa: Y015
+
+@_typing.final
 class NewBlockTable(_message.Message):
-    """The blocks that come before a sequence's first chunk."""
+    """The entries that come before a sequence's first chunk, and how its keys are computed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -568,14 +707,20 @@ class NewBlockTable(_message.Message):
     SOURCE_ID_FIELD_NUMBER: _builtins.int
     NUM_SHARED_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
+    USES_LONG_ROPE_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """The new sequence."""
     source_id: _builtins.int
     """A sequence whose table starts the same way, if num_shared is not 0."""
     num_shared: _builtins.int
-    """How many blocks to take from the start of that table."""
+    """How many entries to take from the start of that table."""
     blocks: _builtins.bytes
-    """int32: the blocks after those."""
+    """int32: the entries after those."""
+    adapter_slot: _builtins.int
+    """Its adapter's slot, or 0 for none."""
+    uses_long_rope: _builtins.bool
+    """Whether it has LongRoPE's long factors."""
     def __init__(
         self,
         *,
@@ -583,10 +728,12 @@ class NewBlockTable(_message.Message):
         source_id: _builtins.int = ...,
         num_shared: _builtins.int = ...,
         blocks: _builtins.bytes = ...,
+        adapter_slot: _builtins.int = ...,
+        uses_long_rope: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "num_shared", b"num_shared", "sequence_id", b"sequence_id", "source_id", b"source_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "blocks", b"blocks", "num_shared", b"num_shared", "sequence_id", b"sequence_id", "source_id", b"source_id", "uses_long_rope", b"uses_long_rope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -665,6 +812,7 @@ class StepResult(_message.Message):
     LOGPROB_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FAILED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The step's id."""
     token_ids: _builtins.bytes
@@ -675,6 +823,8 @@ class StepResult(_message.Message):
     """float32: the logprobs of those."""
     draft_token_ids: _builtins.bytes
     """int32: the tokens that the draft model gave, in the order of their rows."""
+    adapter_failed: _builtins.bool
+    """Whether there was no memory for the adapter that the step completed. Its slot is then empty."""
     def __init__(
         self,
         *,
@@ -683,10 +833,11 @@ class StepResult(_message.Message):
         logprob_ids: _builtins.bytes = ...,
         logprobs: _builtins.bytes = ...,
         draft_token_ids: _builtins.bytes = ...,
+        adapter_failed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_token_ids", b"draft_token_ids", "id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failed", b"adapter_failed", "draft_token_ids", b"draft_token_ids", "id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,12 +1,13 @@
 """Builds layers on the C++ kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from octavo_kernels.cpu import _native, memory
+from octavo_kernels.cpu.adapters import CpuAdapters
 from octavo_kernels.cpu.numerics import Numerics
 from octavo_kernels.cpu.packing import DTYPES, Packed, Packer
 from octavo_kernels.cpu.tape import Replayer, Tape
@@ -19,12 +20,14 @@ from octavo_kernels.interface import (
     Backend,
     BackendUnavailableError,
     Batch,
+    Expert,
     Forward,
     KVCache,
     Linear,
     LogitEdits,
     Norm,
     Projection,
+    Routing,
     Sampling,
     Table,
     TokenMasks,
@@ -38,6 +41,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     is_batch_invariant = True
+    adapters: CpuAdapters
 
     def __init__(self, threads: int, numerics: Numerics) -> None:
         self.device = torch.device("cpu")
@@ -59,6 +63,7 @@ class CpuBackend(Backend):
         self._arena = memory.Arena()
         self._packer = Packer(self.runtime, self._arena, numerics)
         self._tape = Tape()
+        self.adapters = CpuAdapters(self.runtime, numerics.dtype)
 
     def linear(
         self,
@@ -68,14 +73,42 @@ class CpuBackend(Backend):
     ) -> Linear:
         if gate is not None and gate.layout() != projection.layout():
             return self._gated_apart(projection, activation, gate)
-        packed = self._packer.pack([projection] if gate is None else [gate, projection], activation)
+        packed = self._pack([projection] if gate is None else [gate, projection], activation)
         feeds_linear = activation != "none" or gate is not None
         dtype = self._input_dtype(packed.outputs) if feeds_linear else torch.float32
         return _PackedLinear(self._tape, [packed], dtype)
 
     def _side_by_side(self, sections: Sequence[Projection]) -> "_PackedLinear":
-        packed = [self._packer.pack([section], "none") for section in sections]
+        packed = [self._pack([section], "none") for section in sections]
         return _PackedLinear(self._tape, packed, torch.float32)
+
+    def _pack(self, parts: Sequence[Projection], activation: Activation) -> Packed:
+        adapters = self.adapters.of([target for part in parts for target in part.targets])
+        packed = self._packer.pack(parts, activation)
+        return packed._replace(adapters=adapters.native) if adapters else packed
+
+    def experts(
+        self, routing: Routing, experts: Iterable[Expert], activation: Activation
+    ) -> Linear:
+        def pack(parts: list[Projection], kind: Activation = "none") -> _native.MatrixSlicer:
+            return self._packer.pack(parts, kind).matrix.slicer()
+
+        width = routing.router.shape[1]
+        router = self.linear(Projection(routing.router))
+        native = _native.Experts(self.runtime, width, routing.top_k, routing.normalize)
+        for gate, up, down in (map(Projection, expert) for expert in experts):
+            if gate.layout() == up.layout():
+                native.add(None, pack([gate, up], activation), pack([down]))
+            else:
+                native.add(pack([gate], activation), pack([up]), pack([down]))
+
+        def mix(x: Tensor) -> Tensor:
+            y = self._tape.output(x.shape[0], width)
+            logits = router(x)
+            self._tape.call(native.multiply(array_of(x), array_of(logits), array_of(y)))
+            return y
+
+        return mix
 
     def table(self, weight: Weight) -> Table:
         return self._side_by_side([Projection(weight)])
@@ -105,7 +138,7 @@ class CpuBackend(Backend):
         return _PagedCache(self, self._tape, shape, num_blocks, block_size, output_dtype)
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
-        return Replayer(self._tape, forward, cache)
+        return Replayer(self._tape, forward, cache, self.adapters)
 
     def call(self, action: Callable[[slice], object]) -> None:
         self._tape.call(lambda rows: action(slice(rows)))
@@ -166,7 +199,8 @@ class _PackedLinear:
         y = self._tape.output(x.shape[0], self._outputs, self._output_dtype)
         column = 0
         for section in self._sections:
-            self._tape.call(section.matrix.multiply(array_of(x), array_of(y), column))
+            arrays = array_of(x), array_of(y)
+            self._tape.call(section.matrix.multiply(*arrays, column, section.adapters))
             column += section.outputs
         return y
 
@@ -197,12 +231,18 @@ class _PagedCache:
         data = memory.allocate(size + _native.CACHE_PADDING)
         heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
         self._paged = _native.PagedCache(
-            backend.runtime, data.numpy(), DTYPES[dtype], num_blocks, block_size, *heads
+            backend.runtime,
+            data.numpy(),
+            DTYPES[dtype],
+            num_blocks,
+            block_size,
+            *heads,
+            shape.group_windows,
         )
         self.blocks = (
             data[:size]
             .view(dtype)
-            .view(shape.num_layers, shape.num_kv_heads, num_blocks, -1)
+            .view(shape.layers_per_block, shape.num_kv_heads, num_blocks, -1)
             .movedim(2, 0)
         )
 
@@ -214,6 +254,7 @@ class _PagedCache:
     def attention(self, batch: Batch) -> Attention:
         self._paged.set_batch(
             array_of(batch.positions),
+            array_of(batch.rope_rows),
             array_of(batch.slot_mapping),
             array_of(batch.query_starts),
             array_of(batch.table_starts),
@@ -225,6 +266,7 @@ class _PagedCache:
         width = self._shape.num_heads * self._shape.head_size
         y = self._tape.output(len(qkv), width, self._output_dtype)
         rotary, norms = (None if t is None else t.numpy() for t in (layer.rotary, layer.head_norms))
-        settings = (layer.index, layer.scale, rotary, layer.window, norms, layer.norm_epsilon)
+        group, index = self._shape.places[layer.index]
+        settings = (group, index, layer.scale, rotary, layer.window, norms, layer.norm_epsilon)
         self._tape.call(self._paged.attend(*settings, qkv.numpy(), array_of(y)))
         return y

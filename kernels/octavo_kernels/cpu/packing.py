@@ -33,6 +33,7 @@ class Packed(NamedTuple):
     matrix: _native.PackedMatrix | _native.PackedQuantizedMatrix
     outputs: int
     inputs: int
+    adapters: _native.MatrixAdapters | None = None
 
 
 class Packer:

@@ -18,10 +18,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from octavo_kernels.cpu import _native
 from octavo_kernels.host_arrays import array_of, tensor_of
 from octavo_kernels.interface import Batch, Forward, KVCache
+from octavo_kernels.lora import Adapters, MatrixAdapters
 
 Call = Callable[[int], object]  # takes the number of rows to compute
 
@@ -33,17 +35,46 @@ class Recording(NamedTuple):
     result: NDArray[np.float32]
 
 
+# What layers do with tensors. None of it reads or writes a value.
+_BOOKKEEPING = {
+    "__get__", "__len__", "data_ptr", "detach", "empty", "empty_like", "float", "numpy", "view",
+}  # fmt: skip
+
+
+class _NoPlainTorch(TorchFunctionMode):
+    """Raises on any torch code that a replay would skip, and whose result would so be stale."""
+
+    is_in_call = False
+
+    def __torch_function__(
+        self, function: Any, _types: Any, arguments: Any = (), settings: Any = None
+    ) -> Any:
+        name = function.__name__
+        converts = name == "float" and arguments[0].dtype != torch.float32
+        if not self.is_in_call and (converts or name not in _BOOKKEEPING):
+            raise RuntimeError(
+                f"a forward pass called torch's {name}, which a replay would skip: "
+                "use a layer, or Backend.call"
+            )
+        return function(*arguments, **settings or {})
+
+
 class Tape:
     """Runs kernels and allocates their outputs. During `record`, it also keeps the calls."""
 
     def __init__(self) -> None:
         self._calls: list[Call] | None = None
         self._rows = sys.maxsize
+        self._guard = _NoPlainTorch()
         self._free_buffers = defaultdict[tuple[int, int, torch.dtype], list[Tensor]](list)
 
     def call(self, kernel: Call) -> None:
         """Runs a kernel, and adds it to the recording if one is in progress."""
-        kernel(self._rows)
+        self._guard.is_in_call = True
+        try:
+            kernel(self._rows)
+        finally:
+            self._guard.is_in_call = False
         if self._calls is not None:
             self._calls.append(kernel)
 
@@ -65,7 +96,8 @@ class Tape:
         calls = self._calls = []
         self._rows = rows
         try:
-            result = run().numpy()
+            with self._guard:
+                result = run().numpy()
         finally:
             self._calls = None
             self._rows = sys.maxsize
@@ -84,7 +116,10 @@ def _chained(calls: list[Call]) -> list[Call]:
 class Replayer:
     """Runs a forward pass: records it once for each power of two of rows, and then replays it."""
 
-    def __init__(self, tape: Tape, forward: Forward, cache: KVCache) -> None:
+    def __init__(
+        self, tape: Tape, forward: Forward, cache: KVCache, adapters: Adapters[MatrixAdapters]
+    ) -> None:
+        self._adapters = adapters
         self._tape = tape
         self._forward = forward
         self._cache = cache
@@ -96,6 +131,7 @@ class Replayer:
         rows = len(array_of(token_ids))
         size = 1 << (rows - 1).bit_length()
         attention = self._cache.attention(batch)
+        self._adapters.select(batch.adapter_slots)
         if size not in self._inputs:
             self._inputs[size] = np.zeros((2, size), np.int32)
         inputs = self._inputs[size]

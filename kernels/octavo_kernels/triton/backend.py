@@ -1,7 +1,8 @@
 """Builds layers on the Triton kernels. Plain weights go through cuBLAS unless deterministic."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 import triton
@@ -14,11 +15,13 @@ from octavo_kernels.interface import (
     AttentionShape,
     Backend,
     BackendUnavailableError,
+    Expert,
     KVCache,
     Linear,
     LogitEdits,
     Norm,
     Projection,
+    Routing,
     Sampling,
     Table,
     TokenMasks,
@@ -26,8 +29,10 @@ from octavo_kernels.interface import (
     build_id,
     fuse,
 )
-from octavo_kernels.triton import cache, quantized_linear
-from octavo_kernels.triton.kernels import attention, kv_write, layers, quantized, sampling
+from octavo_kernels.triton import adapters, cache, quantized_linear
+from octavo_kernels.triton import experts as mixtures
+from octavo_kernels.triton.kernels import attention, kv_write, layers, lora, quantized, sampling
+from octavo_kernels.triton.kernels import experts as expert_kernels
 
 _MATMUL_TILE = 64
 _ACTIVATION_TILE = 1024
@@ -39,6 +44,7 @@ class TritonBackend(Backend):
 
     name = "triton"
     captures_graphs = True
+    adapters: adapters.TritonAdapters
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype, deterministic: bool
@@ -49,9 +55,9 @@ class TritonBackend(Backend):
         self.is_batch_invariant = deterministic
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         hardware = self._open_device()
-        build = build_id(
-            attention, cache, kv_write, layers, logit_edits, quantized, quantized_linear, sampling
-        )
+        self.adapters = adapters.TritonAdapters(device, dtype)
+        kernels = attention, expert_kernels, kv_write, layers, lora, quantized, sampling
+        build = build_id(*kernels, adapters, cache, logit_edits, mixtures, quantized_linear)
         self.numerics = (
             f"{hardware}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
             f"cache {kv_dtype}, build {build}{', deterministic' if deterministic else ''}"
@@ -85,19 +91,26 @@ class TritonBackend(Backend):
     ) -> Linear:
         if gate and gate.layout() != projection.layout():
             return self._gated_apart(projection, activation, gate)
-        width = len(projection.weight)
-        product = self._product(fuse([gate, projection]) if gate else projection)
-        if activation == "none" and not gate:
-            return product
+        fused = fuse([gate, projection]) if gate else projection
+        product = self._product(fused)
+        own_adapters = self.adapters.of(fused.targets)
+        is_gated = gate is not None
 
-        def activated(x: Tensor) -> Tensor:
-            output = x.new_empty((len(x), width))
-            layers.activate[(len(x), triton.cdiv(width, _ACTIVATION_TILE))](
-                output, product(x), width, activation, gate is not None, _ACTIVATION_TILE
-            )
-            return output
+        def multiply(x: Tensor) -> Tensor:
+            y = product(x)
+            if own_adapters:
+                own_adapters.add_to(y, x)
+            return _activate(activation, is_gated, y)
 
-        return activated
+        return multiply
+
+    def experts(
+        self, routing: Routing, experts: Iterable[Expert], activation: Activation
+    ) -> Linear:
+        router = self._product(Projection(routing.router))
+        activate = partial(_activate, activation, True)
+        like = self._to_device(torch.empty(0))
+        return mixtures.Experts(routing, router, experts, activate, like, self.is_batch_invariant)
 
     def table(self, weight: Weight) -> Table:
         return self._product(Projection(weight))
@@ -113,8 +126,8 @@ class TritonBackend(Backend):
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
     ) -> Norm:
-        scale = self._to_device(weight)
-        shift = None if bias is None else self._to_device(bias)
+        scale = weight.to(self.device, torch.float32, copy=True)  # Gemma's are 1 plus a little
+        shift = None if bias is None else bias.to(scale, copy=True)
         tile = triton.next_power_of_2(len(scale))
 
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
@@ -177,6 +190,17 @@ class TritonBackend(Backend):
             ids, results, logits, tokens, top, *_vocab_arguments(logits, vocab_size), num_warps=16
         )
         return ids, results
+
+
+def _activate(activation: Activation, is_gated: bool, x: Tensor) -> Tensor:
+    if activation == "none" and not is_gated:
+        return x
+    width = x.shape[1] // (1 + is_gated)
+    output = x.new_empty((len(x), width))
+    layers.activate[(len(x), triton.cdiv(width, _ACTIVATION_TILE))](
+        output, x, width, activation, is_gated, _ACTIVATION_TILE
+    )
+    return output
 
 
 def _vocab_arguments(logits: Tensor, vocab_size: int) -> tuple[int, int, int]:

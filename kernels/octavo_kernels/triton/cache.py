@@ -43,8 +43,10 @@ class TritonCache(TorchCache):
 
     def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         num_heads, num_kv_heads, head_size = self._heads
-        keys, values = self._slots[layer.index]
-        scales = (None, None) if self._scales is None else self._scales[layer.index].unbind()
+        group, index = self.shape.places[layer.index]
+        slots, table_starts = batch.of_group(group)
+        keys, values = self._slots[index]
+        scales = (None, None) if self._scales is None else self._scales[index].unbind()
         layout = {"BLOCK_SIZE": self.block_size, "BLOCK_STRIDE": self._storage.shape[3]}
         kv_write.rope_and_write[(len(qkv), triton.cdiv(num_heads + num_kv_heads, _KV_WRITE_HEADS))](
             qkv,
@@ -53,11 +55,12 @@ class TritonCache(TorchCache):
             *scales,
             layer.rotary,
             layer.head_norms,
-            batch.positions,
-            batch.slot_mapping,
+            batch.rope_rows,
+            slots,
             layer.norm_epsilon,
             *self._heads,
             **layout,
+            ROTARY_SIZE=head_size if layer.rotary is None else layer.rotary.shape[1],
             HEADS_TILE=_KV_WRITE_HEADS,
             HALF_TILE=self._head_tile // 2,
             enable_fp_fusion=False,  # so a key rounds into the cache as on the other back ends
@@ -89,7 +92,7 @@ class TritonCache(TorchCache):
             *scales,
             batch.positions,
             batch.query_starts,
-            batch.table_starts,
+            table_starts,
             batch.block_tables,
             num_sequences,
             num_splits,

@@ -28,19 +28,11 @@ class QuantizedLinear:
         self._dtype = dtype
         self._deterministic = deterministic
         kind = weight.type
-        self._fields = fields = _upload(weight, device)
-        self._outputs = len(weight)
-        self._inputs = weight.shape[1] if weight.order is None else len(weight.order)
-        group_size = self._inputs // fields.scales.shape[1]
-        low_width = kind.plane_widths[0]
-        self._sizes = quantized.Sizes(
-            self._outputs,
-            self._inputs,
-            low_width,
-            kind.bits - low_width,
-            group_size,
-            kind.sub_group_size,
-        )
+        self._fields = fields = upload(weight, device)
+        self._sizes = sizes_of(weight, fields)
+        self._outputs = self._sizes.outputs
+        self._inputs = self._sizes.inputs
+        group_size = self._sizes.group
         self._order = self._columns = None
         if weight.order is not None:
             self._order = weight.order.to(device) + 1  # `__call__` puts a zero before the inputs
@@ -90,7 +82,17 @@ class QuantizedLinear:
         return rows if self._columns is None else rows.index_select(1, self._columns)
 
 
-def _upload(weight: QuantizedWeight, device: torch.device) -> quantized.Fields:
+def sizes_of(weight: QuantizedWeight, fields: quantized.Fields) -> quantized.Sizes:
+    kind = weight.type
+    inputs = weight.shape[1] if weight.order is None else len(weight.order)
+    low_width = kind.plane_widths[0]
+    group_size = inputs // fields.scales.shape[1]
+    return quantized.Sizes(
+        len(weight), inputs, low_width, kind.bits - low_width, group_size, kind.sub_group_size
+    )
+
+
+def upload(weight: QuantizedWeight, device: torch.device) -> quantized.Fields:
     def packed(rows: slice) -> quantized.Fields:
         chunk = weight.read(rows)
         low, *high = bit_planes(weight.type, chunk.codes)

@@ -14,7 +14,7 @@ from octavo import batch
 from octavo.commands import json_lines
 from octavo.commands.batches import lines as batch_lines
 from octavo.commands.batches.answers_file import AnswersFile, Record, request_hash
-from octavo.commands.target import TargetConfig, connect
+from octavo.commands.target import TargetConfig, adapter_option, connect
 from octavo.errors import Error
 from octavo.replies import Reply
 from octavo_common.errors import FatalError
@@ -73,6 +73,9 @@ def run(
         client = stack.enter_context(connect(target))
         model = client.model_info()
         root = model.root or model.model  # an older server does not say
+        if adapter := adapter_option(target, model):
+            options = options | adapter
+            root += f" with the adapter {model.adapters[adapter['model']][:8]}"
         if answers and (others := answers.roots - {root}):
             raise FatalError(
                 f"{output} has answers of {min(others)}, and the server has {root}: "

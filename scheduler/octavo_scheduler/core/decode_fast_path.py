@@ -8,18 +8,20 @@ feature that changes what a decode adds to a step must leave that unset, or be a
 from itertools import repeat
 
 from octavo_scheduler.core.decoding.sampling import pack_sample
-from octavo_scheduler.core.kv.block_pool import BlockPool
+from octavo_scheduler.core.kv.block_manager import BlockManager
 from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.core.step import Chunk, Step
 
 
-def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool) -> int:
+def add_decodes(step: Step, groups: list[SequenceGroup], block_manager: BlockManager) -> int:
     """Adds a token of each group, up to the first that needs the general path.
 
     Returns how many groups it has dealt with. None needs a copy on write, because only siblings
     share a block that is not yet full.
     """
     block_size = step.block_size
+    num_groups = block_manager.num_groups
+    windows = block_manager.windows
     first_row = row = step.num_tokens
     num_done = 0
     for group in groups:
@@ -29,17 +31,18 @@ def add_decodes(step: Step, groups: list[SequenceGroup], pool: BlockPool) -> int
         length = len(sequence.tokens)
         if length < sequence.max_len:  # or else its last token has been sampled
             table = sequence.block_table
-            if length > len(table) * block_size:
-                if not pool.num_free:
-                    break  # it needs a preemption
-                table.append(pool.allocate())
+            if windows:
+                windows.slide(sequence)
+            is_full = length * num_groups > len(table) * block_size
+            if is_full and not block_manager.try_extend(sequence):
+                break  # it needs a preemption
             owner = group, sequence, sequence.epoch
             if length % block_size == 0:
                 step.chunks.append(Chunk(owner, length))
             step.token_ids.append(sequence.tokens[-1])
             step.context_lens.append(sequence.advance(1))
             step.sequence_ids.append(sequence.id)
-            step.written_blocks.append(table[-1])
+            step.written_blocks += table[-num_groups:]
             step.samples.append(pack_sample(group.params.sampling, sequence, row))
             sequence.add_pending_token(len(step.sampled))
             step.sampled.append(owner)

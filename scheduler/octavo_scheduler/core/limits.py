@@ -1,6 +1,9 @@
 """One worker's capacity, and the options that govern how it is filled."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from octavo_common.kv_groups import KVLayout
 
 StepSeconds = tuple[tuple[int, float], ...]  # (rows, the seconds of such a step), by rising rows
 
@@ -31,8 +34,17 @@ class Limits:
     max_waiting_steps: int = 20
     fingerprint: str = ""  # of the worker's weights and numerics
     speculation: Speculation = Speculation()
+    group_windows: tuple[int, ...] = (0,)  # of each KV group; 0 for none
+    max_loras: int = 8
+
+    @cached_property
+    def layout(self) -> KVLayout:
+        return KVLayout(self.group_windows, self.block_size, self.max_num_batched_tokens)
 
     def max_len(self, width: int = 1, prompt_len: int = 1) -> int:
         """How long `width` sequences can grow in an empty pool, if they share only the prompt."""
-        shared = (prompt_len - 1) // self.block_size
-        return (shared + (self.num_blocks - shared) // width) * self.block_size
+        return self.layout.max_len(self.num_blocks, width, prompt_len)
+
+    def in_all_layers(self, num_blocks: int) -> int:
+        """That many of the pool's blocks, in those that users count: of all the model's layers."""
+        return -(-num_blocks // len(self.group_windows))

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from octavo_common.protos.worker_pb2 import StepResult
-from octavo_scheduler.core import decode_fast_path
+from octavo_scheduler.core import decode_fast_path, long_rope
+from octavo_scheduler.core.adapters import AdapterSlots
 from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
 from octavo_scheduler.core.kv.swap import SwapSpace
 from octavo_scheduler.core.limits import Limits
@@ -58,8 +59,9 @@ class Planner:
         self._counts = counts
         self._notify = notify
         self.block_manager = BlockManager(limits)
-        self.swap_space = SwapSpace(limits.num_swap_blocks, limits.block_size)
-        self.admission = Admission(self.block_manager, queue)
+        self.swap_space = SwapSpace(limits)
+        self.adapters = AdapterSlots(limits.max_loras, counts)
+        self.admission = Admission(self.block_manager, self.swap_space, self.adapters, queue)
         self.speculator = Speculator(limits, self.block_manager, counts)
         self._prefill_delay = PrefillDelay(limits)
         self.running: list[SequenceGroup] = []
@@ -71,6 +73,7 @@ class Planner:
         self.needs_plan = False  # something has changed since `plan` last found nothing to do
         self._suspects: list[SequenceGroup] = []  # see quarantine.py; the first runs alone
         self._masked: set[SequenceGroup] = set()  # the requests with masks in the last step
+        self._short_rope: dict[SequenceGroup, None] = {}  # those that may switch; see long_rope.py
         self._num_running_seq_slots = 0
         self._num_prefill_tokens_left = 0  # of running requests, after the steps in flight
 
@@ -98,7 +101,10 @@ class Planner:
 
     def could_hold(self, group: SequenceGroup) -> bool:
         """Whether the request fits the worker's empty pool at its full length."""
-        return group.max_len <= self.limits.max_len(group.params.width, len(group.prompt))
+        needed = self.limits.layout.blocks_needed(
+            group.max_len, group.params.width, len(group.prompt)
+        )
+        return needed <= self.limits.num_blocks
 
     def reserve(self, reservation: Reservation) -> None:
         """Takes a request that placement has chosen this worker for."""
@@ -108,6 +114,8 @@ class Planner:
 
     def plan(self) -> Step | None:
         """The next step, if the worker can take one and there is anything to do."""
+        for group in list(filter(long_rope.must_switch, self._short_rope)):
+            self.requeue(group)
         self.needs_plan = False
         if self._suspects:
             self._suspects = [group for group in self._suspects if group.strikes.is_suspect(group)]
@@ -117,7 +125,12 @@ class Planner:
             return None
         if any(group.planner is self and group.holds_next_step for group in self._masked):
             return None  # or they would sit out every other step
-        step = Step(self.num_steps + len(self.in_flight), self.limits.block_size)
+        step = Step(
+            self.num_steps + len(self.in_flight),
+            self.limits.block_size,
+            self.block_manager.num_groups,
+        )
+        step.adapter_piece = self.adapters.next_piece()
         preemptions = self._counts["preemptions"]
         # Prompts would make better use of a step's time than drafts.
         is_busy = self._num_prefill_tokens_left or self.admission.reservations or self._suspects
@@ -197,6 +210,8 @@ class Planner:
         self.running.remove(group)
         if group in self._suspects:
             self._suspects.remove(group)
+        self._short_rope.pop(group, None)
+        self.adapters.release(group.params.adapter)
         group.free_blocks(self.block_manager)
         group.status = status
         group.planner = None
@@ -205,6 +220,7 @@ class Planner:
 
     def requeue(self, group: SequenceGroup, cause: Cause = Cause.PREEMPTED) -> None:
         self.remove(group, Status.PREEMPTED)
+        long_rope.after_preemption(group)
         self._queue.add(group)
         self._notify(Interrupted(group.request_id, cause))
 
@@ -242,7 +258,7 @@ class Planner:
             group = groups[index]
             if group.uses_fast_path:
                 candidates = groups[index : index + budget]
-                if count := decode_fast_path.add_decodes(step, candidates, self.block_manager.pool):
+                if count := decode_fast_path.add_decodes(step, candidates, self.block_manager):
                     index += count
                     continue
             index += 1
@@ -255,7 +271,7 @@ class Planner:
 
     def _grow_or_preempt(self, step: Step, group: SequenceGroup) -> bool:
         """Gets the blocks for the request's next tokens. False if it was itself preempted."""
-        needed = self.block_manager.blocks_to_grow(group.sequences)
+        needed = self.block_manager.prepare_to_grow(group.sequences)
         while needed > self.block_manager.pool.num_free:
             victim = self.running[-1]
             if victim.is_scored:
@@ -283,12 +299,14 @@ class Planner:
         self._notify(
             Admitted(group.request_id, self._worker_id, fingerprint, cached, group.has_output)
         )
-        if group.swapped and group.swapped.space is self.swap_space:
+        if group.swapped and self.swap_space.holds(group.swapped):
             self.swap_space.swap_in(group.swapped, group.sequences, step.swaps_in)
         group.discard_swapped()
         group.status = Status.RUNNING
         insort(self.running, group, key=by_sort_key)
         self._num_running_seq_slots += group.num_seq_slots
+        if long_rope.may_switch(group):
+            self._short_rope[group] = None
         self._prefill_delay.note_admission(step.id)
         if group.strikes.is_suspect(group):
             self._suspects.append(group)  # it runs once this step has shown that the worker lives

@@ -15,7 +15,7 @@ from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 from octavo_scheduler.core.step import Step
 from octavo_scheduler.grammar.messages import Continuation
 from octavo_scheduler.outputs import Failure, FailureReason
-from octavo_scheduler.params import Params
+from octavo_scheduler.params import Adapter, Params
 from octavo_scheduler.transitions import Cause, Listener
 
 
@@ -32,7 +32,7 @@ class Scheduler:
         self.queue = WaitingQueue(max_queue, priority_aging)
         self.planners: dict[str, Planner] = {}  # by worker id
         self.groups: dict[str, SequenceGroup] = {}  # every unfinished request, by id
-        self.counts = Counter[str]()  # of preemptions, swaps, migrations, and drafts' tokens
+        self.counts = Counter[str]()  # of preemptions, swaps, migrations, drafts and adapters
 
     def add(
         self,
@@ -133,7 +133,15 @@ class Scheduler:
 
     def apply(self, worker: str, result: StepResult) -> StepOutputs:
         """Takes the result of the worker's oldest step in flight."""
-        return self._forget_finished(self.planners[worker].apply(result))
+        planner = self.planners[worker]
+        piece = planner.in_flight[0].adapter_piece
+        outputs = self._forget_finished(planner.apply(result))
+        if piece and piece.message.is_last:
+            if result.adapter_failed:
+                outputs.outputs.extend(self._fail_adapter(planner, piece.digest))
+            else:
+                planner.adapters.note_loaded(piece.digest)
+        return outputs
 
     def add_worker(self, worker: str, limits: Limits, process_id: str = "") -> None:
         """`process_id` is the same each time that one worker process joins."""
@@ -190,6 +198,15 @@ class Scheduler:
         for request_id in outputs.finished:
             del self.groups[request_id]
         return outputs
+
+    def _fail_adapter(self, planner: Planner, digest: str) -> list[Failure]:
+        """Ends the requests that were waiting for a worker to load that adapter."""
+        groups = [reservation.group for reservation in planner.admission.reservations]
+        failed = [each.request_id for each in groups if each.params.adapter == Adapter(digest)]
+        for request_id in failed:
+            self.cancel(request_id)
+        planner.adapters.note_failed(digest)
+        return [Failure(request_id, FailureReason.ADAPTER_DOES_NOT_FIT) for request_id in failed]
 
     def _fleet_changed(self) -> None:
         for group in list(self.queue.placed):

@@ -24,9 +24,9 @@ class Sequence:
     """
 
     __slots__ = (  # each token touches these, and slots save a cache miss
-        "__weakref__", "_cache_salt", "_hashes", "awaits_mask", "block_table", "choice", "draws",
+        "__weakref__", "_cache_root", "_hashes", "awaits_mask", "block_table", "choice", "draws",
         "epoch", "id", "is_on_worker", "max_len", "num_computed_tokens", "num_pending_tokens",
-        "num_published_blocks", "parent", "tokens", "unverified",
+        "num_published_blocks", "parent", "tokens", "unverified", "uses_long_rope",
     )  # fmt: skip
 
     def __init__(self, prompt: Iterable[int], params: Params, hashes: list[bytes]) -> None:
@@ -36,16 +36,19 @@ class Sequence:
         self.is_on_worker = False  # whether a step has sent the worker its block table
         self.parent: Sequence | None = None  # what it was forked from, until its table is sent
         self.tokens = array("i", prompt)  # an array, because steps send it as bytes
-        self.block_table = array("i")
+        self.block_table = array("i")  # for each block of positions, an entry for each KV group
         # A request that only scores its prompt samples once too, and the token is thrown away.
         self.max_len = len(self.tokens) + max(1, params.max_tokens)
+        self.uses_long_rope = params.uses_long_rope(len(self.tokens))
+        if params.long_rope_threshold and not self.uses_long_rope:  # see long_rope.py
+            self.max_len = min(self.max_len, params.long_rope_threshold + 1)
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_pending_tokens = 0
         self.awaits_mask = False  # its last token is not computed until its grammar has answered
         self.unverified: Draft | None = None  # a draft whose next sample waits for that answer
         self.epoch = 0  # rises at each `reset`; results planned in an earlier epoch are dropped
         self.num_published_blocks = 0  # those already offered to the prefix cache
-        self._cache_salt = params.cache_salt
+        self._cache_root = params.cache_root(len(self.tokens))
         self._hashes = hashes
 
     @property
@@ -69,7 +72,7 @@ class Sequence:
     def block_hashes(self, block_size: int) -> list[bytes]:
         """The prefix cache's key for each full block of confirmed tokens."""
         num_tokens = self.num_confirmed_tokens
-        return extend_hashes(self._hashes, self.tokens, num_tokens, block_size, self._cache_salt)
+        return extend_hashes(self._hashes, self.tokens, num_tokens, block_size, self._cache_root)
 
     def copy(self) -> "Sequence":
         """A sequence with the same tokens and blocks. The caller counts the blocks as shared."""
@@ -85,6 +88,12 @@ class Sequence:
         """Makes a fork into another choice of the request, with random numbers of its own."""
         self.choice = choice
         self.draws = Draws(self.draws.seed, choice)
+
+    def switch_to_long_rope(self, params: Params, max_len: int) -> None:
+        self.uses_long_rope = True
+        self.max_len = max_len
+        self._cache_root = params.cache_root(len(self.tokens))
+        self._hashes = []
 
     def note_table_sent(self) -> None:
         self.is_on_worker = True

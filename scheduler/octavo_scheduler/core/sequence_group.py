@@ -36,8 +36,9 @@ class SequenceGroup(ABC):
     """
 
     __slots__ = (  # each token touches these, and slots save a cache miss
-        "fingerprint", "first_unscored", "num_rows_ahead", "params", "planner", "prompt",
-        "request_id", "sequences", "sort_key", "status", "strikes", "swapped", "uses_fast_path",
+        "adapter_slot", "fingerprint", "first_unscored", "max_len", "num_rows_ahead", "params",
+        "planner", "prompt", "request_id", "sequences", "sort_key", "status", "strikes", "swapped",
+        "uses_fast_path",
     )  # fmt: skip
 
     def __init__(
@@ -54,8 +55,10 @@ class SequenceGroup(ABC):
         first = Sequence(prompt, params, list(prompt_hashes))
         self.sequences = [first]
         self.prompt = first.tokens[:]
+        self.max_len = len(self.prompt) + params.max_tokens
         self.status = Status.WAITING
         self.planner: Planner | None = None  # the one that runs it, or has reserved room for it
+        self.adapter_slot = 0  # on that planner's worker
         self.fingerprint: str | None = None  # of the worker that last ran it
         self.strikes = Strikes()
         self.swapped: SwappedBlocks | None = None
@@ -79,10 +82,6 @@ class SequenceGroup(ABC):
         """Whether it has generated a token, or scored one of its prompt."""
         has_scores = self.params.prompt_logprobs and self.first_unscored > 0
         return has_scores or self.sequences[0].num_confirmed_tokens > len(self.prompt)
-
-    @property
-    def max_len(self) -> int:
-        return len(self.prompt) + self.params.max_tokens
 
     @property
     def max_cached_tokens(self) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2
+from octavo_scheduler.core.adapters import SentPiece
 from octavo_scheduler.core.decoding import sampling
 from octavo_scheduler.core.kv.swap import Moves
 from octavo_scheduler.core.sequence import Sequence
@@ -37,10 +38,12 @@ class Step:
     result arrives, to say which sequence each token and logprob belongs to.
     """
 
-    def __init__(self, step_id: int, block_size: int) -> None:
+    def __init__(self, step_id: int, block_size: int, num_groups: int) -> None:
         self.id = step_id
         self.block_size = block_size
+        self._num_groups = num_groups
         self.admits_any = False
+        self.adapter_piece: SentPiece | None = None
         # These become the message's fields of the same names.
         self.swaps_out: Moves = []
         self.swaps_in: Moves = []
@@ -75,7 +78,7 @@ class Step:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.token_ids or self.swaps_out or self.admits_any)
+        return not (self.token_ids or self.swaps_out or self.admits_any or self.adapter_piece)
 
     @property
     def groups(self) -> set[SequenceGroup]:
@@ -100,8 +103,10 @@ class Step:
             self._scores.append(wire.Score(row, following, group.params.top_logprobs))
         self.token_ids += sequence.tokens[start:end]
         self.sequence_ids.append(sequence.id)
-        size = self.block_size
-        self.written_blocks += sequence.block_table[start // size : (end - 1) // size + 1]
+        written = slice(
+            self._entries_before(start), self._entries_before(end - 1) + self._num_groups
+        )
+        self.written_blocks += sequence.block_table[written]
         self.query_lens.append(count)
         self.context_lens.append(end)
         self.chunks.append(Chunk((group, sequence, sequence.epoch), end, len(scored)))
@@ -163,6 +168,7 @@ class Step:
             accepted_tokens=_pack_ints(self.accepted_tokens),
             draft_chunks=_pack_ints(self.draft_chunks),
             draft_input_ids=self.draft_input_ids.tobytes(),
+            adapter_piece=self.adapter_piece.message if self.adapter_piece else None,
         )
 
     def is_answered_by(self, result: worker_pb2.StepResult, vocab_size: int) -> bool:
@@ -236,23 +242,31 @@ class Step:
 
     def _extend_chunk(self, sequence: Sequence, token: int) -> None:
         if sequence.num_computed_tokens % self.block_size == 0:
-            self.written_blocks.append(sequence.block_table[-1])
+            self.written_blocks += sequence.block_table[-self._num_groups :]
         self.token_ids.append(token)
         self.query_lens[-1] += 1
         self.context_lens[-1] += 1
 
     def _add_table(self, group: SequenceGroup, sequence: Sequence) -> None:
         """Sends the blocks before the sequence's first chunk, but for those that a sibling has."""
-        blocks = sequence.block_table[: sequence.num_computed_tokens // self.block_size]
-        table = worker_pb2.NewBlockTable(sequence_id=sequence.id)
+        blocks = sequence.block_table[: self._entries_before(sequence.num_computed_tokens)]
+        table = worker_pb2.NewBlockTable(
+            sequence_id=sequence.id,
+            adapter_slot=group.adapter_slot,
+            uses_long_rope=sequence.uses_long_rope,
+        )
         siblings = (sequence.parent, *group.sequences)
         if source := next((each for each in siblings if each and each.is_on_worker), None):
-            known = source.block_table[: source.num_computed_tokens // self.block_size]
+            known = source.block_table[: self._entries_before(source.num_computed_tokens)]
             table.source_id = source.id
             table.num_shared = [*map(eq, blocks, known), False].index(False)
         table.blocks = blocks[table.num_shared :].tobytes()
         self._new_tables.append(table)
         sequence.note_table_sent()
+
+    def _entries_before(self, position: int) -> int:
+        """How many of a block table's entries come before those of the position's block."""
+        return position // self.block_size * self._num_groups
 
     def _logprob_counts(self) -> list[int]:
         """How many pairs the result has for each score, and for each sample that wants any."""

@@ -61,6 +61,7 @@ class CoreCollector(Collector):
         pools = {worker: each.block_manager.pool for worker, each in core.planners.items()}
         num_blocks = sum(pool.num_blocks for pool in pools.values())
         total_usage = sum(pool.num_used for pool in pools.values()) / max(1, num_blocks)
+        limits = [each.limits for each in core.planners.values()]
         running = {worker: len(each.running) for worker, each in core.planners.items()}
         usage = {worker: pool.num_used / pool.num_blocks for worker, pool in pools.items()}
         steps = {worker: each.num_steps for worker, each in core.planners.items()}
@@ -79,6 +80,9 @@ class CoreCollector(Collector):
         yield self._metric("num_steps_total", "Steps finished.", steps)
         for event in ("preemptions", "swaps", "migrations"):
             yield self._metric(f"num_{event}_total", f"Requests' {event}.", core.counts[event])
+        yield self._metric(
+            "num_adapter_loads_total", "Adapters sent to a worker.", core.counts["adapter_loads"]
+        )
         for name, meaning in _SPECULATION.items():
             yield self._metric(f"spec_decode_num_{name}_total", meaning, core.counts[name])
         yield self._metric(
@@ -86,7 +90,7 @@ class CoreCollector(Collector):
             "The KV cache of all workers together.",
             1,
             block_size=str(config.block_size),
-            num_gpu_blocks=str(num_blocks),
+            num_gpu_blocks=str(sum(each.in_all_layers(each.num_blocks) for each in limits)),
             enable_prefix_caching=str(config.enable_prefix_caching),
         )
 

@@ -27,7 +27,7 @@ class ContextLength:
 
     def update(self, workers: Iterable[Limits]) -> None:
         """Takes the limits of the workers that accept new requests."""
-        by_size = sorted(workers, key=Limits.max_len)
+        by_size = sorted(workers, key=lambda each: (each.max_len(), each.num_blocks))
         self._largest = by_size[-1] if by_size else None
         if by_size:
             fitted = min(self._model_max_len, by_size[0].max_len())
@@ -38,5 +38,6 @@ class ContextLength:
     def fit(self, request: Request) -> Request:
         """Cuts an unset `max_tokens`, or raises if the request cannot fit. Needs a worker."""
         assert self._largest
-        longest = self._largest.max_len(request.params.width, len(request.prompt))
+        width = request.params.width
+        longest = self._largest.max_len(width, len(request.prompt)) if width > 1 else None
         return request.fitted_to(self.max_model_len, longest)

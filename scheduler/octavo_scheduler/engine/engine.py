@@ -6,10 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import assert_never
 
+from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler import messages
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.engine.adapters import Adapters
 from octavo_scheduler.engine.context_length import ContextLength
 from octavo_scheduler.engine.fleet import handshake
 from octavo_scheduler.engine.fleet.fleet import Departure, Fleet, Worker
@@ -48,12 +50,17 @@ class Engine:
             lambda each: self._requests.note_transition(each),
         )
         self._context_length = ContextLength(model.spec.max_len)
+        self._adapters = Adapters()
+        while model.adapters:  # taken out, so that unloading one frees its memory
+            if error := self._adapters.load(model.adapters.pop(0)):
+                raise FatalError(f"--lora-modules: {error.message}")
         self._metrics = Metrics(config, self._core)
         no_worker_timers = Timers(config.worker_wait, self._give_up_waiting)
         self._requests: OpenRequests = OpenRequests(
             config,
             self._core,
             self._context_length,
+            self._adapters,
             self._metrics,
             no_worker_timers,
             model.tokenizer,
@@ -127,7 +134,7 @@ class Engine:
             case messages.LogLinesDropped(count):
                 self._metrics.count_dropped_log_lines(count)
             case messages.GetStats():
-                stats = stats_of(self._core, self.fleet.workers.values())
+                stats = stats_of(self._core, self.fleet.workers.values(), self._adapters.infos)
                 frontend.channel.send(messages.Reply(stats))
             case messages.GetMetrics():
                 frontend.channel.send(messages.Reply(self._metrics.render()))
@@ -135,9 +142,18 @@ class Engine:
                 if worker := self.fleet.workers.get(worker_id):
                     self.fleet.drain(worker)
                 frontend.channel.send(messages.Reply(worker is not None))
+            case messages.LoadAdapter():
+                self._adapters_changed(frontend, self._adapters.load(message))
+            case messages.UnloadAdapter(name):
+                self._adapters_changed(frontend, self._adapters.unload(name))
             case _:
                 assert_never(message)
         self._tick_soon()
+
+    def _adapters_changed(self, asker: Frontend, error: RequestError | None) -> None:
+        """Tells every front end before the reply, so that the caller's next request finds it."""
+        self._send_status()
+        asker.channel.send(messages.Reply(error))
 
     def _refusal(self) -> RequestError | None:
         """Why no new request is taken now, if none is."""
@@ -211,14 +227,19 @@ class Engine:
 
     def _status(self) -> messages.EngineStatus:
         is_ready = self._context_length.has_workers and not self._is_stopping
-        return messages.EngineStatus(is_ready, self._context_length.max_model_len)
+        return messages.EngineStatus(
+            is_ready, self._context_length.max_model_len, self._adapters.infos
+        )
+
+    def _send_status(self) -> None:
+        for frontend in self._frontends:
+            frontend.channel.send(self._status())
 
     def _fleet_changed(self) -> None:
         planners = self._core.planners.values()
         self._context_length.update(each.limits for each in planners if not each.is_draining)
         self._requests.fleet_changed()
-        for frontend in self._frontends:
-            frontend.channel.send(self._status())
+        self._send_status()
         for watcher in self.watchers:
             watcher()
         self._tick_soon()

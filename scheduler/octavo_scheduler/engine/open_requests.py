@@ -8,6 +8,7 @@ from typing import assert_never
 from octavo_scheduler import messages
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.engine.adapters import Adapters
 from octavo_scheduler.engine.context_length import ContextLength
 from octavo_scheduler.engine.frontends.process import Frontend
 from octavo_scheduler.engine.grammars.cache import GrammarCache
@@ -34,6 +35,9 @@ _ERRORS = {
     FailureReason.CRASHES_WORKERS: RequestError(
         Reason.CRASHES_WORKERS, "workers keep crashing on this request, even when it runs alone"
     ),
+    FailureReason.ADAPTER_DOES_NOT_FIT: RequestError(
+        Reason.ADAPTER_DOES_NOT_FIT, "the worker has no memory for this adapter; its log says more"
+    ),
 }
 
 
@@ -58,6 +62,7 @@ class OpenRequests:
         config: SchedulerConfig,
         core: Scheduler,
         context_length: ContextLength,
+        adapters: Adapters,
         metrics: Metrics,
         no_worker_timers: Timers,
         tokenizer: TokenizerSpec,
@@ -68,6 +73,7 @@ class OpenRequests:
         self._max_queue = config.max_queue
         self._core = core
         self._context_length = context_length
+        self._adapters = adapters
         self._metrics = metrics
         self._no_worker_timers = no_worker_timers
         self._entries: dict[str, _Entry] = {}
@@ -85,6 +91,10 @@ class OpenRequests:
         self, frontend: Frontend, requests: list[Request], refusal: RequestError | None = None
     ) -> None:
         """Queues the prompts of one call, or refuses them all."""
+        try:
+            requests = list(map(self._adapters.attach, requests))
+        except RequestError as error:
+            refusal = error
         for request in requests:
             self._entries[request.id] = _Entry(frontend, RequestProgress(request))
         ids = [request.id for request in requests]
@@ -112,9 +122,12 @@ class OpenRequests:
 
     def note_transition(self, transition: Transition) -> None:
         entry = self._entries[transition.request_id]
-        entry.frontend.outbox.transitions.append(transition)
         if isinstance(transition, Admitted):
             self._metrics.count_admission(entry.progress, transition.cached_tokens)
+            if adapter := entry.progress.request.params.adapter:  # it decides the answer too
+                fingerprint = f"{transition.fingerprint}-{adapter.digest[:8]}"
+                transition = transition._replace(fingerprint=fingerprint)
+        entry.frontend.outbox.transitions.append(transition)
 
     def deliver(self, outputs: Iterable[Output]) -> None:
         now = time.monotonic()

@@ -48,6 +48,7 @@ class EngineClient:
         self.pacer = pacer
         self._send = send
         self._status = messages.EngineStatus(is_ready=False, max_model_len=model.spec.max_len)
+        self.adapters: dict[str, messages.AdapterInfo] = {}  # by name; it is updated in place
         self.has_status = asyncio.Event()
         self.watchers: list[Callable[[], None]] = []  # called when `is_ready` may have changed
         self._last_heard = time.monotonic()
@@ -93,6 +94,10 @@ class EngineClient:
         """Returns whether there is such a worker."""
         return bool(await self._ask(messages.DrainWorker(worker_id)))
 
+    async def change_adapters(self, change: messages.LoadAdapter | messages.UnloadAdapter) -> None:
+        if error := await self._ask(change):
+            raise error
+
     def report_error(self, error: RequestError, call: CallInfo) -> None:
         """Counts and logs that a caller is given this error."""
         request_log.log_error(error, call)
@@ -116,6 +121,8 @@ class EngineClient:
                 self._apply(message)
             case messages.EngineStatus():
                 self._status = message
+                self.adapters.clear()
+                self.adapters.update(message.adapters)
                 self.has_status.set()
                 self._notify_watchers()
             case messages.Reply(value):

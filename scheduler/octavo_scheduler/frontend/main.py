@@ -15,6 +15,7 @@ from octavo_common.errors import FatalError
 from octavo_scheduler import messages
 from octavo_scheduler.channel import Channel
 from octavo_scheduler.frontend import auth, draft_model, garbage_collection, model
+from octavo_scheduler.frontend.adapters import reader
 from octavo_scheduler.frontend.engine_client import EngineChannel, EngineClient
 from octavo_scheduler.frontend.grpc import handshake_log
 from octavo_scheduler.frontend.pacer import Pacer
@@ -85,8 +86,10 @@ async def _serve(
             weights=served.weights,
             tokenizer=served.tokenizer_spec(),
             snapshot=pickle.dumps(served),
+            adapters=reader.read_at_start(config, served.spec),
         )
         channel.send(loaded)
+        del loaded  # with its adapters
         if template := served.chat_template:
             log.info(
                 "chat template read",
@@ -99,7 +102,7 @@ async def _serve(
     if config.otlp_traces_endpoint:
         from octavo_scheduler.frontend.tracing import Tracer
 
-        tracer = Tracer(config.otlp_traces_endpoint, served.name)
+        tracer = Tracer(config.otlp_traces_endpoint)
     engine = EngineClient(config, served, channel.send, pacer, tracer.record if tracer else None)
     channel.receive = _exit_on_exception()(engine.receive)  # or asyncio would swallow it
     while not first_messages.empty():
@@ -113,7 +116,7 @@ async def _serve(
 
     keys = auth.Keys(config)
     auth.check_certificate(config)
-    validator = Validator(served, config, pacer)
+    validator = Validator(served, config, pacer, engine.adapters)
     grpc_server = GrpcServer(config, setup.grpc_port, engine, validator, keys)
     http_server = HttpServer(config, socket.socket(fileno=setup.http_fd), engine, validator, keys)
     await grpc_server.start()

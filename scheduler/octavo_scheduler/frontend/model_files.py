@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import structlog
-from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
+from transformers import AutoTokenizer, TokenizersBackend
 
 from octavo_common import architectures, gguf_header, hub, quantization, weights
 from octavo_common.errors import FatalError, first_line
 from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.frontend import model_config
 from octavo_scheduler.frontend.gguf import config as gguf_config
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
 from octavo_scheduler.messages import ModelWeights
 
 log = structlog.get_logger()
 
-_TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "additional_chat_templates/*.jinja"]
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,16 @@ class ModelFiles:
     source: str  # and `revision`: as in worker.proto's Model
     revision: str
     settings: dict[str, Any]  # config.json, with transformers' defaults filled in
-    max_positions: int
     quantized_as: str | None  # one of `quantization.METHODS`, or gguf
+    stated: dict[str, Any]  # config.json as it is
     generation: dict[str, Any]  # generation_config.json
     generation_file: Path
     tokenizer: TokenizersBackend
     weights: ModelWeights
+
+    @property
+    def max_positions(self) -> int:
+        return architectures.max_positions(self.settings)
 
 
 def read(options: SchedulerConfig) -> ModelFiles:
@@ -73,7 +78,8 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
         raise FatalError(
             f"{folder} has no config.json: for a GGUF model give its file, such as {found}"
         )
-    settings, max_positions = _with_defaults(_read_json(file), file)
+    stated = read_json(file)
+    settings = model_config.complete(stated, file)
     scheme = quantization.scheme_of(settings)
     generation_file = folder / "generation_config.json"
     revision = "" if is_local else folder.name
@@ -89,12 +95,12 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
         source=str(folder.resolve()) if is_local else options.model,
         revision=revision,
         settings=settings,
-        max_positions=max_positions,
+        stated=stated,
         quantized_as=scheme.method if scheme else None,
-        generation=_read_json(generation_file) if generation_file.exists() else {},
+        generation=read_json(generation_file) if generation_file.exists() else {},
         generation_file=generation_file,
         tokenizer=tokenizer,
-        weights=_find_weights(folder, options.model, revision),
+        weights=_find_weights(folder, settings, options.model, revision),
     )
 
 
@@ -102,7 +108,7 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
     files, revision = hub.fetch_gguf(options.model, options.revision)
     header = gguf_header.read(files)
     try:
-        settings, max_positions = _with_defaults(gguf_config.model_settings(header), "its config")
+        settings = model_config.complete(gguf_config.model_settings(header), "its config")
         if factors := gguf_config.rope_factors(header, settings.get("head_dim", 0)):
             settings["rope_parameters"]["frequency_factors"] = factors
         generation = gguf_config.generation_settings(header)
@@ -122,7 +128,7 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
         source=options.model if revision else str(files[0].absolute()),
         revision=revision,
         settings=settings,
-        max_positions=max_positions,
+        stated={},
         quantized_as="gguf" if is_quantized else None,
         generation=generation,
         generation_file=files[0],
@@ -131,19 +137,22 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
     )
 
 
-def _find_weights(folder: Path, source: str, revision: str) -> ModelWeights:
+def _find_weights(
+    folder: Path, settings: dict[str, Any], source: str, revision: str
+) -> ModelWeights:
     """Downloads no weights: those of a Hub model that is not in the cache are known by hash."""
-    files = [folder / name for name in weights.file_names(folder)]
-    if not revision or (files and all(map(Path.exists, files))):
+    files = [folder / name for name in weights.file_names(folder, settings)]
+    # Beside a cached pickle, the Hub may have safetensors files, which workers would prefer.
+    if not revision or (files and all(f.exists() and not weights.is_pickle(f) for f in files)):
         return ModelWeights(files)
     hashes = hub.file_hashes(source, revision)
-    names = weights.file_names(folder, elsewhere=hashes)
+    names = weights.file_names(folder, settings, elsewhere=hashes)
     if names and hashes.keys() >= set(names):
         return ModelWeights(digest=weights.digest(hashes[name] for name in names))
     return ModelWeights()
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())  # from bytes, so that a byte-order mark is fine
     except (OSError, ValueError) as error:
@@ -153,28 +162,16 @@ def _read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _with_defaults(settings: dict[str, Any], origin: object) -> tuple[dict[str, Any], int]:
-    """The config as transformers completes it, and its number of positions."""
-    kind = settings.pop("model_type", None)
-    if not isinstance(kind, str):
-        raise FatalError(f"{origin} names no model_type")
-    architectures.check_model_type(kind)
-    try:
-        config = AutoConfig.for_model(kind, **settings)
-    except Exception as error:  # transformers raises many kinds
-        raise FatalError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
-    # The writer's version and the path would make equal models look different to a worker.
-    settings = config.to_dict() | {"transformers_version": None, "_name_or_path": None}
-    architectures.check_settings(settings)
-    return settings, config.max_position_embeddings
-
-
 def _read_tokenizer(folder: Path) -> TokenizersBackend:
     missing = FatalError(f"{folder} has no tokenizer.json: name a tokenizer with --tokenizer")
+    is_tekken = (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # mistral-common's tokenizer has no Jinja template, and is not one of `tokenizers`.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # transformers and tokenizers raise many kinds
-        if not any(folder.glob("tokenizer.*")):
+        if not (is_tekken or any(folder.glob("tokenizer.*"))):
             raise missing from error
         raise FatalError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
     # Given no files, transformers makes a tokenizer of special tokens alone, without complaint.
@@ -182,4 +179,7 @@ def _read_tokenizer(folder: Path) -> TokenizersBackend:
         tokenizer.added_tokens_decoder
     ):
         raise missing
+    if is_tekken:  # its conversion leaves out the BOS that Mistral's prompts start with
+        tokenizer.bos_token = "<s>"
+        tokenizer.add_bos_token = True
     return tokenizer

@@ -29,11 +29,13 @@ def log_end(answer: Answer, end: float, trace_id: str) -> None:
         seconds["first_token"] = answer.timings["first_token"]
     seconds["total"] = end - answer.request.core.arrival
     usage = answer.usage
+    adapter = answer.request.core.adapter_name
     log.info(
         "request ended",
         id=answer.id,
         correlation_id=answer.correlation_id,
         **({"trace_id": trace_id} if trace_id else {}),
+        **({"adapter": adapter} if adapter else {}),
         outcome=answer.outcome,
         worker=answer.timeline.worker_id,
         preemptions=answer.timeline.counts["preempted"],

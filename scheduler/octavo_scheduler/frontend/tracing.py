@@ -34,7 +34,7 @@ _LATENCY_NAMES = {"queue": "time_in_queue", "first_token": "time_to_first_token"
 class Tracer:
     """Sends spans from a thread, and drops them if the receiver is slow or away."""
 
-    def __init__(self, endpoint: str, model_name: str) -> None:
+    def __init__(self, endpoint: str) -> None:
         identity = {"service.name": "octavo", "service.version": version("octavo")}
         try:
             url = _parsed(endpoint)
@@ -46,7 +46,6 @@ class Tracer:
         except (ValueError, OSError) as error:
             raise FatalError(f"--otlp-traces-endpoint: {first_line(error)}") from error
         self._tracer = self._provider.get_tracer("octavo")
-        self._model_name = model_name
 
     def record(self, answer: Answer, end: float) -> str:
         """Makes the spans of a request that has ended. Returns its trace's id."""
@@ -91,7 +90,7 @@ class Tracer:
             "gen_ai.request.max_tokens": params.max_tokens,
             "gen_ai.request.temperature": params.sampling.temperature,
             "gen_ai.request.top_p": params.sampling.top_p,
-            "gen_ai.response.model": self._model_name,
+            "gen_ai.response.model": answer.model_name,
             "gen_ai.usage.prompt_tokens": usage.prompt_tokens,
             "gen_ai.usage.completion_tokens": usage.completion_tokens,
             **{f"gen_ai.latency.{_LATENCY_NAMES[k]}": v for k, v in answer.timings.items()},

@@ -9,13 +9,13 @@ from array import array
 from dataclasses import fields
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels.host_arrays import array_of, tensor_of
 from octavo_kernels.interface import Backend, Batch, KVCache, Sampling
+from octavo_worker.execution.block_tables import ChunkTables
 from octavo_worker.execution.staging import resolved_on_host
 from octavo_worker.models.base import Model
 
@@ -38,22 +38,28 @@ _HANDLED_FIELDS = {
     "accepted_tokens",
     "draft_chunks",
     "draft_input_ids",
+    "adapter_piece",
 }
 
 
 class DecodeInputs:
     """The tensors of a step of one shape, which the next such step refills."""
 
-    def __init__(self, rows: int, num_blocks: int) -> None:
-        self.shape = rows, num_blocks
+    def __init__(self, rows: int, tables: ChunkTables) -> None:
+        def ints(count: int) -> Tensor:
+            return tensor_of(np.empty(count, np.int32))
+
+        self.shape = _shape(rows, tables)
         self.wants_logprobs = False
-        self.token_ids = tensor_of(np.empty(rows, np.int32))
+        self.token_ids = ints(rows)
         self.batch = Batch(
-            positions=tensor_of(np.empty(rows, np.int32)),
-            slot_mapping=tensor_of(np.empty(rows, np.int64)),
+            positions=ints(rows),
+            rope_rows=ints(rows),
+            adapter_slots=ints(rows) if tables.adapter_slots else None,
+            slot_mapping=tensor_of(np.empty(len(tables.table_starts), np.int64)),
             query_starts=tensor_of(np.arange(rows + 1, dtype=np.int32)),
-            table_starts=tensor_of(np.zeros(rows + 1, np.int32)),
-            block_tables=tensor_of(np.empty(num_blocks, np.int32)),
+            table_starts=ints(len(tables.table_starts)),
+            block_tables=ints(len(tables.block_tables)),
             max_query_len=1,
         )
         settings = {f.name: np.empty(rows, wire.SAMPLE[f.name]) for f in fields(Sampling)}
@@ -63,27 +69,41 @@ class DecodeInputs:
         ]
 
     def fill(
-        self, step: Step, block_tables: NDArray[np.int32], block_size: int, last_tokens: Tensor
+        self,
+        step: Step,
+        tables: ChunkTables,
+        block_size: int,
+        long_rope_start: int,
+        last_tokens: Tensor,
     ) -> None:
         # Through memoryviews, which run far less code than numpy's indexing.
+        batch = self.batch
         token_ids = array_of(self.token_ids).data
-        positions = array_of(self.batch.positions).data
-        slots = array_of(self.batch.slot_mapping).data
-        table_starts = array_of(self.batch.table_starts).data
-        tables = array_of(self.batch.block_tables).data
-        tables[:] = block_tables.data
+        positions = array_of(batch.positions).data
+        rope_rows = array_of(batch.rope_rows).data
+        slots = array_of(batch.slot_mapping).data
+        array_of(batch.table_starts).data[:] = tables.table_starts
+        array_of(batch.block_tables).data[:] = tables.block_tables
+        if batch.adapter_slots is not None:
+            array_of(batch.adapter_slots).data[:] = array("i", tables.adapter_slots)
         tokens = resolved_on_host(array("i", step.token_ids), last_tokens)
         context_lens = array("i", step.context_lens)
         samples = list(wire.SAMPLE_STRUCT.iter_unpack(step.samples))
         self.wants_logprobs = any(top != wire.NO_LOGPROBS for *_, top in samples)
         for row, sample in enumerate(samples):
             token_ids[row] = tokens[row]
-            positions[row] = context_lens[row] - 1
-            block, offset = divmod(positions[row], block_size)
-            slots[row] = tables[table_starts[row] + block] * block_size + offset
-            table_starts[row + 1] = table_starts[row] + block + 1
+            positions[row] = rope_rows[row] = context_lens[row] - 1
             for field, values in self._settings:
                 values[row] = sample[field]
+        for row, is_long in enumerate(tables.uses_long_rope):
+            rope_rows[row] += long_rope_start * is_long
+        for index, start in enumerate(tables.table_starts):
+            block, offset = divmod(positions[index % len(samples)], block_size)
+            slots[index] = tables.block_tables[start + block] * block_size + offset
+
+
+def _shape(rows: int, tables: ChunkTables) -> tuple[int, int, bool]:
+    return rows, len(tables.block_tables), bool(tables.adapter_slots)
 
 
 class DecodeFastPath:
@@ -91,7 +111,8 @@ class DecodeFastPath:
 
     def __init__(self, backend: Backend, model: Model, cache: KVCache, block_size: int) -> None:
         self._block_size = block_size
-        self._inputs = DecodeInputs(0, 0)
+        self._long_rope_start = model.long_rope_start
+        self._inputs: DecodeInputs | None = None
         self.logits = backend.compile(
             lambda *inputs: model.head(model.forward(*inputs)).float(), cache
         )
@@ -106,12 +127,10 @@ class DecodeFastPath:
             field.name in _HANDLED_FIELDS for field, _ in step.ListFields()
         )
 
-    def inputs(
-        self, step: Step, block_tables: NDArray[np.int32], last_tokens: Tensor
-    ) -> DecodeInputs:
+    def inputs(self, step: Step, tables: ChunkTables, last_tokens: Tensor) -> DecodeInputs:
         """Valid until the next call. `last_tokens` are those that the step before sampled."""
-        shape = len(array("i", step.query_lens)), len(block_tables)
-        if self._inputs.shape != shape:
-            self._inputs = DecodeInputs(*shape)
-        self._inputs.fill(step, block_tables, self._block_size, last_tokens)
+        rows = len(array("i", step.query_lens))
+        if not self._inputs or self._inputs.shape != _shape(rows, tables):
+            self._inputs = DecodeInputs(rows, tables)
+        self._inputs.fill(step, tables, self._block_size, self._long_rope_start, last_tokens)
         return self._inputs

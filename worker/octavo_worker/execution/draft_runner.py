@@ -41,7 +41,7 @@ class DraftRunner:
         passes = []
         rows: list[int] = []  # of the drafted tokens, in the order in which they are sampled
         for each, indices in _passes(step, chunks, samples):
-            passes.append(draft.run(each, target.block_tables.of(each)))
+            passes.append(draft.run(each, target.block_tables.for_draft_model(each)))
             if indices:
                 known.append(draft.last_tokens)
                 rows += [samples[index + 1].row for index in indices]

@@ -2,21 +2,22 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.metadata import version
 
 import structlog
 import torch
 
-from octavo_common.errors import FatalError, first_line
+from octavo_common.architectures import Config
+from octavo_common.errors import FatalError
+from octavo_common.kv_groups import KVLayout
 from octavo_common.protos import worker_pb2 as pb
 from octavo_kernels import selection
 from octavo_kernels.interface import Backend, BackendUnavailableError
 from octavo_worker import models
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution import speculation
+from octavo_worker.execution.adapter_receiver import AdapterReceiver
 from octavo_worker.execution.draft_runner import DraftRunner
 from octavo_worker.execution.profiling import heaviest_steps
 from octavo_worker.execution.runner import Runner, StartedStep
@@ -24,7 +25,7 @@ from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import capacity, draft_model, resources
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.layer_loader import LayerLoader
-from octavo_worker.models.base import Config, Model
+from octavo_worker.models.base import Model
 from octavo_worker.sampling.logit_edits import LogitEditor
 
 log = structlog.get_logger()
@@ -38,6 +39,7 @@ class Rank:
     backend: Backend
     _model: Model
     _checkpoint: Checkpoint
+    _adapter_receiver: AdapterReceiver
 
     def __init__(self, config: WorkerConfig, device: torch.device, shard: Shard) -> None:
         self._config = config
@@ -54,38 +56,49 @@ class Rank:
         """Loads the assigned weights, unless it has them already, and makes an empty KV cache."""
         self._free_caches()
         if self._needs_other_weights(assignment):
-            with _out_of_memory(
+            with resources.out_of_memory(
                 "the weights",
                 "raise --tensor-parallel-size, or set --quantization or a narrower --dtype",
             ):
                 self._draft_model = None
                 self._load(assignment.model)
+                model = self._model
+                model.shape = capacity.grouped(model.shape, model.windows, assignment)
                 self._draft_model = draft_model.load(assignment, self._config, self.backend)
             resources.trim_heap()
         self._assignment = assignment
         config = self._config
         backend = self.backend
         shard = self._shard
+        backend.adapters.reset(assignment.max_loras)
+        self._adapter_receiver = AdapterReceiver(backend, shard)
 
+        layout = self._layout(assignment)
+        num_groups = len(layout.windows)
         loaded = filter(None, (self._model, self._draft_model))
         block_bytes = sum(backend.block_bytes(each.shape, assignment.block_size) for each in loaded)
         num_blocks = capacity.count_blocks(
-            config, assignment, backend.device, block_bytes, lambda: self._profile(assignment)
+            config,
+            assignment,
+            backend.device,
+            layout,
+            block_bytes,
+            lambda: self._profile(assignment),
         )
         num_blocks = shard.all_reduce_min(
             num_blocks, backend.device
         )  # one block table serves all ranks
         num_swap_blocks = capacity.count_swap_blocks(
-            config, assignment, backend.device, num_blocks, block_bytes
+            config, assignment, backend.device, num_groups, num_blocks, block_bytes
         )
         num_swap_blocks = shard.all_reduce_min(num_swap_blocks, backend.device)
         cache_mib = num_blocks * block_bytes >> 20
-        with _out_of_memory(
-            f"a KV cache of {cache_mib} MiB and {num_swap_blocks} swap blocks",
+        with resources.out_of_memory(
+            f"a KV cache of {cache_mib} MiB and {num_swap_blocks // num_groups} swap blocks",
             "set a smaller --kv-cache-size, --gpu-memory-utilization or --swap-blocks",
         ):
             self._make_runners(assignment, num_blocks, num_swap_blocks)
-        log.info("KV cache made", num_blocks=num_blocks, kv_cache_mib=cache_mib)
+        log.info("KV cache made", num_blocks=num_blocks // num_groups, kv_cache_mib=cache_mib)
 
         numerics = [
             version("octavo"),
@@ -101,7 +114,8 @@ class Rank:
             num_swap_blocks=num_swap_blocks,
             weights_digest=self._weights_digest,
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
-            max_num_batched_tokens=capacity.token_budget(assignment, backend.device),
+            max_num_batched_tokens=layout.token_budget,
+            group_windows=layout.windows,
             speculation=speculation.choose_method(assignment, backend),
         )
         assert self.runner
@@ -111,13 +125,24 @@ class Rank:
 
     def start(self, step: pb.Step) -> StartedStep:
         assert self.runner, "a step came before the assignment"
-        return (self.draft_runner or self.runner).start(step)
+        is_received = True
+        if step.HasField("adapter_piece"):
+            is_received = self._adapter_receiver.receive(step.adapter_piece)
+            if is_received and step.adapter_piece.is_last:
+                self.runner.graphs.capture(with_adapters=True)
+        started = (self.draft_runner or self.runner).start(step)
+        return started if is_received else _with_failed_adapter(started)
+
+    def _layout(self, assignment: pb.Assignment) -> KVLayout:
+        budget = capacity.token_budget(assignment, self._device)
+        return KVLayout(self._model.shape.group_windows, assignment.block_size, budget)
 
     def _make_runners(
         self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int
     ) -> None:
-        budget = capacity.token_budget(assignment, self._device)
-        longest = max(num_blocks * assignment.block_size, budget)  # a trial step needs no cache
+        layout = self._layout(assignment)
+        budget = layout.token_budget
+        longest = max(layout.max_len(num_blocks), budget)  # a trial step needs no cache
 
         def make(model: Model, max_len: int, editor: LogitEditor | None = None) -> Runner:
             model.set_max_len(min(max_len, longest))
@@ -132,7 +157,7 @@ class Rank:
                 logit_editor=editor,
             )
             if self._device.type == "cuda":  # so that no caller waits for a kernel to compile
-                for step in heaviest_steps(assignment, budget, max_len):
+                for step in heaviest_steps(assignment, budget, max_len, runner.num_groups):
                     runner.start(step).result()
             return runner
 
@@ -149,7 +174,7 @@ class Rank:
     def _profile(self, assignment: pb.Assignment) -> tuple[int, int]:
         """The GPU's free and total bytes, while the graphs and a full step's memory are held."""
         fix = "lower --max-num-batched-tokens or --max-num-seqs, or set --enforce-eager"
-        with _out_of_memory("a full step", fix):
+        with resources.out_of_memory("a full step", fix):
             self._make_runners(assignment, num_blocks=1, num_swap_blocks=0)
         memory = torch.cuda.mem_get_info(self._device)
         self._free_caches()
@@ -190,10 +215,12 @@ class Rank:
 
     def _build_model(self, model_config: Config, quantization: str) -> None:
         with suppress(AttributeError):
-            del self.backend, self._model  # frees any old weights first
+            del self.backend, self._model, self._adapter_receiver  # frees any old weights first
         self.backend = self._make_backend(self._checkpoint.dtype)
-        loader = LayerLoader(self._checkpoint, self.backend, self._shard, quantization)
-        self._model = models.FAMILIES[model_config["model_type"]](model_config, loader)
+        loader = LayerLoader(
+            self._checkpoint, self.backend, self._shard, quantization, takes_adapters=True
+        )
+        self._model = models.build(model_config, loader)
         self._weights_digest = self._checkpoint.digest() if self._shard.rank == 0 else ""
 
     def _make_backend(self, stored_dtype: torch.dtype) -> Backend:
@@ -229,17 +256,13 @@ class Rank:
         return backend
 
 
-@contextmanager
-def _out_of_memory(what: str, fix: str) -> Iterator[None]:
-    """Turns a failed allocation into an error that says what did not fit, and how to fix it."""
-    try:
-        yield
-    except (MemoryError, OSError, OverflowError, RuntimeError) as error:
-        # torch reports a failed allocation on the host as a plain RuntimeError.
-        says_so = re.search("out of memory|(not|n't) allocate|alloc_failed", str(error).lower())
-        if not says_so and not isinstance(error, MemoryError | OverflowError):
-            raise
-        raise FatalError(f"no memory for {what} ({first_line(error)[:200]}): {fix}") from error
+def _with_failed_adapter(started: StartedStep) -> StartedStep:
+    def result() -> pb.StepResult:
+        answer = started.result()
+        answer.adapter_failed = True
+        return answer
+
+    return started._replace(result=result)
 
 
 def _dtype(name: str) -> torch.dtype | None:

@@ -14,7 +14,7 @@ from octavo_kernels.host_arrays import array_of
 from octavo_kernels.interface import Backend
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_moves import BlockMover, move_arrays
-from octavo_worker.execution.block_tables import BlockTables
+from octavo_worker.execution.block_tables import BlockTables, ChunkTables
 from octavo_worker.execution.decode_fast_path import DecodeFastPath
 from octavo_worker.execution.graphs import DecodeGraphs, bucket_sizes
 from octavo_worker.execution.shard import Shard
@@ -58,7 +58,8 @@ class Runner:
         self._block_size = assignment.block_size
         self._vocab_size = assignment.model.vocab_size
         self.cache = backend.kv_cache(model.shape, num_blocks, self._block_size)
-        self.block_tables = BlockTables(self._block_size)
+        self.num_groups = len(model.shape.group_windows)
+        self.block_tables = BlockTables(self._block_size, model.shape.group_windows)
         self.logit_editor = logit_editor or LogitEditor(backend, self._vocab_size)
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
@@ -67,7 +68,7 @@ class Runner:
         self._staging = HostStaging() if on_host else Staging(backend.device, _STAGING_BYTES)
         sizes = bucket_sizes(assignment.max_num_seqs) if use_graphs else []
         self.graphs = DecodeGraphs(
-            backend, self._forward, self._staging.upload, self._block_size, sizes
+            backend, self._forward, self._staging.upload, self.num_groups, sizes
         )
         self.fast_path = None
         if on_host and shard.size == 1:
@@ -79,19 +80,19 @@ class Runner:
         """Queues the step's work on the device, and waits for none of it."""
         return self.run(step, self.update(step))
 
-    def update(self, step: Step) -> NDArray[np.int32]:
+    def update(self, step: Step) -> ChunkTables:
         """The first half of `start`: changes the sequences' state. Returns their block tables."""
         self.logit_editor.update(step)
         return self.block_tables.update(step)
 
-    def run(self, step: Step, block_tables: NDArray[np.int32]) -> StartedStep:
+    def run(self, step: Step, block_tables: ChunkTables) -> StartedStep:
         """The second half of `start`."""
         if self.fast_path and self.fast_path.takes(step):
             return self._start_fast(self.fast_path, step, block_tables)
         return self._start_any(step, block_tables)
 
     def _start_fast(
-        self, path: DecodeFastPath, step: Step, block_tables: NDArray[np.int32]
+        self, path: DecodeFastPath, step: Step, block_tables: ChunkTables
     ) -> StartedStep:
         """Only logprobs, edits and masks need a `Sampler`. Plain sampling is one kernel call."""
         inputs = path.inputs(step, block_tables, self.last_tokens)
@@ -105,11 +106,18 @@ class Runner:
         result = StepResult(id=step.id, token_ids=array_of(self.last_tokens).tobytes())
         return StartedStep(lambda: True, lambda: result)
 
-    def _start_any(self, step: Step, block_tables: NDArray[np.int32]) -> StartedStep:
+    def _start_any(self, step: Step, block_tables: ChunkTables) -> StartedStep:
         query_lens = wire.ints(step.query_lens)
         bucket = self.graphs.bucket_for(step)
         padding = bucket - len(query_lens) if bucket else 0
-        batch = batch_arrays(step, block_tables, self._block_size, padding)
+        batch = batch_arrays(
+            step,
+            block_tables,
+            self._block_size,
+            num_groups=self.num_groups,
+            long_rope_start=self.model.long_rope_start,
+            padding=padding,
+        )
         sampler = self._sampler(step, batch.positions)
         staged = self._staging.upload({**batch._asdict(), **move_arrays(step), **sampler.arrays})
 
@@ -118,8 +126,8 @@ class Runner:
         if len(query_lens):
             token_ids = staged["token_ids"]
             self._staging.resolve_pending(token_ids, self.last_tokens)
-            if bucket and self.graphs.reads(bucket, staged):
-                hidden = self.graphs.replay[bucket]()
+            if bucket and (replay := self.graphs.find(bucket, staged)):
+                hidden = replay()
             else:
                 hidden = self._forward(token_ids, batch_of(staged, int(query_lens.max())))
             outputs = self._sample(sampler, hidden, staged)

@@ -5,7 +5,8 @@ import time
 import numpy as np
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import NewBlockTable, Step
+from octavo_common.protos.worker_pb2 import Step
+from octavo_worker.execution.profiling import plain_step
 from octavo_worker.execution.runner import Runner
 
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -21,7 +22,7 @@ def time_steps(runner: Runner, max_rows: int, block_size: int) -> dict[int, floa
 
     def run(rows: int) -> float:
         nonlocal spent
-        step = _step(rows, block_size)
+        step = _step(rows, block_size, runner.num_groups)
         began = time.perf_counter_ns()
         runner.start(step).result()
         nanoseconds = time.perf_counter_ns() - began
@@ -48,17 +49,9 @@ def time_steps(runner: Runner, max_rows: int, block_size: int) -> dict[int, floa
     return {rows: min(t for more, t in seconds.items() if more >= rows) for rows in seconds}
 
 
-def _step(rows: int, block_size: int) -> Step:
+def _step(rows: int, block_size: int, num_groups: int) -> Step:
     """One sequence's chunk with a sample on each row, as when a draft is verified."""
     samples = [wire.Sample(row, 0, 1.0, 0, 1.0, 0.0, 0.5, wire.NO_LOGPROBS) for row in range(rows)]
-    zero = bytes(4)
-    length = np.int32(rows).tobytes()
-    return Step(
-        new_tables=[NewBlockTable()],
-        sequence_ids=zero,
-        token_ids=zero * rows,
-        query_lens=length,
-        context_lens=length,
-        written_blocks=zero * -(-rows // block_size),
-        samples=np.array(samples, wire.SAMPLE).tobytes(),
-    )
+    step = plain_step(1, rows, block_size, num_groups)
+    step.samples = np.array(samples, wire.SAMPLE).tobytes()
+    return step

@@ -1,11 +1,14 @@
 """Sizes a worker's KV cache, its swap space and its token budget for a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
 from octavo_common.errors import FatalError
+from octavo_common.kv_groups import KVLayout, group_layers
 from octavo_common.protos.worker_pb2 import Assignment
+from octavo_kernels.interface import AttentionShape
 from octavo_worker.config import WorkerConfig
 from octavo_worker.loading import resources
 
@@ -22,10 +25,23 @@ def token_budget(assignment: Assignment, device: torch.device) -> int:
     return assignment.max_num_batched_tokens or (2048 if device.type == "cuda" else 256)
 
 
+def grouped(
+    shape: AttentionShape, windows: Sequence[int], assignment: Assignment
+) -> AttentionShape:
+    """The model's shape, with its layers in KV groups by their sliding windows."""
+    windows = [window if window < assignment.model.max_len else 0 for window in windows]
+    # A draft model catches up on any token, and so needs a group that keeps all its blocks.
+    if not any(windows) or (assignment.HasField("draft_model") and all(windows)):
+        return shape
+    group_windows, layer_groups = group_layers(windows)
+    return replace(shape, group_windows=group_windows, layer_groups=layer_groups)
+
+
 def count_blocks(
     config: WorkerConfig,
     assignment: Assignment,
     device: torch.device,
+    layout: KVLayout,
     block_bytes: int,
     profile: Callable[[], tuple[int, int]],
 ) -> int:
@@ -33,7 +49,8 @@ def count_blocks(
 
     `profile` runs the largest steps, and returns the GPU's free and total bytes at that point.
     """
-    block_size = assignment.block_size
+    num_groups = len(layout.windows)
+    block_bytes *= num_groups  # the options, like these messages, count blocks of all the layers
     if config.num_blocks is not None:
         count = config.num_blocks
         fix = "raise --num-blocks"
@@ -48,23 +65,24 @@ def count_blocks(
         else:
             budget = resources.free_memory() * _CPU_CACHE_FRACTION / config.ranks_on_host
             fix = "free some memory or set --kv-cache-size"
-        max_usable = assignment.max_num_seqs * -(-assignment.model.max_len // block_size)
+        max_usable = assignment.max_num_seqs * -(-assignment.model.max_len // layout.block_size)
         count = max(0, min(int(budget // block_bytes), max_usable))
 
     needed = max(assignment.required_len, 2)  # at least one prompt token and one output token
-    if count * block_size < needed:
+    if (held := layout.max_len(count * num_groups)) < needed:
         raise FatalError(
-            f"the KV cache holds {count * block_size} tokens ({count} blocks of {block_bytes} "
+            f"the KV cache holds {held} tokens ({count} blocks of {block_bytes} "
             f"bytes), and one sequence needs {needed}: {fix}"
             + (", or lower the scheduler's --max-model-len" if assignment.required_len else "")
         )
-    return count
+    return count * num_groups
 
 
 def count_swap_blocks(
     config: WorkerConfig,
     assignment: Assignment,
     device: torch.device,
+    num_groups: int,
     num_blocks: int,
     block_bytes: int,
 ) -> int:
@@ -72,7 +90,7 @@ def count_swap_blocks(
     if not assignment.swapping:
         return 0
     if config.swap_blocks is not None:
-        return config.swap_blocks
+        return config.swap_blocks * num_groups
     budget = resources.free_memory() * _SWAP_FRACTION / config.ranks_on_host
     if device.type == "cuda":  # round down, since torch rounds pinned memory up to a power of two
         budget = 1 << int(budget).bit_length() >> 1

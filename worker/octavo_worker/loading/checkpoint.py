@@ -1,16 +1,25 @@
 """A model's weight files, in any format."""
 
-from collections.abc import Mapping
+import re
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from octavo_common import gguf_header, hub, quantization, weights
+from octavo_common.architectures import Config
 from octavo_common.errors import FatalError
+from octavo_worker.loading.formats.folder_files import FolderFiles
 from octavo_worker.loading.formats.gguf_files import GgufFiles
-from octavo_worker.loading.formats.safetensors_files import SafetensorsFiles
-from octavo_worker.loading.formats.tensor_files import ALL, TensorFiles
+from octavo_worker.loading.formats.pickle_files import PickleFiles
+from octavo_worker.loading.formats.tensor_files import ALL, FLOATS, TensorFiles
+
+# Tensors that no model needs. Older models saved their masks and RoPE's frequencies. Quantised ones
+# have fixed scales for inputs and the KV cache, where Octavo finds them for each token.
+_NEEDLESS = re.compile(
+    r".*\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape"
+    r"|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point))"
+)
+_COMPARED_ROWS = 4096
 
 
 class Checkpoint:
@@ -19,38 +28,69 @@ class Checkpoint:
     The tensors and the digest are of one version of the files, unless `has_changed` afterwards.
     """
 
-    def __init__(self, source: str, revision: str | None, config: Mapping[str, Any]) -> None:
-        self._folder: Path | None = None  # of safetensors files, which an index may list
+    def __init__(self, source: str, revision: str | None, config: Config) -> None:
+        self._config = config
+        self._folder: Path | None = None  # unless it is a GGUF model
+        self._tensors: TensorFiles
         if gguf_header.is_gguf(source):
             self._files, _ = hub.fetch_gguf(source, revision)
+            self.stamp = weights.stamp(self._files)
+            self._tensors = GgufFiles(self._files, config)
         else:
-            self._folder = hub.fetch(source, revision, [weights.SINGLE, weights.INDEX])
-            if not (names := weights.file_names(self._folder)):
-                raise FatalError(
-                    f"{source} has no {weights.SINGLE} or {weights.INDEX}: "
-                    "Octavo reads safetensors and GGUF"
-                )
-            if names != [weights.SINGLE]:
-                hub.fetch(source, revision, names)
-            self._files = [self._folder / name for name in names]
-        self.stamp = weights.stamp(self._files)
-        self._tensors: TensorFiles = (
-            SafetensorsFiles(self._files, quantization.scheme_of(config))
-            if self._folder
-            else GgufFiles(self._files, config)
-        )
+            self._folder = folder = _fetch_weights(source, revision, config)
+            index = {name: folder / f for name, f in weights.weight_map(folder, config).items()}
+            self._files = [folder / name for name in weights.file_names(folder, config)]
+            self.stamp = weights.stamp(self._files)
+            kind = PickleFiles if weights.is_pickle(self._files[0]) else FolderFiles
+            self._tensors = kind(self._files, index, quantization.scheme_of(config))
         self.dtype = self._tensors.dtype
         self.quantized = self._tensors.quantized
         self.close = self._tensors.close
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors.infos
+    def has_weight(self, module: str) -> bool:
+        """Whether the module's weight is there, plain or quantised."""
+        kinds = ("weight", "qweight", "weight_packed")
+        return any(f"{module}.{kind}" in self._tensors.infos for kind in kinds)
+
+    def is_copy(self, module: str, original: str, rows: int, width: int) -> bool:
+        """Whether two modules have plain weights of the same values."""
+        if any(self.quantized(each, rows, width) for each in (module, original)):
+            return False
+        for start in range(0, rows, _COMPARED_ROWS):
+            part = (slice(start, start + _COMPARED_ROWS),)
+            both = [self.tensor(f"{m}.weight", rows, width, part=part) for m in (module, original)]
+            if not both[0].float().equal(both[1].float()):
+                return False
+        return True
 
     def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = (ALL,)) -> Tensor:
         """Reads the slice `part` of a plain tensor, after checking that the tensor has `shape`."""
         rows = self._tensors.plain(name, shape, part[0])
         own = rows[ALL, *part[1:]]
         return rows if own.shape == rows.shape else own.clone()  # a view would keep all the rows
+
+    def check_all_used(self) -> None:
+        """Refuses a tensor that the model has not asked for, unless it can change no result."""
+        files = self._tensors
+        unused = [
+            info.name
+            for name, info in files.infos.items()
+            if not (name in files.used or _NEEDLESS.fullmatch(name) or self._is_zero_offset(name))
+        ]
+        if unused:
+            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise FatalError(
+                f"the checkpoint has the tensor {unused[0]}{others}, which the "
+                f"{self._config['model_type']} that its config describes does not have"
+            )
+
+    def _is_zero_offset(self, name: str) -> bool:
+        """Quantisers write biases and zero points of 0, for layers that have none."""
+        is_offset = name.endswith((".bias", ".weight_zero_point"))
+        types = [*FLOATS, "I8", "F8_E4M3"]
+        if not is_offset or self._tensors.infos[name].type not in types:
+            return False
+        return not self._tensors.read(name, None, types).any()
 
     def has_changed(self) -> bool:
         """Whether any file has been written or replaced since the checkpoint was opened."""
@@ -61,7 +101,8 @@ class Checkpoint:
         files = self._files
         try:
             if self._folder:
-                files = [self._folder / name for name in weights.file_names(self._folder)]
+                names = weights.file_names(self._folder, self._config)
+                files = [self._folder / name for name in names]
         except FatalError:
             return False
         return bool(files) and weights.stamp(files) != self.stamp and weights.are_whole(files)
@@ -71,3 +112,13 @@ class Checkpoint:
             return weights.digest(map(weights.sha256, self._files))
         except OSError as error:
             raise FatalError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _fetch_weights(source: str, revision: str | None, config: Config) -> Path:
+    """Returns the model's folder. Of a Hub model's copies of its weights, it downloads one."""
+    listings = weights.listings(config)
+    for listing in listings:
+        folder = hub.fetch(source, revision, [listing])
+        if (folder / listing).exists() and (names := weights.file_names(folder, config)):
+            return folder if names == [listing] else hub.fetch(source, revision, names)
+    raise FatalError(f"{source} has no {' or '.join(listings[:3])}")

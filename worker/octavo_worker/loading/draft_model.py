@@ -37,7 +37,7 @@ def load(assignment: Assignment, config: WorkerConfig, backend: Backend) -> Mode
     try:
         with closing(Checkpoint(source, spec.revision or None, settings)) as checkpoint:
             loader = LayerLoader(checkpoint, backend, Shard(), quantization)
-            model = models.FAMILIES[settings["model_type"]](settings, loader)
+            model = models.build(settings, loader)
     except FatalError as error:
         advice = f"; is --draft-model-path a copy of {spec.source}?" if path else ""
         raise FatalError(f"the draft model: {error}{advice}") from error

@@ -1,10 +1,23 @@
 """Builds layers from a checkpoint. Under tensor parallelism, each rank reads only its shard."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo_kernels.interface import Backend, Linear, Norm, Projection, Table, Weight
+from octavo_kernels.interface import (
+    Activation,
+    Backend,
+    Expert,
+    Linear,
+    Norm,
+    Projection,
+    Routing,
+    Table,
+    Weight,
+)
+from octavo_kernels.lora import Target
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.formats.stored_weight import StoredWeight
@@ -16,40 +29,49 @@ class LayerLoader:
     """Reads this rank's shard of each weight, and builds the back end's layers from it.
 
     `quantization` is what to make of plain weights, if anything. `transposed` means that the
-    checkpoint stores a plain weight as [inputs, outputs], as GPT-2 does.
+    checkpoint stores a plain weight as [inputs, outputs], as GPT-2 does. If the model
+    `takes_adapters`, they may change its column-parallel and row-parallel layers.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, shard: Shard, quantization: str = ""
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        shard: Shard,
+        quantization: str = "",
+        *,
+        takes_adapters: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.backend = backend
         self.shard = shard
         self._quantization = quantization
+        self._takes_adapters = takes_adapters
 
     def column_parallel(
-        self,
-        name: str,
-        outputs: int,
-        inputs: int,
-        *,
-        bias: bool,
-        transposed: bool = False,
-        section: tuple[int, int] = (0, 1),
+        self, name: str, outputs: int, inputs: int, *, bias: bool, transposed: bool = False
     ) -> Projection:
-        """Reads this rank's weights of a linear layer that is split by output features.
-
-        If the tensor holds several fused sections, such as Q, K and V, `section` is the index of
-        the one to read, and their number.
-        """
-        size = outputs // section[1]
-        own = self.shard.part(size)
-        rows = slice(section[0] * size + own.start, section[0] * size + own.stop)
-        weight = self._weight(name, (outputs, inputs), (rows, ALL), transposed)
-        bias_vector = (
-            self.checkpoint.tensor(f"{name}.bias", outputs, part=(rows,)) if bias else None
+        """Reads this rank's weights of a linear layer that is split by output features."""
+        (projection,) = self.fused_column_parallel(
+            name, [outputs], inputs, bias=bias, transposed=transposed
         )
-        return Projection(weight, bias_vector)
+        return projection
+
+    def fused_column_parallel(
+        self, name: str, sizes: list[int], inputs: int, *, bias: bool, transposed: bool = False
+    ) -> list[Projection]:
+        """The same for each section of a tensor that holds several, such as Q, K and V."""
+        outputs = sum(sizes)
+        projections = []
+        for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False):
+            own = self.shard.part(size)
+            rows = slice(start + own.start, start + own.stop)
+            weight = self._weight(name, (outputs, inputs), (rows, ALL), transposed)
+            vector = self.checkpoint.tensor(f"{name}.bias", outputs, part=(rows,)) if bias else None
+            projections.append(
+                Projection(weight, vector, self._targets(name, (outputs, inputs), (rows, ALL)))
+            )
+        return projections
 
     def row_parallel(
         self, name: str, outputs: int, inputs: int, *, bias: bool, transposed: bool = False
@@ -58,11 +80,44 @@ class LayerLoader:
 
         Only rank 0 adds the bias, so that the sum includes it once.
         """
-        weight = self._weight(name, (outputs, inputs), (ALL, self.shard.part(inputs)), transposed)
-        adds_bias = bias and self.shard.rank == 0
-        bias_vector = self.checkpoint.tensor(f"{name}.bias", outputs) if adds_bias else None
-        layer = self.backend.linear(Projection(weight, bias_vector))
-        return layer if self.shard.size == 1 else lambda x: self.all_reduce(layer(x))
+        part = ALL, self.shard.part(inputs)
+        weight = self._weight(name, (outputs, inputs), part, transposed)
+        targets = self._targets(name, (outputs, inputs), part)
+        vector = self.checkpoint.tensor(f"{name}.bias", outputs) if bias else None
+        projection = Projection(weight, vector if self.shard.rank == 0 else None, targets)
+        return self._summed_over_ranks(self.backend.linear(projection))
+
+    def experts(
+        self,
+        name: str,
+        count: int,
+        width: int,
+        inner: int,
+        activation: Activation,
+        *,
+        top_k: int,
+        normalize: bool,
+    ) -> Linear:
+        """Builds a mixture of experts. Each is split across the ranks, as an MLP is.
+
+        `--quantization` leaves the router alone: it is small, and its errors change the experts.
+        """
+        own = self.shard.part(inner)
+
+        def read(expert: str) -> Expert:
+            return Expert(
+                gate=self._weight(f"{expert}.gate_proj", (inner, width), (own, ALL), False),
+                up=self._weight(f"{expert}.up_proj", (inner, width), (own, ALL), False),
+                down=self._weight(f"{expert}.down_proj", (width, inner), (ALL, own), False),
+            )
+
+        if stored := self.checkpoint.quantized(f"{name}.gate", count, width):
+            router = stored.part(range(count), range(width)).dequantize()
+        else:
+            router = self.checkpoint.tensor(f"{name}.gate.weight", count, width)
+        experts = (read(f"{name}.experts.{index}") for index in range(count))
+        layer = self.backend.experts(Routing(router, top_k, normalize), experts, activation)
+        return self._summed_over_ranks(layer)
 
     def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
         """Builds a linear layer without a bias, which every rank holds whole."""
@@ -85,10 +140,16 @@ class LayerLoader:
     def embedding_and_head(
         self, name: str, rows: int, width: int, *, tied: bool
     ) -> tuple[Table, Linear]:
-        """Builds the token embedding and the LM head. If `tied`, they are the same object."""
+        """Builds the token embedding and the LM head, which are one object if they are tied.
+
+        As in transformers, a stored head that differs from the embedding is not tied to it.
+        """
         head = "lm_head"
-        if tied and f"{name}.weight" not in self.checkpoint and f"{head}.weight" in self.checkpoint:
-            name = head  # a tied weight may be saved under either name
+        if tied and self.checkpoint.has_weight(head):
+            if self.checkpoint.has_weight(name):
+                tied = self.checkpoint.is_copy(head, name, rows, width)
+            else:
+                name = head  # a tied weight may be saved under either name
         embedding = self._embedding(name, rows, width)
         return embedding, embedding if tied else self._embedding(head, rows, width)
 
@@ -110,6 +171,15 @@ class LayerLoader:
         alias = x.detach()  # so that a recording does not keep `x`, and its buffer can be reused
         self.backend.call(lambda rows: self.shard.all_reduce(alias[rows]))
         return x
+
+    def _targets(
+        self, name: str, shape: tuple[int, int], part: tuple[slice, slice]
+    ) -> tuple[Target, ...]:
+        target = Target(name, range(shape[0])[part[0]], range(shape[1])[part[1]])
+        return (target,) if self._takes_adapters else ()
+
+    def _summed_over_ranks(self, layer: Linear) -> Linear:
+        return layer if self.shard.size == 1 else lambda x: self.all_reduce(layer(x))
 
     def _weight(
         self, name: str, shape: tuple[int, int], part: tuple[slice, slice], transposed: bool

@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import os
+import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from octavo_common.errors import FatalError, first_line
 
 ROOT = Path("/")
 
@@ -54,6 +57,19 @@ def trim_heap() -> None:
     """
     with contextlib.suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def out_of_memory(what: str, fix: str) -> Iterator[None]:
+    """Turns a failed allocation into an error that says what did not fit, and how to fix it."""
+    try:
+        yield
+    except (MemoryError, OSError, OverflowError, RuntimeError) as error:
+        # torch reports a failed allocation on the host as a plain RuntimeError.
+        says_so = re.search("out of memory|(not|n't) allocate|alloc_failed", str(error).lower())
+        if not says_so and not isinstance(error, MemoryError | OverflowError):
+            raise
+        raise FatalError(f"no memory for {what} ({first_line(error)[:200]}): {fix}") from error
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,13 +1,11 @@
 """What every model family provides."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from octavo_kernels.interface import Activation, Attention, AttentionShape, Linear
-
-Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
 
 # The kernels' name for each activation's name in config.json.
 ACTIVATIONS: dict[str, Activation] = {
@@ -21,7 +19,7 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class Model(Protocol):
+class Model(ABC):
     """A decoder-only transformer, written against the back ends' kernel interface.
 
     A model keeps `residual`, the residual stream, apart from `update`, the last sublayer's output.
@@ -30,9 +28,12 @@ class Model(Protocol):
 
     shape: AttentionShape  # with this rank's heads only
     head: Linear  # the LM head; not part of `forward`, because few tokens need logits
+    windows: Sequence[int] = ()  # each layer's sliding window, or 0 for none
+    long_rope_start = 0  # the row of its RoPE table at which LongRoPE's long factors start
 
+    @abstractmethod
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """Returns each token's final hidden state."""
 
-    def set_max_len(self, max_len: int) -> None:
+    def set_max_len(self, max_len: int) -> None:  # noqa: B027
         """Prepares for sequences of up to that length. It is called before any `forward`."""

@@ -4,35 +4,31 @@ from functools import partial
 
 from torch import Tensor
 
+from octavo_common.architectures import Config
 from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
 from octavo_worker.loading.layer_loader import LayerLoader
-from octavo_worker.models.base import ACTIVATIONS, Config
+from octavo_worker.models.base import ACTIVATIONS, Model
 
 
-class GPT2:
+class GPT2(Model):
     """GPT-2: learned position embeddings, LayerNorm before each sublayer, and a plain MLP."""
 
     def __init__(self, config: Config, loader: LayerLoader) -> None:
         width = config["n_embd"]
         heads = loader.shard.heads(config["n_head"], "heads")
         self.shape = AttentionShape(config["n_layer"], heads, heads, width // config["n_head"])
-        # The original checkpoints have no prefix; those that transformers saves do.
-        prefix = "transformer." if "transformer.wpe.weight" in loader.checkpoint else ""
         self.embedding, self.head = loader.embedding_and_head(
-            f"{prefix}wte", config["vocab_size"], width, tied=config["tie_word_embeddings"]
+            "transformer.wte", config["vocab_size"], width, tied=config["tie_word_embeddings"]
         )
-        positions = loader.checkpoint.tensor(f"{prefix}wpe.weight", config["n_positions"], width)
+        positions = loader.checkpoint.tensor("transformer.wpe.weight", config["n_positions"], width)
         self.position_embedding = loader.backend.table(positions)
         self.layers = [
-            _Layer(config, loader, f"{prefix}h.{index}", index)
+            _Layer(config, loader, f"transformer.h.{index}", index)
             for index in range(config["n_layer"])
         ]
         self.final_norm = loader.norm(
-            f"{prefix}ln_f", width, config["layer_norm_epsilon"], bias=True
+            "transformer.ln_f", width, config["layer_norm_epsilon"], bias=True
         )
-
-    def set_max_len(self, max_len: int) -> None:
-        """Its positions are all among its weights."""
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.embedding.lookup(token_ids)
@@ -57,7 +53,6 @@ class _Layer:
             bias=True,
             feeds_linear=True,
         )
-        column_parallel = partial(loader.column_parallel, bias=True, transposed=True)
         row_parallel = partial(loader.row_parallel, bias=True, transposed=True)
 
         scale = (width // config["n_head"]) ** -0.5 if config["scale_attn_weights"] else 1.0
@@ -65,16 +60,13 @@ class _Layer:
             scale /= index + 1
         self.attention = AttentionLayer(index, scale)
         self.attention_norm = norm(f"{name}.ln_1")
-        self.qkv = loader.backend.fused_linear(
-            [
-                column_parallel(f"{name}.attn.c_attn", 3 * width, width, section=(i, 3))
-                for i in range(3)
-            ]
+        qkv = loader.fused_column_parallel(
+            f"{name}.attn.c_attn", [width] * 3, width, bias=True, transposed=True
         )
+        self.qkv = loader.backend.fused_linear(qkv)
         self.output = row_parallel(f"{name}.attn.c_proj", width, width)
         self.mlp_norm = norm(f"{name}.ln_2")
         activation = ACTIVATIONS[config["activation_function"]]
-        self.up = loader.backend.linear(
-            column_parallel(f"{name}.mlp.c_fc", inner, width), activation
-        )
+        up = loader.column_parallel(f"{name}.mlp.c_fc", inner, width, bias=True, transposed=True)
+        self.up = loader.backend.linear(up, activation)
         self.down = row_parallel(f"{name}.mlp.c_proj", width, inner)

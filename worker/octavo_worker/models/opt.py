@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from octavo_common.architectures import Config
 from octavo_kernels.interface import (
     Attention,
     AttentionLayer,
@@ -13,12 +14,12 @@ from octavo_kernels.interface import (
     Norm,
 )
 from octavo_worker.loading.layer_loader import LayerLoader
-from octavo_worker.models.base import ACTIVATIONS, Config
+from octavo_worker.models.base import ACTIVATIONS, Model
 
 _POSITION_OFFSET = 2  # OPT's position embedding starts with two unused rows
 
 
-class OPT:
+class OPT(Model):
     """OPT: learned position embeddings, and LayerNorm before or after each sublayer."""
 
     def __init__(self, config: Config, loader: LayerLoader) -> None:
@@ -27,11 +28,7 @@ class OPT:
         total_heads = config["num_attention_heads"]
         heads = loader.shard.heads(total_heads, "heads")
         self.shape = AttentionShape(config["num_hidden_layers"], heads, heads, width // total_heads)
-        prefix = (
-            "model.decoder"
-            if "model.decoder.embed_positions.weight" in loader.checkpoint
-            else "decoder"
-        )
+        prefix = "model.decoder"
         self.embedding, self.head = loader.embedding_and_head(
             f"{prefix}.embed_tokens",
             config["vocab_size"],
@@ -58,9 +55,6 @@ class OPT:
         if self.pre_norm:
             self.final_norm = _norm(config, loader, f"{prefix}.final_layer_norm")
         self._backend = loader.backend
-
-    def set_max_len(self, max_len: int) -> None:
-        """Its positions are all among its weights."""
 
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         residual = self.project_in(self.embedding.lookup(token_ids))

@@ -29,9 +29,10 @@ void AttentionPlan::plan(Attention& a, const std::vector<Chunk>& chunks, size_t 
   for (const Chunk& chunk : chunks) {
     const int rows = chunk.num_tokens * (a.num_heads / a.num_kv_heads);
     for (int head = 0; head < a.num_kv_heads; ++head) {
+      const size_t first_page = page_offsets_.size() - chunk.first_block * pages.per_block;
       for (int row = 0; row < rows; row += tile_rows) {
         tiles_.push_back({chunk.block_table, head, chunk.first_token, chunk.first_position, row,
-                          std::min(tile_rows, rows - row), page_offsets_.size()});
+                          std::min(tile_rows, rows - row), first_page});
       }
       add_pages(a, chunk, head);
     }
@@ -43,7 +44,8 @@ void AttentionPlan::plan(Attention& a, const std::vector<Chunk>& chunks, size_t 
 }
 
 void AttentionPlan::add_pages(const Attention& a, const Chunk& chunk, int kv_head) {
-  for (int i = 0; i <= (chunk.first_position + chunk.num_tokens - 1) / a.block_size; ++i) {
+  for (int i = chunk.first_block; i <= (chunk.first_position + chunk.num_tokens - 1) / a.block_size;
+       ++i) {
     const size_t block = size_t(kv_head) * a.num_blocks + chunk.block_table[i];
     for (size_t page = 0; page < a.pages.per_block; ++page)
       page_offsets_.push_back(block * block_bytes(a) + page * a.pages.bytes);

@@ -9,7 +9,8 @@ namespace octavo {
 
 // One sequence's tokens in a batch.
 struct Chunk {
-  const int32_t* block_table;
+  const int32_t* block_table;  // only its entries from `first_block` on may be read
+  int first_block;
   int first_token, first_position, num_tokens;
 };
 

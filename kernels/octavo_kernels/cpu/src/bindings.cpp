@@ -40,71 +40,89 @@ BoundKernel norm(Runtime& runtime, Floats weight, std::optional<Floats> bias, fl
   return bind_kernel(run, x.shape(0), weight, bias, x, update, y);
 }
 
-// A KV cache and its current batch, which is checked and tiled once for all layers.
-struct PagedCache {
+// A KV cache and its current batch, which is checked and tiled once for each KV group.
+class PagedCache {
+ public:
   PagedCache(Runtime& runtime, Bytes cache, DType dtype, int num_blocks, int block_size,
-             int num_heads, int num_kv_heads, int head_size)
+             int num_heads, int num_kv_heads, int head_size, std::vector<int> windows)
       : runtime(runtime), cache(cache) {
-    common.dtype = dtype;
-    common.num_blocks = num_blocks;
-    common.block_size = block_size;
-    common.num_heads = num_heads;
-    common.num_kv_heads = num_kv_heads;
-    common.head_size = head_size;
+    shape.dtype = dtype;
+    shape.num_blocks = num_blocks;
+    shape.block_size = block_size;
+    shape.num_heads = num_heads;
+    shape.num_kv_heads = num_kv_heads;
+    shape.head_size = head_size;
+    for (int window : windows) groups.push_back({window, {}, shape});
   }
 
-  // Checks a batch, and cuts it into attention tiles.
-  void set_batch(Ints positions, Slots slot_mapping, Ints query_starts, Ints table_starts,
-                 Ints block_tables) {
-    const int num_blocks = common.num_blocks;
-    const int block_size = common.block_size;
-    common.num_tokens = -1;  // if a check below throws, attend refuses to run
-    batch = {positions, slot_mapping, block_tables};
-    require(slot_mapping.size() == positions.size(), "each token needs one slot");
-    require(query_starts.size() == table_starts.size(), "each sequence needs one block table");
-    require_in_range(slot_mapping, int64_t(num_blocks) * block_size, "a slot is outside the cache");
-    require_in_range(block_tables, num_blocks, "a block is outside the cache");
-    require_in_range(query_starts, positions.size() + 1, "a sequence is outside the batch");
-    require_in_range(table_starts, block_tables.size() + 1, "a block table is outside the batch");
-    context_len = 0;
-    for (size_t i = 0; i < positions.size(); ++i) {
-      require(positions(i) >= 0, "a position is negative");
-      context_len = std::max<size_t>(context_len, positions(i) + size_t{1});
+  // Checks a batch, and cuts it into attention tiles. The arrays are as in Batch in interface.py.
+  void set_batch(Ints positions, Ints rope_rows, Slots slot_mapping, Ints query_starts,
+                 Ints table_starts, Ints block_tables) {
+    const size_t tokens = positions.size();
+    const size_t sequences = query_starts.size() - 1;
+    num_tokens = -1;  // if a check below throws, attend refuses to run
+    batch = {rope_rows, slot_mapping, block_tables};
+    require(rope_rows.size() == tokens && slot_mapping.size() == groups.size() * tokens,
+            "each token needs one slot in each group");
+    require(table_starts.size() == groups.size() * sequences,
+            "each sequence needs one block table in each group");
+    require_in_range(slot_mapping, int64_t(shape.num_blocks) * shape.block_size,
+                     "a slot is outside the cache");
+    require_in_range(block_tables, shape.num_blocks, "a block is outside the cache");
+    require_in_range(query_starts, tokens + 1, "a sequence is outside the batch");
+    num_rope_rows = 0;
+    for (size_t i = 0; i < tokens; ++i) {
+      require(positions(i) >= 0 && rope_rows(i) >= 0, "a position is negative");
+      num_rope_rows = std::max<size_t>(num_rope_rows, rope_rows(i) + size_t{1});
     }
-    std::vector<Chunk> chunks;
-    for (size_t s = 0; s + 1 < query_starts.size(); ++s) {
-      const int first = query_starts(s);
-      const int count = query_starts(s + 1) - first;
-      const int64_t capacity = int64_t(table_starts(s + 1) - table_starts(s)) * block_size;
-      require(count > 0 && positions(first) + count <= capacity,
-              "a block table is too short for its sequence");
-      chunks.push_back({block_tables.data() + table_starts(s), first, positions(first), count});
+    std::vector<Chunk> chunks(sequences);
+    for (size_t g = 0; g < groups.size(); ++g) {
+      auto& [window, plan, arguments] = groups[g];
+      for (size_t s = 0; s < sequences; ++s) {
+        const int first = query_starts(s);
+        const int count = query_starts(s + 1) - first;
+        require(count > 0, "a sequence has no tokens");
+        const int64_t position = positions(first);
+        const int64_t start = table_starts(g * sequences + s);
+        const int first_block =
+            window ? std::max<int64_t>(0, position + 1 - window) / shape.block_size : 0;
+        const int64_t last_block = (position + count - 1) / shape.block_size;
+        require(start + first_block >= 0 && start + last_block < int64_t(block_tables.size()),
+                "a block table is too short for its sequence");
+        chunks[s] = {block_tables.data() + start, first_block, first, int(position), count};
+      }
+      arguments.num_tokens = tokens;
+      arguments.rope_rows = rope_rows.data();
+      arguments.slot_mapping = slot_mapping.data() + g * tokens;
+      plan.plan(arguments, chunks, runtime.pool.size());
     }
-    common.positions = positions.data();
-    common.slot_mapping = slot_mapping.data();
-    plan.plan(common, chunks, runtime.pool.size());
-    common.num_tokens = positions.size();
+    num_tokens = tokens;
   }
 
   // Binds one layer's attention. It runs on whichever batch is set when it is called.
-  BoundKernel attend(size_t layer, float scale, std::optional<ConstRows> rotary, int window,
-                     std::optional<ConstRows> head_norms, float norm_epsilon, Rows qkv, AnyRows y) {
-    const Attention& s = common;
+  BoundKernel attend(size_t group, size_t layer, float scale, std::optional<ConstRows> rotary,
+                     int window, std::optional<ConstRows> head_norms, float norm_epsilon, Rows qkv,
+                     AnyRows y) {
+    const Attention& s = shape;
     require_shape(qkv, y.shape(0), (s.num_heads + 2 * s.num_kv_heads) * s.head_size);
     const HiddenStates outputs = hidden_states(y, qkv.shape(0), s.num_heads * s.head_size);
     require(window >= 0, "the window is negative");
+    const int kept = groups.at(group).window;
+    require(!kept || (window && window <= kept), "the layer reads past its group's window");
     if (head_norms) require_shape(*head_norms, 2, s.head_size);
-    if (rotary) require_shape(*rotary, rotary->shape(0), s.head_size);
+    const int rotary_size = rotary ? rotary->shape(1) : 0;
+    require(rotary_size <= s.head_size, "the rotary table is wider than a head");
     const size_t bytes = block_bytes(s) * s.num_kv_heads * s.num_blocks;
     require((layer + 1) * bytes + kCachePadding <= cache.size(), "a layer is outside the cache");
     const auto run = [=, data = cache.data() + layer * bytes, table = data_or_null(rotary),
                       table_rows = rotary ? rotary->shape(0) : SIZE_MAX,
                       norms = data_or_null(head_norms), inputs = qkv.data()](size_t rows) {
-      Attention a = common;
-      require(a.num_tokens == int(rows), "the batch has another number of tokens");
-      require(context_len <= table_rows, "a position is past the rotary table");
+      require(num_tokens == int(rows), "the batch has another number of tokens");
+      require(num_rope_rows <= table_rows, "a position is past the rotary table");
+      Attention a = groups[group].arguments;
       a.cache = data;
       a.rotary = table;
+      a.rotary_size = rotary_size;
       a.head_norms = norms;
       a.scale = scale;
       a.norm_epsilon = norm_epsilon;
@@ -114,16 +132,24 @@ struct PagedCache {
     return bind_kernel(run, y.shape(0), rotary, head_norms, qkv, y);
   }
 
+ private:
+  struct Group {
+    int window;
+    AttentionPlan plan;
+    Attention arguments;  // those that are the same for all its layers
+  };
+
   Runtime& runtime;
   Bytes cache;
+  Attention shape{};
+  std::vector<Group> groups;
   struct {
-    Ints positions;
+    Ints rope_rows;
     Slots slot_mapping;
     Ints block_tables;
-  } batch;                 // keeps alive the memory that `common` points to
-  size_t context_len = 0;  // the longest in the batch
-  AttentionPlan plan;
-  Attention common{};  // the arguments that are the same for all layers
+  } batch;  // keeps alive the memory that the groups point to
+  int num_tokens = -1;
+  size_t num_rope_rows = 0;  // that the batch needs
 };
 
 Logits checked_logits(const Rows& logits, int vocab_size) {
@@ -246,13 +272,16 @@ NB_MODULE(_native, module) {
            "min_p"_a, "draw"_a, no_copy("tokens"))
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, no_copy("ids"),
            no_copy("values"));
+  bind_adapters(module);
   bind_matrices(module);
+  bind_experts(module);
   nb::class_<PagedCache>(module, "PagedCache")
-      .def(nb::init<Runtime&, Bytes, DType, int, int, int, int, int>(), "runtime"_a,
-           no_copy("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,
-           "num_kv_heads"_a, "head_size"_a, nb::keep_alive<1, 2>())
-      .def("set_batch", &PagedCache::set_batch, "positions"_a, "slot_mapping"_a, "query_starts"_a,
-           "table_starts"_a, "block_tables"_a)
-      .def("attend", &PagedCache::attend, "layer"_a, "scale"_a, "rotary"_a.none(), "window"_a,
-           "head_norms"_a.none(), "norm_epsilon"_a, no_copy("qkv"), no_copy("y"), keep_self_alive);
+      .def(nb::init<Runtime&, Bytes, DType, int, int, int, int, int, std::vector<int>>(),
+           "runtime"_a, no_copy("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,
+           "num_kv_heads"_a, "head_size"_a, "windows"_a, nb::keep_alive<1, 2>())
+      .def("set_batch", &PagedCache::set_batch, "positions"_a, "rope_rows"_a, "slot_mapping"_a,
+           "query_starts"_a, "table_starts"_a, "block_tables"_a)
+      .def("attend", &PagedCache::attend, "group"_a, "layer"_a, "scale"_a, "rotary"_a.none(),
+           "window"_a, "head_norms"_a.none(), "norm_epsilon"_a, no_copy("qkv"), no_copy("y"),
+           keep_self_alive);
 }

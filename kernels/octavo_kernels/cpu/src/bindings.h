@@ -90,6 +90,7 @@ struct Runtime {
   const KernelTable* table;
   const QuantizedKernelTable* quantized_table;
   ThreadPool pool;
+  ThreadPool serial{1};  // for a kernel that runs within one of `pool`'s tasks
   double product_seconds = 0, attention_seconds = 0, sampling_seconds = 0;
 };
 
@@ -109,7 +110,29 @@ BoundKernel bind_kernel(const Run& run, size_t max_rows, const Arrays&... arrays
   return {run, max_rows, std::make_shared<std::tuple<Arrays...>>(arrays...)};
 }
 
-// Adds the classes of matrix_bindings.cpp to the module.
+template <class T>
+T* scratch_array(Scratch buffer, size_t count) {
+  return static_cast<T*>(thread_scratch(buffer, count * sizeof(T)));
+}
+
+// The range from `begin` up to `end`.
+struct Slice {
+  int begin, end;
+};
+
+constexpr int kWhole = 1 << 12;
+
+// A matrix of any kind without a bias, of which a task can compute a slice by itself.
+struct MatrixSlicer {
+  // Computes that many `kWhole`ths of y's columns, and returns which columns those are.
+  std::function<Slice(HiddenStates x, int rows, Slice share, float* y)> multiply;
+  int inputs, outputs;
+  bool takes_bfloat16;
+};
+
+// These add the classes of adapters.cpp, experts.cpp and matrix_bindings.cpp to the module.
+void bind_adapters(nb::module_& module);
+void bind_experts(nb::module_& module);
 void bind_matrices(nb::module_& module);
 
 }  // namespace octavo

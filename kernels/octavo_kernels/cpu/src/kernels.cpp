@@ -7,12 +7,14 @@
 #include "attention.h"
 #include "linear.h"
 #include "logit_edits.h"
+#include "lora.h"
 #include "norm.h"
+#include "routing.h"
 #include "sampling.h"
 
 namespace octavo {
 
-const KernelTable OCTAVO_TABLE = {kLanes,      linear,      gather, norm,    attend,
-                                  edit_logits, mask_logits, sample, logprobs};
+const KernelTable OCTAVO_TABLE = {kLanes, linear, gather,      lora,        route,  add_experts,
+                                  norm,   attend, edit_logits, mask_logits, sample, logprobs};
 
 }  // namespace octavo

@@ -38,6 +38,9 @@ struct Panels {
   int output_stride;  // the width of the matrix that it writes some or all of the columns of
   Activation activation;
   bool gated;
+  // What LoRA adds to each row's sums: [outputs], or if gated the gate's and then the projection's.
+  // It is null if no row has any, and so is the entry of a row that has none.
+  const float* const* addends;
 };
 
 // Plain weights, whose panels are [inputs][2 vectors]. bfloat16 ones come in pairs, which depend on
@@ -66,6 +69,44 @@ struct QuantizedMatrix : Panels {
   size_t zeros, mins, sub_scales, sub_mins, codes;
 };
 
+// One projection's part of an adapter. It adds scale * B A x to its outputs.
+struct LoraSection {
+  int outputs, rank;
+  float scale;
+};
+
+// One adapter's weights for one matrix, in panels as for float32 arithmetic. All the sections' A
+// come first, as one matrix, and then each section's B.
+struct LoraWeights {
+  const void* panels;
+  DType dtype;
+  int total_rank;
+  const LoraSection* sections;
+  int num_sections;
+};
+
+// Some of a batch's rows that have one adapter.
+struct LoraTile {
+  const LoraWeights* weights;
+  const int32_t* rows;
+  int num_rows;
+  float* addends;  // where to write. A row needs a spare panel after its outputs
+};
+
+// How rows choose among experts. See Routing in interface.py.
+struct Routing {
+  int num_experts, top_k;
+  bool normalize;
+};
+
+// What the chosen experts have given.
+struct ExpertOutputs {
+  const float* data;      // [places][width]
+  const int32_t* places;  // [rows][top_k]
+  const float* weights;   // likewise
+  int width, top_k;
+};
+
 // The parameters of a layer norm or an RMS norm.
 struct Norm {
   const float* weight;
@@ -84,7 +125,7 @@ struct AttentionTile {
   int kv_head;
   int first_token, first_position;  // where the chunk starts: in the batch, and in its sequence
   int first_row, num_rows;          // counted within the chunk
-  size_t first_page;                // where its blocks start in CachePages
+  size_t first_page;                // where position 0 is, or would be, in CachePages
 };
 
 // What each sequence and KV head will read of a layer's cache, in order, for prefetching. Each
@@ -108,14 +149,15 @@ struct Attention {
   DType dtype;  // a bfloat16 cache is multiplied in bfloat16, and the others in float32
   int num_blocks, block_size, num_heads, num_kv_heads, head_size;
   int num_tokens;
-  const int32_t* positions;
+  const int32_t* rope_rows;
   const int64_t* slot_mapping;
   const AttentionTile* tiles;
   int num_tiles;
   CachePages pages;
-  const float* rotary;      // [positions][cosines, sines][head size / 2], or null
+  const float* rotary;      // [rows][cosines, sines][rotary size / 2], or null
   const float* head_norms;  // [queries, keys][head size], or null
   float scale, norm_epsilon;
+  int rotary_size;
   int window;  // 0 for none
 };
 
@@ -159,6 +201,11 @@ struct KernelTable {
   int lanes;
   void (*linear)(ThreadPool&, const Matrix&, HiddenStates x, int rows, HiddenStates y);
   void (*gather)(ThreadPool&, const Matrix&, const int32_t* ids, int rows, float* y);
+  void (*lora)(ThreadPool&, const LoraTile*, int num_tiles, HiddenStates x, int inputs,
+               size_t addend_stride);
+  void (*route)(ThreadPool&, const Routing&, const float* logits, int rows, int32_t* ids,
+                float* weights);
+  void (*add_experts)(ThreadPool&, const ExpertOutputs&, int rows, float* y);
   void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, HiddenStates y);
   void (*attend)(ThreadPool&, const Attention&, const float* qkv, HiddenStates y);
   void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);

@@ -39,8 +39,8 @@ void prepare_head(const Attention& a, const float* qkv, int token, int index,
     norm_row({weight, nullptr, size, a.norm_epsilon}, to, nullptr, {to, DType::float32}, 0);
   }
   if (!a.rotary) return;
-  const int half = size / 2;  // column i is paired with column half + i
-  const float* cosines = a.rotary + size_t(a.positions[token]) * size;
+  const int half = a.rotary_size / 2;  // column i is paired with column half + i
+  const float* cosines = a.rotary + size_t(a.rope_rows[token]) * a.rotary_size;
   for (int i = 0; i < half; i += kLanes) {
     const Vec cosine = load(cosines + i, half - i, 0);
     const Vec sine = load(cosines + half + i, half - i, 0);

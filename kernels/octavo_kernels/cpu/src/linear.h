@@ -105,7 +105,7 @@ class LinearKernel {
     const Weight* weights = reinterpret_cast<const Weight*>(start_of(panel));
     Product<Input, Weight> product{inputs, x.stride, weights, x.depth, sums, kWidth, false};
     const bool sums_are_outputs = y.dtype == DType::float32 && !matrix.bias && !matrix.gated &&
-                                  matrix.activation == Activation::none &&
+                                  !matrix.addends && matrix.activation == Activation::none &&
                                   (panel + Count) * kPanelWidth <= matrix.outputs;
     if (sums_are_outputs) {
       product.sums =

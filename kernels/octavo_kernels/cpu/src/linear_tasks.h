@@ -28,7 +28,7 @@ OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
   return x;
 }
 
-// Adds the bias to one panel's sums, activates them and writes them out.
+// Adds the bias and any adapter's addend to one panel's sums, activates them and writes them out.
 void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum_stride,
                   size_t first_row, int rows, HiddenStates y) {
   const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
@@ -39,6 +39,11 @@ void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum
     if (matrix.bias) {
       first += load(matrix.bias + panel * kPanelWidth);
       second += load(matrix.bias + panel * kPanelWidth + kLanes);
+    }
+    if (const float* addend = matrix.addends ? matrix.addends[first_row + row] : nullptr) {
+      const int apart = matrix.gated ? matrix.outputs : kLanes;
+      first += load(addend + column, count, 0);
+      second += load(addend + column + apart, matrix.gated ? count : count - kLanes, 0);
     }
     const size_t index = (first_row + row) * matrix.output_stride + column;
     first = activate(matrix.activation, first);

@@ -1,4 +1,5 @@
 // The Python classes for packed weight matrices, plain and quantised.
+#include "adapters.h"
 #include "bindings.h"
 
 namespace octavo {
@@ -8,20 +9,44 @@ namespace {
 template <class Kind, class Table>
 struct Packed {
   // Binds the product, which is written to the columns of `y` from `first_column` on.
-  BoundKernel multiply(AnyRows x, AnyRows y, size_t first_column) {
+  BoundKernel multiply(AnyRows x, AnyRows y, size_t first_column, const MatrixAdapters* adapters) {
     const HiddenStates inputs = hidden_states(x, y.shape(0), matrix.inputs);
     HiddenStates outputs = hidden_states(y, x.shape(0), y.shape(1));
     require(first_column + matrix.outputs <= y.shape(1), "the outputs do not fit");
     require(inputs.dtype == DType::float32 || takes_bfloat16,
             "bfloat16 inputs need bfloat16 arithmetic, and a width that needs no padding");
+    require(!adapters || (adapters->inputs == matrix.inputs &&
+                          adapters->outputs == matrix.outputs * (matrix.gated ? 2 : 1)),
+            "the adapters are of another matrix");
     outputs.data = static_cast<char*>(outputs.data) + first_column * item_size(outputs.dtype);
     Kind strided = matrix;
     strided.output_stride = y.shape(1);
-    const auto run = [&runtime = runtime, kernel = table->linear, strided, inputs,
-                      outputs](size_t rows) {
+    const auto run = [&runtime = runtime, kernel = table->linear, strided, inputs, outputs,
+                      adapters](size_t rows) mutable {
+      strided.addends = adapters ? adapters->addends(inputs, rows) : nullptr;
       runtime.run(runtime.product_seconds, kernel, strided, inputs, rows, outputs);
     };
     return bind_kernel(run, x.shape(0), x, y);
+  }
+
+  MatrixSlicer slicer() {
+    require(!matrix.bias, "a matrix with a bias cannot be sliced");
+    const int64_t pairs = matrix.num_panels / 2;
+    const size_t pair_bytes = std::get<Bytes>(arrays).size() / pairs;
+    const int pair_outputs = runtime.table->lanes * (matrix.gated ? 2 : 4);
+    const auto run = [=, &serial = runtime.serial, kernel = table->linear, whole = matrix](
+                         HiddenStates x, int rows, Slice share, float* y) {
+      const int first = pairs * share.begin / kWhole;
+      const int end = pairs * share.end / kWhole;
+      const Slice columns{first * pair_outputs, std::min(end * pair_outputs, whole.outputs)};
+      Kind part = whole;
+      part.panels = static_cast<const char*>(whole.panels) + first * pair_bytes;
+      part.num_panels = 2 * (end - first);
+      part.outputs = columns.end - columns.begin;
+      if (first < end) kernel(serial, part, x, rows, {y + columns.begin, DType::float32});
+      return columns;
+    };
+    return {run, matrix.inputs, matrix.outputs, takes_bfloat16};
   }
 
   BoundKernel gather(Ints ids, Rows y) {
@@ -51,7 +76,8 @@ Panels checked_panels(const Runtime& runtime, const Bytes& panels, size_t panel_
   const int lanes = runtime.table->lanes;
   require(count * lanes * (gated ? 1 : 2) >= outputs, "too few panels");
   require(!bias || bias->size() == size_t(count) * 2 * lanes, "the bias does not match the panels");
-  return {panels.data(), data_or_null(bias), count, inputs, outputs, outputs, activation, gated};
+  return {panels.data(), data_or_null(bias), count, inputs, outputs,
+          outputs,       activation,         gated, nullptr};
 }
 
 void make_plain(PackedMatrix* self, Runtime& runtime, Bytes panels, std::optional<Floats> bias,
@@ -123,7 +149,8 @@ void bind_class(nb::module_& module, const char* name, Make make, Arguments... a
       .def("__init__", make, "runtime"_a, "panels"_a, "bias"_a.none(), "inputs"_a, "outputs"_a,
            "activation"_a, "gated"_a, arguments..., nb::keep_alive<1, 2>())
       .def("multiply", &Class::multiply, no_copy("x"), no_copy("y"), "first_column"_a,
-           keep_self_alive)
+           "adapters"_a.none(), keep_self_alive, nb::keep_alive<0, 5>())
+      .def("slicer", &Class::slicer, keep_self_alive)
       .def("gather", &Class::gather, no_copy("ids"), no_copy("y"), keep_self_alive);
 }
 
@@ -131,6 +158,7 @@ void bind_class(nb::module_& module, const char* name, Make make, Arguments... a
 
 void bind_matrices(nb::module_& module) {
   using namespace nb::literals;
+  nb::class_<MatrixSlicer>(module, "MatrixSlicer");
   bind_class<PackedMatrix>(module, "PackedMatrix", make_plain, "dtype"_a, "compute_dtype"_a);
   bind_class<PackedQuantizedMatrix>(module, "PackedQuantizedMatrix", make_quantized, "bits"_a,
                                     "is_float8"_a, "scale_dtype"_a, "group_size"_a,

@@ -28,7 +28,8 @@ class ThreadPool {
   bool starts_range(int index, int count) const;
 
   // Calls task(0) to task(count - 1), on the caller's thread too, and returns when all are done.
-  // If any threw, it then rethrows the first exception, and the pool stays usable.
+  // If any threw, it then rethrows the first exception, and the pool stays usable. A pool of one
+  // thread just loops, so any threads may use it at once.
   template <class Task>
   void run(int count, const Task& task) {
     run(
@@ -64,7 +65,19 @@ class ThreadPool {
 };
 
 // The buffers that each thread has for its own use. Nothing may write to `zeros`.
-enum class Scratch { inputs, outputs, row, keys, values, zeros, count };
+enum class Scratch {
+  inputs,
+  outputs,
+  row,
+  keys,
+  values,
+  zeros,
+  addends,
+  expert_rows,
+  expert_hidden,
+  expert_gates,
+  count
+};
 
 // Returns at least `bytes` of thread-local memory, valid until the thread next asks for that
 // buffer. What has never been written is zero.

@@ -18,7 +18,10 @@ _FIRST_SEGMENT_LENGTH = tl.constexpr(128)
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a fully masked segment gives no NaN
 
 
-@triton.jit(do_not_specialize=["num_sequences", "num_splits", "window"])
+@triton.jit(
+    do_not_specialize=["num_sequences", "num_splits", "window"],
+    do_not_specialize_on_alignment=["table_starts"],
+)
 def paged_attention(
     output: tl.tensor,
     partial_acc: tl.tensor,  # [tokens, heads, splits, head size]
@@ -198,9 +201,10 @@ def _attend_segment(
     query, window_start, position, scale, table, keys, values, kv_head = inputs
     row_max, row_sum, acc = _initial_state(query.shape[0], query.shape[1])
     column = tl.arange(0, query.shape[1])[None, :]
+    least = tl.min(window_start)  # the table may have no blocks before it
     for first in range(start, stop, KEY_TILE):
         key_position = first + tl.arange(0, KEY_TILE)
-        in_segment = key_position < stop
+        in_segment = (key_position >= least) & (key_position < stop)
         block = tl.load(table + key_position // BLOCK_SIZE, in_segment, other=0).to(tl.int64)
         head = key_position % BLOCK_SIZE * NUM_KV_HEADS + kv_head  # within its block
         offsets = (block * BLOCK_STRIDE + head * HEAD_SIZE)[:, None] + column

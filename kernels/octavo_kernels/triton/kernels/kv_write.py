@@ -6,7 +6,7 @@ import triton.language as tl
 from octavo_kernels.triton.kernels.quantized import round_to_int8, scale_to
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slot_mapping"])
 def rope_and_write(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -15,7 +15,7 @@ def rope_and_write(
     value_scales: tl.tensor,
     rotary: tl.tensor,
     norm_weights: tl.tensor,
-    positions: tl.tensor,
+    rope_rows: tl.tensor,
     slot_mapping: tl.tensor,
     epsilon: float,
     NUM_HEADS: tl.constexpr,
@@ -23,6 +23,7 @@ def rope_and_write(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    ROTARY_SIZE: tl.constexpr,
     HEADS_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
 ) -> None:
@@ -39,39 +40,48 @@ def rope_and_write(
     in_low = column < half
     in_high = column < HEAD_SIZE - half
 
-    source = qkv + (token * all_heads + head) * HEAD_SIZE + column
-    low = tl.load(source, (head < first_value) & in_low, other=0.0).to(tl.float32)
-    high = tl.load(source + half, (head < first_value) & in_high, other=0.0).to(tl.float32)
+    # RoPE pairs each low column with a high one. Those that it leaves alone are shared out evenly.
+    pairs: tl.constexpr = (ROTARY_SIZE + 1) // 2
+    low_column = column
+    high_column = column + half
+    if ROTARY_SIZE < HEAD_SIZE:
+        low_column = tl.where(column < pairs, column, column + pairs)
+        high_column = tl.where(column < pairs, column + pairs, column + half)
+
+    source = qkv + (token * all_heads + head) * HEAD_SIZE
+    low = tl.load(source + low_column, (head < first_value) & in_low, other=0.0).to(tl.float32)
+    high = tl.load(source + high_column, (head < first_value) & in_high, other=0.0).to(tl.float32)
     if norm_weights is not None:
         mean_square = tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_SIZE
         scale = tl.rsqrt(mean_square + epsilon)
-        weight = norm_weights + tl.where(head < NUM_HEADS, 0, HEAD_SIZE) + column
-        low = low * scale * tl.load(weight, in_low)
-        high = high * scale * tl.load(weight + half, in_high)
+        weight = norm_weights + tl.where(head < NUM_HEADS, 0, HEAD_SIZE)
+        low = low * scale * tl.load(weight + low_column, in_low)
+        high = high * scale * tl.load(weight + high_column, in_high)
     if rotary is not None:
-        angles = rotary + tl.load(positions + token).to(tl.int64) * HEAD_SIZE + column
-        cos = tl.load(angles, in_low)
-        sin = tl.load(angles + half, in_low)
+        angles = rotary + tl.load(rope_rows + token).to(tl.int64) * ROTARY_SIZE + column
+        cos = tl.load(angles, column < pairs, other=1.0)
+        sin = tl.load(angles + pairs, column < pairs, other=0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(source, low, (head < NUM_HEADS) & in_low)
-    tl.store(source + half, high, (head < NUM_HEADS) & in_high)
+    tl.store(source + low_column, low, (head < NUM_HEADS) & in_low)
+    tl.store(source + high_column, high, (head < NUM_HEADS) & in_high)
 
     slot = tl.load(slot_mapping + token)
     if slot < 0:  # padding
         return
     is_key = (head >= NUM_HEADS) & (head < first_value)
     value_source = source + NUM_KV_HEADS * HEAD_SIZE
-    value_low = tl.load(value_source, is_key & in_low, other=0.0).to(tl.float32)
-    value_high = tl.load(value_source + half, is_key & in_high, other=0.0).to(tl.float32)
+    value_low = tl.load(value_source + low_column, is_key & in_low, other=0.0).to(tl.float32)
+    value_high = tl.load(value_source + high_column, is_key & in_high, other=0.0).to(tl.float32)
     # A value that is not finite becomes zeros with a key of NaNs: TorchCache says why.
     is_finite = _stays_finite(value_low, qkv, values) & _stays_finite(value_high, qkv, values)
     is_finite = tl.min(is_finite.to(tl.int32), axis=1, keep_dims=True) > 0
     block = slot // BLOCK_SIZE
     index = slot % BLOCK_SIZE * NUM_KV_HEADS + head - NUM_HEADS  # within the block
-    offsets = block * BLOCK_STRIDE + index * HEAD_SIZE + column
-    where = (offsets, block * (BLOCK_STRIDE // 4) + index, is_key, in_low, in_high)
-    _store_heads(keys, key_scales, where, low, high, is_finite, float("nan"), half)
-    _store_heads(values, value_scales, where, value_low, value_high, is_finite, 0.0, half)
+    start = block * BLOCK_STRIDE + index * HEAD_SIZE
+    offsets = (start + low_column, start + high_column, block * (BLOCK_STRIDE // 4) + index)
+    where = (offsets, is_key, in_low, in_high)
+    _store_heads(keys, key_scales, where, low, high, is_finite, float("nan"))
+    _store_heads(values, value_scales, where, value_low, value_high, is_finite, 0.0)
 
 
 @triton.jit
@@ -83,10 +93,10 @@ def _store_heads(
     high: tl.tensor,
     is_finite: tl.tensor,
     OTHERWISE: tl.constexpr,
-    HALF: tl.constexpr,
 ) -> None:
     """Stores both halves of some keys or values, or OTHERWISE for those that are not finite."""
-    offsets, scale_offsets, is_key, in_low, in_high = where
+    offsets, is_key, in_low, in_high = where
+    low_offsets, high_offsets, scale_offsets = offsets
     low = tl.where(is_finite, low, OTHERWISE)
     high = tl.where(is_finite, high, OTHERWISE)
     if scales is not None:
@@ -98,8 +108,8 @@ def _store_heads(
         tl.store(scales + scale_offsets, scale, is_key)
         low = round_to_int8(low, scale)
         high = round_to_int8(high, scale)
-    tl.store(cache + offsets, low, is_key & in_low)
-    tl.store(cache + offsets + HALF, high, is_key & in_high)
+    tl.store(cache + low_offsets, low, is_key & in_low)
+    tl.store(cache + high_offsets, high, is_key & in_high)
 
 
 @triton.jit

@@ -53,7 +53,7 @@ def multiply_dequantized(
     for start in range(0, inputs, INPUT_TILE):
         k = start + tl.arange(0, INPUT_TILE)[None, :]
         x_tile = tl.load(x + row * inputs + k, (row < num_rows) & (k < inputs), other=0.0)
-        tile = _dequantize(weight, tl.minimum(column, outputs - 1), start, SIZES, INPUT_TILE)
+        tile = dequantize(weight, tl.minimum(column, outputs - 1), start, SIZES, INPUT_TILE)
         acc = tl.dot(x_tile, tl.trans(tile.to(x_tile.dtype)), acc, input_precision="ieee")
     _store_tile(output, acc, bias, row, column[None, :], num_rows, outputs)
 
@@ -65,9 +65,7 @@ def lookup(
     """Dequantises a tile of one id's row."""
     row = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * TILE
-    tile = _dequantize(
-        weight, tl.load(ids + row + tl.arange(0, 1)).to(tl.int64), start, SIZES, TILE
-    )
+    tile = dequantize(weight, tl.load(ids + row + tl.arange(0, 1)).to(tl.int64), start, SIZES, TILE)
     k = start + tl.arange(0, TILE)[None, :]
     tl.store(output + row * SIZES.inputs + k, tile, k < SIZES.inputs)
 
@@ -160,7 +158,7 @@ def _store_tile(
 
 
 @triton.jit
-def _dequantize(
+def dequantize(
     weight: Fields, rows: tl.tensor, start: tl.tensor, SIZES: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """Gives float32 [rows, TILE], from input `start` on. Past the last input, it gives zeros."""

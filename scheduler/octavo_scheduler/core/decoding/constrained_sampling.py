@@ -64,10 +64,9 @@ class ConstrainedSampling(ParallelSampling):
             return
         room = min(budget, sequence.max_len - len(sequence.tokens) - 1)
         for token in self._continuations[sequence.choice].forced[: max(0, room)]:
-            if len(sequence.tokens) % step.block_size == 0:
-                if not block_manager.pool.num_free:
-                    break
-                sequence.block_table.append(block_manager.pool.allocate())
+            is_full = len(sequence.tokens) % step.block_size == 0
+            if is_full and not block_manager.try_extend(sequence):
+                break
             is_counted = self._has_sent_edits and self.params.sampling.has_penalty
             step.add_forced_token(self, sequence, token, is_counted)
             self.num_rows_ahead += 1
@@ -88,7 +87,7 @@ class ConstrainedSampling(ParallelSampling):
         finish = None
         if not continuation.forced and token in self._end_ids(continuation, length):
             finish = FinishReason.STOP
-        elif length == sequence.max_len:
+        elif length >= self.max_len:
             finish = FinishReason.LENGTH
         outputs: list[Output] = [Token(self.request_id, choice, token, logprobs, finish)]
         if finish:

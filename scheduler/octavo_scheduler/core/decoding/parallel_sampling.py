@@ -46,7 +46,7 @@ class ParallelSampling(SequenceGroup):
         finish = None
         if token in self.params.stop_ids:
             finish = FinishReason.STOP
-        elif length == sequence.max_len:
+        elif length >= self.max_len:
             finish = FinishReason.LENGTH
         if finish:
             self.end(sequence, block_manager)

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+NO_BLOCK = -1  # in a block table, outside a sliding window. The pool passes over it
+
 
 class BlockPool:
     """Hands out block ids, and takes them back when their last holder lets go.
@@ -41,6 +43,8 @@ class BlockPool:
     def share(self, blocks: Iterable[int]) -> None:
         """Adds a holder to each block, which may be a free one of the prefix cache."""
         for block in blocks:
+            if block == NO_BLOCK:
+                continue
             if not self.ref_counts[block]:
                 del self._evictable[block]
             self.ref_counts[block] += 1
@@ -48,6 +52,8 @@ class BlockPool:
     def free(self, blocks: Iterable[int]) -> None:
         """Removes a holder from each block."""
         for block in blocks:
+            if block == NO_BLOCK:
+                continue
             self.ref_counts[block] -= 1
             if self.ref_counts[block]:
                 continue
@@ -59,5 +65,5 @@ class BlockPool:
     def set_hashes(self, blocks: Iterable[int], hashes: Iterable[bytes]) -> None:
         """Puts blocks in the prefix cache, but for those whose hash is there already."""
         for block, block_hash in zip(blocks, hashes, strict=True):
-            if self.block_by_hash.setdefault(block_hash, block) == block:
+            if block != NO_BLOCK and self.block_by_hash.setdefault(block_hash, block) == block:
                 self._hashes[block] = block_hash

@@ -1,8 +1,11 @@
 """Finds the blocks that hold a prefix already."""
 
-from itertools import takewhile
+from collections.abc import Iterable
+from itertools import islice, takewhile
 
-from octavo_scheduler.core.kv.block_pool import BlockPool
+from octavo_common.kv_groups import first_in_window
+from octavo_scheduler.core.kv.block_pool import NO_BLOCK, BlockPool
+from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.sequence import Sequence
 
 
@@ -11,27 +14,34 @@ class PrefixCache:
 
     An admitted sequence promises the blocks that it will compute, and publishes each once its step
     has run. Other requests wait for promised blocks, so a burst computes its common prefix once.
+    A prefix is cached if each KV group has the blocks that the token after it attends to.
     """
 
-    def __init__(self, pool: BlockPool, block_size: int, enabled: bool) -> None:
+    def __init__(self, pool: BlockPool, limits: Limits) -> None:
         self._pool = pool
-        self._block_size = block_size
-        self._enabled = enabled
+        self._block_size = limits.block_size
+        self._windows = limits.group_windows
+        self._enabled = limits.prefix_caching
         self.promised: dict[bytes, Sequence] = {}
 
     def find(self, hashes: list[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
-        cached = self._pool.block_by_hash
-        return [cached[block_hash] for block_hash in takewhile(cached.__contains__, hashes)]
+        """The block table of the longest cached prefix."""
+        count = self._num_cached(hashes)
+        step = len(self._windows)
+        table = [NO_BLOCK] * (count * step)
+        for group, window in enumerate(self._windows):
+            first = first_in_window(count * self._block_size, window, self._block_size)
+            keys = _keys(hashes[first:count], group)
+            table[first * step + group :: step] = map(self._pool.block_by_hash.__getitem__, keys)
+        return table
 
     def num_reusable_tokens(self, sequence: Sequence) -> int:
         """The length of the sequence's longest prefix that is cached or promised."""
-        count = 0
-        for block_hash in sequence.block_hashes(self._block_size):
-            if block_hash not in self._pool.block_by_hash and block_hash not in self.promised:
-                break
-            count += self._block_size
-        return count
+        hashes = sequence.block_hashes(self._block_size)
+        count = self._num_cached(hashes)
+        while count < len(hashes) and hashes[count] in self.promised:
+            count += 1
+        return count * self._block_size
 
     def promise(self, sequence: Sequence) -> None:
         for block_hash in self._unpublished(sequence):
@@ -50,14 +60,52 @@ class PrefixCache:
         new = slice(sequence.num_published_blocks, num_written // self._block_size)
         if new.start >= new.stop or not self._enabled:
             return
-        hashes = sequence.block_hashes(self._block_size)[new]
-        self._pool.set_hashes(sequence.block_table[new], hashes)
+        for group in range(len(self._windows)):
+            self.publish_group(sequence, group, new)
         if self.promised:
-            for block_hash in hashes:
+            for block_hash in sequence.block_hashes(self._block_size)[new]:
                 self.promised.pop(block_hash, None)
         sequence.num_published_blocks = new.stop
+
+    def publish_group(self, sequence: Sequence, group: int, blocks: slice) -> None:
+        """Caches what the sequence holds of one KV group, in a range of its blocks of positions."""
+        if self._enabled:
+            step = len(self._windows)
+            own = sequence.block_table[blocks.start * step + group : blocks.stop * step : step]
+            self._pool.set_hashes(
+                own, _keys(sequence.block_hashes(self._block_size)[blocks], group)
+            )
+
+    def _num_cached(self, hashes: list[bytes]) -> int:
+        is_cached = self._pool.block_by_hash.__contains__
+        count = len(hashes)
+        for group, window in enumerate(self._windows):
+            if not window:
+                count = len(list(takewhile(is_cached, _keys(islice(hashes, count), group))))
+        size = self._block_size
+        windows = [(_suffix(group), w) for group, w in enumerate(self._windows) if w]
+        # Looks back from the end. At a gap within a window, the prefix is cut to end before it.
+        row = count - 1
+        while windows and row >= 0:
+            needed = [each for each, w in windows if row >= first_in_window(count * size, w, size)]
+            if not needed:
+                break
+            if not all(is_cached(hashes[row] + suffix) for suffix in needed):
+                count = row
+            row -= 1
+        return count
 
     def _unpublished(self, sequence: Sequence) -> list[bytes]:
         if not self._enabled:
             return []
         return sequence.block_hashes(self._block_size)[sequence.num_published_blocks :]
+
+
+def _keys(hashes: Iterable[bytes], group: int) -> Iterable[bytes]:
+    """What one KV group's blocks are cached under."""
+    suffix = _suffix(group)
+    return (each + suffix for each in hashes) if suffix else hashes
+
+
+def _suffix(group: int) -> bytes:
+    return bytes(group)

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
+from octavo_scheduler.core.adapters import AdapterSlots
 from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
+from octavo_scheduler.core.kv.swap import SwapSpace
 from octavo_scheduler.core.policy.queue import WaitingQueue
 from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 
@@ -29,7 +31,15 @@ class Admission:
     blocks or for a prefix, is not looked up again until what it waits for has happened.
     """
 
-    def __init__(self, block_manager: BlockManager, queue: WaitingQueue) -> None:
+    def __init__(
+        self,
+        block_manager: BlockManager,
+        swap_space: SwapSpace,
+        adapters: AdapterSlots,
+        queue: WaitingQueue,
+    ) -> None:
+        self._swap_space = swap_space
+        self._adapters = adapters
         self._block_manager = block_manager
         self._queue = queue
         self.reservations: list[Reservation] = []
@@ -55,7 +65,9 @@ class Admission:
         return None if self._too_large else reservation
 
     def reserve(self, reservation: Reservation) -> None:
-        self._queue.mark_placed(reservation.group)
+        group = reservation.group
+        group.adapter_slot = self._adapters.acquire(group.params.adapter)
+        self._queue.mark_placed(group)
         insort(self.reservations, reservation, key=attrgetter("group.sort_key"))
         self._reserved_hits |= reservation.free_hits
         self._count(reservation, 1)
@@ -63,6 +75,7 @@ class Admission:
     def withdraw(self, group: SequenceGroup) -> None:
         """Cancels the request's reservation, so that placement looks at it again."""
         self._remove(next(each for each in self.reservations if each.group is group))
+        self._adapters.release(group.params.adapter)
         self._queue.mark_unplaced(group)
         group.planner = None
 
@@ -73,13 +86,14 @@ class Admission:
     def take_ready(self) -> Iterator[tuple[SequenceGroup, Allocation]]:
         """Takes out of the queue each request that can start now. Allocate its blocks at once.
 
-        A request that waits for a promised prefix keeps its room, and those behind it may pass.
+        A request that waits for its adapter or a promised prefix keeps its room. Others may pass.
         """
         blocks_kept = 0
         hits_kept: set[int] = set()  # so that a common prefix is kept once
         for reservation in self.reservations[:]:
             group = reservation.group
-            if reservation.awaited_hash not in self._block_manager.prefix_cache.promised:
+            awaits_prefix = reservation.awaited_hash in self._block_manager.prefix_cache.promised
+            if self._adapters.is_ready(group.params.adapter) and not awaits_prefix:
                 allocation, num_blocks = self._look_up(group)
                 num_blocks -= len(allocation.free_hits & hits_kept)
                 if num_blocks > self._block_manager.pool.num_free - blocks_kept:
@@ -109,11 +123,14 @@ class Admission:
 
     def _look_up(self, group: SequenceGroup) -> tuple[Allocation, int]:
         """The request's allocation, and how many blocks must be free for it to start."""
-        allocation = self._block_manager.plan_allocation(group.sequences, group.max_cached_tokens)
-        num_blocks = allocation.num_blocks - len(allocation.awaited)
+        manager = self._block_manager
+        is_swapped = self._swap_space.holds(group.swapped)
+        allocation = manager.plan_allocation(group.sequences, group.max_cached_tokens, is_swapped)
+        num_blocks = allocation.num_blocks
         if group.status is Status.PREEMPTED:  # or its next token would preempt it again
-            num_blocks += self._block_manager.blocks_for_next_tokens(group.sequences)
-        return allocation, num_blocks
+            num_blocks += manager.blocks_for_next_tokens(group.sequences)
+        # What a window will need is overestimated, and any request fits the empty pool.
+        return allocation, min(num_blocks, manager.pool.num_blocks)
 
     def _fits(self, reservation: Reservation) -> bool:
         return reservation.num_blocks <= self._block_manager.pool.num_free - self.num_blocks

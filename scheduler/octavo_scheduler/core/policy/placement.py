@@ -1,7 +1,8 @@
 """Chooses a worker for each waiting request.
 
 A request is placed once, and as late as possible: when some worker could start it in its next
-step. It goes where it costs least, which is the worker's load plus the tokens to compute there.
+step. It goes where it costs least, which is the worker's load plus the tokens to compute there,
+and more if the worker lacks its adapter.
 """
 
 from collections.abc import Collection
@@ -12,6 +13,7 @@ from octavo_scheduler.core.sequence_group import SequenceGroup, Status
 
 LOOK_AHEAD = 16  # the most requests that are passed over, in search of one that can be placed
 _SEQ_SLOT_COST = 32  # one more sequence on a worker weighs as much as this many prompt tokens
+_ADAPTER_COST = 512  # and so does sending it an adapter
 
 
 def place(queue: WaitingQueue, planners: Collection[Planner]) -> None:
@@ -20,16 +22,21 @@ def place(queue: WaitingQueue, planners: Collection[Planner]) -> None:
         return
     available = {planner for planner in planners if planner.can_start_more}
     blocked: set[Planner] = set()
+    short_of_slots: set[Planner] = set()  # only requests with no adapter may pass on these
     num_passed = 0
     while available and num_passed < min(len(queue.unplaced), LOOK_AHEAD):
         group = queue.unplaced[num_passed]
         eligible = eligible_planners(group, planners)
+        if adapter := group.params.adapter:
+            without_room = [p for p in eligible if not p.adapters.has_room_for(adapter)]
+            eligible = [p for p in eligible if p not in without_room and p not in short_of_slots]
         candidates = [p for p in eligible if p not in blocked and not p.is_stalled]
         if not available.isdisjoint(eligible) and (chosen := _reserve_cheapest(group, candidates)):
             if not chosen.can_start_more:
                 available.discard(chosen)
         else:  # nothing may overtake it on these workers, or a large request would starve
             blocked.update(eligible)
+            short_of_slots.update(without_room if adapter else ())
             available -= blocked
             num_passed += 1
 
@@ -58,7 +65,9 @@ def _reserve_cheapest(group: SequenceGroup, candidates: list[Planner]) -> Planne
     """Places the request on the cheapest candidate that has room for it, if any has."""
     num_seq_slots = group.num_seq_slots
     loads = {
-        planner: planner.num_tokens_queued + _SEQ_SLOT_COST * planner.num_seq_slots_taken
+        planner: planner.num_tokens_queued
+        + _SEQ_SLOT_COST * planner.num_seq_slots_taken
+        + _adapter_cost(planner, group)
         for planner in candidates
         if num_seq_slots <= planner.num_seq_slots_free
         and not planner.admission.is_known_not_to_fit(group)
@@ -69,8 +78,10 @@ def _reserve_cheapest(group: SequenceGroup, candidates: list[Planner]) -> Planne
         if loads[planner] >= least_cost:
             break
         num_tokens = _tokens_to_compute(planner, group)
-        # Only blocks to reuse are worth waiting for a worker whose next step is full.
-        if not planner.can_start_more and num_tokens == len(group.sequences[0].tokens):
+        # Only blocks or an adapter to reuse are worth waiting for a worker whose next step is full.
+        has_adapter = group.params.adapter and not _adapter_cost(planner, group)
+        has_blocks = num_tokens < len(group.sequences[0].tokens)
+        if not (planner.can_start_more or has_blocks or has_adapter):
             continue
         cost = loads[planner] + num_tokens
         if cost < least_cost and (reservation := planner.admission.try_fit(group, num_tokens)):
@@ -83,9 +94,14 @@ def _reserve_cheapest(group: SequenceGroup, candidates: list[Planner]) -> Planne
     return planner
 
 
+def _adapter_cost(planner: Planner, group: SequenceGroup) -> int:
+    adapter = group.params.adapter
+    return _ADAPTER_COST if adapter and adapter.digest not in planner.adapters.slots else 0
+
+
 def _tokens_to_compute(planner: Planner, group: SequenceGroup) -> int:
     """The request's tokens that are in neither the worker's swap space nor its prefix cache."""
-    if group.swapped and group.swapped.space is planner.swap_space:
+    if planner.swap_space.holds(group.swapped):
         return 0
     sequence = group.sequences[0]
     reusable = planner.block_manager.prefix_cache.num_reusable_tokens(sequence)

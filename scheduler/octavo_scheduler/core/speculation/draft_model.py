@@ -75,12 +75,14 @@ class ModelDrafter(Drafter):
 class DraftCache:
     """Which slots of the draft model's KV cache are valid.
 
-    That cache has the target's block numbers, and the worker copies and swaps both together. So one
-    count for each block follows sharing, preemption and the prefix cache.
+    That cache has the block numbers of the target's first KV group, which has no window, and the
+    worker copies and swaps both together. So one count for each block follows sharing, preemption
+    and the prefix cache.
     """
 
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
+        self._step = len(limits.group_windows)
         # How many of each block's first slots hold the same tokens as the target's do.
         self._num_valid = np.zeros(limits.num_blocks, np.int32)
         self._num_valid_swapped = np.zeros(limits.num_swap_blocks, np.int32)
@@ -88,7 +90,9 @@ class DraftCache:
     def num_computed(self, sequence: Sequence, end: int) -> int:
         """How many of the sequence's first `end` tokens the draft model need not compute."""
         size = self._block_size
-        counts = self._num_valid.take(sequence.block_table[: -(-end // size)])
+        counts = self._num_valid.take(
+            sequence.block_table[: -(-end // size) * self._step : self._step]
+        )
         (partial,) = np.nonzero(counts < size)
         return min(end, int(partial[0] * size + counts[partial[0]])) if len(partial) else end
 
@@ -101,7 +105,7 @@ class DraftCache:
             valid[block] = self._num_valid_swapped[swap_block]
         for source, target in step.copies:
             valid[target] = valid[source]
-        written = iter(step.written_blocks)
+        written = iter(step.written_blocks[:: self._step])
         for count, end in zip(step.query_lens, step.context_lens, strict=True):
             first, offset = divmod(end - count, self._block_size)
             block = next(written)
@@ -112,5 +116,5 @@ class DraftCache:
     def note_written(self, sequence: Sequence, start: int, end: int) -> None:
         size = self._block_size
         for index in range(start // size, -(-end // size)):
-            block = sequence.block_table[index]
+            block = sequence.block_table[index * self._step]
             self._num_valid[block] = max(self._num_valid[block], min(size, end - index * size))

@@ -67,10 +67,10 @@ class Speculator:
         """After the sequence's sample, adds up to `budget` drafted tokens, each with a sample."""
         if not (draft := self._chosen.pop(sequence, None)):
             return
-        pool = self._block_manager.pool
-        # A block stays free for each sequence, so that no draft causes a preemption.
-        num_blocks = len(sequence.block_table) + max(0, pool.num_free - self._num_rows)
-        room = num_blocks * step.block_size - sequence.num_computed_tokens
+        manager = self._block_manager
+        # Each sequence can still extend its table once, so that no draft causes a preemption.
+        spare = max(0, manager.pool.num_free // manager.num_groups - self._num_rows)
+        room = manager.capacity(sequence) + spare * step.block_size - sequence.num_computed_tokens
         draft.cut_to(max(0, min(budget, room, self._spare_samples)))
         self._spare_samples -= len(draft.tokens)
         if not draft.tokens:
@@ -80,7 +80,7 @@ class Speculator:
         step.drafts[sequence] = draft
         for token in draft.tokens:
             if sequence.num_computed_tokens % step.block_size == 0:
-                sequence.block_table.append(pool.allocate())
+                manager.try_extend(sequence)
             step.add_draft_token(sequence, token)
             draft.group.sample(sequence, step, self._block_manager)
 

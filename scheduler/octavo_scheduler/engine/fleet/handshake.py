@@ -20,6 +20,7 @@ def assignment(config: SchedulerConfig, model: Model, draft_model: Model | None)
         scheduler_id=uuid.uuid4().hex,
         speculation="draft" if draft_model else config.speculation,
         draft_model=draft_model,
+        max_loras=config.max_loras,
         adapts_depth=not config.num_speculative_tokens,
     )
 
@@ -37,6 +38,8 @@ def limits(config: SchedulerConfig, assigned: Assignment, ready: Ready) -> Limit
         waiting_served_ratio=config.waiting_served_ratio,
         max_waiting_steps=config.max_waiting_steps,
         fingerprint=ready.fingerprint,
+        group_windows=tuple(ready.group_windows) or (0,),
+        max_loras=config.max_loras,
         speculation=Speculation(
             method=ready.speculation,
             fixed_depth=config.num_speculative_tokens or 0,

@@ -30,6 +30,7 @@ _CODES = {
     Reason.WORKER_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     Reason.UNKNOWN_ROUTE: grpc.StatusCode.UNIMPLEMENTED,
     Reason.BAD_KEY: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.ADAPTER_DOES_NOT_FIT: grpc.StatusCode.INTERNAL,
     Reason.CRASHES_WORKERS: grpc.StatusCode.INTERNAL,
     Reason.QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.SLOW_READER: grpc.StatusCode.RESOURCE_EXHAUSTED,

@@ -1,11 +1,15 @@
 """The gRPC services. They are thin, since the validator and the engine client do the work."""
 
+import asyncio
 import time
 from importlib.metadata import version
 
+from octavo_common.errors import FatalError
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler import messages
+from octavo_scheduler.errors import Reason, RequestError, invalid
+from octavo_scheduler.frontend.adapters import reader
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.grpc.interceptors import Context, current_call
 from octavo_scheduler.frontend.output.answer import Answer
@@ -63,6 +67,10 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
             served_names=self._engine.config.served_names,
             root=self._engine.config.model,
             version=self._version,
+            adapters=[
+                pb.AdapterInfo(name=name, root=each.source, digest=each.digest)
+                for name, each in self._engine.adapters.items()
+            ],
         )
 
 
@@ -83,6 +91,27 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         if not await self._engine.drain_worker(request.id):
             raise RequestError(Reason.WORKER_NOT_FOUND, f"there is no worker {request.id}", "id")
         return admin_pb2.DrainWorkerResponse()
+
+    async def LoadAdapter(
+        self, request: admin_pb2.LoadAdapterRequest, context: Context
+    ) -> admin_pb2.LoadAdapterResponse:
+        field = "name"
+        try:
+            reader.check_name(request.name, self._engine.config)
+            field = "path"
+            adapter = await asyncio.to_thread(reader.read, request.path, self._engine.model.spec)
+        except FatalError as error:
+            raise invalid(field, str(error)) from error
+        await self._engine.change_adapters(
+            messages.LoadAdapter(request.name, request.path, adapter)
+        )
+        return admin_pb2.LoadAdapterResponse(digest=adapter.digest)
+
+    async def UnloadAdapter(
+        self, request: admin_pb2.UnloadAdapterRequest, context: Context
+    ) -> admin_pb2.UnloadAdapterResponse:
+        await self._engine.change_adapters(messages.UnloadAdapter(request.name))
+        return admin_pb2.UnloadAdapterResponse()
 
 
 async def _serialised_reply(answer: Answer) -> bytes:

@@ -23,6 +23,7 @@ _STATUSES = {
     Reason.MESSAGE_TOO_LARGE: 413,
     Reason.QUEUE_FULL: 429,
     Reason.SLOW_READER: 429,
+    Reason.ADAPTER_DOES_NOT_FIT: 500,
     Reason.CRASHES_WORKERS: 500,
     Reason.NON_FINITE_LOGITS: 500,
     Reason.NO_WORKERS: 503,

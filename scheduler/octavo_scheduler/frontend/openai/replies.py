@@ -130,7 +130,7 @@ class ChatWriter(_ChoicesWriter):
 
     def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
-        head = {"id": f"chatcmpl-{answers[0].id}", "object": kind, "model": model.name}
+        head = {"id": f"chatcmpl-{answers[0].id}", "object": kind, "model": answers[0].model_name}
         super().__init__(call, answers, head)
         self._unopened = range(call.n)
 
@@ -178,7 +178,11 @@ class CompletionWriter(_ChoicesWriter):
     """The format of /v1/completions. With `echo`, each choice starts with its prompt."""
 
     def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
-        head = {"id": f"cmpl-{answers[0].id}", "object": "text_completion", "model": model.name}
+        head = {
+            "id": f"cmpl-{answers[0].id}",
+            "object": "text_completion",
+            "model": answers[0].model_name,
+        }
         super().__init__(call, answers, head)
         self._vocabulary = model.tokenizer.vocabulary
         # By prompt: the offsets of a text's tokens that are not yet written, or those of ids.

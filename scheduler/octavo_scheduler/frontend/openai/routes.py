@@ -39,12 +39,15 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
 
     def describe_model(name: str) -> dict[str, Any]:
         served = {"id": name, "object": "model", "created": started, "owned_by": "octavo"}
-        return served | {"root": engine.config.model, "max_model_len": engine.max_model_len}
+        served |= {"root": engine.config.model, "max_model_len": engine.max_model_len}
+        adapter = engine.adapters.get(name)
+        return served | {"root": adapter.source, "parent": engine.model.name} if adapter else served
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
         check_key(request)
-        return {"object": "list", "data": list(map(describe_model, engine.config.served_names))}
+        names = [*engine.config.served_names, *engine.adapters]
+        return {"object": "list", "data": list(map(describe_model, names))}
 
     @app.get("/v1/models/{model:path}")
     async def get_model(model: str, request: Request) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class Answer:
         self.call = call
         self.correlation_id = request.correlation_id or call.request_id
         self.id = request.core.id
-        self._model_name = model.name
+        self.model_name = request.core.adapter_name or model.name
         self._vocabulary = model.tokenizer.vocabulary
         self._pacer = pacer
         params = request.core.params
@@ -204,7 +204,7 @@ class Answer:
     def _next_message(self) -> pb.StreamGenerateResponse:
         message = pb.StreamGenerateResponse(
             id=self.id,
-            model=self._model_name,
+            model=self.model_name,
             fingerprint=self.fingerprint,
             seed=self.request.core.params.sampling.seed,
         )

@@ -62,6 +62,7 @@ def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -
         top_logprobs=message.top_logprobs,
         priority=message.priority,
         cache_salt=message.cache_salt,
+        long_rope_threshold=model.long_rope_threshold,
     )
 
 

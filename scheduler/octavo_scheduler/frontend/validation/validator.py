@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
@@ -21,7 +21,8 @@ from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.grammar import grammar_of
 from octavo_scheduler.frontend.validation.params import params_of
 from octavo_scheduler.frontend.validation.prompt import Prompt, encode
-from octavo_scheduler.params import Grammar, Params
+from octavo_scheduler.messages import AdapterInfo
+from octavo_scheduler.params import Adapter, Grammar, Params
 from octavo_scheduler.request import Request, prompt_too_long
 
 T = TypeVar("T")
@@ -54,7 +55,15 @@ class Validator:
     Both APIs use it, since OpenAI's bodies are first translated into gRPC's messages.
     """
 
-    def __init__(self, model: ServedModel, config: SchedulerConfig, pacer: Pacer) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        config: SchedulerConfig,
+        pacer: Pacer,
+        adapters: Mapping[str, AdapterInfo],
+    ) -> None:
+        """`adapters` are those that are served, which may change at any time."""
+        self._adapters = adapters
         self._model = model
         self._config = config
         self._pacer = pacer
@@ -70,6 +79,8 @@ class Validator:
         await self._pacer.wait(Work.START_OR_END)
         self.check_model(message.model)
         params = params_of(message, self._model, self._config.max_num_seqs)
+        if adapter := self._adapters.get(message.model):
+            params = replace(params, adapter=Adapter(adapter.digest))
         field = message.WhichOneof("input")
         max_len = self._model.spec.max_len
         if field is None:
@@ -87,7 +98,9 @@ class Validator:
         if len(prompt.ids) > max_len:  # before anything is done for each token
             raise prompt_too_long(field, len(prompt.ids), max_len)
         ids = array("i", prompt.ids[:])
-        hashes = extend_hashes([], ids, len(ids), self._config.block_size, params.cache_salt)
+        hashes = extend_hashes(
+            [], ids, len(ids), self._config.block_size, params.cache_root(len(ids))
+        )
         request = Request(
             id=uuid.uuid4().hex,
             arrival=arrival,
@@ -96,6 +109,7 @@ class Validator:
             params=replace(params, grammar=grammar) if grammar else params,
             input_field=field,
             max_tokens_is_stated=message.stopping.HasField("max_tokens"),
+            adapter_name=message.model if adapter else "",
         ).fitted_to(max_len)
         checks.token_ids(field, ids, self._model.spec.vocab_size)
         return TextRequest(
@@ -128,8 +142,9 @@ class Validator:
 
     def check_model(self, name: str) -> None:
         served = self._config.served_names
-        if name and name not in served:
-            message = f"this server has {' and '.join(served)}, not {name[:200]}"
+        if name and name not in served and name not in self._adapters:
+            others = " and its adapters" if self._adapters else ""
+            message = f"this server has {' and '.join(served)}{others}, not {name[:200]}"
             raise RequestError(Reason.MODEL_NOT_FOUND, message, "model")
 
     async def _in_thread(self, message: Message, work: Callable[[], T]) -> T:

@@ -33,7 +33,7 @@ class GgufFiles(TensorFiles):
         yield from (torch.float16 for info in self.infos.values() if info.type not in FLOATS)
 
     def plain(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
-        if self._architecture == "gpt2" and name.startswith("h.") and len(shape) == 2:
+        if self._architecture == "gpt2" and name.startswith("transformer.h.") and len(shape) == 2:
             return super().plain(name, shape[::-1], ALL).T[rows]  # GPT-2's own are transposed
         return super().plain(name, shape, rows)
 

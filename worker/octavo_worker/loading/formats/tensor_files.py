@@ -15,7 +15,7 @@ from octavo_common.tensor_info import TensorInfo
 from octavo_worker.loading.formats.stored_weight import StoredWeight
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 ALL = slice(None)
 
 
@@ -24,6 +24,7 @@ class TensorFiles:
 
     def __init__(self, infos: dict[str, TensorInfo]) -> None:
         self.infos = infos
+        self.used: set[str] = set()  # the tensors that have been asked for
         self._streams = {}
         for file in {info.file for info in infos.values()}:
             with reading(file):
@@ -61,31 +62,33 @@ class TensorFiles:
                 f"{name} has the shape {list(info.shape)}, "
                 f"and the config implies {list(shape or ())}"
             )
+        self.used.add(name)
         return info
 
     def read(
         self, name: str, shape: tuple[int, ...] | None, types: Collection[str], rows: slice = ALL
     ) -> Tensor:
-        """Checks a tensor, and reads some of its rows. FP8 and ggml's blocks come as bytes.
-
-        It is not mapped: a mapped tensor changes with its file, and crashes if that is cut.
-        """
+        """Checks a tensor, and reads some of its rows. FP8 and ggml's blocks come as bytes."""
         info = self.check(name, shape, types)
         count, *others = info.shape or (1,)
         own = range(count)[rows]
         row_bytes = info.size // max(count, 1)
-        data = torch.empty(len(own) * row_bytes, dtype=torch.uint8)
+        data = self._read_bytes(info, info.start + own.start * row_bytes, len(own) * row_bytes)
+        if info.type in DTYPES:
+            return data.view(DTYPES[info.type]).view(len(own), *others)
+        return data.view(len(own), row_bytes)
+
+    def _read_bytes(self, info: TensorInfo, start: int, size: int) -> Tensor:
+        """It is not mapped: a mapped tensor changes with its file, and crashes if that is cut."""
+        data = torch.empty(size, dtype=torch.uint8)
         buffer = data.numpy().data
-        position = info.start + own.start * row_bytes
         with reading(info.file):
             while buffer:
-                if not (size := os.preadv(self._streams[info.file].fileno(), [buffer], position)):
+                if not (count := os.preadv(self._streams[info.file].fileno(), [buffer], start)):
                     raise OSError("it is cut short")
-                buffer = buffer[size:]
-                position += size
-        if info.type in _DTYPES:
-            return data.view(_DTYPES[info.type]).view(len(own), *others)
-        return data.view(len(own), row_bytes)
+                buffer = buffer[count:]
+                start += count
+        return data
 
     def close(self) -> None:
         """Lets go of the files, whose space would otherwise stay in use if they were deleted."""

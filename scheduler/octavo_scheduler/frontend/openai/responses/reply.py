@@ -60,7 +60,7 @@ class ResponseWriter(Writer):
 
     def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
         super().__init__(call, answers)
-        head = {"id": f"resp_{answers[0].id}", "object": "response", "model": model.name}
+        head = {"id": f"resp_{answers[0].id}", "object": "response", "model": answers[0].model_name}
         self._head = head | {"created_at": int(time.time()), "store": False} | call.repeated
         self._items: list[_Item] = []
         self._numbers = count()

@@ -1,0 +1,78 @@
+// What LoRA adapters add to a linear layer: two thin products, always in float32 arithmetic.
+#pragma once
+
+#include "kernels.h"
+#include "prefetch.h"
+#include "tile.h"
+
+namespace octavo {
+namespace {
+
+// sums = inputs * panels, for `count` panels of `depth` inputs.
+template <class Weight>
+void multiply_panels(const float* inputs, size_t input_stride, int rows, const Weight* panels,
+                     int count, size_t depth, float* sums, size_t sum_stride) {
+  constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
+  Multiplier<float> multiplier;
+  for (int panel = 0; panel < count; ++panel, panels += depth * kPanelWidth, sums += kPanelWidth) {
+    const auto ahead = [from = reinterpret_cast<const char*>(panels) + kPageBytes / 2](size_t k) {
+      prefetch(from + k * kBytesPerInput, kBytesPerInput);
+    };
+    for_each_tile<Multiplier<float>::kRows>(rows, [&](int first, int tile_rows) {
+      const Product<float, Weight> product{
+          inputs + first * input_stride, input_stride, panels, depth,
+          sums + first * sum_stride,     sum_stride,   false};
+      multiplier.multiply(tile_rows, product, ahead);
+    });
+  }
+}
+
+template <class Weight>
+void lora_tile(const LoraTile& tile, HiddenStates x, size_t inputs, size_t addend_stride) {
+  const LoraWeights& lora = *tile.weights;
+  float* const gathered = scratch<float>(Scratch::inputs, tile.num_rows * inputs);
+  for (int r = 0; r < tile.num_rows; ++r) {
+    const size_t from = tile.rows[r] * inputs;
+    if (x.dtype == DType::float32) {
+      memcpy(gathered + r * inputs, address_of(x, from), inputs * sizeof(float));
+    } else {
+      for (size_t i = 0; i < inputs; ++i) gathered[r * inputs + i] = value_at(x, from + i);
+    }
+  }
+
+  const Weight* panels = static_cast<const Weight*>(lora.panels);
+  const int stride = round_up(lora.total_rank, kPanelWidth);
+  float* low_rank = scratch<float>(Scratch::outputs, tile.num_rows * stride);
+  multiply_panels(gathered, inputs, tile.num_rows, panels, stride / kPanelWidth, inputs, low_rank,
+                  stride);
+  panels += stride * inputs;
+
+  // A section's last panel may write past its end, where the next section then writes.
+  float* addends = tile.addends;
+  for (const LoraSection* each = lora.sections; each < lora.sections + lora.num_sections; ++each) {
+    for (int r = 0; r < tile.num_rows; ++r) {
+      for (int i = 0; i < each->rank; ++i) low_rank[r * stride + i] *= each->scale;
+    }
+    const int count = ceil_div(each->outputs, kPanelWidth);
+    multiply_panels(low_rank, stride, tile.num_rows, panels, count, each->rank, addends,
+                    addend_stride);
+    panels += size_t(count) * kPanelWidth * each->rank;
+    low_rank += each->rank;
+    addends += each->outputs;
+  }
+}
+
+void lora(ThreadPool& pool, const LoraTile* tiles, int num_tiles, HiddenStates x, int inputs,
+          size_t addend_stride) {
+  pool.run(num_tiles, [&](int index) {
+    const LoraTile& tile = tiles[index];
+    if (tile.weights->dtype == DType::float16)
+      return lora_tile<Half>(tile, x, inputs, addend_stride);
+    if (tile.weights->dtype == DType::bfloat16)
+      return lora_tile<BFloat16>(tile, x, inputs, addend_stride);
+    lora_tile<float>(tile, x, inputs, addend_stride);
+  });
+}
+
+}  // namespace
+}  // namespace octavo

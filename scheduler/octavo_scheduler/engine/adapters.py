@@ -1,0 +1,57 @@
+"""The LoRA adapters that are served, by name."""
+
+from dataclasses import replace
+
+import structlog
+
+from octavo_scheduler.errors import Reason, RequestError, invalid
+from octavo_scheduler.messages import AdapterInfo, LoadAdapter
+from octavo_scheduler.params import Adapter
+from octavo_scheduler.request import Request
+
+log = structlog.get_logger()
+
+MAX_ADAPTERS = 1024
+
+
+class Adapters:
+    """Holds each adapter's weights, so that no worker needs its files, which may since change."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, Adapter] = {}
+        self.infos: dict[str, AdapterInfo] = {}  # what front ends are told
+
+    def load(self, new: LoadAdapter) -> RequestError | None:
+        """Adds or replaces an adapter, or returns why it does not."""
+        if new.name not in self.infos and len(self.infos) >= MAX_ADAPTERS:
+            return invalid("name", f"{MAX_ADAPTERS} adapters are loaded already: unload one")
+        self._weights[new.name] = new.adapter
+        self.infos[new.name] = AdapterInfo(new.source, new.adapter.digest)
+        log.info(
+            "adapter loaded", name=new.name, digest=new.adapter.digest, bytes=len(new.adapter.data)
+        )
+        return None
+
+    def unload(self, name: str) -> RequestError | None:
+        if name not in self.infos:
+            return _not_found(name, "name")
+        del self._weights[name], self.infos[name]
+        log.info("adapter unloaded", name=name)
+        return None
+
+    def attach(self, request: Request) -> Request:
+        """Gives the request the weights that its adapter has now. Raises if that has gone."""
+        if not request.adapter_name:
+            return request
+        if not (adapter := self._weights.get(request.adapter_name)):
+            raise _not_found(request.adapter_name, "model")
+        is_current = adapter == request.params.adapter  # the front end may have hashed with older
+        return replace(
+            request,
+            params=replace(request.params, adapter=adapter),
+            prompt_hashes=request.prompt_hashes if is_current else [],
+        )
+
+
+def _not_found(name: str, field: str) -> RequestError:
+    return RequestError(Reason.MODEL_NOT_FOUND, f"there is no adapter {name[:200]}", field)

@@ -1,0 +1,1 @@
+"""Reads LoRA adapters in peft's format, and checks them against the model."""

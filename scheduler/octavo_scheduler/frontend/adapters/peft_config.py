@@ -1,0 +1,70 @@
+"""What an adapter_config.json says. A setting that Octavo would not follow is refused by name."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from octavo_common.errors import FatalError
+
+MAX_RANK = 512
+
+# The settings that are followed below, and those that only matter in training or for the record.
+_ANY_VALUE = {
+    "alpha_pattern", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_alpha", "r",
+    "rank_pattern", "target_modules", "use_rslora",
+    "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config",
+    "fan_in_fan_out", "inference_mode", "lora_dropout", "megatron_core", "peft_version",
+    "qalora_group_size", "revision", "runtime_config",
+}  # fmt: skip
+# Any other setting must be unset, empty or false, or else be listed here.
+_SOME_VALUES: dict[str, list[object]] = {
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],  # the others change the model
+    "peft_type": ["LORA"],
+    "task_type": ["CAUSAL_LM"],
+}
+
+
+def check(config: Mapping[str, Any]) -> None:
+    if not config.get("peft_type"):
+        raise FatalError("adapter_config.json names no peft_type")
+    for name, value in config.items():
+        if value and name not in _ANY_VALUE and value not in _SOME_VALUES.get(name, []):
+            raise FatalError(f"its setting {name} is {value!r:.80}, which is not supported")
+
+
+def is_target(config: Mapping[str, Any], module: str) -> bool:
+    """Whether peft would give the module an adapter, and so would use its weights."""
+    targets = config.get("target_modules")
+    if _matches(config.get("exclude_modules") or [], module):
+        return False
+    if not targets or targets == "all-linear":
+        return True
+    layers = config.get("layers_to_transform")
+    if isinstance(targets, str) or module in targets or layers in (None, []):
+        return _matches(targets, module)
+    layer = next(int(part) for part in module.split(".") if part.isdecimal())
+    return _matches(targets, module) and layer in ([layers] if isinstance(layers, int) else layers)
+
+
+def rank_and_scale(config: Mapping[str, Any], module: str) -> tuple[int, float]:
+    rank = _by_pattern(config.get("rank_pattern"), module, config.get("r", 8))
+    alpha = _by_pattern(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
+    if type(rank) is not int or not 1 <= rank <= MAX_RANK:
+        raise FatalError(f"its rank r must be from 1 to {MAX_RANK}, and is {rank!r:.80}")
+    if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
+        raise FatalError(f"its lora_alpha must be a number, and is {alpha!r:.80}")
+    return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _matches(names: str | list[str], module: str) -> bool:
+    """A single string is a pattern for the whole name. A list has the ends of names."""
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, module))
+    return any(f".{module}".endswith(f".{name}") for name in names)
+
+
+def _by_pattern(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
+    found = (v for key, v in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(found, default)

@@ -1,0 +1,76 @@
+"""Accounts for the settings in a model's config files: each is followed, refused or named."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import structlog
+from transformers import AutoConfig
+
+from octavo_common import architectures
+from octavo_common.errors import FatalError
+
+log = structlog.get_logger()
+
+# transformers' settings that change what `generate` returns, with the values that change nothing.
+# Old files list them all at their defaults, and so `max_length` and `top_k` have those.
+_APPLIED = {
+    "do_sample": False, "min_p": 0, "repetition_penalty": 1, "temperature": 1, "top_k": 50,
+    "top_p": 1,
+}  # fmt: skip
+_UNAPPLIED = {
+    "bad_words_ids": [], "begin_suppress_tokens": [], "constraints": [], "diversity_penalty": 0,
+    "dola_layers": None, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0, "eta_cutoff": 0, "exponential_decay_length_penalty": None,
+    "force_words_ids": [], "forced_bos_token_id": None, "forced_eos_token_id": None,
+    "frequency_penalty": 0, "guidance_scale": 1, "length_penalty": 1, "max_length": 20,
+    "max_new_tokens": None, "max_time": None, "min_length": 0, "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0, "num_beam_groups": 1, "num_beams": 1, "num_return_sequences": 1,
+    "penalty_alpha": 0, "presence_penalty": 0, "sequence_bias": [], "stop_strings": [],
+    "suppress_tokens": [], "token_healing": False, "top_h": None, "typical_p": 1,
+    "watermarking_config": None,
+}  # fmt: skip
+# What a multimodal config says of its text model too.
+_OF_THE_WHOLE = ("quantization_config", "tie_word_embeddings", "transformers_weights")
+
+
+def complete(stated: Mapping[str, Any], origin: object) -> dict[str, Any]:
+    """The config as transformers completes it. Raises FatalError if no worker can run it."""
+    if not isinstance(kind := stated.get("model_type"), str):
+        raise FatalError(f"{origin} names no model_type")
+    architectures.check_model_type(kind)
+    if kind == "mistral" and "layer_types" in stated:  # as `AutoConfig.from_pretrained` has it
+        kind = "ministral"
+    try:
+        config = AutoConfig.for_model(kind, **{k: stated[k] for k in stated if k != "model_type"})
+    except Exception as error:  # transformers raises many kinds
+        raise FatalError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
+    settings: dict[str, Any] = config.to_dict()
+    prefix = type(config).__name__.removesuffix("Config")
+    if kind in architectures.MULTIMODAL_TYPES:
+        whole = {name: settings[name] for name in _OF_THE_WHOLE if name in settings}
+        config = config.text_config
+        settings = config.to_dict() | whole
+    try:
+        architectures.check_classes(stated.get("architectures"), prefix)
+        architectures.check_settings(settings, type(config)().to_dict())
+    except FatalError as error:
+        raise FatalError(f"{origin}: {error}") from error
+    except (KeyError, TypeError) as error:
+        raise FatalError(f"{origin} is not valid: {error!r}") from error
+    # The writer's version and the path would make equal models look different to a worker.
+    return settings | {"transformers_version": None, "_name_or_path": None}
+
+
+def warn_of_unapplied(config: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
+    """Names the generation settings that a request's defaults do not follow."""
+    only_in_config = {name: value for name, value in config.items() if name not in generation}
+    for file, values, neutral in (
+        ("generation_config.json", generation, _UNAPPLIED),
+        ("config.json", only_in_config, _APPLIED | _UNAPPLIED),
+    ):
+        if names := [name for name in neutral if values.get(name) not in (None, neutral[name])]:
+            log.warning(
+                "some of the model's generation settings are not applied: set them in requests",
+                file=file,
+                settings=sorted(names),
+            )

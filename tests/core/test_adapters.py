@@ -1,0 +1,97 @@
+"""Which worker gets which adapter, and when. test_properties.py mixes adapters with all else."""
+
+from octavo_common import wire
+from octavo_scheduler.core import adapters
+from octavo_scheduler.params import Adapter
+from tests.support.simulation import Simulation
+from tests.support.toy_worker import TOO_LARGE
+
+A, B, C = (Adapter(name, name.encode() * 3) for name in "abc")
+PROMPT = [1, 2, 3, 4, 5, 6, 7, 8, 9]
+
+
+def serve(simulation, *each, max_tokens=3):
+    for adapter in each:
+        simulation.add(len(simulation.requests), PROMPT, max_tokens=max_tokens, adapter=adapter)
+    simulation.run_to_end()
+
+
+def held(worker):
+    return {data[:1].decode() for data in worker.adapters.values()}
+
+
+def test_the_least_recently_used_is_evicted():
+    simulation = Simulation()
+    worker = simulation.add_worker(max_loras=2)
+    for adapter in (A, B, A, C):
+        serve(simulation, adapter)
+    assert held(worker) == {"a", "c"} and simulation.core.counts["adapter_loads"] == 3
+
+
+def test_a_worker_that_holds_the_adapter_is_preferred():
+    simulation = Simulation()
+    workers = [simulation.add_worker(name, prefix_caching=False) for name in "xy"]
+    serve(simulation, A, B)
+    serve(simulation, B, B, B, A, A, A)
+    assert sorted(map(list, map(held, workers))) == [["a"], ["b"]]
+
+
+def test_a_busy_adapter_spreads_to_another_worker():
+    simulation = Simulation()
+    workers = [simulation.add_worker(name, max_num_seqs=2) for name in "xy"]
+    serve(simulation, A, A, A, A)
+    assert list(map(held, workers)) == [{"a"}, {"a"}]
+
+
+def test_only_the_same_adapter_shares_a_prefix():
+    simulation = Simulation()
+    simulation.add_worker()
+    for adapter in (None, A, B, A, None):
+        serve(simulation, adapter)
+    assert list(simulation.cached_tokens.values()) == [0, 0, 0, 8, 8]
+
+
+def test_while_a_request_waits_for_a_slot_only_those_with_no_adapter_pass_it():
+    simulation = Simulation()
+    simulation.add_worker(max_loras=1)
+    simulation.add("long", PROMPT, max_tokens=30, adapter=A)
+    simulation.step()
+    for key, adapter in {"b": B, "a": A, "base": None}.items():
+        simulation.add(key, PROMPT, max_tokens=2, adapter=adapter)
+    simulation.run_to_end()
+    assert simulation.finished == ["base", "long", "b", "a"]
+
+
+def test_streams_go_on_while_an_adapter_comes_in_pieces(monkeypatch):
+    monkeypatch.setattr(adapters, "PIECE_BYTES", 10)
+    simulation = Simulation()
+    simulation.add_worker()
+    simulation.add("large", PROMPT, max_tokens=1, adapter=Adapter("large", bytes(200)))
+    simulation.add("base", PROMPT, max_tokens=15)
+    simulation.run_to_end()
+    assert simulation.finished == ["base", "large"]
+
+
+def test_a_stream_that_moves_takes_its_adapter_to_a_worker_that_joined_later():
+    simulation = Simulation()
+    simulation.add_worker("x")
+    simulation.add("r", PROMPT, max_tokens=20, adapter=A)
+    while len(simulation.outputs["r", 0]) < 5:
+        simulation.step()
+    simulation.remove_worker("x", crashed=True)
+    later = simulation.add_worker("y")
+    simulation.run_to_end()
+    assert held(later) == {"a"} and len(simulation.outputs["r", 0]) == 20
+
+
+def test_an_adapter_that_a_worker_cannot_load_fails_its_requests_and_frees_its_slot():
+    simulation = Simulation()
+    worker = simulation.add_worker(max_loras=1)
+    simulation.add("bad", PROMPT, max_tokens=3, adapter=Adapter("bad", TOO_LARGE))
+    simulation.add("good", PROMPT, max_tokens=3, adapter=A)
+    while simulation.step():
+        pass
+    assert simulation.outputs.pop(("bad", None)) == [wire.NO_TOKEN]
+    del simulation.requests["bad"]
+    simulation.run_to_end()
+    assert held(worker) == {"a"}

@@ -1,0 +1,79 @@
+"""KV groups with sliding windows. test_properties.py mixes them with all else."""
+
+import pytest
+
+from octavo_common.kv_groups import group_layers
+from octavo_scheduler.core.kv.block_pool import NO_BLOCK
+from octavo_scheduler.core.limits import Speculation
+from tests.support.servers import random_prompt
+from tests.support.simulation import Simulation
+
+WINDOW, BLOCK_SIZE = 32, 4
+
+
+def toy_prompt(length, seed=0):
+    return random_prompt(length, seed, vocab_size=11)
+
+
+@pytest.mark.parametrize(
+    ("sliding", "full", "windows"),
+    [(32, 0, (9,)), (15, 3, (0, *[9] * 5)), (52, 10, (0, *[9] * 6)), (1, 27, (*[0] * 7, 9))],
+)
+def test_layers_with_one_window_share_groups_of_one_size(sliding, full, windows):
+    layers = [9] * sliding + [0] * full
+    group_windows, groups = group_layers(layers)
+    assert group_windows == windows and [windows[group] for group in groups] == layers
+
+
+@pytest.mark.parametrize("speculation", [Speculation(), Speculation("ngram", 3)])
+@pytest.mark.parametrize("windows", [(WINDOW,), (0, WINDOW, WINDOW)])
+@pytest.mark.parametrize("prompt_len", [1, 5 * WINDOW, 10 * WINDOW - 1])
+def test_ten_windows_hold_no_more_blocks_than_one_and_a_step(windows, prompt_len, speculation):
+    simulation, budget, length = Simulation(), 12, 10 * WINDOW
+    worker = simulation.add_worker(
+        num_blocks=999,
+        block_size=BLOCK_SIZE,
+        max_num_batched_tokens=budget,
+        group_windows=windows,
+        speculation=speculation,
+    )
+    simulation.add("r", toy_prompt(prompt_len), max_tokens=length - prompt_len)
+    (sequence,) = simulation.core.groups["r"].sequences
+    most = 0
+    while simulation.core.groups:
+        simulation.plan()
+        held = [
+            block
+            for block in sequence.block_table[len(windows) - 1 :: len(windows)]
+            if block != NO_BLOCK
+        ]
+        full = len(sequence.block_table) // len(windows) * windows.count(0)
+        assert simulation.pool().num_used == full + len(held) * windows.count(WINDOW)
+        most = max(most, len(held))
+        simulation.finish_step()
+    simulation.run_to_end()
+    # The blocks that the first token's window and the step's other tokens can touch.
+    step = budget if prompt_len > 1 else 1 + speculation.fixed_depth
+    assert WINDOW // BLOCK_SIZE < most <= -(-(WINDOW + step - 1) // BLOCK_SIZE) + 1
+    assert worker.num_tokens_computed >= length - 1
+
+
+def test_a_pool_of_one_window_and_a_step_serves_any_length():
+    simulation = Simulation()
+    worker = simulation.add_worker(num_blocks=13, group_windows=(WINDOW,))
+    assert worker.limits.max_len() > 10**9
+    simulation.add("r", toy_prompt(300), max_tokens=100)
+    simulation.run_to_end()
+    assert worker.num_tokens_computed == 399
+
+
+def test_blocks_behind_a_window_still_serve_the_prefix_cache_until_they_are_evicted():
+    simulation, prompt = Simulation(), toy_prompt(200)
+    simulation.add_worker(num_blocks=130, group_windows=(0, WINDOW))
+    prompts = {"first": prompt, "middle": [*prompt[:101], 0], "other": toy_prompt(100, 1)}
+    for key, each in (prompts | {"end": [*prompt, 0], "start": [*prompt[:41], 0]}).items():
+        simulation.add(key, each, max_tokens=1)
+        simulation.run_to_end()
+        simulation.check_blocks()
+    cached = {"first": 0, "middle": 100, "other": 0, "end": 200, "start": 0}
+    assert simulation.cached_tokens == cached

@@ -1,0 +1,81 @@
+"""The weight files of a model's folder. config.json says how any quantised weights are stored."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from safetensors import safe_open
+
+from octavo_common import tensor_names
+from octavo_common.errors import FatalError
+from octavo_common.quantization import Scheme
+from octavo_common.tensor_info import TensorInfo
+from octavo_worker.loading.formats import awq_gptq, compressed_tensors
+from octavo_worker.loading.formats.stored_weight import StoredWeight
+from octavo_worker.loading.formats.tensor_files import TensorFiles, reading
+
+READERS = {
+    "awq": awq_gptq.read_awq,
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": compressed_tensors.read,  # it differs only in the name of its scales
+    "gptq": awq_gptq.read_gptq,
+}
+# The matrices that each expert has in a tensor that holds all of a layer's experts.
+_STACKED = {"experts.gate_up_proj": ["gate_proj", "up_proj"], "experts.down_proj": ["down_proj"]}
+
+
+class FolderFiles(TensorFiles):
+    """A model's single safetensors file, or its shards.
+
+    `index` has the file of each tensor, which decides if there is a copy in another.
+    """
+
+    def __init__(
+        self, files: Sequence[Path], index: Mapping[str, Path], scheme: Scheme | None
+    ) -> None:
+        stored: dict[str, TensorInfo] = {}
+        for info in (info for file in files for info in self._header(file)):
+            if info.name not in stored or index.get(info.name) == info.file:
+                stored[info.name] = info
+        infos: dict[str, TensorInfo] = {}
+        for name, info in (named for each in stored.values() for named in _as_asked_for(each)):
+            if infos.setdefault(name, info) is not info:
+                raise FatalError(f"the checkpoint has both {infos[name].name} and {info.name}")
+        super().__init__(infos)
+        self._scheme = scheme
+
+    def quantized(self, module: str, outputs: int, inputs: int) -> StoredWeight | None:
+        if self._scheme:
+            return READERS[self._scheme.method](self, self._scheme, module, outputs, inputs)
+        for name in (f"{module}.qweight", f"{module}.weight_packed", f"{module}.weight_scale"):
+            if name in self.infos:
+                raise FatalError(f"there is a {name}, but config.json has no quantization_config")
+        return None
+
+    def _header(self, file: Path) -> Iterator[TensorInfo]:
+        """The library checks the header, but would read a whole tensor to give a few rows."""
+        with reading(file), file.open("rb") as stream:
+            safe_open(file, "numpy", backend="pread")
+            entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            data = stream.tell()
+        entries.pop("__metadata__", None)
+        for name, entry in entries.items():
+            start, end = entry["data_offsets"]
+            shape = tuple(entry["shape"])
+            yield TensorInfo(name, file, entry["dtype"], shape, data + start, end - start)
+
+
+def _as_asked_for(info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
+    """The tensor under its canonical name. Stacked experts are given as a matrix for each."""
+    name = tensor_names.canonical(info.name)
+    kinds = _STACKED.get(".".join(name.split(".")[-2:]))
+    if kinds and len(info.shape) == 3 and info.size:
+        num_experts, rows, inputs = info.shape
+        size = info.size // num_experts // len(kinds)
+        matrix = info._replace(shape=(rows // len(kinds), inputs), size=size)
+        for index in range(num_experts * len(kinds)):
+            expert, kind = divmod(index, len(kinds))
+            own = f"{name.rpartition('.')[0]}.{expert}.{kinds[kind]}.weight"
+            yield own, matrix._replace(start=info.start + index * size)
+    elif not tensor_names.is_for_images(info.name):
+        yield name, info

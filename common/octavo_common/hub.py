@@ -62,7 +62,7 @@ def fetch(
                 snapshot_download(
                     source,
                     revision=folder.name,
-                    allow_patterns=allowed,
+                    allow_patterns=[anchor, *allowed],  # it warns if none matches
                     ignore_patterns=ignored,
                     tqdm_class=_Progress,
                 )

@@ -68,6 +68,11 @@ def test_pefts_settings_are_followed(tiny_llama, tmp_path, settings):
     assert_equals_peft(tiny_llama, tmp_path, settings)
 
 
+@pytest.mark.parametrize("head_size", [4, 6, 12])
+def test_sections_that_end_within_a_panel_or_a_vector(tmp_path, head_size):
+    assert_equals_peft(write_llama(tmp_path / "base", head_dim=head_size), tmp_path, {"r": 3})
+
+
 def mixed_requests(worker, folders, lengths=(9, 1, 30, 5, 5, 17, 3), count=6):
     kinds = [None, *map(worker.adapter, folders)]
     return [

@@ -112,6 +112,7 @@ class LinearKernel {
           static_cast<float*>(y.data) + first_row * matrix.output_stride + panel * kPanelWidth;
       product.sum_stride = matrix.output_stride;
     }
+    for (int p = 0; p < Count; ++p) prefetch_addends(matrix, panel + p, first_row, rows);
     multiplier.template multiply<Count>(rows, product, ahead);
     if (sums_are_outputs) return;
     for (int p = 0; p < Count; ++p)

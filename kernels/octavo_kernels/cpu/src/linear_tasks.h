@@ -64,6 +64,18 @@ OCTAVO_INLINE void prefetch_outputs(const Panels& matrix, int panel, size_t firs
     prefetch(address_of(y, row * matrix.output_stride + panel * columns), columns * sizeof(float));
 }
 
+// Prefetches the addends that finish_panel will read, which another core may have written.
+OCTAVO_INLINE void prefetch_addends(const Panels& matrix, int panel, size_t first_row, int rows) {
+  if (!matrix.addends) return;
+  const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
+  for (size_t row = first_row; row < first_row + rows; ++row) {
+    if (const float* addend = matrix.addends[row]) {
+      prefetch(addend + column);
+      prefetch(addend + column + (matrix.gated ? matrix.outputs : kLanes));
+    }
+  }
+}
+
 // The work of one task: a block of rows, by two panels.
 struct LinearTask {
   int first_row, rows, first_panel;

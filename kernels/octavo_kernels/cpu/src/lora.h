@@ -13,18 +13,19 @@ template <class Weight>
 void multiply_panels(const float* inputs, size_t input_stride, int rows, const Weight* panels,
                      int count, size_t depth, float* sums, size_t sum_stride) {
   constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
-  Multiplier<float> multiplier;
-  for (int panel = 0; panel < count; ++panel, panels += depth * kPanelWidth, sums += kPanelWidth) {
-    const auto ahead = [from = reinterpret_cast<const char*>(panels) + kPageBytes / 2](size_t k) {
-      prefetch(from + k * kBytesPerInput, kBytesPerInput);
-    };
-    for_each_tile<Multiplier<float>::kRows>(rows, [&](int first, int tile_rows) {
-      const Product<float, Weight> product{
-          inputs + first * input_stride, input_stride, panels, depth,
-          sums + first * sum_stride,     sum_stride,   false};
-      multiplier.multiply(tile_rows, product, ahead);
+  for_each_tile<Multiplier<float>::kRows>(rows, [&](int first, int tile_rows) {
+    Product<float, Weight> product{inputs + first * input_stride, input_stride, panels, depth,
+                                   sums + first * sum_stride,     sum_stride,   false};
+    dispatch_constant<Multiplier<float>::kRows>(tile_rows, [&](auto constant) {
+      for (int panel = 0; panel < count; ++panel) {
+        const char* const from = reinterpret_cast<const char*>(product.panels) + kPageBytes / 2;
+        multiply_in_vectors<constant.value, 1>(
+            product, [from](size_t k) { prefetch(from + k * kBytesPerInput, kBytesPerInput); });
+        product.panels += depth * kPanelWidth;
+        product.sums += kPanelWidth;
+      }
     });
-  }
+  });
 }
 
 template <class Weight>

@@ -191,6 +191,7 @@ class QuantizedLinear {
           float* const own = sums + row * kPanelWidth;
           const bool is_last = first + count == units;
           if (is_last) prefetch_outputs(matrix, index, task.first_row + row, tile_rows, y);
+          if (is_last) prefetch_addends(matrix, index, task.first_row + row, tile_rows);
           dispatch_constant<decltype(weights)::kRows>(tile_rows, [&](auto constant) {
             multiply_units<constant.value, Format, Symmetric>(input(task.first_row + row, first),
                                                               weights, scales, count, own, ahead,

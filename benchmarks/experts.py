@@ -1,0 +1,75 @@
+"""Times a mixture of experts on a real server, beside the floor for its active weights."""
+
+import argparse
+import random
+import statistics
+from contextlib import ExitStack
+
+import torch
+from transformers import AutoConfig
+
+from benchmarks import engines, hardware
+from octavo.bench.loads import LOADS, Load
+from octavo_common import architectures
+from octavo_kernels.cpu import numerics
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CASES = {"single": LOADS["single"], "single-long": Load([(700, 150)]), "prefill": LOADS["prefill"]}
+SCALE_BYTES = 2 / 32  # for each weight that `--quantization` rounds
+
+
+def active_size(model: str, bits: int) -> hardware.ModelSize:
+    """The size of the dense model that has as many weights as one token uses."""
+    config = AutoConfig.from_pretrained(model).to_dict()
+    width, layers = config["hidden_size"], config["num_hidden_layers"]
+    q_size, kv_size = (
+        config[heads] * architectures.head_size(config)
+        for heads in ("num_attention_heads", "num_key_value_heads")
+    )
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    body = layers * width * (2 * q_size + 2 * kv_size + 3 * inner * config["num_experts_per_tok"])
+    head = width * config["vocab_size"]
+    routers = layers * width * config["num_local_experts"]
+    head_bits = max(bits, 8)
+    num_bytes = (body * bits + head * head_bits) / 8 + (bits < 16) * (body + head) * SCALE_BYTES
+    sizes = body + routers, head, 4 * q_size * layers, 4 * kv_size * layers
+    return hardware.ModelSize(*sizes, int(num_bytes) + 2 * routers, bits, head_bits)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="in bfloat16, with experts in every layer")
+    parser.add_argument("--loads", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    instruction_set = numerics.choose(torch.bfloat16).instruction_set
+    rng = random.Random(0)
+    with ExitStack() as stack:
+        timed = {}
+        for bits in (16, 8, 4):
+            settings = {
+                "kv_cache_size": "1GiB",
+                "quantization": {16: "none"}.get(bits, f"int{bits}"),
+            }
+            timed[bits] = engines.octavo(
+                stack.enter_context(engines.serving(options.model, **settings))
+            )
+        for case in options.loads:
+            load = CASES[case]
+            best = hardware.measure_ceilings(instruction_set)
+            print(f"{case}, {options.model}, on {best}")
+            count = sum(prompt if case == "prefill" else output for prompt, output in load.lengths)
+            runs = [[run(load.jobs(rng)) for run in timed.values()] for _ in range(options.repeats)]
+            for bits, seconds in zip(timed, zip(*runs, strict=True), strict=True):
+                median = statistics.median(seconds)
+                floor = hardware.floor_seconds(load, active_size(options.model, bits), best)
+                each = " ".join(f"{count / taken:.1f}" for taken in seconds)
+                print(
+                    f"  {bits:2} bits{count / median:8.1f} tokens/s, "
+                    f"{floor / median:.0%} of the floor's rate ({each})",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -14,7 +14,7 @@ from octavo_common import architectures
 from octavo_kernels.cpu import numerics
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CASES = {"single": LOADS["single"], "single-long": Load([(700, 150)]), "prefill": LOADS["prefill"]}
+CASES = {"single": LOADS["single"], "single-long": Load([(5, 700)]), "prefill": LOADS["prefill"]}
 SCALE_BYTES = 2 / 32  # for each weight that `--quantization` rounds
 
 

@@ -56,10 +56,13 @@ def main() -> None:
             )
         for case in options.loads:
             load = CASES[case]
-            best = hardware.measure_ceilings(instruction_set)
+            ceilings, runs = [], []
+            for _ in range(options.repeats):
+                ceilings.append(hardware.measure_ceilings(instruction_set))
+                runs.append([run(load.jobs(rng)) for run in timed.values()])
+            best = max(ceilings, key=lambda each: each.bandwidth)  # noise can only lower it
             print(f"{case}, {options.model}, on {best}")
             count = sum(prompt if case == "prefill" else output for prompt, output in load.lengths)
-            runs = [[run(load.jobs(rng)) for run in timed.values()] for _ in range(options.repeats)]
             for bits, seconds in zip(timed, zip(*runs, strict=True), strict=True):
                 median = statistics.median(seconds)
                 floor = hardware.floor_seconds(load, active_size(options.model, bits), best)

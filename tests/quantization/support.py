@@ -9,6 +9,7 @@ from octavo_common import tensor_names
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
 from octavo_worker.loading.checkpoint import Checkpoint
+from octavo_worker.loading.quantize import quantize
 from tests.support import in_process, oracle, quantized
 from tests.support.servers import random_prompt
 
@@ -49,3 +50,7 @@ def errors(path, exact, prompt=PROMPT, **options):
     tokens, logprobs = in_process.Worker(path, **options).generate(prompt, 8)
     expected = oracle.logprobs(exact, prompt, tokens)[range(len(tokens)), tokens]
     return (torch.tensor(logprobs) - expected).abs()
+
+
+def rounded(name, weight):
+    return quantized.whole(quantize(name, weight.__getitem__, *weight.shape)).dequantize()

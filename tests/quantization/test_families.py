@@ -12,9 +12,16 @@ from tests.support.checkpoints import edit_json
 from tests.support.in_process import params
 
 
-def test_each_family_quantised_as_it_loads(family):
-    """Errors of int8's size show that the weights were rounded, and that nothing else changed."""
-    assert 1e-4 < support.errors(family, family, quantization="int8").mean() < 0.05
+def test_each_family_quantised_as_it_loads(family, tmp_path):
+    tensors = load_file(family / "model.safetensors")
+    left_alone = ("wpe", "positions", ".gate.", "router", "vision", "projector")
+    for name, weight in tensors.items():
+        if weight.ndim > 1 and not any(word in name for word in left_alone):
+            matrix = weight.T if ".h." in name else weight.flatten(0, -2)  # GPT-2's are transposed
+            rounded = support.rounded("int8", matrix)
+            tensors[name] = rounded.T if ".h." in name else rounded.view_as(weight)
+    support.replace_weights(exact := shutil.copytree(family, tmp_path / "exact"), tensors)
+    assert support.errors(family, exact, quantization="int8", backend="reference").max() < 1e-4
 
 
 def test_each_family_from_an_fp8_checkpoint(family, tmp_path):

@@ -9,14 +9,10 @@ from safetensors.torch import load_file
 from benchmarks import accuracy
 from octavo_common.errors import FatalError
 from octavo_common.quantization import ON_LOAD
-from octavo_worker.loading.quantize import quantize
 from tests.quantization import samples, support
-from tests.support import checkpoints, in_process, quantized
+from tests.quantization.support import rounded
+from tests.support import checkpoints, in_process
 from tests.support.servers import octavo
-
-
-def rounded(name, weight):
-    return quantized.whole(quantize(name, weight.__getitem__, *weight.shape)).dequantize()
 
 
 @pytest.mark.parametrize("name", ON_LOAD)

@@ -34,7 +34,8 @@ def add_timings(ready: Ready, assignment: Assignment, target: Runner, draft: Run
         ("draft", draft, assignment.draft_model, ready.draft_step_seconds),
     ):
         if runner:
-            seconds = time_steps(runner, min(max_rows, spec.max_len), assignment.block_size)
+            limit = min(max_rows, spec.max_len)
+            seconds = time_steps(runner, limit, assignment.block_size, spec.vocab_size)
             timings.update(seconds)
             by_rows = {str(rows): round(1000 * each, 2) for rows, each in seconds.items()}
             log.info("steps timed", model=name, ms_by_rows=by_rows)

@@ -16,13 +16,13 @@ _ENOUGH_SECONDS = 3.0  # after which no further round starts
 _TOO_LONG_SECONDS = 10.0  # after which no larger step does
 
 
-def time_steps(runner: Runner, max_rows: int, block_size: int) -> dict[int, float]:
+def time_steps(runner: Runner, max_rows: int, block_size: int, vocab_size: int) -> dict[int, float]:
     """The least seconds that a step has taken, for some numbers of rows. It uses only block 0."""
     spent = 0.0
 
     def run(rows: int) -> float:
         nonlocal spent
-        step = _step(rows, block_size, runner.num_groups)
+        step = _step(rows, block_size, runner.num_groups, vocab_size)
         began = time.perf_counter_ns()
         runner.start(step).result()
         nanoseconds = time.perf_counter_ns() - began
@@ -49,9 +49,11 @@ def time_steps(runner: Runner, max_rows: int, block_size: int) -> dict[int, floa
     return {rows: min(t for more, t in seconds.items() if more >= rows) for rows in seconds}
 
 
-def _step(rows: int, block_size: int, num_groups: int) -> Step:
+def _step(rows: int, block_size: int, num_groups: int, vocab_size: int) -> Step:
     """One sequence's chunk with a sample on each row, as when a draft is verified."""
     samples = [wire.Sample(row, 0, 1.0, 0, 1.0, 0.0, 0.5, wire.NO_LOGPROBS) for row in range(rows)]
     step = plain_step(1, rows, block_size, num_groups)
+    # Equal tokens would choose the same experts, and so take less time than real ones.
+    step.token_ids = np.random.default_rng(0).integers(vocab_size, size=rows, dtype="i4").tobytes()
     step.samples = np.array(samples, wire.SAMPLE).tobytes()
     return step

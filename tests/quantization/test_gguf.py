@@ -37,13 +37,12 @@ def test_the_header_and_the_weights_equal_those_of_the_gguf_package(name, tmp_pa
     theirs, header = gguf.GGUFReader(file_of(name)), gguf_header.read([file_of(name)])
     assert header.metadata == {k: f.contents() for k, f in theirs.fields.items() if "GGUF" not in k}
     ours = support.dequantized(file_of(name), samples.GGUF[name].write_source(tmp_path))
-    ours = {key.removeprefix("transformer."): weight for key, weight in ours.items()}
     names = gguf_names.rename(header.metadata["general.architecture"], header.tensors)
     assert set(names.values()) == set(ours)
     for tensor in (each for each in theirs.tensors if each.name in names):
         expected = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         weight = ours[names[tensor.name]]
-        weight = weight.t() if names[tensor.name].startswith("h.") else weight
+        weight = weight.t() if names[tensor.name].startswith("transformer.h.") else weight
         # The next test checks the order of the rows, which the converter changes.
         assert torch.equal(weight.unique(dim=0), expected.unique(dim=0))
 

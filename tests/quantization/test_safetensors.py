@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.makers import write
 from octavo_common import quantization
 from octavo_common.errors import FatalError
-from octavo_worker.loading.formats import safetensors_files
+from octavo_worker.loading.formats import folder_files
 from tests.quantization import samples, support
 from tests.support import backends, in_process
 from tests.support.checkpoints import edit_json
@@ -25,7 +25,7 @@ def source(tmp_path_factory):
 
 def test_there_is_a_sample_of_each_recipe_and_a_reader_for_each_method():
     assert set(samples.SAFETENSORS) == set(write.RECIPES)
-    assert set(safetensors_files.READERS) == set(quantization.METHODS)
+    assert set(folder_files.READERS) == set(quantization.METHODS)
 
 
 @pytest.mark.parametrize("name", samples.SAFETENSORS)

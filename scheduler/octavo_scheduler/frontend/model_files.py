@@ -181,5 +181,5 @@ def _read_tokenizer(folder: Path) -> TokenizersBackend:
         raise missing
     if is_tekken:  # its conversion leaves out the BOS that Mistral's prompts start with
         tokenizer.bos_token = "<s>"
-        tokenizer.add_bos_token = True
+        tokenizer.add_bos_token = True  # type: ignore[misc]
     return tokenizer

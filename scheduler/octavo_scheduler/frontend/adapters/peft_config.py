@@ -31,7 +31,8 @@ def check(config: Mapping[str, Any]) -> None:
         raise FatalError("adapter_config.json names no peft_type")
     for name, value in config.items():
         if value and name not in _ANY_VALUE and value not in _SOME_VALUES.get(name, []):
-            raise FatalError(f"its setting {name} is {value!r:.80}, which is not supported")
+            allowed = " or ".join(map(repr, _SOME_VALUES.get(name, []))) or "unset"
+            raise FatalError(f"its setting {name} is {value!r:.80}, and can only be {allowed}")
 
 
 def is_target(config: Mapping[str, Any], module: str) -> bool:
@@ -52,7 +53,7 @@ def rank_and_scale(config: Mapping[str, Any], module: str) -> tuple[int, float]:
     rank = _by_pattern(config.get("rank_pattern"), module, config.get("r", 8))
     alpha = _by_pattern(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
     if type(rank) is not int or not 1 <= rank <= MAX_RANK:
-        raise FatalError(f"its rank r must be from 1 to {MAX_RANK}, and is {rank!r:.80}")
+        raise FatalError(f"its rank r must be an integer from 1 to {MAX_RANK}, and is {rank!r:.80}")
     if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
         raise FatalError(f"its lora_alpha must be a number, and is {alpha!r:.80}")
     return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from octavo_common import gguf_header
 from octavo_common.errors import FatalError, first_line
+from octavo_common.tensor_info import TensorInfo
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -51,6 +52,21 @@ def weight_map(
         return {tensor: os.fspath(file) for tensor, file in listed.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise FatalError(f"{folder / name} is damaged: {first_line(error)}") from error
+
+
+def safetensors_header(file: Path) -> list[TensorInfo]:
+    """The library checks the header, but gives neither a few rows alone nor bfloat16 to numpy."""
+    with file.open("rb") as stream:
+        safe_open(file, "numpy", backend="pread")
+        entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        data = stream.tell()
+    entries.pop("__metadata__", None)
+    infos = []
+    for name, entry in entries.items():
+        start, end = entry["data_offsets"]
+        shape = tuple(entry["shape"])
+        infos.append(TensorInfo(name, file, entry["dtype"], shape, data + start, end - start))
+    return infos
 
 
 def is_pickle(file: Path) -> bool:

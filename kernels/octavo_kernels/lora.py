@@ -71,8 +71,7 @@ class Adapters(ABC, Generic[Matrix]):
         self.num_slots = num_slots
 
     def load(self, slot: int, modules: Mapping[str, LoraWeights]) -> None:
-        """Replaces a slot's adapter."""
-        self.unload(slot)
+        """Adds some whole layers' modules to a slot's adapter."""
         for targets, matrix in self._matrices:
             sections = [modules[t.module].part(t) if t.module in modules else None for t in targets]
             if any(sections):

@@ -42,12 +42,12 @@ class _Octavo:
     """A `Server` called over Octavo's gRPC API."""
 
     def __init__(
-        self, address: str, service: Any, metadata: object, info: pb.GetModelResponse
+        self, address: str, service: Any, metadata: object, info: pb.GetModelResponse, model: str
     ) -> None:
         self._address = address
         self._service = service
         self._metadata = metadata
-        self.model = info.model
+        self.model = model
         self.vocab_size = info.vocab_size
         self.max_len: int | None = info.max_model_len
 
@@ -57,7 +57,7 @@ class _Octavo:
             return list((await self._service.Tokenize(request, metadata=self._metadata)).token_ids)
 
     async def run(self, job: Job, settings: Settings, on_chunk: OnChunk) -> int:
-        request = for_prompt(job.prompt, _fields(job, settings))
+        request = for_prompt(job.prompt, _fields(job, settings) | {"model": self.model})
         with translated(self._address):
             if on_chunk:
                 async for reply in self._service.StreamGenerate(request, metadata=self._metadata):
@@ -160,16 +160,19 @@ class _OpenAi:
 
 @asynccontextmanager
 async def octavo(
-    address: str, key: str | None = None, security: TlsConfig | None = None
+    address: str,
+    key: str | None = None,
+    security: TlsConfig | None = None,
+    model: str | None = None,
 ) -> AsyncIterator[Server]:
-    """Connects to an Octavo server over gRPC."""
+    """Connects to an Octavo server over gRPC. `model` may name one of its adapters."""
     async with open_channel(address, security, grpc.aio) as channel:
         service: Any = GenerationServiceStub(channel)
         with translated(address):
             info = await service.GetModel(
                 pb.GetModelRequest(), metadata=bearer(key), timeout=_CONNECT_SECONDS
             )
-        yield _Octavo(address, service, bearer(key), info)
+        yield _Octavo(address, service, bearer(key), info, model or info.model)
 
 
 @asynccontextmanager

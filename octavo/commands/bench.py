@@ -89,8 +89,9 @@ def bench(
         else:
             # Greedy answers to random prompts loop, which would flatter speculation.
             options = {} if config.sharegpt else {"speculation": "off"}
-            server = servers.octavo(stack.enter_context(address_of(target, **options)), key, target)
-        model, traces = asyncio.run(_run(server, config, texts, target.address and target.model))
+            address = stack.enter_context(address_of(target, **options))
+            server = servers.octavo(address, key, target, target.address and target.model)
+        model, traces = asyncio.run(_run(server, config, texts))
 
     load = str(config.sharegpt or config.load)
     summary = {"model": model, "load": load, "rate": config.rate} | report.summarise(traces)
@@ -129,7 +130,6 @@ async def _run(
     connection: AbstractAsyncContextManager["Server"],
     config: BenchConfig,
     texts: list[tuple[str, str]] | None,
-    model: str | None,
 ) -> tuple[str, list["Trace"]]:
     """Builds the jobs, warms the server up, and sends them. Returns the model name and traces."""
     from octavo.bench.driver import drive, poisson_arrivals
@@ -137,8 +137,6 @@ async def _run(
     rng = random.Random(config.seed)
     settings = {"temperature": config.temperature, "top_p": config.top_p}
     async with connection as server:
-        if model and model != server.model:
-            raise FatalError(f"the server has {server.model}, not --model {model}")
         if texts:
             jobs = await _jobs_from(texts, server, config, rng)
         else:

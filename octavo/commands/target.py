@@ -72,9 +72,9 @@ def connect(target: TargetConfig) -> Iterator[Client]:
         client = Client(address, api_key=target.api_key, tls=target.tls, ca_file=target.ca_file)
         stack.enter_context(client)
         info = client.model_info(timeout=30)
-        served = [*info.served_names, *info.adapters]
-        if target.address and target.model not in (None, *served):
-            raise FatalError(f"{address} serves {' and '.join(served)}, not --model {target.model}")
+        if target.address and target.model not in (None, *info.served_names, *info.adapters):
+            served = " and ".join(info.served_names + ["its adapters"] * bool(info.adapters))
+            raise FatalError(f"{address} serves {served}, not --model {target.model}")
         yield client
 
 

@@ -122,8 +122,19 @@ class DrainWorker:
 
 
 @dataclass
+class StagePiece:
+    """One piece of the adapter that this front end will ask to load next. The reply is None."""
+
+    index: int
+    data: bytes
+
+
+@dataclass
 class LoadAdapter:
-    """Asks to serve an adapter that has passed its checks. The reply is an error, or None."""
+    """Asks to serve an adapter that has passed its checks. The reply is an error, or None.
+
+    Once the front end serves, the pieces are staged first, and are not in this message.
+    """
 
     name: str
     source: str  # its folder or its Hub name
@@ -138,7 +149,7 @@ class UnloadAdapter:
 
 
 # Each gets a Reply, in the order asked.
-Query = GetStats | GetMetrics | DrainWorker | LoadAdapter | UnloadAdapter
+Query = GetStats | GetMetrics | DrainWorker | StagePiece | LoadAdapter | UnloadAdapter
 StartUpMessage = ModelLoaded | Listening | StartFailed
 ToEngine = Submit | StopChoice | Cancel | Closed | ErrorSent | LogLinesDropped | Query
 

@@ -60,8 +60,9 @@ class Grammar:
 class Adapter:
     """A LoRA adapter's weights. A request keeps them, whatever becomes of the adapter's name."""
 
-    digest: str  # of its data
-    data: bytes = field(default=b"", repr=False, compare=False)  # worker.proto's Adapter
+    digest: str  # of its pieces
+    # Each is the data of an AdapterPiece. It moves a piece at a time, so as to stall no process.
+    pieces: tuple[bytes, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

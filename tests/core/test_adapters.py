@@ -1,12 +1,12 @@
 """Which worker gets which adapter, and when. test_properties.py mixes adapters with all else."""
 
 from octavo_common import wire
-from octavo_scheduler.core import adapters
+from octavo_scheduler.core.policy.placement import LOOK_AHEAD
 from octavo_scheduler.params import Adapter
 from tests.support.simulation import Simulation
 from tests.support.toy_worker import TOO_LARGE
 
-A, B, C = (Adapter(name, name.encode() * 3) for name in "abc")
+A, B, C = (Adapter(name, (name.encode(),) * 3) for name in "abc")
 PROMPT = [1, 2, 3, 4, 5, 6, 7, 8, 9]
 
 
@@ -56,17 +56,17 @@ def test_while_a_request_waits_for_a_slot_only_those_with_no_adapter_pass_it():
     simulation.add_worker(max_loras=1)
     simulation.add("long", PROMPT, max_tokens=30, adapter=A)
     simulation.step()
-    for key, adapter in {"b": B, "a": A, "base": None}.items():
+    waiting = {f"b{index}": B for index in range(2 * LOOK_AHEAD)}
+    for key, adapter in (waiting | {"a": A, "base": None}).items():
         simulation.add(key, PROMPT, max_tokens=2, adapter=adapter)
     simulation.run_to_end()
-    assert simulation.finished == ["base", "long", "b", "a"]
+    assert simulation.finished == ["base", "long", *waiting, "a"]
 
 
-def test_streams_go_on_while_an_adapter_comes_in_pieces(monkeypatch):
-    monkeypatch.setattr(adapters, "PIECE_BYTES", 10)
+def test_streams_go_on_while_an_adapter_comes_in_pieces():
     simulation = Simulation()
     simulation.add_worker()
-    simulation.add("large", PROMPT, max_tokens=1, adapter=Adapter("large", bytes(200)))
+    simulation.add("large", PROMPT, max_tokens=1, adapter=Adapter("large", (b"x",) * 20))
     simulation.add("base", PROMPT, max_tokens=15)
     simulation.run_to_end()
     assert simulation.finished == ["base", "large"]
@@ -87,7 +87,7 @@ def test_a_stream_that_moves_takes_its_adapter_to_a_worker_that_joined_later():
 def test_an_adapter_that_a_worker_cannot_load_fails_its_requests_and_frees_its_slot():
     simulation = Simulation()
     worker = simulation.add_worker(max_loras=1)
-    simulation.add("bad", PROMPT, max_tokens=3, adapter=Adapter("bad", TOO_LARGE))
+    simulation.add("bad", PROMPT, max_tokens=3, adapter=Adapter("bad", (TOO_LARGE,)))
     simulation.add("good", PROMPT, max_tokens=3, adapter=A)
     while simulation.step():
         pass
@@ -95,3 +95,13 @@ def test_an_adapter_that_a_worker_cannot_load_fails_its_requests_and_frees_its_s
     del simulation.requests["bad"]
     simulation.run_to_end()
     assert held(worker) == {"a"}
+
+
+def test_then_another_worker_is_tried_and_the_first_is_not_sent_it_again():
+    simulation, large = Simulation(), Adapter("large", (TOO_LARGE,))
+    small = simulation.add_worker("small", max_num_seqs=1)
+    simulation.add_worker("roomy", max_num_seqs=1).has_memory = True
+    serve(simulation, large)
+    assert simulation.core.planners["small"].num_steps == 1
+    serve(simulation, large, large, large)
+    assert simulation.core.planners["small"].num_steps == 1 and not small.adapters

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from octavo_common import wire
-from octavo_scheduler.core import adapters, decode_fast_path
+from octavo_scheduler.core import decode_fast_path
 from octavo_scheduler.core.limits import Speculation
 from octavo_scheduler.core.speculation.drafter import Draft, Drafter
 from octavo_scheduler.params import Adapter, LogitBias, SamplingParams
@@ -29,7 +29,7 @@ SAMPLINGS = [
     SamplingParams(seed=2, logit_bias=LogitBias.pack({3: 1.5})),
 ]
 
-ADAPTERS = [None, *(Adapter(name, name.encode() * size) for size, name in enumerate("abc", 1))]
+ADAPTERS = [None, *(Adapter(name, (name.encode(),) * size) for size, name in enumerate("abc", 1))]
 # Each has its KV groups' windows, its LongRoPE threshold, and the adapters that requests may have.
 MODELS = {
     "plain": ((0,), 0, [None]),
@@ -220,8 +220,7 @@ def test_no_draft_changes_an_answer_leaks_a_block_or_publishes_a_rejected_token(
         ("all at once", "random"),
     ],
 )
-def test_windows_long_rope_and_adapters(model, speculation, monkeypatch):
-    monkeypatch.setattr(adapters, "PIECE_BYTES", 2)
+def test_windows_long_rope_and_adapters(model, speculation):
     totals = Counter()
     run_state_machine_as_test(
         lambda: Core(2, totals, speculation, model),

@@ -77,3 +77,12 @@ def test_blocks_behind_a_window_still_serve_the_prefix_cache_until_they_are_evic
         simulation.check_blocks()
     cached = {"first": 0, "middle": 100, "other": 0, "end": 200, "start": 0}
     assert simulation.cached_tokens == cached
+
+
+def test_a_prompt_waits_until_its_whole_window_fits_and_so_is_not_preempted():
+    simulation = Simulation()
+    simulation.add_worker(num_blocks=17, group_windows=(WINDOW,))
+    simulation.add("first", toy_prompt(40), max_tokens=30)
+    simulation.add("second", toy_prompt(100, 1), max_tokens=2)
+    simulation.run_to_end()
+    assert simulation.finished == ["first", "second"] and not simulation.core.counts["preemptions"]

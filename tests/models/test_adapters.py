@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from octavo_common import wire
 from octavo_common.errors import FatalError
 from octavo_kernels import lora
-from octavo_scheduler.core import adapters as slots
 from octavo_scheduler.frontend.adapters import peft_config, reader
 from octavo_scheduler.frontend.adapters.targets import targets_of
 from tests.support import adapters, backends, in_process, oracle
@@ -137,7 +136,9 @@ def test_more_adapters_than_slots_and_in_pieces_change_no_answer(tiny_llama, thr
     roomy = in_process.Worker(tiny_llama)
     requests = mixed_requests(roomy, three)
     expected = roomy.run(requests)
-    monkeypatch.setattr(slots, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(reader, "PIECE_BYTES", 1)
+    requests = mixed_requests(roomy, three)
+    assert len(requests[1][1].adapter.pieces) == 2  # one for each layer
     for speculation in ("off", "ngram"):
         settings = {"max_loras": 1, "speculation": speculation, "preemption_mode": "swap"}
         cramped = in_process.Worker(tiny_llama, num_blocks=4, scheduler=settings)
@@ -179,6 +180,7 @@ def adapter(three, tmp_path):
         ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"use_next_years_trick": 3}, "use_next_years_trick"),
+        ({"target_parameters": ["gate.weight"]}, "experts or routers"),
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"peft_type": None}, "no peft_type"),
         ({"task_type": "SEQ_CLS"}, "task_type"),

@@ -176,6 +176,16 @@ def test_a_pickle_runs_no_code(folder):
     assert not (folder / "made").exists()
 
 
+def test_an_adapter_in_the_models_folder_is_named(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    with capture_logs() as logs:
+        load(folder)
+    assert ["LoRA adapter, which is not applied" in log["event"] for log in logs] == [True]
+    (folder / "config.json").unlink()
+    with pytest.raises(FatalError, match="is a LoRA adapter: serve its base model"):
+        load(folder)
+
+
 def test_only_the_end_ids_that_a_file_states(folder):
     for name in ("config.json", "generation_config.json"):
         edit_json(folder / name, eos_token_id=None)

@@ -136,11 +136,18 @@ def test_the_commands(server, folders, tmp_path):
     answer = "generate", "--model", "cli", "--max-tokens", 4, *address
     assert json.loads(octavo(*answer, "one two", "--json").stdout)["model"] == "cli"
     assert b"cli" in octavo("status", *admin).stdout
+    bench = "bench", *address, "--load", "single", "--output-tokens", 2, "--json", "--model"
+    assert json.loads(octavo(*bench, "cli").stdout)["model"] == "cli"
+    assert b"missing" in octavo(*bench, "missing").stderr
 
     batch = *answer, "--input", "-", "--output", tmp_path / "answers"
     assert octavo(*batch, stdin=b'"one"').returncode == 0
     assert json.loads((tmp_path / "answers").read_text())["model"] == "cli"
+    by_line = "generate", *address, "--input", "-", "--output", tmp_path / "more"
+    line = b'{"prompt": "one", "model": "cli", "max_tokens": 2}'
+    assert octavo(*by_line, stdin=line).returncode == 0
     load(server, "cli", folders[2])
+    assert b"other weights than the adapter cli" in octavo(*by_line, stdin=line).stderr
     assert b"give another --output" in octavo(*batch, stdin=b'"one"\n"two"').stderr
     assert octavo("unload-adapter", "cli", *admin).returncode == 0
     assert b"no adapter cli" in octavo("unload-adapter", "cli", *admin).stderr

@@ -178,7 +178,7 @@ class Simulation:
         roots = defaultdict(set)  # by variant
         for _, params in self.requests.values():
             for length in (1, 10**6):
-                data = params.adapter.data if params.adapter else b""
+                data = b"".join(params.adapter.pieces) if params.adapter else b""
                 roots[variant_of(data, params.uses_long_rope(length))].add(
                     params.cache_root(length)
                 )
@@ -192,7 +192,7 @@ class Simulation:
             ((group, variant),) = {slot.origin for slot in slots}
             tokens = array("i", context)
             hashes = [extend_hashes([], tokens, len(tokens), size, r)[-1] for r in roots[variant]]
-            assert key in [each + bytes(group) for each in hashes]
+            assert key in [each + bytes([group])[:group] for each in hashes]
 
     def check_blocks(self):
         for name, planner in self.core.planners.items():

@@ -84,7 +84,7 @@ def expected_sample(prompt, params, choice):
             edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))
         context = (*prompt, *output)
         draw = Draws(sampling.seed, choice).at(len(context))
-        data = params.adapter.data if params.adapter else b""
+        data = b"".join(params.adapter.pieces) if params.adapter else b""
         variant = variant_of(data, params.uses_long_rope(len(context)))
         output.append(next_token(context, draw, edits, variant))
         if output[-1] in ends or output[-1] == wire.NO_TOKEN:

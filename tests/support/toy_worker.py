@@ -9,7 +9,7 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import StepResult
 from tests.support.toy_model import VOCAB_SIZE, Edits, best_tokens, logprob, next_token, variant_of
 
-TOO_LARGE = b"too large"  # an adapter that no worker can load
+TOO_LARGE = b"too large"  # an adapter that only a worker that `has_memory` can load
 
 
 class Slot(tuple):
@@ -32,6 +32,7 @@ class ToyWorker:
         self.tables, self.edits = {}, {}  # by sequence id
         self.variants = {}  # likewise: (adapter slot, whether it uses LongRoPE)
         self.adapters, self.pieces = {}, b""
+        self.has_memory = False
 
     def run(self, step):
         self._update_sequences(step)
@@ -87,7 +88,7 @@ class ToyWorker:
         self.pieces += piece.data
         if piece.is_last:
             data, self.pieces = self.pieces, b""
-            if data == TOO_LARGE:
+            if data == TOO_LARGE and not self.has_memory:
                 return False
             self.adapters[piece.slot] = data
         return True

@@ -589,7 +589,7 @@ class AdapterPiece(_message.Message):
     slot: _builtins.int
     """Where to load it."""
     data: _builtins.bytes
-    """The next bytes of a serialised Adapter."""
+    """A serialised Adapter, with the modules of some whole layers."""
     is_last: _builtins.bool
     """Whether the adapter is now whole."""
     def __init__(

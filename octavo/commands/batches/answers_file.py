@@ -42,6 +42,7 @@ class AnswersFile:
         self._path = path.resolve()
         self.records: dict[int, str] = {}  # as JSON, by the input's line number
         self.roots: set[str] = set()  # the models that gave the answers found
+        self.adapters: set[tuple[str, str]] = set()  # likewise: names, and their digests' starts
         with self._naming_the_file():
             if path.exists() and not path.is_file():
                 raise FatalError(
@@ -90,6 +91,9 @@ class AnswersFile:
                 numbers.remove(number)
                 self.records[number] = json.dumps(record | {"line": number})
                 self.roots.add(str(record.get("root")))
+                _, has_adapter, digest = str(record.get("fingerprint")).rpartition("-")
+                if has_adapter:
+                    self.adapters.add((str(record.get("model")), digest))
             else:
                 stale.append(record["line"])
         if stale:

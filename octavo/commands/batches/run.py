@@ -81,6 +81,12 @@ def run(
                 f"{output} has answers of {min(others)}, and the server has {root}: "
                 "give another --output"
             )
+        for name, digest in answers.adapters if answers else ():
+            if not model.adapters.get(name, digest).startswith(digest):
+                raise FatalError(
+                    f"{output} has answers of other weights than the adapter {name} has now: "
+                    "give another --output"
+                )
         as_chat = model.has_chat_template and not raw
         warn = cache(lambda key: print(f"The key {key!r} is no option: ignored.", file=sys.stderr))
         work = [batch_lines.request_of(lines[n], options, as_chat, warn) for n in missing]

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from octavo_common.protos.worker_pb2 import AdapterPiece
 from octavo_scheduler.params import Adapter
 
-PIECE_BYTES = 8 << 20  # in a step, so that a large adapter holds up no step for long
-
 
 class SentPiece(NamedTuple):
     """What a step carries of an adapter."""
@@ -30,7 +28,8 @@ class AdapterSlots:
         self._users = Counter[str]()
         self._loading: set[str] = set()
         self._unsent: deque[Adapter] = deque()
-        self._num_sent_bytes = 0  # of the first of those
+        self._num_sent_pieces = 0  # of the first of those
+        self.failed: set[str] = set()  # those that the worker had no memory for, when it last tried
 
     def has_room_for(self, adapter: Adapter) -> bool:
         return bool(adapter.digest in self.slots or self._empty or self._evictable())
@@ -60,25 +59,23 @@ class AdapterSlots:
         if not self._unsent:
             return None
         adapter = self._unsent[0]
-        start = self._num_sent_bytes
-        self._num_sent_bytes += PIECE_BYTES
-        message = AdapterPiece(
-            slot=self.slots[adapter.digest],
-            data=adapter.data[start : self._num_sent_bytes],
-            is_last=self._num_sent_bytes >= len(adapter.data),
-        )
-        if message.is_last:
+        data = adapter.pieces[self._num_sent_pieces]
+        self._num_sent_pieces += 1
+        if is_last := self._num_sent_pieces == len(adapter.pieces):
             self._unsent.popleft()
-            self._num_sent_bytes = 0
+            self._num_sent_pieces = 0
+        message = AdapterPiece(slot=self.slots[adapter.digest], data=data, is_last=is_last)
         return SentPiece(message, adapter.digest)
 
     def note_loaded(self, digest: str) -> None:
         self._loading.remove(digest)
+        self.failed.discard(digest)
         self._counts["adapter_loads"] += 1
 
     def note_failed(self, digest: str) -> None:
         """Empties the slot of an adapter that the worker could not load, once it has no user."""
         self._loading.remove(digest)
+        self.failed.add(digest)
         self._empty.append(self.slots.pop(digest))
 
     def _evictable(self) -> str:

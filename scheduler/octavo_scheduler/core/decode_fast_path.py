@@ -20,7 +20,7 @@ def add_decodes(step: Step, groups: list[SequenceGroup], block_manager: BlockMan
     share a block that is not yet full.
     """
     block_size = step.block_size
-    num_groups = block_manager.num_groups
+    stride = block_manager.num_groups  # of a block table
     windows = block_manager.windows
     first_row = row = step.num_tokens
     num_done = 0
@@ -33,7 +33,7 @@ def add_decodes(step: Step, groups: list[SequenceGroup], block_manager: BlockMan
             table = sequence.block_table
             if windows:
                 windows.slide(sequence)
-            is_full = length * num_groups > len(table) * block_size
+            is_full = length * stride > len(table) * block_size
             if is_full and not block_manager.try_extend(sequence):
                 break  # it needs a preemption
             owner = group, sequence, sequence.epoch
@@ -42,7 +42,7 @@ def add_decodes(step: Step, groups: list[SequenceGroup], block_manager: BlockMan
             step.token_ids.append(sequence.tokens[-1])
             step.context_lens.append(sequence.advance(1))
             step.sequence_ids.append(sequence.id)
-            step.written_blocks += table[-num_groups:]
+            step.written_blocks += table[-stride:]
             step.samples.append(pack_sample(group.params.sampling, sequence, row))
             sequence.add_pending_token(len(step.sampled))
             step.sampled.append(owner)

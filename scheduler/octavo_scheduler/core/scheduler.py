@@ -200,11 +200,16 @@ class Scheduler:
         return outputs
 
     def _fail_adapter(self, planner: Planner, digest: str) -> list[Failure]:
-        """Ends the requests that were waiting for a worker to load that adapter."""
+        """Sends elsewhere the requests that were waiting for the adapter, or else ends them."""
         groups = [reservation.group for reservation in planner.admission.reservations]
-        failed = [each.request_id for each in groups if each.params.adapter == Adapter(digest)]
-        for request_id in failed:
-            self.cancel(request_id)
+        others = [p for p in self.planners.values() if digest not in p.adapters.failed]
+        failed = []
+        for group in (each for each in groups if each.params.adapter == Adapter(digest)):
+            if any(p is not planner and placement.would_take(p, group) for p in others):
+                _unplace(group)
+            else:
+                self.cancel(group.request_id)
+                failed.append(group.request_id)
         planner.adapters.note_failed(digest)
         return [Failure(request_id, FailureReason.ADAPTER_DOES_NOT_FIT) for request_id in failed]
 

@@ -37,6 +37,7 @@ class Sequence:
         self.parent: Sequence | None = None  # what it was forked from, until its table is sent
         self.tokens = array("i", prompt)  # an array, because steps send it as bytes
         self.block_table = array("i")  # for each block of positions, an entry for each KV group
+        # Nothing is planned past `max_len`: the end of the answer, or a stop for LongRoPE.
         # A request that only scores its prompt samples once too, and the token is thrown away.
         self.max_len = len(self.tokens) + max(1, params.max_tokens)
         self.uses_long_rope = params.uses_long_rope(len(self.tokens))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import structlog
 
 from octavo_scheduler.errors import Reason, RequestError, invalid
-from octavo_scheduler.messages import AdapterInfo, LoadAdapter
+from octavo_scheduler.messages import AdapterInfo
 from octavo_scheduler.params import Adapter
 from octavo_scheduler.request import Request
 
@@ -21,14 +21,14 @@ class Adapters:
         self._weights: dict[str, Adapter] = {}
         self.infos: dict[str, AdapterInfo] = {}  # what front ends are told
 
-    def load(self, new: LoadAdapter) -> RequestError | None:
+    def load(self, name: str, source: str, adapter: Adapter) -> RequestError | None:
         """Adds or replaces an adapter, or returns why it does not."""
-        if new.name not in self.infos and len(self.infos) >= MAX_ADAPTERS:
+        if name not in self.infos and len(self.infos) >= MAX_ADAPTERS:
             return invalid("name", f"{MAX_ADAPTERS} adapters are loaded already: unload one")
-        self._weights[new.name] = new.adapter
-        self.infos[new.name] = AdapterInfo(new.source, new.adapter.digest)
+        self._weights[name] = adapter
+        self.infos[name] = AdapterInfo(source, adapter.digest)
         log.info(
-            "adapter loaded", name=new.name, digest=new.adapter.digest, bytes=len(new.adapter.data)
+            "adapter loaded", name=name, digest=adapter.digest, bytes=sum(map(len, adapter.pieces))
         )
         return None
 

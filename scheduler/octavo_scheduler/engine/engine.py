@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import assert_never
 
@@ -52,7 +53,8 @@ class Engine:
         self._context_length = ContextLength(model.spec.max_len)
         self._adapters = Adapters()
         while model.adapters:  # taken out, so that unloading one frees its memory
-            if error := self._adapters.load(model.adapters.pop(0)):
+            new = model.adapters.pop(0)
+            if error := self._adapters.load(new.name, new.source, new.adapter):
                 raise FatalError(f"--lora-modules: {error.message}")
         self._metrics = Metrics(config, self._core)
         no_worker_timers = Timers(config.worker_wait, self._give_up_waiting)
@@ -142,8 +144,13 @@ class Engine:
                 if worker := self.fleet.workers.get(worker_id):
                     self.fleet.drain(worker)
                 frontend.channel.send(messages.Reply(worker is not None))
-            case messages.LoadAdapter():
-                self._adapters_changed(frontend, self._adapters.load(message))
+            case messages.StagePiece(index, data):
+                frontend.staged_pieces[index:] = [data]
+                frontend.channel.send(messages.Reply(None))
+            case messages.LoadAdapter(name, source, adapter):
+                whole = replace(adapter, pieces=tuple(frontend.staged_pieces))
+                frontend.staged_pieces.clear()
+                self._adapters_changed(frontend, self._adapters.load(name, source, whole))
             case messages.UnloadAdapter(name):
                 self._adapters_changed(frontend, self._adapters.unload(name))
             case _:

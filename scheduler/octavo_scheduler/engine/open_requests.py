@@ -36,7 +36,7 @@ _ERRORS = {
         Reason.CRASHES_WORKERS, "workers keep crashing on this request, even when it runs alone"
     ),
     FailureReason.ADAPTER_DOES_NOT_FIT: RequestError(
-        Reason.ADAPTER_DOES_NOT_FIT, "the worker has no memory for this adapter; its log says more"
+        Reason.ADAPTER_DOES_NOT_FIT, "no worker has memory for this adapter; their logs say more"
     ),
 }
 

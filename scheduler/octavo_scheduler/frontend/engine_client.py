@@ -19,6 +19,7 @@ from octavo_scheduler.frontend.output import unread_limit
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.pacer import Pacer
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
+from octavo_scheduler.params import Adapter
 
 EngineChannel = Channel[messages.StartUpMessage | messages.ToEngine, messages.ToFrontend]
 
@@ -54,6 +55,7 @@ class EngineClient:
         self._last_heard = time.monotonic()
         self._answers: dict[str, Answer] = {}
         self._queries: deque[asyncio.Future[Any]] = deque()
+        self._staging = asyncio.Lock()
         self._shutdown = asyncio.Event()
 
     @property
@@ -94,8 +96,18 @@ class EngineClient:
         """Returns whether there is such a worker."""
         return bool(await self._ask(messages.DrainWorker(worker_id)))
 
-    async def change_adapters(self, change: messages.LoadAdapter | messages.UnloadAdapter) -> None:
-        if error := await self._ask(change):
+    async def load_adapter(self, name: str, source: str, adapter: Adapter) -> None:
+        """Each piece waits for the one before it, so that other messages pass between them."""
+        async with self._staging:
+            for index, data in enumerate(adapter.pieces):
+                await self._ask(messages.StagePiece(index, data))
+            if error := await self._ask(
+                messages.LoadAdapter(name, source, Adapter(adapter.digest))
+            ):
+                raise error
+
+    async def unload_adapter(self, name: str) -> None:
+        if error := await self._ask(messages.UnloadAdapter(name)):
             raise error
 
     def report_error(self, error: RequestError, call: CallInfo) -> None:

@@ -78,6 +78,12 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
         raise FatalError(
             f"{folder} has no config.json: for a GGUF model give its file, such as {found}"
         )
+    if (folder / "adapter_config.json").exists():
+        advice = "give it as --lora-modules NAME=PATH"
+        if not file.exists():
+            raise FatalError(f"{folder} is a LoRA adapter: serve its base model, and {advice}")
+        # transformers would apply it, even to weights that it has been merged into.
+        log.warning(f"the model's folder also has a LoRA adapter, which is not applied: {advice}")
     stated = read_json(file)
     settings = model_config.complete(stated, file)
     scheme = quantization.scheme_of(settings)

@@ -1,4 +1,4 @@
-"""Puts together the adapters that steps bring in pieces, and loads them into their slots."""
+"""Loads the adapters that steps bring, a piece at a time."""
 
 import structlog
 import torch
@@ -21,34 +21,36 @@ class AdapterReceiver:
     def __init__(self, backend: Backend, shard: Shard) -> None:
         self._backend = backend
         self._shard = shard
-        self._pieces: list[bytes] = []
+        self._is_first = True
+        self._has_failed = False
 
     def receive(self, piece: AdapterPiece) -> bool:
         """Returns False if the piece is an adapter's last, and any rank could not load that."""
-        adapters = self._backend.adapters
-        if not self._pieces:
-            adapters.unload(piece.slot)
-        self._pieces.append(piece.data)
-        if not piece.is_last:
+        if self._is_first:
+            self._backend.adapters.unload(piece.slot)
+            self._has_failed = False
+        self._is_first = piece.is_last
+        self._has_failed = self._has_failed or not self._load(piece)
+        if not piece.is_last or self._shard.all_reduce_min(
+            not self._has_failed, self._backend.device
+        ):
             return True
-        is_loaded = True
+        self._backend.adapters.unload(piece.slot)
+        return False
+
+    def _load(self, piece: AdapterPiece) -> bool:
+        fix = "lower --max-loras, --gpu-memory-utilization or --kv-cache-size"
         try:
-            with resources.out_of_memory(
-                "an adapter", "lower --max-loras, --gpu-memory-utilization or --kv-cache-size"
-            ):
-                adapters.load(piece.slot, self._take_weights())
+            with resources.out_of_memory("an adapter", fix):
+                modules = Adapter.FromString(piece.data).modules
+                weights = {
+                    m.name: LoraWeights(_tensor(m.a), _tensor(m.b), m.scale) for m in modules
+                }
+                self._backend.adapters.load(piece.slot, weights)
         except FatalError as error:
             log.error("an adapter could not be loaded", reason=str(error))
-            is_loaded = False
-        self._pieces.clear()
-        if not (is_loaded := bool(self._shard.all_reduce_min(is_loaded, self._backend.device))):
-            adapters.unload(piece.slot)
-        return is_loaded
-
-    def _take_weights(self) -> dict[str, LoraWeights]:
-        modules = Adapter.FromString(b"".join(self._pieces)).modules
-        self._pieces.clear()
-        return {m.name: LoraWeights(_tensor(m.a), _tensor(m.b), m.scale) for m in modules}
+            return False
+        return True
 
 
 def _tensor(matrix: LoraMatrix) -> Tensor:

@@ -130,7 +130,8 @@ struct MatrixSlicer {
   bool takes_bfloat16;
 };
 
-// These add the classes of adapters.cpp, experts.cpp and matrix_bindings.cpp to the module.
+// These add the classes of adapter_bindings.cpp, expert_bindings.cpp and matrix_bindings.cpp to the
+// module.
 void bind_adapters(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_matrices(nb::module_& module);

@@ -1,5 +1,5 @@
 // The Python classes for packed weight matrices, plain and quantised.
-#include "adapters.h"
+#include "adapter_bindings.h"
 #include "bindings.h"
 
 namespace octavo {

@@ -45,9 +45,12 @@ class BlockManager:
         """Looks the sequences up in the prefix cache, and changes nothing."""
         all_hashes = [self._shareable_hashes(sequence) for sequence in sequences]
         max_hits = max_cached_tokens // self._block_size
-        if self.windows and is_swapped:  # a hit's window is not the one that it goes on from
+        if self.windows and is_swapped:
+            # It needs the window at its last token, and a hit brings the one at the hit's end.
             max_hits = 0
-        elif self.windows and len(sequences) > 1:  # or only some might hit, and so share nothing
+        elif self.windows and len(sequences) > 1:
+            # All siblings must get the same hit. With different ones they would not share the
+            # prompt's blocks, and the request might never fit the pool.
             common = takewhile(lambda each: len(set(each)) == 1, zip(*all_hashes, strict=False))
             max_hits = min(max_hits, len(list(common)))
         hits = []
@@ -81,22 +84,24 @@ class BlockManager:
         """
         for found in allocation.hits:
             self.pool.share(found)  # before any block is allocated, which might evict them
-        step = self.num_groups
+        stride = self.num_groups
         allocated: dict[bytes, list[int]] = {}
         for sequence, found in zip(sequences, allocation.hits, strict=True):
-            hashes = self._shareable_hashes(sequence)[len(found) // step :]
+            hashes = self._shareable_hashes(sequence)[len(found) // stride :]
             shared = takewhile(allocated.__contains__, hashes)
             from_siblings = [block for each in shared for block in allocated[each]]
             self.pool.share(from_siblings)
-            hashes = hashes[len(from_siblings) // step :]
+            hashes = hashes[len(from_siblings) // stride :]
             windows = self._group_windows * (len(hashes) + 1)
             own = [NO_BLOCK if window else self.pool.allocate() for window in windows]
             if sequence is not sequences[-1]:
-                allocated |= {each: own[i * step : (i + 1) * step] for i, each in enumerate(hashes)}
+                allocated |= {
+                    each: own[i * stride : (i + 1) * stride] for i, each in enumerate(hashes)
+                }
             sequence.id = self._next_id()
             sequence.block_table.extend(found + from_siblings + own)
-            sequence.num_published_blocks = len(found) // step
-            sequence.skip_to((len(found) + len(from_siblings)) // step * self._block_size)
+            sequence.num_published_blocks = len(found) // stride
+            sequence.skip_to((len(found) + len(from_siblings)) // stride * self._block_size)
             self.prefix_cache.promise(sequence)
         if self.windows:
             self.windows.allocate(allocation.window_entries)

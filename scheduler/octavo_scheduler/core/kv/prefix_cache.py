@@ -27,12 +27,14 @@ class PrefixCache:
     def find(self, hashes: list[bytes]) -> list[int]:
         """The block table of the longest cached prefix."""
         count = self._num_cached(hashes)
-        step = len(self._windows)
-        table = [NO_BLOCK] * (count * step)
+        stride = len(self._windows)
+        table = [NO_BLOCK] * (count * stride)
         for group, window in enumerate(self._windows):
             first = first_in_window(count * self._block_size, window, self._block_size)
             keys = _keys(hashes[first:count], group)
-            table[first * step + group :: step] = map(self._pool.block_by_hash.__getitem__, keys)
+            table[first * stride + group :: stride] = map(
+                self._pool.block_by_hash.__getitem__, keys
+            )
         return table
 
     def num_reusable_tokens(self, sequence: Sequence) -> int:
@@ -70,8 +72,10 @@ class PrefixCache:
     def publish_group(self, sequence: Sequence, group: int, blocks: slice) -> None:
         """Caches what the sequence holds of one KV group, in a range of its blocks of positions."""
         if self._enabled:
-            step = len(self._windows)
-            own = sequence.block_table[blocks.start * step + group : blocks.stop * step : step]
+            stride = len(self._windows)
+            own = sequence.block_table[
+                blocks.start * stride + group : blocks.stop * stride : stride
+            ]
             self._pool.set_hashes(
                 own, _keys(sequence.block_hashes(self._block_size)[blocks], group)
             )
@@ -108,4 +112,5 @@ def _keys(hashes: Iterable[bytes], group: int) -> Iterable[bytes]:
 
 
 def _suffix(group: int) -> bytes:
-    return bytes(group)
+    """Nothing for the first group, so that a model with only one makes no keys."""
+    return bytes([group]) if group else b""

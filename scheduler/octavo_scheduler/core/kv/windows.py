@@ -61,7 +61,11 @@ class SlidingWindows:
         return sum(min(left, -(-max(0, w - position) // size) + 1) for _, w in self._windows)
 
     def allocate(self, entries: list[WindowEntry]) -> None:
-        """A writer gets its siblings' blocks at once, however far ahead of it they lie."""
+        """Takes a block for each distinct content, and puts it in its entries.
+
+        A block that one sibling reads and another computes goes into both tables now, although the
+        writer may not reach it for many chunks.
+        """
         blocks: dict[Hashable, int] = {}
         for entry in entries:
             if is_new := entry.content not in blocks:
@@ -88,15 +92,15 @@ class SlidingWindows:
         would go on. The blocks stay in the prefix cache: the steps that write them have been sent.
         """
         table = sequence.block_table
-        step = self._num_groups
+        stride = self._num_groups
         position = min(sequence.num_computed_tokens, sequence.num_confirmed_tokens - 1)
         for group, window in self._windows:
             end = start = first_in_window(position, window, self._block_size)
-            while start and table[(start - 1) * step + group] != NO_BLOCK:
+            while start and table[(start - 1) * stride + group] != NO_BLOCK:
                 start -= 1
             if start < end:
                 self._prefix_cache.publish_group(sequence, group, slice(start, end))
-                for index in range(start * step + group, end * step, step):
+                for index in range(start * stride + group, end * stride, stride):
                     self._pool.free([table[index]])
                     table[index] = NO_BLOCK
 

@@ -23,21 +23,29 @@ def place(queue: WaitingQueue, planners: Collection[Planner]) -> None:
     available = {planner for planner in planners if planner.can_start_more}
     blocked: set[Planner] = set()
     short_of_slots: set[Planner] = set()  # only requests with no adapter may pass on these
-    num_passed = 0
-    while available and num_passed < min(len(queue.unplaced), LOOK_AHEAD):
-        group = queue.unplaced[num_passed]
+    index = num_passed = 0
+    while available and num_passed < LOOK_AHEAD and index < len(queue.unplaced):
+        group = queue.unplaced[index]
+        adapter = group.params.adapter
+        if adapter and available <= short_of_slots:  # this is too quick to need counting
+            index += 1
+            continue
         eligible = eligible_planners(group, planners)
-        if adapter := group.params.adapter:
-            without_room = [p for p in eligible if not p.adapters.has_room_for(adapter)]
-            eligible = [p for p in eligible if p not in without_room and p not in short_of_slots]
+        without_slot = {
+            p
+            for p in eligible
+            if adapter and (p in short_of_slots or not p.adapters.has_room_for(adapter))
+        }
+        eligible = [p for p in eligible if p not in without_slot]
         candidates = [p for p in eligible if p not in blocked and not p.is_stalled]
         if not available.isdisjoint(eligible) and (chosen := _reserve_cheapest(group, candidates)):
             if not chosen.can_start_more:
                 available.discard(chosen)
         else:  # nothing may overtake it on these workers, or a large request would starve
             blocked.update(eligible)
-            short_of_slots.update(without_room if adapter else ())
+            short_of_slots |= without_slot
             available -= blocked
+            index += 1
             num_passed += 1
 
 
@@ -55,6 +63,8 @@ def eligible_planners(group: SequenceGroup, planners: Collection[Planner]) -> li
     A request that has run keeps its numerics if it can, so that a move changes no bit.
     """
     eligible = [planner for planner in planners if would_take(planner, group)]
+    if adapter := group.params.adapter:
+        eligible = [p for p in eligible if adapter.digest not in p.adapters.failed] or eligible
     eligible = [p for p in eligible if not p.is_draining] or eligible
     if group.status is not Status.WAITING:
         eligible = [p for p in eligible if p.limits.fingerprint == group.fingerprint] or eligible

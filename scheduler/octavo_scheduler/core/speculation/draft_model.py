@@ -82,7 +82,7 @@ class DraftCache:
 
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
-        self._step = len(limits.group_windows)
+        self._stride = len(limits.group_windows)
         # How many of each block's first slots hold the same tokens as the target's do.
         self._num_valid = np.zeros(limits.num_blocks, np.int32)
         self._num_valid_swapped = np.zeros(limits.num_swap_blocks, np.int32)
@@ -91,7 +91,7 @@ class DraftCache:
         """How many of the sequence's first `end` tokens the draft model need not compute."""
         size = self._block_size
         counts = self._num_valid.take(
-            sequence.block_table[: -(-end // size) * self._step : self._step]
+            sequence.block_table[: -(-end // size) * self._stride : self._stride]
         )
         (partial,) = np.nonzero(counts < size)
         return min(end, int(partial[0] * size + counts[partial[0]])) if len(partial) else end
@@ -105,7 +105,7 @@ class DraftCache:
             valid[block] = self._num_valid_swapped[swap_block]
         for source, target in step.copies:
             valid[target] = valid[source]
-        written = iter(step.written_blocks[:: self._step])
+        written = iter(step.written_blocks[:: self._stride])
         for count, end in zip(step.query_lens, step.context_lens, strict=True):
             first, offset = divmod(end - count, self._block_size)
             block = next(written)
@@ -116,5 +116,5 @@ class DraftCache:
     def note_written(self, sequence: Sequence, start: int, end: int) -> None:
         size = self._block_size
         for index in range(start // size, -(-end // size)):
-            block = sequence.block_table[index * self._step]
+            block = sequence.block_table[index * self._stride]
             self._num_valid[block] = max(self._num_valid[block], min(size, end - index * size))

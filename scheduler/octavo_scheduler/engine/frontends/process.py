@@ -36,6 +36,7 @@ class Frontend:
             self._receive
         )
         self.outbox = messages.Outputs()  # what `flush` will send
+        self.staged_pieces: list[bytes] = []  # of the adapter that it is sending
         self._start_up_messages: asyncio.Queue[messages.StartUpMessage] = asyncio.Queue()
 
     async def connect(self) -> None:

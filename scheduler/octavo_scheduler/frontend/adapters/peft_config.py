@@ -29,6 +29,11 @@ _SOME_VALUES: dict[str, list[object]] = {
 def check(config: Mapping[str, Any]) -> None:
     if not config.get("peft_type"):
         raise FatalError("adapter_config.json names no peft_type")
+    if config.get("target_parameters"):  # peft sets it by itself, for a mixture of experts
+        raise FatalError(
+            "it changes experts or routers (target_parameters), which is not supported: "
+            "train it with the target_modules q_proj, k_proj, v_proj and o_proj"
+        )
     for name, value in config.items():
         if value and name not in _ANY_VALUE and value not in _SOME_VALUES.get(name, []):
             allowed = " or ".join(map(repr, _SOME_VALUES.get(name, []))) or "unset"

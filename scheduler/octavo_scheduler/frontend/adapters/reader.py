@@ -6,16 +6,18 @@ Every check is made here, so a bad adapter reaches no worker.
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import safetensors
+from safetensors import SafetensorError
 
-from octavo_common import hub, tensor_names
+from octavo_common import hub, tensor_names, weights
 from octavo_common.errors import FatalError, check_one_of, first_line
 from octavo_common.protos import worker_pb2 as pb
+from octavo_common.tensor_info import TensorInfo
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend.adapters import peft_config
 from octavo_scheduler.frontend.adapters.targets import Shapes, targets_of
@@ -25,12 +27,20 @@ from octavo_scheduler.messages import LoadAdapter
 from octavo_scheduler.params import Adapter
 
 MAX_BYTES = 1 << 30
+PIECE_BYTES = 2 << 20  # a piece ends with the layer that brings it to this size
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
 _TENSOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 # Each type's integers of the same size, and the bits that are all set in an infinity or a NaN.
 _EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+
+
+class _Module(NamedTuple):
+    """What the files have for one linear module."""
+
+    scale: float
+    matrices: dict[str, TensorInfo]  # A and B
 
 
 def check_name(name: str, config: SchedulerConfig) -> None:
@@ -58,77 +68,107 @@ def read_at_start(config: SchedulerConfig, model: pb.Model) -> list[LoadAdapter]
 
 
 def read(source: str, model: pb.Model) -> Adapter:
-    """`source` is a folder or a Hub name. It is slow, and raises FatalError."""
+    """`source` is a folder or a Hub name. It is slow, and raises FatalError.
+
+    It handles a tensor at a time, so that in a thread it never holds the GIL for long.
+    """
     try:
         folder = _find(source)
         config = read_json(folder / _CONFIG)
         peft_config.check(config)
-        modules = _modules(_tensors(folder), config, targets_of(json.loads(model.config_json)))
+        stamp = weights.stamp([file := folder / _WEIGHTS])
+        modules = _modules(_header(file), config, targets_of(json.loads(model.config_json)))
+        with file.open("rb") as stream:
+            pieces = tuple(_pieces(modules, stream))
     except OSError as error:
         raise FatalError(f"cannot read it: {error.strerror}") from error
     except (AttributeError, TypeError, re.error, RecursionError) as error:
         raise FatalError(f"{_CONFIG} is not valid: {first_line(error)}") from error
-    data = pb.Adapter(modules=modules).SerializeToString()
-    return Adapter(hashlib.sha256(data).hexdigest(), data)
+    if weights.stamp([file]) != stamp:
+        raise FatalError(f"{_WEIGHTS} changed as it was read")
+    return Adapter(weights.digest(hashlib.sha256(each).hexdigest() for each in pieces), pieces)
 
 
 def _find(source: str) -> Path:
-    path = Path(source)
-    if not source or path.is_file() or (source.startswith(("/", ".", "~")) and not path.exists()):
-        raise FatalError(f"{source!r} is neither a folder on the scheduler's host nor a Hub name")
-    folder = hub.fetch(source, None, [_WEIGHTS], anchor=_CONFIG)
-    for name in (_CONFIG, _WEIGHTS):
-        if not (folder / name).is_file():
-            raise FatalError(f"{source} has no {name}, as peft's save_pretrained writes it")
+    folder = Path(source).expanduser() if source.startswith("~/") else Path(source)
+    if not (source and folder.is_dir()):
+        if not source or folder.exists() or source.startswith(("/", ".", "~")):
+            raise FatalError(
+                f"{source!r} is neither a folder on the scheduler's host nor a Hub name"
+            )
+        try:
+            folder = hub.fetch(source, None, [_WEIGHTS], anchor=_CONFIG)
+        except FatalError as error:
+            raise FatalError(f"the scheduler's host has no such folder, and {error}") from error
+    if not (folder / _CONFIG).is_file():
+        raise FatalError(f"{source} has no {_CONFIG}, which peft's save_pretrained writes")
+    if not (folder / _WEIGHTS).is_file():
+        raise FatalError(
+            f"{source} has no {_WEIGHTS}; save a .bin again with safe_serialization=True"
+        )
     return folder
 
 
-def _tensors(folder: Path) -> dict[str, dict[str, Any]]:
-    if (size := (folder / _WEIGHTS).stat().st_size) > MAX_BYTES:
+def _header(file: Path) -> list[TensorInfo]:
+    if (size := file.stat().st_size) > MAX_BYTES:
         raise FatalError(f"{_WEIGHTS} has {size} bytes, and the limit is {MAX_BYTES}")
     try:
-        data = (folder / _WEIGHTS).read_bytes()
-        return dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
+        return weights.safetensors_header(file)
+    except (SafetensorError, ValueError) as error:
         raise FatalError(f"{_WEIGHTS} is damaged: {first_line(error)}") from error
 
 
 def _modules(
-    tensors: dict[str, dict[str, Any]], config: Mapping[str, Any], targets: Shapes
-) -> list[pb.LoraModule]:
-    modules: dict[str, pb.LoraModule] = {}
-    for stored in sorted(tensors):
-        if tensor_names.is_for_images(short := stored.removeprefix("base_model.model.")):
+    tensors: list[TensorInfo], config: Mapping[str, Any], targets: Shapes
+) -> dict[str, _Module]:
+    """Checks all that the header shows."""
+    modules: dict[str, _Module] = {}
+    for info in sorted(tensors):
+        if tensor_names.is_for_images(short := info.name.removeprefix("base_model.model.")):
             continue
         match = _TENSOR.fullmatch(short)
         if not match or (name := tensor_names.canonical(match[1])) not in targets:
             raise FatalError(
-                f"its tensor {stored} is not for one of this model's attention or dense MLP layers"
+                f"its tensor {info.name} is not for an attention or dense MLP layer of this model"
             )
         if not peft_config.is_target(config, match[1]):
-            raise FatalError(f"it has a tensor {stored}, which its target_modules leave out")
+            raise FatalError(f"it has a tensor {info.name}, which its target_modules leave out")
         rank, scale = peft_config.rank_and_scale(config, match[1])
-        module = modules.setdefault(name, pb.LoraModule(name=name, scale=scale))
         outputs, inputs = targets[name]
-        matrix, shape = (
-            (module.a, [rank, inputs]) if match[2] == "A" else (module.b, [outputs, rank])
-        )
-        matrix.CopyFrom(_matrix(stored, tensors.pop(stored), shape))
-    for module in modules.values():
-        if not (module.a.rows and module.b.rows):
-            raise FatalError(f"it has only one of lora_A and lora_B for {module.name}")
+        if list(info.shape) != (shape := [rank, inputs] if match[2] == "A" else [outputs, rank]):
+            raise FatalError(
+                f"{info.name} has the shape {list(info.shape)}, "
+                f"and this model and its rank imply {shape}"
+            )
+        check_one_of("tensor type", info.type, _EXPONENTS)
+        modules.setdefault(name, _Module(scale, {})).matrices[match[2]] = info
+    for name, module in modules.items():
+        if len(module.matrices) < 2:
+            raise FatalError(f"it has only one of lora_A and lora_B for {name}")
     if not modules:
         raise FatalError(f"{_WEIGHTS} has no tensor for this model")
-    return [modules[name] for name in sorted(modules)]
+    return modules
 
 
-def _matrix(name: str, tensor: dict[str, Any], shape: list[int]) -> pb.LoraMatrix:
-    if tensor["shape"] != shape:
-        raise FatalError(
-            f"{name} has the shape {tensor['shape']}, and this model and its rank imply {shape}"
-        )
-    check_one_of("tensor type", tensor["dtype"], _EXPONENTS)
-    integers, exponent = _EXPONENTS[tensor["dtype"]]
-    if (np.frombuffer(tensor["data"], integers) & exponent == exponent).any():
-        raise FatalError(f"{name} has a value that is not finite")
-    return pb.LoraMatrix(type=tensor["dtype"], rows=shape[0], data=bytes(tensor["data"]))
+def _pieces(modules: dict[str, _Module], stream: BinaryIO) -> Iterator[bytes]:
+    """Serialised messages can be joined, and their repeated fields then add up."""
+    parts: list[bytes] = []
+    for _, layer in groupby(sorted(modules), lambda name: re.findall(r"\.\d+\.", name)):
+        if sum(map(len, parts)) >= PIECE_BYTES:
+            yield b"".join(parts)
+            parts = []
+        for name in layer:
+            a, b = (_matrix(modules[name].matrices[kind], stream) for kind in "AB")
+            module = pb.LoraModule(name=name, a=a, b=b, scale=modules[name].scale)
+            parts.append(pb.Adapter(modules=[module]).SerializeToString())
+    yield b"".join(parts)
+
+
+def _matrix(info: TensorInfo, stream: BinaryIO) -> pb.LoraMatrix:
+    stream.seek(info.start)
+    if len(data := stream.read(info.size)) < info.size:
+        raise FatalError(f"{_WEIGHTS} changed as it was read")
+    integers, exponent = _EXPONENTS[info.type]
+    if (np.frombuffer(data, integers) & exponent == exponent).any():
+        raise FatalError(f"{info.name} has a value that is not finite")
+    return pb.LoraMatrix(type=info.type, rows=info.shape[0], data=data)

@@ -7,7 +7,6 @@ from importlib.metadata import version
 from octavo_common.errors import FatalError
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler import messages
 from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.frontend.adapters import reader
 from octavo_scheduler.frontend.engine_client import EngineClient
@@ -102,15 +101,13 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             adapter = await asyncio.to_thread(reader.read, request.path, self._engine.model.spec)
         except FatalError as error:
             raise invalid(field, str(error)) from error
-        await self._engine.change_adapters(
-            messages.LoadAdapter(request.name, request.path, adapter)
-        )
+        await self._engine.load_adapter(request.name, request.path, adapter)
         return admin_pb2.LoadAdapterResponse(digest=adapter.digest)
 
     async def UnloadAdapter(
         self, request: admin_pb2.UnloadAdapterRequest, context: Context
     ) -> admin_pb2.UnloadAdapterResponse:
-        await self._engine.change_adapters(messages.UnloadAdapter(request.name))
+        await self._engine.unload_adapter(request.name)
         return admin_pb2.UnloadAdapterResponse()
 
 

@@ -1,12 +1,9 @@
 """The weight files of a model's folder. config.json says how any quantised weights are stored."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from safetensors import safe_open
-
-from octavo_common import tensor_names
+from octavo_common import tensor_names, weights
 from octavo_common.errors import FatalError
 from octavo_common.quantization import Scheme
 from octavo_common.tensor_info import TensorInfo
@@ -52,17 +49,9 @@ class FolderFiles(TensorFiles):
                 raise FatalError(f"there is a {name}, but config.json has no quantization_config")
         return None
 
-    def _header(self, file: Path) -> Iterator[TensorInfo]:
-        """The library checks the header, but would read a whole tensor to give a few rows."""
-        with reading(file), file.open("rb") as stream:
-            safe_open(file, "numpy", backend="pread")
-            entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            data = stream.tell()
-        entries.pop("__metadata__", None)
-        for name, entry in entries.items():
-            start, end = entry["data_offsets"]
-            shape = tuple(entry["shape"])
-            yield TensorInfo(name, file, entry["dtype"], shape, data + start, end - start)
+    def _header(self, file: Path) -> Iterable[TensorInfo]:
+        with reading(file):
+            return weights.safetensors_header(file)
 
 
 def _as_asked_for(info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:

@@ -1,4 +1,4 @@
-#include "adapters.h"
+#include "adapter_bindings.h"
 
 #include <nanobind/stl/vector.h>
 

@@ -160,16 +160,17 @@ def test_a_stream_takes_its_adapter_to_a_later_worker_after_the_files_have_gone(
     folder = shutil.copytree(folders[0], tmp_path / "adapter")
     settings = {"model": "a", "max_tokens": 900, "temperature": 1, "seed": 3, "logprobs": True}
     settings["n"] = 8  # so that it lasts
+    options = OPTIONS | {"num_blocks": 512}
     with scheduler(tiny_llama, speculation="off") as server:
         load(server, "a", folder)
         shutil.rmtree(folder)
-        with server.worker(**OPTIONS) as first:
+        with server.worker(**options) as first:
             expected = server.choice(PROMPT, **settings)
             stream = server.stream(PROMPT, **settings)
             begun = list(islice(stream, 1))
             first.popen.kill()
         wait_until(lambda: server.stats().num_migrations)
-        with server.worker(**OPTIONS):
+        with server.worker(**options):
             assert joined([*begun, *stream]) == expected
 
 

@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Of the host that the GPU bundle is for.
+HOST_PYTHON ?= 3.12
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
@@ -6,7 +8,7 @@ PACKAGES := octavo common kernels scheduler worker
 RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
 
-.PHONY: run test test-slow test-compose lint check-protos record-protos check-install check-spills check-kernels test-gpu bench-gpu format stubs bench chaos setup clean FORCE
+.PHONY: run test test-slow test-compose lint check-protos record-protos check-install check-spills check-kernels test-gpu bench-gpu gpu-bundle format stubs bench chaos setup clean FORCE
 
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
@@ -44,15 +46,19 @@ check-install: setup ## Install in clean environments, as users do, and generate
 check-spills: setup ## Read the C++ kernels' hot loops for spills, on x86-64 and cross-compiled for Arm
 	$(BIN)/python scripts/check_spills.py
 
-check-kernels: setup ## Compile every Triton kernel for sm_80 and sm_90; needs no GPU
-	$(BIN)/python scripts/compile_kernels.py
+check-kernels: setup ## Compile every Triton kernel for sm_80, sm_89, sm_90 and sm_100; needs no GPU
+	$(BIN)/python -m scripts.compile_kernels.check
 
 test-gpu: setup ## Run the kernel and end-to-end checks on a GPU
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'No GPU found.')"
-	$(BIN)/pytest tests/backends tests/models tests/worker tests/service -k triton
+	$(BIN)/pytest tests/backends tests/models tests/quantization tests/worker -k triton
+	$(BIN)/pytest tests/gpu
 
 bench-gpu: setup ## Measure a GPU against its own ceilings; downloads nothing
 	$(BIN)/python -m benchmarks.gpu
+
+gpu-bundle: setup ## Pack those checks and benchmarks for a GPU host with no network
+	$(BIN)/python scripts/gpu_bundle/build.py --python-version $(HOST_PYTHON)
 
 format: setup
 	$(BIN)/ruff format .

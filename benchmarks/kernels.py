@@ -62,7 +62,7 @@ def attend_in_every_layer(runner: Runner, batch: Batch) -> None:
 
 
 def report_attention(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings) -> None:
-    batches = [Steps(32, 1024, 16, shuffled).batch(CPU) for shuffled in (True, False)]
+    batches = [Steps(32, 1024, 16, shuffled).batch(rank.runner.cache) for shuffled in (True, False)]
     runs = [partial(attend_in_every_layer, rank.runner, batch) for batch in batches]
     shuffled, consecutive = (SLOTS * size.kv_bytes / each for each in medians(*runs, repeats=25))
     print(

@@ -30,7 +30,7 @@ def octavo_logits(model: str | Path, prompts: Prompts, **options: object) -> Log
     """From a worker's own model and cache, since the API gives only a token's top 20."""
     runner = kernels.load_rank(str(model), compute_dtype="float32", **options).runner
     for prompt in prompts:
-        batch = Steps(1, len(prompt), 16).batch(kernels.CPU, len(prompt))
+        batch = Steps(1, len(prompt), 16).batch(runner.cache, len(prompt))
         ids = torch.tensor(prompt, dtype=torch.int32)
         yield runner.model.head(
             runner.model.forward(ids, batch.positions, runner.cache.attention(batch))

@@ -68,7 +68,12 @@ def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoR
         socket = zmq.Context.instance().socket(zmq.DEALER)
         socket.connect(address)
         hello = pb.Hello(protocol_version=wire.PROTOCOL_VERSION, pid=os.getpid() + index)
-        ready = pb.Ready(backend="simulated", num_blocks=num_blocks, max_num_batched_tokens=8192)
+        ready = pb.Ready(
+            backend="simulated",
+            num_blocks=num_blocks,
+            max_num_batched_tokens=8192,
+            max_num_seqs=256,
+        )
         for message in (pb.ToScheduler(hello=hello), pb.ToScheduler(ready=ready)):
             socket.send(message.SerializeToString())
         poller.register(socket, zmq.POLLIN)

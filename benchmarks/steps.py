@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 
 import numpy as np
-import torch
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import NewBlockTable, Step
-from octavo_kernels.interface import Batch
+from octavo_kernels.interface import Batch, KVCache
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_tables import ChunkTables
 from octavo_worker.execution.staging import Staging
@@ -24,11 +23,13 @@ def whole_tables(tables: Sequence[Sequence[int]]) -> ChunkTables:
 class Steps:
     """Makes steps for `count` sequences of `context` tokens, each with blocks of its own."""
 
-    def __init__(self, count: int, context: int, block_size: int, shuffled: bool = True) -> None:
+    def __init__(
+        self, count: int, context: int, block_size: int, shuffled: bool = True, first_block: int = 0
+    ) -> None:
         self._context = context
         self._block_size = block_size
         self.num_blocks = count * -(-context // block_size)
-        blocks = np.arange(self.num_blocks, dtype=np.int32)
+        blocks = first_block + np.arange(self.num_blocks, dtype=np.int32)
         if shuffled:
             np.random.default_rng(0).shuffle(blocks)
         self._tables = blocks.reshape(count, -1)
@@ -59,8 +60,25 @@ class Steps:
             samples=np.array(samples, wire.SAMPLE).tobytes(),
         )
 
-    def batch(self, device: torch.device, length: int = 1) -> Batch:
+    def batch(self, cache: KVCache, length: int = 1) -> Batch:
         """The last `length` tokens of all the sequences, as the attention kernels take them."""
         step = self.chunks(len(self._tables), length)
-        arrays = batch_arrays(step, whole_tables(self._tables), self._block_size)
-        return batch_of(Staging(device, 0).upload(arrays._asdict()), length)
+        arrays = batch_arrays(step, whole_tables(self._tables), self._block_size).planned_by(cache)
+        return batch_of(Staging(cache.blocks.device, 0).upload(arrays._asdict()))
+
+
+def joined(steps: Sequence[Step]) -> Step:
+    """One step with the chunks of all those."""
+    whole = Step()
+    for step in steps:
+        first_id = len(whole.new_tables)
+        samples = np.frombuffer(step.samples, wire.SAMPLE).copy()
+        samples["row"] += len(wire.ints(whole.token_ids))
+        samples["sequence_id"] += first_id
+        whole.samples += samples.tobytes()
+        whole.sequence_ids += (wire.ints(step.sequence_ids) + first_id).tobytes()
+        for table in step.new_tables:
+            whole.new_tables.add(sequence_id=table.sequence_id + first_id, blocks=table.blocks)
+        for name in ("token_ids", "query_lens", "context_lens", "written_blocks"):
+            setattr(whole, name, getattr(whole, name) + getattr(step, name))
+    return whole

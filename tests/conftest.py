@@ -1,7 +1,6 @@
 import signal
 from functools import cache
 
-import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -20,15 +19,11 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 
 
 @pytest.fixture
-def ordered_dot(monkeypatch):
-    """Triton's interpreter multiplies with BLAS, which may round a row by its place in the tile."""
-    from triton.runtime import interpreter
+def emulated_gpu(monkeypatch):
+    """Triton's interpreter, with a batch-invariant product and with graphs."""
+    from tests.support import emulation
 
-    def dot(_builder, a, b, sums, *_):
-        product = np.einsum("ik,kj->ij", a.data, b.data, dtype=sums.data.dtype)
-        return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    emulation.emulate(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

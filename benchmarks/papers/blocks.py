@@ -32,7 +32,7 @@ def kernel_seconds(size: int) -> list[float]:
     blocks = np.arange(PREEMPTED // size, dtype="i4")
     moves = np.repeat(blocks, 2).tobytes()
     steps = Step(swaps_out=moves, swaps_in=moves), Steps(1, PREEMPTED, size).prefill(1)
-    batch = Steps(32, 1024, size).batch(kernels.CPU)
+    batch = Steps(32, 1024, size).batch(rank.runner.cache)
     attend = partial(kernels.attend_in_every_layer, rank.runner, batch)
     return kernels.medians(attend, *(partial(rank.start, step) for step in steps), repeats=5)
 

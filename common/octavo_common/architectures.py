@@ -77,7 +77,7 @@ def check_settings(config: Config, defaults: Config) -> None:
     count = "num_local_experts" in defaults and config["num_local_experts"]
     if count and not 1 <= (active := config["num_experts_per_tok"]) <= count:
         raise FatalError(f"num_experts_per_tok is {active}, and there are {count} experts")
-    for name in defaults.keys() & {"logits_scaling", "residual_multiplier"}:
+    for name in defaults.keys() & {"attention_multiplier", "logits_scaling", "residual_multiplier"}:
         if not config[name] > 0:
             raise FatalError(f"the setting {name} must be above 0")
     if config.get("do_layer_norm_before") and config.get("_remove_final_layer_norm"):

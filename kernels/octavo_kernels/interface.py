@@ -16,7 +16,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_kernels.lora import Adapters, MatrixAdapters, Target
@@ -25,7 +27,9 @@ from octavo_kernels.quantized import QuantizedWeight, concatenate
 Weight = Tensor | QuantizedWeight  # [outputs, inputs]
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 
-NO_SLOT = -1  # the slot of a padding token; only back ends that capture graphs get these
+# Padding, which only back ends that capture graphs get.
+NO_SLOT = -1  # a token's slot
+NO_ROW = -1  # a mask's row
 
 
 def build_id(*modules: ModuleType) -> str:
@@ -83,7 +87,7 @@ class Batch:
     Sequence `s` has the tokens from `query_starts[s]` up to `query_starts[s + 1]`, at consecutive
     positions. In group `g`, the `i`th block of its table is
     `block_tables[table_starts[g * sequences + s] + i]`. Blocks behind the group's window are left
-    out, so a start may be negative.
+    out, so a start may be negative. Any tokens after the last sequence's are padding.
     """
 
     positions: Tensor  # int32 [tokens]
@@ -93,12 +97,11 @@ class Batch:
     query_starts: Tensor  # int32 [sequences + 1]
     table_starts: Tensor  # int32 [groups * sequences]
     block_tables: Tensor  # int32 [blocks]
-    max_query_len: int  # on the host, so that choosing a launch grid needs no synchronisation
+    plan: Tensor  # int32: what `KVCache.plan` made of the batch
 
-    def of_group(self, group: int) -> tuple[Tensor, Tensor]:
-        """One group's part of `slot_mapping`, and of `table_starts`."""
-        slots = self.slot_mapping.view(-1, len(self.positions))
-        return slots[group], self.table_starts.view(len(slots), -1)[group]
+    def slots_of(self, group: int) -> Tensor:
+        """One group's part of `slot_mapping`."""
+        return self.slot_mapping.view(-1, len(self.positions))[group]
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,7 @@ class LogitEdits:
 class TokenMasks:
     """The tokens that some rows of logits may choose. Rows with the same mask share it."""
 
-    rows: Tensor  # int32 [masked]: distinct rows of the logits
+    rows: Tensor  # int32 [masked]: distinct rows of the logits, or NO_ROW
     mask_rows: Tensor  # int32 [masked]: rows of bits
     bits: Tensor  # int32 [any, words]: token `t` is allowed if bit `t % 32` of word `t // 32` is 1
 
@@ -220,6 +223,20 @@ class KVCache(Protocol):
     def copy_blocks(self, sources: Tensor, targets: Tensor, /) -> None:
         """Copies each source block to its target, in all layers. No target may also be a source."""
 
+    def plan(
+        self,
+        positions: NDArray[np.int32],
+        query_starts: NDArray[np.int32],
+        table_starts: NDArray[np.int32],
+        /,
+    ) -> NDArray[np.int32]:
+        """Divides a batch's attention among the kernels' programs, on the host. It may be empty.
+
+        A back end that captures graphs reads this in place of the batch's arrays for each sequence.
+        Its size must then take only a few values for each number of tokens.
+        """
+        return positions[:0]
+
     def attention(self, batch: Batch, /) -> Attention:
         """Prepares a batch once for all layers. The result is valid until the next call."""
 
@@ -237,7 +254,7 @@ class Backend(ABC):
     adapters: Adapters[MatrixAdapters]
     warning: str | None = None  # for the log, if the options make it slow
     is_batch_invariant = False  # whether a row's result has the same bits in any batch
-    captures_graphs = False  # if set, decode steps are padded to a few sizes and go to `capture`
+    captures_graphs = False  # if set, steps are padded to a few sizes and go to `capture`
 
     @abstractmethod
     def linear(
@@ -344,6 +361,10 @@ class Backend(ABC):
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Captures `run` as a graph, if possible. The result replays it on the same tensors."""
         return run
+
+    def num_kernels_compiled(self) -> int:
+        """How many this process has compiled so far. Each one stalls a step for seconds."""
+        return 0
 
     def call(self, action: Callable[[slice], object]) -> None:
         """Runs torch code in a forward pass, and in its replays. It must write results in place.

@@ -1,4 +1,4 @@
-"""`Backend.edit_logits` and `mask_logits` in torch, for the reference and triton back ends."""
+"""`Backend.edit_logits` and `mask_logits` in torch, for the reference back end."""
 
 import torch
 from torch import Tensor

@@ -135,7 +135,8 @@ def bit_planes(kind: WeightType, codes: Tensor) -> list[Tensor]:
         return [codes if kind.is_float8 else (codes ^ 0x80).view(torch.int8)]
     planes = []
     for width in kind.plane_widths:
-        quads = (codes & (2**width - 1)).contiguous().view(torch.int32)
+        # Flat, because a lone row of a transposed matrix is contiguous whatever its stride.
+        quads = (codes & (2**width - 1)).flatten().view(torch.int32).view(len(codes), -1)
         words = quads[:, :: 8 // width].clone()
         for index in range(1, 8 // width):
             words |= quads[:, index :: 8 // width] << (index * width)

@@ -161,7 +161,7 @@ class _EmbeddingTable:
         return self.weight[ids]
 
 
-class TorchCache:
+class TorchCache(KVCache):
     """A KV cache in one tensor: [layers, keys and values, blocks, slots, KV heads, head size].
 
     In an int8 cache, a block's codes are followed by their scales: [slots, KV heads].
@@ -209,8 +209,8 @@ class TorchCache:
         if layer.rotary is not None:
             q, k = (_apply_rope(each, layer.rotary[batch.rope_rows]) for each in (q, k))
         group, index = self.shape.places[layer.index]
-        slots, table_starts = batch.of_group(group)
-        self._write(index, slots, k, v)
+        self._write(index, batch.slots_of(group), k, v)
+        table_starts = batch.table_starts.view(len(self.shape.group_windows), -1)[group]
 
         outputs = []
         for sequence, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):

@@ -115,10 +115,15 @@ class SchedulerConfig:
         parser=_parse_max_model_len,
         metavar="TOKENS",
     )
-    max_num_seqs: int = option(256, "The most sequences on each worker.", min=1, max=_INT32)
+    max_num_seqs: int | None = option(
+        None,
+        "The most sequences on each worker. Unset: 256, or 1024 on a GPU with 70 GiB or more.",
+        min=1,
+        max=_INT32,
+    )
     max_num_batched_tokens: int | None = option(
         None,
-        "The most tokens in a step. Unset: 256 on a CPU, 2048 on a GPU.",
+        "The most tokens in a step. Unset: 256 on a CPU, 2048 on a GPU, 8192 on one with 70 GiB.",
         parser=_parse_token_budget,
         metavar="TOKENS",
     )

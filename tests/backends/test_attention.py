@@ -5,7 +5,7 @@ import torch
 
 from octavo_kernels.interface import AttentionLayer, AttentionShape
 from tests.support import backends
-from tests.support.attention import attend, fill_with_nans
+from tests.support.attention import attend, attend_over_random_cache, fill_with_nans
 
 LENGTHS = [1, 17, 70, 33]
 ENDS = [[1, 16, 41, 32], LENGTHS]  # so the second step mixes decodes with a chunk of prefill
@@ -63,8 +63,28 @@ def test_triton_in_16_bits(dtype, head_size, kv_dtype):
     torch.testing.assert_close(actual, expected, atol=8 * torch.finfo(dtype).eps, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", backends.TRITON_HALVES)
+@pytest.mark.parametrize(
+    ("window", "kv_dtype", "deterministic"),
+    [(0, None, False), (700, None, False), (0, torch.int8, False), (0, None, True)],
+)
+@pytest.mark.slow
+def test_triton_in_16_bits_on_long_contexts(dtype, window, kv_dtype, deterministic):
+    """Both launches in one step, with unmasked key tiles, and with split contexts."""
+    heads, length = ((32, 8), 9000) if torch.cuda.is_available() else ((4, 1), 2100)
+    chunks = [(length - 1, length), (0, 1), (length - 70, length), (length - 3, length), (20, 99)]
+    shape = AttentionShape(1, *heads, 128, group_windows=(window,))
+    actual, expected = (
+        attend_over_random_cache(
+            backends.make(name, dtype=dtype, kv_dtype=kv_dtype or dtype, **settings), shape, chunks
+        )
+        for name, settings in (("triton", {"deterministic": deterministic}), ("reference", {}))
+    )
+    torch.testing.assert_close(actual, expected, atol=8 * torch.finfo(dtype).eps, rtol=0)
+
+
 @pytest.mark.parametrize("window", [0, 100])
-@pytest.mark.usefixtures("ordered_dot")
+@pytest.mark.usefixtures("emulated_gpu")
 def test_deterministic_triton_splits_prefill_and_decode_alike(window):
     backend, shape = backends.make("triton", deterministic=True), AttentionShape(1, 2, 1, 16)
     whole = attend(backend, shape, 16, [[2, 140]], window=window)
@@ -132,7 +152,7 @@ def test_values_are_rounded_to_16_bits_as_torch_does(name, kv_dtype):
     values = torch.cat([exact, -ties, ties.nextafter(exact * 2), ties.nextafter(exact)])
     cache = backend.kv_cache(AttentionShape(1, 1, 1, len(values)), 1, 1)
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
-    output = cache.attention(backends.batch(backend, 1, [([0], 0, 1)]))(AttentionLayer(0, 1.0), qkv)
+    output = cache.attention(backends.batch(cache, 1, [([0], 0, 1)]))(AttentionLayer(0, 1.0), qkv)
     assert torch.equal(output[0].float(), values.to(kv_dtype).float())
 
 
@@ -152,7 +172,7 @@ def test_a_block_outside_the_cache_is_refused():
     backend = backends.make("portable")
     cache = backend.kv_cache(AttentionShape(1, 1, 1, 8), 4, 16)
     with pytest.raises(ValueError, match="outside the cache"):
-        cache.attention(backends.batch(backend, 16, [([4, 0], 16, 17)]))
+        cache.attention(backends.batch(cache, 16, [([4, 0], 16, 17)]))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +185,7 @@ def test_a_copied_block_attends_as_its_source(name, kv_dtype):
     fill_with_nans(cache)
 
     def run(block, start, end):
-        attention = cache.attention(backends.batch(backend, 8, [([block], start, end)]))
+        attention = cache.attention(backends.batch(cache, 8, [([block], start, end)]))
         layers = [AttentionLayer(index, 0.2) for index in (0, 1)]
         return torch.cat([attention(layer, qkv[start:end].clone()) for layer in layers])
 

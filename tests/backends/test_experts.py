@@ -71,7 +71,7 @@ def test_experts_and_their_matrices_may_each_be_quantised_in_their_own_way(name)
     assert (build(name, routing, experts)(x) - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.usefixtures("ordered_dot")
+@pytest.mark.usefixtures("emulated_gpu")
 @pytest.mark.parametrize(
     ("name", "kind", "settings"),
     [

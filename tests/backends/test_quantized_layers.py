@@ -178,7 +178,7 @@ def test_triton_takes_8_bit_inputs_where_the_format_does(is_float8, group_size, 
 
 
 @pytest.mark.parametrize("kind", ["q4_k", "fp8 rows"])
-def test_triton_is_batch_invariant_when_deterministic(kind, ordered_dot):
+def test_triton_is_batch_invariant_when_deterministic(kind, emulated_gpu):
     backend, weight = backends.make("triton", deterministic=True), random_weight(kind, 40, 256)
     layer = backend.linear(
         Projection(replace(weight, type=replace(weight.type, quantizes_inputs=True)))

@@ -42,6 +42,27 @@ def test_triton_picks_what_the_reference_picks():
     assert actual.tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # the second has many ties
+@pytest.mark.parametrize("num_pivots", [2, 8])
+def test_triton_keeps_exactly_the_tokens_within_top_k_and_top_p(dtype, num_pivots):
+    """The last token is made the last to be kept, or the first not to be, and the draw takes it."""
+    width = 128_256 if torch.cuda.is_available() else 3000
+    ranked = random_logits(1, width)[0].to(dtype).float().sort(descending=True).values
+    backend, rows, settings, expected = backends.make("triton"), [], [], []
+    backend.num_pivots = num_pivots
+    for top_k, top_p in [(1, 1), (50, 1), (0, 0.5), (0, 0.9), (200, 0.8)]:
+        weights = ranked.double().exp()
+        weights[ranked < ranked[top_k - 1]] = 0
+        count = top_k if top_p == 1 else int((weights.cumsum(0) < top_p * weights.sum()).sum()) + 1
+        count = int((ranked >= ranked[count - 1]).sum())
+        for last in (count - 1, count):
+            rows.append(torch.cat([ranked[:last], ranked[last + 1 :], ranked[last : last + 1]]))
+            settings.append((1, top_k, top_p, 0))
+            expected.append(width - 1 if last < count else count - 1)
+    tokens = sample(backend, torch.stack(rows), settings, [1 - 2**-24] * len(rows))
+    assert tokens.tolist() == expected
+
+
 @not_interpreted
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_even_draws_give_the_distribution_of_transformers(name, setting):

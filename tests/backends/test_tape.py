@@ -49,7 +49,7 @@ class Model:
     def step(self, chunks, seed):
         """Runs random tokens at (sequence, start, end) for each chunk."""
         tables = torch.arange(4 * BLOCKS_PER_SEQUENCE).view(4, -1).tolist()
-        batch = backends.batch(self.backend, BLOCK_SIZE, [(tables[s], a, b) for s, a, b in chunks])
+        batch = backends.batch(self.cache, BLOCK_SIZE, [(tables[s], a, b) for s, a, b in chunks])
         generator = torch.Generator().manual_seed(seed)
         token_ids = torch.randint(VOCAB_SIZE, batch.positions.shape, generator=generator)
         return self.compiled(token_ids.int(), batch)

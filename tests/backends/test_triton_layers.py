@@ -25,7 +25,7 @@ def test_activations(activation, gated):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *backends.TRITON_HALVES])
-@pytest.mark.usefixtures("ordered_dot")
+@pytest.mark.usefixtures("emulated_gpu")
 def test_the_deterministic_product_is_right_and_batch_invariant(dtype):
     weights = Projection((torch.randn(70, 130) / 12).to(dtype), torch.randn(70).to(dtype))
     x = torch.randn(67, 130).to(DEVICE, dtype)

@@ -145,7 +145,7 @@ def test_no_prompt_of_a_call_runs_if_another_does_not_fit(bare, worker):
     body = {"prompt": [[5], [6] * 900], "n": 8, "max_tokens": 124}
     with puppet.connect(bare) as small:
         small.send(hello={"protocol_version": wire.PROTOCOL_VERSION})
-        small.send(ready={"num_blocks": 57, "max_num_batched_tokens": 256})
+        small.send(ready={"num_blocks": 57, "max_num_batched_tokens": 256, "max_num_seqs": 256})
         wait_until(lambda: len(bare.ready_workers()) == 2)
         status, _, text = bare.post("/v1/completions", body)
         assert (status, json.loads(text)["error"]["code"]) == (400, "CONTEXT_LENGTH_EXCEEDED")

@@ -110,7 +110,12 @@ class World:
         self.from_worker(hello={"protocol_version": wire.PROTOCOL_VERSION})
         swap = 20 * (self.client.config.preemption_mode == "swap")
         self.from_worker(
-            ready={"num_blocks": 40, "max_num_batched_tokens": 24, "num_swap_blocks": swap}
+            ready={
+                "num_blocks": 40,
+                "max_num_batched_tokens": 24,
+                "max_num_seqs": 256,
+                "num_swap_blocks": swap,
+            }
         )
 
     def replace_worker(self):

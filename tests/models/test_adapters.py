@@ -98,16 +98,16 @@ def test_a_requests_bits_are_the_same_alone_and_among_other_adapters(tiny_llama,
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("ordered_dot")
+@pytest.mark.usefixtures("emulated_gpu")
 def test_so_they_are_on_deterministic_triton_whose_graphs_serve_later_adapters(tiny_llama, three):
     worker = in_process.Worker(tiny_llama, deterministic=True, **backends.options("triton"))
     requests = mixed_requests(worker, three[:2], (2, 3, 2), count=3)
     alone = worker.run(requests[1:2])
-    graphs, replayed = worker.rank.runner.graphs, []
-    for key, replay in graphs.replay.items():
-        graphs.replay[key] = lambda key=key, replay=replay: replayed.append(key) or replay()
+    runner = worker.rank.runner
+    eager = runner.num_steps - runner.forward_graphs.replayed.total()
     together = worker.run(requests)
-    assert together[1:2] == alone and (2, True) in replayed
+    assert together[1:2] == alone
+    assert runner.num_steps - runner.forward_graphs.replayed.total() == eager
     for (tokens, logprobs), right in zip(
         together, in_process.Worker(tiny_llama).run(requests), strict=True
     ):

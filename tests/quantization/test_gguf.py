@@ -14,7 +14,7 @@ from octavo_common.errors import FatalError
 from octavo_worker.loading.formats import ggml_types
 from tests.quantization import samples, support
 from tests.quantization.gguf_writing import rewrite
-from tests.support import in_process
+from tests.support import backends, in_process
 from tests.support.servers import random_prompt
 
 FILE = samples.FOLDER / "qwen2-Q4_0.gguf"
@@ -45,6 +45,15 @@ def test_the_header_and_the_weights_equal_those_of_the_gguf_package(name, tmp_pa
         weight = weight.t() if names[tensor.name].startswith("transformer.h.") else weight
         # The next test checks the order of the rows, which the converter changes.
         assert torch.equal(weight.unique(dim=0), expected.unique(dim=0))
+
+
+@pytest.mark.parametrize("name", samples.GGUF)
+@pytest.mark.slow
+def test_answers_on_triton(name, tmp_path):
+    source = samples.GGUF[name].write_source(tmp_path)
+    support.replace_weights(source, support.dequantized(file_of(name), source))
+    options = backends.options("triton") | {"dtype": "float32"}
+    assert support.errors(file_of(name), source, random_prompt(9), **options).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", samples.GGUF)

@@ -16,6 +16,7 @@ from tests.support import backends, in_process
 from tests.support.checkpoints import edit_json
 
 Q = "model.layers.0.self_attn.q_proj"
+ROUNDED_INPUTS = {"ct-w8a8": 0.15, "ct-fp8": 0.3, "ct-fp8-dynamic": 0.3}  # on a GPU, to 8 bits
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +49,16 @@ def test_answers_follow_transformers_on_those_weights(name, source, tmp_path):
     assert support.errors(folder, exact, tokenizer=source, backend="cpu").max() < bound
 
 
-@pytest.mark.parametrize(("name", "bound"), [("gptq-act-order", 1e-4), ("ct-w8a8", 0.15)])
+@pytest.mark.parametrize("name", samples.SAFETENSORS)
 @pytest.mark.slow
-def test_answers_on_triton(name, bound, source, tmp_path):
+def test_answers_on_triton(name, source, tmp_path):
+    bound = ROUNDED_INPUTS.get(name, 1e-4)
     folder, exact = samples.FOLDER / name, shutil.copytree(source, tmp_path / "exact")
     support.replace_weights(exact, support.dequantized(folder, source))
     options = backends.options("triton") | {"dtype": "float32"}
-    assert support.errors(folder, exact, tokenizer=source, **options).max() < bound
+    assert (
+        support.errors(folder, exact, support.PROMPT[:9], tokenizer=source, **options).max() < bound
+    )
 
 
 def test_q_k_and_v_each_keep_a_scale_of_their_own(source):

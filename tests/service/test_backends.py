@@ -1,16 +1,15 @@
 import pytest
 
-from tests.support import backends, oracle
+from tests.support import oracle
 from tests.support.servers import random_prompt, request, serve
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.slow
 def test_a_small_model_through_the_whole_service(tiny_llama, backend):
     prompts = [random_prompt(length, seed=length) for length in (1, 14, 45)]
     options = {"kv_cache_dtype": "float32", "num_blocks": 6, "max_num_batched_tokens": 32}
-    options |= {"preemption_mode": "swap", "max_num_seqs": 8}
-    options |= backends.options(backend) if backend == "triton" else {"backend": backend}
+    options |= {"max_num_seqs": 8, "backend": backend}
     with serve(tiny_llama, **options) as server:
         assert server.process.await_event("back end chosen")["backend"] == backend
         replies = server.together(request(prompt, n=2) for prompt in prompts)

@@ -39,9 +39,34 @@ def attend(
         active = [s for s, end in enumerate(step) if end > done[s]]
         chunks = [(blocks[s * each :], done[s], step[s]) for s in active]
         rows = torch.cat([qkv[s][done[s] : step[s]] for s in active])
-        attention = cache.attention(backends.batch(backend, block_size, chunks))
+        attention = cache.attention(backends.batch(cache, block_size, chunks))
         result = attention(layer, backends.activations(backend, rows)).cpu()
         for s, part in zip(active, result.split([b - a for _, a, b in chunks]), strict=True):
             outputs[s].append(part)
         done = step
     return torch.cat([part for parts in outputs for part in parts])
+
+
+def attend_over_random_cache(backend, shape, chunks):
+    """One step of (start, end) for each sequence, whose earlier keys and values are just written.
+
+    Scores are spread widely, so that a few keys decide each output and none can be lost unnoticed.
+    """
+    generator = torch.Generator().manual_seed(0)
+    each = -(-max(end for _, end in chunks) // 16)
+    cache = backend.kv_cache(shape, each * len(chunks), 16)
+    fill_with_nans(cache)
+    tables = torch.randperm(each * len(chunks), generator=generator).view(len(chunks), -1)
+    for table, (start, _) in zip(tables, chunks, strict=True):
+        slots = (16 * table[:, None] + torch.arange(16)).flatten()[:start]
+        both = torch.randn(2, start, shape.num_kv_heads, shape.head_size, generator=generator)
+        cache._write(0, slots.to(backend.device), *both.to(backend.device))
+    batch = backends.batch(
+        cache, 16, [(t, *c) for t, c in zip(tables.tolist(), chunks, strict=True)]
+    )
+    width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
+    qkv = backends.activations(
+        backend, torch.randn(len(batch.positions), width, generator=generator)
+    )
+    layer = AttentionLayer(0, 0.3, window=shape.group_windows[0])
+    return cache.attention(batch)(layer, qkv).cpu()

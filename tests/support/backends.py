@@ -7,11 +7,15 @@ import torch
 from benchmarks.steps import whole_tables
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels import selection
-from octavo_kernels.cpu import _native
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.staging import Staging
 
-INSTRUCTION_SETS = _native.instruction_sets()  # each has bfloat16 arithmetic, fast or not
+if selection.why_missing("cpu"):  # as in the GPU bundle, which selects no test of it
+    INSTRUCTION_SETS = ["portable"]
+else:
+    from octavo_kernels.cpu import _native
+
+    INSTRUCTION_SETS = _native.instruction_sets()  # each has bfloat16 arithmetic, fast or not
 CPU = [name for name in INSTRUCTION_SETS if name not in ("amx", "avx512_bf16")]  # for float32
 CPU_CACHES = [
     *((name, kv_dtype) for name in CPU for kv_dtype in (torch.float32, torch.float16, torch.int8)),
@@ -58,7 +62,7 @@ def activations(backend, x):
     )
 
 
-def batch(backend, block_size, chunks):
+def batch(cache, block_size, chunks):
     """From (block table, start, end) for each sequence."""
     query_lens = [end - start for _, start, end in chunks]
     tables = [table[: -(-end // block_size)] for table, _, end in chunks]
@@ -66,5 +70,5 @@ def batch(backend, block_size, chunks):
         query_lens=np.int32(query_lens).tobytes(),
         context_lens=np.int32([end for _, _, end in chunks]).tobytes(),
     )
-    arrays = batch_arrays(step, whole_tables(tables), block_size)
-    return batch_of(Staging(backend.device, 0).upload(arrays._asdict()), max(query_lens))
+    arrays = batch_arrays(step, whole_tables(tables), block_size).planned_by(cache)
+    return batch_of(Staging(cache.blocks.device, 0).upload(arrays._asdict()))

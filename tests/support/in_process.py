@@ -5,8 +5,6 @@ from collections import defaultdict, deque
 from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
-
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, ToWorker
 from octavo_scheduler.config import SchedulerConfig
@@ -33,7 +31,6 @@ def two_ranks(**options):
     config = WorkerConfig(**_DEFAULTS | options, tensor_parallel_size=2)
     with rank_group.start(config) as ranks:
         yield ranks
-    torch.distributed.destroy_process_group()
 
 
 def params(count, logprobs=True, n=1, adapter=None, **sampling):
@@ -56,10 +53,10 @@ class Worker:
         self.served = model.load(self._scheduler)
         draft = draft_model.load(self._scheduler, self.served)
         config = WorkerConfig(**_DEFAULTS | options)
-        self._ranks = ranks or RankGroup(Rank(config, devices.choose(config)[0], Shard()), [])
-        self.rank = self._ranks._own
+        self.ranks = ranks or RankGroup(Rank(config, devices.choose(config)[0], Shard()), [])
+        self.rank = self.ranks._own
         self.assignment = handshake.assignment(self._scheduler, self.served.spec, draft)
-        self.ready = self._ranks.prepare(ToWorker(assignment=self.assignment))
+        self.ready = self.ranks.prepare(ToWorker(assignment=self.assignment))
 
     def adapter(self, folder):
         return reader.read(str(folder), self.served.spec)
@@ -80,7 +77,7 @@ class Worker:
             core.add(index, prompt, replace(settings, long_rope_threshold=threshold))
         while core.groups:
             for _, step in core.plan():
-                started.append(self._ranks.start(ToWorker(step=step.message())))
+                started.append(self.ranks.start(ToWorker(step=step.message())))
             for output in core.apply("w", started.popleft().result()).outputs:
                 tokens, logprobs = answers[output.request_id]
                 if isinstance(output, Failure):
@@ -90,7 +87,7 @@ class Worker:
                     if requests[output.request_id][1].logprobs:
                         logprobs.append(unpack_logprobs(output.logprobs)[0][1])
         released = array("i", core.planners["w"].block_manager.released)
-        self._ranks.start(ToWorker(step=Step(released=released.tobytes())))
+        self.ranks.start(ToWorker(step=Step(released=released.tobytes())))
         self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]
         self.counts = core.counts
         return [answers[index] for index in range(len(requests))]

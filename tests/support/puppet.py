@@ -25,7 +25,8 @@ class Puppet:
         self.greet(process_id)
         self.assignment = self.receive().assignment
         assert self.assignment.HasField("model")
-        self.send(ready=pb.Ready(num_blocks=num_blocks, max_num_batched_tokens=256, **ready))
+        limits = {"max_num_batched_tokens": 256, "max_num_seqs": 256}
+        self.send(ready=pb.Ready(num_blocks=num_blocks, **limits, **ready))
         wait_until(server.ready_workers)
 
     def receive_any(self):

@@ -129,6 +129,8 @@ class Process:
     def __init__(self, arguments, options, log_file, env, popen, prefix):
         command = [*prefix, sys.executable, "-m", "octavo", *map(str, arguments)]
         for name, value in options.items():
+            if value is None:
+                continue
             flag = name.replace("_", "-")
             switches = {True: f"--{flag}", False: f"--no-{flag}"}
             command.append(switches[value] if isinstance(value, bool) else f"--{flag}={value}")

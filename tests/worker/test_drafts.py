@@ -95,7 +95,7 @@ def test_ngrams_are_the_default_on_batch_invariant_back_ends(tiny_llama, options
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("ordered_dot")
+@pytest.mark.usefixtures("emulated_gpu")
 def test_deterministic_triton_gives_the_same_bits_with_a_draft_model(tiny_llama):
     options = backends.options("triton") | {"deterministic": True}
     requests = [([5, 6], params(7, logit_bias=FEW, frequency_penalty=0.3)), ([9], params(7))]

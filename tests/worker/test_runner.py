@@ -1,18 +1,16 @@
-"""What a GPU worker does around its kernels. Without a GPU, only the capture call is left out."""
+"""What a worker does around its kernels."""
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from benchmarks import gpu
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
 from octavo_worker.execution.batching import batch_arrays
 from octavo_worker.execution.block_tables import BlockTables
 from octavo_worker.execution.decode_fast_path import DecodeInputs
-from octavo_worker.execution.graphs import bucket_sizes
-from octavo_worker.execution.profiling import heaviest_steps
+from octavo_worker.execution.profiling import warm_up_steps
 from tests.support import backends, checkpoints, in_process
 from tests.support.in_process import params
 from tests.support.servers import random_prompt
@@ -23,10 +21,6 @@ REQUESTS = [
     (random_prompt(15), params(5, temperature=1, seed=1, presence_penalty=2)),
     ([7, 7, 8], params(6, repetition_penalty=0.2, frequency_penalty=0.5, logit_bias={7: 5})),
 ]
-
-
-def test_buckets_cover_every_batch_size():
-    assert [bucket_sizes(n)[-1] for n in (1, 3, 8, 9, 10**6)] == [1, 4, 8, 16, 512]
 
 
 @pytest.mark.parametrize("windows", [(0,), (0, 20, 20)])
@@ -84,26 +78,14 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype
     assert any(step.new_tables and step.new_logit_edits for step in taken)
 
 
-def test_triton_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowhere(tiny_llama):
-    worker, replayed = in_process.Worker(tiny_llama, **TRITON), []
-    graphs, blocks = worker.rank.runner.graphs, worker.rank.runner.cache.blocks
-    for key, replay in graphs.replay.items():
-        graphs.replay[key] = lambda size=key[0], replay=replay: replayed.append(size) or replay()
-    blocks.fill_(torch.nan)
-    expected = in_process.Worker(tiny_llama).run(REQUESTS, steps_in_flight=1)
-    for (tokens, logprobs), right in zip(worker.run(REQUESTS), expected, strict=True):
-        assert (tokens, logprobs) == (right[0], pytest.approx(right[1], abs=1e-4))
-    assert replayed == [4, 4, 2, 2, 1]
-    tokens_written = sum(len(prompt) + each.max_tokens - 1 for prompt, each in REQUESTS)
-    assert blocks.isfinite().sum() == tokens_written * blocks[0].numel() // 16
-
-
-@pytest.mark.usefixtures("ordered_dot")
+@pytest.mark.usefixtures("emulated_gpu")
 @pytest.mark.slow
 def test_deterministic_triton_gives_the_same_bits_alone_and_in_a_batch(tiny_llama):
-    worker = in_process.Worker(tiny_llama, deterministic=True, enforce_eager=True, **TRITON)
-    request = (random_prompt(9), params(2))
-    assert worker.run([request])[0] == worker.run([([5], params(1)), request], budget=6)[1]
+    """The context is long enough to be split, at places that would follow the batch."""
+    scheduler = {"speculation": "off", "enable_prefix_caching": False}
+    worker = in_process.Worker(tiny_llama, scheduler=scheduler, deterministic=True, **TRITON)
+    request = (random_prompt(140), params(3))
+    assert worker.run([request])[0] == worker.run([([5], params(6)), request], budget=45)[1]
 
 
 def test_a_pending_token_counts_towards_penalties_as_a_known_one_does(tiny_llama):
@@ -140,26 +122,8 @@ def test_a_value_that_overflows_the_cache_fails_no_other_request_with_its_prefix
 
 def test_the_profiling_steps_are_full_and_run_in_one_block(tiny_llama):
     worker = in_process.Worker(tiny_llama, num_blocks=1)
-    steps = heaviest_steps(worker.assignment, token_budget=200, max_len=1024, num_groups=1)
-    assert [len(wire.ints(step.token_ids)) for step in steps] == [200, 8, 0]
+    steps = warm_up_steps(worker.rank.assignment, max_len=200, num_groups=1)
+    assert [len(wire.ints(step.token_ids)) for step in steps] == [256, 8, 200, 1, 0]
     results = [worker.rank.start(step).result() for step in steps]
-    assert [len(wire.ints(result.token_ids)) for result in results] == [8, 8, 0]
+    assert [len(wire.ints(result.token_ids)) for result in results] == [8, 8, 1, 1, 0]
     assert not worker.rank.runner.block_tables and not worker.rank.runner.logit_editor.has_edits()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_starting_a_triton_step_never_waits_for_the_gpu(tiny_llama):
-    worker = in_process.Worker(tiny_llama, **TRITON)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        started = [worker.rank.start(s) for s in heaviest_steps(worker.assignment, 64, 1024, 1)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert [len(wire.ints(each.result().token_ids)) for each in started] == [8, 8, 0]
-
-
-@pytest.mark.slow
-def test_the_triton_benchmark_runs(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["gpu", "--toy"])
-    gpu.main()
-    assert "times its memory floor" in capsys.readouterr().out

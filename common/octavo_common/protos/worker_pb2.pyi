@@ -263,7 +263,7 @@ class Assignment(_message.Message):
     required_len: _builtins.int
     """The length of one sequence that the worker must hold. 0 if any will do."""
     max_num_seqs: _builtins.int
-    """The most sequences in a step."""
+    """The most sequences in a step. 0 leaves it to the worker."""
     max_num_batched_tokens: _builtins.int
     """The most tokens in a step. 0 leaves it to the worker."""
     swapping: _builtins.bool
@@ -404,6 +404,7 @@ class Ready(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFT_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
+    MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The back end's name."""
     num_blocks: _builtins.int
@@ -418,6 +419,8 @@ class Ready(_message.Message):
     """Blocks in the swap pool."""
     speculation: _builtins.str
     """How drafts are to be made for this worker: ngram or draft. Empty for none."""
+    max_num_seqs: _builtins.int
+    """The most sequences in a step."""
     @_builtins.property
     def step_seconds(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """If the depth adapts: the seconds of a step that samples each of its rows, by their number."""
@@ -443,10 +446,11 @@ class Ready(_message.Message):
         step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         draft_step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         group_windows: _abc.Iterable[_builtins.int] | None = ...,
+        max_num_seqs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "group_windows", b"group_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "group_windows", b"group_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

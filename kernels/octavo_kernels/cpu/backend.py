@@ -211,7 +211,7 @@ class _PackedLinear:
         return y
 
 
-class _PagedCache:
+class _PagedCache(KVCache):
     """The C++ KV cache: [layers, KV heads, blocks, one head's keys and values for a block]."""
 
     def __init__(

@@ -9,14 +9,12 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from octavo_kernels import logit_edits
 from octavo_kernels.interface import (
     Activation,
     AttentionShape,
     Backend,
     BackendUnavailableError,
     Expert,
-    KVCache,
     Linear,
     LogitEdits,
     Norm,
@@ -29,14 +27,25 @@ from octavo_kernels.interface import (
     build_id,
     fuse,
 )
-from octavo_kernels.triton import adapters, cache, quantized_linear
+from octavo_kernels.triton import adapters, cache, quantized_linear, tiles, work_lists
 from octavo_kernels.triton import experts as mixtures
-from octavo_kernels.triton.kernels import attention, kv_write, layers, lora, quantized, sampling
+from octavo_kernels.triton.kernels import (
+    attention,
+    kv_write,
+    layers,
+    logit_edits,
+    lora,
+    quantized,
+    sampling,
+)
 from octavo_kernels.triton.kernels import experts as expert_kernels
 
 _MATMUL_TILE = 64
 _ACTIVATION_TILE = 1024
 _VOCAB_TILE = 2048
+
+_compiled: list[str] = []
+triton.knobs.runtime.jit_post_compile_hook = lambda **event: _compiled.append(event["repr"])
 
 
 class TritonBackend(Backend):
@@ -45,6 +54,7 @@ class TritonBackend(Backend):
     name = "triton"
     captures_graphs = True
     adapters: adapters.TritonAdapters
+    num_pivots = 8  # in each pass of top-k and top-p over a row; 16 would spill registers
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype, deterministic: bool
@@ -54,31 +64,45 @@ class TritonBackend(Backend):
         self.kv_dtype = kv_dtype
         self.is_batch_invariant = deterministic
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        hardware = self._open_device()
+        self.card = self._open_device()
+        # torch's default one is shared by the whole process, and tied to the first device used.
+        self._capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self.adapters = adapters.TritonAdapters(device, dtype)
-        kernels = attention, expert_kernels, kv_write, layers, lora, quantized, sampling
-        build = build_id(*kernels, adapters, cache, logit_edits, mixtures, quantized_linear)
+        kernels = (
+            attention,
+            expert_kernels,
+            kv_write,
+            layers,
+            logit_edits,
+            lora,
+            quantized,
+            sampling,
+        )
+        build = build_id(*kernels, adapters, cache, mixtures, quantized_linear, tiles, work_lists)
         self.numerics = (
-            f"{hardware}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
+            f"{self.card.name}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
             f"cache {kv_dtype}, build {build}{', deterministic' if deterministic else ''}"
         )
 
-    def _open_device(self) -> str:
-        """Checks that the kernels can run on the device, selects it, and returns its name."""
+    def _open_device(self) -> tiles.Card:
+        """Checks that the kernels can run on the device, and selects it."""
         if triton.knobs.runtime.interpret:
             if torch.bfloat16 in (self.dtype, self.kv_dtype):
                 raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
             self.captures_graphs = self.device.type == "cpu"
-            return "interpreter"
+            return tiles.INTERPRETER
         if self.device.type != "cuda":
             raise BackendUnavailableError(
                 "it needs a CUDA device, or TRITON_INTERPRET=1 to run slowly without one"
             )
-        name = torch.cuda.get_device_name(self.device)
-        if torch.cuda.get_device_capability(self.device) < (8, 0):
-            raise BackendUnavailableError(f"{name} is older than sm_80: use --backend reference")
+        card = torch.cuda.get_device_properties(self.device)
+        if card.major < 8:
+            raise BackendUnavailableError(
+                f"{card.name} is older than sm_80: use --backend reference"
+            )
         torch.cuda.set_device(self.device.index or 0)  # Triton launches on the current device
-        return name
+        shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return tiles.Card(card.name, card.multi_processor_count, shared_bytes)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -139,18 +163,25 @@ class TritonBackend(Backend):
 
         return normalise
 
-    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
-        return cache.TritonCache(self, shape, num_blocks, block_size, self.is_batch_invariant)
+    def kv_cache(
+        self, shape: AttentionShape, num_blocks: int, block_size: int
+    ) -> cache.TritonCache:
+        dtypes = self.dtype, self.kv_dtype
+        chosen = tiles.choose(self.card, shape.head_size, *dtypes, self.is_batch_invariant)
+        return cache.TritonCache(self, shape, num_blocks, block_size, self.card, chosen)
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self.device.type != "cuda":
+        if not (stream := self._capture_stream):
             return run
-        run()  # compiles its kernels, which cannot happen during a capture
-        torch.cuda.synchronize()
+        # A first run compiles its kernels, and gives this stream a cuBLAS workspace.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()
+        stream.synchronize()
         graph = torch.cuda.CUDAGraph()
         # All live graphs share one memory pool, which is freed with the last of them.
         pool = next((other.pool() for other in self._graphs), None)
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             result = run()
         self._graphs.add(graph)
 
@@ -160,11 +191,25 @@ class TritonBackend(Backend):
 
         return replay
 
+    def num_kernels_compiled(self) -> int:
+        return len(_compiled)
+
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
-        logit_edits.apply(logits, edits)
+        vocab_size = edits.token_counts.shape[1]
+        logit_edits.edit_logits[len(edits.rows), triton.cdiv(vocab_size, _VOCAB_TILE)](
+            logits,
+            **vars(edits),
+            WIDTH=logits.shape[1],
+            VOCAB=vocab_size,
+            TILE=_VOCAB_TILE,
+            enable_fp_fusion=False,  # so that it rounds as the other back ends do
+        )
 
     def mask_logits(self, logits: Tensor, masks: TokenMasks) -> None:
-        logit_edits.mask(logits, masks)
+        width = logits.shape[1]
+        logit_edits.mask_logits[len(masks.rows), triton.cdiv(width, _VOCAB_TILE)](
+            logits, **vars(masks), WIDTH=width, WORDS=masks.bits.shape[1], TILE=_VOCAB_TILE
+        )
 
     def sample(self, logits: Tensor, vocab_size: int, params: Sampling) -> Tensor:
         tokens = logits.new_empty(len(logits), dtype=torch.int32)
@@ -177,6 +222,7 @@ class TritonBackend(Backend):
             params.min_p,
             params.draw,
             *_vocab_arguments(logits, vocab_size),
+            self.num_pivots,
             num_warps=16,
         )
         return tokens

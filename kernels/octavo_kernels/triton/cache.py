@@ -1,22 +1,43 @@
-"""The KV cache on a GPU: chooses tiles and splits, and launches attention."""
+"""The KV cache on a GPU: plans attention, and launches it."""
 
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
-from octavo_kernels.interface import AttentionLayer, AttentionShape, Backend, Batch
+from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape, Backend, Batch
 from octavo_kernels.reference import TorchCache
+from octavo_kernels.triton import work_lists
 from octavo_kernels.triton.kernels import attention, kv_write
+from octavo_kernels.triton.tiles import Card, Tile, Tiles, head_tile
+from octavo_kernels.triton.work_lists import Chunks, Planner, WorkList
 
-_MIN_DOT_SIZE = 16  # the smallest dimension that tl.dot accepts
 _KV_WRITE_HEADS = 16  # heads for each program of rope_and_write
-_PROGRAMS_PER_SM = 4
-_MAX_SPLITS = 16
-_16_BIT_DTYPES = ({torch.float16}, {torch.bfloat16})
+_MERGED_ROWS = 4  # at a time
+_MERGED_PARTIALS = 8
+# Up to here a step with no long chunk leaves out the prefill launch. Larger steps always have it,
+# which costs them little and halves the number of their graphs.
+_MOST_TOKENS_WITHOUT_PREFILL = 128
+
+
+class _Launch(NamedTuple):
+    """One launch of attention in one KV group."""
+
+    tile: Tile
+    sizes: work_lists.Sizes
+    work: WorkList[Tensor]
 
 
 class TritonCache(TorchCache):
-    """A TorchCache whose writes, copies and attention run as Triton kernels."""
+    """A TorchCache whose writes, copies and attention run as Triton kernels.
+
+    Decodes are launched apart from longer chunks, since each kind has its own tile.
+    """
 
     def __init__(
         self,
@@ -24,16 +45,17 @@ class TritonCache(TorchCache):
         shape: AttentionShape,
         num_blocks: int,
         block_size: int,
-        deterministic: bool,
+        card: Card,
+        tiles: Tiles,
     ) -> None:
         super().__init__(backend, shape, num_blocks, block_size)
-        self._deterministic = deterministic
-        num_sms = 3  # for the interpreter: few, but enough that small batches split
-        if backend.device.type == "cuda":
-            num_sms = torch.cuda.get_device_properties(backend.device).multi_processor_count
-        self._programs_to_fill = _PROGRAMS_PER_SM * num_sms
+        self._deterministic = backend.is_batch_invariant
+        self._card = card
         self._heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
-        self._head_tile = max(_MIN_DOT_SIZE, triton.next_power_of_2(shape.head_size))
+        self._head_tile = head_tile(shape.head_size)
+        self._group_size = shape.num_heads // shape.num_kv_heads
+        self._layout = {"BLOCK_SIZE": block_size, "BLOCK_STRIDE": self._storage.shape[3]}
+        self.tiles = tiles
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
         num_blocks, num_layers, _, block_values = self.blocks.shape
@@ -41,88 +63,118 @@ class TritonCache(TorchCache):
             self._storage, sources, targets, num_blocks, block_values, TILE=2048
         )
 
-    def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
+    def plan(
+        self,
+        positions: NDArray[np.int32],
+        query_starts: NDArray[np.int32],
+        table_starts: NDArray[np.int32],
+    ) -> NDArray[np.int32]:
+        """The work lists end to end: the decodes' for each KV group, and then any of prefill."""
+        rows = query_starts.astype(np.int64) * self._group_size
+        columns = rows[:-1], np.diff(rows), positions[query_starts[:-1]].astype(np.int64)
+        is_long = (columns[1] > self.tiles.decode.rows) & (self.tiles.prefill is not None)
+        has_prefill = is_long.any() or len(positions) > _MOST_TOKENS_WITHOUT_PREFILL
+        planners = self._planners()[: 1 + has_prefill]
+        windows = self.shape.group_windows
+        starts_by_group = table_starts.astype(np.int64).reshape(len(windows), -1)
+        return np.concatenate(
+            [
+                part
+                for (_, planner), is_own in zip(planners, (~is_long, is_long), strict=False)
+                for window, starts in zip(windows, starts_by_group, strict=True)
+                for part in planner.plan(
+                    Chunks(*columns, starts).where(is_own), window, len(positions)
+                )
+            ]
+        )
+
+    def attention(self, batch: Batch) -> Attention:
+        return partial(self._launch, batch, self.launches(batch))
+
+    def launches(self, batch: Batch) -> list[list[_Launch]]:
+        """For each KV group, its launches with their parts of the batch's plan."""
+        by_group: list[list[_Launch]] = [[] for _ in self.shape.group_windows]
+        rest = batch.plan
+        for tile, planner in self._planners():
+            sizes = planner.sizes(len(batch.positions))
+            lengths = sizes.lengths()
+            for launches in by_group if len(rest) else []:
+                *parts, rest = torch.split(rest, [*lengths, len(rest) - sum(lengths)])
+                launches.append(_Launch(tile, sizes, WorkList(*parts)))
+        return by_group
+
+    def _planners(self) -> list[tuple[Tile, Planner]]:
+        shares = work_lists.EqualSharesOfSegments if self._deterministic else work_lists.EqualShares
+        return [
+            (tile, kind(tile.rows, tile.keys, self._group_size, self._concurrency(tile)))
+            for tile, kind in zip(self.tiles, (shares, work_lists.LongestFirst), strict=True)
+            if tile
+        ]
+
+    def _concurrency(self, tile: Tile) -> int:
+        return max(2, self._card.num_sms * tile.programs_per_sm // self.shape.num_kv_heads)
+
+    def _launch(
+        self, batch: Batch, by_group: list[list[_Launch]], layer: AttentionLayer, qkv: Tensor
+    ) -> Tensor:
         num_heads, num_kv_heads, head_size = self._heads
         group, index = self.shape.places[layer.index]
-        slots, table_starts = batch.of_group(group)
-        keys, values = self._slots[index]
         scales = (None, None) if self._scales is None else self._scales[index].unbind()
-        layout = {"BLOCK_SIZE": self.block_size, "BLOCK_STRIDE": self._storage.shape[3]}
+        stored = *self._slots[index], *scales
+        output = qkv.new_empty((len(qkv), num_heads * head_size))
         kv_write.rope_and_write[(len(qkv), triton.cdiv(num_heads + num_kv_heads, _KV_WRITE_HEADS))](
+            output,
             qkv,
-            keys,
-            values,
-            *scales,
+            *stored,
             layer.rotary,
             layer.head_norms,
             batch.rope_rows,
-            slots,
+            batch.slots_of(group),
             layer.norm_epsilon,
             *self._heads,
-            **layout,
+            **self._layout,
             ROTARY_SIZE=head_size if layer.rotary is None else layer.rotary.shape[1],
             HEADS_TILE=_KV_WRITE_HEADS,
             HALF_TILE=self._head_tile // 2,
             enable_fp_fusion=False,  # so a key rounds into the cache as on the other back ends
+            maxnreg=128,
         )
 
-        num_sequences = len(batch.query_starts) - 1
-        num_rows = len(qkv) * num_heads
-        is_decode = batch.max_query_len == 1
-        # Large heads and float32 or mixed dtypes would overflow the registers or shared memory.
-        dtypes = {qkv.dtype, keys.dtype} - {torch.int8}
-        needs_small_tiles = self._head_tile > 128 or dtypes not in _16_BIT_DTYPES
-        row_tile = _MIN_DOT_SIZE if is_decode or self._deterministic or needs_small_tiles else 64
-        needs_more_warps = (
-            self._deterministic or needs_small_tiles or row_tile * self._head_tile > 64 * 64
-        )
-        num_splits = self._num_splits(num_sequences) if is_decode else 1
-        output = qkv.new_empty((len(qkv), num_heads * head_size))
-        num_partials = num_rows * num_splits if num_splits > 1 else 1
-        partials = [qkv.new_empty((num_partials, n), dtype=torch.float32) for n in (head_size, 2)]
         # With FMA fusion on, the two kernels might round the same merge differently.
         fusion = {"enable_fp_fusion": not self._deterministic}
-        tiles = num_rows // num_kv_heads // row_tile + num_sequences
-        attention.paged_attention[(tiles, num_kv_heads, num_splits)](
-            output,
-            *partials,
-            qkv,
-            keys,
-            values,
-            *scales,
-            batch.positions,
-            batch.query_starts,
-            table_starts,
-            batch.block_tables,
-            num_sequences,
-            num_splits,
-            layer.window,
-            layer.scale,
-            *self._heads,
-            **layout,
-            HEAD_TILE=self._head_tile,
-            ROW_TILE=row_tile,
-            KEY_TILE=32 if needs_small_tiles else 64,
-            FIXED_SEGMENTS=self._deterministic,
-            num_warps=8 if needs_more_warps else 4,  # with 4, those variants spill registers
-            maxnreg=255,  # otherwise ptxas picks a lower limit, and spills
-            num_stages=3,
-            **fusion,
-        )
-        if num_splits > 1:
-            attention.merge_splits[(triton.cdiv(num_rows, 4),)](
-                output, *partials, num_rows, num_splits, head_size, self._head_tile, 4, **fusion
+        for tile, sizes, work in by_group[group]:
+            num_rows = sizes.partials * num_kv_heads * tile.rows
+            partials = [qkv.new_empty((num_rows, n), dtype=torch.float32) for n in (head_size, 2)]
+            attention.paged_attention[num_kv_heads, sizes.programs](
+                output,
+                *partials,
+                qkv,
+                *stored,
+                batch.block_tables,
+                work.item_starts,
+                work.items,
+                layer.window,
+                layer.scale * math.log2(math.e),
+                *self._heads,
+                **self._layout,
+                HEAD_TILE=self._head_tile,
+                ROW_TILE=tile.rows,
+                KEY_TILE=tile.keys,
+                FIXED_SEGMENTS=self._deterministic,
+                num_warps=tile.num_warps,
+                num_stages=tile.num_stages,
+                maxnreg=tile.max_registers,
+                **fusion,
+            )
+            attention.merge_partials[num_kv_heads, sizes.merges, tile.rows // 16](
+                output,
+                *partials,
+                work.merges,
+                *self._heads,
+                self._head_tile,
+                tile.rows,
+                _MERGED_ROWS,
+                1 if self._deterministic else _MERGED_PARTIALS,
+                **fusion,
             )
         return output
-
-    def _num_splits(self, num_sequences: int) -> int:
-        """How many programs share each context, so that a small decode batch fills the GPU.
-
-        It depends on the batch's size and not on its lengths, so a CUDA graph's grid stays valid.
-        """
-        wanted = self._programs_to_fill // (num_sequences * self.shape.num_kv_heads)
-        if wanted < 2:
-            return 1
-        return (
-            int(attention.NUM_FIXED_SEGMENTS) if self._deterministic else min(wanted, _MAX_SPLITS)
-        )

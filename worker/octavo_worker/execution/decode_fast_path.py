@@ -60,7 +60,7 @@ class DecodeInputs:
             query_starts=tensor_of(np.arange(rows + 1, dtype=np.int32)),
             table_starts=ints(len(tables.table_starts)),
             block_tables=ints(len(tables.block_tables)),
-            max_query_len=1,
+            plan=ints(0),
         )
         settings = {f.name: np.empty(rows, wire.SAMPLE[f.name]) for f in fields(Sampling)}
         self.sampling = Sampling(**{name: tensor_of(each) for name, each in settings.items()})

@@ -1,30 +1,85 @@
-"""CUDA graphs for decode steps, one for each bucket of batch sizes."""
+"""CUDA graphs: the forward pass by its number of tokens, and sampling by its number of samples.
+
+A step is padded up to a bucket of each. They are apart because a prompt has many tokens and one
+sample, and the head is too large to run on rows that nobody wants.
+"""
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 from torch import Tensor
 
-from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
-from octavo_kernels.interface import Backend, Batch
+from octavo_kernels.interface import Backend, Batch, KVCache
 from octavo_worker.execution.batching import BatchArrays, batch_arrays, batch_of
 from octavo_worker.execution.block_tables import ChunkTables
-from octavo_worker.execution.staging import Arrays, Tensors
+from octavo_worker.execution.staging import Arrays, Staging, Tensors
+from octavo_worker.models.base import Model
+from octavo_worker.sampling import sampler
 
-_LARGEST_BUCKET = 512
-
-
-def bucket_sizes(max_num_seqs: int) -> list[int]:
-    """The batch sizes to capture, up to the first that holds `max_num_seqs`."""
-    sizes = [1, 2, 4, *range(8, _LARGEST_BUCKET + 1, 8)]
-    return sizes[: bisect_left(sizes, max_num_seqs) + 1]
+# A larger step keeps the GPU busy for longer than its launches take, so padding could only lose.
+_LARGEST_BUCKET = 2048
+_BATCH_INPUTS = BatchArrays._fields[: BatchArrays._fields.index("block_tables") + 1]
 
 
-class DecodeGraphs:
-    """A captured forward pass for each bucket. A graph reads its inputs at fixed addresses.
+def bucket_sizes(most: int) -> list[int]:
+    """The sizes to capture, up to the first that holds `most`. Past 64, each adds at most 1/8."""
+    sizes = [1, 2, 4, 8]
+    while sizes[-1] < _LARGEST_BUCKET:
+        sizes.append(sizes[-1] + max(8, 1 << sizes[-1].bit_length() >> 4))
+    return sizes[: bisect_left(sizes, most) + 1]
+
+
+class Graphs:
+    """Captures of one function, found by the addresses and sizes of the inputs that they read.
+
+    Only the last input's size may vary, since that moves no other.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        run: Callable[[Tensors], Tensor],
+        inputs: Sequence[str],
+        sizes: list[int],
+    ) -> None:
+        self._backend = backend
+        self._run = run
+        self._inputs = inputs
+        self._sizes = sizes
+        self._replays: dict[tuple[int, ...], Callable[[], Tensor]] = {}
+        self.replayed = Counter[int]()  # by bucket
+
+    def bucket_for(self, count: int) -> int | None:
+        """The size to pad to, if a graph is large enough."""
+        index = bisect_left(self._sizes, count)
+        return self._sizes[index] if count and index < len(self._sizes) else None
+
+    def run(self, staged: Tensors) -> Tensor:
+        """Replays the graph for these inputs. If they overflowed their staging, it runs eagerly.
+
+        Graphs share their memory, so a result may last only until any graph's next replay.
+        """
+        if not (replay := self._replays.get(self._key(staged))):
+            return self._run(staged)
+        self.replayed[len(staged[self._inputs[0]])] += 1
+        return replay()
+
+    def _capture(self, staged: Tensors) -> None:
+        if (key := self._key(staged)) not in self._replays:
+            self._replays[key] = self._backend.capture(partial(self._run, staged))
+
+    def _key(self, staged: Tensors) -> tuple[int, ...]:
+        tensors = [staged[name] for name in self._inputs]
+        return *(each.data_ptr() for each in tensors), *(each.shape[0] for each in tensors[:-1])
+
+
+class ForwardGraphs(Graphs):
+    """The forward pass of any mix of prompts, decodes and drafts. It writes to `hidden`.
 
     Steps with adapters have graphs of their own, so that the others launch no kernel for them.
     """
@@ -33,45 +88,68 @@ class DecodeGraphs:
         self,
         backend: Backend,
         forward: Callable[[Tensor, Batch], Tensor],
-        upload: Callable[[Arrays], Tensors],
+        cache: KVCache,
+        staging: Staging,
         num_groups: int,
         sizes: list[int],
     ) -> None:
-        self._backend = backend
-        self._forward = forward
-        self._upload = upload
+        self._cache = cache
+        self._staging = staging
         self._num_groups = num_groups
-        self._sizes = sizes
-        # Both by bucket, and by whether any row has an adapter.
-        self.replay: dict[tuple[int, bool], Callable[[], Tensor]] = {}
-        self._addresses: dict[tuple[int, bool], list[int]] = {}
-        self.capture(with_adapters=False)
+        staged = staging.upload(self._stand_in(1, 1, with_adapters=False))
+        row = forward(staged["token_ids"], batch_of(staged))
+        self.hidden = row.new_zeros((sizes[-1], row.shape[1]))
+        super().__init__(
+            backend, partial(_forward_into, self.hidden, forward), _BATCH_INPUTS, sizes
+        )
+        self.capture_all(with_adapters=False)
 
-    def capture(self, *, with_adapters: bool) -> None:
+    def capture_all(self, *, with_adapters: bool) -> None:
         """Captures those graphs, unless it has them."""
-        no_tables = ChunkTables(array("i"), array("i"), [], [])
         for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
-            if (key := (size, with_adapters)) in self.replay:
-                continue
-            arrays = batch_arrays(Step(), no_tables, 1, num_groups=self._num_groups, padding=size)
-            if with_adapters:
-                arrays = arrays._replace(adapter_slots=arrays.positions)  # which are all 0
-            staged = self._upload(arrays._asdict())
-            run = partial(self._forward, staged["token_ids"], batch_of(staged, max_query_len=1))
-            self.replay[key] = self._backend.capture(run)
-            self._addresses[key] = _addresses(staged)
+            for query_len in (size, 1):  # whose plans may differ in size
+                arrays = self._stand_in(size, query_len, with_adapters=with_adapters)
+                self._capture(self._staging.upload(arrays))
 
-    def bucket_for(self, step: Step) -> int | None:
-        """The size to pad the step to, if it is all decodes and a graph is large enough."""
-        is_decode = len(step.token_ids) == len(step.query_lens) > 0
-        index = bisect_left(self._sizes, len(wire.ints(step.query_lens)))
-        return self._sizes[index] if is_decode and index < len(self._sizes) else None
-
-    def find(self, bucket: int, staged: Tensors) -> Callable[[], Tensor] | None:
-        """The graph that reads these inputs. There is none if they have overflowed staging."""
-        key = bucket, len(staged["adapter_slots"]) > 0
-        return self.replay[key] if _addresses(staged) == self._addresses.get(key) else None
+    def _stand_in(self, size: int, query_len: int, *, with_adapters: bool) -> Arrays:
+        """A step that reads block 0 and writes nowhere, since the cache may be in use."""
+        no_tables = ChunkTables(array("i"), array("i"), [], [])
+        arrays = batch_arrays(Step(), no_tables, 1, num_groups=self._num_groups, padding=size)
+        zeros = np.zeros(size, np.int32)
+        arrays = arrays._replace(
+            adapter_slots=zeros if with_adapters else zeros[:0],
+            block_tables=zeros,
+            query_starts=np.arange(0, size + 1, query_len, dtype=np.int32),
+            table_starts=np.zeros(self._num_groups * size // query_len, np.int32),
+        )
+        return arrays.planned_by(self._cache)._asdict()
 
 
-def _addresses(staged: Tensors) -> list[int]:
-    return [staged[name].data_ptr() for name in BatchArrays._fields]
+class SamplingGraphs(Graphs):
+    """The head, any masks and the sampler, on rows of `hidden`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        vocab_size: int,
+        hidden: Tensor,
+        staging: Staging,
+        sizes: list[int],
+    ) -> None:
+        def run(staged: Tensors) -> Tensor:
+            logits = model.head(hidden[staged["sampled_rows"]]).float()
+            return sampler.choose_tokens(backend, vocab_size, logits, staged)
+
+        super().__init__(backend, run, sampler.PLAIN_INPUTS, sizes)
+        for size in reversed(sizes):
+            self._capture(staging.upload(sampler.padded({}, size, vocab_size)))
+
+
+def _forward_into(
+    hidden: Tensor, forward: Callable[[Tensor, Batch], Tensor], staged: Tensors
+) -> Tensor:
+    """One buffer serves every graph, so none keeps an output, and sampling has one input."""
+    result = forward(staged["token_ids"], batch_of(staged))
+    hidden[: len(result)] = result
+    return hidden

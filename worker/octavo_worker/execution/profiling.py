@@ -1,24 +1,29 @@
-"""The most demanding steps that a worker can be sent, to measure memory and compile kernels."""
+"""Steps that a worker runs as it starts, to measure its memory and to compile every kernel."""
 
 import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Assignment, NewBlockTable, NewLogitEdits, Step
+from octavo_worker.sampling.sampler import SCORED_ROWS
 
 _MAX_TOP_LOGPROBS = 20
 
 
-def heaviest_steps(
-    assignment: Assignment, token_budget: int, max_len: int, num_groups: int
-) -> list[Step]:
-    """A full batch of prompts, a full batch of decodes, and a step that releases their sequences.
+def warm_up_steps(assignment: Assignment, max_len: int, num_groups: int) -> list[Step]:
+    """The largest steps, the longest chunk and the smallest step, and then one that releases all.
 
-    Every sequence has a bias, a penalty, a mask and logprobs.
+    They use every option: biases, penalties, masks, logprobs, block copies and adapters.
     """
-    count = min(assignment.max_num_seqs, token_budget)
-    length = min(-(-token_budget // count), max_len)
+    budget = assignment.max_num_batched_tokens
+    count = min(assignment.max_num_seqs, budget)
+    shapes = [
+        (count, min(-(-budget // count), max_len)),
+        (count, 1),
+        (1, min(budget, max_len)),
+        (1, 1),
+    ]
     release = Step(released=np.arange(count, dtype=np.int32).tobytes())
-    return [*(_step(assignment, count, each, num_groups) for each in (length, 1)), release]
+    return [*(_step(assignment, *shape, num_groups) for shape in shapes), release]
 
 
 def plain_step(count: int, length: int, block_size: int, num_groups: int) -> Step:
@@ -38,6 +43,7 @@ def _step(assignment: Assignment, count: int, length: int, num_groups: int) -> S
     top = min(_MAX_TOP_LOGPROBS, assignment.model.vocab_size)
     ids = np.arange(count, dtype=np.int32)
     samples = [wire.Sample(i * length, i, 1.0, 0, 0.9, 0.0, 0.5, top) for i in range(count)]
+    scores = [wire.Score(row, 0, top) for row in range(min(count * length, SCORED_ROWS))]
     zero = bytes(4)
     edits = [
         NewLogitEdits(
@@ -54,8 +60,11 @@ def _step(assignment: Assignment, count: int, length: int, num_groups: int) -> S
         released=ids.tobytes(),
         new_logit_edits=edits,
         samples=np.array(samples, wire.SAMPLE).tobytes(),
+        scores=np.array(scores, wire.SCORE).tobytes(),
+        copies=2 * zero,
         masked_samples=ids.repeat(2).tobytes(),
         masks=b"\xff" * 4 * count * wire.mask_words(assignment.model.vocab_size),
     )
     step.MergeFrom(plain_step(count, length, assignment.block_size, num_groups))
+    step.new_tables[0].adapter_slot = min(assignment.max_loras, 1)  # which is still empty
     return step

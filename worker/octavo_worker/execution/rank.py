@@ -19,7 +19,7 @@ from octavo_worker.config import WorkerConfig
 from octavo_worker.execution import speculation
 from octavo_worker.execution.adapter_receiver import AdapterReceiver
 from octavo_worker.execution.draft_runner import DraftRunner
-from octavo_worker.execution.profiling import heaviest_steps
+from octavo_worker.execution.profiling import warm_up_steps
 from octavo_worker.execution.runner import Runner, StartedStep
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import capacity, draft_model, resources
@@ -47,14 +47,16 @@ class Rank:
         self._shard = shard
         if device.type == "cuda":  # launches, events and streams all go to the current device
             torch.cuda.set_device(device.index or 0)
-        self._assignment = pb.Assignment()  # the last that it has loaded weights for
+        self.assignment = pb.Assignment()  # the last that it has loaded weights for
         self._draft_model: Model | None = None
         self.runner: Runner | None = None
         self.draft_runner: DraftRunner | None = None
+        self._at_ready: dict[str, int] | None = None  # `_counts`, before the first real step
 
     def prepare(self, assignment: pb.Assignment) -> pb.Ready:
         """Loads the assigned weights, unless it has them already, and makes an empty KV cache."""
-        self._free_caches()
+        self.release()
+        assignment = capacity.with_defaults(assignment, self._gpu_bytes())
         if self._needs_other_weights(assignment):
             with resources.out_of_memory(
                 "the weights",
@@ -66,7 +68,7 @@ class Rank:
                 model.shape = capacity.grouped(model.shape, model.windows, assignment)
                 self._draft_model = draft_model.load(assignment, self._config, self.backend)
             resources.trim_heap()
-        self._assignment = assignment
+        self.assignment = assignment
         config = self._config
         backend = self.backend
         shard = self._shard
@@ -115,12 +117,14 @@ class Rank:
             weights_digest=self._weights_digest,
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
             max_num_batched_tokens=layout.token_budget,
+            max_num_seqs=assignment.max_num_seqs,
             group_windows=layout.windows,
             speculation=speculation.choose_method(assignment, backend),
         )
         assert self.runner
         draft = self.draft_runner.draft if self.draft_runner else None
         speculation.add_timings(ready, assignment, self.runner, draft)
+        self._at_ready = self._counts()
         return ready
 
     def start(self, step: pb.Step) -> StartedStep:
@@ -128,21 +132,47 @@ class Rank:
         is_received = True
         if step.HasField("adapter_piece"):
             is_received = self._adapter_receiver.receive(step.adapter_piece)
-            if is_received and step.adapter_piece.is_last:
-                self.runner.graphs.capture(with_adapters=True)
+            if is_received and step.adapter_piece.is_last and self.runner.forward_graphs:
+                self.runner.forward_graphs.capture_all(with_adapters=True)
         started = (self.draft_runner or self.runner).start(step)
         return started if is_received else _with_failed_adapter(started)
 
+    def release(self) -> None:
+        """Frees the KV caches and the graphs, once the device has finished with them."""
+        if self.runner and self._at_ready and self.backend.captures_graphs:
+            counts = self._counts()
+            log.info("steps run", **{name: counts[name] - n for name, n in self._at_ready.items()})
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.runner = self.draft_runner = self._at_ready = None
+        torch.cuda.empty_cache()
+
+    def _counts(self) -> dict[str, int]:
+        assert self.runner
+        graphs = {"forward": self.runner.forward_graphs, "sampling": self.runner.sampling_graphs}
+        return {
+            "steps": self.runner.num_steps,
+            **{f"{name}_graphs": g.replayed.total() if g else 0 for name, g in graphs.items()},
+            "kernels_compiled": self.backend.num_kernels_compiled(),
+        }
+
+    def _gpu_bytes(self) -> int:
+        """The memory of the smallest card among the ranks', so that all choose the same limits."""
+        if self._device.type != "cuda":
+            return 0
+        own = torch.cuda.get_device_properties(self._device).total_memory
+        return self._shard.all_reduce_min(own, self._device)
+
     def _layout(self, assignment: pb.Assignment) -> KVLayout:
-        budget = capacity.token_budget(assignment, self._device)
+        budget = assignment.max_num_batched_tokens
         return KVLayout(self._model.shape.group_windows, assignment.block_size, budget)
 
     def _make_runners(
         self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int
     ) -> None:
         layout = self._layout(assignment)
-        budget = layout.token_budget
-        longest = max(layout.max_len(num_blocks), budget)  # a trial step needs no cache
+        longest = max(layout.max_len(num_blocks), layout.token_budget)  # a trial needs no cache
+        made = []
 
         def make(model: Model, max_len: int, editor: LogitEditor | None = None) -> Runner:
             model.set_max_len(min(max_len, longest))
@@ -156,9 +186,7 @@ class Rank:
                 use_graphs=not self._config.enforce_eager,
                 logit_editor=editor,
             )
-            if self._device.type == "cuda":  # so that no caller waits for a kernel to compile
-                for step in heaviest_steps(assignment, budget, max_len, runner.num_groups):
-                    runner.start(step).result()
+            made.append((runner, max_len))
             return runner
 
         self.runner = make(self._model, assignment.model.max_len)
@@ -166,10 +194,11 @@ class Rank:
             editor = self.runner.logit_editor.for_drafts()
             draft = make(self._draft_model, assignment.draft_model.max_len, editor)
             self.draft_runner = DraftRunner(self.runner, draft)
-
-    def _free_caches(self) -> None:
-        self.runner = self.draft_runner = None
-        torch.cuda.empty_cache()
+        # After every capture, since each empties torch's cache of the memory that these steps take.
+        if self._device.type != "cpu":
+            for runner, max_len in made:
+                for step in warm_up_steps(assignment, max_len, runner.num_groups):
+                    runner.start(step).result()
 
     def _profile(self, assignment: pb.Assignment) -> tuple[int, int]:
         """The GPU's free and total bytes, while the graphs and a full step's memory are held."""
@@ -177,12 +206,12 @@ class Rank:
         with resources.out_of_memory("a full step", fix):
             self._make_runners(assignment, num_blocks=1, num_swap_blocks=0)
         memory = torch.cuda.mem_get_info(self._device)
-        self._free_caches()
+        self.release()
         return memory
 
     def _needs_other_weights(self, assignment: pb.Assignment) -> bool:
         """New files that are whole are loaded for a new scheduler, but never for the same one."""
-        last = self._assignment
+        last = self.assignment
         if (assignment.model, assignment.draft_model) != (last.model, last.draft_model):
             return True
         if assignment.scheduler_id == last.scheduler_id:

@@ -9,9 +9,11 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing import connection
+from multiprocessing.process import BaseProcess
 from typing import assert_never
 
 import structlog
@@ -30,39 +32,62 @@ from octavo_worker.loading import devices
 
 log = structlog.get_logger()
 
+_CLOSING_SECONDS = 5.0  # after which the other ranks are killed
+
 
 class RankGroup:
     """Runs each assignment and step on every rank, and returns rank 0's result."""
 
-    def __init__(self, own: Rank, others: Sequence[Callable[[bytes], None]]) -> None:
+    def __init__(self, own: Rank, others: Sequence[connection.Connection]) -> None:
         self._own = own
         self._others = others
+        self._is_in_step = True  # whether rank 0 has done all that the others were sent
 
     def prepare(self, message: pb.ToWorker) -> pb.Ready:
-        self._forward(message)
-        return self._own.prepare(message.assignment)
+        with self._on_every_rank(message):
+            return self._own.prepare(message.assignment)
 
     def start(self, message: pb.ToWorker) -> StartedStep:
-        self._forward(message)
-        return self._own.start(message.step)
+        with self._on_every_rank(message):
+            return self._own.start(message.step)
 
-    def _forward(self, message: pb.ToWorker) -> None:
-        for send in self._others:
-            send(message.SerializeToString())
+    def close(self, processes: Sequence[BaseProcess] = ()) -> None:
+        """Has every rank leave in order, and waits a short while for their `processes` to end.
+
+        That is impossible if rank 0 stopped part way: the others wait for it in a collective.
+        """
+        if not self._is_in_step:
+            return
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for pipe in self._others:
+            pipe.close()
+        own = threading.Thread(target=_leave, args=(self._own, bool(self._others)), daemon=True)
+        own.start()  # in a thread, since a hung GPU or rank would never let it return
+        for wait in (own.join, *(process.join for process in processes)):
+            wait(max(0, deadline - time.monotonic()))
+
+    @contextmanager
+    def _on_every_rank(self, message: pb.ToWorker) -> Iterator[None]:
+        self._is_in_step = False
+        for pipe in self._others:
+            pipe.send_bytes(message.SerializeToString())
+        yield
+        self._is_in_step = True
 
 
 @contextmanager
 def start(config: WorkerConfig) -> Iterator[RankGroup]:
-    """Starts the other ranks, if there are any, and kills them on exit."""
+    """Starts the other ranks, if there are any, and ends them on exit."""
     first, *others = devices.choose(config)
     if not others:
-        yield RankGroup(Rank(config, first, Shard()), [])
+        with closing(RankGroup(Rank(config, first, Shard()), [])) as group:
+            yield group
         return
     spawn = multiprocessing.get_context("spawn")
     processes = []
     senders = []
-    closing = threading.Event()
-    with tempfile.TemporaryDirectory(prefix="octavo-ranks-") as folder:
+    is_closing = threading.Event()
+    with tempfile.TemporaryDirectory(prefix="octavo-ranks-") as folder, ExitStack() as on_exit:
         try:
             for rank, device in enumerate(others, 1):
                 receiver, sender = spawn.Pipe(duplex=False)
@@ -70,14 +95,15 @@ def start(config: WorkerConfig) -> Iterator[RankGroup]:
                     target=_run_other_rank, args=(config, device, rank, folder, receiver)
                 )
                 process.start()
+                on_exit.callback(process.kill)
                 processes.append(process)
-                senders.append(sender.send_bytes)
-            _exit_with([process.sentinel for process in processes], closing)
-            yield RankGroup(_join(config, first, 0, folder), senders)
+                senders.append(sender)
+            _exit_with([process.sentinel for process in processes], is_closing)
+            group = RankGroup(_join(config, first, 0, folder), senders)
+            on_exit.callback(group.close, processes)
+            yield group
         finally:
-            closing.set()
-            for process in processes:
-                process.kill()
+            is_closing.set()
 
 
 def _run_other_rank(
@@ -107,7 +133,7 @@ def _run_other_rank(
                 case _:
                     assert_never(kind)
     except EOFError:
-        pass
+        _leave(rank, has_peers=True)
     except FatalError as error:
         sys.exit(f"octavo: rank {index}: {error}")
 
@@ -128,15 +154,23 @@ def _join(config: WorkerConfig, device: torch.device, rank: int, folder: str) ->
     return Rank(config, device, Shard(rank, size, config.deterministic))
 
 
-def _exit_with(sentinels: list[int], closing: threading.Event) -> None:
-    """Exits as soon as any of those processes does, unless `closing` is set.
+def _leave(rank: Rank, has_peers: bool) -> None:
+    """Frees the graphs first: NCCL cannot shut down while one of them holds its work."""
+    with suppress(RuntimeError):  # a CUDA fault, which is why the worker is exiting
+        rank.release()
+        if has_peers:
+            distributed.destroy_process_group()
+
+
+def _exit_with(sentinels: list[int], is_closing: threading.Event) -> None:
+    """Exits as soon as any of those processes does, unless `is_closing` is set.
 
     A thread watches, since the main one may be waiting for the dead rank in a collective.
     """
 
     def watch() -> None:
         connection.wait(sentinels)
-        if not closing.is_set():
+        if not is_closing.is_set():
             log.error("another rank exited, so this one does too")
             logs.drain()
             os._exit(1)

@@ -16,12 +16,12 @@ from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_moves import BlockMover, move_arrays
 from octavo_worker.execution.block_tables import BlockTables, ChunkTables
 from octavo_worker.execution.decode_fast_path import DecodeFastPath
-from octavo_worker.execution.graphs import DecodeGraphs, bucket_sizes
+from octavo_worker.execution.graphs import ForwardGraphs, SamplingGraphs, bucket_sizes
 from octavo_worker.execution.shard import Shard
 from octavo_worker.execution.staging import HostStaging, Staging, Tensors
 from octavo_worker.models.base import Model
 from octavo_worker.sampling.logit_edits import LogitEditor
-from octavo_worker.sampling.sampler import Sampler
+from octavo_worker.sampling.sampler import Sampler, padded
 
 _STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
 
@@ -65,16 +65,34 @@ class Runner:
         self._forward = backend.compile(model.forward, self.cache)
         use_graphs = use_graphs and backend.captures_graphs
         on_host = backend.device.type == "cpu" and not use_graphs
-        self._staging = HostStaging() if on_host else Staging(backend.device, _STAGING_BYTES)
-        sizes = bucket_sizes(assignment.max_num_seqs) if use_graphs else []
-        self.graphs = DecodeGraphs(
-            backend, self._forward, self._staging.upload, self.num_groups, sizes
-        )
+        self._staging: HostStaging | Staging = HostStaging()
+        self._sample_staging: HostStaging | Staging = self._staging
+        self.forward_graphs: ForwardGraphs | None = None
+        self.sampling_graphs: SamplingGraphs | None = None
+        if not on_host:
+            self._prepare_device(assignment, use_graphs)
+        self.num_steps = 0  # with a forward pass, off the fast path
         self.fast_path = None
         if on_host and shard.size == 1:
             self.fast_path = DecodeFastPath(backend, model, self.cache, self._block_size)
         # What the next step's pending tokens stand for.
         self.last_tokens = torch.zeros(1, dtype=torch.int32, device=backend.device)
+
+    def _prepare_device(self, assignment: Assignment, use_graphs: bool) -> None:
+        """Makes the staging buffers, and captures the graphs that read them."""
+        backend = self._backend
+        budget = assignment.max_num_batched_tokens
+        sample_sizes = bucket_sizes(wire.max_samples(assignment.max_num_seqs))
+        mask_bytes = 4 * wire.mask_words(self._vocab_size) * sample_sizes[-1]
+        staging = self._staging = Staging(backend.device, _STAGING_BYTES)
+        sample_staging = self._sample_staging = Staging(backend.device, mask_bytes + (1 << 20))
+        if use_graphs:
+            self.forward_graphs = graphs = ForwardGraphs(
+                backend, self._forward, self.cache, staging, self.num_groups, bucket_sizes(budget)
+            )
+            self.sampling_graphs = SamplingGraphs(
+                backend, self.model, self._vocab_size, graphs.hidden, sample_staging, sample_sizes
+            )
 
     def start(self, step: Step) -> StartedStep:
         """Queues the step's work on the device, and waits for none of it."""
@@ -107,31 +125,48 @@ class Runner:
         return StartedStep(lambda: True, lambda: result)
 
     def _start_any(self, step: Step, block_tables: ChunkTables) -> StartedStep:
-        query_lens = wire.ints(step.query_lens)
-        bucket = self.graphs.bucket_for(step)
-        padding = bucket - len(query_lens) if bucket else 0
+        graphs = self.forward_graphs
+        num_tokens = len(wire.ints(step.token_ids))
+        bucket = graphs.bucket_for(num_tokens) if graphs else None
         batch = batch_arrays(
             step,
             block_tables,
             self._block_size,
             num_groups=self.num_groups,
             long_rope_start=self.model.long_rope_start,
-            padding=padding,
-        )
-        sampler = self._sampler(step, batch.positions)
-        staged = self._staging.upload({**batch._asdict(), **move_arrays(step), **sampler.arrays})
-
+            padding=bucket - num_tokens if bucket else 0,
+        ).planned_by(self.cache)
+        staged = self._staging.upload({**batch._asdict(), **move_arrays(step)})
         self._mover.run(step, staged)
-        outputs: Tensors = {}
-        if len(query_lens):
-            token_ids = staged["token_ids"]
-            self._staging.resolve_pending(token_ids, self.last_tokens)
-            if bucket and (replay := self.graphs.find(bucket, staged)):
-                hidden = replay()
-            else:
-                hidden = self._forward(token_ids, batch_of(staged, int(query_lens.max())))
-            outputs = self._sample(sampler, hidden, staged)
+        if not num_tokens:
+            return self._started(self._sampler(step, batch.positions), {})
+
+        self.num_steps += 1
+        token_ids = staged["token_ids"]
+        self._staging.resolve_pending(token_ids, self.last_tokens)
+        if graphs and bucket:
+            hidden = graphs.run(staged)
+        else:
+            hidden = self._forward(token_ids, batch_of(staged))
+        sampler = self._sampler(step, batch.positions)  # while the device runs the forward pass
+        outputs = self._sample(sampler, hidden, token_ids, self.sampling_graphs if bucket else None)
         return self._started(sampler, outputs)
+
+    def _sample(
+        self, sampler: Sampler, hidden: Tensor, token_ids: Tensor, graphs: SamplingGraphs | None
+    ) -> Tensors:
+        """Edits and logprobs have no graph. Their few launches overlap the forward pass."""
+
+        def logits_of(rows: Tensor) -> Tensor:
+            return self.model.head(hidden[rows]).float()
+
+        bucket = graphs.bucket_for(sampler.num_plain) if graphs else None
+        arrays = padded(sampler.arrays, bucket, self._vocab_size) if bucket else sampler.arrays
+        staged = {**self._sample_staging.upload(arrays), "token_ids": token_ids}
+        scores = sampler.score(logits_of, staged)
+        if graphs and bucket:
+            return scores | {"tokens": self._agree(graphs.run(staged)[: sampler.num_plain].clone())}
+        return scores | sampler.sample(logits_of, staged, self._agree)
 
     def _sampler(self, step: Step, positions: NDArray[np.int32]) -> Sampler:
         return Sampler(self._backend, self._vocab_size, step, positions, self.logit_editor)
@@ -139,12 +174,6 @@ class Runner:
     def _started(self, sampler: Sampler, outputs: Tensors) -> StartedStep:
         download = self._staging.download(outputs)
         return StartedStep(download.is_done, lambda: sampler.result(download.arrays()))
-
-    def _sample(self, sampler: Sampler, hidden: Tensor, staged: Tensors) -> Tensors:
-        def logits_of(rows: Tensor) -> Tensor:
-            return self.model.head(hidden[rows]).float()
-
-        return sampler.score(logits_of, staged) | sampler.sample(logits_of, staged, self._agree)
 
     def _agree(self, tokens: Tensor) -> Tensor:
         """Takes the first rank's tokens, in case another rank has rounded differently."""

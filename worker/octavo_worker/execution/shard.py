@@ -48,8 +48,13 @@ class Shard:
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
         """Returns the minimum of `value` over the ranks."""
-        return min(int(each) for each in self.all_gather(torch.tensor([value], device=device)))
+        return min(self._of_every_rank(value, device))
 
     def all_equal(self, value: int, device: torch.device) -> bool:
         """Whether every rank has the same `value`."""
-        return all(each == value for each in self.all_gather(torch.tensor([value], device=device)))
+        return len(set(self._of_every_rank(value, device))) == 1
+
+    def _of_every_rank(self, value: int, device: torch.device) -> list[int]:
+        if self.size == 1:
+            return [value]
+        return [int(each) for each in self.all_gather(torch.tensor([value], device=device))]

@@ -1,4 +1,4 @@
-"""Sizes a worker's KV cache, its swap space and its token budget for a step."""
+"""Sizes a worker's KV cache, its swap space and its limits for a step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,14 +15,21 @@ from octavo_worker.loading import resources
 # Default sizes, as fractions of free host memory. The rest is for activations and other processes.
 _CPU_CACHE_FRACTION = 0.5
 _SWAP_FRACTION = 0.25
+_LARGE_GPU_BYTES = 70 << 30
 
 
-def token_budget(assignment: Assignment, device: torch.device) -> int:
-    """Returns the most tokens that one step may hold.
+def with_defaults(assignment: Assignment, gpu_bytes: int) -> Assignment:
+    """The assignment, with the limits that it leaves to the worker. `gpu_bytes` is 0 on a CPU.
 
-    The default keeps the device busy. A larger one would only raise the inter-token latency.
+    The default budget keeps the device busy. A larger one would only raise the inter-token latency.
     """
-    return assignment.max_num_batched_tokens or (2048 if device.type == "cuda" else 256)
+    is_large = gpu_bytes >= _LARGE_GPU_BYTES
+    filled = Assignment(
+        max_num_seqs=1024 if is_large else 256,
+        max_num_batched_tokens=8192 if is_large else 2048 if gpu_bytes else 256,
+    )
+    filled.MergeFrom(assignment)
+    return filled
 
 
 def grouped(
@@ -58,7 +65,7 @@ def count_blocks(
         count = config.kv_cache_size // block_bytes
         fix = "raise --kv-cache-size"
     else:
-        if device.type == "cuda":
+        if device.type != "cpu":
             free, total = profile()
             budget = free - total * (1 - config.gpu_memory_utilization)
             fix = "raise --gpu-memory-utilization, or lower --max-num-seqs"

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
-from octavo_kernels.interface import Backend, Sampling, TokenMasks
-from octavo_worker.execution.staging import Tensors
+from octavo_kernels.interface import NO_ROW, Backend, Sampling, TokenMasks
+from octavo_worker.execution.staging import Arrays, Tensors
 from octavo_worker.sampling.logit_edits import LogitEditor
 
-_SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
+SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
 _MIN_LOGPROB = -1e30  # JSON has no infinity
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+# All that `choose_tokens` and the head read. Only the last has a size that `padded` does not fix.
+PLAIN_INPUTS = ("sampled_rows", *_SAMPLING_FIELDS, "masked_samples", "mask_rows", "masks")
 
 LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
 
@@ -61,16 +63,17 @@ class Sampler:
 
         scores = np.frombuffer(step.scores, wire.SCORE)
         self._score_batches = [
-            _LogprobBatch(f"score {start}", scores["top_logprobs"][start : start + _SCORED_ROWS])
-            for start in range(0, len(scores), _SCORED_ROWS)
+            _LogprobBatch(f"score {start}", scores["top_logprobs"][start : start + SCORED_ROWS])
+            for start in range(0, len(scores), SCORED_ROWS)
         ]
         if len(scores):
             self.arrays |= {"scored_rows": scores["row"], "scored_tokens": scores["token"]}
 
         samples = np.frombuffer(step.samples, wire.SAMPLE)
+        edits = editor.arrays(samples, positions)
         if len(samples):
             self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
-            self.arrays |= {"sampled_rows": samples["row"], **editor.arrays(samples, positions)}
+            self.arrays |= {"sampled_rows": samples["row"], **edits}
         if step.masks:
             rows, mask_rows = wire.ints(step.masked_samples).reshape(-1, 2).T
             masks = wire.ints(step.masks)
@@ -79,12 +82,14 @@ class Sampler:
         self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
         if len(wanting):
             self.arrays["samples_with_logprobs"] = wanting
+        # How many samples a graph could choose: all, unless any has an edit or wants logprobs.
+        self.num_plain = 0 if edits or len(wanting) else len(samples)
 
     def score(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
         """Computes the prompt logprobs. Returns outputs for `result`."""
         outputs: dict[str, Tensor] = {}
         for index, batch in enumerate(self._score_batches):
-            part = slice(index * _SCORED_ROWS, (index + 1) * _SCORED_ROWS)
+            part = slice(index * SCORED_ROWS, (index + 1) * SCORED_ROWS)
             logits = logits_of(staged["scored_rows"][part])
             outputs |= self._logprobs(batch, logits, staged["scored_tokens"][part])
         return outputs
@@ -99,12 +104,8 @@ class Sampler:
         wanting = staged.get("samples_with_logprobs")
         raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
         self._editor.edit(logits, staged)
-        if "masks" in staged:  # after the edits, so that no bias can undo a mask
-            bits = staged["masks"].view(-1, wire.mask_words(self._vocab_size))
-            masks = TokenMasks(staged["masked_samples"], staged["mask_rows"], bits)
-            self._backend.mask_logits(logits, masks)
-        sampling = Sampling(**{name: staged[name] for name in _SAMPLING_FIELDS})
-        tokens = agree(self._backend.sample(logits, self._vocab_size, sampling))
+        # Masks come after the edits, so that no bias can undo one.
+        tokens = agree(choose_tokens(self._backend, self._vocab_size, logits, staged))
         self._editor.count(tokens, staged)
         outputs = {"tokens": tokens}
         if raw_logits is not None:
@@ -132,3 +133,24 @@ class Sampler:
         top = int(batch.top_logprobs.max())
         ids, values = self._backend.logprobs(logits, self._vocab_size, tokens, top)
         return {batch.ids: ids, batch.values: values}
+
+
+def choose_tokens(backend: Backend, vocab_size: int, logits: Tensor, staged: Tensors) -> Tensor:
+    """Applies any masks to the logits in place, and samples."""
+    if "masks" in staged:
+        bits = staged["masks"].view(-1, wire.mask_words(vocab_size))
+        backend.mask_logits(logits, TokenMasks(staged["masked_samples"], staged["mask_rows"], bits))
+    sampling = Sampling(**{name: staged[name] for name in _SAMPLING_FIELDS})
+    return backend.sample(logits, vocab_size, sampling)
+
+
+def padded(arrays: Arrays, size: int, vocab_size: int) -> Arrays:
+    """`Sampler.arrays` for a graph of `size` samples. Those added are greedy, and have no mask."""
+    inputs: dict[str, NDArray[Any]] = {}
+    for name in PLAIN_INPUTS[:-1]:
+        dtype = wire.SAMPLE[name] if name in _SAMPLING_FIELDS else np.int32
+        inputs[name] = np.full(size, NO_ROW if name == "masked_samples" else 0, dtype)
+        own = arrays.get(name, ())
+        inputs[name][: len(own)] = own
+    inputs["masks"] = arrays.get("masks", np.zeros(wire.mask_words(vocab_size), np.int32))
+    return inputs | {name: array for name, array in arrays.items() if name not in inputs}

@@ -1,44 +1,41 @@
-"""Paged attention for prefill and decode alike, with an online softmax.
+"""Paged attention with an online softmax, over the work lists that `work_lists.py` describes.
 
-A row is one (token, query head). A tile's rows share a sequence and a KV head, so the query heads
-of a KV head share each `tl.dot`. A tile's context is cut into segments. Either one program handles
-them all, or they are split over several programs and `merge_splits` joins the results.
+A tile's rows share a sequence and a KV head, so the query heads of a KV head share each `tl.dot`.
 
-A row's softmax state is its largest score (`row_max`), the sum of exp(score - row_max) (`row_sum`),
-and the sum of the values under those weights (`acc`). Its output is `acc / row_sum`.
+Scores are scaled to base 2, which the hardware's exponential has. A row's softmax state is its
+largest score (`row_max`), the sum of 2 ** (score - row_max) (`row_sum`), and the sum of the values
+under those weights (`acc`). Its output is `acc / row_sum`.
 """
 
 import triton
 import triton.language as tl
 
-# In deterministic mode, segment i starts at position 128 * i * i in every batch, so that prefill
-# and decode round alike. Segments grow so that few cover a long context. The last is unbounded.
-NUM_FIXED_SEGMENTS = tl.constexpr(32)
-_FIRST_SEGMENT_LENGTH = tl.constexpr(128)
-_INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a fully masked segment gives no NaN
+from octavo_kernels.triton import tiles, work_lists
+
+_ITEM_SIZE = tl.constexpr(len(work_lists.ITEM_FIELDS))
+_MERGE_SIZE = tl.constexpr(len(work_lists.MERGE_FIELDS))
+_NO_PARTIAL = tl.constexpr(work_lists.NO_PARTIAL)
+_NUM_SEGMENTS = tl.constexpr(work_lists.NUM_SEGMENTS)
+_FIRST_SEGMENT_LENGTH = tl.constexpr(work_lists.FIRST_SEGMENT_LENGTH)
+_DECODE_ROWS = tl.constexpr(tiles.DECODE_ROWS)
+_INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a fully masked range gives no NaN
 
 
-@triton.jit(
-    do_not_specialize=["num_sequences", "num_splits", "window"],
-    do_not_specialize_on_alignment=["table_starts"],
-)
+@triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["item_starts", "items"])
 def paged_attention(
     output: tl.tensor,
-    partial_acc: tl.tensor,  # [tokens, heads, splits, head size]
-    partial_stats: tl.tensor,  # [tokens, heads, splits, 2]: row_max and row_sum
+    partial_acc: tl.tensor,  # [partials, KV heads, ROW_TILE, head size]
+    partial_stats: tl.tensor,  # [partials, KV heads, ROW_TILE, 2]: row_max and row_sum
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     key_scales: tl.tensor,  # None, unless the cache is int8
     value_scales: tl.tensor,
-    positions: tl.tensor,
-    query_starts: tl.tensor,
-    table_starts: tl.tensor,
     block_tables: tl.tensor,
-    num_sequences: int,
-    num_splits: int,
+    item_starts: tl.tensor,
+    items: tl.tensor,
     window: int,
-    scale: float,
+    scale: float,  # positive, and multiplied by log2(e)
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -49,132 +46,117 @@ def paged_attention(
     KEY_TILE: tl.constexpr,
     FIXED_SEGMENTS: tl.constexpr,
 ) -> None:
-    """Attends for one tile of rows, one KV head and one split of the context.
-
-    With one split it writes `output`. With more, it writes its softmax state for `merge_splits`.
-    """
-    tile = tl.program_id(0)
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
+    """Runs one program's items for one KV head."""
+    kv_head = tl.program_id(0)
+    own_starts = item_starts + tl.program_id(1)
     group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    sequence = _find_sequence(tile, query_starts, num_sequences, group_size, ROW_TILE)
-    first_token = tl.load(query_starts + sequence)
-    num_rows = (tl.load(query_starts + sequence + 1) - first_token) * group_size
-    first_row = (tile - (first_token * group_size // ROW_TILE + sequence)) * ROW_TILE
-    if first_row >= num_rows:
-        return
-
-    row = first_row + tl.arange(0, ROW_TILE)
-    is_row = row < num_rows
-    row = tl.minimum(row, num_rows - 1)  # padding rows repeat the last, and are not stored
-    token = first_token + row // group_size
-    head = kv_head * group_size + row % group_size
+    layout: tl.constexpr = (NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, BLOCK_STRIDE)
     column = tl.arange(0, HEAD_TILE)[None, :]
-    query_offsets = (token.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_SIZE
-    query = tl.load(qkv + query_offsets[:, None] + column, column < HEAD_SIZE, other=0.0)
-    position = tl.load(positions + token)
-    window_start = tl.where(window > 0, tl.maximum(position - window + 1, 0), 0)
-    begin = tl.min(window_start) // KEY_TILE * KEY_TILE
-    end = tl.max(position) + 1
+    # What the compiler would take out of these loops would only hold registers, and spill.
+    for index in tl.range(tl.load(own_starts), tl.load(own_starts + 1), disable_licm=True):
+        item = items + index * _ITEM_SIZE
+        first_row = tl.load(item)
+        first_position = tl.load(item + 2)
+        table = block_tables + tl.load(item + 3)
+        # Padding rows repeat the last, and are not stored.
+        row = first_row + tl.minimum(tl.arange(0, ROW_TILE), tl.load(item + 1) - 1)
+        offsets = _head_of(row, kv_head, group_size, NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE
+        query = tl.load(qkv + offsets[:, None] + column, column < HEAD_SIZE, other=0.0)
+        position = first_position + row // group_size - first_row // group_size
+        reach = tl.where(window > 0, window, 1 << 30)
+        least = tl.maximum(first_position - reach + 1, 0)
+        start = tl.maximum(tl.load(item + 4), least // KEY_TILE * KEY_TILE)
+        stop = tl.load(item + 5)
 
-    table = block_tables + tl.load(table_starts + sequence)
-    inputs = (query, window_start, position, scale, table, keys, values, kv_head)
-    if FIXED_SEGMENTS:
-        row_max, row_sum, acc = _initial_state(ROW_TILE, HEAD_TILE)
-        for segment in range(split, NUM_FIXED_SEGMENTS, num_splits):
-            start = tl.maximum(begin, _FIRST_SEGMENT_LENGTH * segment * segment)
-            stop = tl.minimum(end, _FIRST_SEGMENT_LENGTH * (segment + 1) * (segment + 1))
-            stop = tl.where(segment == NUM_FIXED_SEGMENTS - 1, end, stop)
-            if start < stop:
-                other_max, other_sum, other_acc = _attend_segment(
-                    inputs,
-                    key_scales,
-                    value_scales,
-                    start,
-                    stop,
-                    NUM_KV_HEADS,
-                    HEAD_SIZE,
-                    BLOCK_SIZE,
-                    BLOCK_STRIDE,
-                    KEY_TILE,
-                )
-                row_max, row_sum, acc = _merge(
-                    row_max, row_sum, acc, other_max, other_sum, other_acc
-                )
-    else:
-        length = tl.cdiv(tl.cdiv(end - begin, num_splits), KEY_TILE) * KEY_TILE
-        start = begin + split * length
-        stop = tl.minimum(end, start + length)
-        row_max, row_sum, acc = _attend_segment(
-            inputs,
-            key_scales,
-            value_scales,
-            start,
-            stop,
-            NUM_KV_HEADS,
-            HEAD_SIZE,
-            BLOCK_SIZE,
-            BLOCK_STRIDE,
-            KEY_TILE,
-        )
+        rows = query, position, first_position, reach, scale
+        cache = table, keys, values, kv_head
+        if FIXED_SEGMENTS:
+            row_max, row_sum, acc = _initial_state(ROW_TILE, HEAD_TILE)
+            for segment in tl.range(_NUM_SEGMENTS, disable_licm=True):
+                low = tl.maximum(start, _FIRST_SEGMENT_LENGTH * segment * segment)
+                high = tl.minimum(stop, _FIRST_SEGMENT_LENGTH * (segment + 1) * (segment + 1))
+                high = tl.where(segment == _NUM_SEGMENTS - 1, stop, high)
+                if low < high:
+                    other = _attend(
+                        rows, cache, key_scales, value_scales, low, high, layout, KEY_TILE
+                    )
+                    row_max, row_sum, acc = _merge((row_max, row_sum, acc), other)
+        else:
+            row_max, row_sum, acc = _attend(
+                rows, cache, key_scales, value_scales, start, stop, layout, KEY_TILE
+            )
 
-    partial_index = (token.to(tl.int64) * NUM_HEADS + head) * num_splits + split
-    offsets = partial_index[:, None] * HEAD_SIZE + column
-    store_mask = is_row[:, None] & (column < HEAD_SIZE)
-    if num_splits == 1:
-        tl.store(output + offsets, acc / row_sum[:, None], store_mask)
-    else:
-        tl.store(partial_acc + offsets, acc, store_mask)
-        tl.store(partial_stats + 2 * partial_index, row_max, is_row)
-        tl.store(partial_stats + 2 * partial_index + 1, row_sum, is_row)
+        # The item is read again, so that no register has held its rows meanwhile.
+        row = tl.load(item, volatile=True) + tl.arange(0, ROW_TILE)
+        is_row = tl.arange(0, ROW_TILE) < tl.load(item + 1, volatile=True)
+        store_mask = is_row[:, None] & (column < HEAD_SIZE)
+        partial = tl.load(item + 6)
+        if partial == _NO_PARTIAL:
+            offsets = _head_of(row, kv_head, group_size, NUM_HEADS) * HEAD_SIZE
+            tl.store(output + offsets[:, None] + column, acc / row_sum[:, None], store_mask)
+        else:
+            place = (partial * NUM_KV_HEADS + kv_head) * ROW_TILE + tl.arange(0, ROW_TILE)
+            tl.store(partial_acc + place[:, None] * HEAD_SIZE + column, acc, store_mask)
+            tl.store(partial_stats + 2 * place, row_max, is_row)
+            tl.store(partial_stats + 2 * place + 1, row_sum, is_row)
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_splits"])
-def merge_splits(
+@triton.jit(do_not_specialize_on_alignment=["merges"])
+def merge_partials(
     output: tl.tensor,
     partial_acc: tl.tensor,
     partial_stats: tl.tensor,
-    num_rows: int,
-    num_splits: int,
+    merges: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTIALS: tl.constexpr,
 ) -> None:
-    """Merges the splits' softmax states into `output`, in the order that a single program would."""
-    row = tl.minimum(tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE), num_rows - 1)
+    """Merges a split tile's softmax states into `output`, for one KV head and some of its rows.
+
+    It reads PARTIALS of them at a time. With 1, it rounds as a program with all the segments does.
+    """
+    kv_head = tl.program_id(0)
+    merge = merges + tl.program_id(1) * _MERGE_SIZE
+    group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    num_rows = tl.load(merge + 1)
+    first_partial = tl.load(merge + 2)
+    num_partials = tl.load(merge + 3)
     column = tl.arange(0, HEAD_TILE)[None, :]
-    row_max, row_sum, acc = _initial_state(ROW_TILE, HEAD_TILE)
-    for split in range(num_splits):
-        partial_index = row * num_splits + split
-        other_max = tl.load(partial_stats + 2 * partial_index)
-        other_sum = tl.load(partial_stats + 2 * partial_index + 1)
-        other_acc = tl.load(
-            partial_acc + partial_index[:, None] * HEAD_SIZE + column, column < HEAD_SIZE
-        )
-        row_max, row_sum, acc = _merge(row_max, row_sum, acc, other_max, other_sum, other_acc)
-    tl.store(output + row[:, None] * HEAD_SIZE + column, acc / row_sum[:, None], column < HEAD_SIZE)
+    for first in range(tl.program_id(2) * ROWS, num_rows, tl.num_programs(2) * ROWS):
+        is_row = first + tl.arange(0, ROWS) < num_rows
+        row = tl.minimum(first + tl.arange(0, ROWS), num_rows - 1)
+        row_max, row_sum, acc = _initial_state(ROWS, HEAD_TILE)
+        for start in range(0, num_partials, PARTIALS):
+            index = start + tl.arange(0, PARTIALS)[:, None]
+            place = ((first_partial + index) * NUM_KV_HEADS + kv_head) * ROW_TILE + row[None, :]
+            exists = index < num_partials
+            maxima = tl.load(partial_stats + 2 * place, exists, other=_INITIAL_MAX)
+            sums = tl.load(partial_stats + 2 * place + 1, exists, other=0.0)
+            offsets = place[:, :, None] * HEAD_SIZE + column[None, :, :]
+            mask = exists[:, :, None] & (column < HEAD_SIZE)[None, :, :]
+            accs = tl.load(partial_acc + offsets, mask, other=0.0)
+            other_max = tl.max(maxima, axis=0)
+            if PARTIALS > 1:
+                rescale = tl.exp2(maxima - other_max[None, :])
+                sums *= rescale
+                accs *= rescale[:, :, None]
+            other = other_max, tl.sum(sums, axis=0), tl.sum(accs, axis=0)
+            row_max, row_sum, acc = _merge((row_max, row_sum, acc), other)
+        targets = _head_of(tl.load(merge) + row, kv_head, group_size, NUM_HEADS) * HEAD_SIZE
+        store_mask = is_row[:, None] & (column < HEAD_SIZE)
+        tl.store(output + targets[:, None] + column, acc / row_sum[:, None], store_mask)
 
 
 @triton.jit
-def _find_sequence(
-    tile: tl.tensor,
-    query_starts: tl.tensor,
-    num_sequences: tl.tensor,
-    GROUP_SIZE: tl.constexpr,
-    ROW_TILE: tl.constexpr,
+def _head_of(
+    row: tl.tensor, kv_head: tl.tensor, GROUP_SIZE: tl.constexpr, TOKEN_HEADS: tl.constexpr
 ) -> tl.tensor:
-    """Finds the sequence that a tile belongs to, by binary search.
-
-    Sequence s starts at tile (its first row) // ROW_TILE + s, so it has at most one empty tile.
-    """
-    low = tile * 0
-    high = num_sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        starts_by_tile = tl.load(query_starts + middle) * GROUP_SIZE // ROW_TILE + middle <= tile
-        low = tl.where(starts_by_tile, middle, low)
-        high = tl.where(starts_by_tile, high, middle)
-    return low
+    """A row's index among all the heads of a tensor that has TOKEN_HEADS for each token."""
+    return (row // GROUP_SIZE).to(tl.int64) * TOKEN_HEADS + kv_head * GROUP_SIZE + row % GROUP_SIZE
 
 
 @triton.jit
@@ -185,65 +167,99 @@ def _initial_state(ROWS: tl.constexpr, HEAD_TILE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _attend_segment(
-    inputs: tl.tuple,
+def _attend(
+    rows: tl.tuple,
+    cache: tl.tuple,
     key_scales: tl.tensor,
     value_scales: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Returns each row's softmax state over the positions from `start` up to `stop`."""
-    query, window_start, position, scale, table, keys, values, kv_head = inputs
-    row_max, row_sum, acc = _initial_state(query.shape[0], query.shape[1])
-    column = tl.arange(0, query.shape[1])[None, :]
-    least = tl.min(window_start)  # the table may have no blocks before it
-    for first in range(start, stop, KEY_TILE):
-        key_position = first + tl.arange(0, KEY_TILE)
-        in_segment = (key_position >= least) & (key_position < stop)
-        block = tl.load(table + key_position // BLOCK_SIZE, in_segment, other=0).to(tl.int64)
-        head = key_position % BLOCK_SIZE * NUM_KV_HEADS + kv_head  # within its block
-        offsets = (block * BLOCK_STRIDE + head * HEAD_SIZE)[:, None] + column
-        # The loads are masked too: an unwritten slot may hold NaN, and 0 times NaN is NaN.
-        load_mask = in_segment[:, None] & (column < HEAD_SIZE)
-        key = tl.load(keys + offsets, load_mask, other=0.0).to(query.dtype)
-        value = tl.load(values + offsets, load_mask, other=0.0).to(query.dtype)
+    """Returns each row's softmax state over the positions from `start` up to `stop`.
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        if key_scales is not None:
-            scale_offsets = block * (BLOCK_STRIDE // 4) + head
-            scores *= tl.load(key_scales + scale_offsets, in_segment, other=0.0)[None, :]
-            value_scale = tl.load(value_scales + scale_offsets, in_segment, other=0.0)
-            # Not the weights, which would then underflow in float16.
-            value = (value * value_scale[:, None]).to(query.dtype)
-        in_window = key_position[None, :] >= window_start[:, None]
-        is_visible = in_window & (key_position[None, :] <= position[:, None])
-        scores = tl.where(is_visible, scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1))
-        weights = tl.exp(scores - new_max[:, None])
-        rescale = tl.exp(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(weights, axis=1)
-        acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
-    return row_max, row_sum, acc
+    A prefill tile masks only the key tiles on its diagonal and on its window's edge. A decode tile
+    waits for memory, so it masks them all, in one loop that never refills its pipeline.
+    """
+    query, position, first_position, reach, _ = rows
+    state = _initial_state(query.shape[0], query.shape[1])
+    low = start
+    high = start
+    if query.shape[0] > _DECODE_ROWS:
+        low = tl.maximum(
+            start, tl.maximum(tl.max(position) - reach + KEY_TILE, 0) // KEY_TILE * KEY_TILE
+        )
+        high = tl.maximum(low, tl.minimum(stop, first_position + 1) // KEY_TILE * KEY_TILE)
+        for first in range(low, high, KEY_TILE):
+            key_position = first + tl.arange(0, KEY_TILE)
+            state = _update(
+                state, rows, cache, key_scales, value_scales, key_position, None, LAYOUT
+            )
+    for first in range(start, stop - (high - low), KEY_TILE):
+        key_position = tl.where(first < low, first, first + high - low) + tl.arange(0, KEY_TILE)
+        # The table may have no blocks behind the window.
+        exists = (key_position > first_position - reach) & (key_position < stop)
+        state = _update(state, rows, cache, key_scales, value_scales, key_position, exists, LAYOUT)
+    return state
 
 
 @triton.jit
-def _merge(
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    acc: tl.tensor,
-    other_max: tl.tensor,
-    other_sum: tl.tensor,
-    other_acc: tl.tensor,
+def _update(
+    state: tl.tuple,
+    rows: tl.tuple,
+    cache: tl.tuple,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    key_position: tl.tensor,
+    exists: tl.tensor,  # None if every row sees all of these keys
+    LAYOUT: tl.constexpr,
 ) -> tl.tuple:
+    """Adds one tile of keys to the rows' softmax state."""
+    row_max, row_sum, acc = state
+    query, position, _, reach, scale = rows
+    table, keys, values, kv_head = cache
+    NUM_KV_HEADS: tl.constexpr = LAYOUT[0]
+    HEAD_SIZE: tl.constexpr = LAYOUT[1]
+    BLOCK_SIZE: tl.constexpr = LAYOUT[2]
+    BLOCK_STRIDE: tl.constexpr = LAYOUT[3]
+    # The loads are masked too: an unwritten slot may hold NaN, and 0 times NaN is NaN.
+    is_loaded = tl.full(key_position.shape, True, tl.int1) if exists is None else exists
+    block = tl.load(table + key_position // BLOCK_SIZE, is_loaded, other=0).to(tl.int64)
+    KEY_TILE: tl.constexpr = key_position.shape[0]
+    # As a rule tiles start where blocks do, and the compiler can then take this out of the loop.
+    slot = (tl.arange(0, KEY_TILE) if KEY_TILE % BLOCK_SIZE == 0 else key_position) % BLOCK_SIZE
+    head = slot * NUM_KV_HEADS + kv_head  # within its block
+    column = tl.arange(0, query.shape[1])[None, :]
+    offsets = (block * BLOCK_STRIDE + head * HEAD_SIZE)[:, None] + column
+    load_mask = is_loaded[:, None] & (column < HEAD_SIZE)
+    key = tl.load(keys + offsets, load_mask, other=0.0).to(query.dtype)
+    value = tl.load(values + offsets, load_mask, other=0.0).to(query.dtype)
+
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+    if key_scales is not None:
+        scale_offsets = block * (BLOCK_STRIDE // 4) + head
+        scores *= tl.load(key_scales + scale_offsets, is_loaded, other=0.0)[None, :]
+        value_scale = tl.load(value_scales + scale_offsets, is_loaded, other=0.0)
+        # Not the weights, which would then underflow in float16.
+        value = (value * value_scale[:, None]).to(query.dtype)
+    if exists is not None:
+        distance = position[:, None] - key_position[None, :]
+        scores = tl.where((distance >= 0) & (distance < reach), scores, float("-inf"))
+    new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale)
+    weights = tl.exp2(scores * scale - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
+    return new_max, row_sum * rescale + tl.sum(weights, axis=1), acc
+
+
+@triton.jit
+def _merge(state: tl.tuple, other: tl.tuple) -> tl.tuple:
     """Combines two softmax states, by rescaling both to the larger maximum."""
+    row_max, row_sum, acc = state
+    other_max, other_sum, other_acc = other
     new_max = tl.maximum(row_max, other_max)
-    rescale = tl.exp(row_max - new_max)
-    other_rescale = tl.exp(other_max - new_max)
+    rescale = tl.exp2(row_max - new_max)
+    other_rescale = tl.exp2(other_max - new_max)
     merged = acc * rescale[:, None] + other_acc * other_rescale[:, None]
     return new_max, row_sum * rescale + other_sum * other_rescale, merged

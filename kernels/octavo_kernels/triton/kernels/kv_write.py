@@ -8,6 +8,7 @@ from octavo_kernels.triton.kernels.quantized import round_to_int8, scale_to
 
 @triton.jit(do_not_specialize_on_alignment=["slot_mapping"])
 def rope_and_write(
+    output: tl.tensor,  # attention's
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -30,6 +31,8 @@ def rope_and_write(
     """Applies head norms and RoPE to some of a token's query and key heads.
 
     Queries are updated in place. Each key goes to the cache, together with its value.
+
+    A padding token gets an output of zeros. With garbage, each would choose experts of its own.
     """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS_TILE + tl.arange(0, HEADS_TILE)[:, None]
@@ -67,6 +70,9 @@ def rope_and_write(
 
     slot = tl.load(slot_mapping + token)
     if slot < 0:  # padding
+        target = output + (token * NUM_HEADS + head) * HEAD_SIZE
+        tl.store(target + low_column, 0.0, (head < NUM_HEADS) & in_low)
+        tl.store(target + high_column, 0.0, (head < NUM_HEADS) & in_high)
         return
     is_key = (head >= NUM_HEADS) & (head < first_value)
     value_source = source + NUM_KV_HEADS * HEAD_SIZE

@@ -1,13 +1,15 @@
 """Sampling and logprobs. Each row is one program.
 
 A token's gap is the row's maximum minus its logit, and its weight is exp(-gap / temperature). Top-k
-and top-p keep the tokens whose gap is within a cutoff, found by bisection with no sort.
+and top-p keep the tokens whose gap is within a cutoff. It is found with no sort, by
+trying several pivots in each pass over the row.
 """
 
 import triton
 import triton.language as tl
 
 _INFINITY_BITS = tl.constexpr(0x7F800000)
+_STAGES = tl.constexpr(3)  # of each pass over a row, which would otherwise wait for every load
 
 
 @triton.jit
@@ -22,6 +24,7 @@ def sample(
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
+    PIVOTS: tl.constexpr,
 ) -> None:
     """Samples one row's token by inverse CDF, or writes -1 if its largest logit is not finite."""
     row = tl.program_id(0)
@@ -37,16 +40,15 @@ def sample(
         top_k = tl.load(top_ks + row)
         top_p = tl.load(top_ps + row)
         if top_k > 0:
-            cutoff = _find_cutoff(distribution, cutoff, top_k.to(tl.float32), True, VOCAB, TILE)
+            cutoff = _find_cutoff(distribution, cutoff, top_k, True, VOCAB, TILE, PIVOTS)
         if top_p < 1:
-            target = top_p * _mass(distribution, cutoff, 0.0, False, VOCAB, TILE)
-            cutoff = _find_cutoff(distribution, cutoff, target, False, VOCAB, TILE)
+            cutoff = _find_cutoff(distribution, cutoff, top_p, False, VOCAB, TILE, PIVOTS)
         min_p = tl.load(min_ps + row)
-        target = tl.load(draws + row) * _mass(distribution, cutoff, min_p, False, VOCAB, TILE)
+        target = tl.load(draws + row) * _mass(distribution, cutoff, min_p, VOCAB, TILE)
         cumulative = target * 0
-        for start in range(0, VOCAB, TILE):
+        for start in tl.range(0, VOCAB, TILE, num_stages=_STAGES):
             ids = start + tl.arange(0, TILE)
-            weights = _weights(distribution, ids, cutoff, min_p, False, VOCAB)
+            weights = _weights(distribution, ids, cutoff, min_p, VOCAB)
             # Take the last kept token whose CDF interval starts at or before the target.
             # There is always one, however the sums round.
             cdf_start = cumulative + (tl.cumsum(weights, 0) - weights)
@@ -72,7 +74,7 @@ def logprobs(
     values = logits + row.to(tl.int64) * WIDTH
     first = row * (1 + top)
     row_max, _ = _next_best(values, float("inf"), -1, WIDTH, TILE)
-    log_sum = tl.log(_mass((values, row_max, 1.0), _INFINITY_BITS, 0.0, False, WIDTH, TILE))
+    log_sum = tl.log(_mass((values, row_max, 1.0), _INFINITY_BITS, 0.0, WIDTH, TILE))
     token = tl.load(tokens + row)
     tl.store(ids + first, token)
     tl.store(results + first, tl.load(values + token) - row_max - log_sum)
@@ -94,7 +96,7 @@ def _next_best(
     """
     best = tl.full([TILE], float("-inf"), tl.float32)
     best_ids = tl.zeros([TILE], tl.int32)
-    for start in range(0, COUNT, TILE):
+    for start in tl.range(0, COUNT, TILE, num_stages=_STAGES):
         ids = start + tl.arange(0, TILE)
         x = tl.load(values + ids, ids < COUNT, other=float("-inf"))
         x = tl.where(x == x, x, float("inf"))
@@ -106,23 +108,24 @@ def _next_best(
 
 
 @triton.jit
+def _read(distribution: tl.tuple, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
+    """The bits of those tokens' gaps, and their weights."""
+    values, row_max, temperature = distribution
+    gaps = row_max - tl.load(values + ids, ids < VOCAB, other=float("-inf"))
+    return gaps.to(tl.int32, bitcast=True), tl.exp(-gaps / temperature)
+
+
+@triton.jit
 def _weights(
     distribution: tl.tuple,
     ids: tl.tensor,
     cutoff: tl.tensor,
     min_weight: tl.tensor,
-    UNIT_WEIGHTS: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
-    """The weights of tokens `ids`, or 0 for those beyond `cutoff` or under `min_weight`.
-
-    With UNIT_WEIGHTS each kept token weighs 1, so that a sum counts them for top-k.
-    """
-    values, row_max, temperature = distribution
-    gaps = row_max - tl.load(values + ids, ids < VOCAB, other=float("-inf"))
-    weights = tl.full(ids.shape, 1.0, tl.float32) if UNIT_WEIGHTS else tl.exp(-gaps / temperature)
-    is_kept = (gaps.to(tl.int32, bitcast=True) <= cutoff) & (weights >= min_weight)
-    return tl.where(is_kept, weights, 0.0)
+    """The weights of tokens `ids`, or 0 for those beyond `cutoff` or under `min_weight`."""
+    bits, weights = _read(distribution, ids, VOCAB)
+    return tl.where((bits <= cutoff) & (weights >= min_weight), weights, 0.0)
 
 
 @triton.jit
@@ -130,15 +133,13 @@ def _mass(
     distribution: tl.tuple,
     cutoff: tl.tensor,
     min_weight: tl.tensor,
-    UNIT_WEIGHTS: tl.constexpr,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """The sum of `_weights` over the vocabulary."""
     sums = tl.zeros([TILE], tl.float32)
-    for start in range(0, VOCAB, TILE):
-        ids = start + tl.arange(0, TILE)
-        sums += _weights(distribution, ids, cutoff, min_weight, UNIT_WEIGHTS, VOCAB)
+    for start in tl.range(0, VOCAB, TILE, num_stages=_STAGES):
+        sums += _weights(distribution, start + tl.arange(0, TILE), cutoff, min_weight, VOCAB)
     return tl.sum(sums)
 
 
@@ -146,17 +147,34 @@ def _mass(
 def _find_cutoff(
     distribution: tl.tuple,
     max_cutoff: tl.tensor,
-    target: tl.tensor,
-    UNIT_WEIGHTS: tl.constexpr,
+    amount: tl.tensor,
+    IS_COUNT: tl.constexpr,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
+    PIVOTS: tl.constexpr,
 ) -> tl.tensor:
-    """The smallest cutoff, up to `max_cutoff`, whose mass reaches `target`."""
+    """The smallest cutoff that keeps `amount`: a count, or a fraction of `max_cutoff`'s mass.
+
+    A pass weighs evenly spaced pivots, and goes on between the two around the target. It also
+    shrinks the range to the gaps that lie in it, so a range with only one ends the search.
+    """
     low = max_cutoff * 0
     high = max_cutoff
+    target = amount.to(tl.float32) if IS_COUNT else amount * 0
     while low < high:
-        middle = low + (high - low) // 2
-        is_enough = _mass(distribution, middle, 0.0, UNIT_WEIGHTS, VOCAB, TILE) >= target
-        low = tl.where(is_enough, low, middle + 1)
-        high = tl.where(is_enough, middle, high)
+        step = (high - low) // PIVOTS + 1
+        pivots = tl.minimum(low + step * (1 + tl.arange(0, PIVOTS)) - 1, high)
+        sums = tl.zeros([PIVOTS, TILE], tl.float32)
+        least = tl.full([1, TILE], _INFINITY_BITS, tl.int32)
+        greatest = tl.zeros([1, TILE], tl.int32)
+        for start in tl.range(0, VOCAB, TILE, num_stages=_STAGES):
+            bits, weights = _read(distribution, start + tl.arange(0, TILE)[None, :], VOCAB)
+            sums = tl.where(bits <= pivots[:, None], sums + (1.0 if IS_COUNT else weights), sums)
+            least = tl.where(bits >= low, tl.minimum(least, bits), least)
+            greatest = tl.where(bits <= high, tl.maximum(greatest, bits), greatest)
+        masses = tl.sum(sums, axis=1)
+        if not IS_COUNT:  # the first pass's last pivot is `max_cutoff`, so it has the most
+            target = tl.maximum(target, amount * tl.max(masses))
+        low = tl.maximum(tl.max(tl.where(masses < target, pivots + 1, low)), tl.min(least))
+        high = tl.minimum(tl.min(tl.where(masses < target, high, pivots)), tl.max(greatest))
     return high

@@ -13,7 +13,7 @@ def assignment(config: SchedulerConfig, model: Model, draft_model: Model | None)
         model=model,
         block_size=config.block_size,
         required_len=config.max_model_len or 0,
-        max_num_seqs=config.max_num_seqs,
+        max_num_seqs=config.max_num_seqs or 0,
         max_num_batched_tokens=config.max_num_batched_tokens or 0,
         swapping=config.preemption_mode == "swap",
         step_timeout=config.step_timeout,
@@ -30,7 +30,7 @@ def limits(config: SchedulerConfig, assigned: Assignment, ready: Ready) -> Limit
     return Limits(
         num_blocks=ready.num_blocks,
         block_size=config.block_size,
-        max_num_seqs=config.max_num_seqs,
+        max_num_seqs=config.max_num_seqs or ready.max_num_seqs,
         max_num_batched_tokens=ready.max_num_batched_tokens,
         steps_in_flight=config.steps_in_flight,
         num_swap_blocks=ready.num_swap_blocks,

@@ -19,7 +19,7 @@ from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.request import TextOptions, TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.grammar import grammar_of
-from octavo_scheduler.frontend.validation.params import params_of
+from octavo_scheduler.frontend.validation.params import MAX_N, params_of
 from octavo_scheduler.frontend.validation.prompt import Prompt, encode
 from octavo_scheduler.messages import AdapterInfo
 from octavo_scheduler.params import Adapter, Grammar, Params
@@ -78,7 +78,8 @@ class Validator:
         """`max_model_len` is what the workers can hold now, for truncating a prompt to."""
         await self._pacer.wait(Work.START_OR_END)
         self.check_model(message.model)
-        params = params_of(message, self._model, self._config.max_num_seqs)
+        # A worker that chooses its own limit holds the widest request.
+        params = params_of(message, self._model, self._config.max_num_seqs or MAX_N)
         if adapter := self._adapters.get(message.model):
             params = replace(params, adapter=Adapter(adapter.digest))
         field = message.WhichOneof("input")

@@ -1,0 +1,93 @@
+"""Our attention beside torch's own, and beside the card's ceilings.
+
+Ours reads shuffled blocks, and also writes the step's keys and values. torch's reads contiguous
+ones, so it takes only loads whose sequences are all alike.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from benchmarks.gpu import bench as loads
+from benchmarks.gpu.bench import Bench, Load
+from benchmarks.gpu.random_models import BLOCK_SIZE, Shape
+from octavo_kernels.interface import AttentionLayer
+from octavo_kernels.triton.tiles import Tiles
+from octavo_worker.execution.batching import batch_arrays, batch_of
+from octavo_worker.execution.block_tables import BlockTables
+from octavo_worker.execution.staging import Staging
+
+PEERS = {"FlashAttention": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+LOADS = [loads.DECODE, loads.ONE_DECODE, loads.LONG_DECODE, loads.UNEVEN_DECODE, loads.DRAFTS]
+LOADS += [loads.PROMPT, loads.SHORT_PROMPTS, loads.LATE_CHUNK, loads.LONG_MIXED, loads.MIXED]
+_LAYERS = 4  # in turn, so that a long context is not found in the L2 cache
+
+
+def our_attention(
+    bench: Bench, shape: Shape, load: Load, tiles: Tiles | None = None
+) -> tuple[float, torch.Tensor]:
+    """The seconds of one layer, and its output on inputs that are always the same."""
+    torch.manual_seed(0)
+    heads = shape.attention(1 if bench.is_toy else _LAYERS)
+    cache = bench.backend.kv_cache(heads, load.num_blocks, BLOCK_SIZE)
+    cache.tiles = tiles or cache.tiles
+    cache.blocks.normal_()
+    step = load.step()
+    arrays = batch_arrays(step, BlockTables(BLOCK_SIZE, (0,)).update(step), BLOCK_SIZE)
+    staged = Staging(bench.backend.device, 0).upload(arrays.planned_by(cache)._asdict())
+    attend = cache.attention(batch_of(staged))
+    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_size
+    qkv = torch.randn(len(arrays.positions), width, **bench.like)
+    layers = [AttentionLayer(index, heads.head_size**-0.5) for index in range(heads.num_layers)]
+    return _seconds_each(bench, [lambda each=each: attend(each, qkv) for each in layers]), attend(
+        layers[0], qkv
+    )
+
+
+def torchs_attention(bench: Bench, shape: Shape, load: Load, kind: SDPBackend) -> float | None:
+    """The seconds of one layer, if that kernel takes the load."""
+    (count, length, context), *others = load.parts
+    if others or length not in (1, context):
+        return None
+    query = torch.randn(count, shape.num_attention_heads, length, shape.head_dim, **bench.like)
+    sizes = (count, shape.num_key_value_heads, context, shape.head_dim)
+    layers = torch.randn(_LAYERS, 2, *sizes, **bench.like)
+    options = {"is_causal": length > 1, "enable_gqa": True}
+    runs = [lambda kv=kv: scaled_dot_product_attention(query, *kv, **options) for kv in layers]
+    with sdpa_kernel(kind), warnings.catch_warnings(action="ignore"):
+        try:
+            runs[0]()
+        except RuntimeError:  # it has no kernel for this card or this shape
+            return None
+        return _seconds_each(bench, runs)
+
+
+def _seconds_each(bench: Bench, runs: list[Callable[[], torch.Tensor]]) -> float:
+    return bench.replayed_seconds(lambda: [run() for run in runs][-1]) / len(runs)
+
+
+def report(bench: Bench) -> None:
+    shape = bench.shapes[0]
+    print(f"One layer's attention of {shape.name}, in microseconds:")
+    columns = ["ours", "of a copy", "of products", *PEERS]
+    print(f"{'':36}" + "".join(f"{name:>16}" for name in columns))
+    of_copy = {}
+    of_flash = {}
+    for load in map(bench.sized, LOADS):
+        ours, _ = our_attention(bench, shape, load)
+        peers = [torchs_attention(bench, shape, load, kind) for kind in PEERS.values()]
+        of_copy[load.name] = load.kv_bytes(shape) / ours / bench.bandwidth
+        of_flash[load.name] = (peers[0] or 0) / ours
+        of_products = load.attention_flop(shape) / ours / bench.flops
+        cells = [f"{ours * 1e6:.1f}", f"{of_copy[load.name]:.0%}", f"{of_products:.0%}"]
+        cells += [f"{each * 1e6:.1f}" if each else "-" for each in peers]
+        print(f"{load.name:36}" + "".join(f"{cell:>16}" for cell in cells))
+    share = of_copy[loads.DECODE.name]
+    bench.verdict("decode attention at 80% of a copy's bandwidth", f"{share:.0%}", share >= 0.8)
+    share = of_flash[loads.PROMPT.name]
+    bench.verdict(
+        "prompt attention at 85% of FlashAttention's speed", f"{share:.0%}", share >= 0.85
+    )

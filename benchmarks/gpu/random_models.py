@@ -1,0 +1,88 @@
+"""Models of real shapes with random weights, which need no download."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from octavo_common.protos.worker_pb2 import Assignment, Model
+from octavo_kernels.interface import AttentionShape
+from octavo_kernels.triton.backend import TritonBackend
+from octavo_worker import models
+from octavo_worker.execution.runner import Runner
+from octavo_worker.execution.shard import Shard
+from octavo_worker.loading.layer_loader import LayerLoader
+
+BLOCK_SIZE = 16
+
+
+class Shape(NamedTuple):
+    """All but the first two are settings of config.json."""
+
+    name: str
+    family: str
+    num_hidden_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+
+    def attention(self, num_layers: int) -> AttentionShape:
+        heads = self.num_attention_heads, self.num_key_value_heads
+        return AttentionShape(num_layers, *heads, self.head_dim)
+
+    @property
+    def layer_weights(self) -> int:
+        heads = 2 * (self.num_attention_heads + self.num_key_value_heads)
+        return self.hidden_size * (heads * self.head_dim + 3 * self.intermediate_size)
+
+    @property
+    def head_weights(self) -> int:
+        return self.hidden_size * self.vocab_size
+
+    @property
+    def kv_values(self) -> int:
+        """Of one token in one layer."""
+        return 2 * self.num_key_value_heads * self.head_dim
+
+
+LLAMA_8B = Shape("Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256)
+QWEN_600M = Shape("Qwen3-0.6B", "qwen3", 28, 1024, 3072, 16, 8, 128, 151936)
+TOY = Shape("a toy", "qwen3", 1, 32, 32, 2, 1, 16, 64)
+
+
+class RandomCheckpoint:
+    """Stands in for a checkpoint, and makes each tensor that the model asks for."""
+
+    def __init__(self, backend: TritonBackend) -> None:
+        self._like = {"device": backend.device, "dtype": backend.dtype}
+
+    def has_weight(self, module: str) -> bool:
+        return module != "lm_head"
+
+    def quantized(self, *_: object) -> None:
+        """All of its weights are plain."""
+
+    def tensor(self, name: str, *shape: int, part: object = None) -> torch.Tensor:
+        return torch.randn(shape, **self._like) / math.sqrt(shape[-1]) + (len(shape) == 1)
+
+
+def runner(
+    backend: TritonBackend, shape: Shape, *, max_len: int, num_blocks: int, max_num_seqs: int
+) -> Runner:
+    settings = dict(list(shape._asdict().items())[2:]) | {"tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model(shape.family, **settings).to_dict()
+    model = models.FAMILIES[shape.family](
+        config, LayerLoader(RandomCheckpoint(backend), backend, Shard())
+    )
+    model.set_max_len(max_len)
+    assignment = Assignment(
+        model=Model(vocab_size=shape.vocab_size),
+        block_size=BLOCK_SIZE,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_len,
+    )
+    return Runner(backend, model, Shard(), assignment, num_blocks=num_blocks)

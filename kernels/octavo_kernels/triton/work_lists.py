@@ -1,0 +1,221 @@
+"""Plans attention on the host: which program reads which part of which context.
+
+A row is one (token, query head of one KV head), and a tile is some rows of one chunk. An item is a
+tile with a range of its context. A tile whose context is split has several items, whose partial
+results a merge then joins. One list serves every KV head.
+
+A list's size and its launch grid depend only on the step's number of tokens, so a CUDA graph can
+replay any lengths.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Array = TypeVar("Array")
+
+# As the kernels read them.
+ITEM_FIELDS = ("first_row", "num_rows", "position", "table_start", "start", "stop", "partial")
+MERGE_FIELDS = ("first_row", "num_rows", "first_partial", "num_partials")
+NO_PARTIAL = -1  # the item has its tile's whole context, and writes the output
+
+# In deterministic mode, segment i starts at position 128 * i * i in every batch, so that prefill
+# and decode round alike. Segments grow so that few cover a long context. The last is unbounded.
+NUM_SEGMENTS = 32
+FIRST_SEGMENT_LENGTH = 128
+_SEGMENT_STARTS = FIRST_SEGMENT_LENGTH * np.arange(NUM_SEGMENTS) ** 2
+_SHORTEST_PREFILL_SPLIT = 16  # key tiles; a shorter one would not repay its merge
+_MAX_PROGRAMS = 65535  # CUDA's limit on a grid's second dimension
+
+
+class RowTiles(NamedTuple):
+    """Tiles, as columns. A tile attends to the positions from `begin` up to `end`."""
+
+    first_row: Ints
+    num_rows: Ints
+    position: Ints  # of its first row's token
+    table_start: Ints
+    begin: Ints
+    end: Ints
+
+
+class Chunks(NamedTuple):
+    """A step's chunks, as columns."""
+
+    first_row: Ints
+    num_rows: Ints
+    position: Ints
+    table_start: Ints
+
+    def where(self, mask: NDArray[np.bool_]) -> "Chunks":
+        return Chunks._make(column[mask] for column in self)
+
+
+class WorkList(NamedTuple, Generic[Array]):
+    """Program `p` runs the items from `item_starts[p]` up to `item_starts[p + 1]`."""
+
+    item_starts: Array
+    items: Array  # records of ITEM_FIELDS
+    merges: Array  # records of MERGE_FIELDS; an unused one has no rows
+
+
+class Sizes(NamedTuple):
+    """The most that a work list needs, for any step of some number of tokens."""
+
+    programs: int
+    items: int
+    merges: int
+    partials: int
+
+    def lengths(self) -> WorkList[int]:
+        return WorkList(
+            self.programs + 1, self.items * len(ITEM_FIELDS), self.merges * len(MERGE_FIELDS)
+        )
+
+
+class _Items(NamedTuple):
+    """Items in the order of their tiles and then their positions, as columns."""
+
+    tile: Ints
+    start: Ints
+    program: Ints
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Makes the work lists for one shape of tile. A subclass says how the work is divided."""
+
+    row_tile: int
+    key_tile: int
+    group_size: int  # query heads for each KV head
+    concurrency: int  # how many programs the card runs at once for each KV head
+
+    def sizes(self, num_tokens: int) -> Sizes:
+        raise NotImplementedError
+
+    def plan(self, chunks: Chunks, window: int, num_tokens: int) -> WorkList[NDArray[np.int32]]:
+        sizes = self.sizes(num_tokens)
+        work = WorkList(*(np.zeros(length, np.int32) for length in sizes.lengths()))
+        if not len(chunks.first_row):
+            return work
+        tiles = self._tiles(chunks, window)
+        tile, start, program = self._divide(tiles, sizes.programs)
+        counts = np.bincount(tile)
+        stop = np.append(start[1:], 0)
+        stop[counts.cumsum() - 1] = tiles.end
+        is_partial = counts[tile] > 1
+        partial = np.where(is_partial, is_partial.cumsum() - 1, NO_PARTIAL)
+        items = np.stack([*(column[tile] for column in tiles[:4]), start, stop, partial], axis=1)
+        work.items[: items.size] = items[program.argsort(kind="stable")].flatten()
+        work.item_starts[1:] = np.bincount(program, minlength=sizes.programs).cumsum()
+
+        (split,) = np.nonzero(counts > 1)
+        columns = tiles.first_row[split], tiles.num_rows[split], _starts(counts[split])
+        merges = np.stack([*columns, counts[split]], axis=1)
+        work.merges[: merges.size] = merges.flatten()
+        return work
+
+    def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
+        raise NotImplementedError
+
+    def _max_tiles(self, num_tokens: int) -> int:
+        return num_tokens * -(-self.group_size // self.row_tile)
+
+    def _tiles(self, chunks: Chunks, window: int) -> RowTiles:
+        chunk, index = _expand(-(-chunks.num_rows // self.row_tile))
+        offset = index * self.row_tile
+        num_rows = np.minimum(chunks.num_rows[chunk] - offset, self.row_tile)
+        position = chunks.position[chunk] + offset // self.group_size
+        end = chunks.position[chunk] + (offset + num_rows - 1) // self.group_size + 1
+        begin = np.maximum(position + 1 - window, 0) if window else np.zeros_like(position)
+        begin -= begin % self.key_tile
+        first_row = chunks.first_row[chunk] + offset
+        return RowTiles(first_row, num_rows, position, chunks.table_start[chunk], begin, end)
+
+
+@dataclass(frozen=True)
+class EqualShares(Planner):
+    """Lays all the contexts end to end, and gives each program an equal share of that line.
+
+    This is Stream-K. It suits decodes, whose contexts may differ a thousandfold.
+    """
+
+    def sizes(self, num_tokens: int) -> Sizes:
+        programs = self.concurrency
+        tiles = self._max_tiles(num_tokens)
+        merges = min(programs - 1, tiles)
+        return Sizes(programs, tiles + programs, merges, merges + programs)
+
+    def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
+        costs = np.maximum(tiles.end - tiles.begin, self.key_tile)  # a loop runs at least once
+        firsts = _starts(costs)
+        bounds = np.arange(num_programs) * costs.sum() // num_programs
+        tile = firsts.searchsorted(bounds, side="right") - 1
+        skipped = (bounds - firsts[tile]) // self.key_tile
+        cuts, others = self._cuts(tiles, tile, tiles.begin[tile] + skipped * self.key_tile)
+        places = np.unique(np.concatenate([_places(np.arange(len(costs)), tiles.begin), others]))
+        program = cuts.searchsorted(places, side="right") - 1
+        return _Items(places >> 32, places & 0xFFFFFFFF, program)
+
+    def _cuts(self, tiles: RowTiles, tile: Ints, position: Ints) -> tuple[Ints, Ints]:
+        """The place where each program starts, and all the places where an item must."""
+        cuts = _places(tile, position)
+        return cuts, cuts
+
+
+@dataclass(frozen=True)
+class EqualSharesOfSegments(EqualShares):
+    """For deterministic mode. A context is either whole, or split into all of its segments."""
+
+    def sizes(self, num_tokens: int) -> Sizes:
+        sizes = super().sizes(num_tokens)
+        partials = sizes.merges * NUM_SEGMENTS
+        return sizes._replace(items=sizes.items + partials, partials=partials)
+
+    def _cuts(self, tiles: RowTiles, tile: Ints, position: Ints) -> tuple[Ints, Ints]:
+        begin = tiles.begin[tile]
+        segment = _SEGMENT_STARTS.searchsorted(position, side="right") - 1
+        position = np.maximum(_SEGMENT_STARTS[segment], begin)
+        is_inside = (begin[:, None] < _SEGMENT_STARTS) & (tiles.end[tile, None] > _SEGMENT_STARTS)
+        is_inside &= (position > begin)[:, None]
+        return _places(tile, position), _places(tile[:, None], _SEGMENT_STARTS)[is_inside]
+
+
+@dataclass(frozen=True)
+class LongestFirst(Planner):
+    """Gives each tile a program, longest first, so that the card ends on the short ones.
+
+    It suits prefill, which has many tiles as a rule. If there are few, their contexts are split.
+    """
+
+    def sizes(self, num_tokens: int) -> Sizes:
+        splits = 2 * self.concurrency
+        programs = min(num_tokens * self.group_size // self.row_tile + splits, _MAX_PROGRAMS)
+        return Sizes(programs, self._max_tiles(num_tokens) + splits, splits, 2 * splits)
+
+    def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
+        lengths = -(-(tiles.end - tiles.begin) // self.key_tile)
+        longest = max(-(-lengths.sum() // (2 * self.concurrency)), _SHORTEST_PREFILL_SPLIT)
+        counts = -(-lengths // longest)
+        tile, index = _expand(counts)
+        skipped = lengths[tile] * index // counts[tile]
+        ranks = np.argsort(-(lengths / counts)[tile], kind="stable").argsort()
+        return _Items(tile, tiles.begin[tile] + skipped * self.key_tile, ranks % num_programs)
+
+
+def _places(tile: Ints, position: Ints) -> Ints:
+    """One integer for each (tile, position), which sort as those pairs do."""
+    return tile << 32 | position
+
+
+def _starts(lengths: Ints) -> Ints:
+    return np.cumsum(lengths, dtype=np.int64) - lengths
+
+
+def _expand(counts: Ints) -> tuple[Ints, Ints]:
+    """For each of `counts.sum()` pieces: its owner, and its index among that owner's."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - _starts(counts)[owner]

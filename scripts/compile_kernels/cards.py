@@ -1,0 +1,44 @@
+"""Stands in for a card that is not there: each launch compiles its kernel, and runs nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from octavo_kernels.triton.backend import TritonBackend
+from octavo_kernels.triton.tiles import Card
+
+CARDS = {
+    80: Card("A100", 108, 163 << 10),
+    89: Card("L40S", 142, 99 << 10),
+    90: Card("H100", 132, 227 << 10),
+    100: Card("B200", 148, 227 << 10),
+}
+
+
+@contextmanager
+def compiling_for(arch: int) -> Iterator[dict[str, CompiledKernel]]:
+    """Gives the kernels, by their hashes, that back ends made in here go on to launch."""
+    kernels = {}
+    launch = triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: arch,  # Triton keeps a target for each device
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+
+    def compile_only(function, *arguments, **settings):
+        kernel = launch(function, *arguments, **settings | {"warmup": True})
+        kernels[kernel.hash] = kernel
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(TritonBackend, "_open_device", return_value=CARDS[arch]),
+    ):
+        yield kernels

@@ -1,0 +1,11 @@
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.slow
+def test_the_benchmarks_run_at_toy_sizes():
+    command = [sys.executable, "-m", "benchmarks.gpu", "--toy"]
+    output = subprocess.check_output(command, text=True)
+    assert output.count("not measured") == output.count("Best ") == 3

@@ -38,7 +38,7 @@ STAGES = {
     ),
     "served": (
         "each feature, through gRPC",
-        f"{_PYTEST} -n {max(2, _JOBS // 2)} -v -v tests/gpu/test_served.py",
+        f"{_PYTEST} -n {_JOBS} -v -v tests/gpu/test_served.py",
     ),
     "worker": (
         "graphs, and the memory profile",

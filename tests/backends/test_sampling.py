@@ -53,7 +53,11 @@ def test_triton_keeps_exactly_the_tokens_within_top_k_and_top_p(dtype, num_pivot
     for top_k, top_p in [(1, 1), (50, 1), (0, 0.5), (0, 0.9), (200, 0.8)]:
         weights = ranked.double().exp()
         weights[ranked < ranked[top_k - 1]] = 0
-        count = top_k if top_p == 1 else int((weights.cumsum(0) < top_p * weights.sum()).sum()) + 1
+        count = top_k
+        if top_p < 1:  # moved to the middle of a token, so that no rounding decides
+            shares = weights.cumsum(0) / weights.sum()
+            count = int((shares < top_p).sum()) + 1
+            top_p = shares[count - 2 : count].mean().item()
         count = int((ranked >= ranked[count - 1]).sum())
         for last in (count - 1, count):
             rows.append(torch.cat([ranked[:last], ranked[last + 1 :], ranked[last : last + 1]]))

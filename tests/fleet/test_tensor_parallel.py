@@ -1,7 +1,13 @@
+import multiprocessing
+import signal
+from contextlib import suppress
+
 import psutil
 import pytest
+from torch import distributed
 
-from tests.support import checkpoints, oracle
+from octavo_common import processes
+from tests.support import checkpoints, in_process, oracle
 from tests.support.servers import (
     has_exited,
     random_prompt,
@@ -54,6 +60,23 @@ def test_two_ranks_in_bfloat16_give_the_same_bits_in_any_batch(tmp_path):
             rows = oracle.logprobs(model, prompt, choice.token_ids)
             expected = rows[range(len(rows)), list(choice.token_ids)].tolist()
             assert [entry.logprob for entry in choice.logprobs] == pytest.approx(expected, abs=0.2)
+
+
+@pytest.mark.parametrize(("is_interrupted", "exit_code"), [(False, 0), (True, -signal.SIGKILL)])
+def test_ranks_leave_in_order_unless_one_stops_within_a_step(tiny_llama, is_interrupted, exit_code):
+    before = multiprocessing.active_children()
+    with suppress(KeyboardInterrupt), in_process.two_ranks() as ranks:
+        (other,) = set(multiprocessing.active_children()) - set(before)
+        worker = in_process.Worker(tiny_llama, ranks=ranks)
+        worker.generate([5], 2)
+        if is_interrupted:
+            worker.rank.start = lambda _: processes.interrupt()
+            worker.generate([5], 2)
+    other.join(60)
+    assert other.exitcode == exit_code
+    assert (worker.rank.runner is not None) == distributed.is_initialized() == is_interrupted
+    if is_interrupted:
+        distributed.destroy_process_group()
 
 
 def test_a_size_that_does_not_divide_the_heads(bare):

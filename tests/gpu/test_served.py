@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -25,6 +26,7 @@ ANSWER = 40 if HAS_GPU else 4
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 8192}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128}
 PATTERN = "([12]==){3}"
+CONSTRAINED = {"constraint": {"regex": PATTERN}, "max_tokens": 10, "ignore_eos": False}
 
 
 @pytest.fixture(scope="module")
@@ -59,18 +61,21 @@ def serving(model, requests, worker=None, **options):
     assert served.counts["kernels_compiled"] == 0
 
 
-def assert_follows_transformers(model, prompt, choice, *, is_greedy=True, rounding=0.0):
-    """Within three times the largest error of transformers itself, in the same 16 bits."""
+def assert_follows_transformers(model, prompt, choice, *, is_greedy=True, rounding=0, quantile=1):
+    """Our largest error is within three times that of transformers itself, in the same 16 bits.
+
+    `rounding` allows for values of 8 bits, which transformers does not have.
+    """
     tokens = [*prompt[1:], *choice.token_ids]
     exact, theirs = (oracle.logprobs(model, prompt[:1], tokens, t) for t in (torch.float32, DTYPE))
-    bound = 3 * (theirs - exact).abs().max().item() + rounding
-    rows = exact[len(prompt) - 1 :]
+    bound = 3 * np.quantile((theirs - exact).abs().numpy(), quantile) + rounding
+    rows = exact[len(prompt) - 1 :].numpy()
     expected = rows[range(len(rows)), list(choice.token_ids)]
     if choice.logprobs:
-        actual = torch.tensor([entry.logprob for entry in choice.logprobs])
-        torch.testing.assert_close(actual, expected, atol=bound, rtol=0)
+        errors = np.abs([entry.logprob for entry in choice.logprobs] - expected)
+        assert np.quantile(errors, quantile) <= bound
     if is_greedy:
-        torch.testing.assert_close(expected, rows.max(dim=1).values, atol=bound, rtol=0)
+        assert np.quantile(rows.max(axis=1) - expected, quantile) <= bound
 
 
 def greedy(prompts, **settings):
@@ -104,17 +109,21 @@ def test_swaps(llama):
 
 
 def test_constraints(llama):
-    settings = {"constraint": {"regex": PATTERN}, "max_tokens": 10, "ignore_eos": False}
-    requests = [request([5], temperature=1, seed=seed, top_p=0.9, **settings) for seed in (1, 2)]
+    requests = [request([5], temperature=1, seed=seed, top_p=0.9, **CONSTRAINED) for seed in (1, 2)]
     with serving(llama, [*requests, *greedy([[6, 7]])]) as served:
-        steps = served.server.stats().workers[0].num_steps
-        penalties = {"frequency_penalty": 2, "presence_penalty": 2, "logit_bias": {4: 1}}
-        edited = served.server.choice([5], logprobs=True, **penalties, **settings)
-    assert served.counts["sampling_graphs"] == steps
-    assert all(re.fullmatch(PATTERN, choice.text) for choice in (*served.choices[:2], edited))
-    assert {edited.text[i] for i in (0, 3)} == {"1", "2"}  # the penalty changes the digit
-    assert_follows_transformers(llama, [5], edited, is_greedy=False)
+        pass
+    assert served.counts["sampling_graphs"] == served.counts["steps"]
+    assert all(re.fullmatch(PATTERN, choice.text) for choice in served.choices[:2])
     assert_follows_transformers(llama, [6, 7], served.choices[2])
+
+
+def test_penalties_under_a_constraint(llama):
+    edits = {"frequency_penalty": 2, "presence_penalty": 2, "logit_bias": {4: 1}}
+    with serving(llama, [request([5], logprobs=True, **edits, **CONSTRAINED)]) as served:
+        (choice,) = served.choices
+    assert re.fullmatch(PATTERN, choice.text)
+    assert {choice.text[i] for i in (0, 3)} == {"1", "2"}  # the penalty changes the digit
+    assert_follows_transformers(llama, [5], choice, is_greedy=False)
 
 
 # The last two also round their inputs to 8 bits.
@@ -139,19 +148,22 @@ def test_speculation(llama):
     with serving(llama, requests, draft_model=llama, num_speculative_tokens=4) as served:
         pass
     assert served.replies[0].usage.accepted_draft_tokens >= ANSWER
-    assert served.counts["sampling_graphs"] >= served.counts["steps"] - LONG // 2000
+    assert served.counts["sampling_graphs"] >= served.counts["steps"] - 1  # a first chunk has none
     assert re.fullmatch("[a-z]+", served.choices[1].text)
     assert_follows_transformers(llama, prompt, served.choices[0])
 
 
-@pytest.mark.parametrize("family", ["mixtral", "ministral"], ids=["experts", "windows"])
-def test_experts_and_windows(tmp_path, family):
+# Rounding gives a few tokens other experts, in transformers too, and their errors are then large.
+@pytest.mark.parametrize(
+    ("family", "quantile"), [("mixtral", 0.75), ("ministral", 1)], ids=["experts", "windows"]
+)
+def test_experts_and_windows(tmp_path, family, quantile):
     model = families.write(tmp_path, family, dtype=DTYPE, **SIZES)
     prompts = [random_prompt(length, length) for length in (3, LONG // 3)]
     with serving(model, greedy(prompts, logprobs=True)) as served:
         pass
     for prompt, choice in zip(prompts, served.choices, strict=True):
-        assert_follows_transformers(model, prompt, choice)
+        assert_follows_transformers(model, prompt, choice, quantile=quantile)
 
 
 def test_lora(llama, tmp_path):

@@ -62,7 +62,7 @@ def test_every_row_reads_its_whole_context_once(kind, lengths, group_size, concu
     used = []
     for (first, count), items in tiles.items():
         items.sort(key=lambda item: item["start"])
-        chunk = items[0]["table_start"]
+        chunk = items[0]["table"]
         low, high = (
             cached[chunk] + (r - first_rows[chunk]) // group_size
             for r in (first, first + count - 1)

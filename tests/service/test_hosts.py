@@ -29,6 +29,13 @@ def test_a_private_server_runs_behind_a_proxy_and_under_a_long_tmpdir(tiny_llama
     assert not list(long.glob("octavo-*"))
 
 
+def test_constraints_on_a_python_built_for_an_old_c_library(tiny_llama, tmp_path):
+    """As conda's is."""
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)")
+    with serve(tiny_llama, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.choice([5], constraint={"regex": "12"}, ignore_eos=False).text == "12"
+
+
 def limited(kind, size):
     return {"preexec_fn": partial(resource.setrlimit, kind, (size, size))}
 

@@ -143,9 +143,9 @@ def test_the_start_logs_no_secret_and_warns_of_a_mistyped_variable(parse):
     starting, warning = parse(*flags, OCTAVO_API_KEYS="hunter2", OCTAVO_LINK_SECRET="hunter2")[
         "log"
     ]
-    assert (starting["version"], starting["settings"]["max_num_seqs"]) == (
+    assert (starting["version"], starting["settings"]["block_size"]) == (
         metadata.version("octavo"),
-        256,
+        16,
     )
     assert (warning["variable"], warning["did_you_mean"]) == ("OCTAVO_API_KEYS", "OCTAVO_API_KEY")
     assert "hunter2" not in json.dumps([starting, warning])

@@ -12,11 +12,14 @@ from triton.runtime import interpreter
 from octavo import cli
 from octavo_kernels.triton.backend import TritonBackend
 
+_dot = interpreter.InterpreterBuilder.create_dot
 _WAIT_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"}
 
 
-def ordered_dot(_builder, a, b, sums, *_):
+def ordered_dot(builder, a, b, sums, *options):
     """The interpreter multiplies with BLAS, which may round a row by its place in the tile."""
+    if a.dtype.is_fp8():  # which numpy holds as bytes
+        return _dot(builder, a, b, sums, *options)
     product = np.einsum("ik,kj->ij", a.data, b.data, dtype=sums.data.dtype)
     return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
 

@@ -286,7 +286,8 @@ class Server:
     def worker(self, **options):
         with run("worker", **{"scheduler": self.worker_address, "threads": 1} | options) as process:
             process.await_event("model loaded")
-            wait_until(lambda: process.popen.pid in [w.pid for w in self.ready_workers()])
+            # A GPU worker compiles its kernels meanwhile.
+            wait_until(lambda: process.popen.pid in [w.pid for w in self.ready_workers()], 240)
             yield process
 
 

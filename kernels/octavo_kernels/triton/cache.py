@@ -71,22 +71,19 @@ class TritonCache(TorchCache):
     ) -> NDArray[np.int32]:
         """The work lists end to end: the decodes' for each KV group, and then any of prefill."""
         rows = query_starts.astype(np.int64) * self._group_size
-        columns = rows[:-1], np.diff(rows), positions[query_starts[:-1]].astype(np.int64)
-        is_long = (columns[1] > self.tiles.decode.rows) & (self.tiles.prefill is not None)
+        first_positions = positions[query_starts[:-1]].astype(np.int64)
+        chunks = Chunks(rows[:-1], np.diff(rows), first_positions, np.arange(len(first_positions)))
+        is_long = (chunks.num_rows > self.tiles.decode.rows) & (self.tiles.prefill is not None)
         has_prefill = is_long.any() or len(positions) > _MOST_TOKENS_WITHOUT_PREFILL
-        planners = self._planners()[: 1 + has_prefill]
+        kinds = [~is_long, is_long] if has_prefill else [~is_long]
         windows = self.shape.group_windows
-        starts_by_group = table_starts.astype(np.int64).reshape(len(windows), -1)
-        return np.concatenate(
-            [
-                part
-                for (_, planner), is_own in zip(planners, (~is_long, is_long), strict=False)
-                for window, starts in zip(windows, starts_by_group, strict=True)
-                for part in planner.plan(
-                    Chunks(*columns, starts).where(is_own), window, len(positions)
-                )
-            ]
-        )
+        parts: list[NDArray[np.int32]] = []
+        for (_, planner), is_own in zip(self._planners(), kinds, strict=False):
+            own = chunks.where(is_own)
+            by_window = {each: planner.plan(own, each, len(positions)) for each in set(windows)}
+            for window, starts in zip(windows, table_starts.reshape(len(windows), -1), strict=True):
+                parts += work_lists.with_tables(by_window[window], starts)
+        return np.concatenate(parts)
 
     def attention(self, batch: Batch) -> Attention:
         return partial(self._launch, batch, self.launches(batch))

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Array = TypeVar("Array")
 
-# As the kernels read them.
-ITEM_FIELDS = ("first_row", "num_rows", "position", "table_start", "start", "stop", "partial")
+# As the kernels read them. `table` is a chunk's index, until `with_tables` replaces it.
+ITEM_FIELDS = ("first_row", "num_rows", "position", "table", "start", "stop", "partial")
 MERGE_FIELDS = ("first_row", "num_rows", "first_partial", "num_partials")
 NO_PARTIAL = -1  # the item has its tile's whole context, and writes the output
 
@@ -37,7 +37,7 @@ class RowTiles(NamedTuple):
     first_row: Ints
     num_rows: Ints
     position: Ints  # of its first row's token
-    table_start: Ints
+    chunk_index: Ints
     begin: Ints
     end: Ints
 
@@ -48,7 +48,7 @@ class Chunks(NamedTuple):
     first_row: Ints
     num_rows: Ints
     position: Ints
-    table_start: Ints
+    chunk_index: Ints
 
     def where(self, mask: NDArray[np.bool_]) -> "Chunks":
         return Chunks._make(column[mask] for column in self)
@@ -133,7 +133,7 @@ class Planner:
         begin = np.maximum(position + 1 - window, 0) if window else np.zeros_like(position)
         begin -= begin % self.key_tile
         first_row = chunks.first_row[chunk] + offset
-        return RowTiles(first_row, num_rows, position, chunks.table_start[chunk], begin, end)
+        return RowTiles(first_row, num_rows, position, chunks.chunk_index[chunk], begin, end)
 
 
 @dataclass(frozen=True)
@@ -204,6 +204,16 @@ class LongestFirst(Planner):
         skipped = lengths[tile] * index // counts[tile]
         ranks = np.argsort(-(lengths / counts)[tile], kind="stable").argsort()
         return _Items(tile, tiles.begin[tile] + skipped * self.key_tile, ranks % num_programs)
+
+
+def with_tables(
+    work: WorkList[NDArray[np.int32]], table_starts: NDArray[np.int32]
+) -> WorkList[NDArray[np.int32]]:
+    """The list for one KV group, whose items then say where their block tables start."""
+    items = work.items.copy()
+    tables = items[ITEM_FIELDS.index("table") :: len(ITEM_FIELDS)][: work.item_starts[-1]]
+    tables[:] = table_starts[tables]
+    return work._replace(items=items)
 
 
 def _places(tile: Ints, position: Ints) -> Ints:

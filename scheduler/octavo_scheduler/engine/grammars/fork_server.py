@@ -1,10 +1,10 @@
 """Starts the processes that grammars run in."""
 
-import os
 import pickle
 import socket
 import subprocess
 import sys
+import threading
 
 from octavo_scheduler.grammar.messages import TokenizerSpec
 
@@ -38,17 +38,17 @@ class ForkServer:
     def _start(self) -> None:
         self.close()
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        # A file in memory, since writing megabytes to a pipe would wait for the child to start.
-        with theirs, os.fdopen(os.memfd_create("tokenizer"), "w+b") as tokenizer:
-            pickle.dump(self._tokenizer, tokenizer)
-            tokenizer.seek(0)
+        with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "octavo_scheduler.grammar", str(theirs.fileno())],
-                stdin=tokenizer,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # llguidance prints callers' grammars as it aborts
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
+        # In a thread, since writing megabytes to a pipe waits for the child to start.
+        tokenizer = pickle.dumps(self._tokenizer)
+        threading.Thread(target=self._process.communicate, args=(tokenizer,), daemon=True).start()
         ours.setblocking(False)
         self._requests = ours

@@ -88,6 +88,5 @@ def report(bench: Bench) -> None:
     share = of_copy[loads.DECODE.name]
     bench.verdict("decode attention at 80% of a copy's bandwidth", f"{share:.0%}", share >= 0.8)
     share = of_flash[loads.PROMPT.name]
-    bench.verdict(
-        "prompt attention at 85% of FlashAttention's speed", f"{share:.0%}", share >= 0.85
-    )
+    figure = f"{share:.0%}" if share else None
+    bench.verdict("prompt attention at 85% of FlashAttention's speed", figure, share >= 0.85)

@@ -118,6 +118,8 @@ class Bench:
         square = torch.randn(side, side, **self.like)
         return 2 * side**3 / self.seconds(lambda: square @ square)
 
-    def verdict(self, target: str, figure: str, is_met: bool) -> None:
-        outcome = "not measured" if self.is_toy else f"{'met' if is_met else 'MISSED'}, {figure}"
+    def verdict(self, target: str, figure: str | None, is_met: bool) -> None:
+        outcome = "not measured"
+        if figure and not self.is_toy:
+            outcome = f"{'met' if is_met else 'MISSED'}, {figure}"
         print(f"Target: {target}: {outcome}")

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 from typing import TypeVar
 
 import torch
+from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.gpu import bench as loads
@@ -50,6 +51,11 @@ def compare(
             seconds = time(setting)
         except OutOfResources as error:
             print(f"  {setting}: needs too much {error.name}")
+            continue
+        except (AssertionError, RuntimeError, TritonError) as error:
+            if setting == default:
+                raise
+            print(f"  {setting}: FAILED, {' '.join(str(error).split())[:200]}")
             continue
         means[setting] = geometric_mean(seconds.values())
         times = "; ".join(f"{load}: {each * 1e6:.1f}" for load, each in seconds.items())

@@ -43,7 +43,8 @@ def faults_of(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> Iter
     if kernel.name == "multiply_8_bit" and not is_8_bit:
         yield "uses no 8-bit tensor cores"
     if kernel.name == "paged_attention":
-        if key_buffers(kernel) < 2:
+        is_exempt = is_float32 and constants(kernel)["HEAD_TILE"] > 128  # tiles.py says why
+        if key_buffers(kernel) < 2 and not is_exempt:
             yield "does not double-buffer its keys and values"
         if warps_repeat_scores(kernel):
             yield "has warps that compute the same scores"

@@ -48,7 +48,10 @@ def backend(dtype: torch.dtype, kv_dtype: torch.dtype, deterministic: bool) -> T
 def use_all() -> None:
     for dtype, deterministic in product((torch.float16, torch.bfloat16), (False, True)):
         use_every_layer(backend(dtype, dtype, deterministic))
-    use_quantized_layers(backend(torch.bfloat16, torch.int8, deterministic=False))
+        use_attention(backend(dtype, dtype, deterministic), HEADS)
+    use_every_layer(backend(torch.float32, torch.float16, deterministic=True))
+    for dtype in (torch.bfloat16, torch.float32):
+        use_quantized_layers(backend(dtype, torch.int8, deterministic=False))
     for (dtype, kv_dtype, size), deterministic in product(WIDE, (False, True)):
         use_attention(backend(dtype, kv_dtype, deterministic), {size: (8, 2)})
 
@@ -72,7 +75,6 @@ def use_every_layer(backend: TritonBackend) -> None:
     edits = LogitEdits(ints, ints, ints, floats, floats, floats, counts, counts.float())
     backend.edit_logits(logits, edits)
     backend.mask_logits(logits, TokenMasks(ints, ints, torch.zeros(2, 4740, dtype=torch.int32)))
-    use_attention(backend, HEADS)
     use_experts(backend, torch.empty(512, 512))
     use_adapters(backend)
 

@@ -66,8 +66,8 @@ def main() -> None:
     for name in ("tests", "benchmarks"):
         shutil.copytree(ROOT / name, BUNDLE / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", BUNDLE)  # for pytest's settings
-    shutil.copy(Path(__file__).with_name("run.py"), BUNDLE)
-    shutil.copytree(Path(__file__).with_name("rehearsal"), BUNDLE / "rehearsal")
+    others = shutil.ignore_patterns("__pycache__", Path(__file__).name)
+    shutil.copytree(Path(__file__).parent, BUNDLE, ignore=others, dirs_exist_ok=True)
 
     size = sum(file.stat().st_size for file in BUNDLE.rglob("*") if file.is_file())
     if size > MAX_BYTES:

@@ -18,8 +18,10 @@ from pathlib import Path
 from typing import TextIO
 
 HERE = Path(__file__).resolve().parent
-LIMIT_SECONDS = 8 * 60
-_JOBS = min(8, len(os.sched_getaffinity(0)))  # compiling kernels is most of a check's time
+_GRACE_SECONDS = 15
+LIMIT_SECONDS = 8 * 60 - _GRACE_SECONDS
+_CORES = len(os.sched_getaffinity(0))
+_JOBS = min(8, _CORES)  # compiling kernels is most of a check's time
 _PYTEST = "-m pytest -q -rfEs --tb=short -p no:cacheprovider --disable-warnings"
 _KERNELS = "attention experts layers logit_edits non_finite_cache quantized_layers sampling"
 _MODELS = "models/test_adapters models/test_families models/test_two_ranks worker/test_drafts "
@@ -49,24 +51,15 @@ STAGES = {
     "sweep": ("other tiles and settings, and the best", "-m benchmarks.gpu --only sweep"),
 }
 
-_DESCRIBE_HOST = """
-import platform, sys, numpy, torch, transformers, triton
-versions = [f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers, numpy)]
-print(f"Python {platform.python_version()}", *versions, sep=", ")
-if torch.cuda.is_available():
-    print(torch.cuda.get_device_properties(0))
-elif "--rehearse" not in sys.argv:
-    sys.exit("torch finds no GPU. --rehearse runs it all on the CPU, in Triton's interpreter.")
-"""
-
 
 class Report:
     def __init__(self, file: TextIO) -> None:
         self._file = file
 
     def add(self, line: str) -> None:
-        for target in (self._file, sys.stdout):
-            print(line, file=target, flush=True)
+        print(line, file=self._file, flush=True)
+        with suppress(OSError):  # nobody may be reading any more
+            os.write(sys.stdout.fileno(), f"{line}\n".encode())
 
 
 def run(arguments: list[str], environment: dict[str, str], report: Report, limit: float) -> str:
@@ -89,6 +82,9 @@ def run(arguments: list[str], environment: dict[str, str], report: Report, limit
     try:
         return "passed" if process.wait(limit) == 0 else "FAILED"
     except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # pytest then describes its failures so far
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE_SECONDS)
         return "OUT OF TIME"
     finally:
         with suppress(ProcessLookupError):
@@ -108,7 +104,8 @@ def install(site: Path, environment: dict[str, str], report: Report) -> bool:
     arguments = [f"{pips[0]}/pip", *options.split(), str(site), *wheels]
     if run(arguments, environment, report, LIMIT_SECONDS) == "passed":
         return True
-    report.add("If the wheels are for another Python, set HOST_PYTHON for `make gpu-bundle`.")
+    version = "{}.{}".format(*sys.version_info)
+    report.add(f"For this Python, the bundle must be from `make gpu-bundle HOST_PYTHON={version}`.")
     return False
 
 
@@ -145,6 +142,7 @@ def run_stages(options: argparse.Namespace, site: Path, report: Report) -> bool:
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     environment |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
     environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    environment |= {"OMP_NUM_THREADS": str(max(1, _CORES // _JOBS))}
     rehearsal = ["--rehearse"] * options.rehearse
     if options.rehearse:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -154,7 +152,7 @@ def run_stages(options: argparse.Namespace, site: Path, report: Report) -> bool:
     report.add(f"# {kind}, {time.strftime('%Y-%m-%d %H:%M')}")
     if not install(site, environment, report):
         return False
-    if run(["-c", _DESCRIBE_HOST, *rehearsal], environment, report, LIMIT_SECONDS) != "passed":
+    if run(["check_host.py", *rehearsal], environment, report, LIMIT_SECONDS) != "passed":
         return False
 
     outcomes = []
@@ -173,7 +171,10 @@ def run_stages(options: argparse.Namespace, site: Path, report: Report) -> bool:
 def main() -> int:
     options = parse_arguments()
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that a stage's processes are ended too
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+            signal.signal(number, signal.default_int_handler)
+    # A shell's background job ignores SIGINT, and the stages would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         file = options.report.open("a", encoding="utf-8")
     except OSError as error:

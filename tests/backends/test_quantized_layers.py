@@ -171,10 +171,12 @@ def test_triton_takes_8_bit_inputs_where_the_format_does(is_float8, group_size, 
     weight, backend = random_weight(kind, 70, inputs), backends.make("triton")
     projection = Projection(weight, torch.randn(70))
     limit = (448, torch.float8_e4m3fn) if is_float8 else (127,)
+    # FP8 tensor cores keep only about 14 bits of a sum.
+    near = {"atol": 5e-3, "rtol": 0} if is_float8 and torch.cuda.is_available() else {}
     for rows in (3, 70):
         x = torch.randn(rows, inputs)
         expected = REFERENCE.linear(projection)(quantized.rounded_inputs(weight, x, 128, *limit))
-        torch.testing.assert_close(run(backend, backend.linear(projection), x), expected)
+        torch.testing.assert_close(run(backend, backend.linear(projection), x), expected, **near)
 
 
 @pytest.mark.parametrize("kind", ["q4_k", "fp8 rows"])

@@ -72,7 +72,9 @@ def test_mixed_steps_sample_from_a_graph_whose_tokens_outlast_its_next_replay(ti
         ([(60, 4, 1024), (3, 6, 9000)], 288),  # drafts
     ],
 )
-def test_a_step_of_8b_shapes_launches_no_kernel_outside_its_graphs(monkeypatch, parts, bucket):
+def test_a_step_of_8b_shapes_launches_no_triton_kernel_outside_its_graphs(
+    monkeypatch, parts, bucket
+):
     dry = dry_run.DryRun(monkeypatch)
     backend = TritonBackend(dry_run.DEVICE, torch.bfloat16, torch.bfloat16, deterministic=False)
     shape = random_models.LLAMA_8B._replace(num_hidden_layers=1)  # the others are the same

@@ -47,7 +47,9 @@ def serving(model, requests, worker=None, **options):
     It then checks that every step came from a graph, and that no kernel compiled meanwhile.
     """
     budget = 1000 if HAS_GPU else 100
-    with scheduler(model, **{"max_num_batched_tokens": budget} | options) as server:
+    with scheduler(
+        model, **{"max_num_batched_tokens": budget, "worker_wait": 280} | options
+    ) as server:
         calls = [server.api.Generate.future(each, timeout=280) for each in requests]
         wait_until(lambda: server.num_requests() == len(requests))
         with add_worker(server, **{"num_blocks": 1024} | (worker or {})) as process:
@@ -61,21 +63,23 @@ def serving(model, requests, worker=None, **options):
     assert served.counts["kernels_compiled"] == 0
 
 
-def assert_follows_transformers(model, prompt, choice, *, is_greedy=True, rounding=0, quantile=1):
-    """Our largest error is within three times that of transformers itself, in the same 16 bits.
+def assert_follows_transformers(
+    model, prompt, choice, *, is_greedy=True, rounding=0, quantiles=(0.5, 1)
+):
+    """Our median and largest errors are within three times transformers' own, in the same 16 bits.
 
     `rounding` allows for values of 8 bits, which transformers does not have.
     """
-    tokens = [*prompt[1:], *choice.token_ids]
-    exact, theirs = (oracle.logprobs(model, prompt[:1], tokens, t) for t in (torch.float32, DTYPE))
-    bound = 3 * np.quantile((theirs - exact).abs().numpy(), quantile) + rounding
-    rows = exact[len(prompt) - 1 :].numpy()
-    expected = rows[range(len(rows)), list(choice.token_ids)]
+    exact, theirs = (
+        oracle.logprobs(model, prompt, choice.token_ids, t).numpy() for t in (torch.float32, DTYPE)
+    )
+    bounds = 3 * np.quantile(np.abs(theirs - exact), quantiles) + rounding
+    expected = exact[range(len(exact)), list(choice.token_ids)]
     if choice.logprobs:
         errors = np.abs([entry.logprob for entry in choice.logprobs] - expected)
-        assert np.quantile(errors, quantile) <= bound
+        np.testing.assert_array_less(np.quantile(errors, quantiles), bounds)
     if is_greedy:
-        assert np.quantile(rows.max(axis=1) - expected, quantile) <= bound
+        np.testing.assert_array_less(np.quantile(exact.max(axis=1) - expected, quantiles), bounds)
 
 
 def greedy(prompts, **settings):
@@ -155,15 +159,17 @@ def test_speculation(llama):
 
 # Rounding gives a few tokens other experts, in transformers too, and their errors are then large.
 @pytest.mark.parametrize(
-    ("family", "quantile"), [("mixtral", 0.75), ("ministral", 1)], ids=["experts", "windows"]
+    ("family", "quantiles"),
+    [("mixtral", [0.5]), ("ministral", [0.5, 1])],
+    ids=["experts", "windows"],
 )
-def test_experts_and_windows(tmp_path, family, quantile):
+def test_experts_and_windows(tmp_path, family, quantiles):
     model = families.write(tmp_path, family, dtype=DTYPE, **SIZES)
     prompts = [random_prompt(length, length) for length in (3, LONG // 3)]
     with serving(model, greedy(prompts, logprobs=True)) as served:
         pass
     for prompt, choice in zip(prompts, served.choices, strict=True):
-        assert_follows_transformers(model, prompt, choice, quantile=quantile)
+        assert_follows_transformers(model, prompt, choice, quantiles=quantiles)
 
 
 def test_lora(llama, tmp_path):

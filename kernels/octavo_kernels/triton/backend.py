@@ -40,7 +40,6 @@ from octavo_kernels.triton.kernels import (
 )
 from octavo_kernels.triton.kernels import experts as expert_kernels
 
-_MATMUL_TILE = 64
 _ACTIVATION_TILE = 1024
 _VOCAB_TILE = 2048
 
@@ -179,7 +178,8 @@ class TritonBackend(Backend):
             run()
         stream.synchronize()
         graph = torch.cuda.CUDAGraph()
-        # All live graphs share one memory pool, which is freed with the last of them.
+        # All live graphs share one memory pool, which is freed with the last of them. They also
+        # share that workspace, which torch may free with the first: so free them all together.
         pool = next((other.pool() for other in self._graphs), None)
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             result = run()
@@ -266,8 +266,17 @@ class _Linear:
         if not self._deterministic:
             return functional.linear(x, self._weight, self._bias)
         output = x.new_empty((len(x), len(self._weight)))
-        layers.multiply[tuple(triton.cdiv(size, _MATMUL_TILE) for size in output.shape)](
-            output, x, self._weight, self._bias, len(x), *self._weight.shape, _MATMUL_TILE
+        tile, warps = tiles.product_tile(x.dtype)
+        layers.multiply[tuple(triton.cdiv(size, tile) for size in output.shape)](
+            output,
+            x,
+            self._weight,
+            self._bias,
+            len(x),
+            *self._weight.shape,
+            tile,
+            num_warps=warps,
+            maxnreg=255,
         )
         return output
 

@@ -14,7 +14,7 @@ from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape, 
 from octavo_kernels.reference import TorchCache
 from octavo_kernels.triton import work_lists
 from octavo_kernels.triton.kernels import attention, kv_write
-from octavo_kernels.triton.tiles import Card, Tile, Tiles, head_tile
+from octavo_kernels.triton.tiles import DECODE_ROWS, Card, Tile, Tiles, head_tile
 from octavo_kernels.triton.work_lists import Chunks, Planner, WorkList
 
 _KV_WRITE_HEADS = 16  # heads for each program of rope_and_write
@@ -137,9 +137,10 @@ class TritonCache(TorchCache):
             maxnreg=128,
         )
 
-        # With FMA fusion on, the two kernels might round the same merge differently.
-        fusion = {"enable_fp_fusion": not self._deterministic}
         for tile, sizes, work in by_group[group]:
+            # A decode tile waits for memory, so it forgoes FMA. Its best key then weighs exactly 1,
+            # and in deterministic mode both kernels round a merge alike.
+            fusion = {"enable_fp_fusion": tile.rows > DECODE_ROWS}
             num_rows = sizes.partials * num_kv_heads * tile.rows
             partials = [qkv.new_empty((num_rows, n), dtype=torch.float32) for n in (head_size, 2)]
             attention.paged_attention[num_kv_heads, sizes.programs](

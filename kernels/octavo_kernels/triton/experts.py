@@ -14,8 +14,8 @@ from octavo_kernels.quantized import concatenate
 from octavo_kernels.triton import quantized_linear
 from octavo_kernels.triton.kernels import experts as kernels
 from octavo_kernels.triton.kernels.quantized import Sizes
+from octavo_kernels.triton.tiles import product_tile
 
-_TILE = 64
 _FEW_ROWS = 16
 _WIDE_TILE = 1024
 
@@ -68,7 +68,7 @@ class Experts:
         )
         groups = group_by_id(ids, count, tokens)
         has_few = len(ids) <= _FEW_ROWS * count and not self._deterministic
-        row_tile = _FEW_ROWS if has_few else _TILE
+        row_tile = _FEW_ROWS if has_few else product_tile(x.dtype)[0]
 
         both = x.new_empty((len(ids), 2 * self._inner))
         for stacks, output in zip((self._gates, self._ups), both.chunk(2, dim=1), strict=True):
@@ -107,7 +107,8 @@ class _Stack:
     def multiply(
         self, output: Tensor, x: Tensor, groups: Groups, places_per_input: int, row_tile: int
     ) -> None:
-        kernels.multiply_experts[triton.cdiv(self._sizes.outputs, _TILE), len(self._experts)](
+        side, warps = product_tile(x.dtype)
+        kernels.multiply_experts[triton.cdiv(self._sizes.outputs, side), len(self._experts)](
             output,
             x,
             self._plain,
@@ -121,7 +122,8 @@ class _Stack:
             output.stride(0),
             places_per_input,
             row_tile,
-            _TILE,
+            side,
+            num_warps=warps,
             maxnreg=255,
         )
 

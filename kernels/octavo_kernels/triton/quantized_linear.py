@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from octavo_kernels.quantized import QuantizedWeight, bit_planes, columns_of_inputs
 from octavo_kernels.triton.kernels import quantized
+from octavo_kernels.triton.tiles import product_tile
 
-_INPUT_TILE = 64
 _INPUT_TILE_8_BIT = 128  # each has its own scale, which a shorter one would not repay
 _FEW_ROWS = 16
 
@@ -50,7 +50,8 @@ class QuantizedLinear:
         if self._order is not None:
             x = functional.pad(x, (1, 0)).index_select(1, self._order)
         output = x.new_empty((len(x), self._outputs))
-        tiles = (64, 64)
+        side, warps = product_tile(self._input_dtype or x.dtype)
+        tiles = (side, side)
         if len(x) <= _FEW_ROWS and not self._deterministic:
             # Narrow tiles give a decode step more programs. sm_90's FP8 product takes 64 rows.
             tiles = (64 if self._input_dtype == torch.float8_e4m3fn else _FEW_ROWS, 32)
@@ -58,7 +59,7 @@ class QuantizedLinear:
         common = self._bias, len(x), self._sizes, *tiles
         if self._input_dtype is None:
             quantized.multiply_dequantized[grid](
-                output, x, self._fields, *common, _INPUT_TILE, maxnreg=255
+                output, x, self._fields, *common, side, num_warps=warps, maxnreg=255
             )
             return output
         codes = torch.empty_like(x, dtype=self._input_dtype)
@@ -67,9 +68,18 @@ class QuantizedLinear:
         quantized.quantize_inputs[shape](
             codes, scales, x, self._inputs, _INPUT_TILE_8_BIT, num_warps=1
         )
+        warps = 8 if tiles == (side, side) else 4  # each sum is held both scaled and not
         weight = self._fields.low_plane.view(self._input_dtype), self._fields.scales
         quantized.multiply_8_bit[grid](
-            output, codes, scales, *weight, *common, _INPUT_TILE_8_BIT, maxnreg=255
+            output,
+            codes,
+            scales,
+            *weight,
+            self._inputs,
+            *common,
+            _INPUT_TILE_8_BIT,
+            num_warps=warps,
+            maxnreg=255,
         )
         return output
 

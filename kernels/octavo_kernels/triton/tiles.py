@@ -1,4 +1,4 @@
-"""The shapes of attention's tiles, chosen to fit a card's registers and shared memory.
+"""The shapes of the kernels' tiles, chosen to fit a card's registers and shared memory.
 
 `make check-kernels` compiles each choice, and `make bench-gpu` times others beside them.
 """
@@ -49,6 +49,14 @@ class Tiles(NamedTuple):
     prefill: Tile | None  # without one, all chunks take the first
 
 
+def product_tile(dtype: torch.dtype) -> tuple[int, int]:
+    """The side of a matrix product's tile, and its warps.
+
+    Without tensor cores, which float32 cannot use, a thread holds whole rows of both inputs.
+    """
+    return (32, 8) if dtype.itemsize > 2 else (64, 4)
+
+
 def head_tile(head_size: int) -> int:
     return max(DECODE_ROWS, int(triton.next_power_of_2(head_size)))
 
@@ -69,14 +77,17 @@ def choose(
         return tile._replace(programs_per_sm=max(1, min(tile.programs_per_sm, fitting)))
 
     if dtype.itemsize > 2:  # which tensor cores cannot multiply
-        return Tiles(within_shared_memory(Tile(DECODE_ROWS, 16 if width > 64 else 32, 8, 1)), None)
+        tile = Tile(DECODE_ROWS, 16 if width > 64 else 32, 8, 1)
+        if width > 128 and kv_dtype != dtype:  # widening such keys ahead of their use would spill
+            tile = tile._replace(num_stages=1)
+        return Tiles(within_shared_memory(tile), None)
     if width > 128 or kv_dtype not in (dtype, torch.int8):
         decode, prefill = Tile(DECODE_ROWS, 32, 4, 2), Tile(32, 32, 4, 2)
     else:
         # Scales, padded heads and fixed segments each need more than a third of the registers.
         is_plain = kv_dtype == dtype and head_size == width and not deterministic
         decode = Tile(DECODE_ROWS, 64, 4, 3 if is_plain else 2)
-        prefill = Tile(128, 64, 8, 1)  # 64 rows for each warp group
+        prefill = Tile(128, 64 if kv_dtype == dtype else 32, 8, 1)  # 64 rows for each warp group
     return Tiles(
         within_shared_memory(decode), None if deterministic else within_shared_memory(prefill)
     )

@@ -95,6 +95,7 @@ def multiply_8_bit(
     x_scales: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    num_inputs: int,  # as in SIZES; ptxas would wholly unroll a loop of known length, and spill
     bias: tl.tensor,
     num_rows: int,
     SIZES: tl.constexpr,
@@ -111,7 +112,7 @@ def multiply_8_bit(
     own_row = tl.minimum(row, num_rows - 1)
     own_column = tl.minimum(column, outputs - 1)
     acc = tl.zeros([ROW_TILE, COLUMN_TILE], tl.float32)
-    for start in range(0, inputs, INPUT_TILE):
+    for start in range(0, num_inputs, INPUT_TILE):
         k = start + tl.arange(0, INPUT_TILE)
         x_tile = tl.load(x + own_row * inputs + k[None, :], k[None, :] < inputs, other=0.0)
         tile = tl.load(codes + own_column * inputs + k[:, None], k[:, None] < inputs, other=0.0)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from octavo_kernels.interface import LogitEdits, TokenMasks
 
-_MAX_LOGIT = 1e30  # so that an extreme repetition penalty cannot overflow
+MAX_LOGIT = 1e30  # so that an extreme repetition penalty cannot overflow
 _CHUNK_LOGITS = 1 << 21  # edited at a time, which keeps each temporary to 8 MiB
 
 
@@ -29,7 +29,7 @@ def apply(logits: Tensor, edits: LogitEdits) -> None:
         is_seen = token_counts != 0
         count = token_counts >> 1
         edited = torch.where(raw > 0, raw / repetition, raw * repetition)
-        edited = torch.where(is_seen, edited, raw).clamp_(-_MAX_LOGIT, _MAX_LOGIT)
+        edited = torch.where(is_seen, edited, raw).clamp_(-MAX_LOGIT, MAX_LOGIT)
         edited += bias - (count * frequency + (count > 0) * presence)
         logits[rows, :vocab_size] = torch.where(is_seen | (bias != 0), edited, raw)
 

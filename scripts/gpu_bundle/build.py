@@ -50,7 +50,6 @@ def pip(*arguments: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python-version", default="3.12", help="the host's")
-    parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
     options = parser.parse_args()
     shutil.rmtree(BUNDLE, ignore_errors=True)
     wheels = BUNDLE / "wheels"
@@ -59,8 +58,8 @@ def main() -> None:
         # Without the cpu back end, whose C++ would be built for this Python and not the host's.
         settings = ["-Cwheel.cmake=false", f"-Cbuild-dir={folder}", "--no-build-isolation"]
         pip("wheel", ROOT, "--no-deps", *settings, "--wheel-dir", wheels)
-    platforms = [f"--platform=manylinux_2_{glibc}_{options.machine}" for glibc in range(17, 32)]
-    target = [*platforms, f"--platform=manylinux2014_{options.machine}", "--only-binary=:all:"]
+    platforms = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in range(17, 32)]
+    target = [*platforms, "--platform=manylinux2014_x86_64", "--only-binary=:all:"]
     target += ["--python-version", options.python_version]
     pip("download", "--no-deps", *target, "--dest", wheels, *needed(options.python_version))
     for name in ("tests", "benchmarks"):

@@ -44,12 +44,16 @@ class RankGroup:
         self._is_in_step = True  # whether rank 0 has done all that the others were sent
 
     def prepare(self, message: pb.ToWorker) -> pb.Ready:
-        with self._on_every_rank(message):
-            return self._own.prepare(message.assignment)
+        self._forward(message)
+        ready = self._own.prepare(message.assignment)
+        self._is_in_step = True
+        return ready
 
     def start(self, message: pb.ToWorker) -> StartedStep:
-        with self._on_every_rank(message):
-            return self._own.start(message.step)
+        self._forward(message)
+        started = self._own.start(message.step)
+        self._is_in_step = True
+        return started
 
     def close(self, processes: Sequence[BaseProcess] = ()) -> None:
         """Has every rank leave in order, and waits a short while for their `processes` to end.
@@ -66,13 +70,10 @@ class RankGroup:
         for wait in (own.join, *(process.join for process in processes)):
             wait(max(0, deadline - time.monotonic()))
 
-    @contextmanager
-    def _on_every_rank(self, message: pb.ToWorker) -> Iterator[None]:
+    def _forward(self, message: pb.ToWorker) -> None:
         self._is_in_step = False
         for pipe in self._others:
             pipe.send_bytes(message.SerializeToString())
-        yield
-        self._is_in_step = True
 
 
 @contextmanager

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-_MAX_LOGIT = tl.constexpr(1e30)  # so that an extreme repetition penalty cannot overflow
+from octavo_kernels.logit_edits import MAX_LOGIT
+
+_MAX_LOGIT = tl.constexpr(MAX_LOGIT)
 
 
 @triton.jit

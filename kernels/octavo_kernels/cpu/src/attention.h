@@ -136,15 +136,13 @@ class TileAttention {
 
 template <class Cached>
 bool attend_tile(const Attention& a, const AttentionTile& tile, const float* qkv, HiddenStates y) {
-  if (tile.num_rows <= PagedSpan<Cached>::kRows)
-    return TileAttention<Cached, PagedSpan<Cached>>(a, tile).attend(qkv, y);
-  return TileAttention<Cached, PackedSpan<Cached, float>>(a, tile).attend(qkv, y);
-}
-
-template <>
-bool attend_tile<BFloat16>(const Attention& a, const AttentionTile& tile, const float* qkv,
-                           HiddenStates y) {
-  return TileAttention<BFloat16, PackedSpan<BFloat16, Pair>>(a, tile).attend(qkv, y);
+  using Input = InputFor<Cached>;
+  // Only a PackedSpan gives AMX's bits, or pads a head to whole pairs.
+  if constexpr (!Multiplier<Input>::kUsesAmx) {
+    if (tile.num_rows <= PagedSpan<Cached>::kRows && a.head_size % kValuesIn<Input> == 0)
+      return TileAttention<Cached, PagedSpan<Cached>>(a, tile).attend(qkv, y);
+  }
+  return TileAttention<Cached, PackedSpan<Cached>>(a, tile).attend(qkv, y);
 }
 
 // Writes the whole batch to the cache, and then runs one task for each tile.

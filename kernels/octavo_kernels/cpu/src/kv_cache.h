@@ -1,6 +1,8 @@
 // The paged KV cache: where a position's keys and values lie, and how they are written.
 #pragma once
 
+#include <type_traits>
+
 #include "bfloat16.h"
 #include "float16.h"
 #include "integers.h"
@@ -149,6 +151,36 @@ OCTAVO_INLINE void for_each_run(const Attention& a, const AttentionTile& tile, R
     position += count;
   }
 }
+
+// Sets rows[i] to the value at position `start` + i, for those in `range`. Returns the range of i,
+// padded to multiples of `Multiple`. The padding is `zeros`, because a weight of 0 would not cancel
+// a NaN left in the cache.
+template <int Multiple, class Cached>
+OCTAVO_INLINE Range list_values(const Attention& a, const AttentionTile& tile, int start,
+                                Range range, const Cached* zeros, const Cached** rows) {
+  const Range padded{(range.begin - start) & -Multiple, round_up(range.end - start, Multiple)};
+  for (int i = padded.begin; i < range.begin - start; ++i) rows[i] = zeros;
+  for (int i = range.end - start; i < padded.end; ++i) rows[i] = zeros;
+  const size_t size = a.head_size;
+  for_each_run<Cached>(a, tile, range, [&](const Run<Cached>& run) {
+    for (int i = 0; i < run.count; ++i) rows[run.position - start + i] = run.values + i * size;
+  });
+  return padded;
+}
+
+// Reads one term of a dot product for each lane: from one row of the cache, or as pairs from two.
+template <class Cached>
+OCTAVO_INLINE Vec load_interleaved(const Cached* row, const Cached*) {
+  return load(row);
+}
+
+OCTAVO_INLINE UintVec load_interleaved(const BFloat16* row, const BFloat16* next_row) {
+  return load_bits(row) | load_bits(next_row) << 16;
+}
+
+// The arithmetic in which a cache of that type is multiplied.
+template <class Cached>
+using InputFor = std::conditional_t<std::is_same_v<Cached, BFloat16>, Pair, float>;
 
 }  // namespace
 }  // namespace octavo

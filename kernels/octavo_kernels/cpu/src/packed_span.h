@@ -1,4 +1,4 @@
-// Attention's two products for many rows, and for any rows in bfloat16.
+// Attention's two products for many rows, and for any rows with AMX.
 #pragma once
 
 #include "amx.h"
@@ -8,22 +8,12 @@
 namespace octavo {
 namespace {
 
-// Reads `kValuesIn<Input>` rows of the cache, and gives a vector of Inputs.
-template <class Cached>
-OCTAVO_INLINE Vec load_interleaved(const Cached* row, const Cached*) {
-  return load(row);
-}
-
-OCTAVO_INLINE Vec load_interleaved(const BFloat16* row, const BFloat16* next_row) {
-  return (Vec)(load_bits(row) | load_bits(next_row) << 16);
-}
-
 // A span's keys and values, copied out of their blocks into the panels that tile.h multiplies by.
 // So each is converted once for all the tile's rows, and the inner loops know nothing of blocks.
-template <class Cached, class InputType>
+template <class Cached>
 class PackedSpan {
  public:
-  using Input = InputType;
+  using Input = InputFor<Cached>;
   static constexpr int kRows = round_up(24, Multiplier<Input>::kRows);  // that share a panel in L1
 
   PackedSpan(const Attention& a, const AttentionTile& tile, CachePrefetcher& prefetcher)
@@ -94,12 +84,12 @@ class PackedSpan {
         if (room == kLanes) {
           _Pragma("GCC unroll 4") for (; k < size / kPer; ++k, from += kPer * stride) {
             ahead.step<kVectorBytes>(k);
-            store(to + k * kPanelWidth, load_interleaved(from, from + stride));
+            store(to + k * kPanelWidth, (Vec)load_interleaved(from, from + stride));
           }
         }
         for (; k < depth; ++k, from += kPer * stride) {
-          const Vec packed = load_interleaved(k * kPer < size ? from : zeros,
-                                              k * kPer + 1 < size ? from + stride : zeros);
+          const Vec packed = (Vec)load_interleaved(k * kPer < size ? from : zeros,
+                                                   k * kPer + 1 < size ? from + stride : zeros);
           store(to + k * kPanelWidth, packed, room);
         }
         done += room;
@@ -108,18 +98,11 @@ class PackedSpan {
     prefetcher = ahead;
   }
 
-  // A panel of values is [positions][columns of the head]. Where `range` is padded to a whole dot
-  // product, the values are 0, because a weight of 0 would not cancel a NaN left in the cache.
+  // A panel of values is [positions][columns of the head].
   void pack_values(int start, Range range) {
-    const int begin = (range.begin - start) & -kDepthMultiple<Input>;
-    const int end = round_up(range.end - start, kDepthMultiple<Input>);
     const Cached* rows[kSpan];
-    for (int i = begin; i < range.begin - start; ++i) rows[i] = zeros;
-    for (int i = range.end - start; i < end; ++i) rows[i] = zeros;
-    const size_t size = a.head_size;
-    for_each_run<Cached>(a, tile, range, [&](const Run<Cached>& run) {
-      for (int i = 0; i < run.count; ++i) rows[run.position - start + i] = run.values + i * size;
-    });
+    const auto [begin, end] =
+        list_values<kDepthMultiple<Input>>(a, tile, start, range, zeros, rows);
     CachePrefetcher ahead = prefetcher;
     size_t steps = 0;
     const int columns = width;
@@ -130,8 +113,8 @@ class PackedSpan {
       float* to = panels + unsigned(i) / kPer * kPanelWidth;
       for (int column = 0; column < columns; column += kPanelWidth) {
         ahead.step<2 * kVectorBytes>(steps++);
-        store_two(to + column * kValueDepth, load_interleaved(row + column, next_row + column),
-                  load_interleaved(row + column + kLanes, next_row + column + kLanes));
+        store_two(to + column * kValueDepth, (Vec)load_interleaved(row + column, next_row + column),
+                  (Vec)load_interleaved(row + column + kLanes, next_row + column + kLanes));
       }
     }
     prefetcher = ahead;

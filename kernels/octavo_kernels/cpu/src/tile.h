@@ -90,9 +90,11 @@ struct Multiplier {
   // Registers that hold no sums. Without FMA, or a dot product, more go to intermediate values.
   static constexpr int kSpareRegisters =
       kHasFma && (kValuesIn<Input> == 1 || kHasDotProduct) ? 4 : 8;
-  // The most rows whose sums fit in registers: by one panel, and by two.
+  // The most rows whose sums fit in registers: by one panel, and by two. A bfloat16 step takes two
+  // inputs, and so one panel at a time already keeps up with memory.
   static constexpr int kRows = minimum(8, (kRegisters - kSpareRegisters) / 2);
-  static constexpr int kTwoPanelRows = kHasFma ? (kRegisters - kSpareRegisters) / 6 : 0;
+  static constexpr int kTwoPanelRows =
+      kHasFma && kValuesIn<Input> == 1 ? (kRegisters - kSpareRegisters) / 6 : 0;
 
   static constexpr bool kUsesAmx = false;
 

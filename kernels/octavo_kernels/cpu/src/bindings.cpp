@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention_plan.h"
+#include "prefault.h"
 
 namespace octavo {
 namespace {
@@ -45,7 +46,7 @@ class PagedCache {
  public:
   PagedCache(Runtime& runtime, Bytes cache, DType dtype, int num_blocks, int block_size,
              int num_heads, int num_kv_heads, int head_size, std::vector<int> windows)
-      : runtime(runtime), cache(cache) {
+      : runtime(runtime), cache(cache), prefaulter(cache.data(), cache.size(), num_blocks) {
     shape.dtype = dtype;
     shape.num_blocks = num_blocks;
     shape.block_size = block_size;
@@ -95,6 +96,7 @@ class PagedCache {
       arguments.rope_rows = rope_rows.data();
       arguments.slot_mapping = slot_mapping.data() + g * tokens;
       plan.plan(arguments, chunks, runtime.pool.size());
+      prefaulter.fault(runtime.pool, arguments);
     }
     num_tokens = tokens;
   }
@@ -141,6 +143,7 @@ class PagedCache {
 
   Runtime& runtime;
   Bytes cache;
+  Prefaulter prefaulter;
   Attention shape{};
   std::vector<Group> groups;
   struct {

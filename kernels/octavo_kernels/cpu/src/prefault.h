@@ -1,0 +1,44 @@
+// Takes the KV cache's page faults on all threads at once.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+
+namespace octavo {
+
+// A page of the cache gets its memory when it is first written. In a virtual machine that can take
+// milliseconds for a huge page, and a new block may need one for each KV head of each layer. Left
+// to the kernels, the faults would come one at a time, with all the other threads waiting.
+class Prefaulter {
+ public:
+  Prefaulter(uint8_t* cache, size_t bytes, int num_blocks)
+      : cache_(cache), bytes_(bytes), is_faulted_(num_blocks) {}
+
+  // Rewrites the first byte, in every head and layer, of each block that `a` is the first to use.
+  void fault(ThreadPool& pool, const Attention& a) {
+    std::vector<size_t> offsets;
+    for (int token = 0; token < a.num_tokens; ++token) {
+      const size_t block = a.slot_mapping[token] / a.block_size;
+      if (!is_faulted_[block]) offsets.push_back(block * block_bytes(a));
+      is_faulted_[block] = true;
+    }
+    if (offsets.empty()) return;
+    const size_t head_bytes = a.num_blocks * block_bytes(a);
+    pool.run(bytes_ / head_bytes, [&](int head) {
+      for (size_t offset : offsets) {
+        // One instruction, because a read before the write would fault by itself. It is volatile,
+        // or the compiler could make it a read.
+        volatile uint8_t* byte = cache_ + head * head_bytes + offset;
+        __atomic_fetch_or(byte, 0, __ATOMIC_RELAXED);
+      }
+    });
+  }
+
+ private:
+  uint8_t* cache_;
+  size_t bytes_;
+  std::vector<bool> is_faulted_;  // by block
+};
+
+}  // namespace octavo

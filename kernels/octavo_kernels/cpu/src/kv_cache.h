@@ -152,9 +152,9 @@ OCTAVO_INLINE void for_each_run(const Attention& a, const AttentionTile& tile, R
   }
 }
 
-// Sets rows[i] to the value at position `start` + i, for those in `range`. Returns the range of i,
-// padded to multiples of `Multiple`. The padding is `zeros`, because a weight of 0 would not cancel
-// a NaN left in the cache.
+// Points rows[i] at the value of position `start` + i, for those in `range`. Returns the range of
+// i, padded to multiples of `Multiple`. The padding is `zeros`, because a weight of 0 would not
+// cancel a NaN left in the cache.
 template <int Multiple, class Cached>
 OCTAVO_INLINE Range list_values(const Attention& a, const AttentionTile& tile, int start,
                                 Range range, const Cached* zeros, const Cached** rows) {

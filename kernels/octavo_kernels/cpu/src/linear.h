@@ -43,8 +43,8 @@ class LinearKernel {
   static constexpr int kTwoPanelRows = Multiplier<Input>::kTwoPanelRows;
   static constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
 
-  // One panel has too few independent sums to hide the multiplier's latency, so this takes both.
-  // It is memory-bound. It prefetches a short way ahead, running on into the next two.
+  // In float32, one panel has too few independent sums to hide the multiplier's latency, so this
+  // takes both. It is memory-bound. It prefetches a short way ahead, running on into the next two.
   void run_few_rows(const LinearTask& task) {
     const auto ahead = [from = start_of(task.first_panel), size = panel_bytes](size_t k) {
       const size_t offset = k * kBytesPerInput + kPrefetchDistance;

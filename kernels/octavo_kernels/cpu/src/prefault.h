@@ -1,4 +1,4 @@
-// Takes the KV cache's page faults on all threads at once.
+// Takes the faults of the KV cache's huge pages on all threads at once.
 #pragma once
 
 #include <vector>
@@ -27,8 +27,8 @@ class Prefaulter {
     const size_t head_bytes = a.num_blocks * block_bytes(a);
     pool.run(bytes_ / head_bytes, [&](int head) {
       for (size_t offset : offsets) {
-        // One instruction, because a read before the write would fault by itself. It is volatile,
-        // or the compiler could make it a read.
+        // Atomic, to be one access where the processor allows: a read first would fault by itself.
+        // It is volatile, or the compiler could make it a read.
         volatile uint8_t* byte = cache_ + head * head_bytes + offset;
         __atomic_fetch_or(byte, 0, __ATOMIC_RELAXED);
       }

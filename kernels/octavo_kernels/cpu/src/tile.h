@@ -90,8 +90,8 @@ struct Multiplier {
   // Registers that hold no sums. Without FMA, or a dot product, more go to intermediate values.
   static constexpr int kSpareRegisters =
       kHasFma && (kValuesIn<Input> == 1 || kHasDotProduct) ? 4 : 8;
-  // The most rows whose sums fit in registers: by one panel, and by two. A bfloat16 step takes two
-  // inputs, and so one panel at a time already keeps up with memory.
+  // The most rows whose sums fit in registers: by one panel, and by two. Only float32 needs two:
+  // a bfloat16 instruction uses twice the weights, so one panel already keeps up with memory.
   static constexpr int kRows = minimum(8, (kRegisters - kSpareRegisters) / 2);
   static constexpr int kTwoPanelRows =
       kHasFma && kValuesIn<Input> == 1 ? (kRegisters - kSpareRegisters) / 6 : 0;

@@ -4,7 +4,7 @@ ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS base
 # A new volume takes the owner of the folder that it is mounted on.
-RUN useradd --create-home --uid 10001 octavo && install -d -o octavo /models /run/octavo
+RUN useradd --create-home --uid 10001 octavo && install -d -o octavo /models /run/octavo /var/cache/triton
 ENV PATH=/opt/octavo/bin:$PATH HF_HOME=/models PIP_NO_CACHE_DIR=1
 COPY pyproject.toml constraints.txt /opt/requirements/
 WORKDIR /opt/requirements
@@ -40,6 +40,8 @@ RUN if [ -n "$TORCH_INDEX_URL" ]; then \
     && pip install --constraint constraints.txt --group worker
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl
+# GKE mounts the driver's libraries there. The cache has the compiled kernels and their timings.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 TRITON_CACHE_DIR=/var/cache/triton
 USER 10001
 WORKDIR /home/octavo
 CMD ["worker"]

@@ -8,6 +8,8 @@ services:
       OCTAVO_GPU_CLAIMS: /run/octavo
       OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE:-}  # empty: fill the GPU
       OCTAVO_TENSOR_PARALLEL_SIZE:
+    volumes:
+      - triton:/var/cache/triton  # so that kernels are compiled and tuned only once
     shm_size: 1gb  # for NCCL
     deploy:
       replicas: ${GPUS:-1}
@@ -15,3 +17,6 @@ services:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
+
+volumes:
+  triton:

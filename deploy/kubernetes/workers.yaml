@@ -37,9 +37,12 @@ spec:
           securityContext: {allowPrivilegeEscalation: false}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: triton, mountPath: /var/cache/triton}
             - {name: shm, mountPath: /dev/shm}  # NCCL needs more than the usual 64 MB
       volumes:
         - {name: models, emptyDir: {}}
+        # Compiled and tuned GPU kernels. A persistent volume would keep them for new pods too.
+        - {name: triton, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
 ---
 # Needs an adapter that offers octavo:num_requests_waiting as an external metric.

@@ -17,6 +17,12 @@ def test_only_the_workers_image_has_torch(images, base_image):
         print(f"\n{image}: {inspect(image)['Size'] / 1e6:,.0f} MB", end="")
 
 
+def test_a_worker_can_find_gkes_driver_and_write_to_tritons_cache(images):
+    script = 'echo "$LD_LIBRARY_PATH" && touch "$TRITON_CACHE_DIR/file"'
+    shell = ["docker", "run", "--rm", "--entrypoint=sh", images["worker"], "-c"]
+    assert output(*shell, script).strip() == "/usr/local/nvidia/lib64"
+
+
 def test_a_change_to_the_source_installs_no_dependency_again(images, base_image, tmp_path):
     copy = shutil.copytree(
         ROOT, tmp_path / "octavo", ignore=shutil.ignore_patterns(".venv", ".git", "build")

@@ -33,6 +33,15 @@ def test_compose_accepts_the_files():
         assert services(*files, GPUS="4")["worker"].get("deploy", {}).get("replicas") == replicas
 
 
+def test_a_gpu_worker_keeps_tritons_cache_in_a_volume():
+    (cache,) = re.findall(r"TRITON_CACHE_DIR=(\S+)", (ROOT / "Dockerfile").read_text())
+    volumes = services("compose.yaml", "compose.gpu.yaml")["worker"]["volumes"]
+    assert {"/models", "/run/octavo", cache} == {each["target"] for each in volumes}
+    deployment = next(yaml.safe_load_all((ROOT / "deploy/kubernetes/workers.yaml").read_text()))
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert cache in [each["mountPath"] for each in container["volumeMounts"]]
+
+
 @pytest.mark.parametrize(("given", "address"), [("", "127.0.0.1"), ("0.0.0.0", "0.0.0.0")])
 def test_compose_publishes_on_loopback_unless_told_otherwise(given, address):
     ports = services("compose.yaml", BIND_ADDRESS=given)["scheduler"]["ports"]

@@ -4,11 +4,12 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from tests.support import chat_models, checkpoints, families, puppet
+from tests.support import chat_models, checkpoints, emulation, families, puppet
 from tests.support.servers import scheduler, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+emulation.hasten()
 
 # Under `nohup`, the servers would inherit an ignored SIGHUP. They inherit no handler.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
@@ -21,8 +22,6 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 @pytest.fixture
 def emulated_gpu(monkeypatch):
     """Triton's interpreter, with a batch-invariant product and with graphs."""
-    from tests.support import emulation
-
     emulation.emulate(monkeypatch.setattr)
 
 

@@ -15,7 +15,7 @@ from benchmarks.gpu import bench as loads
 from benchmarks.gpu.bench import Bench, Load
 from benchmarks.gpu.random_models import BLOCK_SIZE, Shape
 from octavo_kernels.interface import AttentionLayer
-from octavo_kernels.triton.tiles import Tiles
+from octavo_kernels.triton.attention_tiles import Tiles
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_tables import BlockTables
 from octavo_worker.execution.staging import Staging
@@ -75,18 +75,17 @@ def report(bench: Bench) -> None:
     columns = ["ours", "of a copy", "of products", *PEERS]
     print(f"{'':36}" + "".join(f"{name:>16}" for name in columns))
     of_copy = {}
-    of_flash = {}
+    flops = {}
     for load in map(bench.sized, LOADS):
         ours, _ = our_attention(bench, shape, load)
         peers = [torchs_attention(bench, shape, load, kind) for kind in PEERS.values()]
         of_copy[load.name] = load.kv_bytes(shape) / ours / bench.bandwidth
-        of_flash[load.name] = (peers[0] or 0) / ours
-        of_products = load.attention_flop(shape) / ours / bench.flops
+        flops[load.name] = load.attention_flop(shape) / ours
+        of_products = flops[load.name] / bench.flops
         cells = [f"{ours * 1e6:.1f}", f"{of_copy[load.name]:.0%}", f"{of_products:.0%}"]
         cells += [f"{each * 1e6:.1f}" if each else "-" for each in peers]
         print(f"{load.name:36}" + "".join(f"{cell:>16}" for cell in cells))
     share = of_copy[loads.DECODE.name]
     bench.verdict("decode attention at 80% of a copy's bandwidth", f"{share:.0%}", share >= 0.8)
-    share = of_flash[loads.PROMPT.name]
-    figure = f"{share:.0%}" if share else None
-    bench.verdict("prompt attention at 85% of FlashAttention's speed", figure, share >= 0.85)
+    rate = flops[loads.PROMPT.name] / 1e12
+    bench.verdict("prompt attention at 550 TFLOP/s, on an H100 or H200", f"{rate:.0f}", rate >= 550)

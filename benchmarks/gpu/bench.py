@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -71,7 +71,8 @@ class Bench:
     def __init__(self, *, is_toy: bool, deterministic: bool) -> None:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
-        self.backend = TritonBackend(device, dtype, dtype, deterministic)
+        self.new_backend = partial(TritonBackend, device, dtype, dtype, deterministic=deterministic)
+        self.backend = self.new_backend()  # for what has no weights, since it would keep them
         self.like = {"device": device, "dtype": dtype}
         self.is_toy = is_toy
         self.shapes = [TOY] if is_toy else [LLAMA_8B, QWEN_600M]

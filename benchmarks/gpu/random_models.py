@@ -10,6 +10,7 @@ from octavo_common.protos.worker_pb2 import Assignment, Model
 from octavo_kernels.interface import AttentionShape
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_worker import models
+from octavo_worker.execution import self_check
 from octavo_worker.execution.runner import Runner
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading.layer_loader import LayerLoader
@@ -18,7 +19,7 @@ BLOCK_SIZE = 16
 
 
 class Shape(NamedTuple):
-    """All but the first two are settings of config.json."""
+    """Between the first two and the last, these are settings of config.json."""
 
     name: str
     family: str
@@ -29,6 +30,14 @@ class Shape(NamedTuple):
     num_key_value_heads: int
     head_dim: int
     vocab_size: int
+    experts: tuple[int, int] | None = None  # all, and those chosen; each has `intermediate_size`
+
+    def config(self, **others: object) -> transformers.PretrainedConfig:
+        settings = dict(list(self._asdict().items())[2:-1]) | others
+        if self.experts:
+            settings |= {"moe_intermediate_size": self.intermediate_size, "norm_topk_prob": True}
+            settings |= dict(zip(("num_experts", "num_experts_per_tok"), self.experts, strict=True))
+        return transformers.AutoConfig.for_model(self.family, **settings)
 
     def attention(self, num_layers: int) -> AttentionShape:
         heads = self.num_attention_heads, self.num_key_value_heads
@@ -36,8 +45,16 @@ class Shape(NamedTuple):
 
     @property
     def layer_weights(self) -> int:
+        return self._weights(self.experts[0] if self.experts else 1)
+
+    @property
+    def active_weights(self) -> int:
+        """Those of a layer that one token reads."""
+        return self._weights(self.experts[1] if self.experts else 1)
+
+    def _weights(self, num_mlps: int) -> int:
         heads = 2 * (self.num_attention_heads + self.num_key_value_heads)
-        return self.hidden_size * (heads * self.head_dim + 3 * self.intermediate_size)
+        return self.hidden_size * (heads * self.head_dim + 3 * num_mlps * self.intermediate_size)
 
     @property
     def head_weights(self) -> int:
@@ -51,7 +68,10 @@ class Shape(NamedTuple):
 
 LLAMA_8B = Shape("Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256)
 QWEN_600M = Shape("Qwen3-0.6B", "qwen3", 28, 1024, 3072, 16, 8, 128, 151936)
-TOY = Shape("a toy", "qwen3", 1, 32, 32, 2, 1, 16, 64)
+# A quarter of its 48 layers.
+QWEN_MOE = Shape("Qwen3-30B-A3B", "qwen3_moe", 12, 2048, 768, 32, 4, 128, 151936, (128, 8))
+TOY = Shape("a toy", "qwen3", 1, 32, 32, 2, 1, 16, 300)
+TOY_MOE = TOY._replace(family="qwen3_moe", experts=(4, 2))
 
 
 class RandomCheckpoint:
@@ -73,16 +93,17 @@ class RandomCheckpoint:
 def runner(
     backend: TritonBackend, shape: Shape, *, max_len: int, num_blocks: int, max_num_seqs: int
 ) -> Runner:
-    settings = dict(list(shape._asdict().items())[2:]) | {"tie_word_embeddings": True}
-    config = transformers.AutoConfig.for_model(shape.family, **settings).to_dict()
+    config = shape.config(tie_word_embeddings=True).to_dict()
     model = models.FAMILIES[shape.family](
         config, LayerLoader(RandomCheckpoint(backend), backend, Shard())
     )
-    model.set_max_len(max_len)
+    model.logits_width = shape.vocab_size
     assignment = Assignment(
         model=Model(vocab_size=shape.vocab_size),
         block_size=BLOCK_SIZE,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_len,
     )
+    backend.tune(self_check.workload_of([model], assignment))
+    model.set_max_len(max_len)
     return Runner(backend, model, Shard(), assignment, num_blocks=num_blocks)

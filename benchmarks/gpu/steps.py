@@ -1,5 +1,6 @@
 """Whole steps beside their floors: the longer of reading memory once, and of the arithmetic."""
 
+import gc
 from functools import partial
 
 import torch
@@ -35,6 +36,7 @@ def fitted(shape: Shape, num_blocks: int) -> Shape:
     """With fewer layers, if the card cannot hold them all."""
     if not torch.cuda.is_available():
         return shape
+    gc.collect()
     torch.cuda.empty_cache()
     layer_bytes = 2 * (shape.layer_weights + num_blocks * BLOCK_SIZE * shape.kv_values)
     fitting = max(1, (torch.cuda.mem_get_info()[0] - _SPARE_BYTES) // layer_bytes)
@@ -48,7 +50,7 @@ def report_steps(bench: Bench, whole: Shape) -> float:
     max_len = max(part.context for load in sized for part in load.parts)
     shape = fitted(whole, num_blocks)
     runner = random_models.runner(
-        bench.backend, shape, max_len=max_len, num_blocks=num_blocks, max_num_seqs=64
+        bench.new_backend(), shape, max_len=max_len, num_blocks=num_blocks, max_num_seqs=64
     )
     runner.cache.blocks.normal_()
     graphs = runner.forward_graphs

@@ -1,6 +1,6 @@
 """Times the settings that only a card can choose between, and prints the best beside the default.
 
-To adopt a tile, change `choose` in the triton back end's tiles.py.
+To adopt a tile, change `choose` in the triton back end's attention_tiles.py.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from benchmarks.gpu import bench as loads
 from benchmarks.gpu.attention import our_attention
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.steps import FILTERS, sampler_seconds
-from octavo_kernels.triton.tiles import DECODE_ROWS, Tile
+from octavo_kernels.triton.attention_tiles import DECODE_ROWS, Tile
 
 Setting = TypeVar("Setting")
 

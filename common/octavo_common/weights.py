@@ -110,14 +110,20 @@ def _is_whole_pickle(file: Path) -> bool:
 
 
 def sha256(file: Path) -> str:
+    if known := known_sha256(file):
+        return known
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def known_sha256(file: Path) -> str | None:
     """The Hub's cache links to a blob that is named after its hash. That may be a link in turn."""
     blob = file
     while blob.is_symlink() and blob.exists():
         blob = blob.parent / blob.readlink()
         if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
             return blob.name
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    return None
 
 
 def digest(hashes: Iterable[str]) -> str:

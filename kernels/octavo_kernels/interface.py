@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from types import ModuleType
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -29,17 +28,26 @@ Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
 
 # Padding, which only back ends that capture graphs get.
 NO_SLOT = -1  # a token's slot
-NO_ROW = -1  # a mask's row
+NO_ROW = -1  # a mask's row, or an edit's
+
+Result = TypeVar("Result")
 
 
-def build_id(*modules: ModuleType) -> str:
-    """A short hash of the modules' files, so that a fingerprint changes when a kernel does."""
-    code = b"".join(Path(str(module.__file__)).read_bytes() for module in modules)
+def build_id(*files: Path) -> str:
+    """A short hash of the files, so that a fingerprint changes when a kernel does."""
+    code = b"".join(file.read_bytes() for file in files)
     return hashlib.sha256(code).hexdigest()[:8]
 
 
 class BackendUnavailableError(Exception):
     """The back end cannot run here, or not with these options. The message says why."""
+
+
+class KernelMismatchError(Exception):
+    """A kernel has given a wrong result on this device."""
+
+    def __init__(self, kernel: str, fault: str, case: str) -> None:
+        super().__init__(f"the kernel {kernel} {fault} ({case})")
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,10 @@ class AttentionShape:
     head_size: int
     group_windows: tuple[int, ...] = (0,)  # 0 for none
     layer_groups: tuple[int, ...] = ()  # each layer's, unless all are in the first
+
+    @property
+    def heads(self) -> tuple[int, int, int]:
+        return self.num_heads, self.num_kv_heads, self.head_size
 
     @cached_property
     def places(self) -> list[tuple[int, int]]:
@@ -78,6 +90,25 @@ class AttentionLayer:
     window: int = 0  # the sliding window, including the token itself; 0 for none
     head_norms: Tensor | None = None  # [2, head size]: RMS norms of each query and key, before RoPE
     norm_epsilon: float = 0.0
+
+
+class ModelShapes(NamedTuple):
+    """The sizes of a model that the building of its layers does not show."""
+
+    attention: AttentionShape
+    layers: Sequence[AttentionLayer]
+    logits_width: int
+
+
+class Workload(NamedTuple):
+    """What a worker may ask of the layers that it has built."""
+
+    models: Sequence[ModelShapes]
+    vocab_size: int
+    block_size: int
+    max_tokens: int  # of a step
+    max_samples: int
+    has_adapters: bool
 
 
 @dataclass(frozen=True)
@@ -119,15 +150,17 @@ class Sampling:
 class LogitEdits:
     """Biases and penalties for some rows of logits: one edit for each row.
 
-    An edit with no counts, or with no bias, points to a row of zeros.
+    An edit with no counts, or with no bias, points to a row of zeros. The edits of a draft are
+    consecutive, and each also counts the tokens drafted up to its own.
     """
 
-    rows: Tensor  # int32 [edits]: distinct rows of the logits
+    rows: Tensor  # int32 [edits]: distinct rows of the logits, or NO_ROW
     count_rows: Tensor  # int32 [edits]: rows of token_counts
     bias_rows: Tensor  # int32 [edits]: rows of biases
     repetition_penalty: Tensor  # float32 [edits]
     presence_penalty: Tensor  # float32 [edits]
     frequency_penalty: Tensor  # float32 [edits]
+    drafted_tokens: Tensor  # int32 [edits]: the token drafted since the edit before, or else -1
     # int32 [any, vocab_size]: twice the times a token was generated, plus 1 if it is in the prompt
     token_counts: Tensor
     biases: Tensor  # float32 [any, vocab_size]
@@ -341,9 +374,17 @@ class Backend(ABC):
 
     @abstractmethod
     def logprobs(
-        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+        self,
+        logits: Tensor,
+        vocab_size: int,
+        tokens: Tensor,
+        top: int,
+        own_tops: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns ids and logprobs, each `[rows, 1 + top]`: the row's token, then its top ones."""
+        """Returns ids and logprobs, each `[rows, 1 + top]`: the row's token, then its top ones.
+
+        With `own_tops`, a row may get only that many top ones. With -1 it may get nothing.
+        """
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         """Returns a fast way to run `forward` on a batch. A result is valid until the next call.
@@ -358,7 +399,13 @@ class Backend(ABC):
 
         return run
 
-    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def tune(self, workload: Workload) -> None:  # noqa: B027
+        """Chooses the fastest kernels for this device. It must come before any `capture`."""
+
+    def check(self, workload: Workload) -> None:  # noqa: B027
+        """Raises KernelMismatchError if this device gets any of the layers' kernels wrong."""
+
+    def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
         """Captures `run` as a graph, if possible. The result replays it on the same tensors."""
         return run
 

@@ -16,10 +16,19 @@ def apply(logits: Tensor, edits: LogitEdits) -> None:
     """
     vocab_size = edits.token_counts.shape[1]
     chunk_rows = max(1, _CHUNK_LOGITS // vocab_size)
+    drafted = edits.drafted_tokens.long()
+    drafts = (drafted < 0).cumsum(0)  # equal for the edits of one draft
+    index = torch.arange(len(drafted), device=logits.device)
     for start in range(0, len(edits.rows), chunk_rows):
         chunk = slice(start, start + chunk_rows)
         rows = edits.rows[chunk]
         token_counts = edits.token_counts[edits.count_rows[chunk]]
+        is_counted = (
+            (drafts == drafts[chunk, None]) & (index <= index[chunk, None]) & (drafted >= 0)
+        )
+        token_counts.scatter_add_(
+            1, drafted.clamp(min=0).expand(len(rows), -1), 2 * is_counted.int()
+        )
         bias = edits.biases[edits.bias_rows[chunk]]
         repetition = edits.repetition_penalty[chunk, None]
         presence = edits.presence_penalty[chunk, None]

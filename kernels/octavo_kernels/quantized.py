@@ -15,6 +15,7 @@ from torch.nn import functional
 
 UNIT = 32  # a group is a multiple of this many inputs
 _CHUNK_WEIGHTS = 1 << 20  # unpacked at a time
+_GPU_CHUNK_WEIGHTS = 1 << 24  # the same on a GPU, where each operation is a launch
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,10 @@ class QuantizedWeight:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def chunks(self, multiple: int = 1) -> Iterator[slice]:
+    def chunks(self, multiple: int = 1, device: torch.device | None = None) -> Iterator[slice]:
         """Ranges of rows that are small enough to unpack. Each starts at such a multiple."""
-        step = max(1, _CHUNK_WEIGHTS // self.shape[1] // multiple) * multiple
+        weights = _GPU_CHUNK_WEIGHTS if device and device.type != "cpu" else _CHUNK_WEIGHTS
+        step = max(1, weights // self.shape[1] // multiple) * multiple
         return (slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
 
     def layout(self) -> tuple[object, ...]:
@@ -83,9 +85,23 @@ class QuantizedWeight:
         ]
         return self.type, fields, None if self.order is None else self.order.tolist()
 
+    def __getitem__(self, rows: slice) -> "QuantizedWeight":
+        """Some rows, which are read at once."""
+        return self._holding(self.read(slice(*rows.indices(len(self))[:2])))
+
+    def to(self, device: torch.device) -> "QuantizedWeight":
+        """The matrix on a device, with a byte for each code. Its file is then read no more."""
+        chunks = [self.read(rows).map(lambda f: f.to(device)) for rows in self.chunks(1, device)]
+        return self._holding(_joined(chunks))
+
+    def _holding(self, held: QuantizedRows) -> "QuantizedWeight":
+        shape = len(held.codes), self.shape[1]
+        return replace(self, shape=shape, read=lambda rows: held.map(lambda field: field[rows]))
+
     def dequantize(self) -> Tensor:
         """The whole matrix, in float32."""
-        stored = torch.cat([_dequantize(self.type, self.read(rows)) for rows in self.chunks()])
+        chunks = self.chunks(device=self.read(slice(0, 1)).codes.device)
+        stored = torch.cat([_dequantize(self.type, self.read(rows)) for rows in chunks])
         return stored if self.order is None else stored[:, columns_of_inputs(self.order)]
 
 
@@ -117,15 +133,19 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
             for weight, start in zip(weights, starts, strict=False)
             if start < rows.stop and rows.start < start + len(weight)
         ]
-        return QuantizedRows._make(
-            None if fields[0] is None else torch.cat(fields) for fields in zip(*parts, strict=True)
-        )
+        return _joined(parts)
 
     return replace(weights[0], shape=(starts[-1], weights[0].shape[1]), read=read)
 
 
+def _joined(parts: Sequence[QuantizedRows]) -> QuantizedRows:
+    return QuantizedRows._make(
+        None if fields[0] is None else torch.cat(fields) for fields in zip(*parts, strict=True)
+    )
+
+
 def bit_planes(kind: WeightType, codes: Tensor) -> list[Tensor]:
-    """Packs codes as the kernels read them, with a tensor for each of the `plane_widths`.
+    """Packs codes as the C++ kernels read them, with a tensor for each of the `plane_widths`.
 
     8-bit integers become signed bytes. Narrower codes go into int32 words. A word of a plane of
     width `w` holds `32 / w` consecutive codes, and code `i` is at bit `i % 4 * 8 + i // 4 * w`. So

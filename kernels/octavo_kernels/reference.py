@@ -88,14 +88,9 @@ class ReferenceBackend(Backend):
             )
             for gate, up, down in experts
         ]
-        top_k, normalize = routing.top_k, routing.normalize
 
         def mix(x: Tensor) -> Tensor:
-            logits = router(x).float()
-            ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-            weights = logits.softmax(dim=1).gather(1, ids)
-            if normalize:
-                weights /= weights.sum(dim=1, keepdim=True)
+            ids, weights = route(router(x).float(), routing)
             y = torch.zeros_like(x, dtype=torch.float32)
             for expert in sorted(set(ids.flatten().tolist())):
                 rows, places = (ids == expert).nonzero(as_tuple=True)
@@ -142,10 +137,22 @@ class ReferenceBackend(Backend):
         return torch.where(row_max.isfinite(), tokens, -1).int()
 
     def logprobs(
-        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+        self,
+        logits: Tensor,
+        vocab_size: int,
+        tokens: Tensor,
+        top: int,
+        own_tops: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         ids = torch.cat([tokens[:, None], logits[:, :vocab_size].topk(top).indices], dim=1)
         return ids.int(), logits.log_softmax(dim=1).gather(1, ids)
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts, the likeliest first, and their weights."""
+    ids = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+    weights = logits.softmax(dim=1).gather(1, ids)
+    return ids, weights / weights.sum(dim=1, keepdim=True) if routing.normalize else weights
 
 
 class _EmbeddingTable:
@@ -176,17 +183,19 @@ class TorchCache(KVCache):
     ) -> None:
         self.shape = shape
         self.block_size = block_size
-        heads = (block_size, shape.num_kv_heads)
-        length = num_codes = block_size * shape.num_kv_heads * shape.head_size
-        is_scaled = backend.kv_dtype == torch.int8
+        self._like = torch.empty(0, dtype=backend.kv_dtype, device=backend.device)
+        self.resize(num_blocks)
+
+    def resize(self, num_blocks: int) -> None:
+        """Replaces the blocks with new ones. A GPU knows their number only once it has graphs."""
+        shape = self.shape
+        heads = (self.block_size, shape.num_kv_heads)
+        length = num_codes = self.block_size * shape.num_kv_heads * shape.head_size
+        is_scaled = self._like.dtype == torch.int8
         if is_scaled:
-            scale_bytes = 4 * block_size * shape.num_kv_heads
+            scale_bytes = 4 * self.block_size * shape.num_kv_heads
             length = (num_codes + scale_bytes + 15) // 16 * 16  # so that blocks stay aligned
-        self._storage = torch.empty(
-            (shape.layers_per_block, 2, num_blocks, length),
-            dtype=backend.kv_dtype,
-            device=backend.device,
-        )
+        self._storage = self._like.new_empty((shape.layers_per_block, 2, num_blocks, length))
         self.blocks = self._storage.movedim(2, 0)
         self._slots = torch.unflatten(self._storage[..., :num_codes], 3, (*heads, -1))
         self._scales = None
@@ -209,7 +218,7 @@ class TorchCache(KVCache):
         if layer.rotary is not None:
             q, k = (_apply_rope(each, layer.rotary[batch.rope_rows]) for each in (q, k))
         group, index = self.shape.places[layer.index]
-        self._write(index, batch.slots_of(group), k, v)
+        self.write(index, batch.slots_of(group), k, v)
         table_starts = batch.table_starts.view(len(self.shape.group_windows), -1)[group]
 
         outputs = []
@@ -217,7 +226,7 @@ class TorchCache(KVCache):
             first = max(0, int(batch.positions[start]) + 1 - layer.window) if layer.window else 0
             context = torch.arange(first, int(batch.positions[end - 1]) + 1, device=qkv.device)
             blocks = batch.block_tables[table_starts[sequence] + context // self.block_size]
-            cached = self._read(index, blocks, context % self.block_size)
+            cached = self.read(index, blocks, context % self.block_size)
             keys, values = cached.repeat_interleave(heads[0] // heads[1], dim=2)
             scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * layer.scale
             distance = batch.positions[start:end, None] - context
@@ -227,7 +236,8 @@ class TorchCache(KVCache):
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
         return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
-    def _write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        """Stores float32 keys and values, each [tokens, KV heads, head size]."""
         where = layer, slice(None), slots // self.block_size, slots % self.block_size
         stored = v.to(self._slots.dtype) if self._scales is None else v
         is_finite = stored.isfinite().all(dim=2, keepdim=True)
@@ -238,7 +248,8 @@ class TorchCache(KVCache):
             both = (both / scales).round()
         self._slots[where] = both.to(self._slots.dtype)
 
-    def _read(self, layer: int, blocks: Tensor, offsets: Tensor) -> Tensor:
+    def read(self, layer: int, blocks: Tensor, offsets: Tensor) -> Tensor:
+        """The keys and then the values of those slots, in float32."""
         both = self._slots[layer][:, blocks, offsets].float()
         return both if self._scales is None else both * self._scales[layer][:, blocks, offsets]
 

@@ -5,18 +5,21 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
+from octavo_kernels.triton import card
 from octavo_kernels.triton.backend import TritonBackend
-from octavo_kernels.triton.tiles import Card
+from octavo_kernels.triton.card import Card
+from octavo_kernels.triton.checks.suite import CheckSuite
 
 CARDS = {
-    80: Card("A100", 108, 163 << 10),
-    89: Card("L40S", 142, 99 << 10),
-    90: Card("H100", 132, 227 << 10),
-    100: Card("B200", 148, 227 << 10),
+    80: Card("A100", 80, 108, 163 << 10),
+    89: Card("L40S", 89, 142, 99 << 10),
+    90: Card("H100", 90, 132, 227 << 10),
+    100: Card("B200", 100, 148, 227 << 10),
 }
 
 
@@ -39,6 +42,14 @@ def compiling_for(arch: int) -> Iterator[dict[str, CompiledKernel]]:
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(TritonBackend, "_open_device", return_value=CARDS[arch]),
+        mock.patch.object(card, "open_card", return_value=CARDS[arch]),
+        mock.patch.multiple(CheckSuite, add_linear=mock.DEFAULT, add_experts=mock.DEFAULT),
     ):
         yield kernels
+
+
+def backend_for(
+    dtype: torch.dtype, kv_dtype: torch.dtype | None = None, *, deterministic: bool = False
+) -> TritonBackend:
+    """For use within `compiling_for`."""
+    return TritonBackend(torch.device("cpu"), dtype, kv_dtype or dtype, deterministic)

@@ -12,10 +12,12 @@ from multiprocessing import get_context
 
 import torch
 
-from octavo_kernels.interface import AttentionShape
-from octavo_kernels.triton.tiles import Tile, Tiles
-from scripts.compile_kernels import faults, variants
-from scripts.compile_kernels.cards import CARDS, compiling_for
+from octavo_kernels.interface import AttentionShape, Projection
+from octavo_kernels.triton import product_tiles
+from octavo_kernels.triton.attention_tiles import Tile, Tiles
+from octavo_kernels.triton.tuning import trial_inputs
+from scripts.compile_kernels import faults, products, variants
+from scripts.compile_kernels.cards import CARDS, backend_for, compiling_for
 
 
 def check(arch: int) -> list[str]:
@@ -25,15 +27,19 @@ def check(arch: int) -> list[str]:
         variants.use_all()
     found = []
     needs = defaultdict(list)
+    instructions = []
     for kernel in kernels.values():
         usage = faults.resource_usage(kernel)
         needs[kernel.name].append((usage["REG"], kernel.metadata.shared))
         label = f"sm_{arch} {kernel.name} {list(kernel.src.constants.values())}"
         found += [f"{label} {fault}" for fault in faults.faults_of(kernel, usage, card)]
+        instructions.append(faults.instructions_per_4_bits(kernel))
     for name, each in needs.items():
         registers, shared = map(max, zip(*each, strict=True))
         most = f"{registers} registers and {shared} bytes of shared memory"
         print(f"sm_{arch} {name}: {len(each)} variants, with at most {most}")
+    counts = sorted(filter(None, instructions))
+    print(f"sm_{arch} 4 bits, one row: {counts[0]:.1f} to {counts[-1]:.1f} instructions a weight")
     return found + check_8b_tiles(arch)
 
 
@@ -59,12 +65,20 @@ def check_the_checks() -> list[str]:
     """Tiles with known faults must be caught, or a new Triton could blind the checks."""
     _, (shallow, crowded) = _attention_of_8b(90, Tiles(Tile(16, 64, 4, 2, 3), Tile(64, 64, 8, 1)))
     is_caught = faults.key_buffers(shallow) < 2 and faults.warps_repeat_scores(crowded)
-    return [] if is_caught else ["the checks of attention's compiled code miss a known fault"]
+    with compiling_for(90) as kernels:
+        product = backend_for(torch.bfloat16).linear(Projection(products.weights()["AWQ"])).product
+        # One stage copies nothing ahead, and its warps unpack the same weights.
+        product.compile(trial_inputs(product, 1), product_tiles.Tile(16, 16, 128, 4, 1))
+    (kernel,) = kernels.values()
+    found = " ".join(faults.faults_of_product(kernel, CARDS[90]))
+    is_caught &= "outside its pipeline" in found and "for each 4-bit weight" in found
+    is_caught &= not faults.waits_before_memory(kernel.asm["ptx"].replace("griddepcontrol", ""))
+    return [] if is_caught else ["the checks of the compiled code miss a known fault"]
 
 
 def _attention_of_8b(arch: int, tiles: Tiles | None = None) -> tuple[Tiles, list]:
     with compiling_for(arch) as kernels:
-        backend = variants.backend(torch.bfloat16, torch.bfloat16, deterministic=False)
+        backend = backend_for(torch.bfloat16)
         cache = backend.kv_cache(AttentionShape(1, 32, 8, 128), 8, 16)
         cache.tiles = tiles or cache.tiles
         variants.attend(cache, backend.dtype)

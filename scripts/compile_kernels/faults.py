@@ -2,25 +2,20 @@
 
 import json
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 
-import triton
 from triton.compiler import CompiledKernel
 
-from octavo_kernels.triton.tiles import DECODE_ROWS, REGISTERS_PER_SM, RESERVED_SHARED_BYTES, Card
+from octavo_kernels.triton.attention_tiles import DECODE_ROWS
+from octavo_kernels.triton.card import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, Card
+from scripts.compile_kernels import loops
 
-NEED_TENSOR_CORES = {"paged_attention", "multiply", "multiply_dequantized", "multiply_8_bit"}
-NEED_TENSOR_CORES |= {"multiply_experts", "lora_shrink", "lora_expand"}
+NEED_TENSOR_CORES = {"paged_attention", "multiply", "lora_shrink", "lora_expand"}
+MAX_INSTRUCTIONS = 4  # for each 4-bit weight, in a tile for one row
 
 
 def resource_usage(kernel: CompiledKernel) -> dict[str, int]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        report = subprocess.check_output(command, text=True)
+    report = loops.cuobjdump(kernel, "-res-usage")
     return {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", report)}
 
 
@@ -39,15 +34,55 @@ def faults_of(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> Iter
     )  # which they cannot do exactly
     if kernel.name in NEED_TENSOR_CORES and not is_float32 and not re.search(r"mma\.", ptx):
         yield "uses no tensor cores"
-    is_8_bit = re.search(r"mma\.\S*(\.s8\.s8|\.e4m3\.e4m3|kind::i8|kind::f8)", ptx)
-    if kernel.name == "multiply_8_bit" and not is_8_bit:
-        yield "uses no 8-bit tensor cores"
+    if usage["REG"] * 32 * kernel.metadata.num_warps > REGISTERS_PER_SM:
+        yield "needs more registers than an SM has"
+    if getattr(kernel.metadata, "launch_pdl", False) and not waits_before_memory(ptx):
+        yield "is launched early, and uses memory before it waits for the previous kernel"
+    if kernel.name == "multiply" and not is_float32:
+        yield from faults_of_product(kernel, card)
     if kernel.name == "paged_attention":
-        is_exempt = is_float32 and constants(kernel)["HEAD_TILE"] > 128  # tiles.py says why
+        is_exempt = is_float32 and constants(kernel)["HEAD_TILE"] > 128  # see `choose`
         if key_buffers(kernel) < 2 and not is_exempt:
             yield "does not double-buffer its keys and values"
         if warps_repeat_scores(kernel):
             yield "has warps that compute the same scores"
+
+
+def waits_before_memory(ptx: str) -> bool:
+    first = re.search(
+        r"griddepcontrol\.wait|\.global\b|\bret;", ptx.partition(".entry")[2].partition("{")[2]
+    )
+    return bool(first) and first[0] == "griddepcontrol.wait"
+
+
+def faults_of_product(kernel: CompiledKernel, card: Card) -> Iterator[str]:
+    tile = constants(kernel)["TILE"]
+    loop = loops.inner_loop(kernel)
+    if not loop["LDGSTS"] or loop["LDG"]:
+        yield "has a load outside its pipeline"
+    if loop["WARPGROUP"] > 4:  # a fence and a wait for each, and not for a whole turn
+        yield "waits for each of its tensor core instructions"
+    x_type = kernel.src.signature["x"]
+    is_widened = (
+        x_type == "*fp8e4nv" and card.multiplies_from_shared_memory and not tile.fills_warp_group
+    )
+    if (
+        x_type in ("*i8", "*fp8e4nv")
+        and not is_widened
+        and any("HMMA" in name or "HGMMA" in name for name in loop)
+    ):
+        yield "uses no 8-bit tensor cores"
+    if (count := instructions_per_4_bits(kernel)) and count > MAX_INSTRUCTIONS:
+        yield f"takes {count:.1f} instructions for each 4-bit weight"
+
+
+def instructions_per_4_bits(kernel: CompiledKernel) -> float | None:
+    """For each weight, over all threads. None unless the kernel multiplies one row by 4 bits."""
+    known = constants(kernel)
+    if kernel.name != "multiply" or known["LAYOUT"][:2] != (4, 0) or known["TILE"].rows > 16:
+        return None
+    tile = known["TILE"]
+    return loops.inner_loop(kernel).total() * 32 * tile.num_warps / (tile.columns * tile.depth)
 
 
 def programs_per_sm(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> int:

@@ -94,6 +94,24 @@ def test_deterministic_triton_splits_prefill_and_decode_alike(window):
     torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", backends.TRITON_HALVES)
+@pytest.mark.parametrize(("window", "length"), [(0, 1200), (200, 600)])
+@pytest.mark.usefixtures("emulated_gpu")
+def test_deterministic_triton_gives_a_prompts_tile_the_bits_of_a_decodes(dtype, window, length):
+    """With no window, the chunk is split into its segments. No rounding hides a difference."""
+    backend = backends.make("triton", dtype=dtype, kv_dtype=dtype, deterministic=True)
+    shape = AttentionShape(1, 2, 1, 32, group_windows=(window,))
+    chunks = [(length - 20, length)]
+    large, small = (
+        attend_over_random_cache(backend, shape, chunks, in_float32=True, one_tile=one_tile)
+        for one_tile in (False, True)
+    )
+    assert backend.kv_cache(shape, 1, 16).tiles.prefill.rows == 128 and torch.equal(large, small)
+    reference = backends.make("reference", dtype=dtype, kv_dtype=dtype)
+    expected = attend_over_random_cache(reference, shape, chunks).float()
+    torch.testing.assert_close(large, expected, atol=8 * torch.finfo(dtype).eps, rtol=0)
+
+
 @every_cache_type
 @pytest.mark.parametrize("window", [0, 21, 300])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(8, 2, 48), (7, 1, 22), (1, 1, 64)])

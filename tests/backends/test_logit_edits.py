@@ -38,6 +38,7 @@ def random_case(vocab_size, spare_columns=3):
         ints([3, 0, 1, 2, 3]),
         ints([1, 2, 0, 1, 0]),
         *torch.tensor(PENALTIES).T.contiguous(),
+        ints([-1, vocab_size - 1, vocab_size // 2, vocab_size - 1, -1]),  # a draft of three
         torch.from_numpy(counts).int(),
         torch.from_numpy(biases).float(),
     )
@@ -49,12 +50,16 @@ def scalar_oracle(logits, edits):
     """One token at a time, on numpy's float32 scalars, which round after every operation."""
     result = logits.numpy().copy()
     limit = np.float32(1e30)
+    draft = []
     for i, row in enumerate(edits.rows.tolist()):
+        drafted = int(edits.drafted_tokens[i])
+        draft = [*draft, drafted] if drafted >= 0 else []
         repetition = edits.repetition_penalty.numpy()[i]
         presence = edits.presence_penalty.numpy()[i]
         frequency = edits.frequency_penalty.numpy()[i]
         biases = edits.biases[edits.bias_rows[i]].numpy()
         for token, packed in enumerate(edits.token_counts[edits.count_rows[i]].tolist()):
+            packed += 2 * draft.count(token)
             if not packed and biases[token] == 0:
                 continue
             x = result[row, token]

@@ -155,7 +155,13 @@ def test_inputs_may_come_in_bfloat16(name):
 def test_triton_dequantises_within_its_product(kind, dtype):
     backend = backends.make("triton", dtype=dtype)
     projection = Projection(random_weight(kind, 70, width(kind, 7)), torch.randn(70).to(dtype))
-    rounded = Projection(projection.weight.dequantize().to(dtype), projection.bias)
+    exact, unpacked = (
+        projection.weight.dequantize(),
+        quantized.as_a_gpu_unpacks(projection.weight, dtype),
+    )
+    # Rounding the scales too may at most double the error of rounding only the weights.
+    assert (unpacked - exact).norm() < 2 * torch.finfo(dtype).eps / 4 * exact.norm()
+    rounded = Projection(unpacked, projection.bias)
     for rows in (3, 70):
         x = torch.randn(rows, projection.weight.shape[1]).to(dtype)
         expected = REFERENCE.linear(rounded)(x.float()).to(dtype)
@@ -175,7 +181,7 @@ def test_triton_takes_8_bit_inputs_where_the_format_does(is_float8, group_size, 
     near = {"atol": 5e-3, "rtol": 0} if is_float8 and torch.cuda.is_available() else {}
     for rows in (3, 70):
         x = torch.randn(rows, inputs)
-        expected = REFERENCE.linear(projection)(quantized.rounded_inputs(weight, x, 128, *limit))
+        expected = REFERENCE.linear(projection)(quantized.rounded_inputs(weight, x, 10_000, *limit))
         torch.testing.assert_close(run(backend, backend.linear(projection), x), expected, **near)
 
 

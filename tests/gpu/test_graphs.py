@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -61,6 +62,33 @@ def test_mixed_steps_sample_from_a_graph_whose_tokens_outlast_its_next_replay(ti
     assert worker.run(requests, budget=20) == reference.run(requests, budget=20)
     assert worker.counts["accepted_tokens"] == reference.counts["accepted_tokens"] > 2
     assert runner.sampling_graphs.replayed.total() == runner.num_steps - steps
+
+
+def test_penalties_bans_and_logprobs_stay_in_the_graph_even_under_a_draft(tiny_llama):
+    edits = {"frequency_penalty": 1, "repetition_penalty": 1.5, "logit_bias": {7: 6, 8: 5.5}}
+    requests = [([9], params(7, **edits)), ([5, 6], params(3, logprobs=False))]
+    requests += [
+        ([4], replace(params(4, logit_bias={2: 99}), min_tokens=2, stop_ids=frozenset([2])))
+    ]
+    scheduler = {"draft_model": str(tiny_llama), "num_speculative_tokens": 2}
+    worker = in_process.Worker(tiny_llama, scheduler=scheduler, **TRITON)
+    runner = worker.rank.runner
+    steps, graphs = runner.num_steps, runner.sampling_graphs.replayed.total()
+    expected = in_process.Worker(tiny_llama, backend="reference").run(requests)  # with no draft
+    for (tokens, logprobs), right in zip(worker.run(requests), expected, strict=True):
+        assert (tokens, logprobs) == (right[0], pytest.approx(right[1], abs=1e-4))
+    assert expected[2][0].index(2) == 2 and worker.counts["accepted_tokens"] > 1
+    assert runner.sampling_graphs.replayed.total() - graphs == runner.num_steps - steps
+
+
+def test_graphs_outlive_a_resize_of_the_cache(tiny_llama):
+    worker = in_process.Worker(tiny_llama, **TRITON)
+    runner = worker.rank.runner
+    old = runner.cache.blocks.fill_(torch.nan)
+    runner.resize(100, 0)
+    expected = in_process.Worker(tiny_llama, backend="reference").run(REQUESTS[:1])
+    assert worker.run(REQUESTS[:1])[0][0] == expected[0][0]
+    assert old.isnan().all() and runner.forward_graphs.replayed.total() == runner.num_steps
 
 
 @pytest.mark.parametrize(

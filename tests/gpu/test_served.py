@@ -125,6 +125,7 @@ def test_penalties_under_a_constraint(llama):
     edits = {"frequency_penalty": 2, "presence_penalty": 2, "logit_bias": {4: 1}}
     with serving(llama, [request([5], logprobs=True, **edits, **CONSTRAINED)]) as served:
         (choice,) = served.choices
+    assert served.counts["sampling_graphs"] == served.counts["steps"]
     assert re.fullmatch(PATTERN, choice.text)
     assert {choice.text[i] for i in (0, 3)} == {"1", "2"}  # the penalty changes the digit
     assert_follows_transformers(llama, [5], choice, is_greedy=False)
@@ -184,7 +185,8 @@ def test_lora(llama, tmp_path):
         assert_follows_transformers(model, prompt, choice)
 
 
-def test_deterministic_gives_the_same_bits_alone_and_in_a_batch(llama):
+def test_deterministic_gives_the_same_bits_alone_and_in_a_batch(llama, monkeypatch):
+    monkeypatch.setenv("CHECKS_ITSELF", "1")
     lengths = [LONG, 9, *(range(5, 400, 7) if HAS_GPU else [])]
     prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
     sampling = {"temperature": 1, "top_p": 0.9, "seed": 1, "logprobs": True, "top_logprobs": 20}

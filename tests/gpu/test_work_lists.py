@@ -10,13 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_kernels.interface import AttentionShape
-from octavo_kernels.triton import work_lists
+from octavo_kernels.triton import card, work_lists
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_kernels.triton.work_lists import (
     Chunks,
     EqualShares,
     EqualSharesOfSegments,
     LongestFirst,
+    LongestSegmentsFirst,
 )
 from tests.support import backends, dry_run
 
@@ -35,7 +36,7 @@ def by_program(work):
 
 @settings(max_examples=150)
 @given(
-    kind=st.sampled_from([EqualShares, EqualSharesOfSegments, LongestFirst]),
+    kind=st.sampled_from([EqualShares, EqualSharesOfSegments, LongestFirst, LongestSegmentsFirst]),
     lengths=st.lists(
         st.tuples(st.integers(1, 70), st.integers(0, 200_000)), min_size=1, max_size=12
     ),
@@ -44,7 +45,7 @@ def by_program(work):
     window=st.sampled_from([0, 1, 100, 4096]),
 )
 def test_every_row_reads_its_whole_context_once(kind, lengths, group_size, concurrency, window):
-    planner = kind(128 if kind is LongestFirst else 16, 64, group_size, concurrency)
+    planner = kind(128 if issubclass(kind, LongestFirst) else 16, 64, group_size, concurrency)
     query_lens, cached = np.array(lengths).T
     first_rows = (query_lens.cumsum() - query_lens) * group_size
     chunks = Chunks(first_rows, query_lens * group_size, cached, np.arange(len(lengths)))
@@ -57,8 +58,6 @@ def test_every_row_reads_its_whole_context_once(kind, lengths, group_size, concu
         tiles[item["first_row"], item["num_rows"]].append(item)
     rows = [row for first, count in sorted(tiles) for row in range(first, first + count)]
     assert rows == list(range(query_lens.sum() * group_size))
-    merges = records(work.merges, work_lists.MERGE_FIELDS)
-    merges = {(m["first_row"], m["num_rows"]): m for m in merges if m["num_rows"]}
     used = []
     for (first, count), items in tiles.items():
         items.sort(key=lambda item: item["start"])
@@ -73,21 +72,23 @@ def test_every_row_reads_its_whole_context_once(kind, lengths, group_size, concu
         assert all(a["start"] < a["stop"] == b["start"] for a, b in pairwise(items))
         assert all(item["start"] % 64 == 0 for item in items)
         partials = [item["partial"] for item in items]
-        if merge := merges.pop((first, count), None):
-            assert partials == [merge["first_partial"] + i for i in range(merge["num_partials"])]
+        if len(items) > 1:
+            (first_partial,) = {item["first_partial"] for item in items}
+            assert {item["num_partials"] for item in items} == {len(items)}
+            assert partials == [first_partial + i for i in range(len(items))]
             used += partials
-            if kind is EqualSharesOfSegments:
+            if kind in (EqualSharesOfSegments, LongestSegmentsFirst):
                 inside = [each for each in SEGMENT_STARTS if items[0]["start"] < each <= high]
                 assert [item["start"] for item in items[1:]] == inside
         else:
             assert partials == [work_lists.NO_PARTIAL]
-    assert not merges and len(set(used)) == len(used) and max(used, default=0) < sizes.partials
+    assert len(set(used)) == len(used) and max(used, default=0) < sizes.partials
 
 
 @pytest.fixture
 def plan_for_8b(monkeypatch):
     """Gives the items of each program of each launch, on an H100, for (query length, context)."""
-    monkeypatch.setattr(TritonBackend, "_open_device", lambda _: dry_run.H100)
+    monkeypatch.setattr(card, "open_card", lambda _: dry_run.H100)
     backend = TritonBackend(torch.device("cpu"), torch.bfloat16, torch.bfloat16, False)
     cache = backend.kv_cache(AttentionShape(1, 32, 8, 128), 1, 16)
 

@@ -256,7 +256,7 @@ def test_the_fingerprint_follows_numerics_but_not_threads_or_paths(folder, tiny_
 def test_one_matrix_does_not_decide_the_checkpoints_type(folder, odd_one, dtypes):
     file = folder / "model.safetensors"
     save_file({name: t.to(dtypes[name == odd_one]) for name, t in load_file(file).items()}, file)
-    assert Checkpoint(str(folder), None, {}).dtype == dtypes[0]
+    assert Checkpoint(str(folder), None, {}).dtype(torch.device("cpu")) == dtypes[0]
 
 
 def test_slow_bfloat16_gets_a_warning(folder):

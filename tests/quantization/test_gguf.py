@@ -71,11 +71,16 @@ def test_a_file_is_the_model_that_was_converted(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("llama-F16", torch.float16), ("qwen3-BF16", torch.bfloat16), ("gpt2-Q8_0", torch.float16)],
+    ("name", "on_cpu", "on_gpu"),
+    [
+        ("llama-F16", torch.float16, torch.float16),
+        ("qwen3-BF16", torch.bfloat16, torch.bfloat16),
+        ("gpt2-Q8_0", torch.float16, torch.bfloat16),
+    ],
 )
-def test_the_type_that_a_gpu_would_compute_in(name, dtype):
-    assert in_process.Worker(file_of(name)).rank._checkpoint.dtype == dtype
+def test_the_type_that_each_device_computes_in(name, on_cpu, on_gpu):
+    dtype = in_process.Worker(file_of(name)).rank._checkpoint.dtype
+    assert (dtype(torch.device("cpu")), dtype(torch.device("cuda"))) == (on_cpu, on_gpu)
 
 
 def test_the_parts_of_a_split_file_are_one_model(tmp_path):

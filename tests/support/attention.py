@@ -47,20 +47,23 @@ def attend(
     return torch.cat([part for parts in outputs for part in parts])
 
 
-def attend_over_random_cache(backend, shape, chunks):
+def attend_over_random_cache(backend, shape, chunks, *, in_float32=False, one_tile=False):
     """One step of (start, end) for each sequence, whose earlier keys and values are just written.
 
     Scores are spread widely, so that a few keys decide each output and none can be lost unnoticed.
+    The last two settings are for the triton back end.
     """
     generator = torch.Generator().manual_seed(0)
     each = -(-max(end for _, end in chunks) // 16)
     cache = backend.kv_cache(shape, each * len(chunks), 16)
+    if one_tile:
+        cache.tiles = cache.tiles._replace(prefill=None)
     fill_with_nans(cache)
     tables = torch.randperm(each * len(chunks), generator=generator).view(len(chunks), -1)
     for table, (start, _) in zip(tables, chunks, strict=True):
         slots = (16 * table[:, None] + torch.arange(16)).flatten()[:start]
         both = torch.randn(2, start, shape.num_kv_heads, shape.head_size, generator=generator)
-        cache._write(0, slots.to(backend.device), *both.to(backend.device))
+        cache.write(0, slots.to(backend.device), *both.to(backend.device))
     batch = backends.batch(
         cache, 16, [(t, *c) for t, c in zip(tables.tolist(), chunks, strict=True)]
     )
@@ -69,4 +72,4 @@ def attend_over_random_cache(backend, shape, chunks):
         backend, torch.randn(len(batch.positions), width, generator=generator)
     )
     layer = AttentionLayer(0, 0.3, window=shape.group_windows[0])
-    return cache.attention(batch)(layer, qkv).cpu()
+    return cache.attention(batch, *[torch.float32] * in_float32)(layer, qkv).cpu()

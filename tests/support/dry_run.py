@@ -1,5 +1,7 @@
 """A worker for an H100 whose tensors have no data and whose kernels never run, at any size."""
 
+import tempfile
+import zlib
 from functools import cache
 
 import numpy as np
@@ -9,17 +11,19 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime import interpreter, jit
 
-from octavo_kernels.triton import quantized_linear
+from octavo_kernels.triton import backend, card, tuning
 from octavo_kernels.triton.backend import TritonBackend
-from octavo_kernels.triton.tiles import Card
+from octavo_kernels.triton.card import Card
+from octavo_kernels.triton.checks.attention import AttentionCheck
+from octavo_kernels.triton.checks.suite import CheckSuite
 from octavo_worker.config import WorkerConfig
-from octavo_worker.execution import staging
+from octavo_worker.execution import self_check, staging
 from octavo_worker.execution.rank import Rank
 from octavo_worker.execution.rank_group import RankGroup
 from octavo_worker.execution.shard import Shard
 from tests.support import in_process
 
-H100 = Card("H100", 132, 227 << 10)
+H100 = Card("H100", 90, 132, 227 << 10)
 DEVICE = torch.device("meta")
 
 
@@ -29,21 +33,35 @@ class DryRun:
     def __init__(self, monkeypatch):
         self.launches = []  # (kernel's name, grid)
         self.variants = set()
+        self.captures = 0
 
         def launch(kernel, *arguments, grid, warmup, **settings):
             _, specialization, options = _binder(kernel)(*arguments, **settings)
-            self.launches.append((kernel.fn.__name__, grid))
+            self.launches += [(kernel.fn.__name__, grid)] * (not warmup)
             self.variants.add((kernel.fn.__name__, repr(specialization), repr(options)))
 
         def capture(_backend, run):
+            self.captures += 1
             result = run()
             return lambda: result
 
         for kind in (triton.JITFunction, interpreter.InterpretedFunction):
             monkeypatch.setattr(kind, "run", launch)
-        monkeypatch.setattr(TritonBackend, "_open_device", lambda _: H100)
+        monkeypatch.setattr(card, "open_card", lambda _: H100)
         monkeypatch.setattr(TritonBackend, "capture", capture)
-        monkeypatch.setattr(quantized_linear, "_has_float8", lambda: True)
+        # No result can be read, so all count as right. The made-up clock chooses at random.
+        monkeypatch.setattr(
+            backend,
+            "stopwatch",
+            lambda *trial: 1 + zlib.crc32(f"{len(trial[2].x)} {trial[3]}".encode()) % 7,
+        )
+        monkeypatch.setattr(tuning, "has_same_bits", lambda *_: True)
+        monkeypatch.setattr(AttentionCheck, "tiles_agree", lambda _: True)
+        for name in ("add_linear", "add_experts", "run"):
+            monkeypatch.setattr(CheckSuite, name, lambda *_: None)
+        monkeypatch.setattr(self_check, "check_graphs", lambda *_: None)
+        self._cache = tempfile.TemporaryDirectory()
+        monkeypatch.setenv("TRITON_CACHE_DIR", self._cache.name)
         monkeypatch.setattr(staging, "Download", _Fives)
 
     def worker(self, folder, scheduler=None, quantization=None, **options):

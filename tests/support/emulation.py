@@ -1,6 +1,9 @@
 """Makes Triton's interpreter behave more as a GPU does. Run as a module, it is such a worker."""
 
+import os
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,17 +14,29 @@ from triton.runtime import interpreter
 
 from octavo import cli
 from octavo_kernels.triton.backend import TritonBackend
+from octavo_worker.execution import self_check
 
-_dot = interpreter.InterpreterBuilder.create_dot
 _WAIT_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"}
 
 
 def ordered_dot(builder, a, b, sums, *options):
-    """The interpreter multiplies with BLAS, which may round a row by its place in the tile."""
-    if a.dtype.is_fp8():  # which numpy holds as bytes
-        return _dot(builder, a, b, sums, *options)
-    product = np.einsum("ik,kj->ij", a.data, b.data, dtype=sums.data.dtype)
-    return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
+    """Adds 16 inputs at a time, as tensor cores do.
+
+    The interpreter multiplies with BLAS, which rounds by the tile's shape and a row's place in it.
+    """
+    total = sums.data
+    left, right = (_float64(each) for each in (a, b))
+    for start in range(0, len(right), 16):
+        total = (total + left[:, start : start + 16] @ right[start : start + 16]).astype(
+            total.dtype
+        )
+    return interpreter.TensorHandle(total, sums.dtype.scalar)
+
+
+def _float64(handle):
+    if handle.dtype.is_fp8():  # which numpy holds as bytes
+        return torch.from_numpy(handle.data.copy()).view(torch.float8_e4m3fn).double().numpy()
+    return np.ascontiguousarray(handle.data, np.float64)
 
 
 class _Recorder(TorchDispatchMode):
@@ -32,6 +47,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator, _types, arguments=(), settings=None):
         assert operator.overloadpacket.__name__ not in _WAIT_FOR_THE_DEVICE, operator
         result = operator(*arguments, **settings or {})
+        if "empty" in operator.overloadpacket.__name__:  # no kernel fills it, yet it may index
+            result.zero_()
 
         def again():
             fresh = operator(*arguments, **settings or {})
@@ -62,6 +79,29 @@ def capture(_backend, run):
     return replay
 
 
+def hasten():
+    """Halves the interpreter's time, and changes no result.
+
+    The interpreter looks for overflows that it never reports, and patches Triton's language anew
+    at each call of a function.
+    """
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched = set()
+
+    def patch_once(function):
+        modules = tuple(name in function.__globals__ for name in ("tl", "core"))
+        if modules in patched:
+            return None
+        patched.add(modules)
+        return patch_language(function)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = lambda *a, **k: (patched.clear(), launch(*a, **k))[1]
+
+
 def emulate(patch):
     """`patch` is `setattr`, or monkeypatch's. With a GPU, nothing is changed."""
     if not torch.cuda.is_available():
@@ -69,7 +109,18 @@ def emulate(patch):
         patch(TritonBackend, "capture", capture)
 
 
+def unchecked():
+    """Leaves out a worker's check of itself in the interpreter, where it takes seconds."""
+    if torch.cuda.is_available():
+        return nullcontext()
+    return mock.patch.multiple(
+        self_check, check_kernels=lambda *_: None, check_graphs=lambda *_: None
+    )
+
+
 if __name__ == "__main__":
+    hasten()
     emulate(setattr)
     del sys.argv[1:4]  # it is a prefix to `python -m octavo`
-    cli.main()
+    with nullcontext() if os.environ.get("CHECKS_ITSELF") else unchecked():
+        cli.main()

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict, deque
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from octavo_common import wire
@@ -21,6 +21,7 @@ from octavo_worker.execution.rank import Rank
 from octavo_worker.execution.rank_group import RankGroup
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import devices
+from tests.support import emulation
 
 _DEFAULTS = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
 
@@ -41,11 +42,20 @@ def params(count, logprobs=True, n=1, adapter=None, **sampling):
 
 class Worker:
     def __init__(
-        self, folder, *, tokenizer=None, quantization=None, scheduler=None, ranks=None, **options
+        self,
+        folder,
+        *,
+        tokenizer=None,
+        quantization=None,
+        scheduler=None,
+        ranks=None,
+        checked=False,
+        **options,
     ):
         """`scheduler` has more of the scheduler's options. Without any, speculation is off.
 
-        `ranks` is from `two_ranks`, which then has the worker's options.
+        `ranks` is from `two_ranks`, which then has the worker's options. Those ranks always check
+        their kernels as they start; in Triton's interpreter, a lone one does so only if `checked`.
         """
         settings = {"tokenizer": tokenizer and str(tokenizer), "quantization": quantization}
         settings |= scheduler or {"speculation": "off"}
@@ -56,7 +66,8 @@ class Worker:
         self.ranks = ranks or RankGroup(Rank(config, devices.choose(config)[0], Shard()), [])
         self.rank = self.ranks._own
         self.assignment = handshake.assignment(self._scheduler, self.served.spec, draft)
-        self.ready = self.ranks.prepare(ToWorker(assignment=self.assignment))
+        with nullcontext() if checked or ranks else emulation.unchecked():
+            self.ready = self.ranks.prepare(ToWorker(assignment=self.assignment))
 
     def adapter(self, folder):
         return reader.read(str(folder), self.served.spec)

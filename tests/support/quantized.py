@@ -2,7 +2,7 @@
 
 import torch
 
-from octavo_kernels.quantized import QuantizedRows, WeightType
+from octavo_kernels.quantized import QuantizedRows, WeightType, columns_of_inputs
 from octavo_worker.loading.formats.stored_weight import StoredWeight, consecutive_groups
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -64,6 +64,34 @@ def whole(weight):
 
 def random_weight(kind, outputs, inputs, seed=0):
     return whole(stored(kind, outputs, inputs, seed))
+
+
+def as_a_gpu_unpacks(weight, dtype):
+    """The float32 matrix, if scales, offsets from the middle code, and weights are each rounded.
+
+    8-bit codes with only a scale for each row stay exact, since that multiplies the sums.
+    """
+    rows, kind = weight.read(slice(0, len(weight))), weight.type
+    if kind.bits == 8 and rows.scales.shape[1] == 1 and rows.zeros is None:
+        return weight.dequantize()
+
+    def spread(field, default=1):
+        if field is None:
+            return default
+        return field.double().repeat_interleave(rows.codes.shape[1] // field.shape[1], dim=1)
+
+    def rounded(values):
+        return values.to(dtype).double()
+
+    scales, middle = spread(rows.scales) * spread(rows.sub_scales), 2 ** (kind.bits - 1)
+    if kind.is_float8:  # whose scales are stored multiplied by 256
+        stored = rows.codes.view(torch.float8_e4m3fn).double() * rounded(256 * scales) / 256
+    else:
+        stored = (rows.codes.double() - spread(rows.zeros, middle)) * rounded(scales)
+    if rows.mins is not None:
+        stored += rounded(spread(rows.mins) * spread(rows.sub_mins) + middle * scales)
+    stored = rounded(stored).float()
+    return stored if weight.order is None else stored[:, columns_of_inputs(weight.order)]
 
 
 def rounded_inputs(weight, x, size, limit, dtype=None):

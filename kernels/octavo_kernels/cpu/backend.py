@@ -1,6 +1,7 @@
 """Builds layers on the C++ kernels."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class CpuBackend(Backend):
         self.dtype = numerics.dtype
         self.compute_dtype = numerics.compute_dtype
         self.kv_dtype = numerics.kv_dtype
-        self.numerics = f"{numerics}, build {build_id(_native)}"
+        self.numerics = f"{numerics}, build {build_id(Path(_native.__file__))}"
         is_fast = _native.has_fast_bfloat16(self.instruction_set)
         if self.compute_dtype == torch.bfloat16 and not is_fast:
             self.warning = "--compute-dtype bfloat16 is slower than float32 with these instructions"
@@ -152,6 +153,7 @@ class CpuBackend(Backend):
             array_of(edits.repetition_penalty),
             array_of(edits.presence_penalty),
             array_of(edits.frequency_penalty),
+            array_of(edits.drafted_tokens),
             array_of(edits.token_counts),
             array_of(edits.biases),
         )
@@ -176,7 +178,12 @@ class CpuBackend(Backend):
         return tensor_of(tokens)
 
     def logprobs(
-        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+        self,
+        logits: Tensor,
+        vocab_size: int,
+        tokens: Tensor,
+        top: int,
+        own_tops: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         ids = torch.empty((len(logits), 1 + top), dtype=torch.int32)
         values = torch.empty(ids.shape)

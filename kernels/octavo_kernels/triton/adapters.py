@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo_kernels.lora import MAX_RANK, Adapters, LoraWeights, Target
-from octavo_kernels.triton.experts import Groups, group_by_id
+from octavo_kernels.triton.card import Card
+from octavo_kernels.triton.groups import Groups, group_by_id
 from octavo_kernels.triton.kernels import lora
 
 _TILE = 128
@@ -27,13 +28,12 @@ class _Selection:
 class DeviceAdapters:
     """The adapters of one matrix, and the table through which the kernels find them."""
 
-    def __init__(
-        self, selection: _Selection, sizes: list[int], device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, selection: _Selection, sizes: list[int], card: Card, like: Tensor) -> None:
         self._selection = selection
         self._sizes = sizes
-        self._dtype = dtype
-        self._table = torch.zeros(0, device=device, dtype=torch.int64)
+        self._card = card
+        self._dtype = like.dtype
+        self._table = like.new_zeros(0, dtype=torch.int64)
         self._tensors: dict[int, list[Tensor]] = {}  # which the table points to
 
     def resize(self, num_slots: int) -> None:
@@ -57,18 +57,37 @@ class DeviceAdapters:
         if self._tensors.pop(slot, None) is not None:
             self._table[slot] = 0
 
+    @property
+    def are_selected(self) -> bool:
+        """Whether any row of the current batch has an adapter."""
+        return self._selection.groups is not None
+
     def add_to(self, y: Tensor, x: Tensor) -> None:
-        if not (groups := self._selection.groups):
-            return
-        sections = len(self._sizes)
-        low_rank = x.new_empty((len(x), sections, MAX_RANK))
-        grid = triton.cdiv(len(x), int(lora.ROW_TILE)), len(self._table)
-        common = self._table, *groups, len(x)
-        lora.lora_shrink[*grid, sections](
-            low_rank, x, *common, x.shape[1], sections, MAX_RANK, _TILE
-        )
-        lora.lora_expand[*grid, sections * triton.cdiv(max(self._sizes), _TILE)](
-            y, low_rank, *common, y.shape[1], sections, MAX_RANK, _TILE
+        tiles = len(self._sizes) * triton.cdiv(max(self._sizes), _TILE)
+        self._launch(lora.lora_expand, tiles, y, self.shrink(x), y.shape[1])
+
+    def shrink(self, x: Tensor) -> Tensor:
+        """[rows, sections, MAX_RANK]: `x @ A.T`, as far as each row's adapter has a rank."""
+        low_rank = x.new_empty((len(x), len(self._sizes), MAX_RANK))
+        self._launch(lora.lora_shrink, len(self._sizes), low_rank, x, x.shape[1])
+        return low_rank
+
+    def _launch(
+        self, kernel: triton.JITFunction, depth: int, output: Tensor, x: Tensor, width: int
+    ) -> None:
+        """`depth` is the grid's third dimension, after the tiles of rows and the slots."""
+        assert self._selection.groups
+        kernel[triton.cdiv(len(x), int(lora.ROW_TILE)), len(self._table), depth](
+            output,
+            x,
+            self._table,
+            *self._selection.groups,
+            len(x),
+            width,
+            len(self._sizes),
+            MAX_RANK,
+            _TILE,
+            **self._card.early_launch,
         )
 
     def _upload(self, matrix: Tensor) -> Tensor:
@@ -79,10 +98,10 @@ class DeviceAdapters:
 class TritonAdapters(Adapters[DeviceAdapters]):
     """The triton back end's adapter slots. A batch with no adapter launches none of its kernels."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, card: Card, like: Tensor) -> None:
         super().__init__()
-        self._device = device
-        self._dtype = dtype
+        self._card = card
+        self._like = like
         self._selection = _Selection()
         self._made: list[DeviceAdapters] = []
 
@@ -93,10 +112,12 @@ class TritonAdapters(Adapters[DeviceAdapters]):
 
     def select(self, slots: Tensor | None) -> None:
         self._selection.groups = (
-            None if slots is None else group_by_id(slots, 1 + self.num_slots, len(slots))
+            None
+            if slots is None
+            else group_by_id(self._card, slots, 1 + self.num_slots, len(slots))
         )
 
     def _make(self, targets: Sequence[Target]) -> DeviceAdapters:
         sizes = [len(target.outputs) for target in targets]
-        self._made.append(DeviceAdapters(self._selection, sizes, self._device, self._dtype))
+        self._made.append(DeviceAdapters(self._selection, sizes, self._card, self._like))
         return self._made[-1]

@@ -1,13 +1,15 @@
-"""Builds layers on the Triton kernels. Plain weights go through cuBLAS unless deterministic."""
+"""Builds layers on the Triton kernels, tunes them for the card, and checks them there."""
 
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+import structlog
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from octavo_kernels.interface import (
     Activation,
@@ -19,28 +21,29 @@ from octavo_kernels.interface import (
     LogitEdits,
     Norm,
     Projection,
+    Result,
     Routing,
     Sampling,
     Table,
     TokenMasks,
     Weight,
+    Workload,
     build_id,
     fuse,
 )
-from octavo_kernels.triton import adapters, cache, quantized_linear, tiles, work_lists
-from octavo_kernels.triton import experts as mixtures
-from octavo_kernels.triton.kernels import (
-    attention,
-    kv_write,
-    layers,
-    logit_edits,
-    lora,
-    quantized,
-    sampling,
-)
-from octavo_kernels.triton.kernels import experts as expert_kernels
+from octavo_kernels.triton import attention_tiles, card
+from octavo_kernels.triton.adapters import TritonAdapters
+from octavo_kernels.triton.cache import TritonCache
+from octavo_kernels.triton.checks.suite import CheckSuite
+from octavo_kernels.triton.experts import Experts
+from octavo_kernels.triton.kernels import layers, logit_edits, sampling
+from octavo_kernels.triton.linear import TritonLinear
+from octavo_kernels.triton.products import Launcher
+from octavo_kernels.triton.tuning import Tuner, stopwatch
+from octavo_kernels.triton.tuning_record import TuningRecord
 
-_ACTIVATION_TILE = 1024
+log = structlog.get_logger()
+
 _VOCAB_TILE = 2048
 
 _compiled: list[str] = []
@@ -52,7 +55,7 @@ class TritonBackend(Backend):
 
     name = "triton"
     captures_graphs = True
-    adapters: adapters.TritonAdapters
+    adapters: TritonAdapters
     num_pivots = 8  # in each pass of top-k and top-p over a row; 16 would spill registers
 
     def __init__(
@@ -63,48 +66,23 @@ class TritonBackend(Backend):
         self.kv_dtype = kv_dtype
         self.is_batch_invariant = deterministic
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self.card = self._open_device()
+        self.card = card.open_card(device)
+        if self.card.is_interpreter:
+            if torch.bfloat16 in (dtype, kv_dtype):
+                raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
+            self.captures_graphs = device.type == "cpu"
         # torch's default one is shared by the whole process, and tied to the first device used.
         self._capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-        self.adapters = adapters.TritonAdapters(device, dtype)
-        kernels = (
-            attention,
-            expert_kernels,
-            kv_write,
-            layers,
-            logit_edits,
-            lora,
-            quantized,
-            sampling,
-        )
-        build = build_id(*kernels, adapters, cache, mixtures, quantized_linear, tiles, work_lists)
+        like = torch.empty(0, device=device, dtype=dtype)
+        self.launcher = Launcher(self.card, like, deterministic)
+        self.adapters = TritonAdapters(self.card, like)
+        self._checks = CheckSuite(self, self.launcher)
+        self._one_tile_heads: set[tuple[int, int, int]] = set()  # see `tune`
+        build = build_id(*sorted(Path(__file__).parent.rglob("*.py")))
         self.numerics = (
             f"{self.card.name}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
             f"cache {kv_dtype}, build {build}{', deterministic' if deterministic else ''}"
         )
-
-    def _open_device(self) -> tiles.Card:
-        """Checks that the kernels can run on the device, and selects it."""
-        if triton.knobs.runtime.interpret:
-            if torch.bfloat16 in (self.dtype, self.kv_dtype):
-                raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
-            self.captures_graphs = self.device.type == "cpu"
-            return tiles.INTERPRETER
-        if self.device.type != "cuda":
-            raise BackendUnavailableError(
-                "it needs a CUDA device, or TRITON_INTERPRET=1 to run slowly without one"
-            )
-        card = torch.cuda.get_device_properties(self.device)
-        if card.major < 8:
-            raise BackendUnavailableError(
-                f"{card.name} is older than sm_80: use --backend reference"
-            )
-        torch.cuda.set_device(self.device.index or 0)  # Triton launches on the current device
-        shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-        return tiles.Card(card.name, card.multi_processor_count, shared_bytes)
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def linear(
         self,
@@ -115,36 +93,26 @@ class TritonBackend(Backend):
         if gate and gate.layout() != projection.layout():
             return self._gated_apart(projection, activation, gate)
         fused = fuse([gate, projection]) if gate else projection
-        product = self._product(fused)
-        own_adapters = self.adapters.of(fused.targets)
-        is_gated = gate is not None
-
-        def multiply(x: Tensor) -> Tensor:
-            y = product(x)
-            if own_adapters:
-                own_adapters.add_to(y, x)
-            return _activate(activation, is_gated, y)
-
-        return multiply
+        fused = replace(fused, weight=fused.weight.to(self.device))
+        adapters = self.adapters.of(fused.targets)
+        layer = TritonLinear(self.launcher, fused, activation, gate is not None, adapters)
+        self._checks.add_linear(layer, fused)
+        return layer
 
     def experts(
         self, routing: Routing, experts: Iterable[Expert], activation: Activation
     ) -> Linear:
-        router = self._product(Projection(routing.router))
-        activate = partial(_activate, activation, True)
-        like = self._to_device(torch.empty(0))
-        return mixtures.Experts(routing, router, experts, activate, like, self.is_batch_invariant)
+        router = self.linear(Projection(routing.router))
+        held = [Expert(*(weight.to(self.device) for weight in each)) for each in experts]
+        layer = Experts(self.launcher, routing, router, held, activation)
+        self._checks.add_experts(layer, routing, held, activation)
+        return layer
 
     def table(self, weight: Weight) -> Table:
-        return self._product(Projection(weight))
-
-    def _product(self, projection: Projection) -> Table:
-        bias = None if projection.bias is None else self._to_device(projection.bias)
-        if isinstance(weight := projection.weight, Tensor):
-            return _Linear(self._to_device(weight), bias, self.is_batch_invariant)
-        return quantized_linear.QuantizedLinear(
-            weight, bias, self.device, self.dtype, self.is_batch_invariant
-        )
+        projection = Projection(weight.to(self.device))
+        table = TritonLinear(self.launcher, projection, is_table=True)
+        self._checks.add_linear(table, projection)
+        return table
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
@@ -152,24 +120,49 @@ class TritonBackend(Backend):
         scale = weight.to(self.device, torch.float32, copy=True)  # Gemma's are 1 plus a little
         shift = None if bias is None else bias.to(scale, copy=True)
         tile = triton.next_power_of_2(len(scale))
+        early_launch = self.card.early_launch
 
         def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
             output = torch.empty_like(residual)
             layers.add_and_norm[(len(residual),)](
-                output, residual, update, scale, shift, epsilon, len(scale), tile, num_warps=8
+                output,
+                residual,
+                update,
+                scale,
+                shift,
+                epsilon,
+                len(scale),
+                tile,
+                num_warps=8,
+                **early_launch,
             )
             return output
 
+        self._checks.add_norm(normalise, weight, bias, epsilon)
         return normalise
 
-    def kv_cache(
-        self, shape: AttentionShape, num_blocks: int, block_size: int
-    ) -> cache.TritonCache:
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> TritonCache:
         dtypes = self.dtype, self.kv_dtype
-        chosen = tiles.choose(self.card, shape.head_size, *dtypes, self.is_batch_invariant)
-        return cache.TritonCache(self, shape, num_blocks, block_size, self.card, chosen)
+        tiles = attention_tiles.choose(self.card, shape.head_size, *dtypes, self.is_batch_invariant)
+        if shape.heads in self._one_tile_heads:
+            tiles = tiles._replace(prefill=None)
+        return TritonCache(self, shape, num_blocks, block_size, self.launcher, tiles)
 
-    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def tune(self, workload: Workload) -> None:
+        record = TuningRecord(f"{self.numerics}, driver {self.card.driver}")
+        Tuner(self.launcher, workload, partial(stopwatch, self.capture)).tune(record)
+        # A decode's tile defines deterministic attention. Only a card can say if a prompt's agrees.
+        for shape, check in self._checks.attention(workload) if self.is_batch_invariant else ():
+            if shape.heads not in self._one_tile_heads and not check.tiles_agree():
+                log.warning(
+                    "attention's large tile gives other bits, so prompts take the small one"
+                )
+                self._one_tile_heads.add(shape.heads)
+
+    def check(self, workload: Workload) -> None:
+        self._checks.run(workload)
+
+    def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
         if not (stream := self._capture_stream):
             return run
         # A first run compiles its kernels, and gives this stream a cuBLAS workspace.
@@ -185,7 +178,7 @@ class TritonBackend(Backend):
             result = run()
         self._graphs.add(graph)
 
-        def replay() -> Tensor:
+        def replay() -> Result:
             graph.replay()
             return result
 
@@ -228,57 +221,29 @@ class TritonBackend(Backend):
         return tokens
 
     def logprobs(
-        self, logits: Tensor, vocab_size: int, tokens: Tensor, top: int
+        self,
+        logits: Tensor,
+        vocab_size: int,
+        tokens: Tensor,
+        top: int,
+        own_tops: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         ids = logits.new_empty((len(logits), 1 + top), dtype=torch.int32)
         results = logits.new_empty(ids.shape)
+        tops = ids.new_full((len(ids),), top) if own_tops is None else own_tops
         sampling.logprobs[(len(logits),)](
-            ids, results, logits, tokens, top, *_vocab_arguments(logits, vocab_size), num_warps=16
+            ids,
+            results,
+            logits,
+            tokens,
+            tops,
+            top,
+            *_vocab_arguments(logits, vocab_size),
+            num_warps=16,
         )
         return ids, results
-
-
-def _activate(activation: Activation, is_gated: bool, x: Tensor) -> Tensor:
-    if activation == "none" and not is_gated:
-        return x
-    width = x.shape[1] // (1 + is_gated)
-    output = x.new_empty((len(x), width))
-    layers.activate[(len(x), triton.cdiv(width, _ACTIVATION_TILE))](
-        output, x, width, activation, is_gated, _ACTIVATION_TILE
-    )
-    return output
 
 
 def _vocab_arguments(logits: Tensor, vocab_size: int) -> tuple[int, int, int]:
     """The sampling kernels' WIDTH, VOCAB and TILE."""
     return logits.shape[1], vocab_size, min(_VOCAB_TILE, triton.next_power_of_2(vocab_size))
-
-
-class _Linear:
-    """A weight matrix, as a linear layer or an embedding table."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, deterministic: bool) -> None:
-        self._weight = weight
-        self._bias = bias
-        self._deterministic = deterministic
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self._deterministic:
-            return functional.linear(x, self._weight, self._bias)
-        output = x.new_empty((len(x), len(self._weight)))
-        tile, warps = tiles.product_tile(x.dtype)
-        layers.multiply[tuple(triton.cdiv(size, tile) for size in output.shape)](
-            output,
-            x,
-            self._weight,
-            self._bias,
-            len(x),
-            *self._weight.shape,
-            tile,
-            num_warps=warps,
-            maxnreg=255,
-        )
-        return output
-
-    def lookup(self, ids: Tensor) -> Tensor:
-        return functional.embedding(ids, self._weight)

@@ -1,139 +1,122 @@
 """A mixture of experts on a GPU: stacks the experts' weights, and launches its kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from octavo_kernels.interface import Expert, Linear, Routing, Weight
-from octavo_kernels.quantized import concatenate
-from octavo_kernels.triton import quantized_linear
+from octavo_kernels.interface import Activation, Expert, Linear, Projection, Routing, Weight
+from octavo_kernels.triton.groups import Groups, group_by_id
 from octavo_kernels.triton.kernels import experts as kernels
-from octavo_kernels.triton.kernels.quantized import Sizes
-from octavo_kernels.triton.tiles import product_tile
+from octavo_kernels.triton.linear import order_of, reorder
+from octavo_kernels.triton.packing import pack
+from octavo_kernels.triton.products import Inputs, Launcher, Product, Stack
 
-_FEW_ROWS = 16
-_WIDE_TILE = 1024
-
-
-class Groups(NamedTuple):
-    """For each id, the indices that have it."""
-
-    members: Tensor  # int32 [ids, capacity]
-    counts: Tensor  # int32 [ids]
-
-
-def group_by_id(ids: Tensor, num_groups: int, capacity: int) -> Groups:
-    """No id may come more than `capacity` times."""
-    groups = Groups(ids.new_empty((num_groups, capacity)), ids.new_empty(num_groups))
-    kernels.group_by_id[(num_groups,)](*groups, ids, len(ids), capacity, _WIDE_TILE)
-    return groups
+_SUM_TILE = 1024
 
 
 class Experts:
-    """The layer. `activate` takes rows of a gate and an up projection side by side."""
+    """The layer. Gate, up and activation are one launch, unless a gate differs from its up."""
 
     def __init__(
         self,
+        launcher: Launcher,
         routing: Routing,
         router: Linear,
-        experts: Iterable[Expert],
-        activate: Callable[[Tensor], Tensor],
-        like: Tensor,
-        deterministic: bool,
+        experts: Sequence[Expert],
+        activation: Activation,
     ) -> None:
-        self._num_experts = len(routing.router)
-        self._top_k = routing.top_k
+        self._launcher = launcher
+        self.num_experts = len(experts)
+        self.top_k = routing.top_k
         self._normalize = routing.normalize
         self._router = router
-        self._activate = activate
-        self._deterministic = deterministic
+        self._activation = activation
         gates, ups, downs = zip(*experts, strict=True)
-        self._inner = len(ups[0])
-        self._gates, self._ups, self._downs = (_stacks(each, like) for each in (gates, ups, downs))
+        self._down = Projections(launcher, self.top_k, [downs])
+        if all(Projection(gate).layout() == Projection(up).layout() for gate, up, _ in experts):
+            self._widening = [Projections(launcher, self.top_k, [gates, ups], activation)]
+        else:
+            self._widening = [Projections(launcher, self.top_k, [each]) for each in (gates, ups)]
+        self.products = [each for part in (*self._widening, self._down) for each, _ in part.stacks]
 
     def __call__(self, x: Tensor) -> Tensor:
-        tokens, width = x.shape
-        count = self._num_experts
-        top_k = self._top_k
-        ids = x.new_empty(tokens * top_k, dtype=torch.int32)
-        weights = x.new_empty(len(ids), dtype=torch.float32)
-        tile = triton.next_power_of_2(count)
-        kernels.route[(tokens,)](
-            ids, weights, self._router(x), count, top_k, self._normalize, tile, num_warps=1
-        )
-        groups = group_by_id(ids, count, tokens)
-        has_few = len(ids) <= _FEW_ROWS * count and not self._deterministic
-        row_tile = _FEW_ROWS if has_few else product_tile(x.dtype)[0]
+        ids, weights = self.route(self._router(x))
+        groups = group_by_id(self._launcher.card, ids, self.num_experts, len(x))
+        hidden, *ups = [each(x, ids, groups) for each in self._widening]
+        if ups:
+            both = torch.cat([hidden, *ups], dim=1)
+            hidden = self._launcher.activate(both, self._activation, is_gated=True)
+        return self.add(self._down(hidden, ids, groups), weights)
 
-        both = x.new_empty((len(ids), 2 * self._inner))
-        for stacks, output in zip((self._gates, self._ups), both.chunk(2, dim=1), strict=True):
-            for stack in stacks:
-                stack.multiply(output, x, groups, top_k, row_tile)
-        hidden = self._activate(both)
-        by_place = x.new_empty((len(ids), width))
-        for stack in self._downs:
-            stack.multiply(by_place, hidden, groups, 1, row_tile)
-        y = torch.empty_like(x)
-        kernels.add_experts[tokens, triton.cdiv(width, _WIDE_TILE)](
-            y, by_place, weights, width, top_k, _WIDE_TILE
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each place's expert, and its weight."""
+        ids = logits.new_empty(len(logits) * self.top_k, dtype=torch.int32)
+        weights = torch.empty_like(ids, dtype=torch.float32)
+        kernels.route[(len(logits),)](
+            ids,
+            weights,
+            logits,
+            self.num_experts,
+            self.top_k,
+            self._normalize,
+            triton.next_power_of_2(self.num_experts),
+            num_warps=1,
+            **self._launcher.card.early_launch,
+        )
+        return ids, weights
+
+    def add(self, by_place: Tensor, weights: Tensor) -> Tensor:
+        """Each token's weighted sum over its places."""
+        width = by_place.shape[1]
+        y = by_place.new_empty((len(by_place) // self.top_k, width))
+        kernels.add_experts[len(y), triton.cdiv(width, _SUM_TILE)](
+            y, by_place, weights, width, self.top_k, _SUM_TILE, **self._launcher.card.early_launch
         )
         return y
 
 
-class _Stack:
-    """The same matrix of several experts, all of one layout, on the device of `like`."""
+class Projections:
+    """The same projection of every expert. With two `parts`, the first has the gates.
 
-    def __init__(self, by_expert: dict[int, Weight], like: Tensor) -> None:
-        self._experts = torch.tensor(list(by_expert), dtype=torch.int32, device=like.device)
-        weights = list(by_expert.values())
-        outputs, inputs = weights[0].shape
-        self._plain = self._fields = self._order = None
-        if quantized := [each for each in weights if not isinstance(each, Tensor)]:
-            self._fields = quantized_linear.upload(concatenate(quantized), like.device)
-            self._sizes = quantized_linear.sizes_of(quantized[0], self._fields)
-            if orders := [each.order for each in quantized if each.order is not None]:
-                self._order = torch.stack(orders).to(like.device)
-        else:
-            self._plain = like.new_empty((len(weights), outputs, inputs))
-            for target, weight in zip(self._plain, weights, strict=True):
-                target.copy_(torch.as_tensor(weight))
-            self._sizes = Sizes(outputs, inputs, 0, 0, 0, 0)
+    Experts are stacked by their layout. There is usually one stack, and so one launch.
+    """
 
-    def multiply(
-        self, output: Tensor, x: Tensor, groups: Groups, places_per_input: int, row_tile: int
+    def __init__(
+        self,
+        launcher: Launcher,
+        top_k: int,
+        parts: Sequence[Sequence[Weight]],
+        activation: Activation = "none",
     ) -> None:
-        side, warps = product_tile(x.dtype)
-        kernels.multiply_experts[triton.cdiv(self._sizes.outputs, side), len(self._experts)](
-            output,
-            x,
-            self._plain,
-            self._fields,
-            self._order,
-            self._experts,
-            *groups,
-            groups.members.shape[1],
-            self._sizes,
-            x.stride(0),
-            output.stride(0),
-            places_per_input,
-            row_tile,
-            side,
-            num_warps=warps,
-            maxnreg=255,
-        )
+        self._launcher = launcher
+        weights = parts[0]
+        by_layout = defaultdict[str, list[int]](list)
+        for expert, weight in enumerate(weights):
+            layout = None
+            if not isinstance(weight, Tensor):
+                layout = replace(weight, order=None).layout(), weight.order is None
+            by_layout[repr(layout)].append(expert)
+        self.stacks: list[tuple[Product, Tensor | None]] = []  # each with its experts' orders
+        for experts in by_layout.values():
+            matrix = pack([part[expert] for expert in experts for part in parts], launcher.like)
+            stack = Stack(experts, len(weights), top_k)
+            product = Product(launcher, matrix, None, activation, len(parts) > 1, stack)
+            orders = None
+            if own := [order for i in experts if (order := order_of(weights[i])) is not None]:
+                orders = own[0].new_full((len(weights), matrix.num_inputs), -1)
+                orders[experts] = torch.stack(own)
+                orders = orders.to(launcher.like.device)
+            self.stacks.append((product, orders))
 
-
-def _stacks(weights: Sequence[Weight], like: Tensor) -> list[_Stack]:
-    """One as a rule. Experts may be quantised differently, though, or padded differently."""
-    by_layout = defaultdict[str, dict[int, Weight]](dict)
-    for expert, weight in enumerate(weights):
-        layout = None
-        if not isinstance(weight, Tensor):
-            layout = replace(weight, order=None).layout(), weight.order is None
-        by_layout[repr(layout)][expert] = weight
-    return [_Stack(each, like) for each in by_layout.values()]
+    def __call__(self, x: Tensor, ids: Tensor, groups: Groups) -> Tensor:
+        """A row for each place. `x` has one for each token, or for each place."""
+        output = None
+        for product, orders in self.stacks:
+            own = x if orders is None else reorder(self._launcher, x, orders, ids)
+            output = product(Inputs(own, groups=groups), output=output)
+        assert output is not None
+        return output

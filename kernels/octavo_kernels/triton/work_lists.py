@@ -2,7 +2,7 @@
 
 A row is one (token, query head of one KV head), and a tile is some rows of one chunk. An item is a
 tile with a range of its context. A tile whose context is split has several items, whose partial
-results a merge then joins. One list serves every KV head.
+results the last of them to finish merges. One list serves every KV head.
 
 A list's size and its launch grid depend only on the step's number of tokens, so a CUDA graph can
 replay any lengths.
@@ -18,8 +18,8 @@ Ints = NDArray[np.int64]
 Array = TypeVar("Array")
 
 # As the kernels read them. `table` is a chunk's index, until `with_tables` replaces it.
-ITEM_FIELDS = ("first_row", "num_rows", "position", "table", "start", "stop", "partial")
-MERGE_FIELDS = ("first_row", "num_rows", "first_partial", "num_partials")
+ITEM_FIELDS: tuple[str, ...] = ("first_row", "num_rows", "position", "table", "start", "stop")
+ITEM_FIELDS += ("partial", "first_partial", "num_partials")  # its own, and those of its tile
 NO_PARTIAL = -1  # the item has its tile's whole context, and writes the output
 
 # In deterministic mode, segment i starts at position 128 * i * i in every batch, so that prefill
@@ -59,7 +59,6 @@ class WorkList(NamedTuple, Generic[Array]):
 
     item_starts: Array
     items: Array  # records of ITEM_FIELDS
-    merges: Array  # records of MERGE_FIELDS; an unused one has no rows
 
 
 class Sizes(NamedTuple):
@@ -67,13 +66,10 @@ class Sizes(NamedTuple):
 
     programs: int
     items: int
-    merges: int
     partials: int
 
     def lengths(self) -> WorkList[int]:
-        return WorkList(
-            self.programs + 1, self.items * len(ITEM_FIELDS), self.merges * len(MERGE_FIELDS)
-        )
+        return WorkList(self.programs + 1, self.items * len(ITEM_FIELDS))
 
 
 class _Items(NamedTuple):
@@ -108,14 +104,10 @@ class Planner:
         stop[counts.cumsum() - 1] = tiles.end
         is_partial = counts[tile] > 1
         partial = np.where(is_partial, is_partial.cumsum() - 1, NO_PARTIAL)
-        items = np.stack([*(column[tile] for column in tiles[:4]), start, stop, partial], axis=1)
+        partials = partial, partial[_starts(counts)[tile]], counts[tile]
+        items = np.stack([*(column[tile] for column in tiles[:4]), start, stop, *partials], axis=1)
         work.items[: items.size] = items[program.argsort(kind="stable")].flatten()
         work.item_starts[1:] = np.bincount(program, minlength=sizes.programs).cumsum()
-
-        (split,) = np.nonzero(counts > 1)
-        columns = tiles.first_row[split], tiles.num_rows[split], _starts(counts[split])
-        merges = np.stack([*columns, counts[split]], axis=1)
-        work.merges[: merges.size] = merges.flatten()
         return work
 
     def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
@@ -146,8 +138,10 @@ class EqualShares(Planner):
     def sizes(self, num_tokens: int) -> Sizes:
         programs = self.concurrency
         tiles = self._max_tiles(num_tokens)
-        merges = min(programs - 1, tiles)
-        return Sizes(programs, tiles + programs, merges, merges + programs)
+        return Sizes(programs, tiles + programs, self._max_split_tiles(num_tokens) + programs)
+
+    def _max_split_tiles(self, num_tokens: int) -> int:
+        return min(self.concurrency - 1, self._max_tiles(num_tokens))
 
     def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
         costs = np.maximum(tiles.end - tiles.begin, self.key_tile)  # a loop runs at least once
@@ -172,15 +166,14 @@ class EqualSharesOfSegments(EqualShares):
 
     def sizes(self, num_tokens: int) -> Sizes:
         sizes = super().sizes(num_tokens)
-        partials = sizes.merges * NUM_SEGMENTS
+        partials = self._max_split_tiles(num_tokens) * NUM_SEGMENTS
         return sizes._replace(items=sizes.items + partials, partials=partials)
 
     def _cuts(self, tiles: RowTiles, tile: Ints, position: Ints) -> tuple[Ints, Ints]:
         begin = tiles.begin[tile]
         segment = _SEGMENT_STARTS.searchsorted(position, side="right") - 1
         position = np.maximum(_SEGMENT_STARTS[segment], begin)
-        is_inside = (begin[:, None] < _SEGMENT_STARTS) & (tiles.end[tile, None] > _SEGMENT_STARTS)
-        is_inside &= (position > begin)[:, None]
+        is_inside = _inner_segments(tiles)[tile] & (position > begin)[:, None]
         return _places(tile, position), _places(tile[:, None], _SEGMENT_STARTS)[is_inside]
 
 
@@ -194,16 +187,43 @@ class LongestFirst(Planner):
     def sizes(self, num_tokens: int) -> Sizes:
         splits = 2 * self.concurrency
         programs = min(num_tokens * self.group_size // self.row_tile + splits, _MAX_PROGRAMS)
-        return Sizes(programs, self._max_tiles(num_tokens) + splits, splits, 2 * splits)
+        return Sizes(programs, self._max_tiles(num_tokens) + splits, 2 * splits)
 
     def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
         lengths = -(-(tiles.end - tiles.begin) // self.key_tile)
         longest = max(-(-lengths.sum() // (2 * self.concurrency)), _SHORTEST_PREFILL_SPLIT)
+        tile, start, costs = self._split(tiles, lengths, longest)
+        return _Items(tile, start, np.argsort(-costs, kind="stable").argsort() % num_programs)
+
+    def _split(self, tiles: RowTiles, lengths: Ints, longest: int) -> tuple[Ints, Ints, Ints]:
+        """Each item's tile, start and cost. Lengths and costs are in key tiles."""
         counts = -(-lengths // longest)
         tile, index = _expand(counts)
         skipped = lengths[tile] * index // counts[tile]
-        ranks = np.argsort(-(lengths / counts)[tile], kind="stable").argsort()
-        return _Items(tile, tiles.begin[tile] + skipped * self.key_tile, ranks % num_programs)
+        return tile, tiles.begin[tile] + skipped * self.key_tile, (lengths // counts)[tile]
+
+
+@dataclass(frozen=True)
+class LongestSegmentsFirst(LongestFirst):
+    """For deterministic mode. The longest contexts are split into all of their segments."""
+
+    def sizes(self, num_tokens: int) -> Sizes:
+        sizes = super().sizes(num_tokens)
+        return sizes._replace(items=sizes.items + self._max_partials, partials=self._max_partials)
+
+    @property
+    def _max_partials(self) -> int:
+        return max(8 * self.concurrency, NUM_SEGMENTS)
+
+    def _split(self, tiles: RowTiles, lengths: Ints, longest: int) -> tuple[Ints, Ints, Ints]:
+        is_cut = _inner_segments(tiles) & (lengths > longest)[:, None]
+        order = np.argsort(-lengths, kind="stable")
+        is_cut[order[(1 + is_cut.sum(axis=1))[order].cumsum() > self._max_partials]] = False
+        every = np.arange(len(lengths))
+        cuts = _places(every[:, None], _SEGMENT_STARTS)[is_cut]
+        firsts = np.sort(np.concatenate([_places(every, tiles.begin), cuts]))
+        ends = np.sort(np.concatenate([_places(every, tiles.end), cuts]))
+        return firsts >> 32, firsts & 0xFFFFFFFF, -(-(ends - firsts) // self.key_tile)
 
 
 def with_tables(
@@ -214,6 +234,11 @@ def with_tables(
     tables = items[ITEM_FIELDS.index("table") :: len(ITEM_FIELDS)][: work.item_starts[-1]]
     tables[:] = table_starts[tables]
     return work._replace(items=items)
+
+
+def _inner_segments(tiles: RowTiles) -> NDArray[np.bool_]:
+    """[tiles, segments]: whether the segment starts inside the tile's context."""
+    return (tiles.begin[:, None] < _SEGMENT_STARTS) & (tiles.end[:, None] > _SEGMENT_STARTS)
 
 
 def _places(tile: Ints, position: Ints) -> Ints:

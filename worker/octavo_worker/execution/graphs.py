@@ -20,6 +20,7 @@ from octavo_worker.execution.block_tables import ChunkTables
 from octavo_worker.execution.staging import Arrays, Staging, Tensors
 from octavo_worker.models.base import Model
 from octavo_worker.sampling import sampler
+from octavo_worker.sampling.sampler import TokenChooser
 
 # A larger step keeps the GPU busy for longer than its launches take, so padding could only lose.
 _LARGEST_BUCKET = 2048
@@ -43,35 +44,41 @@ class Graphs:
     def __init__(
         self,
         backend: Backend,
-        run: Callable[[Tensors], Tensor],
+        run: Callable[[Tensors], Tensors],
+        staging: Staging,
         inputs: Sequence[str],
         sizes: list[int],
     ) -> None:
         self._backend = backend
-        self._run = run
+        self.run_eagerly = run
+        self.staging = staging
         self._inputs = inputs
-        self._sizes = sizes
-        self._replays: dict[tuple[int, ...], Callable[[], Tensor]] = {}
+        self.sizes = sizes
+        self._replays: dict[tuple[int, ...], Callable[[], Tensors]] = {}
         self.replayed = Counter[int]()  # by bucket
 
     def bucket_for(self, count: int) -> int | None:
         """The size to pad to, if a graph is large enough."""
-        index = bisect_left(self._sizes, count)
-        return self._sizes[index] if count and index < len(self._sizes) else None
+        index = bisect_left(self.sizes, count)
+        return self.sizes[index] if count and index < len(self.sizes) else None
 
-    def run(self, staged: Tensors) -> Tensor:
+    def run(self, staged: Tensors) -> Tensors:
         """Replays the graph for these inputs. If they overflowed their staging, it runs eagerly.
 
         Graphs share their memory, so a result may last only until any graph's next replay.
         """
         if not (replay := self._replays.get(self._key(staged))):
-            return self._run(staged)
+            return self.run_eagerly(staged)
         self.replayed[len(staged[self._inputs[0]])] += 1
         return replay()
 
+    def replay(self, staged: Tensors) -> Tensors:
+        """As `run`, for inputs that must have a graph. It is not counted."""
+        return self._replays[self._key(staged)]()
+
     def _capture(self, staged: Tensors) -> None:
         if (key := self._key(staged)) not in self._replays:
-            self._replays[key] = self._backend.capture(partial(self._run, staged))
+            self._replays[key] = self._backend.capture(partial(self.run_eagerly, staged))
 
     def _key(self, staged: Tensors) -> tuple[int, ...]:
         tensors = [staged[name] for name in self._inputs]
@@ -94,24 +101,23 @@ class ForwardGraphs(Graphs):
         sizes: list[int],
     ) -> None:
         self._cache = cache
-        self._staging = staging
         self._num_groups = num_groups
-        staged = staging.upload(self._stand_in(1, 1, with_adapters=False))
+        staged = staging.upload(self.stand_in(1, 1, with_adapters=False))
         row = forward(staged["token_ids"], batch_of(staged))
         self.hidden = row.new_zeros((sizes[-1], row.shape[1]))
         super().__init__(
-            backend, partial(_forward_into, self.hidden, forward), _BATCH_INPUTS, sizes
+            backend, partial(_forward_into, self.hidden, forward), staging, _BATCH_INPUTS, sizes
         )
         self.capture_all(with_adapters=False)
 
     def capture_all(self, *, with_adapters: bool) -> None:
         """Captures those graphs, unless it has them."""
-        for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
+        for size in reversed(self.sizes):  # largest first, so that the others fit in its memory
             for query_len in (size, 1):  # whose plans may differ in size
-                arrays = self._stand_in(size, query_len, with_adapters=with_adapters)
-                self._capture(self._staging.upload(arrays))
+                arrays = self.stand_in(size, query_len, with_adapters=with_adapters)
+                self._capture(self.staging.upload(arrays))
 
-    def _stand_in(self, size: int, query_len: int, *, with_adapters: bool) -> Arrays:
+    def stand_in(self, size: int, query_len: int, *, with_adapters: bool) -> Arrays:
         """A step that reads block 0 and writes nowhere, since the cache may be in use."""
         no_tables = ChunkTables(array("i"), array("i"), [], [])
         arrays = batch_arrays(Step(), no_tables, 1, num_groups=self._num_groups, padding=size)
@@ -126,30 +132,38 @@ class ForwardGraphs(Graphs):
 
 
 class SamplingGraphs(Graphs):
-    """The head, any masks and the sampler, on rows of `hidden`."""
+    """The head and the sampler, on rows of `hidden`.
+
+    Each size has a graph for plain sampling and masks, and one that adds edits and logprobs.
+    """
 
     def __init__(
         self,
-        backend: Backend,
+        chooser: TokenChooser,
         model: Model,
-        vocab_size: int,
         hidden: Tensor,
         staging: Staging,
         sizes: list[int],
     ) -> None:
-        def run(staged: Tensors) -> Tensor:
+        def run(staged: Tensors) -> Tensors:
             logits = model.head(hidden[staged["sampled_rows"]]).float()
-            return sampler.choose_tokens(backend, vocab_size, logits, staged)
+            return chooser(logits, staged, sampler.GRAPH_TOP_LOGPROBS)
 
-        super().__init__(backend, run, sampler.PLAIN_INPUTS, sizes)
+        super().__init__(chooser.backend, run, staging, sampler.GRAPH_INPUTS, sizes)
+        self._editor = chooser.editor
         for size in reversed(sizes):
-            self._capture(staging.upload(sampler.padded({}, size, vocab_size)))
+            for arrays in ({"top_logprobs": np.zeros(0, np.int32)}, {}):
+                self._capture(staging.upload(sampler.padded(arrays, size, chooser.vocab_size)))
+
+    def _key(self, staged: Tensors) -> tuple[int, ...]:
+        held = self._editor.addresses() if "edited_samples" in staged else ()
+        return *super()._key(staged), *held
 
 
 def _forward_into(
     hidden: Tensor, forward: Callable[[Tensor, Batch], Tensor], staged: Tensors
-) -> Tensor:
+) -> Tensors:
     """One buffer serves every graph, so none keeps an output, and sampling has one input."""
     result = forward(staged["token_ids"], batch_of(staged))
     hidden[: len(result)] = result
-    return hidden
+    return {"hidden": hidden}

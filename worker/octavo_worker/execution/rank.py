@@ -1,5 +1,6 @@
 """One process's part of a worker: loads what the scheduler assigns, and runs its steps."""
 
+import gc
 import hashlib
 import json
 from contextlib import suppress
@@ -16,7 +17,7 @@ from octavo_kernels import selection
 from octavo_kernels.interface import Backend, BackendUnavailableError
 from octavo_worker import models
 from octavo_worker.config import WorkerConfig
-from octavo_worker.execution import speculation
+from octavo_worker.execution import self_check, speculation
 from octavo_worker.execution.adapter_receiver import AdapterReceiver
 from octavo_worker.execution.draft_runner import DraftRunner
 from octavo_worker.execution.profiling import warm_up_steps
@@ -31,6 +32,8 @@ from octavo_worker.sampling.logit_edits import LogitEditor
 log = structlog.get_logger()
 
 _LOAD_ATTEMPTS = 3
+_STEP_FIX = "lower --max-num-batched-tokens or --max-num-seqs"
+_READ_AHEAD_FRACTION = 0.5  # of the free host memory, which a GPU worker has no other use for yet
 
 
 class Rank:
@@ -75,9 +78,14 @@ class Rank:
         backend.adapters.reset(assignment.max_loras)
         self._adapter_receiver = AdapterReceiver(backend, shard)
 
+        loaded = list(filter(None, (self._model, self._draft_model)))
+        workload = self_check.workload_of(loaded, assignment)
+        with resources.out_of_memory("tuning and checking the kernels", _STEP_FIX):
+            backend.tune(workload)
+            self_check.check_kernels(backend, workload)
+
         layout = self._layout(assignment)
         num_groups = len(layout.windows)
-        loaded = filter(None, (self._model, self._draft_model))
         block_bytes = sum(backend.block_bytes(each.shape, assignment.block_size) for each in loaded)
         num_blocks = capacity.count_blocks(
             config,
@@ -85,7 +93,7 @@ class Rank:
             backend.device,
             layout,
             block_bytes,
-            lambda: self._profile(assignment),
+            lambda: self._profile(assignment, block_bytes),
         )
         num_blocks = shard.all_reduce_min(
             num_blocks, backend.device
@@ -99,7 +107,12 @@ class Rank:
             f"a KV cache of {cache_mib} MiB and {num_swap_blocks // num_groups} swap blocks",
             "set a smaller --kv-cache-size, --gpu-memory-utilization or --swap-blocks",
         ):
-            self._make_runners(assignment, num_blocks, num_swap_blocks)
+            if self.runner:  # from the profile, with its graphs
+                self.runner.resize(num_blocks, num_swap_blocks)
+                if self.draft_runner:
+                    self.draft_runner.draft.resize(num_blocks, num_swap_blocks)
+            else:
+                self._make_runners(assignment, num_blocks, num_swap_blocks, num_blocks)
         log.info("KV cache made", num_blocks=num_blocks // num_groups, kv_cache_mib=cache_mib)
 
         numerics = [
@@ -168,10 +181,11 @@ class Rank:
         return KVLayout(self._model.shape.group_windows, assignment.block_size, budget)
 
     def _make_runners(
-        self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int
+        self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int, most_blocks: int
     ) -> None:
+        """`most_blocks` is as many as the cache may come to have, which the RoPE tables cover."""
         layout = self._layout(assignment)
-        longest = max(layout.max_len(num_blocks), layout.token_budget)  # a trial needs no cache
+        longest = max(layout.max_len(most_blocks), layout.token_budget)  # a trial needs no cache
         made = []
 
         def make(model: Model, max_len: int, editor: LogitEditor | None = None) -> Runner:
@@ -194,20 +208,19 @@ class Rank:
             editor = self.runner.logit_editor.for_drafts()
             draft = make(self._draft_model, assignment.draft_model.max_len, editor)
             self.draft_runner = DraftRunner(self.runner, draft)
+        for runner, _ in made:
+            self_check.check_graphs(runner, self.backend, assignment.model.vocab_size)
         # After every capture, since each empties torch's cache of the memory that these steps take.
         if self._device.type != "cpu":
             for runner, max_len in made:
                 for step in warm_up_steps(assignment, max_len, runner.num_groups):
                     runner.start(step).result()
 
-    def _profile(self, assignment: pb.Assignment) -> tuple[int, int]:
+    def _profile(self, assignment: pb.Assignment, block_bytes: int) -> tuple[int, int]:
         """The GPU's free and total bytes, while the graphs and a full step's memory are held."""
-        fix = "lower --max-num-batched-tokens or --max-num-seqs, or set --enforce-eager"
-        with resources.out_of_memory("a full step", fix):
-            self._make_runners(assignment, num_blocks=1, num_swap_blocks=0)
-        memory = torch.cuda.mem_get_info(self._device)
-        self.release()
-        return memory
+        with resources.out_of_memory("a full step", f"{_STEP_FIX}, or set --enforce-eager"):
+            self._make_runners(assignment, 1, 0, most_blocks=self._gpu_bytes() // block_bytes)
+        return torch.cuda.mem_get_info(self._device)
 
     def _needs_other_weights(self, assignment: pb.Assignment) -> bool:
         """New files that are whole are loaded for a new scheduler, but never for the same one."""
@@ -245,12 +258,21 @@ class Rank:
     def _build_model(self, model_config: Config, quantization: str) -> None:
         with suppress(AttributeError):
             del self.backend, self._model, self._adapter_receiver  # frees any old weights first
-        self.backend = self._make_backend(self._checkpoint.dtype)
+            gc.collect()
+        self.backend = self._make_backend(self._checkpoint.dtype(self._device))
+        if self._shard.rank == 0:
+            self._checkpoint.hash_as_read(self._read_ahead_bytes())
         loader = LayerLoader(
             self._checkpoint, self.backend, self._shard, quantization, takes_adapters=True
         )
         self._model = models.build(model_config, loader)
         self._weights_digest = self._checkpoint.digest() if self._shard.rank == 0 else ""
+
+    def _read_ahead_bytes(self) -> int:
+        """0 on a CPU, whose memory is for the weights. The page cache serves its second read."""
+        if self._device.type == "cpu":
+            return 0
+        return int(resources.free_memory() * _READ_AHEAD_FRACTION / self._config.ranks_on_host)
 
     def _make_backend(self, stored_dtype: torch.dtype) -> Backend:
         """The back end that the options ask for. `auto` falls back to the reference one."""

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Assignment, Step, StepResult
 from octavo_kernels.host_arrays import array_of
 from octavo_kernels.interface import Backend
+from octavo_kernels.reference import TorchCache
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_moves import BlockMover, move_arrays
 from octavo_worker.execution.block_tables import BlockTables, ChunkTables
@@ -20,8 +19,8 @@ from octavo_worker.execution.graphs import ForwardGraphs, SamplingGraphs, bucket
 from octavo_worker.execution.shard import Shard
 from octavo_worker.execution.staging import HostStaging, Staging, Tensors
 from octavo_worker.models.base import Model
-from octavo_worker.sampling.logit_edits import LogitEditor
-from octavo_worker.sampling.sampler import Sampler, padded
+from octavo_worker.sampling.logit_edits import LogitEditor, resolve_drafts
+from octavo_worker.sampling.sampler import GRAPH_TOP_LOGPROBS, Sampler, TokenChooser, padded
 
 _STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
 
@@ -61,6 +60,7 @@ class Runner:
         self.num_groups = len(model.shape.group_windows)
         self.block_tables = BlockTables(self._block_size, model.shape.group_windows)
         self.logit_editor = logit_editor or LogitEditor(backend, self._vocab_size)
+        self._chooser = TokenChooser(backend, self._vocab_size, self.logit_editor, shard)
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
         use_graphs = use_graphs and backend.captures_graphs
@@ -90,9 +90,16 @@ class Runner:
             self.forward_graphs = graphs = ForwardGraphs(
                 backend, self._forward, self.cache, staging, self.num_groups, bucket_sizes(budget)
             )
+            self.logit_editor.reserve(assignment.max_num_seqs)
             self.sampling_graphs = SamplingGraphs(
-                backend, self.model, self._vocab_size, graphs.hidden, sample_staging, sample_sizes
+                self._chooser, self.model, graphs.hidden, sample_staging, sample_sizes
             )
+
+    def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
+        """Gives it an empty KV cache of another size, and keeps its graphs."""
+        assert isinstance(self.cache, TorchCache)  # as on any GPU
+        self.cache.resize(num_blocks)
+        self._mover = BlockMover(self.cache, num_swap_blocks)
 
     def start(self, step: Step) -> StartedStep:
         """Queues the step's work on the device, and waits for none of it."""
@@ -116,9 +123,9 @@ class Runner:
         inputs = path.inputs(step, block_tables, self.last_tokens)
         logits = path.logits(inputs.token_ids, inputs.batch)
         if self.logit_editor.has_edits() or inputs.wants_logprobs or step.masks:
-            sampler = self._sampler(step, array_of(inputs.batch.positions))
+            sampler = Sampler(self._chooser, step, array_of(inputs.batch.positions))
             staged = self._staging.upload(sampler.arrays)
-            outputs = sampler.sample(lambda _every_row: logits, staged, self._agree)
+            outputs = sampler.sample(lambda _every_row: logits, staged)
             return self._started(sampler, outputs)
         self.last_tokens = self._backend.sample(logits, self._vocab_size, inputs.sampling)
         result = StepResult(id=step.id, token_ids=array_of(self.last_tokens).tobytes())
@@ -139,43 +146,41 @@ class Runner:
         staged = self._staging.upload({**batch._asdict(), **move_arrays(step)})
         self._mover.run(step, staged)
         if not num_tokens:
-            return self._started(self._sampler(step, batch.positions), {})
+            return self._started(Sampler(self._chooser, step, batch.positions), {})
 
         self.num_steps += 1
         token_ids = staged["token_ids"]
         self._staging.resolve_pending(token_ids, self.last_tokens)
         if graphs and bucket:
-            hidden = graphs.run(staged)
+            hidden = graphs.run(staged)["hidden"]
         else:
             hidden = self._forward(token_ids, batch_of(staged))
-        sampler = self._sampler(step, batch.positions)  # while the device runs the forward pass
+        sampler = Sampler(
+            self._chooser, step, batch.positions
+        )  # while the device runs the forward pass
         outputs = self._sample(sampler, hidden, token_ids, self.sampling_graphs if bucket else None)
         return self._started(sampler, outputs)
 
     def _sample(
         self, sampler: Sampler, hidden: Tensor, token_ids: Tensor, graphs: SamplingGraphs | None
     ) -> Tensors:
-        """Edits and logprobs have no graph. Their few launches overlap the forward pass."""
+        """Prompt logprobs have no graph, since each of their launches keeps the device busy."""
 
         def logits_of(rows: Tensor) -> Tensor:
             return self.model.head(hidden[rows]).float()
 
-        bucket = graphs.bucket_for(sampler.num_plain) if graphs else None
+        bucket = None
+        if graphs and sampler.top <= GRAPH_TOP_LOGPROBS:
+            bucket = graphs.bucket_for(sampler.num_samples)
         arrays = padded(sampler.arrays, bucket, self._vocab_size) if bucket else sampler.arrays
-        staged = {**self._sample_staging.upload(arrays), "token_ids": token_ids}
+        staged = self._sample_staging.upload(arrays)
+        resolve_drafts(arrays, staged, token_ids)
         scores = sampler.score(logits_of, staged)
         if graphs and bucket:
-            return scores | {"tokens": self._agree(graphs.run(staged)[: sampler.num_plain].clone())}
-        return scores | sampler.sample(logits_of, staged, self._agree)
-
-    def _sampler(self, step: Step, positions: NDArray[np.int32]) -> Sampler:
-        return Sampler(self._backend, self._vocab_size, step, positions, self.logit_editor)
+            return scores | sampler.unpadded(graphs.run(staged))
+        return scores | sampler.sample(logits_of, staged)
 
     def _started(self, sampler: Sampler, outputs: Tensors) -> StartedStep:
+        self.last_tokens = outputs.get("tokens", self.last_tokens)
         download = self._staging.download(outputs)
         return StartedStep(download.is_done, lambda: sampler.result(download.arrays()))
-
-    def _agree(self, tokens: Tensor) -> Tensor:
-        """Takes the first rank's tokens, in case another rank has rounded differently."""
-        self.last_tokens = self.shard.all_gather(tokens)[0]
-        return self.last_tokens

@@ -10,6 +10,7 @@ from octavo_common.architectures import Config
 from octavo_common.errors import FatalError
 from octavo_worker.loading.formats.folder_files import FolderFiles
 from octavo_worker.loading.formats.gguf_files import GgufFiles
+from octavo_worker.loading.formats.hashed_files import HashedFiles
 from octavo_worker.loading.formats.pickle_files import PickleFiles
 from octavo_worker.loading.formats.tensor_files import ALL, FLOATS, TensorFiles
 
@@ -107,9 +108,14 @@ class Checkpoint:
             return False
         return bool(files) and weights.stamp(files) != self.stamp and weights.are_whole(files)
 
+    def hash_as_read(self, room: int) -> None:
+        """Has the files hashed while tensors are read. Up to `room` bytes may wait in memory."""
+        is_pickle = isinstance(self._tensors, PickleFiles)  # which torch reads for itself
+        self._tensors.hashed = HashedFiles(self._files, 0 if is_pickle else room)
+
     def digest(self) -> str:
         try:
-            return weights.digest(map(weights.sha256, self._files))
+            return weights.digest((self._tensors.hashed or HashedFiles(self._files, 0)).hashes())
         except OSError as error:
             raise FatalError(f"cannot read {error.filename}: {error.strerror}") from error
 

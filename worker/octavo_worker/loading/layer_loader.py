@@ -203,9 +203,10 @@ class LayerLoader:
     def _plain(
         self, name: str, shape: tuple[int, int], part: tuple[slice, slice], transposed: bool
     ) -> Tensor:
-        if transposed:
-            return self.checkpoint.tensor(f"{name}.weight", *shape[::-1], part=part[::-1]).T
-        return self.checkpoint.tensor(f"{name}.weight", *shape, part=part)
+        """On the back end's device, so that a GPU does any quantising and joining itself."""
+        stored = (shape[::-1], part[::-1]) if transposed else (shape, part)
+        weight = self.checkpoint.tensor(f"{name}.weight", *stored[0], part=stored[1])
+        return (weight.T if transposed else weight).to(self.backend.device)
 
     def _embedding(self, name: str, rows: int, width: int) -> Table:
         if self.shard.size == 1:

@@ -35,7 +35,7 @@ def quantize(name: str, read: Callable[[slice], Tensor], outputs: int, inputs: i
 
 
 def _int8(groups: Tensor) -> QuantizedRows:
-    scales = _scales(groups.abs().amax(dim=2, keepdim=True) / 127)
+    scales = _scales(_greatest_over(groups, 127))
     return QuantizedRows(
         (groups / scales).round_().add_(128).clamp_(0, 255).to(torch.uint8), scales
     )
@@ -50,8 +50,13 @@ def _int4(groups: Tensor) -> QuantizedRows:
 
 
 def _fp8(groups: Tensor) -> QuantizedRows:
-    scales = (groups.abs().amax(dim=2, keepdim=True) / _MAX_FLOAT8).clamp(min=1e-30)
+    scales = _greatest_over(groups, _MAX_FLOAT8).clamp(min=1e-30)
     return QuantizedRows((groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales)
+
+
+def _greatest_over(groups: Tensor, limit: int) -> Tensor:
+    """The divisor is a tensor, since a GPU would multiply by a number's rounded reciprocal."""
+    return groups.abs().amax(dim=2, keepdim=True) / groups.new_full((), limit)
 
 
 def _scales(exact: Tensor) -> Tensor:

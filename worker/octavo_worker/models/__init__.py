@@ -34,5 +34,6 @@ FAMILIES: dict[str, Callable[[Config, LayerLoader], Model]] = {
 def build(config: Config, loader: LayerLoader) -> Model:
     """Loads a model, and refuses its checkpoint if that has a tensor which the model left out."""
     model = FAMILIES[config["model_type"]](config, loader)
+    model.logits_width = config["vocab_size"]
     loader.checkpoint.check_all_used()
     return model

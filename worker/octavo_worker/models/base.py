@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
 
 from torch import Tensor
 
-from octavo_kernels.interface import Activation, Attention, AttentionShape, Linear
+from octavo_kernels.interface import Activation, Attention, AttentionLayer, AttentionShape, Linear
 
 # The kernels' name for each activation's name in config.json.
 ACTIVATIONS: dict[str, Activation] = {
@@ -19,6 +20,13 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+class DecoderLayer(Protocol):
+    """What every family's layers have in common."""
+
+    @property
+    def attention(self) -> AttentionLayer: ...
+
+
 class Model(ABC):
     """A decoder-only transformer, written against the back ends' kernel interface.
 
@@ -27,6 +35,8 @@ class Model(ABC):
     """
 
     shape: AttentionShape  # with this rank's heads only
+    layers: Sequence[DecoderLayer]
+    logits_width: int  # at least the size of the vocabulary
     head: Linear  # the LM head; not part of `forward`, because few tokens need logits
     windows: Sequence[int] = ()  # each layer's sliding window, or 0 for none
     long_rope_start = 0  # the row of its RoPE table at which LongRoPE's long factors start

@@ -13,6 +13,8 @@ from octavo_worker.models.base import ACTIVATIONS, Model
 class GPT2(Model):
     """GPT-2: learned position embeddings, LayerNorm before each sublayer, and a plain MLP."""
 
+    layers: list["_Layer"]
+
     def __init__(self, config: Config, loader: LayerLoader) -> None:
         width = config["n_embd"]
         heads = loader.shard.heads(config["n_head"], "heads")

@@ -39,6 +39,7 @@ class Llama(Model):
     Another family overrides the methods from `window` on, wherever it differs.
     """
 
+    layers: list[Layer]
     has_qk_norm = False  # whether each query and key head has an RMSNorm
 
     def __init__(self, config: Config, loader: LayerLoader) -> None:

@@ -22,6 +22,8 @@ _POSITION_OFFSET = 2  # OPT's position embedding starts with two unused rows
 class OPT(Model):
     """OPT: learned position embeddings, and LayerNorm before or after each sublayer."""
 
+    layers: list["_Layer"]
+
     def __init__(self, config: Config, loader: LayerLoader) -> None:
         width = config["hidden_size"]
         embed_width = config["word_embed_proj_dim"]

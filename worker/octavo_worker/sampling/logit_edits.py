@@ -1,7 +1,6 @@
 """Changes to the logits before sampling: biases, allowed tokens, penalties and `min_tokens`."""
 
 import copy
-import itertools
 from array import array
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import NewLogitEdits, Step
-from octavo_kernels.interface import Backend, LogitEdits
-from octavo_worker.execution.staging import Staging, Tensors
+from octavo_kernels.interface import NO_ROW, Backend, LogitEdits
+from octavo_worker.execution.staging import Arrays, Staging, Tensors
 
 # What a token adds to its entry in `LogitEdits.token_counts`.
 _IN_PROMPT = 1
@@ -32,12 +31,20 @@ class _Edit(NamedTuple):
 
 
 _EDIT = wire.dtype_of(_Edit)
+_NO_DRAFT = -1
+# The arrays that `edit` and `count` read, each with the value that pads it for a graph.
+EDIT_INPUTS: dict[str, np.generic] = {
+    "edited_samples": np.int32(NO_ROW),
+    **{name: _EDIT[name].type(0) for name in _Edit._fields},
+    "drafted_tokens": np.int32(_NO_DRAFT),
+    "counted_rows": np.int32(0),
+}
 
 
 class _Ban(NamedTuple):
     """Tokens that a sequence may not choose while it is shorter than `min_len`."""
 
-    token_ids: NDArray[np.int32]
+    token_ids: bytes
     min_len: int
 
 
@@ -97,6 +104,15 @@ class LogitEditor:
         view._counts_samples = False
         return view
 
+    def reserve(self, num_sequences: int) -> None:
+        """Makes room for that many sequences at once, since growing would outdate a graph."""
+        for pool in (self._token_counts, self._biases):
+            pool.make_room(num_sequences)
+
+    def addresses(self) -> tuple[int, int]:
+        """Those of its tensors that a graph holds."""
+        return self._token_counts.rows.data_ptr(), self._biases.rows.data_ptr()
+
     def has_edits(self) -> bool:
         """Whether any sequence on this worker has an edit."""
         return bool(self._edits or self._bans)
@@ -113,73 +129,53 @@ class LogitEditor:
         if pairs := step.forced_tokens + step.accepted_tokens:
             self._count_given(*wire.ints(pairs).reshape(-1, 2).T)
 
-    def arrays(
-        self, samples: NDArray[np.void], positions: NDArray[np.int32]
-    ) -> dict[str, NDArray[Any]]:
-        """What `edit` and `count` will need staged, for one step's samples.
+    def arrays(self, samples: NDArray[np.void]) -> dict[str, NDArray[Any]]:
+        """The EDIT_INPUTS for one step's samples, if any has an edit.
 
-        The edits come in turns, which number the arrays. Only a draft with a penalty takes several.
+        A sequence's samples after its first verify a draft. Until `resolve_drafts`, their
+        `drafted_tokens` are the rows of the step that hold those tokens.
         """
-        arrays: dict[str, NDArray[Any]] = {}
-        if not self.has_edits():
-            return arrays
-        sequence_ids = samples["sequence_id"].tolist()
-        for turn, edited in self._turns(sequence_ids).items():
-            edits = np.array([self._edits[sequence_ids[index]] for index in edited], _EDIT)
-            arrays[f"edited_samples {turn}"] = np.array(edited, np.int32)
-            arrays |= {f"{name} {turn}": edits[name] for name in _Edit._fields}
+        by_sequence = defaultdict(list)
+        for index, sequence_id in enumerate(samples["sequence_id"].tolist() if self._edits else ()):
+            if sequence_id in self._edits:
+                by_sequence[sequence_id].append(index)
+        if not by_sequence:
+            return {}
+        edited = np.array([index for own in by_sequence.values() for index in own], np.int32)
+        sequence_ids = samples["sequence_id"][edited]
+        edits = np.array([self._edits[each] for each in sequence_ids.tolist()], _EDIT)
+        is_first = np.append(True, sequence_ids[1:] != sequence_ids[:-1])
+        has_no_draft = is_first | (edits["count_rows"] == 0)
+        return {
+            "edited_samples": edited,
+            **{name: edits[name] for name in _Edit._fields},
+            "drafted_tokens": np.where(has_no_draft, np.int32(_NO_DRAFT), samples["row"][edited]),
+            "counted_rows": edits["count_rows"] * is_first,
+        }
+
+    def bans(self, samples: NDArray[np.void], positions: NDArray[np.int32]) -> dict[int, bytes]:
+        """The token ids that `min_tokens` still forbids, for each sample that has any."""
+        if not self._bans:
+            return {}
         lengths = (positions[samples["row"]] + 1).tolist()
-        bans = {
+        return {
             index: ban.token_ids
-            for index, each in enumerate(sequence_ids)
+            for index, each in enumerate(samples["sequence_id"].tolist())
             if (ban := self._bans.get(each)) and lengths[index] < ban.min_len
         }
-        if bans:
-            arrays["banned_samples"] = np.repeat(list(bans), [len(ids) for ids in bans.values()])
-            arrays["banned_tokens"] = np.concatenate(list(bans.values()))
-        return arrays
 
     def edit(self, logits: Tensor, staged: Tensors) -> None:
-        """Applies the edits in place to the samples' logits.
-
-        Each drafted token is counted for the samples after it, and taken back at the end.
-        """
-        counts = self._token_counts.rows
-        drafted = []
-        for turn in itertools.count():
-            if (edited := staged.get(f"edited_samples {turn}")) is None:
-                break
-            fields = {name: staged[f"{name} {turn}"] for name in _Edit._fields}
-            if turn:
-                tokens = staged["token_ids"][staged["sampled_rows"][edited]]
-                drafted.append((fields["count_rows"], tokens))
-                counts[drafted[-1]] += _GENERATED
-            edits = LogitEdits(edited, token_counts=counts, biases=self._biases.rows, **fields)
-            self._backend.edit_logits(logits, edits)
-        for places in drafted:
-            counts[places] -= _GENERATED
-        if "banned_samples" in staged:
-            banned = staged["banned_samples"], staged["banned_tokens"]
-            logits[banned] = logits.new_full((), -torch.inf)
+        """Applies the edits in place to the samples' logits."""
+        if (edited := staged.get("edited_samples")) is not None:
+            fields = {name: staged[name] for name in (*_Edit._fields, "drafted_tokens")}
+            tables = {"token_counts": self._token_counts.rows, "biases": self._biases.rows}
+            self._backend.edit_logits(logits, LogitEdits(edited, **fields, **tables))
 
     def count(self, tokens: Tensor, staged: Tensors) -> None:
         """Adds the token of each sequence's first sample to its counts."""
-        if self._counts_samples and "edited_samples 0" in staged:
-            rows = staged["count_rows 0"]
-            chosen = tokens[staged["edited_samples 0"]].clamp(min=0)
+        if self._counts_samples and (rows := staged.get("counted_rows")) is not None:
+            chosen = tokens[staged["edited_samples"]].clamp(min=0)
             self._token_counts.rows[rows, chosen] += (rows > 0).int() * _GENERATED
-
-    def _turns(self, sequence_ids: list[int]) -> dict[int, list[int]]:
-        """The edited samples, by turn. Those of one sequence with a penalty must take turns."""
-        turns = defaultdict(list)
-        next_turns: dict[int, int] = {}
-        for index, sequence_id in enumerate(sequence_ids):
-            if edit := self._edits.get(sequence_id):
-                turn = next_turns.get(sequence_id, 0)
-                turns[turn].append(index)
-                if edit.count_rows:
-                    next_turns[sequence_id] = turn + 1
-        return turns
 
     def _count_given(self, sequence_ids: NDArray[np.int32], tokens: NDArray[np.int32]) -> None:
         counts = self._token_counts.rows
@@ -190,7 +186,7 @@ class LogitEditor:
     def _add(self, new: NewLogitEdits) -> None:
         sequence_ids = wire.ints(new.sequence_ids).tolist()
         if new.banned_ids:
-            self._bans |= dict.fromkeys(sequence_ids, _Ban(wire.ints(new.banned_ids), new.min_len))
+            self._bans |= dict.fromkeys(sequence_ids, _Ban(new.banned_ids, new.min_len))
         has_bias = new.bias_ids or new.allowed_ids
         if has_bias or new.prompt:
             bias_row = self._add_bias(new, len(sequence_ids)) if has_bias else 0
@@ -226,3 +222,10 @@ class LogitEditor:
 
     def _upload(self, values: NDArray[Any]) -> Tensor:
         return self._staging.upload({"values": values})["values"]
+
+
+def resolve_drafts(arrays: Arrays, staged: Tensors, token_ids: Tensor) -> None:
+    """Replaces the rows in `drafted_tokens` with their tokens, which only the device may know."""
+    if "drafted_tokens" in arrays and arrays["drafted_tokens"].max() > _NO_DRAFT:
+        rows = staged["drafted_tokens"]
+        rows.copy_(torch.where(rows > _NO_DRAFT, token_ids[rows], rows))

@@ -11,14 +11,28 @@ from torch import Tensor
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
 from octavo_kernels.interface import NO_ROW, Backend, Sampling, TokenMasks
+from octavo_worker.execution.shard import Shard
 from octavo_worker.execution.staging import Arrays, Tensors
-from octavo_worker.sampling.logit_edits import LogitEditor
+from octavo_worker.sampling.logit_edits import EDIT_INPUTS, LogitEditor
+from octavo_worker.sampling.masks import mask_arrays
 
 SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
 _MIN_LOGPROB = -1e30  # JSON has no infinity
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
-# All that `choose_tokens` and the head read. Only the last has a size that `padded` does not fix.
-PLAIN_INPUTS = ("sampled_rows", *_SAMPLING_FIELDS, "masked_samples", "mask_rows", "masks")
+GRAPH_TOP_LOGPROBS = 32  # the most that a graph gives. Only a wide beam search asks for more
+# The arrays that the head and `TokenChooser` read, each with the value that pads it for a graph.
+# Padding is greedy, and has no mask, edit or logprobs.
+_PLAIN_INPUTS: dict[str, np.generic] = {
+    "sampled_rows": np.int32(0),
+    **{name: wire.SAMPLE[name].type(0) for name in _SAMPLING_FIELDS},
+    "masked_samples": np.int32(NO_ROW),
+    "mask_rows": np.int32(0),
+}
+_OTHER_INPUTS = EDIT_INPUTS | {"samples_with_logprobs": np.int32(0), "top_logprobs": np.int32(-1)}
+GRAPH_INPUTS = (
+    *_PLAIN_INPUTS,
+    "masks",
+)  # the masks come last, so their address tells the graphs apart
 
 LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
 
@@ -40,6 +54,44 @@ class _LogprobBatch(NamedTuple):
         return f"{self.name} logprobs"
 
 
+_SAMPLED = _LogprobBatch("sample", np.zeros(0, np.int32))
+SAMPLED_LOGPROBS = _SAMPLED.values
+
+
+class TokenChooser(NamedTuple):
+    """Edits, masks and samples logits. It reads only staged arrays, so a graph can hold it."""
+
+    backend: Backend
+    vocab_size: int
+    editor: LogitEditor
+    shard: Shard
+
+    def __call__(self, logits: Tensor, staged: Tensors, top: int) -> dict[str, Tensor]:
+        """Returns the tokens, and up to `top` logprobs beside those of the rows that want any."""
+        backend = self.backend
+        wanting = staged.get("samples_with_logprobs")
+        raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
+        self.editor.edit(logits, staged)
+        if "masks" in staged:  # after the edits, so that no bias can undo a mask
+            bits = staged["masks"].view(-1, wire.mask_words(self.vocab_size))
+            masks = TokenMasks(staged["masked_samples"], staged["mask_rows"], bits)
+            backend.mask_logits(logits, masks)
+        sampling = Sampling(**{name: staged[name] for name in _SAMPLING_FIELDS})
+        # The first rank's tokens count, in case another rank has rounded differently.
+        tokens = self.shard.all_gather(backend.sample(logits, self.vocab_size, sampling))[0]
+        self.editor.count(tokens, staged)
+        outputs = {"tokens": tokens}
+        if raw_logits is not None:
+            outputs[_SAMPLED.ids], outputs[_SAMPLED.values] = backend.logprobs(
+                raw_logits,
+                self.vocab_size,
+                tokens[wanting].clamp(min=0),
+                min(top, self.vocab_size),
+                staged["top_logprobs"],
+            )
+        return outputs
+
+
 class Sampler:
     """Turns one step's logits into its result. Each row has its own settings.
 
@@ -47,18 +99,9 @@ class Sampler:
     the step, so nothing afterwards waits for the device.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        vocab_size: int,
-        step: Step,
-        positions: NDArray[np.int32],
-        editor: LogitEditor,
-    ) -> None:
-        self._backend = backend
-        self._vocab_size = vocab_size
+    def __init__(self, chooser: TokenChooser, step: Step, positions: NDArray[np.int32]) -> None:
+        self._chooser = chooser
         self._step_id = step.id
-        self._editor = editor
         self.arrays: dict[str, NDArray[Any]] = {}
 
         scores = np.frombuffer(step.scores, wire.SCORE)
@@ -70,20 +113,18 @@ class Sampler:
             self.arrays |= {"scored_rows": scores["row"], "scored_tokens": scores["token"]}
 
         samples = np.frombuffer(step.samples, wire.SAMPLE)
-        edits = editor.arrays(samples, positions)
+        self.num_samples = len(samples)
         if len(samples):
             self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
-            self.arrays |= {"sampled_rows": samples["row"], **edits}
-        if step.masks:
-            rows, mask_rows = wire.ints(step.masked_samples).reshape(-1, 2).T
-            masks = wire.ints(step.masks)
-            self.arrays |= {"masked_samples": rows, "mask_rows": mask_rows, "masks": masks}
+            self.arrays |= {"sampled_rows": samples["row"], **chooser.editor.arrays(samples)}
+        bans = chooser.editor.bans(samples, positions)
+        self.arrays |= mask_arrays(step, bans, chooser.vocab_size)
         (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
-        self._sample_batch = _LogprobBatch("sample", samples["top_logprobs"][wanting])
+        tops = samples["top_logprobs"][wanting]
+        self._sample_batch = _SAMPLED._replace(top_logprobs=tops)
+        self.top = int(tops.max(initial=0))
         if len(wanting):
-            self.arrays["samples_with_logprobs"] = wanting
-        # How many samples a graph could choose: all, unless any has an edit or wants logprobs.
-        self.num_plain = 0 if edits or len(wanting) else len(samples)
+            self.arrays |= {"samples_with_logprobs": wanting, "top_logprobs": tops}
 
     def score(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
         """Computes the prompt logprobs. Returns outputs for `result`."""
@@ -91,26 +132,27 @@ class Sampler:
         for index, batch in enumerate(self._score_batches):
             part = slice(index * SCORED_ROWS, (index + 1) * SCORED_ROWS)
             logits = logits_of(staged["scored_rows"][part])
-            outputs |= self._logprobs(batch, logits, staged["scored_tokens"][part])
+            outputs[batch.ids], outputs[batch.values] = self._chooser.backend.logprobs(
+                logits,
+                self._chooser.vocab_size,
+                staged["scored_tokens"][part],
+                int(batch.top_logprobs.max()),
+            )
         return outputs
 
-    def sample(
-        self, logits_of: LogitsOf, staged: Tensors, agree: Callable[[Tensor], Tensor]
-    ) -> dict[str, Tensor]:
+    def sample(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
         """Chooses the tokens, and computes their logprobs. Returns outputs for `result`."""
-        if "sampled_rows" not in staged:
+        if not self.num_samples:
             return {}
-        logits = logits_of(staged["sampled_rows"])
-        wanting = staged.get("samples_with_logprobs")
-        raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
-        self._editor.edit(logits, staged)
-        # Masks come after the edits, so that no bias can undo one.
-        tokens = agree(choose_tokens(self._backend, self._vocab_size, logits, staged))
-        self._editor.count(tokens, staged)
-        outputs = {"tokens": tokens}
-        if raw_logits is not None:
-            outputs |= self._logprobs(self._sample_batch, raw_logits, tokens[wanting].clamp(min=0))
-        return outputs
+        return self._chooser(logits_of(staged["sampled_rows"]), staged, self.top)
+
+    def unpadded(self, outputs: Tensors) -> dict[str, Tensor]:
+        """What `sample` would return, from a graph's outputs. The tokens outlast a replay."""
+        own = {"tokens": outputs["tokens"][: self.num_samples].clone()}
+        if count := len(self._sample_batch.top_logprobs):
+            for name in (_SAMPLED.ids, _SAMPLED.values):
+                own[name] = outputs[name][:count, : 1 + self.top]
+        return own
 
     def result(self, outputs: Mapping[str, NDArray[np.int32]]) -> StepResult:
         """The step's result, from the downloaded outputs of `score` and `sample`."""
@@ -129,27 +171,13 @@ class Sampler:
             logprobs=b"".join(logprobs),
         )
 
-    def _logprobs(self, batch: _LogprobBatch, logits: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-        top = int(batch.top_logprobs.max())
-        ids, values = self._backend.logprobs(logits, self._vocab_size, tokens, top)
-        return {batch.ids: ids, batch.values: values}
-
-
-def choose_tokens(backend: Backend, vocab_size: int, logits: Tensor, staged: Tensors) -> Tensor:
-    """Applies any masks to the logits in place, and samples."""
-    if "masks" in staged:
-        bits = staged["masks"].view(-1, wire.mask_words(vocab_size))
-        backend.mask_logits(logits, TokenMasks(staged["masked_samples"], staged["mask_rows"], bits))
-    sampling = Sampling(**{name: staged[name] for name in _SAMPLING_FIELDS})
-    return backend.sample(logits, vocab_size, sampling)
-
 
 def padded(arrays: Arrays, size: int, vocab_size: int) -> Arrays:
-    """`Sampler.arrays` for a graph of `size` samples. Those added are greedy, and have no mask."""
+    """`Sampler.arrays` for a graph of `size` samples. Edits and logprobs share a second graph."""
+    is_plain = _OTHER_INPUTS.keys().isdisjoint(arrays)
     inputs: dict[str, NDArray[Any]] = {}
-    for name in PLAIN_INPUTS[:-1]:
-        dtype = wire.SAMPLE[name] if name in _SAMPLING_FIELDS else np.int32
-        inputs[name] = np.full(size, NO_ROW if name == "masked_samples" else 0, dtype)
+    for name, padding in (_PLAIN_INPUTS if is_plain else _PLAIN_INPUTS | _OTHER_INPUTS).items():
+        inputs[name] = np.full(size, padding)
         own = arrays.get(name, ())
         inputs[name][: len(own)] = own
     inputs["masks"] = arrays.get("masks", np.zeros(wire.mask_words(vocab_size), np.int32))

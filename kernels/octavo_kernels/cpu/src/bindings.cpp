@@ -171,12 +171,12 @@ void require_distinct_rows(const Ints& rows, const Rows& logits) {
 
 void edit_logits(Runtime& runtime, Rows logits, Ints rows, Ints count_rows, Ints bias_rows,
                  Floats repetition_penalty, Floats presence_penalty, Floats frequency_penalty,
-                 Array<const int32_t, 2> token_counts, ConstRows biases) {
+                 Ints drafted_tokens, Array<const int32_t, 2> token_counts, ConstRows biases) {
   const size_t vocab_size = token_counts.shape(1);
   require(vocab_size <= logits.shape(1), "too few logits");
   require_shape(biases, biases.shape(0), vocab_size);
   for (size_t size : {count_rows.size(), bias_rows.size(), repetition_penalty.size(),
-                      presence_penalty.size(), frequency_penalty.size()}) {
+                      presence_penalty.size(), frequency_penalty.size(), drafted_tokens.size()}) {
     require(size == rows.size(), "each edit needs its rows and its penalties");
   }
   require_distinct_rows(rows, logits);
@@ -190,6 +190,7 @@ void edit_logits(Runtime& runtime, Rows logits, Ints rows, Ints count_rows, Ints
                          repetition_penalty.data(),
                          presence_penalty.data(),
                          frequency_penalty.data(),
+                         drafted_tokens.data(),
                          token_counts.data(),
                          biases.data()};
   runtime.table->edit_logits(runtime.pool, edits, logits.data(), logits.shape(1));
@@ -268,8 +269,8 @@ NB_MODULE(_native, module) {
       .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, no_copy("x"),
            no_copy("update").none(), no_copy("y"), keep_self_alive)
       .def("edit_logits", edit_logits, no_copy("logits"), "rows"_a, "count_rows"_a, "bias_rows"_a,
-           "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "token_counts"_a,
-           "biases"_a)
+           "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "drafted_tokens"_a,
+           "token_counts"_a, "biases"_a)
       .def("mask_logits", mask_logits, no_copy("logits"), "rows"_a, "mask_rows"_a, "bits"_a)
       .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
            "min_p"_a, "draw"_a, no_copy("tokens"))

@@ -186,7 +186,7 @@ struct LogitEdits {
   int num_edits, vocab_size;
   const int32_t *rows, *count_rows, *bias_rows;
   const float *repetition_penalty, *presence_penalty, *frequency_penalty;
-  const int32_t* token_counts;
+  const int32_t *drafted_tokens, *token_counts;
   const float* biases;
 };
 

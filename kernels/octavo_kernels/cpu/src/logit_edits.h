@@ -39,14 +39,38 @@ void edit_row(float* logits, const int32_t* token_counts, const float* biases, i
   store(logits + i, edit_vector(load(logits + i, rest, 0), counts, bias, penalties), rest);
 }
 
+struct Drafted {
+  int token, times;
+};
+
+// The lowest token from `least` on in an edit's draft, or else the vocabulary's size.
+Drafted next_drafted(const LogitEdits& edits, int edit, int least) {
+  Drafted next{edits.vocab_size, 0};
+  for (int i = edit; i >= 0 && edits.drafted_tokens[i] >= 0; --i) {
+    const int token = edits.drafted_tokens[i];
+    if (token >= least && token < next.token) next = {token, 0};
+    next.times += token == next.token;
+  }
+  return next;
+}
+
 void edit_logits(ThreadPool& pool, const LogitEdits& edits, float* logits, int width) {
   const size_t vocab_size = edits.vocab_size;
   pool.run(edits.num_edits, [&](int i) {
     const Penalties penalties{edits.repetition_penalty[i], edits.presence_penalty[i],
                               edits.frequency_penalty[i]};
-    edit_row(logits + size_t(edits.rows[i]) * width,
-             edits.token_counts + edits.count_rows[i] * vocab_size,
-             edits.biases + edits.bias_rows[i] * vocab_size, vocab_size, penalties);
+    float* row = logits + size_t(edits.rows[i]) * width;
+    const int32_t* counts = edits.token_counts + edits.count_rows[i] * vocab_size;
+    const float* biases = edits.biases + edits.bias_rows[i] * vocab_size;
+    // The tokens between drafted ones keep their counts, and are edited a run at a time.
+    for (int start = 0; start < edits.vocab_size;) {
+      const auto [token, times] = next_drafted(edits, i, start);
+      edit_row(row + start, counts + start, biases + start, token - start, penalties);
+      if (token == edits.vocab_size) break;
+      const int32_t count = counts[token] + 2 * times;
+      edit_row(row + token, &count, biases + token, 1, penalties);
+      start = token + 1;
+    }
   });
 }
 

@@ -1,1 +1,1 @@
-"""The Triton kernels. Only `backend` and `cache` launch them."""
+"""The Triton kernels. The modules of the folder above launch them."""

@@ -5,19 +5,24 @@ A tile's rows share a sequence and a KV head, so the query heads of a KV head sh
 Scores are scaled to base 2, which the hardware's exponential has. A row's softmax state is its
 largest score (`row_max`), the sum of 2 ** (score - row_max) (`row_sum`), and the sum of the values
 under those weights (`acc`). Its output is `acc / row_sum`.
+
+With FIXED_SEGMENTS, a row's bits do not depend on how its context is split. With ANY_HEIGHT, nor do
+they on its tile: key tiles come in order, and every sum is a `tl.dot`, whose order does not follow
+the warps.
 """
 
 import triton
 import triton.language as tl
 
-from octavo_kernels.triton import tiles, work_lists
+from octavo_kernels.triton import attention_tiles, work_lists
+from octavo_kernels.triton.kernels.addresses import load_cache, scales_of
+from octavo_kernels.triton.kernels.ordering import arrives_last, await_previous_kernel
 
 _ITEM_SIZE = tl.constexpr(len(work_lists.ITEM_FIELDS))
-_MERGE_SIZE = tl.constexpr(len(work_lists.MERGE_FIELDS))
 _NO_PARTIAL = tl.constexpr(work_lists.NO_PARTIAL)
 _NUM_SEGMENTS = tl.constexpr(work_lists.NUM_SEGMENTS)
 _FIRST_SEGMENT_LENGTH = tl.constexpr(work_lists.FIRST_SEGMENT_LENGTH)
-_DECODE_ROWS = tl.constexpr(tiles.DECODE_ROWS)
+_DECODE_ROWS = tl.constexpr(attention_tiles.DECODE_ROWS)
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a fully masked range gives no NaN
 
 
@@ -26,11 +31,9 @@ def paged_attention(
     output: tl.tensor,
     partial_acc: tl.tensor,  # [partials, KV heads, ROW_TILE, head size]
     partial_stats: tl.tensor,  # [partials, KV heads, ROW_TILE, 2]: row_max and row_sum
+    counters: tl.tensor,  # [partials, KV heads]
     qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_scales: tl.tensor,  # None, unless the cache is int8
-    value_scales: tl.tensor,
+    addresses: tl.tensor,
     block_tables: tl.tensor,
     item_starts: tl.tensor,
     items: tl.tensor,
@@ -41,16 +44,20 @@ def paged_attention(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    KV_DTYPE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     FIXED_SEGMENTS: tl.constexpr,
+    ANY_HEIGHT: tl.constexpr,
 ) -> None:
-    """Runs one program's items for one KV head."""
+    """Runs one program's items for one KV head. A split tile's last program merges its parts."""
+    await_previous_kernel()
     kv_head = tl.program_id(0)
+    keys, values = load_cache(addresses, KV_DTYPE, BLOCK_STRIDE)
     own_starts = item_starts + tl.program_id(1)
     group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    layout: tl.constexpr = (NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, BLOCK_STRIDE)
+    layout: tl.constexpr = (NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, BLOCK_STRIDE, ANY_HEIGHT)
     column = tl.arange(0, HEAD_TILE)[None, :]
     # What the compiler would take out of these loops would only hold registers, and spill.
     for index in tl.range(tl.load(own_starts), tl.load(own_starts + 1), disable_licm=True):
@@ -77,14 +84,10 @@ def paged_attention(
                 high = tl.minimum(stop, _FIRST_SEGMENT_LENGTH * (segment + 1) * (segment + 1))
                 high = tl.where(segment == _NUM_SEGMENTS - 1, stop, high)
                 if low < high:
-                    other = _attend(
-                        rows, cache, key_scales, value_scales, low, high, layout, KEY_TILE
-                    )
+                    other = _attend(rows, cache, low, high, layout, KEY_TILE)
                     row_max, row_sum, acc = _merge((row_max, row_sum, acc), other)
         else:
-            row_max, row_sum, acc = _attend(
-                rows, cache, key_scales, value_scales, start, stop, layout, KEY_TILE
-            )
+            row_max, row_sum, acc = _attend(rows, cache, start, stop, layout, KEY_TILE)
 
         # The item is read again, so that no register has held its rows meanwhile.
         row = tl.load(item, volatile=True) + tl.arange(0, ROW_TILE)
@@ -99,34 +102,37 @@ def paged_attention(
             tl.store(partial_acc + place[:, None] * HEAD_SIZE + column, acc, store_mask)
             tl.store(partial_stats + 2 * place, row_max, is_row)
             tl.store(partial_stats + 2 * place + 1, row_sum, is_row)
+            counter = counters + tl.load(item + 7) * NUM_KV_HEADS + kv_head
+            if arrives_last(counter, tl.load(item + 8)):
+                heads: tl.constexpr = (NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, HEAD_TILE)
+                # Fixed segments are merged one by one, as a program that has them all does.
+                partials: tl.constexpr = 1 if FIXED_SEGMENTS else 8
+                _merge_partials(output, partial_acc, partial_stats, item, heads, ROW_TILE, partials)
 
 
-@triton.jit(do_not_specialize_on_alignment=["merges"])
-def merge_partials(
+@triton.jit
+def _merge_partials(
     output: tl.tensor,
     partial_acc: tl.tensor,
     partial_stats: tl.tensor,
-    merges: tl.tensor,
-    NUM_HEADS: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
+    item: tl.tensor,
+    HEADS: tl.constexpr,
     ROW_TILE: tl.constexpr,
-    ROWS: tl.constexpr,
     PARTIALS: tl.constexpr,
 ) -> None:
-    """Merges a split tile's softmax states into `output`, for one KV head and some of its rows.
-
-    It reads PARTIALS of them at a time. With 1, it rounds as a program with all the segments does.
-    """
+    """Merges a split tile's softmax states into `output`, reading PARTIALS of them at a time."""
+    NUM_HEADS: tl.constexpr = HEADS[0]
+    NUM_KV_HEADS: tl.constexpr = HEADS[1]
+    HEAD_SIZE: tl.constexpr = HEADS[2]
+    HEAD_TILE: tl.constexpr = HEADS[3]
+    ROWS: tl.constexpr = max(ROW_TILE // 2 // PARTIALS, 4)  # at a time
     kv_head = tl.program_id(0)
-    merge = merges + tl.program_id(1) * _MERGE_SIZE
     group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    num_rows = tl.load(merge + 1)
-    first_partial = tl.load(merge + 2)
-    num_partials = tl.load(merge + 3)
+    num_rows = tl.load(item + 1)
+    first_partial = tl.load(item + 7)
+    num_partials = tl.load(item + 8)
     column = tl.arange(0, HEAD_TILE)[None, :]
-    for first in range(tl.program_id(2) * ROWS, num_rows, tl.num_programs(2) * ROWS):
+    for first in range(0, num_rows, ROWS):
         is_row = first + tl.arange(0, ROWS) < num_rows
         row = tl.minimum(first + tl.arange(0, ROWS), num_rows - 1)
         row_max, row_sum, acc = _initial_state(ROWS, HEAD_TILE)
@@ -134,11 +140,11 @@ def merge_partials(
             index = start + tl.arange(0, PARTIALS)[:, None]
             place = ((first_partial + index) * NUM_KV_HEADS + kv_head) * ROW_TILE + row[None, :]
             exists = index < num_partials
-            maxima = tl.load(partial_stats + 2 * place, exists, other=_INITIAL_MAX)
-            sums = tl.load(partial_stats + 2 * place + 1, exists, other=0.0)
+            maxima = tl.load(partial_stats + 2 * place, exists, _INITIAL_MAX, cache_modifier=".cg")
+            sums = tl.load(partial_stats + 2 * place + 1, exists, 0.0, cache_modifier=".cg")
             offsets = place[:, :, None] * HEAD_SIZE + column[None, :, :]
             mask = exists[:, :, None] & (column < HEAD_SIZE)[None, :, :]
-            accs = tl.load(partial_acc + offsets, mask, other=0.0)
+            accs = tl.load(partial_acc + offsets, mask, 0.0, cache_modifier=".cg")
             other_max = tl.max(maxima, axis=0)
             if PARTIALS > 1:
                 rescale = tl.exp2(maxima - other_max[None, :])
@@ -146,7 +152,7 @@ def merge_partials(
                 accs *= rescale[:, :, None]
             other = other_max, tl.sum(sums, axis=0), tl.sum(accs, axis=0)
             row_max, row_sum, acc = _merge((row_max, row_sum, acc), other)
-        targets = _head_of(tl.load(merge) + row, kv_head, group_size, NUM_HEADS) * HEAD_SIZE
+        targets = _head_of(tl.load(item) + row, kv_head, group_size, NUM_HEADS) * HEAD_SIZE
         store_mask = is_row[:, None] & (column < HEAD_SIZE)
         tl.store(output + targets[:, None] + column, acc / row_sum[:, None], store_mask)
 
@@ -170,8 +176,6 @@ def _initial_state(ROWS: tl.constexpr, HEAD_TILE: tl.constexpr) -> tl.tuple:
 def _attend(
     rows: tl.tuple,
     cache: tl.tuple,
-    key_scales: tl.tensor,
-    value_scales: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -183,7 +187,14 @@ def _attend(
     waits for memory, so it masks them all, in one loop that never refills its pipeline.
     """
     query, position, first_position, reach, _ = rows
-    state = _initial_state(query.shape[0], query.shape[1])
+    ANY_HEIGHT: tl.constexpr = LAYOUT[4]
+    row_max, row_sum, acc = _initial_state(query.shape[0], query.shape[1])
+    if ANY_HEIGHT:
+        # The result of a dot, whose columns are all equal. Triton lays all the dots' warps along
+        # its longer side, which for a short tile must be its width.
+        width: tl.constexpr = 32 if query.shape[0] == _DECODE_ROWS else KEY_TILE // 4
+        row_sum = tl.zeros([query.shape[0], width], tl.float32)
+    state = row_max, row_sum, acc
     low = start
     high = start
     if query.shape[0] > _DECODE_ROWS:
@@ -191,17 +202,20 @@ def _attend(
             start, tl.maximum(tl.max(position) - reach + KEY_TILE, 0) // KEY_TILE * KEY_TILE
         )
         high = tl.maximum(low, tl.minimum(stop, first_position + 1) // KEY_TILE * KEY_TILE)
+        if ANY_HEIGHT:  # a window's edge must come first, so its segment is all masked
+            high = tl.where(low > start, low, high)
         for first in range(low, high, KEY_TILE):
             key_position = first + tl.arange(0, KEY_TILE)
-            state = _update(
-                state, rows, cache, key_scales, value_scales, key_position, None, LAYOUT
-            )
+            state = _update(state, rows, cache, key_position, None, LAYOUT)
     for first in range(start, stop - (high - low), KEY_TILE):
         key_position = tl.where(first < low, first, first + high - low) + tl.arange(0, KEY_TILE)
         # The table may have no blocks behind the window.
         exists = (key_position > first_position - reach) & (key_position < stop)
-        state = _update(state, rows, cache, key_scales, value_scales, key_position, exists, LAYOUT)
-    return state
+        state = _update(state, rows, cache, key_position, exists, LAYOUT)
+    row_max, row_sum, acc = state
+    if ANY_HEIGHT:
+        row_sum = tl.max(row_sum, axis=1)
+    return row_max, row_sum, acc
 
 
 @triton.jit
@@ -209,8 +223,6 @@ def _update(
     state: tl.tuple,
     rows: tl.tuple,
     cache: tl.tuple,
-    key_scales: tl.tensor,
-    value_scales: tl.tensor,
     key_position: tl.tensor,
     exists: tl.tensor,  # None if every row sees all of these keys
     LAYOUT: tl.constexpr,
@@ -223,6 +235,7 @@ def _update(
     HEAD_SIZE: tl.constexpr = LAYOUT[1]
     BLOCK_SIZE: tl.constexpr = LAYOUT[2]
     BLOCK_STRIDE: tl.constexpr = LAYOUT[3]
+    ANY_HEIGHT: tl.constexpr = LAYOUT[4]
     # The loads are masked too: an unwritten slot may hold NaN, and 0 times NaN is NaN.
     is_loaded = tl.full(key_position.shape, True, tl.int1) if exists is None else exists
     block = tl.load(table + key_position // BLOCK_SIZE, is_loaded, other=0).to(tl.int64)
@@ -237,7 +250,9 @@ def _update(
     value = tl.load(values + offsets, load_mask, other=0.0).to(query.dtype)
 
     scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-    if key_scales is not None:
+    if keys.dtype.element_ty.is_int8():
+        key_scales = scales_of(keys, BLOCK_SIZE * NUM_KV_HEADS, BLOCK_STRIDE)
+        value_scales = scales_of(values, BLOCK_SIZE * NUM_KV_HEADS, BLOCK_STRIDE)
         scale_offsets = block * (BLOCK_STRIDE // 4) + head
         scores *= tl.load(key_scales + scale_offsets, is_loaded, other=0.0)[None, :]
         value_scale = tl.load(value_scales + scale_offsets, is_loaded, other=0.0)
@@ -249,8 +264,14 @@ def _update(
     new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale)
     weights = tl.exp2(scores * scale - new_max[:, None])
     rescale = tl.exp2(row_max - new_max)
-    acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
-    return new_max, row_sum * rescale + tl.sum(weights, axis=1), acc
+    rounded = weights.to(value.dtype)
+    acc = tl.dot(rounded, value, acc * rescale[:, None], input_precision="ieee")
+    if ANY_HEIGHT:
+        ones = tl.full([KEY_TILE, row_sum.shape[1]], 1, value.dtype)
+        row_sum = tl.dot(rounded, ones, row_sum * rescale[:, None], input_precision="ieee")
+    else:
+        row_sum = row_sum * rescale + tl.sum(weights, axis=1)
+    return new_max, row_sum, acc
 
 
 @triton.jit

@@ -3,17 +3,16 @@
 import triton
 import triton.language as tl
 
-from octavo_kernels.triton.kernels.quantized import round_to_int8, scale_to
+from octavo_kernels.triton.kernels.addresses import load_cache, scales_of
+from octavo_kernels.triton.kernels.inputs import round_to_int8, scale_to
+from octavo_kernels.triton.kernels.ordering import await_previous_kernel
 
 
 @triton.jit(do_not_specialize_on_alignment=["slot_mapping"])
 def rope_and_write(
     output: tl.tensor,  # attention's
     qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_scales: tl.tensor,  # None, unless the cache is int8
-    value_scales: tl.tensor,
+    addresses: tl.tensor,
     rotary: tl.tensor,
     norm_weights: tl.tensor,
     rope_rows: tl.tensor,
@@ -24,6 +23,7 @@ def rope_and_write(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    KV_DTYPE: tl.constexpr,
     ROTARY_SIZE: tl.constexpr,
     HEADS_TILE: tl.constexpr,
     HALF_TILE: tl.constexpr,
@@ -34,6 +34,8 @@ def rope_and_write(
 
     A padding token gets an output of zeros. With garbage, each would choose experts of its own.
     """
+    await_previous_kernel()
+    keys, values = load_cache(addresses, KV_DTYPE, BLOCK_STRIDE)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS_TILE + tl.arange(0, HEADS_TILE)[:, None]
     column = tl.arange(0, HALF_TILE)[None, :]
@@ -86,6 +88,9 @@ def rope_and_write(
     start = block * BLOCK_STRIDE + index * HEAD_SIZE
     offsets = (start + low_column, start + high_column, block * (BLOCK_STRIDE // 4) + index)
     where = (offsets, is_key, in_low, in_high)
+    block_heads: tl.constexpr = BLOCK_SIZE * NUM_KV_HEADS
+    key_scales = scales_of(keys, block_heads, BLOCK_STRIDE)
+    value_scales = scales_of(values, block_heads, BLOCK_STRIDE)
     _store_heads(keys, key_scales, where, low, high, is_finite, float("nan"))
     _store_heads(values, value_scales, where, value_low, value_high, is_finite, 0.0)
 
@@ -93,7 +98,7 @@ def rope_and_write(
 @triton.jit
 def _store_heads(
     cache: tl.tensor,
-    scales: tl.tensor,
+    scales: tl.tensor,  # only an int8 cache has any
     where: tl.tuple,
     low: tl.tensor,
     high: tl.tensor,
@@ -105,7 +110,7 @@ def _store_heads(
     low_offsets, high_offsets, scale_offsets = offsets
     low = tl.where(is_finite, low, OTHERWISE)
     high = tl.where(is_finite, high, OTHERWISE)
-    if scales is not None:
+    if cache.dtype.element_ty.is_int8():
         scale = tl.maximum(
             scale_to(127.0, tl.where(in_low, low, 0.0)),
             scale_to(127.0, tl.where(in_high, high, 0.0)),

@@ -1,7 +1,9 @@
-"""Norms, activations and the batch-invariant matrix product. All compute in float32."""
+"""Norms and activations, which compute in float32."""
 
 import triton
 import triton.language as tl
+
+from octavo_kernels.triton.kernels.ordering import await_previous_kernel
 
 
 @triton.jit
@@ -19,6 +21,7 @@ def add_and_norm(
 
     It is a layer norm if there is a bias, and otherwise an RMS norm.
     """
+    await_previous_kernel()
     column = tl.arange(0, TILE)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + column
     mask = column < WIDTH
@@ -46,11 +49,20 @@ def activate(
     GATED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Applies the activation to a tile of one row. If GATED, multiplies by the up projection."""
+    """Activates a tile of one row, after a product that could not do so itself."""
+    await_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     source = inputs + row * WIDTH * (1 + GATED) + column
-    x = tl.load(source, column < WIDTH, other=0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, column < WIDTH, other=0.0) if GATED else None
+    results = activated(tl.load(source, column < WIDTH, other=0.0), up, ACTIVATION)
+    tl.store(output + row * WIDTH + column, results, column < WIDTH)
+
+
+@triton.jit
+def activated(values: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The activation of `values`, times any up projection."""
+    x = values.to(tl.float32)
     if ACTIVATION == "relu":
         x = tl.maximum(x, 0.0)
     elif ACTIVATION == "silu":
@@ -59,38 +71,6 @@ def activate(
         x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u
         x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
-    if GATED:
-        x *= tl.load(source + WIDTH, column < WIDTH, other=0.0).to(tl.float32)
-    tl.store(output + row * WIDTH + column, x, column < WIDTH)
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def multiply(
-    output: tl.tensor,
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    num_rows: int,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """Computes one tile of `x @ weight.T + bias`.
-
-    It is batch-invariant, because the tile shape is fixed and there is no split-K.
-    """
-    row = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
-    column = (tl.program_id(1) * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
-    acc = tl.zeros([TILE, TILE], tl.float32)
-    for start in range(0, INPUTS, TILE):
-        k = start + tl.arange(0, TILE)
-        k_row = k[None, :]
-        k_column = k[:, None]
-        x_tile = tl.load(x + row * INPUTS + k_row, (row < num_rows) & (k_row < INPUTS), other=0.0)
-        weight_tile = tl.load(
-            weight + column * INPUTS + k_column, (column < OUTPUTS) & (k_column < INPUTS), other=0.0
-        )
-        acc = tl.dot(x_tile, weight_tile, acc, input_precision="ieee")
-    if bias is not None:
-        acc += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
-    tl.store(output + row * OUTPUTS + column, acc, (row < num_rows) & (column < OUTPUTS))
+    if up is not None:
+        x *= up.to(tl.float32)
+    return x.to(values.dtype)

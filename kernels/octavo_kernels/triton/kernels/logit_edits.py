@@ -17,6 +17,7 @@ def edit_logits(
     repetition_penalty: tl.tensor,
     presence_penalty: tl.tensor,
     frequency_penalty: tl.tensor,
+    drafted_tokens: tl.tensor,
     token_counts: tl.tensor,
     biases: tl.tensor,
     WIDTH: tl.constexpr,
@@ -24,12 +25,19 @@ def edit_logits(
     TILE: tl.constexpr,
 ) -> None:
     edit = tl.program_id(0)
+    row = tl.load(rows + edit).to(tl.int64)
+    if row < 0:  # padding
+        return
     ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
     counts_start = tl.load(count_rows + edit).to(tl.int64) * VOCAB
     packed = tl.load(token_counts + counts_start + ids, ids < VOCAB, other=0)
+    earlier = edit
+    while tl.load(drafted_tokens + earlier, earlier >= 0, other=-1) >= 0:
+        packed += tl.where(ids == tl.load(drafted_tokens + earlier), 2, 0)
+        earlier -= 1
     bias = tl.load(biases + tl.load(bias_rows + edit).to(tl.int64) * VOCAB + ids, ids < VOCAB, 0.0)
-    is_edited = (packed != 0) | (bias != 0)
-    target = logits + tl.load(rows + edit).to(tl.int64) * WIDTH + ids
+    is_edited = ((packed != 0) | (bias != 0)) & (ids < VOCAB)
+    target = logits + row * WIDTH + ids
     x = tl.load(target, ids < VOCAB)
     repetition = tl.load(repetition_penalty + edit)
     x = tl.where(packed != 0, tl.where(x > 0, tl.div_rn(x, repetition), x * repetition), x)

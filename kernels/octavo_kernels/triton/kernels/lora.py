@@ -7,6 +7,9 @@ are fixed and sums are not split, so both are batch-invariant.
 import triton
 import triton.language as tl
 
+from octavo_kernels.triton.kernels.addresses import load_pointer
+from octavo_kernels.triton.kernels.ordering import await_previous_kernel
+
 ROW_TILE = tl.constexpr(16)
 RANK_TILE = tl.constexpr(16)  # a rank is padded with zeros to a multiple of this
 # An entry of the table is a section's rank, the addresses of its A and its B, its first output, its
@@ -28,6 +31,7 @@ def lora_shrink(
     TILE: tl.constexpr,
 ) -> None:
     """Computes `x @ A.T` for one tile of rows, one slot and one section."""
+    await_previous_kernel()
     slot = tl.program_id(1)
     section = tl.program_id(2)
     entry = table + (slot * SECTIONS + section) * ENTRY_SIZE
@@ -36,7 +40,7 @@ def lora_shrink(
     if (rank == 0) | (tl.program_id(0) * ROW_TILE >= count):
         return
     row, is_row = _rows(members + slot * capacity, count)
-    a = _address(entry + 1, x)
+    a = load_pointer(entry + 1, x.dtype.element_ty)
     for first in range(0, rank, RANK_TILE):
         r = first + tl.arange(0, RANK_TILE)
         acc = tl.zeros([ROW_TILE, RANK_TILE], tl.float32)
@@ -62,6 +66,7 @@ def lora_expand(
     TILE: tl.constexpr,
 ) -> None:
     """Adds `scale * low_rank @ B.T` to a tile of one section's outputs, for one slot."""
+    await_previous_kernel()
     slot = tl.program_id(1)
     section = tl.program_id(2) % SECTIONS
     first_column = tl.program_id(2) // SECTIONS * TILE
@@ -72,7 +77,7 @@ def lora_expand(
     if (rank == 0) | (first_column >= size) | (tl.program_id(0) * ROW_TILE >= count):
         return
     row, is_row = _rows(members + slot * capacity, count)
-    b = _address(entry + 2, low_rank)
+    b = load_pointer(entry + 2, low_rank.dtype.element_ty)
     column = first_column + tl.arange(0, TILE)
     acc = tl.zeros([ROW_TILE, TILE], tl.float32)
     for first in range(0, rank, RANK_TILE):
@@ -91,8 +96,3 @@ def _rows(members: tl.tensor, count: tl.tensor) -> tl.tuple:
     """This program's rows, as a column, and which of them are not padding."""
     member = tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)[:, None]
     return tl.load(members + tl.minimum(member, count - 1)).to(tl.int64), member < count
-
-
-@triton.jit
-def _address(entry: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.multiple_of(tl.load(entry).to(tl.pointer_type(like.dtype.element_ty)), 16)

@@ -58,21 +58,25 @@ def sample(
     tl.store(tokens + row, token)
 
 
-@triton.jit(do_not_specialize=["top"])
+@triton.jit(do_not_specialize=["most"])
 def logprobs(
     ids: tl.tensor,
     results: tl.tensor,
     logits: tl.tensor,
     tokens: tl.tensor,
-    top: int,
+    tops: tl.tensor,  # -1 for padding
+    most: int,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Writes one row's ids and logprobs: its own token, and then its `top` most likely ones."""
+    """Writes one row's ids and logprobs: its own token, and then its most likely ones."""
     row = tl.program_id(0)
+    top = tl.load(tops + row)
+    if top < 0:
+        return
     values = logits + row.to(tl.int64) * WIDTH
-    first = row * (1 + top)
+    first = row * (1 + most)
     row_max, _ = _next_best(values, float("inf"), -1, WIDTH, TILE)
     log_sum = tl.log(_mass((values, row_max, 1.0), _INFINITY_BITS, 0.0, WIDTH, TILE))
     token = tl.load(tokens + row)

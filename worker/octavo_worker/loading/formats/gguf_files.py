@@ -27,10 +27,14 @@ class GgufFiles(TensorFiles):
         super().__init__({new: tensors[old] for old, new in names.items()})
         self._config = config
 
-    def _matrix_dtypes(self) -> Iterable[torch.dtype]:
-        """Quantised matrices count as float16, the type of their scales."""
-        yield from super()._matrix_dtypes()
-        yield from (torch.float16 for info in self.infos.values() if info.type not in FLOATS)
+    def _matrix_dtypes(self, device: torch.device) -> Iterable[torch.dtype]:
+        """Quantised matrices count as float16, the type of their scales.
+
+        On a GPU the activations take this type too. Many models' would overflow float16.
+        """
+        yield from super()._matrix_dtypes(device)
+        dtype = torch.float16 if device.type == "cpu" else torch.bfloat16
+        yield from (dtype for info in self.infos.values() if info.type not in FLOATS)
 
     def plain(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
         if self._architecture == "gpt2" and name.startswith("transformer.h.") and len(shape) == 2:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from octavo_common.errors import FatalError, first_line
 from octavo_common.tensor_info import TensorInfo
+from octavo_worker.loading.formats.hashed_files import HashedFiles
 from octavo_worker.loading.formats.stored_weight import StoredWeight
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -25,18 +26,18 @@ class TensorFiles:
     def __init__(self, infos: dict[str, TensorInfo]) -> None:
         self.infos = infos
         self.used: set[str] = set()  # the tensors that have been asked for
+        self.hashed: HashedFiles | None = None  # if set, bytes come from there where they can
         self._streams = {}
         for file in {info.file for info in infos.values()}:
             with reading(file):
                 self._streams[file] = file.open("rb", buffering=0)
 
-    @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self, device: torch.device) -> torch.dtype:
         """That of most matrices. Norms, and a few matrices, may be stored in another."""
-        counts = Counter(self._matrix_dtypes())
+        counts = Counter(self._matrix_dtypes(device))
         return max(counts, key=counts.__getitem__, default=torch.float32)
 
-    def _matrix_dtypes(self) -> Iterable[torch.dtype]:
+    def _matrix_dtypes(self, device: torch.device) -> Iterable[torch.dtype]:
         for name, info in self.infos.items():
             if name.endswith(".weight") and len(info.shape) == 2 and info.type in FLOATS:
                 yield FLOATS[info.type]
@@ -84,7 +85,12 @@ class TensorFiles:
         buffer = data.numpy().data
         with reading(info.file):
             while buffer:
-                if not (count := os.preadv(self._streams[info.file].fileno(), [buffer], start)):
+                count, is_filled = len(buffer), False
+                if self.hashed:
+                    count, is_filled = self.hashed.take(info.file, start, buffer)
+                if not is_filled:
+                    count = os.preadv(self._streams[info.file].fileno(), [buffer[:count]], start)
+                if not count:
                     raise OSError("it is cut short")
                 buffer = buffer[count:]
                 start += count
@@ -92,6 +98,8 @@ class TensorFiles:
 
     def close(self) -> None:
         """Lets go of the files, whose space would otherwise stay in use if they were deleted."""
+        if self.hashed:
+            self.hashed.close()
         for stream in self._streams.values():
             stream.close()
 

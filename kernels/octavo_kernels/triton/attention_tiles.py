@@ -1,4 +1,4 @@
-"""The shapes of the kernels' tiles, chosen to fit a card's registers and shared memory.
+"""The shapes of attention's tiles, chosen to fit a card's registers and shared memory.
 
 `make check-kernels` compiles each choice, and `make bench-gpu` times others beside them.
 """
@@ -8,22 +8,10 @@ from typing import NamedTuple
 import torch
 import triton
 
-DECODE_ROWS = 16  # the fewest that tl.dot accepts, as it does of any dimension
-REGISTERS_PER_SM = 64 << 10
-RESERVED_SHARED_BYTES = 1 << 10  # CUDA's own, for each program
-_MAX_REGISTERS = 255  # of a thread
+from octavo_kernels.triton.card import MAX_REGISTERS, REGISTERS_PER_SM, RESERVED_SHARED_BYTES, Card
+
+DECODE_ROWS = 16  # the height of the tensor cores' instruction
 _STAGES = 5  # the block table's load takes two, which leaves two buffers for keys and values
-
-
-class Card(NamedTuple):
-    """What the kernels' launches depend on."""
-
-    name: str
-    num_sms: int
-    shared_bytes: int  # the most that one program may have
-
-
-INTERPRETER = Card("interpreter", 3, 227 << 10)  # few SMs, but enough that contexts are split
 
 
 class Tile(NamedTuple):
@@ -34,12 +22,13 @@ class Tile(NamedTuple):
     num_warps: int
     programs_per_sm: int
     num_stages: int = _STAGES
+    any_height: bool = False  # whether it sums as a tile of another height would
 
     @property
     def max_registers(self) -> int:
         """Of a thread. Left to itself, ptxas may pick a lower limit, and spill."""
         threads = 32 * self.num_warps * self.programs_per_sm
-        return min(REGISTERS_PER_SM // threads // 8 * 8, _MAX_REGISTERS)
+        return min(REGISTERS_PER_SM // threads // 8 * 8, MAX_REGISTERS)
 
 
 class Tiles(NamedTuple):
@@ -49,14 +38,6 @@ class Tiles(NamedTuple):
     prefill: Tile | None  # without one, all chunks take the first
 
 
-def product_tile(dtype: torch.dtype) -> tuple[int, int]:
-    """The side of a matrix product's tile, and its warps.
-
-    Without tensor cores, which float32 cannot use, a thread holds whole rows of both inputs.
-    """
-    return (32, 8) if dtype.itemsize > 2 else (64, 4)
-
-
 def head_tile(head_size: int) -> int:
     return max(DECODE_ROWS, int(triton.next_power_of_2(head_size)))
 
@@ -64,7 +45,7 @@ def head_tile(head_size: int) -> int:
 def choose(
     card: Card, head_size: int, dtype: torch.dtype, kv_dtype: torch.dtype, deterministic: bool
 ) -> Tiles:
-    """Deterministic attention has one tile, since tiles of two shapes would round differently."""
+    """In deterministic mode both tiles take as many keys, and sum alike."""
     width = head_tile(head_size)
 
     def within_shared_memory(tile: Tile) -> Tile:
@@ -88,6 +69,11 @@ def choose(
         is_plain = kv_dtype == dtype and head_size == width and not deterministic
         decode = Tile(DECODE_ROWS, 64, 4, 3 if is_plain else 2)
         prefill = Tile(128, 64 if kv_dtype == dtype else 32, 8, 1)  # 64 rows for each warp group
-    return Tiles(
-        within_shared_memory(decode), None if deterministic else within_shared_memory(prefill)
-    )
+    decode, prefill = within_shared_memory(decode), within_shared_memory(prefill)
+    if not deterministic:
+        return Tiles(decode, prefill)
+    # A segment's sums are held beside the total, which leaves a large tile few registers.
+    if prefill.rows < 128:
+        return Tiles(decode, None)
+    keys = min(decode.keys, prefill.keys, 64 if card.multiplies_from_shared_memory else 32)
+    return Tiles(*(tile._replace(keys=keys, any_height=True) for tile in (decode, prefill)))

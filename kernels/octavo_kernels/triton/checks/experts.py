@@ -1,0 +1,85 @@
+"""Checks of a mixture of experts, and of the grouping that adapters share with it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from octavo_kernels import reference
+from octavo_kernels.interface import Activation, Expert, Projection, Routing, Workload
+from octavo_kernels.triton.card import Card
+from octavo_kernels.triton.checks.comparison import Comparison
+from octavo_kernels.triton.checks.layers import NUM_ROWS, batches, kernel_of
+from octavo_kernels.triton.experts import Experts
+from octavo_kernels.triton.groups import group_by_id, group_by_torch
+
+_CANDIDATE_ROWS = 512
+_LARGEST_LOGIT = 2.0  # a larger one would round by enough to change the experts' weights
+
+
+class ExpertsCheck:
+    """Checks the routing and the sum by themselves, and then the whole layer with each tile."""
+
+    def __init__(
+        self,
+        compare: Comparison,
+        layer: Experts,
+        routing: Routing,
+        experts: Sequence[Expert],
+        activation: Activation,
+    ) -> None:
+        self._compare = compare
+        self._layer = layer
+        self._routing = routing
+        router = compare.reference.linear(Projection(routing.router))
+        x = compare.random(_CANDIDATE_ROWS, routing.router.shape[1])
+        x *= (_LARGEST_LOGIT / router(x.float()).abs().max()).clamp(max=1)
+        # Near a tie, rounding may rightly choose another expert. So the clearest rows are kept.
+        ranked = router(x.float()).sort(dim=1, descending=True).values[:, routing.top_k - 1 :]
+        margins = ranked[:, 0] - ranked[:, :2][:, -1]
+        self._x = x[margins.topk(NUM_ROWS).indices]
+        self._logits = router(self._x.float()).to(x.dtype)
+        self._expected = compare.reference.experts(routing, experts, activation)(self._x.float())
+
+    def __call__(self, workload: Workload) -> None:
+        compare = self._compare
+        layer = self._layer
+        case = f"{layer.top_k} of {layer.num_experts} experts"
+        ids, weights = reference.route(self._logits.float(), self._routing)
+        ids, order = ids.sort(dim=1)
+        weights = weights.gather(1, order).flatten()
+        compare.equal("route", case, lambda: layer.route(self._logits)[0], ids.flatten())
+        compare.close("route", case, lambda: layer.route(self._logits)[1], weights)
+        by_place = compare.random(len(weights), self._x.shape[1])
+        sums = (by_place * weights[:, None]).view(NUM_ROWS, layer.top_k, -1).sum(dim=1)
+        compare.close("add_experts", case, partial(layer.add, by_place, weights), sums)
+
+        products = layer.products
+        by_count = {
+            len(rows): (rows, each) for each in products for rows in batches(each, workload)
+        }
+        alone = None
+        for count, (rows, product) in sorted(by_count.items()):
+            named = kernel_of(product, count)
+            result = compare.close(*named, partial(layer, self._x[rows]), self._expected[rows])
+            alone = result if alone is None else alone
+            compare.invariant(*named, alone, result[::NUM_ROWS])
+
+
+def check_grouping(compare: Comparison, card: Card) -> None:
+    """With more ids than one tile of the kernel holds."""
+    num_groups = 5
+    ids = (100 * compare.random(1500)).int() % num_groups
+    expected = group_by_torch(ids, num_groups, len(ids))
+    is_member = torch.arange(len(ids), device=ids.device) < expected.counts[:, None]
+
+    def listed(members: Tensor, counts: Tensor) -> Tensor:
+        return torch.cat([members * is_member, counts[:, None]], dim=1)
+
+    compare.equal(
+        "group_by_id",
+        f"{len(ids)} ids",
+        lambda: listed(*group_by_id(card, ids, num_groups, len(ids))),
+        listed(*expected),
+    )

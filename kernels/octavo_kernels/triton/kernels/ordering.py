@@ -1,0 +1,34 @@
+"""How a program orders itself after the kernel before it, and among its own kernel's programs."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter has no assembly
+
+
+@triton.jit
+def await_previous_kernel() -> None:
+    """Waits for the previous kernel's writes, and lets the next kernel start to launch.
+
+    This is programmatic dependent launch, which cards have from sm_90 on. A kernel that is launched
+    with `launch_pdl` must call this function before it reads or writes any memory.
+    """
+    if IS_COMPILED:  # noqa: SIM102 (Triton would evaluate both sides of an `and`)
+        if cuda_capability_geq(9):
+            gdc_wait()
+            gdc_launch_dependents()
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
+    """Whether all the other programs that share the counter have already stored their parts.
+
+    The last program then joins the parts, which saves a launch. That program must read the parts
+    from the L2 cache (`.cg`). The counter starts at 0, and is left at 0.
+    """
+    tl.debug_barrier()  # one thread announces the stores of all the program's threads
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == num_programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last

@@ -1,0 +1,121 @@
+"""The short list of tiles that a matrix product chooses among.
+
+`make check-kernels` compiles them all, and `tuning.py` times them on the card.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from octavo_kernels.triton.card import Card
+from octavo_kernels.triton.packing import SPAN, Matrix
+
+_MAX_SEGMENTS = 8
+_SHORTEST_SEGMENT = 4 * SPAN  # a shorter one would barely fill its pipeline
+_SPLIT_BELOW = 16384  # outputs times segments: two programs for each SM of a large card
+_MOST_SPLIT_ROWS = 64  # of a tile; with more rows there are enough programs
+
+
+class Tile(NamedTuple):
+    """One program's share of a product, and its compiler options."""
+
+    rows: int
+    columns: int
+    depth: int  # the inputs of one turn of the loop
+    num_warps: int
+    num_stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth}, {self.num_warps} warps"
+
+    @property
+    def fills_warp_group(self) -> bool:
+        """Whether the tensor cores of sm_90 and sm_100 take it with their own instruction."""
+        return self.columns >= 64 and self.num_warps >= 4 and self.rows >= 16
+
+    @property
+    def splits(self) -> bool:
+        """Whether each segment of a sum gets a program of its own."""
+        return self.rows <= _MOST_SPLIT_ROWS
+
+
+# Each list starts with the tile whose bits define a deterministic answer. On sm_90 it has the same
+# instruction as the large tiles. Tiles for few rows are narrow and deep, so that every SM reads.
+_DIRECT = [  # for 16 bits; 8-bit operands go twice as deep
+    Tile(16, 64, 128, 4, 6),
+    Tile(16, 32, 256, 4, 4),
+    Tile(16, 16, 256, 2, 4),
+    Tile(64, 32, 128, 4, 6),
+    Tile(64, 64, 128, 4, 4),
+    Tile(128, 64, 64, 4, 5),
+    Tile(128, 128, 64, 8, 4),
+    Tile(256, 128, 64, 8, 4),
+]
+_BY_SPANS = [  # a warp has at least 32 columns, or else the loop's overhead would rival unpacking
+    Tile(16, 128, SPAN, 4, 4),
+    Tile(16, 64, SPAN, 2, 4),
+    Tile(8, 64, SPAN, 2, 5),
+    Tile(64, 64, SPAN, 4, 4),
+    Tile(64, 128, SPAN, 8, 4),
+]
+# Without the tensor cores of sm_90 or sm_100, each warp of the first unpacks too much to hold.
+_LARGE_BY_SPANS = {True: Tile(128, 128, SPAN, 8, 4), False: Tile(64, 256, SPAN, 8, 3)}
+_FLOAT32 = [Tile(32, 32, 32, 8, 3)]
+_FLOAT32_BY_SPANS = [Tile(16, 32, SPAN, 8, 2)]
+
+
+def all_tiles(
+    card: Card, matrix: Matrix, *, is_stack: bool, activates_all: bool, deterministic: bool
+) -> list[Tile]:
+    """The matrix's tiles for any number of rows, with as many stages as the card has room for.
+
+    `activates_all` means an activation with no gate, which would halve the values to activate.
+    """
+    by_spans = matrix.is_unpacked or matrix.fields.scalings is not None
+    if matrix.input_dtype == torch.float32:
+        tiles = _FLOAT32_BY_SPANS if by_spans else _FLOAT32
+    elif by_spans:
+        tiles = [*_BY_SPANS, _LARGE_BY_SPANS[card.multiplies_from_shared_memory]]
+    else:
+        factor = 2 // matrix.input_dtype.itemsize
+        tiles = [tile._replace(depth=factor * tile.depth) for tile in _DIRECT]
+    if activates_all or (is_stack and not card.multiplies_from_shared_memory):
+        tiles = [tile for tile in tiles if tile.rows <= 128]  # a taller one would spill
+    is_float8 = matrix.input_dtype == torch.float8_e4m3fn
+    if deterministic and is_float8 and card.multiplies_from_shared_memory:
+        tiles = [tile for tile in tiles if tile.fills_warp_group]  # the rest would widen FP8 first
+    return [_fitted(card, matrix, tile) for tile in tiles]
+
+
+def suited(tiles: list[Tile], rows: int) -> list[Tile]:
+    """The tiles that are worth timing on that many rows.
+
+    Past the first tile's height, none is over half empty, and none is far below the tallest.
+    """
+    fitting = [tile for tile in tiles if tile.rows <= max(2 * rows, tiles[0].rows)]
+    tallest = max(tile.rows for tile in fitting)
+    return [tile for tile in fitting if 4 * tile.rows >= tallest]
+
+
+def segment_depth(matrix: Matrix) -> int:
+    """The inputs in each segment of a sum. The matrix's shape alone decides.
+
+    Unpacking keeps a warp busy, so a narrow matrix needs more programs than it has tiles.
+    """
+    most = min(
+        _MAX_SEGMENTS, _SPLIT_BELOW // matrix.num_rows, matrix.num_inputs // _SHORTEST_SEGMENT
+    )
+    segments = max(1, most) if matrix.is_unpacked else 1
+    return -(-matrix.num_inputs // (segments * SPAN)) * SPAN
+
+
+def _fitted(card: Card, matrix: Matrix, tile: Tile) -> Tile:
+    layout = matrix.layout
+    bits = layout.low_width + layout.high_width or 8 * matrix.fields.codes.itemsize
+    scalings = matrix.fields.scalings
+    column_bytes = tile.depth * bits // 8 + (0 if scalings is None else 4 * scalings.shape[2])
+    stage_bytes = tile.rows * tile.depth * matrix.input_dtype.itemsize + tile.columns * column_bytes
+    in_registers = not card.multiplies_from_shared_memory  # the stage that is being multiplied
+    return tile._replace(
+        num_stages=min(tile.num_stages, card.shared_bytes // stage_bytes + in_registers)
+    )

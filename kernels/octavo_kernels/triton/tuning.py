@@ -1,0 +1,231 @@
+"""Chooses each product's tile for each size of batch, by timing the candidates on the card.
+
+In deterministic mode the choice changes no answer. Every candidate adds in one order, and is used
+only once the card has given it the float32 sums of the matrix's first tile.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import structlog
+import torch
+import triton
+from torch import Tensor
+from triton.errors import TritonError
+
+from octavo_kernels.interface import Workload
+from octavo_kernels.triton.groups import group_by_torch
+from octavo_kernels.triton.product_tiles import Tile
+from octavo_kernels.triton.products import Choice, Inputs, Launcher, Product, Shape
+from octavo_kernels.triton.tuning_record import Timings, TuningRecord
+
+log = structlog.get_logger()
+
+# No compilation or timing starts after this, so that tuning ends within a minute.
+BUDGET_SECONDS = 50.0
+_TORCH_MARGIN = 1.02  # torch's product is chosen if it is within this factor of ours
+# Up to here a step is short enough that an activation's own launch costs more than a timing shows.
+_MOST_FUSED_ROWS = 256
+_UNCACHED_BYTES = 256 << 20  # a timing reads this much, so that it finds no weight in the L2 cache
+_COMPARED_TOKENS = 19
+
+Stopwatch = Callable[[Sequence[Product], Inputs, Choice], float]  # gives one product's seconds
+
+
+class Tuner:
+    """One run of tuning, over all the products that a back end has built."""
+
+    def __init__(self, launcher: Launcher, workload: Workload, stopwatch: Stopwatch) -> None:
+        self._launcher = launcher
+        self._workload = workload
+        self._stopwatch = stopwatch
+        self._began = time.monotonic()
+        self._usable: dict[tuple[str, Tile], bool] = {}
+        self._right_sums: dict[str, Tensor] = {}  # by shape: those of its first tile
+
+    def tune(self, record: TuningRecord) -> None:
+        """Times what the record lacks, while there is time, and then makes every choice."""
+        shapes = list(self._launcher.shapes.values())
+        with record.held(BUDGET_SECONDS) as timings:
+            untimed = [shape for shape in shapes if self._untimed_sizes(shape, timings)]
+            for index, shape in enumerate(untimed):
+                if self._has_time():
+                    progress = f"{index + 1} of {len(untimed)}"
+                    log.info("tuning a product", progress=progress, shape=shape.name)
+                    self._time(shape, timings)
+        for shape in shapes:
+            for size in shape.batch_sizes(self._workload):
+                shape.choices[size] = self._choose(shape, size, timings)
+        self._compile_choices(shapes)
+        log.info(
+            "kernels tuned",
+            shapes=len(shapes),
+            from_record=len(shapes) - len(untimed),
+            left_for_next_start=sum(bool(self._untimed_sizes(each, timings)) for each in shapes),
+            seconds=round(time.monotonic() - self._began, 1),
+            record=str(record.file),
+        )
+
+    def _has_time(self) -> bool:
+        return time.monotonic() - self._began < BUDGET_SECONDS
+
+    def _untimed_sizes(self, shape: Shape, timings: Timings) -> list[int]:
+        sizes = shape.batch_sizes(self._workload)
+        if self._launcher.card.is_interpreter:  # which is slow, and whose times mean little
+            sizes = sizes[:1]
+        known = timings.get(shape.name, {})
+        names = {str(tile) for tile in shape.products[0].tiles}
+        return [size for size in sizes if names.isdisjoint(known.get(size, ()))]
+
+    def _time(self, shape: Shape, timings: Timings) -> None:
+        product = shape.products[0]
+        sizes = self._untimed_sizes(shape, timings)
+        tiles = list(dict.fromkeys(tile for size in sizes for tile in product.candidates(size)))
+        inputs = trial_inputs(product, 1)
+        threads = torch.get_num_threads()
+        for start in range(0, len(tiles), threads):
+            if self._has_time():
+                some = tiles[start : start + threads]
+                compile_together(partial(product.compile, inputs, tile) for tile in some)
+        for size in sizes:
+            if (micros := self._time_size(shape, size)) is not None:
+                timings.setdefault(shape.name, {})[size] = micros
+
+    def _time_size(self, shape: Shape, size: int) -> dict[str, float] | None:
+        """Each usable candidate's microseconds, or None if the time runs out."""
+        product = shape.products[0]
+        inputs = trial_inputs(product, size)
+        time_of = partial(self._stopwatch, _beyond_the_cache(shape.products, size), inputs)
+        seconds: dict[Choice, float] = {}
+        for tile in product.candidates(size):
+            if not self._has_time():
+                return None
+            if self._is_usable(product, tile):
+                seconds[tile] = time_of(tile)
+        seconds = seconds or {product.tiles[0]: time_of(product.tiles[0])}
+        if product.suits_torch:
+            with suppress(RuntimeError, ValueError):  # its FP8 refuses some cards, sizes and types
+                seconds["torch"] = time_of("torch")
+        return {str(choice): 1e6 * each for choice, each in seconds.items()}
+
+    def _choose(self, shape: Shape, size: int, timings: Timings) -> Choice:
+        """The fastest usable candidate. With no timing, the default one is tried first."""
+        product = shape.products[0]
+        micros = timings.get(shape.name, {}).get(size, {})
+        timed = [tile for tile in product.tiles if str(tile) in micros]
+        ranked = [*sorted(timed, key=lambda tile: micros[str(tile)]), product.default(size)]
+        # The last resort of a card whose large tiles round differently: slow, but the same bits.
+        tile = next((each for each in ranked if self._is_usable(product, each)), product.tiles[0])
+        if "torch" in micros and self._allows_torch(product, size):  # noqa: SIM102
+            if micros["torch"] <= _TORCH_MARGIN * micros.get(str(tile), float("inf")):
+                return "torch"
+        return tile
+
+    def _allows_torch(self, product: Product, size: int) -> bool:
+        launcher = self._launcher
+        if launcher.deterministic or launcher.card.is_interpreter or not product.suits_torch:
+            return False
+        return size > _MOST_FUSED_ROWS or (product.activation == "none" and not product.is_gated)
+
+    def _is_usable(self, product: Product, tile: Tile) -> bool:
+        """Whether the card can launch the tile, and in deterministic mode with the same bits."""
+        if (product.name, tile) not in self._usable:
+            reason = self._objection(product, tile)
+            self._usable[product.name, tile] = not reason
+            if reason:
+                log.warning("a tile is rejected", shape=product.name, tile=str(tile), reason=reason)
+        return self._usable[product.name, tile]
+
+    def _objection(self, product: Product, tile: Tile) -> str | None:
+        deterministic = self._launcher.deterministic
+        if self._launcher.card.is_interpreter and not deterministic:
+            return None
+        inputs = trial_inputs(product, _COMPARED_TOKENS)
+        try:
+            sums = product.sums(inputs, tile)
+        except TritonError as error:  # such as a lack of shared memory
+            if tile == product.tiles[0]:
+                raise
+            return str(error).strip().splitlines()[-1]
+        if tile == product.tiles[0]:
+            self._right_sums[product.name] = sums
+        elif deterministic:
+            self._is_usable(product, product.tiles[0])
+            if not has_same_bits(sums, self._right_sums[product.name]):
+                return "its sums have other bits"
+        return None
+
+    def _compile_choices(self, shapes: Sequence[Shape]) -> None:
+        """Including the variant for steps with adapters, so that no request waits for a kernel."""
+        compile_together(
+            partial(product.compile, trial_inputs(product, 1), choice, activates=activates)
+            for shape in shapes
+            for product in shape.products[:1]
+            for choice in {shape.choices[size] for size in shape.batch_sizes(self._workload)}
+            if isinstance(choice, Tile)
+            for activates in {True, not (self._workload.has_adapters and product.stack is None)}
+        )
+
+
+def stopwatch(
+    capture: Callable[[Callable[[], object]], Callable[[], object]],
+    products: Sequence[Product],
+    inputs: Inputs,
+    choice: Choice,
+) -> float:
+    """Times the products in turn from a graph, as a step would run them. Noise only adds time."""
+    replay = capture(lambda: deque((each(inputs, choice) for each in products), maxlen=1))
+    repeats = 3 if inputs.x.is_cuda else 1
+
+    def seconds() -> float:
+        began = time.perf_counter()
+        for _ in range(repeats):
+            replay()
+        if inputs.x.is_cuda:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - began) / repeats / len(products)
+
+    return min(seconds() for _ in range(repeats))
+
+
+def trial_inputs(product: Product, num_tokens: int) -> Inputs:
+    """A seeded batch. For experts, each token chooses among them at random."""
+    device = product.launcher.like.device
+    matrix = product.matrix
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(min(num_tokens, _COMPARED_TOKENS), matrix.num_inputs, generator=generator)
+    x = rows.to(device)[torch.arange(num_tokens, device=device) % len(rows)]
+    if matrix.input_dtype.itemsize == 1:
+        return Inputs((16 * x).to(matrix.input_dtype), x.new_ones(num_tokens))
+    groups = None
+    if stack := product.stack:
+        ids = torch.rand(num_tokens, stack.num_experts, generator=generator).topk(stack.top_k)[1]
+        groups = group_by_torch(ids.flatten().to(device), stack.num_experts, num_tokens)
+    return Inputs(x.to(matrix.input_dtype), groups=groups)
+
+
+def has_same_bits(first: Tensor, second: Tensor) -> bool:
+    """NaNs count as equal, since a card does not keep their payloads."""
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def compile_together(compilations: Iterable[Callable[[], None]]) -> None:
+    """Runs them on all of the worker's threads. One that fails raises its error when launched."""
+    with (
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+    ):
+        for compilation in compilations:
+            compilation()
+
+
+def _beyond_the_cache(products: Sequence[Product], num_tokens: int) -> Sequence[Product]:
+    """As many of the model's layers as one timing needs."""
+    first = products[0]
+    share = min(1, num_tokens * first.stack.top_k / first.stack.num_experts) if first.stack else 1
+    count = 1 + int(_UNCACHED_BYTES / (share * first.matrix.num_bytes))
+    return products[: 1 if first.launcher.card.is_interpreter else count]

@@ -1,0 +1,128 @@
+"""A worker whose kernels or graphs are wrong must stop before it reports ready."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.runtime import interpreter
+
+from octavo_common.errors import FatalError
+from octavo_kernels.triton.backend import TritonBackend
+from octavo_kernels.triton.products import Product
+from tests.support import backends, checkpoints, emulation, families, in_process
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+# Each kernel's module, and a slip in its source.
+FAULTS = [
+    ("add_and_norm", "layers", "tl.sum(x * x) / WIDTH", "tl.sum(x * x) / TILE"),
+    ("activate", "layers", "tl.load(source + WIDTH,", "tl.load(source + WIDTH - 1,"),
+    ("multiply", "product", "k < num_inputs - start", "k < 63 - start"),
+    ("multiply", "product", "row // places_per_input", "row * 0"),
+    ("lookup", "unpacking", "tl.load(ids + token + ", "tl.load(ids + "),
+    ("quantize_inputs", "inputs", "tl.arange(0, 1), scale)", "tl.arange(0, 1), scale * 1.1)"),
+    ("reorder_inputs", "inputs", "source >= 0", "source > 0"),
+    ("route", "experts", "if NORMALIZE else", "if not NORMALIZE else"),
+    ("group_by_id", "experts", "before = count + ", "before = "),
+    ("add_experts", "experts", "acc += own", "acc = own"),
+    ("lora_shrink", "lora", "x + row * INPUTS + k, k < INPUTS", "x + row * INPUTS + k, k < 64"),
+    ("lora_expand", "lora", "acc * scale", "acc"),
+    ("rope_and_write", "kv_write", "high * cos + low * sin", "high * cos - low * sin"),
+    ("paged_attention", "attention", "(distance >= 0)", "(distance >= -1)"),
+    ("paged_attention", "attention", "exists = index < num_partials", "exists = index < 1"),
+    ("copy_blocks", "kv_write", "offsets < BLOCK_VALUES", "offsets < BLOCK_VALUES - 1"),
+    ("edit_logits", "logit_edits", "packed >> 1", "packed"),
+    ("mask_logits", "logit_edits", "ids % 32", "ids % 16"),
+    ("sample", "sampling", "if top_p < 1:", "if top_p < 0:"),
+    ("logprobs", "sampling", "value - row_max - log_sum", "value - row_max"),
+]
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    """It launches every kernel: it has a dense layer and experts, and FP8 with padded inputs."""
+    folder = families.write(tmp_path_factory.mktemp("model"), "qwen3_moe", num_attention_heads=2)
+    return in_process.Worker(folder, quantization="fp8", **backends.options("triton"))
+
+
+def planted(folder, module, old, new):
+    """A copy of the kernels' module, with the slip in it."""
+    source = Path(module.__file__).read_text()
+    assert source.count(old) == 1
+    file = folder / "planted.py"
+    file.write_text(source.replace(old, new))
+    spec = importlib.util.spec_from_file_location("planted", file)
+    copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return copy
+
+
+@pytest.mark.parametrize(("kernel", "module", "old", "new"), FAULTS, ids=[f[0] for f in FAULTS])
+def test_a_planted_fault_stops_the_worker_and_is_named(
+    worker, monkeypatch, tmp_path, kernel, module, old, new
+):
+    module = importlib.import_module(f"octavo_kernels.triton.kernels.{module}")
+    monkeypatch.setattr(module, kernel, getattr(planted(tmp_path, module, old, new), kernel))
+    with pytest.raises(FatalError, match=f"^the kernel {kernel} differs from the reference"):
+        worker.rank.prepare(worker.assignment)
+
+
+def test_sound_kernels_pass_and_each_has_a_planted_fault(worker, monkeypatch):
+    launched = set()
+    for kind in (triton.JITFunction, interpreter.InterpretedFunction):
+
+        def run(kernel, *arguments, launch=kind.run, **settings):
+            launched.add(kernel.fn.__name__)
+            return launch(kernel, *arguments, **settings)
+
+        monkeypatch.setattr(kind, "run", run)
+    assert worker.rank.prepare(worker.assignment).num_blocks == 64
+    assert launched == {fault[0] for fault in FAULTS}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return checkpoints.write_llama(tmp_path_factory.mktemp("small"), **sizes, **heads)
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+def test_a_last_bit_that_follows_the_batch_stops_a_deterministic_worker(small, monkeypatch):
+    multiply = Product.__call__
+
+    def by_batch(product, inputs, *arguments, **settings):
+        y = multiply(product, inputs, *arguments, **settings)
+        return y if len(y) == 1 else y.nextafter(2 * y)
+
+    monkeypatch.setattr(Product, "__call__", by_batch)
+    with pytest.raises(FatalError, match="multiply gives a row other bits in a batch than alone"):
+        in_process.Worker(small, checked=True, deterministic=True, **backends.options("triton"))
+
+
+@pytest.mark.parametrize(
+    ("stale", "message"),
+    [
+        ("TritonLinear", r"the kernel .* \(300 x 32.*, from a graph\)"),
+        ("_forward_into", "the graph of the forward pass of 1 tokens differs"),
+        ("SamplingGraphs", "the graph of the sampling of 1 rows differs"),
+    ],
+)
+def test_a_graph_that_replays_nothing_stops_the_worker(small, monkeypatch, stale, message):
+    capture = TritonBackend.capture if torch.cuda.is_available() else emulation.capture
+
+    def with_fault(backend, run):
+        replay = capture(backend, run)
+        if stale not in repr(getattr(run, "func", None)):
+            return replay
+        result = replay()
+        for each in result.values() if isinstance(result, dict) else [result]:
+            each.zero_()
+        return lambda: result
+
+    monkeypatch.setattr(TritonBackend, "capture", with_fault)
+    with pytest.raises(FatalError, match=message):
+        in_process.Worker(small, checked=True, **backends.options("triton"))

@@ -1,0 +1,218 @@
+"""The tuner, under a made-up clock."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from types import SimpleNamespace
+
+import pytest
+import torch
+from filelock import FileLock
+from structlog.testing import capture_logs
+
+from octavo_kernels.interface import (
+    AttentionLayer,
+    AttentionShape,
+    ModelShapes,
+    Projection,
+    Workload,
+)
+from octavo_kernels.triton import backend as backend_module
+from octavo_kernels.triton import card, tuning
+from octavo_kernels.triton.checks.attention import AttentionCheck
+from octavo_kernels.triton.products import Inputs, Product
+from octavo_kernels.triton.tuning_record import TuningRecord
+from tests.support import backends
+from tests.support.quantized import random_weight
+
+pytestmark = pytest.mark.usefixtures("emulated_gpu")
+
+WORKLOAD = Workload([], 0, 16, max_tokens=64, max_samples=64, has_adapters=False)
+NARROW, DEEP, TALL = "16x16x256, 2 warps", "16x32x256, 4 warps", "64x32x128, 4 warps"
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch, tmp_path):
+    """Every candidate takes 10 seconds, unless `seconds` has its own by (choice, rows) or choice.
+
+    The interpreter passes for a card, so that every size is timed and torch may be chosen.
+    """
+    clock = SimpleNamespace(seconds={}, timed=[], on_timing=lambda: None)
+
+    def stopwatch(_capture, _products, inputs, choice):
+        clock.timed.append((str(choice), inputs.num_tokens))
+        clock.on_timing()
+        return clock.seconds.get(clock.timed[-1], clock.seconds.get(str(choice), 10))
+
+    monkeypatch.setattr(backend_module, "stopwatch", stopwatch)
+    monkeypatch.setattr(card.Card, "is_interpreter", False)
+    record = TuningRecord.__init__
+
+    def in_own_folder(self, identity):  # and not in a new cache, where all would compile again
+        record(self, identity)
+        self.file = tmp_path / "tuning" / self.file.name
+
+    monkeypatch.setattr(TuningRecord, "__init__", in_own_folder)
+    return clock
+
+
+def built(deterministic=False, activation="none", weight=None):
+    backend = backends.make("triton", dtype=torch.float16, deterministic=deterministic)
+    weight = torch.randn(16, 160) if weight is None else weight
+    return backend, backend.linear(Projection(weight), activation)
+
+
+def choices(workload=WORKLOAD, sizes=(1, 64), **settings):
+    """What a new worker chooses for those numbers of rows."""
+    backend, layer = built(**settings)
+    backend.tune(workload)
+    return [str(layer.product.choice(size)) for size in sizes]
+
+
+def record_file(tmp_path):
+    (file,) = tmp_path.glob("tuning/*.json")
+    return file
+
+
+def test_each_size_gets_its_fastest_candidate_and_the_next_start_times_nothing(clock):
+    clock.seconds = {NARROW: 5, (DEEP, 16): 4, TALL: 3}
+    with capture_logs() as logs:
+        assert choices(sizes=(1, 8, 9, 16, 17, 64)) == [NARROW, NARROW, DEEP, DEEP, TALL, TALL]
+    assert [each.get("progress") for each in logs if "tun" in each["event"]] == ["1 of 1", None]
+    clock.timed.clear()
+    assert choices() == [NARROW, TALL] and not clock.timed
+
+
+def test_torch_is_chosen_where_it_is_as_good_but_never_when_deterministic(clock):
+    clock.seconds = {NARROW: 5, TALL: 5, ("torch", 1): 5.05, ("torch", 64): 5.5}
+    assert choices() == ["torch", TALL]
+    clock.timed.clear()
+    assert choices(deterministic=True) == [NARROW, TALL] and ("torch", 1) in clock.timed
+
+
+def test_torch_takes_an_activation_only_in_a_large_step(clock):
+    clock.seconds = {"torch": 1}
+    chosen = choices(WORKLOAD._replace(max_tokens=257), (256, 257), activation="silu")
+    assert chosen[0] != "torch" == chosen[1]
+
+
+def test_a_candidate_with_one_other_bit_is_rejected_even_if_the_record_has_it(clock, monkeypatch):
+    clock.seconds = {NARROW: 5, DEEP: 6}
+    assert choices(deterministic=True)[0] == NARROW
+    sums = Product.sums
+
+    def one_bit_off(product, inputs, tile):
+        result = sums(product, inputs, tile)
+        result.view(torch.int32)[3, 5] ^= str(tile) == NARROW
+        return result
+
+    monkeypatch.setattr(Product, "sums", one_bit_off)
+    with capture_logs() as logs:
+        assert choices(deterministic=True)[0] == DEEP
+        assert choices(deterministic=True, activation="relu")[0] == DEEP  # which is timed afresh
+    rejected = [(each["tile"], each["reason"]) for each in logs if "rejected" in each["event"]]
+    assert rejected == [(NARROW, "its sums have other bits")] * 2
+    assert choices()[0] == NARROW  # where the bits may differ
+
+
+@pytest.mark.parametrize("kind", [None, "awq"])
+def test_the_compared_sums_are_the_products_own_in_float32(kind):
+    weight = random_weight(kind, 16, 1024) if kind else torch.randn(16, 1024) / 32
+    backend, layer = built(deterministic=True, weight=weight)
+    inputs = Inputs(torch.randn(3, 1024).to(backend.device, torch.float16))
+    for tile in (layer.product.tiles[0], layer.product.tiles[-1]):
+        sums = layer.product.sums(inputs, tile)
+        assert sums.half().equal(layer.product(inputs, tile)) and not sums.equal(
+            sums.half().float()
+        )
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[: len(text) // 2],
+        lambda text: "\0" * len(text),
+        lambda text: "[1, 2]",
+        lambda text: text.replace("5000000.0", "-1"),
+        lambda text: text.replace("5000000.0", "NaN"),
+        lambda text: text.replace("5000000.0", '"fast"'),
+        lambda text: text.replace("warps", "wasps"),
+        lambda text: json.dumps({shape: {"1": {}} for shape in json.loads(text)}),
+    ],
+)
+def test_a_damaged_record_is_timed_again_and_replaced(clock, tmp_path, damage):
+    clock.seconds = {NARROW: 5}
+    workload = WORKLOAD._replace(max_tokens=1)
+    choices(workload)
+    file = record_file(tmp_path)
+    whole = file.read_text()
+    file.write_text(damage(whole))
+    assert choices(workload, [1]) == [NARROW] and file.read_text() == whole
+
+
+def test_a_record_that_cannot_be_saved_stops_nothing(clock, tmp_path):
+    (tmp_path / "tuning").touch()
+    clock.seconds = {NARROW: 5}
+    with capture_logs() as logs:
+        assert choices()[0] == NARROW
+    assert "the tuning record cannot be saved" in [each["event"] for each in logs]
+
+
+def test_another_card_or_driver_has_a_record_of_its_own(monkeypatch, tmp_path):
+    first = built()[0].card
+    for each in (first, first._replace(name="another"), first._replace(driver=1), first):
+        monkeypatch.setattr(card, "open_card", lambda _, each=each: each)
+        choices(WORKLOAD._replace(max_tokens=1))
+    assert len(list(tmp_path.glob("tuning/*.json"))) == 3
+
+
+def test_timing_stops_within_the_minute_and_the_next_start_goes_on(clock, monkeypatch):
+    now = SimpleNamespace(monotonic=lambda: 6 * len(clock.timed))
+    monkeypatch.setattr(tuning, "time", now)
+    clock.seconds = {NARROW: 5, TALL: 3}
+    first = choices()
+    assert now.monotonic() <= 60 and first == [NARROW, str(built()[1].product.default(64))]
+    while (count := len(clock.timed)) and choices() != [NARROW, TALL]:
+        assert 0 < len(clock.timed) - count <= 10
+    assert clock.timed.count((NARROW, 1)) == 1
+
+
+def test_of_workers_that_start_together_one_times_and_the_other_reads(clock, monkeypatch):
+    is_timing, is_waiting = Event(), Event()
+    acquire = FileLock.acquire
+
+    def announced(lock, timeout):
+        if timeout:
+            is_waiting.set()
+        return acquire(lock, timeout)
+
+    monkeypatch.setattr(FileLock, "acquire", announced)
+    # The interpreter cannot run in two threads.
+    monkeypatch.setattr(tuning.Tuner, "_is_usable", lambda *_: True)
+    clock.seconds = {NARROW: 5, TALL: 3}
+    clock.on_timing = lambda: (is_timing.set(), is_waiting.wait(60))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(choices)
+        assert is_timing.wait(60)
+        assert choices() == first.result() == [NARROW, TALL]
+    assert is_waiting.is_set() and len(clock.timed) == len(set(clock.timed))
+
+
+def test_a_frozen_worker_holds_up_another_only_for_the_minute(clock, monkeypatch, tmp_path):
+    choices(WORKLOAD._replace(max_tokens=1))
+    clock.timed.clear()
+    monkeypatch.setattr(tuning, "BUDGET_SECONDS", 0.05)
+    with FileLock(record_file(tmp_path).with_suffix(".lock")):
+        assert choices()[1] == str(built()[1].product.default(64)) and not clock.timed
+
+
+@pytest.mark.parametrize("agree", [True, False])
+def test_deterministic_prompts_keep_the_large_tile_only_if_the_card_agrees(monkeypatch, agree):
+    monkeypatch.setattr(AttentionCheck, "tiles_agree", lambda _: agree)
+    backend = backends.make(
+        "triton", dtype=torch.float16, kv_dtype=torch.float16, deterministic=True
+    )
+    shape = AttentionShape(1, 2, 1, 64)
+    backend.tune(WORKLOAD._replace(models=[ModelShapes(shape, [AttentionLayer(0, 1.0)], 0)]))
+    assert (backend.kv_cache(shape, 1, 16).tiles.prefill is not None) == agree

@@ -21,9 +21,12 @@ HERE = Path(__file__).resolve().parent
 _GRACE_SECONDS = 15
 LIMIT_SECONDS = 8 * 60 - _GRACE_SECONDS
 _CORES = len(os.sched_getaffinity(0))
+_SERVERS = ("bfloat16", "deterministic", "fp8", "int4", "small", "experts")  # of `serve`
 _JOBS = min(8, _CORES)  # compiling kernels is most of a check's time
 _PYTEST = "-m pytest -q -rfEs --tb=short -p no:cacheprovider --disable-warnings"
 _KERNELS = "attention experts layers logit_edits non_finite_cache quantized_layers sampling"
+_KERNELS += " triton_products"
+_WORKER = "graphs memory tuning self_check"
 _MODELS = "models/test_adapters models/test_families models/test_two_ranks worker/test_drafts "
 _MODELS += "worker/test_runner quantization/test_gguf quantization/test_safetensors"
 
@@ -43,11 +46,16 @@ STAGES = {
         f"{_PYTEST} -n {_JOBS} -v -v tests/gpu/test_served.py",
     ),
     "worker": (
-        "graphs, and the memory profile",
-        f"{_PYTEST} tests/gpu/test_graphs.py tests/gpu/test_memory.py",
+        "graphs, the tuner, the check at the start, and the memory profile",
+        f"{_PYTEST} " + " ".join(f"tests/gpu/test_{name}.py" for name in _WORKER.split()),
     ),
     "attention": ("attention beside torch's own", "-m benchmarks.gpu --only attention"),
+    "layers": ("products and experts beside torch's own", "-m benchmarks.gpu --only layers"),
     "steps": ("whole steps beside the card's ceilings", "-m benchmarks.gpu --only steps"),
+    "serve": (
+        f"whole servers; serve:NAME,NAME takes some of {', '.join(_SERVERS)}",
+        "-m benchmarks.gpu --only serve",
+    ),
     "sweep": ("other tiles and settings, and the best", "-m benchmarks.gpu --only sweep"),
 }
 
@@ -109,6 +117,13 @@ def install(site: Path, environment: dict[str, str], report: Report) -> bool:
     return False
 
 
+def servers_of(stage: str) -> list[str]:
+    """Those that `serve` or `serve:NAME,NAME` starts."""
+    if stage.startswith("serve:"):
+        return stage.removeprefix("serve:").split(",")
+    return list(_SERVERS) if stage == "serve" else []
+
+
 def parse_arguments() -> argparse.Namespace:
     stages = "\n".join(f"  {name:10} {purpose}" for name, (purpose, _) in STAGES.items())
     parser = argparse.ArgumentParser(
@@ -123,11 +138,14 @@ def parse_arguments() -> argparse.Namespace:
         "--limit",
         type=float,
         default=LIMIT_SECONDS,
-        help="seconds for a stage; default: %(default)s",
+        help="seconds for a stage, or for each server of `serve`; default: %(default)s",
     )
     options = parser.parse_args()
-    if unknown := [name for name in options.stages if name not in STAGES]:
-        parser.error(f"there is no stage {unknown[0]}: choose from {', '.join(STAGES)}")
+    for name in options.stages:
+        if unknown := [each for each in servers_of(name) if each not in _SERVERS]:
+            parser.error(f"there is no server {unknown[0]!r}: choose from {', '.join(_SERVERS)}")
+        if name not in STAGES and not servers_of(name):
+            parser.error(f"there is no stage {name}: choose from {', '.join(STAGES)}")
     if not 0 < options.limit < float("inf"):
         parser.error("--limit must be a number of seconds above 0")
     return options
@@ -157,11 +175,14 @@ def run_stages(options: argparse.Namespace, site: Path, report: Report) -> bool:
 
     outcomes = []
     for name in options.stages or STAGES:
-        purpose, text = STAGES[name]
+        purpose, text = STAGES[name.partition(":")[0]]
+        if servers := servers_of(name):
+            text += f" --servers {' '.join(servers)}"
+        limit = options.limit * max(1, len(servers))
         report.add(f"\n## {name}: {purpose}")
         toy = ["--toy"] * (options.rehearse and "benchmarks.gpu" in text)
         began = time.monotonic()
-        outcome = run([*text.split(), *toy], environment, report, options.limit)
+        outcome = run([*text.split(), *toy], environment, report, limit)
         outcomes.append((outcome, f"{name}: {outcome} after {time.monotonic() - began:.0f} s"))
         report.add(outcomes[-1][1])
     report.add("\n## Summary\n" + "\n".join(line for _, line in outcomes) + "\n")

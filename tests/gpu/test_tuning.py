@@ -203,6 +203,7 @@ def test_a_frozen_worker_holds_up_another_only_for_the_minute(clock, monkeypatch
     choices(WORKLOAD._replace(max_tokens=1))
     clock.timed.clear()
     monkeypatch.setattr(tuning, "BUDGET_SECONDS", 0.05)
+    monkeypatch.setattr(tuning, "PATIENCE_SECONDS", 0.06)
     with FileLock(record_file(tmp_path).with_suffix(".lock")):
         assert choices()[1] == str(built()[1].product.default(64)) and not clock.timed
 

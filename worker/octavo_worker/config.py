@@ -112,7 +112,7 @@ class WorkerConfig:
         min=1,
         max=64,
     )
-    deterministic: bool = option(False, "Use batch-invariant kernels on a GPU. They are slower.")
+    deterministic: bool = option(False, "Use batch-invariant kernels on a GPU. They may be slower.")
     enforce_eager: bool = option(
         False, "Turn off CUDA graphs, for a faster start but slower steps."
     )

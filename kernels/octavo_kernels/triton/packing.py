@@ -109,6 +109,8 @@ class _Packer:
         if self._layout.low_width:
             base_bits = 0x43004300 if self._like.dtype == torch.bfloat16 else 0x64006400
         input_dtype = self._input_dtype if self._takes_8_bits else self._like.dtype
+        if self._takes_8_bits and codes is not None:
+            codes = codes.view(input_dtype)
         fields = Fields(codes, high_bits, scalings, row_scales, base_bits)
         return Matrix(
             fields, self._layout, len(weight), self._num_inputs, input_dtype, self._format()
@@ -129,7 +131,7 @@ class _Packer:
         if kind.bits < 8:
             low, *high = _bit_planes(kind, rows.codes)
         elif kind.is_float8:
-            low, *high = [rows.codes.view(self._input_dtype) if self._takes_8_bits else rows.codes]
+            low, *high = [rows.codes]
         else:
             low, *high = [(rows.codes ^ 0x80).view(torch.int8)]
         scales = _times(rows.scales, rows.sub_scales)

@@ -27,6 +27,7 @@ log = structlog.get_logger()
 
 # No compilation or timing starts after this, so that tuning ends within a minute.
 BUDGET_SECONDS = 50.0
+PATIENCE_SECONDS = 60.0  # with another worker that is tuning
 _TORCH_MARGIN = 1.02  # torch's product is chosen if it is within this factor of ours
 # Up to here a step is short enough that an activation's own launch costs more than a timing shows.
 _MOST_FUSED_ROWS = 256
@@ -50,7 +51,7 @@ class Tuner:
     def tune(self, record: TuningRecord) -> None:
         """Times what the record lacks, while there is time, and then makes every choice."""
         shapes = list(self._launcher.shapes.values())
-        with record.held(BUDGET_SECONDS) as timings:
+        with record.held(PATIENCE_SECONDS) as timings:
             untimed = [shape for shape in shapes if self._untimed_sizes(shape, timings)]
             for index, shape in enumerate(untimed):
                 if self._has_time():

@@ -58,7 +58,7 @@ def check_graphs(runner: Runner, backend: Backend, vocab_size: int) -> None:
     for size in _checked_sizes(forward, backend):
         arrays = dict(forward.stand_in(size, 1, with_adapters=False))
         arrays["token_ids"] = np.full(size, vocab_size // 2, np.int32)
-        arrays["slot_mapping"] = np.zeros_like(arrays["slot_mapping"])
+        arrays["slot_mapping"][::size] = 0  # the first token writes the slot that all read
         name = f"the forward pass of {size} tokens"
         hidden = _replayed(forward, name, arrays, partial(_first_rows, size))
         alone = hidden if alone is None else alone

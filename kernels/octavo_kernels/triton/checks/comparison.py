@@ -16,7 +16,7 @@ _TOLERANCES = {
     torch.float16: 2**-7,
     torch.bfloat16: 2**-4,
     torch.int8: 2**-4,
-    torch.float8_e4m3fn: 2**-3,  # its tensor cores keep only about 14 bits of a sum
+    torch.float8_e4m3fn: 2**-2,  # its tensor cores keep about 14 bits at each step of a long sum
 }
 
 

@@ -4,6 +4,7 @@ A hash needs a file in order, and a model asks for its tensors in another. So a 
 file reads ahead and hashes, and the pieces wait in memory until the model has taken them.
 """
 
+import errno
 import hashlib
 import threading
 from collections.abc import Sequence
@@ -88,7 +89,9 @@ class HashedFiles:
         digest = hashlib.sha256()
         try:
             with file.path.open("rb") as stream:
-                while not self._is_closed and (piece := stream.read(_PIECE_BYTES)):
+                while piece := stream.read(_PIECE_BYTES):
+                    if self._is_closed:
+                        raise OSError(errno.ECANCELED, "its checkpoint is closed", str(file.path))
                     digest.update(piece)
                     self._hold(file, piece)
             file.sha256.set_result(digest.hexdigest())

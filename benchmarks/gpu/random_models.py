@@ -68,8 +68,8 @@ class Shape(NamedTuple):
 
 LLAMA_8B = Shape("Llama-3.1-8B", "llama", 32, 4096, 14336, 32, 8, 128, 128256)
 QWEN_600M = Shape("Qwen3-0.6B", "qwen3", 28, 1024, 3072, 16, 8, 128, 151936)
-# A quarter of its 48 layers.
-QWEN_MOE = Shape("Qwen3-30B-A3B", "qwen3_moe", 12, 2048, 768, 32, 4, 128, 151936, (128, 8))
+# A quarter of its layers and of its vocabulary, so that the head keeps its share of a step.
+QWEN_MOE = Shape("Qwen3-30B-A3B", "qwen3_moe", 12, 2048, 768, 32, 4, 128, 37984, (128, 8))
 TOY = Shape("a toy", "qwen3", 1, 32, 32, 2, 1, 16, 300)
 TOY_MOE = TOY._replace(family="qwen3_moe", experts=(4, 2))
 

@@ -109,13 +109,6 @@ def _is_whole_pickle(file: Path) -> bool:
         return stream.read(1) == pickle.PROTO or zipfile.is_zipfile(stream)
 
 
-def sha256(file: Path) -> str:
-    if known := known_sha256(file):
-        return known
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
 def known_sha256(file: Path) -> str | None:
     """The Hub's cache links to a blob that is named after its hash. That may be a link in turn."""
     blob = file

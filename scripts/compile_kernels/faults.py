@@ -57,20 +57,18 @@ def waits_before_memory(ptx: str) -> bool:
 
 def faults_of_product(kernel: CompiledKernel, card: Card) -> Iterator[str]:
     tile = constants(kernel)["TILE"]
-    loop = loops.inner_loop(kernel)
-    if not loop["LDGSTS"] or loop["LDG"]:
+    opcodes = " ".join(loops.in_ptx(kernel))
+    if "cp.async" not in opcodes or "ld.global" in opcodes:
         yield "has a load outside its pipeline"
-    if loop["WARPGROUP"] > 4:  # a fence and a wait for each, and not for a whole turn
+    # ptxas may add a fence and a wait for each instruction, in place of those of a whole turn.
+    if "wgmma" in opcodes and loops.in_sass(kernel)["WARPGROUP"] > 4:
         yield "waits for each of its tensor core instructions"
     x_type = kernel.src.signature["x"]
     is_widened = (
         x_type == "*fp8e4nv" and card.multiplies_from_shared_memory and not tile.fills_warp_group
     )
-    if (
-        x_type in ("*i8", "*fp8e4nv")
-        and not is_widened
-        and any("HMMA" in name or "HGMMA" in name for name in loop)
-    ):
+    is_8_bit = re.search(r"mma\.\S*(\.s8\.s8|\.e4m3\.e4m3|kind::i8|kind::f8)", opcodes)
+    if x_type in ("*i8", "*fp8e4nv") and not is_widened and not is_8_bit:
         yield "uses no 8-bit tensor cores"
     if (count := instructions_per_4_bits(kernel)) and count > MAX_INSTRUCTIONS:
         yield f"takes {count:.1f} instructions for each 4-bit weight"
@@ -81,8 +79,10 @@ def instructions_per_4_bits(kernel: CompiledKernel) -> float | None:
     known = constants(kernel)
     if kernel.name != "multiply" or known["LAYOUT"][:2] != (4, 0) or known["TILE"].rows > 16:
         return None
+    if kernel.src.signature["x"] == "*fp32":  # which has no tensor cores
+        return None
     tile = known["TILE"]
-    return loops.inner_loop(kernel).total() * 32 * tile.num_warps / (tile.columns * tile.depth)
+    return loops.in_sass(kernel).total() * 32 * tile.num_warps / (tile.columns * tile.depth)
 
 
 def programs_per_sm(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> int:

@@ -1,4 +1,4 @@
-"""Reads a compiled product's inner loop, in the card's own instructions."""
+"""Reads a compiled product's inner loop, in PTX and in the card's own instructions."""
 
 import os
 import re
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import triton
 from triton.compiler import CompiledKernel
+
+_SASS_BYTES = 16  # of an instruction
 
 
 def cuobjdump(kernel: CompiledKernel, *options: str) -> str:
@@ -26,18 +28,36 @@ def cuobjdump(kernel: CompiledKernel, *options: str) -> str:
         ).stdout
 
 
+def in_ptx(kernel: CompiledKernel) -> Counter[str]:
+    """The inner loop's opcodes, such as `ld.global.b16`."""
+    lines = re.findall(
+        r"^(?:(\$\w+):|\s+(?:@\S+\s+)?([a-z][\w.:]+)\s*(\$\w+)?)", kernel.asm["ptx"], re.M
+    )
+    labels = {label: index for index, (label, _, _) in enumerate(lines) if label}
+    return _inner_loop([(opcode, labels.get(target)) for _, opcode, target in lines])
+
+
 @lru_cache(1)
-def inner_loop(kernel: CompiledKernel) -> Counter[str]:
-    """The opcodes of the shortest loop that uses tensor cores. It is empty if there is none."""
-    listing = cuobjdump(kernel, "-sass")
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*?);", listing)
-    code = [(int(address, 16), opcode, rest) for address, opcode, rest in lines]
+def in_sass(kernel: CompiledKernel) -> Counter[str]:
+    """The inner loop's opcodes, such as `LOP3`. Disassembling takes as long as compiling."""
+    lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)(.*?);", cuobjdump(kernel, "-sass"))
     # After the last exit lie the retries of waits, which jump back into the loops.
-    code = code[: max(index for index, line in enumerate(code) if line[1] == "EXIT")]
-    loops = []
-    for end, opcode, rest in code:
-        if opcode == "BRA" and (start := int(re.findall(r"0x([0-9a-f]+)", rest)[-1], 16)) < end:
-            body = Counter(each for address, each, _ in code if start <= address <= end)
-            if any(each.endswith("MMA") for each in body):
-                loops.append(body)
-    return min(loops, key=Counter.total, default=Counter())
+    end = max(index for index, (opcode, _) in enumerate(lines) if opcode == "EXIT")
+    return _inner_loop(
+        [
+            (opcode, int(rest.rpartition("0x")[2], 16) // _SASS_BYTES if opcode == "BRA" else None)
+            for opcode, rest in lines[:end]
+        ]
+    )
+
+
+def _inner_loop(code: list[tuple[str, int | None]]) -> Counter[str]:
+    """The shortest loop that uses tensor cores. A line has its opcode, and any line it jumps to."""
+    loops = [
+        Counter(opcode for opcode, _ in code[target : index + 1])
+        for index, (_, target) in enumerate(code)
+        if target is not None and target < index
+    ]
+    multiplying = [loop for loop in loops if any("mma" in opcode.lower() for opcode in loop)]
+    assert multiplying, "found no loop that multiplies"
+    return min(multiplying, key=Counter.total)

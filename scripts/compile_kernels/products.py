@@ -59,7 +59,7 @@ def use_all() -> None:
         deterministic.table(weight).lookup(torch.zeros(3, dtype=torch.int32))
     # The commonest weights with a bias and a gate, and as experts.
     default = backend_for(torch.bfloat16)
-    for name, activation in {"16-bit": "gelu_tanh", "AWQ": "silu", "FP8 by rows": "silu"}.items():
+    for name, activation in {"16-bit": "gelu_tanh", "Q4_0": "silu", "FP8 by rows": "silu"}.items():
         projection = Projection(every[name], torch.empty(OUTPUTS))
         default.linear(projection, activation, projection)
     for name in ("16-bit", "AWQ"):
@@ -73,3 +73,5 @@ def use_all() -> None:
         float32.linear(Projection(every[name]))
     for backend in (deterministic, default, float16, float32):
         use_tiles(backend)
+    product = deterministic.linear(Projection(every["Q3_K"])).product
+    product.compile(trial_inputs(product, 3), product.last_resort(1000))

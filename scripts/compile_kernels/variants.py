@@ -25,7 +25,6 @@ from scripts.compile_kernels.cards import backend_for
 
 HEADS = {64: (9, 3), 80: (32, 32), 128: (32, 8)}  # by head size
 WIDE = [  # weights, cache, head size
-    (torch.float32, torch.float32, 64),
     (torch.float32, torch.float32, 128),
     (torch.float32, torch.float16, 64),
     (torch.bfloat16, torch.float32, 128),

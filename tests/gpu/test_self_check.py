@@ -7,10 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from structlog.testing import capture_logs
 from triton.runtime import interpreter
 
 from octavo_common.errors import FatalError
+from octavo_kernels.interface import Projection, Workload
 from octavo_kernels.triton.backend import TritonBackend
+from octavo_kernels.triton.checks.comparison import Comparison
+from octavo_kernels.triton.checks.layers import NUM_ROWS
 from octavo_kernels.triton.products import Product
 from tests.support import backends, checkpoints, emulation, families, in_process
 
@@ -81,6 +85,20 @@ def test_sound_kernels_pass_and_each_has_a_planted_fault(worker, monkeypatch):
         monkeypatch.setattr(kind, "run", run)
     assert worker.rank.prepare(worker.assignment).num_blocks == 64
     assert launched == {fault[0] for fault in FAULTS}
+
+
+@pytest.mark.parametrize("dtype", backends.TRITON_HALVES)
+def test_a_large_column_whose_value_is_near_0_in_one_row_is_no_false_alarm(dtype):
+    """Real matrices have rows far larger than the rest, whose rounding errors are as large."""
+    backend = backends.make("triton", dtype=dtype)
+    x = Comparison(backend, dtype).random(NUM_ROWS, 256)[0].float().cpu()  # as the check's own
+    gate, up = torch.randn(2, 512, 256, generator=torch.manual_seed(0)) / 16
+    up[:2] = 30 * (up[:2] - (up[:2] @ x)[:, None] * x / x.dot(x))
+    gate[:2] = 30 * gate[:2] * (gate[:2] @ x).sign()[:, None]
+    backend.linear(Projection(up), "silu", Projection(gate))
+    with capture_logs() as logs:
+        backend.check(Workload([], 0, 16, max_tokens=32, max_samples=1, has_adapters=False))
+    assert logs[-1]["event"] == "kernels checked"
 
 
 @pytest.fixture(scope="module")

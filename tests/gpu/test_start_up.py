@@ -1,5 +1,6 @@
 """Dry runs of how a GPU worker starts: its limits, warm-up and memory profile."""
 
+import hashlib
 from collections import Counter
 
 import psutil
@@ -120,7 +121,8 @@ def test_a_start_reads_each_weight_once_and_quantises_on_the_device(
     monkeypatch.setattr(quantize, "_int4", lambda x: devices.add(x.device) or round_groups(x))
     for _ in range(2):  # the first also reads the modules that it imports
         ready = dry.worker(folder, quantization=quantization, enforce_eager=True).ready
-    assert len(files) > 2 and ready.weights_digest == weights.digest(map(weights.sha256, files))
+    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    assert len(files) > 2 and ready.weights_digest == weights.digest(hashes)
     assert 1 <= read[1] / sum(file.stat().st_size for file in files) < 1.01
     assert devices == ({dry_run.DEVICE} if quantization else set())
 

@@ -110,8 +110,8 @@ def test_a_candidate_with_one_other_bit_is_rejected_even_if_the_record_has_it(cl
     with capture_logs() as logs:
         assert choices(deterministic=True)[0] == DEEP
         assert choices(deterministic=True, activation="relu")[0] == DEEP  # which is timed afresh
-    rejected = [(each["tile"], each["reason"]) for each in logs if "rejected" in each["event"]]
-    assert rejected == [(NARROW, "its sums have other bits")] * 2
+    rejected = [each["reasons"] for each in logs if "reasons" in each]
+    assert rejected == [{NARROW: "its sums have other bits"}] * 2
     assert choices()[0] == NARROW  # where the bits may differ
 
 
@@ -199,13 +199,35 @@ def test_of_workers_that_start_together_one_times_and_the_other_reads(clock, mon
     assert is_waiting.is_set() and len(clock.timed) == len(set(clock.timed))
 
 
-def test_a_frozen_worker_holds_up_another_only_for_the_minute(clock, monkeypatch, tmp_path):
+def test_a_frozen_worker_holds_up_another_only_for_a_while(clock, monkeypatch, tmp_path):
+    clock.seconds = {NARROW: 5, TALL: 3}
     choices(WORKLOAD._replace(max_tokens=1))
-    clock.timed.clear()
-    monkeypatch.setattr(tuning, "BUDGET_SECONDS", 0.05)
-    monkeypatch.setattr(tuning, "PATIENCE_SECONDS", 0.06)
-    with FileLock(record_file(tmp_path).with_suffix(".lock")):
-        assert choices()[1] == str(built()[1].product.default(64)) and not clock.timed
+    file = record_file(tmp_path)
+    before = file.read_text()
+    monkeypatch.setattr(tuning, "PATIENCE_SECONDS", 0.05)
+    with FileLock(file.with_suffix(".lock")):
+        assert choices() == [NARROW, TALL] and file.read_text() == before
+
+
+def test_a_tile_that_does_not_compile_is_left_out(clock, monkeypatch):
+    clock.seconds = {NARROW: 5, DEEP: 6}
+    sums = Product.sums
+
+    def failing(product, inputs, tile):
+        if str(tile) == NARROW:
+            raise RuntimeError("PassManager::run failed")
+        return sums(product, inputs, tile)
+
+    monkeypatch.setattr(Product, "sums", failing)
+    assert choices()[0] == DEEP
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_only_a_small_batch_splits_its_sums_even_as_a_last_resort(monkeypatch, arch):
+    monkeypatch.setattr(card, "open_card", lambda _: card.INTERPRETER._replace(arch=arch))
+    product = built(weight=random_weight("awq", 16, 1024))[1].product
+    assert all(tile.splits for tile in product.candidates(1))
+    assert not any(tile.splits for tile in [*product.candidates(257), product.last_resort(257)])
 
 
 @pytest.mark.parametrize("agree", [True, False])

@@ -17,6 +17,7 @@ from structlog.testing import capture_logs
 
 from octavo_common import architectures, hub, weights
 from octavo_common.errors import FatalError
+from octavo_common.hashed_files import HashedFiles
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model, model_config
 from tests.support import checkpoints, families, in_process
@@ -315,6 +316,6 @@ def test_offline_with_a_cache_that_lacks_files_that_are_not_needed(cached, folde
 
 
 def test_the_xet_caches_digest_is_used(cached, folder):
-    expected = weights.sha256(folder / weights.SINGLE)
+    expected = HashedFiles([folder / weights.SINGLE]).digest()
     os.truncate(cached / weights.SINGLE, 0)  # so that hashing it would give another
-    assert weights.sha256(cached / weights.SINGLE) == expected
+    assert HashedFiles([cached / weights.SINGLE]).digest() == expected

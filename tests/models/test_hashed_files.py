@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from octavo_worker.loading.formats import hashed_files
-from octavo_worker.loading.formats.hashed_files import HashedFiles
+from octavo_common import hashed_files, weights
+from octavo_common.hashed_files import HashedFiles
 from tests.support.servers import wait_until
 
 PIECE = 64
@@ -37,7 +37,7 @@ def test_any_order_of_reads_gets_the_right_bytes_and_hashes_within_the_room(file
             assert not is_filled or target[:count] == files[path][start : start + count]
             missed += count * (not is_filled)
             start += count
-    assert hashed.hashes() == [hashlib.sha256(data).hexdigest() for data in files.values()]
+    assert hashed.digest() == weights.digest(hashlib.sha256(d).hexdigest() for d in files.values())
     held = sum(len(piece) for file in hashed._files for piece, _ in file.held.values())
     assert held <= room and (missed == held == 0) == (room == 1 << 20)
 
@@ -48,6 +48,6 @@ def test_a_missing_file_is_an_error_and_no_reader_waits_for_it(files):
     hashed = HashedFiles(list(files), 1 << 20)
     assert hashed.take(path, 0, memoryview(bytearray(8))) == (8, False)
     with pytest.raises(FileNotFoundError):
-        hashed.hashes()
+        hashed.digest()
     hashed.close()
     wait_until(lambda: not any(file.held for file in hashed._files))

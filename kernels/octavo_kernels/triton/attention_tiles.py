@@ -73,7 +73,7 @@ def choose(
     if not deterministic:
         return Tiles(decode, prefill)
     # A segment's sums are held beside the total, which leaves a large tile few registers.
-    if prefill.rows < 128:
+    if prefill.rows < 128 or (kv_dtype == torch.int8 and not card.multiplies_from_shared_memory):
         return Tiles(decode, None)
     keys = min(decode.keys, prefill.keys, 64 if card.multiplies_from_shared_memory else 32)
     return Tiles(*(tile._replace(keys=keys, any_height=True) for tile in (decode, prefill)))

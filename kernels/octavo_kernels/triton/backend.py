@@ -146,7 +146,7 @@ class TritonBackend(Backend):
         tiles = attention_tiles.choose(self.card, shape.head_size, *dtypes, self.is_batch_invariant)
         if shape.heads in self._one_tile_heads:
             tiles = tiles._replace(prefill=None)
-        return TritonCache(self, shape, num_blocks, block_size, self.launcher, tiles)
+        return TritonCache(self, shape, num_blocks, block_size, self.card, tiles)
 
     def tune(self, workload: Workload) -> None:
         record = TuningRecord(f"{self.numerics}, driver {self.card.driver}")
@@ -172,7 +172,8 @@ class TritonBackend(Backend):
         stream.synchronize()
         graph = torch.cuda.CUDAGraph()
         # All live graphs share one memory pool, which is freed with the last of them. They also
-        # share that workspace, which torch may free with the first: so free them all together.
+        # share that workspace, which torch may free with any graph: so once one graph is freed,
+        # no other may be replayed.
         pool = next((other.pool() for other in self._graphs), None)
         with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             result = run()

@@ -15,11 +15,12 @@ from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape, 
 from octavo_kernels.reference import TorchCache
 from octavo_kernels.triton import work_lists
 from octavo_kernels.triton.attention_tiles import DECODE_ROWS, Tile, Tiles, head_tile
+from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.kernels import attention, kv_write
-from octavo_kernels.triton.products import Launcher
 from octavo_kernels.triton.work_lists import Chunks, Planner, WorkList
 
 _KV_WRITE_HEADS = 16  # heads for each program of rope_and_write
+_NUM_COUNTERS = 1 << 16  # for `arrives_last`: one for each partial result of each KV head
 
 
 class _Launch(NamedTuple):
@@ -43,13 +44,17 @@ class TritonCache(TorchCache):
         shape: AttentionShape,
         num_blocks: int,
         block_size: int,
-        launcher: Launcher,
+        card: Card,
         tiles: Tiles,
     ) -> None:
-        # For each layer: those of its keys and of its values.
-        self._addresses = launcher.like.new_zeros((shape.layers_per_block, 2), dtype=torch.int64)
+        # For each layer: the addresses of its keys and of its values.
+        self._addresses = torch.zeros(
+            (shape.layers_per_block, 2), dtype=torch.int64, device=backend.device
+        )
         super().__init__(backend, shape, num_blocks, block_size)
-        self._launcher = launcher
+        self._card = card
+        self._deterministic = backend.is_batch_invariant
+        self._counters = self._addresses.new_zeros(_NUM_COUNTERS, dtype=torch.int32)
         self._head_tile = head_tile(shape.head_size)
         self._group_size = shape.num_heads // shape.num_kv_heads
         self._layout = {
@@ -109,7 +114,7 @@ class TritonCache(TorchCache):
 
     def _planners(self) -> list[tuple[Tile, Planner]]:
         kinds: list[type[Planner]] = [work_lists.EqualShares, work_lists.LongestFirst]
-        if self._launcher.deterministic:
+        if self._deterministic:
             kinds = [work_lists.EqualSharesOfSegments, work_lists.LongestSegmentsFirst]
         return [
             (tile, kind(tile.rows, tile.keys, self._group_size, self._concurrency(tile)))
@@ -118,7 +123,7 @@ class TritonCache(TorchCache):
         ]
 
     def _concurrency(self, tile: Tile) -> int:
-        return max(2, self._launcher.card.num_sms * tile.programs_per_sm // self.shape.num_kv_heads)
+        return max(2, self._card.num_sms * tile.programs_per_sm // self.shape.num_kv_heads)
 
     def _launch(
         self,
@@ -130,7 +135,6 @@ class TritonCache(TorchCache):
     ) -> Tensor:
         num_heads, num_kv_heads, head_size = self.shape.heads
         group, index = self.shape.places[layer.index]
-        launcher = self._launcher
         addresses = self._addresses[index]
         output = qkv.new_empty((len(qkv), num_heads * head_size), dtype=dtype)
         kv_write.rope_and_write[(len(qkv), triton.cdiv(num_heads + num_kv_heads, _KV_WRITE_HEADS))](
@@ -149,16 +153,17 @@ class TritonCache(TorchCache):
             HALF_TILE=self._head_tile // 2,
             enable_fp_fusion=False,  # so a key rounds into the cache as on the other back ends
             maxnreg=128,
-            **launcher.card.early_launch,
+            **self._card.early_launch,
         )
 
         for tile, sizes, work in by_group[group]:
+            assert sizes.partials * num_kv_heads <= _NUM_COUNTERS
             num_rows = sizes.partials * num_kv_heads * tile.rows
             partials = [qkv.new_empty((num_rows, n), dtype=torch.float32) for n in (head_size, 2)]
             attention.paged_attention[num_kv_heads, sizes.programs](
                 output,
                 *partials,
-                launcher.counters,
+                self._counters,
                 qkv,
                 addresses,
                 batch.block_tables,
@@ -171,14 +176,14 @@ class TritonCache(TorchCache):
                 HEAD_TILE=self._head_tile,
                 ROW_TILE=tile.rows,
                 KEY_TILE=tile.keys,
-                FIXED_SEGMENTS=launcher.deterministic,
+                FIXED_SEGMENTS=self._deterministic,
                 ANY_HEIGHT=tile.any_height,
                 num_warps=tile.num_warps,
                 num_stages=tile.num_stages,
                 maxnreg=tile.max_registers,
                 # A decode tile waits for memory, so it forgoes FMA, and its best key then weighs
                 # exactly 1. In deterministic mode a prefill tile must round as that one does.
-                enable_fp_fusion=tile.rows > DECODE_ROWS and not launcher.deterministic,
-                **launcher.card.early_launch,
+                enable_fp_fusion=tile.rows > DECODE_ROWS and not self._deterministic,
+                **self._card.early_launch,
             )
         return output

@@ -26,7 +26,7 @@ def group_by_id(card: Card, ids: Tensor, num_groups: int, capacity: int) -> Grou
 
 
 def group_by_torch(ids: Tensor, num_groups: int, capacity: int) -> Groups:
-    """The same, for use before the kernel has been checked, and to check the kernel."""
+    """`group_by_id` in torch: the kernel's oracle, and what the tuner uses before the check."""
     is_member = ids == torch.arange(num_groups, device=ids.device)[:, None]
     members = is_member.int().argsort(dim=1, descending=True, stable=True)[:, :capacity]
     return Groups(members.int().contiguous(), is_member.sum(dim=1).int())

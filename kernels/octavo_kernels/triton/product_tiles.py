@@ -13,7 +13,9 @@ from octavo_kernels.triton.packing import SPAN, Matrix
 _MAX_SEGMENTS = 8
 _SHORTEST_SEGMENT = 4 * SPAN  # a shorter one would barely fill its pipeline
 _SPLIT_BELOW = 16384  # outputs times segments: two programs for each SM of a large card
-_MOST_SPLIT_ROWS = 64  # of a tile; with more rows there are enough programs
+MOST_SPLIT_ROWS = (
+    256  # a larger batch has enough programs, and its parts would take too much memory
+)
 
 
 class Tile(NamedTuple):
@@ -24,19 +26,16 @@ class Tile(NamedTuple):
     depth: int  # the inputs of one turn of the loop
     num_warps: int
     num_stages: int
+    splits: bool = False  # whether each segment of a sum gets a program of its own
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}, {self.num_warps} warps"
+        split = ", split" * self.splits
+        return f"{self.rows}x{self.columns}x{self.depth}, {self.num_warps} warps{split}"
 
     @property
     def fills_warp_group(self) -> bool:
         """Whether the tensor cores of sm_90 and sm_100 take it with their own instruction."""
         return self.columns >= 64 and self.num_warps >= 4 and self.rows >= 16
-
-    @property
-    def splits(self) -> bool:
-        """Whether each segment of a sum gets a program of its own."""
-        return self.rows <= _MOST_SPLIT_ROWS
 
 
 # Each list starts with the tile whose bits define a deterministic answer. On sm_90 it has the same
@@ -52,13 +51,13 @@ _DIRECT = [  # for 16 bits; 8-bit operands go twice as deep
     Tile(256, 128, 64, 8, 4),
 ]
 _BY_SPANS = [  # a warp has at least 32 columns, or else the loop's overhead would rival unpacking
-    Tile(16, 128, SPAN, 4, 4),
-    Tile(16, 64, SPAN, 2, 4),
-    Tile(8, 64, SPAN, 2, 5),
-    Tile(64, 64, SPAN, 4, 4),
+    Tile(16, 128, SPAN, 4, 4, splits=True),
+    Tile(16, 64, SPAN, 2, 4, splits=True),
+    Tile(8, 64, SPAN, 2, 5, splits=True),
+    Tile(64, 64, SPAN, 4, 4, splits=True),
     Tile(64, 128, SPAN, 8, 4),
 ]
-# Without the tensor cores of sm_90 or sm_100, each warp of the first unpacks too much to hold.
+# By `Card.multiplies_from_shared_memory`. Other cards lack the registers for 128 rows.
 _LARGE_BY_SPANS = {True: Tile(128, 128, SPAN, 8, 4), False: Tile(64, 256, SPAN, 8, 3)}
 _FLOAT32 = [Tile(32, 32, 32, 8, 3)]
 _FLOAT32_BY_SPANS = [Tile(16, 32, SPAN, 8, 2)]
@@ -84,6 +83,8 @@ def all_tiles(
     is_float8 = matrix.input_dtype == torch.float8_e4m3fn
     if deterministic and is_float8 and card.multiplies_from_shared_memory:
         tiles = [tile for tile in tiles if tile.fills_warp_group]  # the rest would widen FP8 first
+    if is_stack or segment_depth(matrix) >= matrix.num_inputs:
+        tiles = [tile._replace(splits=False) for tile in tiles]
     return [_fitted(card, matrix, tile) for tile in tiles]
 
 
@@ -93,6 +94,7 @@ def suited(tiles: list[Tile], rows: int) -> list[Tile]:
     Past the first tile's height, none is over half empty, and none is far below the tallest.
     """
     fitting = [tile for tile in tiles if tile.rows <= max(2 * rows, tiles[0].rows)]
+    fitting = [tile for tile in fitting if rows <= MOST_SPLIT_ROWS or not tile.splits]
     tallest = max(tile.rows for tile in fitting)
     return [tile for tile in fitting if 4 * tile.rows >= tallest]
 

@@ -22,7 +22,7 @@ BATCH_SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 Choice = Tile | Literal["torch"]  # the second is cuBLAS, or another product of torch's own
 
 _ACTIVATION_TILE = 1024
-_NUM_COUNTERS = 1 << 16
+_NUM_COUNTERS = 1 << 13  # one for each tile of the largest product that is split
 
 
 class Inputs(NamedTuple):
@@ -47,7 +47,7 @@ class Stack(NamedTuple):
 
 @dataclass
 class Launcher:
-    """What one back end's layers share."""
+    """What one back end's products share."""
 
     card: Card
     like: Tensor  # has the activations' device and type
@@ -89,7 +89,7 @@ class Shape:
         return self.products[0].name
 
     def batch_sizes(self, workload: Workload) -> list[int]:
-        """Those whose choices the workload can reach."""
+        """The BATCH_SIZES that the workload can reach."""
         most = workload.max_samples if self.products[0].is_table else workload.max_tokens
         return list(BATCH_SIZES[: bisect_left(BATCH_SIZES, most) + 1])
 
@@ -158,6 +158,13 @@ class Product:
 
         return max(self.candidates(num_tokens), key=merit)
 
+    def last_resort(self, num_tokens: int) -> Tile:
+        """The first tile, for a card that gives every candidate other bits. It may be slow."""
+        first = self.tiles[0]
+        return (
+            first if num_tokens <= product_tiles.MOST_SPLIT_ROWS else first._replace(splits=False)
+        )
+
     @property
     def suits_torch(self) -> bool:
         """Whether torch has a product for this matrix."""
@@ -225,6 +232,7 @@ class Product:
         matrix = self.matrix
         num_tokens = inputs.num_tokens
         grid = _, splits = self._grid(tile, num_tokens)
+        assert splits == 1 or grid[0] <= _NUM_COUNTERS
         segments = "split" if splits > 1 else "none"
         if splits < self._num_segments and launcher.deterministic:
             segments = "in turn"

@@ -5,7 +5,7 @@ only once the card has given it the float32 sums of the matrix's first tile.
 """
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,14 +18,16 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from octavo_kernels.interface import Workload
+from octavo_kernels.triton.checks.comparison import has_same_bits
 from octavo_kernels.triton.groups import group_by_torch
 from octavo_kernels.triton.product_tiles import Tile
-from octavo_kernels.triton.products import Choice, Inputs, Launcher, Product, Shape
+from octavo_kernels.triton.products import BATCH_SIZES, Choice, Inputs, Launcher, Product, Shape
 from octavo_kernels.triton.tuning_record import Timings, TuningRecord
 
 log = structlog.get_logger()
 
-# No compilation or timing starts after this, so that tuning ends within a minute.
+# After this, no candidate is compiled or timed, so that tuning ends within a minute. Only the
+# kernels that serving needs are still compiled.
 BUDGET_SECONDS = 50.0
 PATIENCE_SECONDS = 60.0  # with another worker that is tuning
 _TORCH_MARGIN = 1.02  # torch's product is chosen if it is within this factor of ours
@@ -45,13 +47,14 @@ class Tuner:
         self._workload = workload
         self._stopwatch = stopwatch
         self._began = time.monotonic()
-        self._usable: dict[tuple[str, Tile], bool] = {}
+        self._objections: dict[str, dict[Tile, str | None]] = defaultdict(dict)  # by shape
         self._right_sums: dict[str, Tensor] = {}  # by shape: those of its first tile
 
     def tune(self, record: TuningRecord) -> None:
         """Times what the record lacks, while there is time, and then makes every choice."""
         shapes = list(self._launcher.shapes.values())
         with record.held(PATIENCE_SECONDS) as timings:
+            self._began = time.monotonic()
             untimed = [shape for shape in shapes if self._untimed_sizes(shape, timings)]
             for index, shape in enumerate(untimed):
                 if self._has_time():
@@ -61,6 +64,9 @@ class Tuner:
         for shape in shapes:
             for size in shape.batch_sizes(self._workload):
                 shape.choices[size] = self._choose(shape, size, timings)
+            objections = self._objections[shape.name]
+            if rejected := {str(tile): why for tile, why in objections.items() if why}:
+                log.warning("some tiles are not used", shape=shape.name, reasons=rejected)
         self._compile_choices(shapes)
         log.info(
             "kernels tuned",
@@ -79,7 +85,8 @@ class Tuner:
         if self._launcher.card.is_interpreter:  # which is slow, and whose times mean little
             sizes = sizes[:1]
         known = timings.get(shape.name, {})
-        names = {str(tile) for tile in shape.products[0].tiles}
+        product = shape.products[0]
+        names = {str(tile) for tile in (*product.tiles, product.last_resort(BATCH_SIZES[-1]))}
         return [size for size in sizes if names.isdisjoint(known.get(size, ()))]
 
     def _time(self, shape: Shape, timings: Timings) -> None:
@@ -91,7 +98,9 @@ class Tuner:
         for start in range(0, len(tiles), threads):
             if self._has_time():
                 some = tiles[start : start + threads]
-                compile_together(partial(product.compile, inputs, tile) for tile in some)
+                compile_together(
+                    inputs.x.device, [partial(product.compile, inputs, t) for t in some]
+                )
         for size in sizes:
             if (micros := self._time_size(shape, size)) is not None:
                 timings.setdefault(shape.name, {})[size] = micros
@@ -107,7 +116,7 @@ class Tuner:
                 return None
             if self._is_usable(product, tile):
                 seconds[tile] = time_of(tile)
-        seconds = seconds or {product.tiles[0]: time_of(product.tiles[0])}
+        seconds = seconds or {product.last_resort(size): time_of(product.last_resort(size))}
         if product.suits_torch:
             with suppress(RuntimeError, ValueError):  # its FP8 refuses some cards, sizes and types
                 seconds["torch"] = time_of("torch")
@@ -117,10 +126,10 @@ class Tuner:
         """The fastest usable candidate. With no timing, the default one is tried first."""
         product = shape.products[0]
         micros = timings.get(shape.name, {}).get(size, {})
-        timed = [tile for tile in product.tiles if str(tile) in micros]
+        timed = [tile for tile in product.candidates(size) if str(tile) in micros]
         ranked = [*sorted(timed, key=lambda tile: micros[str(tile)]), product.default(size)]
-        # The last resort of a card whose large tiles round differently: slow, but the same bits.
-        tile = next((each for each in ranked if self._is_usable(product, each)), product.tiles[0])
+        usable = (each for each in ranked if self._is_usable(product, each))
+        tile = next(usable, product.last_resort(size))
         if "torch" in micros and self._allows_torch(product, size):  # noqa: SIM102
             if micros["torch"] <= _TORCH_MARGIN * micros.get(str(tile), float("inf")):
                 return "torch"
@@ -134,12 +143,10 @@ class Tuner:
 
     def _is_usable(self, product: Product, tile: Tile) -> bool:
         """Whether the card can launch the tile, and in deterministic mode with the same bits."""
-        if (product.name, tile) not in self._usable:
-            reason = self._objection(product, tile)
-            self._usable[product.name, tile] = not reason
-            if reason:
-                log.warning("a tile is rejected", shape=product.name, tile=str(tile), reason=reason)
-        return self._usable[product.name, tile]
+        objections = self._objections[product.name]
+        if tile not in objections:
+            objections[tile] = self._objection(product, tile)
+        return not objections[tile]
 
     def _objection(self, product: Product, tile: Tile) -> str | None:
         deterministic = self._launcher.deterministic
@@ -148,10 +155,10 @@ class Tuner:
         inputs = trial_inputs(product, _COMPARED_TOKENS)
         try:
             sums = product.sums(inputs, tile)
-        except TritonError as error:  # such as a lack of shared memory
-            if tile == product.tiles[0]:
+        except (TritonError, RuntimeError) as error:  # too little shared memory, or a failed pass
+            if tile == product.tiles[0] or isinstance(error, torch.OutOfMemoryError):
                 raise
-            return str(error).strip().splitlines()[-1]
+            return " ".join(repr(error).split())[-200:]
         if tile == product.tiles[0]:
             self._right_sums[product.name] = sums
         elif deterministic:
@@ -162,7 +169,7 @@ class Tuner:
 
     def _compile_choices(self, shapes: Sequence[Shape]) -> None:
         """Including the variant for steps with adapters, so that no request waits for a kernel."""
-        compile_together(
+        compilations = (
             partial(product.compile, trial_inputs(product, 1), choice, activates=activates)
             for shape in shapes
             for product in shape.products[:1]
@@ -170,6 +177,7 @@ class Tuner:
             if isinstance(choice, Tile)
             for activates in {True, not (self._workload.has_adapters and product.stack is None)}
         )
+        compile_together(self._launcher.like.device, compilations)
 
 
 def stopwatch(
@@ -209,15 +217,12 @@ def trial_inputs(product: Product, num_tokens: int) -> Inputs:
     return Inputs(x.to(matrix.input_dtype), groups=groups)
 
 
-def has_same_bits(first: Tensor, second: Tensor) -> bool:
-    """NaNs count as equal, since a card does not keep their payloads."""
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def compile_together(compilations: Iterable[Callable[[], None]]) -> None:
+def compile_together(device: torch.device, compilations: Iterable[Callable[[], None]]) -> None:
     """Runs them on all of the worker's threads. One that fails raises its error when launched."""
+    # A kernel asks the current device for its architecture, and a new thread starts on the first.
+    select = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
     with (
-        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        ThreadPoolExecutor(torch.get_num_threads(), initializer=select) as pool,
         triton.AsyncCompileMode(pool, ignore_errors=True),
     ):
         for compilation in compilations:

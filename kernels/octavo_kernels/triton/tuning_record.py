@@ -48,7 +48,9 @@ class TuningRecord:
             except Timeout:
                 log.info("waiting for another worker to tune its kernels")
                 stack.enter_context(lock.acquire(timeout=patience))
-        except OSError as error:  # which a timeout is too
+        except Timeout:
+            log.warning("another worker still holds the tuning record, so this one saves no timing")
+        except OSError as error:
             self._warn_unsaved(error)
         return lock.is_locked
 

@@ -111,7 +111,7 @@ class ForwardGraphs(Graphs):
         self.capture_all(with_adapters=False)
 
     def capture_all(self, *, with_adapters: bool) -> None:
-        """Captures those graphs, unless it has them."""
+        """Captures any graphs that are missing, for steps with adapters or for those without."""
         for size in reversed(self.sizes):  # largest first, so that the others fit in its memory
             for query_len in (size, 1):  # whose plans may differ in size
                 arrays = self.stand_in(size, query_len, with_adapters=with_adapters)

@@ -83,7 +83,7 @@ class Rank:
         with resources.out_of_memory("tuning and checking the kernels", _STEP_FIX):
             backend.tune(workload)
             self_check.check_kernels(backend, workload)
-        torch.cuda.empty_cache()  # or the memory profile would count what those have freed
+        torch.cuda.empty_cache()  # or the memory profile would count the checks' freed tensors
 
         layout = self._layout(assignment)
         num_groups = len(layout.windows)

@@ -96,7 +96,7 @@ class Runner:
             )
 
     def resize(self, num_blocks: int, num_swap_blocks: int) -> None:
-        """Gives it an empty KV cache of another size, and keeps its graphs."""
+        """Replaces the KV cache with an empty one of another size. The graphs stay valid."""
         assert isinstance(self.cache, TorchCache)  # as on any GPU
         self.cache.resize(num_blocks)
         self._mover = BlockMover(self.cache, num_swap_blocks)

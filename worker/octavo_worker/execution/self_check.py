@@ -1,4 +1,4 @@
-"""What a worker does to trust its device: tunes and checks the kernels, and checks the graphs."""
+"""The checks of its kernels and its graphs that a worker makes before it reports ready."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,10 +19,11 @@ from octavo_worker.sampling import sampler
 
 # A graph launches the same kernels as its eager run. cuBLAS and NCCL may still round otherwise.
 _GRAPH_TOLERANCE = 0.05
-_ADVICE = "It would give wrong tokens on this device, so use --backend reference here"
+_ADVICE = "This device would give wrong tokens, so use --backend reference here"
 
 
 def workload_of(models: Sequence[Model], assignment: Assignment) -> Workload:
+    """What the back end tunes and checks its kernels for."""
     shapes = []
     for model in models:
         model.set_max_len(1)  # which gives the RoPE tables their widths
@@ -83,7 +84,7 @@ def _replayed(
     staged = graphs.staging.upload(arrays)
     replayed = part(graphs.replay(staged)).clone()
     if not _is_near(replayed, part(graphs.run_eagerly(staged)), _GRAPH_TOLERANCE):
-        advice = "It would give wrong tokens on this device, so set --enforce-eager here"
+        advice = "This device would give wrong tokens, so set --enforce-eager here"
         raise FatalError(f"the graph of {name} differs from its kernels run one by one. {advice}")
     return replayed
 
@@ -93,7 +94,7 @@ def _first_rows(count: int, outputs: Tensors) -> Tensor:
 
 
 def _best_logprobs(outputs: Tensors) -> Tensor:
-    """Those of each row's token, and of its likeliest one."""
+    """The logprobs of each row's sampled token and of its likeliest token."""
     return outputs[sampler.SAMPLED_LOGPROBS][:, :2]
 
 

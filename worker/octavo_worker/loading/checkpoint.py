@@ -8,9 +8,9 @@ from torch import Tensor
 from octavo_common import gguf_header, hub, quantization, weights
 from octavo_common.architectures import Config
 from octavo_common.errors import FatalError
+from octavo_common.hashed_files import HashedFiles
 from octavo_worker.loading.formats.folder_files import FolderFiles
 from octavo_worker.loading.formats.gguf_files import GgufFiles
-from octavo_worker.loading.formats.hashed_files import HashedFiles
 from octavo_worker.loading.formats.pickle_files import PickleFiles
 from octavo_worker.loading.formats.tensor_files import ALL, FLOATS, TensorFiles
 
@@ -115,7 +115,7 @@ class Checkpoint:
 
     def digest(self) -> str:
         try:
-            return weights.digest((self._tensors.hashed or HashedFiles(self._files, 0)).hashes())
+            return (self._tensors.hashed or HashedFiles(self._files)).digest()
         except OSError as error:
             raise FatalError(f"cannot read {error.filename}: {error.strerror}") from error
 

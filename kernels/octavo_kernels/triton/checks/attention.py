@@ -12,8 +12,7 @@ from octavo_kernels.interface import AttentionLayer, AttentionShape, Backend, Ba
 from octavo_kernels.reference import TorchCache
 from octavo_kernels.triton.cache import TritonCache
 from octavo_kernels.triton.card import Card
-from octavo_kernels.triton.checks.comparison import Comparison
-from octavo_kernels.triton.tuning import has_same_bits
+from octavo_kernels.triton.checks.comparison import Comparison, has_same_bits
 
 _CONTEXT = 1500  # long enough that both tiles split it
 _INTERPRETED_CONTEXT = 140  # just over one fixed segment

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from octavo_kernels.interface import Backend, KernelMismatchError
 from octavo_kernels.reference import ReferenceBackend
-from octavo_kernels.triton.tuning import has_same_bits
 
 # The error allowed in one value, as a share of its column's size. The root mean square of all the
 # errors may be an eighth of that. Rounding takes a quarter of either limit or less.
 _TOLERANCES = {
-    torch.float32: 2**-10,
+    torch.float32: 2**-7,  # since the environment can make the reference multiply in TF32
     torch.float16: 2**-7,
     torch.bfloat16: 2**-4,
     torch.int8: 2**-4,
@@ -43,16 +42,20 @@ class Comparison:
         run: Callable[[], Tensor],
         expected: Tensor,
         rounded_to: torch.dtype | None = None,
+        rows: Tensor | slice = slice(None),
     ) -> Tensor:
         """Returns the kernel's result, which must be right but for rounding.
 
-        `rounded_to` is a type that the kernel uses beside that of the activations.
+        `rounded_to` is a type that the kernel uses beside that of the activations. `rows` says
+        which of the expected rows the kernel computes. All of them show the size of each column,
+        since a lone value may be near 0 by chance.
         """
         tolerance = max(_TOLERANCES[each] for each in (self.dtype, rounded_to or self.dtype))
         # What would overflow in the model's own type is the model's fault, and not the kernel's.
         counts = expected.abs() < torch.finfo(self.dtype).max / 2
         sizes = torch.where(counts, expected, 0).abs()
         scale = sizes.amax(dim=0) + _root_mean_square(sizes) + torch.finfo(self.dtype).tiny
+        expected, counts = expected[rows], counts[rows]
 
         def objection(actual: Tensor) -> str | None:
             errors = torch.where(counts, (actual - expected).abs() / scale, 0)
@@ -87,6 +90,11 @@ class Comparison:
         if replay is not run and (fault := objection(replay())):
             raise KernelMismatchError(kernel, fault, f"{case}, from a graph")
         return result
+
+
+def has_same_bits(first: Tensor, second: Tensor) -> bool:
+    """NaNs count as equal, since a card does not keep their payloads."""
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def _root_mean_square(values: Tensor) -> Tensor:

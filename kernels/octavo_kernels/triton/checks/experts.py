@@ -10,7 +10,7 @@ from octavo_kernels import reference
 from octavo_kernels.interface import Activation, Expert, Projection, Routing, Workload
 from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.checks.comparison import Comparison
-from octavo_kernels.triton.checks.layers import NUM_ROWS, batches, kernel_of
+from octavo_kernels.triton.checks.layers import NUM_ROWS, batches
 from octavo_kernels.triton.experts import Experts
 from octavo_kernels.triton.groups import group_by_id, group_by_torch
 
@@ -55,14 +55,12 @@ class ExpertsCheck:
         sums = (by_place * weights[:, None]).view(NUM_ROWS, layer.top_k, -1).sum(dim=1)
         compare.close("add_experts", case, partial(layer.add, by_place, weights), sums)
 
-        products = layer.products
-        by_count = {
-            len(rows): (rows, each) for each in products for rows in batches(each, workload)
-        }
+        by_count = {len(rows): rows for each in layer.products for rows in batches(each, workload)}
         alone = None
-        for count, (rows, product) in sorted(by_count.items()):
-            named = kernel_of(product, count)
-            result = compare.close(*named, partial(layer, self._x[rows]), self._expected[rows])
+        for count, rows in sorted(by_count.items()):
+            tiles = "; ".join(f"{each.name}, {each.choice(count)}" for each in layer.products)
+            named = "multiply", f"{count} rows, in one of: {tiles}"
+            result = compare.close(*named, partial(layer, self._x[rows]), self._expected, rows=rows)
             alone = result if alone is None else alone
             compare.invariant(*named, alone, result[::NUM_ROWS])
 

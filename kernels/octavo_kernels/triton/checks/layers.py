@@ -16,6 +16,7 @@ from octavo_kernels.lora import LoraWeights
 from octavo_kernels.reference import ACTIVATIONS
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.linear import TritonLinear
+from octavo_kernels.triton.product_tiles import Tile
 from octavo_kernels.triton.products import BATCH_SIZES, Choice, Product
 
 NUM_ROWS = 19  # distinct rows of inputs; a prime, so that a larger batch repeats them unevenly
@@ -27,18 +28,12 @@ def batches(product: Product, workload: Workload) -> Iterator[Tensor]:
     """The smallest batch that takes each of the product's choices, as indices of distinct rows."""
     shape = product.launcher.shapes[product.name]
     smallest: dict[Choice, int] = {}
-    for size, smaller in zip(shape.batch_sizes(workload), (0, *BATCH_SIZES), strict=False):
+    sizes = shape.batch_sizes(workload)
+    for size, smaller in zip(sizes, (0, *BATCH_SIZES), strict=False):
         smallest.setdefault(shape.choices[size], smaller + 1)
     counts = [1] if product.launcher.card.is_interpreter else smallest.values()  # which is slow
-    for count in {*counts, NUM_ROWS}:
+    for count in {*counts, min(NUM_ROWS, sizes[-1])}:
         yield torch.arange(count, device=product.launcher.like.device) % NUM_ROWS
-
-
-def kernel_of(product: Product, num_tokens: int) -> tuple[str, str]:
-    """The kernel that takes such a batch, and a description of the case."""
-    choice = product.choice(num_tokens)
-    case = f"{product.name}, {num_tokens} rows"
-    return ("of torch's product", case) if choice == "torch" else ("multiply", f"{case}, {choice}")
 
 
 class LinearCheck:
@@ -120,9 +115,11 @@ class LinearCheck:
         for rows in sorted(batches(product, workload), key=len):
             if with_adapters:
                 compare.backend.adapters.select(torch.ones_like(rows, dtype=torch.int32))
-            named = kernel_of(product, len(rows))
+            choice = product.choice(len(rows))
+            kernel = "multiply" if isinstance(choice, Tile) else "cuBLAS"
+            named = kernel, f"{product.name}, {len(rows)} rows, {choice}"
             run = partial(self._layer, self._x[rows])
-            result = compare.close(*named, run, expected[rows], product.matrix.input_dtype)
+            result = compare.close(*named, run, expected, product.matrix.input_dtype, rows)
             alone = result if alone is None else alone
             compare.invariant(*named, alone, result[::NUM_ROWS])
         return alone

@@ -13,13 +13,13 @@ from octavo_kernels.triton.checks.comparison import Comparison
 # so rounding cannot change a sample.
 _LIKELY = [30.0, 31.5, 29.0, 31.0]
 # Temperature, top_k, top_p, min_p and the draw. Each filter changes its row's token.
-_ROWS: list[tuple[float, ...]] = [
+_ROWS = [
     (0, 0, 1, 0, 0.9),
     (1, 0, 1, 0, 0.05),
     (2, 2, 1, 0, 0.1),
     (1, 0, 0.7, 0, 0.05),
+    (1, 0, 1, 0.15, 0.66),
 ]
-_ROWS += [(1, 0, 1, 0.15, 0.66)]
 _TOP = 3
 
 

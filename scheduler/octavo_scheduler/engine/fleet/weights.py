@@ -2,17 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
 
 from octavo_common import weights
+from octavo_common.hashed_files import HashedFiles
 from octavo_scheduler.messages import ModelWeights
-
-Argument = TypeVar("Argument")
-
-_FILES_AT_ONCE = 8
 
 
 class ExpectedWeights:
@@ -24,7 +20,11 @@ class ExpectedWeights:
     def __init__(self, known: ModelWeights) -> None:
         self.digest: asyncio.Future[str]  # empty if it cannot be known
         if known.files:  # they are hashed while the workers load them
-            self.digest = asyncio.wrap_future(_in_background(_digest_of, known.files))
+            hashing: Future[str] = Future()
+            self.digest = asyncio.wrap_future(hashing)
+            threading.Thread(  # not an executor's, which the process would wait for at its exit
+                target=lambda: hashing.set_result(_digest_of(known.files)), daemon=True
+            ).start()
         else:
             self.digest = asyncio.get_running_loop().create_future()
             self.digest.set_result(known.digest)
@@ -46,31 +46,8 @@ def _digest_of(files: list[Path]) -> str:
     try:
         while True:
             stamp = weights.stamp(files)
-            digest = _hash_together(files) if weights.are_whole(files) else ""
+            digest = HashedFiles(files).digest() if weights.are_whole(files) else ""
             if weights.stamp(files) == stamp:
                 return digest
     except OSError:
         return ""
-
-
-def _hash_together(files: list[Path]) -> str:
-    """One thread hashes more slowly than a GPU worker loads, so several files go at once."""
-    hashes: list[str] = []
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        some = [_in_background(weights.sha256, file) for file in files[start:][:_FILES_AT_ONCE]]
-        hashes += [each.result() for each in some]
-    return weights.digest(hashes)
-
-
-def _in_background(function: Callable[[Argument], str], argument: Argument) -> Future[str]:
-    """Runs it in a daemon thread. The process would wait for an executor's thread at its exit."""
-    future: Future[str] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(argument))
-        except OSError as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

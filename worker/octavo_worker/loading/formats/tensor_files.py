@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from octavo_common.errors import FatalError, first_line
+from octavo_common.hashed_files import HashedFiles
 from octavo_common.tensor_info import TensorInfo
-from octavo_worker.loading.formats.hashed_files import HashedFiles
 from octavo_worker.loading.formats.stored_weight import StoredWeight
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -33,7 +33,7 @@ class _File:
 class HashedFiles:
     """Holds at most `room` bytes. A piece that finds no room is read again when it is wanted."""
 
-    def __init__(self, paths: Sequence[Path], room: int) -> None:
+    def __init__(self, paths: Sequence[Path], room: int = 0) -> None:
         self._files = [_File(path) for path in paths]
         self._indices = {path: index for index, path in enumerate(paths)}
         self._holds = room > 0
@@ -68,10 +68,13 @@ class HashedFiles:
         target[:count] = memoryview(piece)[offset : offset + count]
         return count, True
 
-    def hashes(self) -> list[str]:
-        """Each file's, in order. Raises OSError if one cannot be read."""
-        self._start(self._files)
-        return [file.sha256.result() for file in self._files]
+    def digest(self) -> str:
+        """Joins the files' hashes. Raises OSError if a file cannot be read."""
+        hashes = []
+        for index, file in enumerate(self._files):
+            self._start(self._files[index : index + _FILES_AHEAD])
+            hashes.append(file.sha256.result())
+        return weights.digest(hashes)
 
     def close(self) -> None:
         with self._changed:
@@ -83,6 +86,7 @@ class HashedFiles:
         for file in files:
             if not file.is_started:
                 file.is_started = True
+                # Not an executor's thread, which the process would wait for at its exit.
                 threading.Thread(target=self._hash, args=(file,), daemon=True).start()
 
     def _hash(self, file: _File) -> None:

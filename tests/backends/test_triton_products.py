@@ -65,11 +65,10 @@ def test_triton_every_tile_is_right_and_gives_the_same_float32_sums(kind, dtype,
 @pytest.mark.parametrize("kind", [None, "fp8 inputs"])
 def test_triton_may_hand_a_product_to_torch(kind, dtype):
     backend = backends.make("triton", dtype=dtype)
-    if (
-        kind
-        and backend.device.type == "cuda"
-        and (dtype != torch.bfloat16 or not backend.card.has_float8)
-    ):
+    has_fp8 = torch.__version__ >= "2.13"  # on a CPU, with a scale for each row
+    if backend.device.type == "cuda":
+        has_fp8 = dtype == torch.bfloat16 and backend.card.has_float8
+    if kind and not has_fp8:
         pytest.skip("torch has no such FP8 product")
     weight, exact = weight_of(kind, 48, 64, dtype)
     bias = torch.linspace(-1, 1, 48).to(dtype)

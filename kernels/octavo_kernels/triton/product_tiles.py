@@ -85,6 +85,8 @@ def all_tiles(
         tiles = [tile for tile in tiles if tile.fills_warp_group]  # the rest would widen FP8 first
     if is_stack or segment_depth(matrix) >= matrix.num_inputs:
         tiles = [tile._replace(splits=False) for tile in tiles]
+    elif deterministic:  # the widest has no registers for a segment's sums beside the total
+        tiles = [tile for tile in tiles if tile.columns <= 128]
     return [_fitted(card, matrix, tile) for tile in tiles]
 
 

@@ -13,9 +13,8 @@ from octavo_kernels.triton.packing import SPAN, Matrix
 _MAX_SEGMENTS = 8
 _SHORTEST_SEGMENT = 4 * SPAN  # a shorter one would barely fill its pipeline
 _SPLIT_BELOW = 16384  # outputs times segments: two programs for each SM of a large card
-MOST_SPLIT_ROWS = (
-    256  # a larger batch has enough programs, and its parts would take too much memory
-)
+# A larger batch has enough programs, and the parts of its sums would take too much memory.
+MOST_SPLIT_ROWS = 256
 
 
 class Tile(NamedTuple):
@@ -50,7 +49,8 @@ _DIRECT = [  # for 16 bits; 8-bit operands go twice as deep
     Tile(128, 128, 64, 8, 4),
     Tile(256, 128, 64, 8, 4),
 ]
-_BY_SPANS = [  # a warp has at least 32 columns, or else the loop's overhead would rival unpacking
+# For few rows a warp has 32 columns, or else the loop's overhead would rival the unpacking.
+_BY_SPANS = [
     Tile(16, 128, SPAN, 4, 4, splits=True),
     Tile(16, 64, SPAN, 2, 4, splits=True),
     Tile(8, 64, SPAN, 2, 5, splits=True),
@@ -68,7 +68,7 @@ def all_tiles(
 ) -> list[Tile]:
     """The matrix's tiles for any number of rows, with as many stages as the card has room for.
 
-    `activates_all` means an activation with no gate, which would halve the values to activate.
+    `activates_all` means an activation with no gate. A gate would halve the values to activate.
     """
     by_spans = matrix.is_unpacked or matrix.fields.scalings is not None
     if matrix.input_dtype == torch.float32:

@@ -9,7 +9,8 @@ from octavo_kernels.interface import Backend, KernelMismatchError
 from octavo_kernels.reference import ReferenceBackend
 
 # The error allowed in one value, as a share of its column's size. The root mean square of all the
-# errors may be an eighth of that. Rounding takes a quarter of either limit or less.
+# errors may be an eighth of that. On real weights, rounding takes about a quarter of either limit
+# at most.
 _TOLERANCES = {
     torch.float32: 2**-7,  # since the environment can make the reference multiply in TF32
     torch.float16: 2**-7,

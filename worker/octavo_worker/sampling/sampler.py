@@ -29,10 +29,8 @@ _PLAIN_INPUTS: dict[str, np.generic] = {
     "mask_rows": np.int32(0),
 }
 _OTHER_INPUTS = EDIT_INPUTS | {"samples_with_logprobs": np.int32(0), "top_logprobs": np.int32(-1)}
-GRAPH_INPUTS = (
-    *_PLAIN_INPUTS,
-    "masks",
-)  # the masks come last, so their address tells the graphs apart
+# The masks come last, so their address tells a size's two graphs apart.
+GRAPH_INPUTS = (*_PLAIN_INPUTS, "masks")
 
 LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
 

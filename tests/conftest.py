@@ -5,11 +5,12 @@ import pytest
 from hypothesis import settings
 
 from tests.support import chat_models, checkpoints, emulation, families, puppet
+from tests.support.quick_interpreter import hasten
 from tests.support.servers import scheduler, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-emulation.hasten()
+hasten()
 
 # Under `nohup`, the servers would inherit an ignored SIGHUP. They inherit no handler.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:

@@ -142,5 +142,6 @@ def test_a_graph_that_replays_nothing_stops_the_worker(small, monkeypatch, stale
         return lambda: result
 
     monkeypatch.setattr(TritonBackend, "capture", with_fault)
+    limits = {"speculation": "off", "max_num_batched_tokens": 32}
     with pytest.raises(FatalError, match=message):
-        in_process.Worker(small, checked=True, **backends.options("triton"))
+        in_process.Worker(small, checked=True, scheduler=limits, **backends.options("triton"))

@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import nullcontext
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -15,6 +14,7 @@ from triton.runtime import interpreter
 from octavo import cli
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_worker.execution import self_check
+from tests.support.quick_interpreter import hasten
 
 _WAIT_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"}
 
@@ -77,29 +77,6 @@ def capture(_backend, run):
         return result
 
     return replay
-
-
-def hasten():
-    """Halves the interpreter's time, and changes no result.
-
-    The interpreter looks for overflows that it never reports, and patches Triton's language anew
-    at each call of a function.
-    """
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)
-    patch_language = interpreter._patch_lang
-    launch = interpreter.GridExecutor.__call__
-    patched = set()
-
-    def patch_once(function):
-        modules = tuple(name in function.__globals__ for name in ("tl", "core"))
-        if modules in patched:
-            return None
-        patched.add(modules)
-        return patch_language(function)
-
-    interpreter._patch_lang = patch_once
-    interpreter.GridExecutor.__call__ = lambda *a, **k: (patched.clear(), launch(*a, **k))[1]
 
 
 def emulate(patch):

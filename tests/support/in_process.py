@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict, deque
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from unittest import mock
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, ToWorker
@@ -22,6 +23,7 @@ from octavo_worker.execution.rank_group import RankGroup
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import devices
 from tests.support import emulation
+from tests.support.quick_interpreter import hasten
 
 _DEFAULTS = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
 
@@ -30,8 +32,17 @@ _DEFAULTS = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
 def two_ranks(**options):
     """Rank 0 is in this process. Workers may use them one after another, as for a new scheduler."""
     config = WorkerConfig(**_DEFAULTS | options, tensor_parallel_size=2)
-    with rank_group.start(config) as ranks:
+    with (
+        mock.patch.object(rank_group, "_run_other_rank", _run_other_rank),
+        rank_group.start(config) as ranks,
+    ):
         yield ranks
+
+
+def _run_other_rank(*arguments):
+    """A spawned process has none of this process's patches."""
+    hasten()
+    rank_group._run_other_rank(*arguments)
 
 
 def params(count, logprobs=True, n=1, adapter=None, **sampling):

@@ -34,6 +34,7 @@ assert asyncio.run(ask()).text == text
 def run(*command: object, folder: Path, **environment: str) -> subprocess.CompletedProcess[str]:
     """Runs a command in `folder`, without OCTAVO_* or PYTHON* variables. Exits if it fails."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OCTAVO_", "PYTHON"))}
+    inherited["CCACHE_BASEDIR"] = tempfile.gettempdir()  # each build has a new folder in there
     words = [str(word) for word in command]
     done = subprocess.run(
         words, cwd=folder, env=inherited | environment, capture_output=True, text=True

@@ -33,6 +33,11 @@ def test_compose_accepts_the_files():
         assert services(*files, GPUS="4")["worker"].get("deploy", {}).get("replicas") == replicas
 
 
+def test_gpu_workers_share_out_the_hosts_cores_and_memory():
+    settings = services("compose.yaml", "compose.gpu.yaml", GPUS="4")["worker"]["environment"]
+    assert (settings["OCTAVO_WORKERS_ON_HOST"], settings["OCTAVO_THREADS"]) == ("4", "")
+
+
 def test_a_gpu_worker_keeps_tritons_cache_in_a_volume():
     (cache,) = re.findall(r"TRITON_CACHE_DIR=(\S+)", (ROOT / "Dockerfile").read_text())
     volumes = services("compose.yaml", "compose.gpu.yaml")["worker"]["volumes"]

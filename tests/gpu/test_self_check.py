@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from octavo_kernels.triton.backend import TritonBackend
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.checks.layers import NUM_ROWS
 from octavo_kernels.triton.products import Product
+from octavo_worker.execution import self_check
 from tests.support import backends, checkpoints, emulation, families, in_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -28,6 +30,8 @@ FAULTS = [
     ("multiply", "product", "row // places_per_input", "row * 0"),
     ("lookup", "unpacking", "tl.load(ids + token + ", "tl.load(ids + "),
     ("quantize_inputs", "inputs", "tl.arange(0, 1), scale)", "tl.arange(0, 1), scale * 1.1)"),
+    ("quantize_inputs", "inputs", "(1.5 * 2**20)", "(1.5 * 2**21)"),
+    ("quantize_inputs", "inputs", "greatest, tl.abs(values),", "greatest, values,"),
     ("reorder_inputs", "inputs", "source >= 0", "source > 0"),
     ("route", "experts", "if NORMALIZE else", "if not NORMALIZE else"),
     ("group_by_id", "experts", "before = count + ", "before = "),
@@ -126,7 +130,8 @@ def test_a_last_bit_that_follows_the_batch_stops_a_deterministic_worker(small, m
     [
         ("TritonLinear", r"the kernel .* \(300 x 32.*, from a graph\)"),
         ("_forward_into", "the graph of the forward pass of 1 tokens differs"),
-        ("SamplingGraphs", "the graph of the sampling of 1 rows differs"),
+        ("SamplingGraphs.*'top_logprobs'", "the graph of the sampling of 1 rows differs"),
+        ("SamplingGraphs(?!.*'top_logprobs')", "the graph of the sampling of 1 rows differs"),
     ],
 )
 def test_a_graph_that_replays_nothing_stops_the_worker(small, monkeypatch, stale, message):
@@ -134,7 +139,8 @@ def test_a_graph_that_replays_nothing_stops_the_worker(small, monkeypatch, stale
 
     def with_fault(backend, run):
         replay = capture(backend, run)
-        if stale not in repr(getattr(run, "func", None)):
+        inputs = [list(each) for each in getattr(run, "args", ()) if isinstance(each, dict)]
+        if not re.search(stale, f"{getattr(run, 'func', None)} {inputs}", re.DOTALL):
             return replay
         result = replay()
         for each in result.values() if isinstance(result, dict) else [result]:
@@ -145,3 +151,17 @@ def test_a_graph_that_replays_nothing_stops_the_worker(small, monkeypatch, stale
     limits = {"speculation": "off", "max_num_batched_tokens": 32}
     with pytest.raises(FatalError, match=message):
         in_process.Worker(small, checked=True, scheduler=limits, **backends.options("triton"))
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+def test_a_prompts_own_graph_is_checked_too(small, monkeypatch):
+    monkeypatch.setattr(self_check, "_checked_sizes", lambda *_: [1, 24])
+    limits = {"speculation": "off", "max_num_batched_tokens": 24}
+    options = backends.options("triton") | {"dtype": "float16", "kv_cache_dtype": "float16"}
+    worker = in_process.Worker(small, checked=True, scheduler=limits, deterministic=True, **options)
+    runner = worker.rank.runner
+    graphs = runner.forward_graphs
+    staged = graphs.staging.upload(graphs.stand_in(24, 24, with_adapters=False))
+    graphs._replays[graphs._key(staged)] = lambda: {"hidden": graphs.hidden.zero_()}
+    with pytest.raises(FatalError, match="the graph of the forward pass of 24 tokens differs"):
+        self_check.check_graphs(runner, worker.rank.backend, worker.assignment)

@@ -13,6 +13,7 @@ from structlog.testing import capture_logs
 from octavo_kernels.interface import (
     AttentionLayer,
     AttentionShape,
+    KernelMismatchError,
     ModelShapes,
     Projection,
     Workload,
@@ -115,6 +116,17 @@ def test_a_candidate_with_one_other_bit_is_rejected_even_if_the_record_has_it(cl
     assert choices()[0] == NARROW  # where the bits may differ
 
 
+def test_a_card_on_which_no_tile_keeps_the_bits_of_a_large_batch_is_refused(monkeypatch):
+    def off_unless_split(_product, _inputs, tile):
+        return torch.tensor([1.0 + 2**-23 * (not tile.splits)])
+
+    monkeypatch.setattr(Product, "sums", off_unless_split)
+    settings = {"deterministic": True, "weight": random_weight("awq", 16, 1024)}
+    assert "split" in choices(WORKLOAD._replace(max_tokens=256), [256], **settings)[0]
+    with pytest.raises(KernelMismatchError, match=r"multiply .* other bits \(.*, 512 rows\)"):
+        choices(WORKLOAD._replace(max_tokens=257), **settings)
+
+
 @pytest.mark.parametrize("kind", [None, "awq"])
 def test_the_compared_sums_are_the_products_own_in_float32(kind):
     weight = random_weight(kind, 16, 1024) if kind else torch.randn(16, 1024) / 32
@@ -172,10 +184,27 @@ def test_timing_stops_within_the_minute_and_the_next_start_goes_on(clock, monkey
     monkeypatch.setattr(tuning, "time", now)
     clock.seconds = {NARROW: 5, TALL: 3}
     first = choices()
-    assert now.monotonic() <= 60 and first == [NARROW, str(built()[1].product.default(64))]
+    assert now.monotonic() <= 60 and first == [NARROW, "torch"]
     while (count := len(clock.timed)) and choices() != [NARROW, TALL]:
         assert 0 < len(clock.timed) - count <= 10
     assert clock.timed.count((NARROW, 1)) == 1
+
+
+def test_a_wait_for_another_worker_counts_towards_the_minute(clock, monkeypatch):
+    waits = []
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    monkeypatch.setattr(TuningRecord, "_take_turn", lambda *_: waits.append(55))
+    default = str(built(deterministic=True)[1].product.default(64))
+    assert choices(deterministic=True)[1] == default and not clock.timed
+
+
+def test_tables_are_timed_last():
+    backend = backends.make("triton", dtype=torch.float16)
+    backend.table(torch.randn(16, 160))
+    backend.linear(Projection(torch.randn(16, 160)))
+    with capture_logs() as logs:
+        backend.tune(WORKLOAD._replace(max_tokens=1, max_samples=1))
+    assert ["table" in each["shape"] for each in logs if "progress" in each] == [False, True]
 
 
 def test_of_workers_that_start_together_one_times_and_the_other_reads(clock, monkeypatch):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -88,11 +88,11 @@ def emulate(patch):
 
 def unchecked():
     """Leaves out a worker's check of itself in the interpreter, where it takes seconds."""
-    if torch.cuda.is_available():
-        return nullcontext()
-    return mock.patch.multiple(
-        self_check, check_kernels=lambda *_: None, check_graphs=lambda *_: None
-    )
+    patches = ExitStack()
+    if not torch.cuda.is_available():
+        for owner, name in ((TritonBackend, "check"), (self_check, "check_graphs")):
+            patches.enter_context(mock.patch.object(owner, name, lambda *_: None))
+    return patches
 
 
 if __name__ == "__main__":

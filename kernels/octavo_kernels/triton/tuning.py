@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from math import inf
 
 import structlog
 import torch
@@ -17,7 +18,7 @@ import triton
 from torch import Tensor
 from triton.errors import TritonError
 
-from octavo_kernels.interface import Workload
+from octavo_kernels.interface import KernelMismatchError, Workload
 from octavo_kernels.triton.checks.comparison import has_same_bits
 from octavo_kernels.triton.groups import group_by_torch
 from octavo_kernels.triton.product_tiles import Tile
@@ -26,8 +27,8 @@ from octavo_kernels.triton.tuning_record import Timings, TuningRecord
 
 log = structlog.get_logger()
 
-# After this, no candidate is compiled or timed, so that tuning ends within a minute. Only the
-# kernels that serving needs are still compiled.
+# After this, no candidate is compiled or timed, so that tuning ends within a minute. A wait for
+# another worker counts. Only the kernels that serving needs are still compiled.
 BUDGET_SECONDS = 50.0
 PATIENCE_SECONDS = 60.0  # with another worker that is tuning
 _TORCH_MARGIN = 1.02  # torch's product is chosen if it is within this factor of ours
@@ -52,22 +53,23 @@ class Tuner:
 
     def tune(self, record: TuningRecord) -> None:
         """Times what the record lacks, while there is time, and then makes every choice."""
-        shapes = list(self._launcher.shapes.values())
+        # Tables come last, since some are only ever looked up.
+        shapes = sorted(self._launcher.shapes.values(), key=lambda each: each.products[0].is_table)
         with record.held(PATIENCE_SECONDS) as timings:
-            self._began = time.monotonic()
             untimed = [shape for shape in shapes if self._untimed_sizes(shape, timings)]
             for index, shape in enumerate(untimed):
                 if self._has_time():
                     progress = f"{index + 1} of {len(untimed)}"
                     log.info("tuning a product", progress=progress, shape=shape.name)
                     self._time(shape, timings)
+        self._compile(shapes, lambda shape, size: _ranked(shape.products[0], size, timings)[0])
         for shape in shapes:
             for size in shape.batch_sizes(self._workload):
-                shape.choices[size] = self._choose(shape, size, timings)
+                shape.choices[size] = self._choose(shape.products[0], size, timings)
             objections = self._objections[shape.name]
             if rejected := {str(tile): why for tile, why in objections.items() if why}:
                 log.warning("some tiles are not used", shape=shape.name, reasons=rejected)
-        self._compile_choices(shapes)
+        self._compile(shapes, lambda shape, size: shape.choices[size])
         log.info(
             "kernels tuned",
             shapes=len(shapes),
@@ -122,18 +124,19 @@ class Tuner:
                 seconds["torch"] = time_of("torch")
         return {str(choice): 1e6 * each for choice, each in seconds.items()}
 
-    def _choose(self, shape: Shape, size: int, timings: Timings) -> Choice:
-        """The fastest usable candidate. With no timing, the default one is tried first."""
-        product = shape.products[0]
-        micros = timings.get(shape.name, {}).get(size, {})
-        timed = [tile for tile in product.candidates(size) if str(tile) in micros]
-        ranked = [*sorted(timed, key=lambda tile: micros[str(tile)]), product.default(size)]
-        usable = (each for each in ranked if self._is_usable(product, each))
-        tile = next(usable, product.last_resort(size))
-        if "torch" in micros and self._allows_torch(product, size):  # noqa: SIM102
-            if micros["torch"] <= _TORCH_MARGIN * micros.get(str(tile), float("inf")):
-                return "torch"
-        return tile
+    def _choose(self, product: Product, size: int, timings: Timings) -> Choice:
+        """The fastest usable candidate. Where nothing is timed, cuBLAS is the best guess."""
+        ranked = _ranked(product, size, timings)
+        if not (tile := next((each for each in ranked if self._is_usable(product, each)), None)):
+            objection = self._objections[product.name][ranked[-1]]
+            fault = f"has no usable tile: {objection}"
+            raise KernelMismatchError("multiply", fault, f"{product.name}, {size} rows")
+        if not self._allows_torch(product, size):
+            return tile
+        if not (micros := timings.get(product.name, {}).get(size)):
+            return "torch" if product.matrix.input_dtype.itemsize > 1 else tile  # FP8 may refuse
+        limit = _TORCH_MARGIN * micros.get(str(tile), inf)
+        return "torch" if "torch" in micros and micros["torch"] <= limit else tile
 
     def _allows_torch(self, product: Product, size: int) -> bool:
         launcher = self._launcher
@@ -167,17 +170,25 @@ class Tuner:
                 return "its sums have other bits"
         return None
 
-    def _compile_choices(self, shapes: Sequence[Shape]) -> None:
+    def _compile(self, shapes: Sequence[Shape], choose: Callable[[Shape, int], Choice]) -> None:
         """Including the variant for steps with adapters, so that no request waits for a kernel."""
         compilations = (
             partial(product.compile, trial_inputs(product, 1), choice, activates=activates)
             for shape in shapes
             for product in shape.products[:1]
-            for choice in {shape.choices[size] for size in shape.batch_sizes(self._workload)}
+            for choice in {choose(shape, size) for size in shape.batch_sizes(self._workload)}
             if isinstance(choice, Tile)
             for activates in {True, not (self._workload.has_adapters and product.stack is None)}
         )
         compile_together(self._launcher.like.device, compilations)
+
+
+def _ranked(product: Product, size: int, timings: Timings) -> list[Tile]:
+    """The tiles in the order to try them: the timed ones from the fastest, and then two guesses."""
+    micros = timings.get(product.name, {}).get(size, {})
+    timed = [tile for tile in product.candidates(size) if str(tile) in micros]
+    timed.sort(key=lambda tile: micros[str(tile)])
+    return [*timed, product.default(size), product.last_resort(size)]
 
 
 def stopwatch(

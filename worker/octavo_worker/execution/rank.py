@@ -81,8 +81,7 @@ class Rank:
         loaded = list(filter(None, (self._model, self._draft_model)))
         workload = self_check.workload_of(loaded, assignment)
         with resources.out_of_memory("tuning and checking the kernels", _STEP_FIX):
-            backend.tune(workload)
-            self_check.check_kernels(backend, workload)
+            self_check.tune_and_check_kernels(backend, workload)
         torch.cuda.empty_cache()  # or the memory profile would count the checks' freed tensors
 
         layout = self._layout(assignment)
@@ -210,7 +209,7 @@ class Rank:
             draft = make(self._draft_model, assignment.draft_model.max_len, editor)
             self.draft_runner = DraftRunner(self.runner, draft)
         for runner, _ in made:
-            self_check.check_graphs(runner, self.backend, assignment.model.vocab_size)
+            self_check.check_graphs(runner, self.backend, assignment)
         # After every capture, since each empties torch's cache of the memory that these steps take.
         if self._device.type != "cpu":
             for runner, max_len in made:

@@ -1,7 +1,7 @@
 """The checks of its kernels and its graphs that a worker makes before it reports ready."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from octavo_common import wire
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_kernels.interface import Backend, KernelMismatchError, ModelShapes, Workload
-from octavo_worker.execution.graphs import Graphs
+from octavo_worker.execution.graphs import ForwardGraphs, Graphs
 from octavo_worker.execution.runner import Runner
 from octavo_worker.execution.staging import Arrays, Tensors
 from octavo_worker.models.base import Model
@@ -40,36 +40,56 @@ def workload_of(models: Sequence[Model], assignment: Assignment) -> Workload:
     )
 
 
-def check_kernels(backend: Backend, workload: Workload) -> None:
+def tune_and_check_kernels(backend: Backend, workload: Workload) -> None:
     try:
+        backend.tune(workload)
         backend.check(workload)
     except KernelMismatchError as error:
         raise FatalError(f"{error}. {_ADVICE}") from error
 
 
-def check_graphs(runner: Runner, backend: Backend, vocab_size: int) -> None:
-    """Replays some graphs on inputs that they were not captured with, beside their eager runs.
+def check_graphs(runner: Runner, backend: Backend, assignment: Assignment) -> None:
+    """Replays some graphs on inputs that they were not captured with, beside their eager runs."""
+    if runner.forward_graphs and runner.sampling_graphs:
+        _check_forward(runner.forward_graphs, backend, assignment)
+        _check_sampling(runner.sampling_graphs, backend, assignment.model.vocab_size)
 
-    Every row has the same token. So in deterministic mode, each must have the bits of a lone row.
-    """
-    forward, sampling = runner.forward_graphs, runner.sampling_graphs
-    if not (forward and sampling):
-        return
-    alone = None
-    for size in _checked_sizes(forward, backend):
-        arrays = dict(forward.stand_in(size, 1, with_adapters=False))
-        arrays["token_ids"] = np.full(size, vocab_size // 2, np.int32)
-        arrays["slot_mapping"][::size] = 0  # the first token writes the slot that all read
+
+def _check_forward(graphs: ForwardGraphs, backend: Backend, assignment: Assignment) -> None:
+    """Every row has the same token. So in deterministic mode, decodes have a lone row's bits."""
+
+    def hidden(size: int, query_len: int) -> Tensor:
+        arrays = dict(graphs.stand_in(size, query_len, with_adapters=False))
+        arrays["token_ids"] = np.full(size, assignment.model.vocab_size // 2, np.int32)
+        slots = np.arange(min(query_len, assignment.block_size))  # all that any row reads
+        arrays["slot_mapping"].reshape(-1, size)[:, slots] = slots
         name = f"the forward pass of {size} tokens"
-        hidden = _replayed(forward, name, arrays, partial(_first_rows, size))
-        alone = hidden if alone is None else alone
-        if backend.is_batch_invariant and not _is_near(hidden, alone.expand_as(hidden), 0):
-            raise FatalError(f"{name} gives a row other bits than it has alone. {_ADVICE}")
-    for size in _checked_sizes(sampling, backend):
-        wanting = {"samples_with_logprobs": np.arange(size), "top_logprobs": np.ones(size)}
-        drawn = {"temperature": np.ones(size), "top_p": np.ones(size), "draw": np.full(size, 0.3)}
-        arrays = dict(sampler.padded(drawn | wanting, size, vocab_size))
-        _replayed(sampling, f"the sampling of {size} rows", arrays, _best_logprobs)
+        return _replayed(graphs, name, arrays, lambda outputs: outputs["hidden"][:size])
+
+    alone = hidden(1, 1)
+    for size in _checked_sizes(graphs, backend)[1:]:
+        decodes = hidden(size, 1)
+        if backend.is_batch_invariant and not _is_near(decodes, alone.expand_as(decodes), 0):
+            fault = f"the forward pass of {size} tokens gives a row other bits than it has alone"
+            raise FatalError(f"{fault}. {_ADVICE}")
+        hidden(size, size)  # a prompt, which may have a graph of its own
+
+
+def _check_sampling(graphs: Graphs, backend: Backend, vocab_size: int) -> None:
+    """The plain graph gives only tokens, so a mask keeps any rounding from changing them."""
+    one_token = np.zeros(wire.mask_words(vocab_size), np.int32)
+    one_token[-1] = 1
+    for size in _checked_sizes(graphs, backend):
+        drawn: Arrays = {
+            "temperature": np.ones(size),
+            "top_p": np.ones(size),
+            "draw": np.full(size, 0.3),
+        }
+        wanting: Arrays = {"samples_with_logprobs": np.arange(size), "top_logprobs": np.ones(size)}
+        masked: Arrays = {"masked_samples": np.arange(size), "masks": one_token}
+        for own, part in ((wanting, _best_logprobs), (masked, itemgetter("tokens"))):
+            arrays = sampler.padded({**drawn, **own}, size, vocab_size)
+            _replayed(graphs, f"the sampling of {size} rows", arrays, part)
 
 
 def _checked_sizes(graphs: Graphs, backend: Backend) -> list[int]:
@@ -87,10 +107,6 @@ def _replayed(
         advice = "This device would give wrong tokens, so set --enforce-eager here"
         raise FatalError(f"the graph of {name} differs from its kernels run one by one. {advice}")
     return replayed
-
-
-def _first_rows(count: int, outputs: Tensors) -> Tensor:
-    return outputs["hidden"][:count]
 
 
 def _best_logprobs(outputs: Tensors) -> Tensor:

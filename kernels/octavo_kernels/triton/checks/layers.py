@@ -6,6 +6,7 @@ the reference's results, and runs after the tuning.
 
 from collections.abc import Iterator
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -86,20 +87,24 @@ class LinearCheck:
         compare = self._compare
         layer = self._layer
         name = layer.product.name
-        dtype = layer.product.matrix.input_dtype
-        x = self._x
+        x = compare.random(*self._x.shape)
         expected = x.float()
         if layer.order is not None:
             expected = functional.pad(expected, (1, 0))[:, layer.order + 1]
             compare.equal("reorder_inputs", name, partial(layer.in_order, x), expected)
-        if dtype != x.dtype:
+        if (dtype := layer.product.matrix.input_dtype) == x.dtype:
+            return
 
-            def dequantized() -> Tensor:
-                codes, scales, _ = layer.prepare(x)
-                assert scales is not None
-                return codes.float() * scales[:, None]
+        def scales() -> Tensor:
+            return cast(Tensor, layer.prepare(x).scales)[:, None]
 
-            compare.close("quantize_inputs", name, dequantized, expected)
+        limit = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+        greatest = expected.abs().amax(dim=1, keepdim=True)
+        compare.close("quantize_inputs", name, lambda: limit * scales(), greatest)
+        # By the kernel's own scales, since a last bit of theirs could turn a tie.
+        exact = expected / scales()
+        codes = exact.to(dtype).float() if dtype.is_floating_point else exact.round()
+        compare.equal("quantize_inputs", name, lambda: layer.prepare(x).x.float(), codes)
 
     def _check_product(
         self,

@@ -8,6 +8,7 @@ import argparse
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import torch
@@ -20,11 +21,13 @@ from scripts.compile_kernels import faults, products, variants
 from scripts.compile_kernels.cards import CARDS, backend_for, compiling_for
 
 
-def check(arch: int) -> list[str]:
+def check(arch: int, every_layer: bool) -> list[str]:
     """Prints what each kernel needs, and gives the faults found."""
     card = CARDS[arch]
     with compiling_for(arch) as kernels:
         variants.use_all()
+        if every_layer:
+            products.use_every_layer()
     found = []
     needs = defaultdict(list)
     instructions = []
@@ -88,6 +91,9 @@ def _attention_of_8b(arch: int, tiles: Tiles | None = None) -> tuple[Tiles, list
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", type=int, nargs="+", choices=CARDS, default=list(CARDS))
+    parser.add_argument("--every-layer", action="store_true", help=products.use_every_layer.__doc__)
+    options = parser.parse_args()
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        found = [fault for each in pool.map(check, parser.parse_args().arch) for fault in each]
+        by_arch = pool.map(partial(check, every_layer=options.every_layer), options.arch)
+        found = [fault for each in by_arch for fault in each]
     sys.exit("\n".join(found + check_the_checks()) or None)

@@ -43,12 +43,29 @@ def weights() -> dict[str, Weight]:
     return found
 
 
-def use_tiles(backend: TritonBackend) -> None:
+def use_tiles(backend: TritonBackend, which: slice = slice(None)) -> None:
     """Those of every product that the back end has built."""
     for shape in backend.launcher.shapes.values():
         product = shape.products[0]
-        for tile in product.tiles:
+        for tile in product.tiles[which]:
             product.compile(trial_inputs(product, 3), tile)
+
+
+def add_experts(backend: TritonBackend, weight: Weight) -> None:
+    Projections(backend.launcher, 8, [[weight] * 128] * 2, "silu")
+
+
+def use_every_layer() -> None:
+    """Each tile, for each layout, in each kind of layer, in bfloat16."""
+    for deterministic in (False, True):
+        backend = backend_for(torch.bfloat16, deterministic=deterministic)
+        for weight in weights().values():
+            backend.linear(Projection(weight))
+            backend.linear(Projection(weight), "silu", Projection(weight))
+            backend.linear(Projection(weight, torch.empty(OUTPUTS)), "gelu_tanh")
+            add_experts(backend, weight)
+            Projections(backend.launcher, 8, [[weight] * 128])
+        use_tiles(backend)
 
 
 def use_all() -> None:
@@ -62,9 +79,14 @@ def use_all() -> None:
     for name, activation in {"16-bit": "gelu_tanh", "Q4_0": "silu", "FP8 by rows": "silu"}.items():
         projection = Projection(every[name], torch.empty(OUTPUTS))
         default.linear(projection, activation, projection)
-    for name in ("16-bit", "AWQ"):
-        experts = [every[name]] * 128
-        Projections(default.launcher, 8, [experts, experts], "silu")
+    # Experts take no 8-bit inputs, so there the 8-bit layouts are unpacked too.
+    for name in ("16-bit", "AWQ", "W8A8", "FP8 by rows", "FP8 by blocks"):
+        add_experts(default, every[name])
+    # No deterministic list has the widest tile, which is nearest to spilling with experts.
+    widest = backend_for(torch.bfloat16)
+    for weight in every.values():
+        add_experts(widest, weight)
+    use_tiles(widest, slice(-1, None))
     float16 = backend_for(torch.float16, deterministic=True)
     float16.linear(Projection(every["AWQ"]))
     float16.linear(Projection(every["16-bit"], torch.empty(OUTPUTS)), "gelu_tanh")

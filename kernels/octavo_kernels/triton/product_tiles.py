@@ -83,6 +83,8 @@ def all_tiles(
     is_float8 = matrix.input_dtype == torch.float8_e4m3fn
     if deterministic and is_float8 and card.multiplies_from_shared_memory:
         tiles = [tile for tile in tiles if tile.fills_warp_group]  # the rest would widen FP8 first
+    if is_stack and matrix.layout.high_width:  # the widest would spill on two planes of codes
+        tiles = [tile for tile in tiles if tile.columns <= 128]
     if is_stack or segment_depth(matrix) >= matrix.num_inputs:
         tiles = [tile._replace(splits=False) for tile in tiles]
     elif deterministic:  # the widest has no registers for a segment's sums beside the total

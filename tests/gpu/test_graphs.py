@@ -33,6 +33,15 @@ def test_buckets_cover_every_size_and_pad_by_an_eighth_at_most():
     assert (sizes.diff() <= (sizes[:-1] // 8).clamp(min=8)).all()
 
 
+def test_without_graphs_a_plain_decode_gives_the_references_tokens(tiny_llama):
+    requests = [(random_prompt(3), params(3))]
+    ((tokens, logprobs),) = in_process.Worker(tiny_llama, enforce_eager=True, **TRITON).run(
+        requests
+    )
+    (right,) = in_process.Worker(tiny_llama, backend="reference").run(requests)
+    assert (tokens, logprobs) == (right[0], pytest.approx(right[1], abs=1e-4))
+
+
 def test_graphs_replay_over_fixed_buffers_and_their_padding_writes_nowhere(tiny_llama):
     worker = in_process.Worker(tiny_llama, **TRITON)
     runner = worker.rank.runner

@@ -64,7 +64,8 @@ class Runner:
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
         use_graphs = use_graphs and backend.captures_graphs
-        on_host = backend.device.type == "cpu" and not use_graphs
+        # Even without its graphs, a back end that has them reads a plan, which the fast path lacks.
+        on_host = backend.device.type == "cpu" and not backend.captures_graphs
         self._staging: HostStaging | Staging = HostStaging()
         self._sample_staging: HostStaging | Staging = self._staging
         self.forward_graphs: ForwardGraphs | None = None

@@ -8,7 +8,7 @@ services:
       OCTAVO_GPU_CLAIMS: /run/octavo
       OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE:-}  # empty: fill the GPU
       OCTAVO_THREADS: ${OCTAVO_THREADS:-}  # empty: a share of the cores, which compile the kernels
-      OCTAVO_WORKERS_ON_HOST: ${GPUS:-1}
+      OCTAVO_WORKERS_ON_HOST: ${OCTAVO_WORKERS_ON_HOST:-${GPUS:-1}}
       OCTAVO_TENSOR_PARALLEL_SIZE:
     volumes:
       - triton:/var/cache/triton  # so that kernels are compiled and tuned only once

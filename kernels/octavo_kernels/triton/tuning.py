@@ -184,11 +184,11 @@ class Tuner:
 
 
 def _ranked(product: Product, size: int, timings: Timings) -> list[Tile]:
-    """The tiles in the order to try them: the timed ones from the fastest, and then two guesses."""
+    """The tiles in the order to try them: the timed ones from the fastest, and then the default."""
     micros = timings.get(product.name, {}).get(size, {})
     timed = [tile for tile in product.candidates(size) if str(tile) in micros]
     timed.sort(key=lambda tile: micros[str(tile)])
-    return [*timed, product.default(size), product.last_resort(size)]
+    return [*timed, product.default(size), *product.candidates(size), product.last_resort(size)]
 
 
 def stopwatch(

@@ -103,7 +103,8 @@ def _replayed(
     """The graph's result, which must be that of the eager run."""
     staged = graphs.staging.upload(arrays)
     replayed = part(graphs.replay(staged)).clone()
-    if not _is_near(replayed, part(graphs.run_eagerly(staged)), _GRAPH_TOLERANCE):
+    tolerance = _GRAPH_TOLERANCE if replayed.is_floating_point() else 0
+    if not _is_near(replayed, part(graphs.run_eagerly(staged)), tolerance):
         advice = "This device would give wrong tokens, so set --enforce-eager here"
         raise FatalError(f"the graph of {name} differs from its kernels run one by one. {advice}")
     return replayed

@@ -62,6 +62,7 @@ class Tuner:
                     progress = f"{index + 1} of {len(untimed)}"
                     log.info("tuning a product", progress=progress, shape=shape.name)
                     self._time(shape, timings)
+        # Choosing launches each likely tile, which would otherwise compile them one at a time.
         self._compile(shapes, lambda shape, size: _ranked(shape.products[0], size, timings)[0])
         for shape in shapes:
             for size in shape.batch_sizes(self._workload):

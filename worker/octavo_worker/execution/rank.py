@@ -203,8 +203,6 @@ class Rank:
             made.append((runner, max_len))
             return runner
 
-        if self.backend.captures_graphs and not self._config.enforce_eager:
-            log.info("capturing and checking the graphs")
         self.runner = make(self._model, assignment.model.max_len)
         if self._draft_model:
             editor = self.runner.logit_editor.for_drafts()

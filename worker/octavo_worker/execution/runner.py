@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import structlog
 import torch
 from torch import Tensor
 
@@ -21,6 +22,8 @@ from octavo_worker.execution.staging import HostStaging, Staging, Tensors
 from octavo_worker.models.base import Model
 from octavo_worker.sampling.logit_edits import LogitEditor, resolve_drafts
 from octavo_worker.sampling.sampler import GRAPH_TOP_LOGPROBS, Sampler, TokenChooser, padded
+
+log = structlog.get_logger()
 
 _STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
 
@@ -88,6 +91,7 @@ class Runner:
         staging = self._staging = Staging(backend.device, _STAGING_BYTES)
         sample_staging = self._sample_staging = Staging(backend.device, mask_bytes + (1 << 20))
         if use_graphs:
+            log.info("capturing the graphs")
             self.forward_graphs = graphs = ForwardGraphs(
                 backend, self._forward, self.cache, staging, self.num_groups, bucket_sizes(budget)
             )

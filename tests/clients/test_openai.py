@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from octavo_common import wire
-from octavo_scheduler.frontend.openai import bodies
+from octavo_scheduler.frontend.http.openai import bodies
 from tests.support.openai_api import as_shown, connect, events
 from tests.support.servers import chat, random_prompt, scheduler, wait_until
 

@@ -7,7 +7,7 @@ import pytest
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend import model
-from octavo_scheduler.frontend.openai import whole_reply
+from octavo_scheduler.frontend.http.reply import whole
 from octavo_scheduler.frontend.output import unread_limit
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.pacer import Pacer, Work
@@ -78,7 +78,7 @@ def test_the_pacer_keeps_turns_short_and_shares_the_time(count, streams_for_each
 
 
 def test_stalled_whole_replies_are_given_up_until_the_rest_fit_the_front_ends_limit(monkeypatch):
-    monkeypatch.setattr(whole_reply, "STALLED_SECONDS", 0.01)
+    monkeypatch.setattr(whole, "STALLED_SECONDS", 0.01)
     config = SchedulerConfig(max_unread_output=1000)
     body = {"text": "x" * 900}  # 17 of them fit
 
@@ -92,7 +92,7 @@ def test_stalled_whole_replies_are_given_up_until_the_rest_fit_the_front_ends_li
                 received.append(json.loads(message["body"]))
 
         async def serve():
-            reply = whole_reply.WholeReply(config, Pacer())
+            reply = whole.WholeReply(config, Pacer())
             await reply.encode(body)
             return await reply.send(send)
 

@@ -19,7 +19,7 @@ from octavo_scheduler.frontend.auth import Keys, Scope
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http import errors, origins
 from octavo_scheduler.frontend.http.connections import Acceptor, HttpProtocol
-from octavo_scheduler.frontend.openai.routes import add_routes
+from octavo_scheduler.frontend.http.routes import add_routes
 from octavo_scheduler.frontend.request import REQUEST_ID_HEADER, CallInfo
 from octavo_scheduler.frontend.validation.checks import MAX_SILENT_SECONDS
 from octavo_scheduler.frontend.validation.validator import Validator

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain
+from typing import Any
 
 import structlog
 from fastapi import Response
@@ -13,12 +14,11 @@ from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http import errors as http_errors
+from octavo_scheduler.frontend.http.call import Call, with_callers_names
+from octavo_scheduler.frontend.http.reply import json_pieces
+from octavo_scheduler.frontend.http.reply.whole import WRITE_BYTES, WholeReply
+from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer
 from octavo_scheduler.frontend.model import ServedModel
-from octavo_scheduler.frontend.openai import json_pieces, replies
-from octavo_scheduler.frontend.openai.call import Call, with_callers_names
-from octavo_scheduler.frontend.openai.responses.reply import ResponseWriter
-from octavo_scheduler.frontend.openai.whole_reply import WRITE_BYTES, WholeReply
-from octavo_scheduler.frontend.openai.writer import Event, Json, Writer
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.pacer import Work
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
@@ -27,12 +27,9 @@ from octavo_scheduler.frontend.validation.validator import Validator
 
 log = structlog.get_logger()
 
+WriterType = Callable[[Any, list[Answer], ServedModel], Writer[Any]]
+
 _KEEP_ALIVE_SECONDS = 15  # a proxy cuts off a stream that is silent for 30 or 60
-_WRITERS: dict[str, Callable[[Call, list[Answer], ServedModel], Writer]] = {
-    "completions": replies.CompletionWriter,
-    "chat": replies.ChatWriter,
-    "responses": ResponseWriter,
-}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -40,16 +37,22 @@ _STREAM_HEADERS = [
 ]
 
 
-class CompletionResponse(Response):
+class GeneratedReply(Response):
     """A response that generates its body while it is sent, so that a disconnect can cancel that."""
 
     def __init__(
-        self, engine: EngineClient, validator: Validator, call: Call, info: CallInfo
+        self,
+        engine: EngineClient,
+        validator: Validator,
+        call: Call,
+        writer_type: WriterType,
+        info: CallInfo,
     ) -> None:
         super().__init__()
         self._engine = engine
         self._validator = validator
         self._call = call
+        self._writer_type = writer_type
         self._info = info
         self._has_begun = False  # whether the status has been sent
         self._event_lock = asyncio.Lock()  # a large event takes several writes
@@ -70,7 +73,7 @@ class CompletionResponse(Response):
     async def _respond(self, scope: Scope, receive: Receive) -> None:
         try:
             with self._engine.submit(await self._validate(), self._info) as answers:
-                self._writer = _WRITERS[self._call.route](self._call, answers, self._engine.model)
+                self._writer = self._writer_type(self._call, answers, self._engine.model)
                 if self._call.stream:
                     await self._stream(answers)
                     return
@@ -166,7 +169,7 @@ class CompletionResponse(Response):
         pieces: Iterable[str]
         if isinstance(event.data, str):
             pieces = [event.data]
-        elif self._call.logprobs is None:  # it is small, and quicker to encode at once
+        elif not self._call.requests[0].logprobs:  # it is small, and quicker to encode at once
             pieces = [json_pieces.encode(event.data)]
         else:
             pieces = json_pieces.pieces(event.data)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from octavo_scheduler.frontend.openai.strict import Ids, Int, Strict, Texts
+from octavo_scheduler.frontend.http.body.strict import Ids, Int, Strict, Texts
 
 Json = dict[str, Any]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

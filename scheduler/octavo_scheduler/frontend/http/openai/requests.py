@@ -1,12 +1,13 @@
 """Turns the completion routes' requests into ours."""
 
 import json
+from dataclasses import dataclass
 from typing import Any, cast
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import invalid
-from octavo_scheduler.frontend.openai import bodies
-from octavo_scheduler.frontend.openai.call import Call
+from octavo_scheduler.frontend.http.call import Call
+from octavo_scheduler.frontend.http.openai import bodies
 from octavo_scheduler.frontend.validation import checks
 
 MAX_PROMPTS = 1024
@@ -16,7 +17,19 @@ _SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p", "seed")  # a beam se
 _NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 
 
-def chat_call(body: bodies.ChatBody) -> Call:
+@dataclass(frozen=True)
+class CompletionCall(Call):
+    """A call to either completion route."""
+
+    stream_options: bodies.StreamOptions
+    n: int
+    # How many alternatives to show beside each token, or None for no logprobs.
+    logprobs: int | None
+    prompt_logprobs: int | None
+    echo: bool = False
+
+
+def chat_call(body: bodies.ChatBody) -> CompletionCall:
     request, names = _shared(body)
     if request.stopping.HasField("max_tokens") and request.stopping.max_tokens < 1:
         raise invalid("max_tokens", "must be at least 1")
@@ -25,13 +38,12 @@ def chat_call(body: bodies.ChatBody) -> Call:
     logprobs = body.top_logprobs if body.logprobs else None
     _ask_for_logprobs(request, body, logprobs, "top_logprobs")
     request.chat.CopyFrom(chat_of(body))
-    return Call(
-        [request], "chat", body.stream, body.stream_options, names, body.n, logprobs,
-        body.prompt_logprobs,
-    )  # fmt: skip
+    return CompletionCall(
+        [request], body.stream, names, body.stream_options, body.n, logprobs, body.prompt_logprobs
+    )
 
 
-def completion_call(body: bodies.CompletionBody) -> Call:
+def completion_call(body: bodies.CompletionBody) -> CompletionCall:
     shared, names = _shared(body)
     if not shared.stopping.HasField("max_tokens"):
         shared.stopping.max_tokens = max(_COMPLETION_TOKENS, body.min_tokens)
@@ -54,8 +66,8 @@ def completion_call(body: bodies.CompletionBody) -> Call:
     for request in requests:
         request.MergeFrom(shared)
     names["top_logprobs"] = "logprobs"
-    return Call(
-        requests, "completions", body.stream, body.stream_options, names, body.n, body.logprobs,
+    return CompletionCall(
+        requests, body.stream, names, body.stream_options, body.n, body.logprobs,
         body.prompt_logprobs, body.echo,
     )  # fmt: skip
 

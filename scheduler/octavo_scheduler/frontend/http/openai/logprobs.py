@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Iterable, Iterator
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.frontend.openai.json_pieces import JsonList
-from octavo_scheduler.frontend.openai.writer import Json
+from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
+from octavo_scheduler.frontend.http.reply.writer import Json
 
 
 def chat_entries(entries: Iterable[pb.TokenLogprob], top: int) -> list[Json]:

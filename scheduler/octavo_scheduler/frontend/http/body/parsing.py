@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from octavo_scheduler.errors import Reason, RequestError
-from octavo_scheduler.frontend.openai import strict
-from octavo_scheduler.frontend.openai.strict import S
+from octavo_scheduler.frontend.http.body import strict
+from octavo_scheduler.frontend.http.body.strict import S
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
@@ -11,23 +11,36 @@ from pydantic.json_schema import models_json_schema
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.auth import Keys, Scope
 from octavo_scheduler.frontend.engine_client import EngineClient
+from octavo_scheduler.frontend.http.body import parsing
+from octavo_scheduler.frontend.http.body.strict import Strict
+from octavo_scheduler.frontend.http.call import Call, with_callers_names
 from octavo_scheduler.frontend.http.errors import call_info
-from octavo_scheduler.frontend.openai import bodies, json_pieces, parsing, requests, tokenizing
-from octavo_scheduler.frontend.openai.call import Call, with_callers_names
-from octavo_scheduler.frontend.openai.response import CompletionResponse
-from octavo_scheduler.frontend.openai.responses.request import ResponsesBody, responses_call
-from octavo_scheduler.frontend.openai.strict import Strict
+from octavo_scheduler.frontend.http.openai import bodies, requests, tokenizing, writers
+from octavo_scheduler.frontend.http.reply import json_pieces
+from octavo_scheduler.frontend.http.reply.generation import GeneratedReply, WriterType
+from octavo_scheduler.frontend.http.responses.request import ResponsesBody, responses_call
+from octavo_scheduler.frontend.http.responses.writer import ResponseWriter
 from octavo_scheduler.frontend.request import REQUEST_ID_HEADER
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
 
-# Each route's body, and the function that translates it.
-_POSTS: dict[str, tuple[type[Strict], Callable[[Any], Any]]] = {
-    "/v1/completions": (bodies.CompletionBody, requests.completion_call),
-    "/v1/chat/completions": (bodies.ChatBody, requests.chat_call),
-    "/v1/responses": (ResponsesBody, responses_call),
-    "/tokenize": (tokenizing.TokenizeBody, tokenizing.tokenize_call),
-    "/detokenize": (tokenizing.DetokenizeBody, tokenizing.detokenize_request),
+
+class _Post(NamedTuple):
+    """A route's body, the function that translates the body, and the writer of its answers."""
+
+    body: type[Strict]
+    translate: Callable[[Any], Any]
+    writer: WriterType | None = None  # for a route that generates
+
+
+_POSTS = {
+    "/v1/completions": _Post(
+        bodies.CompletionBody, requests.completion_call, writers.CompletionWriter
+    ),
+    "/v1/chat/completions": _Post(bodies.ChatBody, requests.chat_call, writers.ChatWriter),
+    "/v1/responses": _Post(ResponsesBody, responses_call, ResponseWriter),
+    "/tokenize": _Post(tokenizing.TokenizeBody, tokenizing.tokenize_call),
+    "/detokenize": _Post(tokenizing.DetokenizeBody, tokenizing.detokenize_request),
 }
 
 
@@ -57,13 +70,16 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
 
     async def translated(request: Request) -> Any:
         check_key(request)
-        return await parsing.parse(*_POSTS[request.scope["route"].path], await _read(request))
+        post = _POSTS[request.scope["route"].path]
+        return await parsing.parse(post.body, post.translate, await _read(request))
 
     async def complete(request: Request) -> Response:
         call: Call = await translated(request)
         for each in call.requests:
             each.correlation_id = request.headers.get(REQUEST_ID_HEADER, each.correlation_id)
-        return CompletionResponse(engine, validator, call, call_info(request))
+        writer = _POSTS[request.scope["route"].path].writer
+        assert writer
+        return GeneratedReply(engine, validator, call, writer, call_info(request))
 
     async def tokenize(request: Request) -> Response:
         call: tokenizing.TokenizeCall = await translated(request)
@@ -79,9 +95,9 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
             return _json({"prompt": await validator.detokenize(message)})
 
     handlers = {"/tokenize": tokenize, "/detokenize": detokenize}
-    for path, (kind, _) in _POSTS.items():
+    for path, post in _POSTS.items():
         content = {
-            "application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}
+            "application/json": {"schema": {"$ref": f"#/components/schemas/{post.body.__name__}"}}
         }
         extra = {"requestBody": {"required": True, "content": content}}
         app.post(path, openapi_extra=extra)(handlers.get(path, complete))
@@ -118,7 +134,7 @@ async def _read(request: Request) -> bytes:
 
 def _with_body_schemas(document: dict[str, Any]) -> dict[str, Any]:
     """Adds the bodies to the OpenAPI document. FastAPI does not parse them, so it lacks them."""
-    kinds = [(kind, "validation") for kind, _ in _POSTS.values()]
+    kinds = [(post.body, "validation") for post in _POSTS.values()]
     _, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     document["components"]["schemas"] |= schemas["$defs"]
     return document

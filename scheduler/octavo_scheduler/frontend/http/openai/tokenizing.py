@@ -6,8 +6,8 @@ from pydantic import Field
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import invalid
-from octavo_scheduler.frontend.openai import bodies, requests
-from octavo_scheduler.frontend.openai.strict import Ids, Strict
+from octavo_scheduler.frontend.http.body.strict import Ids, Strict
+from octavo_scheduler.frontend.http.openai import bodies, requests
 
 
 class TokenizeBody(bodies.ChatInput):

@@ -2,16 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
-from octavo_scheduler.frontend.openai.call import Call
+from octavo_scheduler.frontend.http.call import Call
 from octavo_scheduler.frontend.output.answer import Answer, joined_fingerprint
 
 Json = dict[str, Any]
-# The fields of our `Usage` that go among the details of the output's tokens.
-OUTPUT_DETAILS = ("reasoning_tokens", "draft_tokens", "accepted_draft_tokens")
+C = TypeVar("C", bound=Call)
 
 
 class Event(NamedTuple):
@@ -21,10 +20,10 @@ class Event(NamedTuple):
     name: str = ""
 
 
-class Writer(ABC):
+class Writer(ABC, Generic[C]):
     """Collects one call's messages. Call `add` and then `whole`, or else the other three."""
 
-    def __init__(self, call: Call, answers: list[Answer]) -> None:
+    def __init__(self, call: C, answers: list[Answer]) -> None:
         self._call = call
         self._answers = answers
 

@@ -10,15 +10,17 @@ from itertools import islice
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.http import errors as http_errors
+from octavo_scheduler.frontend.http.openai import logprobs
+from octavo_scheduler.frontend.http.openai.logprobs import TextOffsets
+from octavo_scheduler.frontend.http.openai.requests import CompletionCall
+from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
+from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer
 from octavo_scheduler.frontend.model import ServedModel
-from octavo_scheduler.frontend.openai import logprobs
-from octavo_scheduler.frontend.openai.call import Call
-from octavo_scheduler.frontend.openai.json_pieces import JsonList
-from octavo_scheduler.frontend.openai.logprobs import TextOffsets
-from octavo_scheduler.frontend.openai.writer import OUTPUT_DETAILS, Event, Json, Writer
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.choice import joined_calls
 
+# The fields of our `Usage` that go among the details of the output's tokens.
+OUTPUT_DETAILS = ("reasoning_tokens", "draft_tokens", "accepted_draft_tokens")
 _REASONS = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
@@ -38,13 +40,13 @@ class _Content:
     finish_reason: str | None = None
 
 
-class _ChoicesWriter(Writer):
+class _ChoicesWriter(Writer[CompletionCall]):
     """Collects messages into OpenAI's choices, which are numbered across a call's prompts.
 
     A stream takes each choice as soon as it has grown, and a whole reply takes them at the end.
     """
 
-    def __init__(self, call: Call, answers: list[Answer], head: Json) -> None:
+    def __init__(self, call: CompletionCall, answers: list[Answer], head: Json) -> None:
         super().__init__(call, answers)
         self._head = head | {"created": int(time.time())}
         self._contents: dict[int, _Content] = defaultdict(_Content)
@@ -128,7 +130,7 @@ class _ChoicesWriter(Writer):
 class ChatWriter(_ChoicesWriter):
     """The format of /v1/chat/completions."""
 
-    def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
+    def __init__(self, call: CompletionCall, answers: list[Answer], model: ServedModel) -> None:
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         head = {"id": f"chatcmpl-{answers[0].id}", "object": kind, "model": answers[0].model_name}
         super().__init__(call, answers, head)
@@ -177,7 +179,7 @@ class ChatWriter(_ChoicesWriter):
 class CompletionWriter(_ChoicesWriter):
     """The format of /v1/completions. With `echo`, each choice starts with its prompt."""
 
-    def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
+    def __init__(self, call: CompletionCall, answers: list[Answer], model: ServedModel) -> None:
         head = {
             "id": f"cmpl-{answers[0].id}",
             "object": "text_completion",

@@ -1,14 +1,15 @@
 """What a request to /v1/responses may hold, and its translation into ours."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.frontend.openai import bodies, requests
-from octavo_scheduler.frontend.openai.bodies import Json
-from octavo_scheduler.frontend.openai.call import Call
-from octavo_scheduler.frontend.openai.strict import Int, Strict
+from octavo_scheduler.frontend.http.body.strict import Int, Strict
+from octavo_scheduler.frontend.http.call import Call
+from octavo_scheduler.frontend.http.openai import bodies, requests
+from octavo_scheduler.frontend.http.openai.bodies import Json
 
 _FIELD_NAMES = {
     "chat": "input",
@@ -133,7 +134,15 @@ class ResponsesBody(bodies.GenerationBody):
         raise ValueError("is not supported, since nothing is stored: send the history as input")
 
 
-def responses_call(body: ResponsesBody) -> Call:
+@dataclass(frozen=True)
+class ResponsesCall(Call):
+    """A call to /v1/responses."""
+
+    logprobs: int | None  # how many alternatives to show beside each token, if any logprobs
+    repeated: Json  # the settings that the reply repeats
+
+
+def responses_call(body: ResponsesBody) -> ResponsesCall:
     request = requests.generation_request(body, body.max_output_tokens)
     request.logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
     request.top_logprobs = body.top_logprobs
@@ -153,11 +162,9 @@ def responses_call(body: ResponsesBody) -> Call:
     repeated = body.model_dump(include=_REPEATED, by_alias=True)
     if body.text.format.type != "json_schema":
         repeated["text"]["format"] = {"type": body.text.format.type}
-    return Call(
+    return ResponsesCall(
         [request],
-        "responses",
         body.stream,
-        body.stream_options,
         _FIELD_NAMES,
         logprobs=body.top_logprobs if request.logprobs else None,
         repeated=repeated,

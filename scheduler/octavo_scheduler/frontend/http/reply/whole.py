@@ -7,8 +7,8 @@ from typing import ClassVar
 from starlette.types import Send
 
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.frontend.openai import json_pieces
-from octavo_scheduler.frontend.openai.writer import Json
+from octavo_scheduler.frontend.http.reply import json_pieces
+from octavo_scheduler.frontend.http.reply.writer import Json
 from octavo_scheduler.frontend.output.unread_limit import STALLED_SECONDS
 from octavo_scheduler.frontend.pacer import Pacer, Work
 

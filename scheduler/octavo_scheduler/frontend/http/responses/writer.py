@@ -8,11 +8,12 @@ from itertools import count
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.http import errors as http_errors
+from octavo_scheduler.frontend.http.openai import logprobs
+from octavo_scheduler.frontend.http.openai.writers import OUTPUT_DETAILS
+from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
+from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer
+from octavo_scheduler.frontend.http.responses.request import ResponsesCall
 from octavo_scheduler.frontend.model import ServedModel
-from octavo_scheduler.frontend.openai import logprobs
-from octavo_scheduler.frontend.openai.call import Call
-from octavo_scheduler.frontend.openai.json_pieces import JsonList
-from octavo_scheduler.frontend.openai.writer import OUTPUT_DETAILS, Event, Json, Writer
 from octavo_scheduler.frontend.output.answer import Answer
 
 # For each type of item: how its id starts, and what its delta and done events are named after.
@@ -55,10 +56,10 @@ class _Item:
         return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
 
 
-class ResponseWriter(Writer):
+class ResponseWriter(Writer[ResponsesCall]):
     """The format of /v1/responses. One item is open at a time."""
 
-    def __init__(self, call: Call, answers: list[Answer], model: ServedModel) -> None:
+    def __init__(self, call: ResponsesCall, answers: list[Answer], model: ServedModel) -> None:
         super().__init__(call, answers)
         head = {"id": f"resp_{answers[0].id}", "object": "response", "model": answers[0].model_name}
         self._head = head | {"created_at": int(time.time()), "store": False} | call.repeated

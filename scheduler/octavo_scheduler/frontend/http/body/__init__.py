@@ -1,0 +1,1 @@
+"""Reads and checks a JSON body, for any of the HTTP APIs."""

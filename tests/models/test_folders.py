@@ -1,6 +1,5 @@
 """Model folders as people really have them. Each is read as transformers reads it, or refused."""
 
-import base64
 import hashlib
 import json
 import os
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 
 import huggingface_hub
 import pytest
-import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -234,49 +232,6 @@ def test_mistral_with_layer_types(tmp_path):
     changes = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
     edit_json(families.write(tmp_path, "ministral") / "config.json", **changes)
     assert_equals_transformers(tmp_path, 60)
-
-
-def without_tokenizer(folder):
-    for file in folder.glob("tokenizer*"):
-        file.unlink()
-    return folder
-
-
-def test_only_tokenizer_model(folder):
-    text = "the quick brown fox jumps over a lazy dog"
-    with (without_tokenizer(folder) / "tokenizer.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter([text] * 9),
-            model_writer=file,
-            model_type="bpe",
-            vocab_size=checkpoints.VOCAB_SIZE,
-            byte_fallback=True,
-            minloglevel=2,
-        )
-    expected = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(text)
-    assert load(folder).tokenizer.encode(text, add_special_tokens=False) == expected
-
-
-def test_tekken_json_with_mistral_common_installed(tmp_path, monkeypatch):
-    """It cannot be installed beside the pinned numpy, so transformers is only told that it is."""
-    folder = families.write(tmp_path, "mistral")
-    expected = load(folder).tokenizer.to_json()
-    (folder / "tekken.json").write_text("{}")
-    with monkeypatch.context() as patch:
-        classes = transformers.models.auto.tokenization_auto.TOKENIZER_MAPPING_NAMES
-        patch.setitem(classes, "mistral", "MistralCommonBackend")
-        is_available = "transformers.integrations.mistral.tokenizer.is_mistral_common_available"
-        patch.setattr(is_available, lambda: True)
-        assert load(folder).tokenizer.to_json() == expected
-
-    pieces = [*(bytes([byte]) for byte in range(256)), b"on", b"one"]
-    vocab = [{"token_bytes": base64.b64encode(piece).decode()} for piece in pieces]
-    special = [{"rank": i, "token_str": each} for i, each in enumerate(["<unk>", "<s>", "</s>"])]
-    config = {"pattern": r"\w+|\W", "default_vocab_size": 261, "default_num_special_tokens": 3}
-    tekken = {"config": config, "vocab": vocab, "special_tokens": special}
-    (without_tokenizer(folder) / "tekken.json").write_text(json.dumps(tekken))
-    ids = load(folder).tokenizer.encode("one t", add_special_tokens=True)
-    assert ids == [1, 260, 3 + ord(" "), 3 + ord("t")]
 
 
 COMMIT = "a" * 40

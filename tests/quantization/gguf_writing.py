@@ -1,6 +1,9 @@
 """Writes GGUF files with the gguf package."""
 
+import json
+
 import gguf
+from gguf import TokenType
 
 
 def rewrite(source, target, changes=None, **options):
@@ -22,3 +25,21 @@ def rewrite(source, target, changes=None, **options):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def metadata_of(tokenizer, kind, **keys):
+    """As llama.cpp's converter stores a BPE tokenizer."""
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    added = tokenizer.added_tokens_decoder
+    types = [
+        TokenType.NORMAL
+        if index not in added
+        else TokenType.CONTROL
+        if added[index].special
+        else TokenType.USER_DEFINED
+        for index in range(len(tokens))
+    ]
+    keys |= {"model": kind, "tokens": tokens, "token_type": types}
+    keys["merges"] = [" ".join(pair) for pair in model["merges"]]
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}

@@ -24,9 +24,8 @@ def load(source, **options):
 
 def dequantized(path, source):
     """What Octavo reads from `path` for each tensor of the plain model in the folder `source`."""
-    checkpoint = Checkpoint(
-        str(path), None, json.loads(load(path, tokenizer=source).spec.config_json)
-    )
+    served = load(path, tokenizer=source) if path.is_dir() else load(path)
+    checkpoint = Checkpoint(str(path), None, json.loads(served.spec.config_json))
     tensors = {}
     for name, plain in load_file(source / "model.safetensors").items():
         own = tensor_names.canonical(name)

@@ -46,7 +46,7 @@ def test_an_adapter_on_a_gguf_file(name, tmp_path):
     file = samples.FOLDER / f"{name}.gguf"
     support.replace_weights(source, support.dequantized(file, source))
     adapter = adapters.write(tmp_path / "adapter", source)
-    worker = in_process.Worker(file, tokenizer=source)
+    worker = in_process.Worker(file)
     ((tokens, logprobs),) = worker.run(
         [(support.PROMPT, params(4, adapter=worker.adapter(adapter)))]
     )

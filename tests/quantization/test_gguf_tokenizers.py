@@ -1,48 +1,24 @@
 """The tokenizer in a GGUF file, against the one that it was converted from."""
 
-import inspect
-import json
 import pickle
-import textwrap
+import shutil
+from pathlib import Path
 
+import mistral_common
 import pytest
+import sentencepiece
 import transformers
-from gguf import TokenType
-from structlog.testing import capture_logs
+from tokenizers import normalizers
 
 from octavo_common import gguf_header
 from octavo_common.errors import FatalError
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
 from tests.quantization import samples, support
-from tests.quantization.gguf_writing import rewrite
-from tests.support import checkpoints, oracle
+from tests.quantization.gguf_writing import metadata_of, rewrite
+from tests.support import checkpoints, oracle, texts
 
-TEXTS = [
-    "",
-    "one two  three",
-    " Leading, trailing \n\n\tand I'LL say it's 1234567.89 ",
-    "你好🙂 caf\u00e9 cafe\u0301 <s>x</s><|im_start|>user\nHi<|im_end|><|endoftext|>",
-    inspect.getsource(textwrap)[:4000],
-]
+TEXTS = [*texts.varied(), " <s>x</s> y<|im_start|>user\nHi<|im_end|><|endoftext|>"]
 CHAT = [{"role": "user", "content": "one two"}]
-
-
-def metadata_of(tokenizer, kind, **keys):
-    """As llama.cpp's converter stores a BPE tokenizer."""
-    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-    added = tokenizer.added_tokens_decoder
-    types = [
-        TokenType.NORMAL
-        if index not in added
-        else TokenType.CONTROL
-        if added[index].special
-        else TokenType.USER_DEFINED
-        for index in range(len(tokens))
-    ]
-    keys |= {"model": kind, "tokens": tokens, "token_type": types}
-    keys["merges"] = [" ".join(pair) for pair in model["merges"]]
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
 def assert_same(ours, theirs):
@@ -70,8 +46,9 @@ def test_qwens_rules_over_a_real_vocabulary():
     assert ours.decode(ours.encode("a<think>"), skip_special_tokens=True) == "a<think>"
 
 
-@pytest.mark.parametrize("adds_space", [True, False])
-def test_sentencepiece_merges_by_score_as_in_transformers(adds_space):
+@pytest.mark.parametrize("style", ["llama 2", "mistral", "no prefix"])
+def test_sentencepiece_merges_by_score_and_puts_spaces_as_tokenizer_json_does(style):
+    adds_space = style != "no prefix"
     words = ["▁", *"onetwhr", "on", "ne", "one", "▁one", "▁t", "wo", "▁two", "tw", "re", "ee"]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     vocab = {token: index for index, token in enumerate(tokens)}
@@ -80,6 +57,10 @@ def test_sentencepiece_merges_by_score_as_in_transformers(adds_space):
     theirs = transformers.LlamaTokenizer(
         vocab=vocab, merges=merges, add_bos_token=True, add_prefix_space=adds_space
     )
+    if style == "llama 2":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        theirs.backend_tokenizer.normalizer = normalizers.Sequence(steps)
+        theirs.backend_tokenizer.pre_tokenizer = None
     keys = {
         "model": "llama",
         "tokens": tokens,
@@ -89,13 +70,33 @@ def test_sentencepiece_merges_by_score_as_in_transformers(adds_space):
         "unknown_token_id": 0,
         "add_space_prefix": adds_space,
     }
-    ours = gguf_tokenizer.build({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    if style == "mistral":
+        metadata["tokenizer.chat_template"] = "{{ bos_token }} [INST] "
+    ours = gguf_tokenizer.build(metadata)
     assert_same(ours, theirs)
-    assert ours.tokenize(" one two") == ["▁one", "▁two"]
+    assert ours.tokenize(" one two")[-2:] == ["▁one", "▁two"]
+
+
+def test_a_real_sentencepiece_vocabulary():
+    file = Path(mistral_common.__file__).parent / "data/tokenizer.model.v1"
+    theirs = sentencepiece.SentencePieceProcessor(str(file))
+    ids = range(theirs.vocab_size())
+    keys = {
+        "model": "llama",
+        "tokens": [theirs.id_to_piece(each) for each in ids],
+        "scores": [theirs.get_score(each) for each in ids],
+        "token_type": [2, 3, 3, *(6 if theirs.is_byte(each) else 1 for each in ids[3:])],
+        "bos_token_id": 1,
+    }
+    ours = gguf_tokenizer.build({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    for text in texts.varied():
+        assert ours.encode(text) == theirs.encode(text, add_bos=True), text
 
 
 def test_a_converted_tokenizer_and_its_template(tmp_path):
     source = samples.GGUF["qwen2-Q4_0"].write_source(tmp_path)
+    transformers.Qwen2Tokenizer.from_pretrained(source).save_pretrained(source)  # Qwen's rules
     metadata = gguf_header.read([samples.FOLDER / "qwen2-Q4_0.gguf"]).metadata
     assert_same(gguf_tokenizer.build(metadata), oracle.tokenizer(source))
     ours, theirs = support.load(samples.FOLDER / "qwen2-Q4_0.gguf"), support.load(source)
@@ -113,29 +114,23 @@ def test_a_file_may_have_a_template_for_tools(tmp_path):
     assert tokenizer.render(CHAT, tools=[{"type": "function"}]) == "tools" != tokenizer.render(CHAT)
 
 
-def test_the_tokenizer_option_replaces_the_files_but_keeps_a_template_that_it_lacks(
-    tmp_path, tiny_llama, tiny_gpt2
-):
+def test_the_tokenizer_option_replaces_the_files_but_keeps_a_template_that_it_lacks(tmp_path):
+    source = samples.GGUF["qwen2-Q4_0"].write_source(tmp_path / "source")
     changes = {"tokenizer.ggml.pre": "unheard-of", "tokenizer.chat_template": "the file's"}
     file = rewrite(samples.FOLDER / "qwen2-Q4_0.gguf", tmp_path / "a.gguf", changes)
-    tokenizer = support.load(file, tokenizer=tiny_llama).tokenizer
-    assert tokenizer.encode("one", add_special_tokens=True) == oracle.tokenizer(tiny_llama).encode(
-        "one"
-    )
+    tokenizer = support.load(file, tokenizer=source).tokenizer
+    expected = oracle.tokenizer(source).encode("one")
+    assert tokenizer.encode("one", add_special_tokens=True) == expected
     assert tokenizer.render(CHAT) == "<s>user: one two\n"
-    assert support.load(file, tokenizer=tiny_gpt2).tokenizer.render(CHAT) == "the file's"
-    assert (
-        support.load(tiny_llama, tokenizer=tiny_gpt2).tokenizer.render(CHAT) == "<s>user: one two\n"
-    )
+    bare = shutil.copytree(source, tmp_path / "bare")
+    (bare / "chat_template.jinja").unlink()
+    assert support.load(file, tokenizer=bare).tokenizer.render(CHAT) == "the file's"
+    assert support.load(source, tokenizer=bare).tokenizer.render(CHAT) == "<s>user: one two\n"
 
 
-def test_a_tokenizer_with_another_vocabulary_gets_a_warning(tiny_llama, tiny_gpt2):
-    file = samples.FOLDER / "gpt2-Q8_0.gguf"
-    cases = [(file, tiny_gpt2, 0), (file, tiny_llama, 1), (tiny_llama, checkpoints.GPT2, 1)]
-    for source, tokenizer, count in cases:
-        with capture_logs() as logs:
-            support.load(source, tokenizer=tokenizer)
-        assert sum("another vocabulary" in log["event"] for log in logs) == count
+def test_a_tokenizer_of_another_vocabulary_than_the_files_is_refused(tiny_llama):
+    with pytest.raises(FatalError, match="another vocabulary than the model: its token 3 is"):
+        support.load(samples.FOLDER / "gpt2-Q8_0.gguf", tokenizer=tiny_llama)
 
 
 def test_a_tokenizer_that_is_missing_or_is_a_file_is_named(tiny_llama):

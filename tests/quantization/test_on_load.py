@@ -74,9 +74,10 @@ def test_a_plain_gguf_file_can_be_quantised():
 )
 def test_it_may_name_a_checkpoints_own_format_but_no_other(sample, name, tiny_llama):
     source = samples.FOLDER / sample
-    assert not support.load(source, tokenizer=tiny_llama, quantization=name).spec.quantization
+    options = {"tokenizer": tiny_llama} if source.is_dir() else {}
+    assert not support.load(source, quantization=name, **options).spec.quantization
     with pytest.raises(FatalError, match=f"already quantised, as {name}"):
-        support.load(source, tokenizer=tiny_llama, quantization="int4")
+        support.load(source, quantization="int4", **options)
 
 
 def test_a_plain_checkpoint_cannot_be_made_into_awq(tiny_llama):

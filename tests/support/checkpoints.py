@@ -91,7 +91,7 @@ def write_wide_llama(folder, max_len=32768):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     write_llama(folder, vocab_size=49152, max_position_embeddings=max_len, **sizes, **heads)
-    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    transformers.TokenizersBackend.from_pretrained(SMOLLM).save_pretrained(folder)
     return folder
 
 

@@ -2,8 +2,10 @@
 
 from functools import cache
 
+import tokenizers
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
+from transformers.utils import cached_file
 
 
 @cache
@@ -11,9 +13,20 @@ def model(source, dtype):
     return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
 
 
+def tokenizer_json(source):
+    return tokenizers.Tokenizer.from_file(cached_file(source, "tokenizer.json"))
+
+
 @cache
 def tokenizer(source):
-    return AutoTokenizer.from_pretrained(source)
+    """tokenizer.json with the chat template. `AutoTokenizer` would split by its class's rules."""
+    named = AutoTokenizer.from_pretrained(source)
+    return TokenizersBackend(
+        tokenizer_object=tokenizer_json(source),
+        chat_template=named.chat_template,
+        bos_token=named.bos_token,
+        eos_token=named.eos_token,
+    )
 
 
 @torch.no_grad()

@@ -1,14 +1,14 @@
 """Reads a model's config and tokenizer, from a folder or a GGUF file. Only workers load weights."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import structlog
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import TokenizersBackend
 
 from octavo_common import architectures, gguf_header, hub, quantization, weights
 from octavo_common.errors import FatalError, first_line
@@ -16,6 +16,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model_config
 from octavo_scheduler.frontend.gguf import config as gguf_config
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
+from octavo_scheduler.frontend.text import tokenizer_files
 from octavo_scheduler.messages import ModelWeights
 
 log = structlog.get_logger()
@@ -56,18 +57,23 @@ def _other_tokenizer(source: str) -> TokenizersBackend:
     path = Path(source)
     if path.is_file() or (source.startswith(("/", ".", "~")) and not path.exists()):
         raise FatalError(f"--tokenizer {source} is neither a folder nor a Hugging Face name")
-    return _read_tokenizer(hub.fetch(source, None, _TEXT_FILES, anchor="tokenizer_config.json"))
+    folder = hub.fetch(source, None, _TEXT_FILES, anchor="tokenizer_config.json")
+    return tokenizer_files.read(folder)
 
 
-def _warn_unless_it_fits(
-    tokenizer: TokenizersBackend, vocab_size: int, own: Sequence[str] = ()
+def _check_same_vocabulary(
+    tokenizer: TokenizersBackend, vocab_size: int, own: Mapping[int, str]
 ) -> None:
-    """`own` is the model's own vocabulary, if known. A few special tokens may well be renamed."""
-    vocab = tokenizer.get_vocab()
-    num_ordinary = len(vocab) - len(tokenizer.added_tokens_decoder)
-    num_same = sum(vocab.get(token) == index for index, token in enumerate(own))
-    if num_ordinary > vocab_size or num_same < 0.9 * len(own):
-        log.warning("--tokenizer has another vocabulary than the model, so expect nonsense")
+    """`own` has the model's ordinary tokens, if they are known. Added tokens may be renamed."""
+    mismatch = "--tokenizer has another vocabulary than the model"
+    pieces = tokenizer_files.ordinary_pieces(tokenizer)
+    if max(pieces) >= vocab_size:
+        raise FatalError(f"{mismatch}: it has {len(tokenizer)} tokens, for {vocab_size} embeddings")
+    added = tokenizer.added_tokens_decoder
+    for token, expected in sorted(own.items()):
+        if token < vocab_size and token not in added and (piece := pieces.get(token)) != expected:
+            found = "missing" if piece is None else repr(piece)
+            raise FatalError(f"{mismatch}: its token {token} is {found}, and not {expected!r}")
 
 
 def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) -> ModelFiles:
@@ -90,13 +96,14 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
     generation_file = folder / "generation_config.json"
     revision = "" if is_local else folder.name
     if tokenizer is None:
-        tokenizer = _read_tokenizer(folder)
+        tokenizer = tokenizer_files.read(folder)
     else:
-        _warn_unless_it_fits(tokenizer, settings["vocab_size"])
+        own_pieces = {}
         with suppress(FatalError):  # the model may have no tokenizer of its own
-            tokenizer.chat_template = (
-                tokenizer.chat_template or _read_tokenizer(folder).chat_template
-            )
+            own = tokenizer_files.read(folder)
+            own_pieces = tokenizer_files.ordinary_pieces(own)
+            tokenizer.chat_template = tokenizer.chat_template or own.chat_template
+        _check_same_vocabulary(tokenizer, settings["vocab_size"], own_pieces)
     return ModelFiles(
         source=str(folder.resolve()) if is_local else options.model,
         revision=revision,
@@ -121,8 +128,8 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
         if tokenizer is None:
             tokenizer = gguf_tokenizer.build(header.metadata)
         else:
-            own = header.metadata.get("tokenizer.ggml.tokens", ())
-            _warn_unless_it_fits(tokenizer, settings["vocab_size"], own)
+            own_pieces = gguf_tokenizer.ordinary_pieces(header.metadata)
+            _check_same_vocabulary(tokenizer, settings["vocab_size"], own_pieces)
         tokenizer.chat_template = tokenizer.chat_template or gguf_tokenizer.chat_template(
             header.metadata
         )
@@ -166,26 +173,3 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FatalError(f"{file} must hold a JSON object")
     return content
-
-
-def _read_tokenizer(folder: Path) -> TokenizersBackend:
-    missing = FatalError(f"{folder} has no tokenizer.json: name a tokenizer with --tokenizer")
-    is_tekken = (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists()
-    try:
-        # mistral-common's tokenizer has no Jinja template, and is not one of `tokenizers`.
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False
-        )
-    except Exception as error:  # transformers and tokenizers raise many kinds
-        if not (is_tekken or any(folder.glob("tokenizer.*"))):
-            raise missing from error
-        raise FatalError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
-    # Given no files, transformers makes a tokenizer of special tokens alone, without complaint.
-    if not isinstance(tokenizer, TokenizersBackend) or len(tokenizer) <= len(
-        tokenizer.added_tokens_decoder
-    ):
-        raise missing
-    if is_tekken:  # its conversion leaves out the BOS that Mistral's prompts start with
-        tokenizer.bos_token = "<s>"
-        tokenizer.add_bos_token = True  # type: ignore[misc]
-    return tokenizer

@@ -56,12 +56,16 @@ _RULES = {  # by `tokenizer.ggml.pre`
     "gpt-2": _Rules(),
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
+    "smaug-bpe": _LLAMA3._replace(adds_bos=False),
+    "dbrx": _Rules(_LLAMA3.pattern),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "smollm": _Rules(splits_digits=True),
     "starcoder": _Rules(splits_digits=True),
+    "refact": _Rules(splits_digits=True),
     "tekken": _TEKKEN,
 }
+_SENTENCEPIECE_DECODERS = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 _NAMED_TOKENS = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -81,17 +85,24 @@ def chat_template(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     return named if len(named) > 1 else named.get("default")
 
 
+def ordinary_pieces(metadata: Mapping[str, Any]) -> dict[int, str]:
+    """The vocabulary by id, without the added tokens. It is empty if the file has none."""
+    keys = Metadata(metadata, "tokenizer.ggml.")
+    typed = zip(keys.get("tokens", list, []), keys.get("token_type", list, []), strict=False)
+    return {token: piece for token, (piece, kind) in enumerate(typed) if kind == TokenType.NORMAL}
+
+
 def build(metadata: Mapping[str, Any]) -> TokenizersBackend:
     keys = Metadata(metadata, "tokenizer.ggml.")
     try:
-        return _build(keys)
+        return _build(keys, str(chat_template(metadata)))
     except Exception as error:  # tokenizers raises a plain Exception
         raise FatalError(
             f"{first_line(error)}. Name its tokenizer with --tokenizer or OCTAVO_TOKENIZER"
         ) from error
 
 
-def _build(keys: Metadata) -> TokenizersBackend:
+def _build(keys: Metadata, template: str) -> TokenizersBackend:
     check_one_of("kind of tokenizer", kind := keys.get("model", str), ["gpt2", "llama"])
     tokens = keys.array("tokens", str)
     types = keys.array("token_type", int, len(tokens))
@@ -109,9 +120,9 @@ def _build(keys: Metadata) -> TokenizersBackend:
     else:
         scores = zip(tokens, keys.array("scores", float), types, strict=False)
         normal = {token: score for token, score, each in scores if each == TokenType.NORMAL}
-        tokenizer = _sentencepiece(
-            vocab, normal, named.get("unk_token"), keys.get("add_space_prefix", bool, True)
-        )
+        tokenizer = _sentencepiece(vocab, normal, named.get("unk_token"))
+        if keys.get("add_space_prefix", bool, True):
+            _add_space_prefix(tokenizer, is_mistrals="[INST]" in vocab or " [INST]" in template)
         adds_bos = True
     tokenizer.add_tokens(
         [
@@ -150,15 +161,26 @@ def _byte_level(vocab: dict[str, int], merges: list[str], rules: _Rules) -> Toke
 
 
 def _sentencepiece(
-    vocab: dict[str, int], scores: dict[str, float], unknown: str | None, adds_space: bool
+    vocab: dict[str, int], scores: dict[str, float], unknown: str | None
 ) -> Tokenizer:
-    """As transformers makes Llama 2's. The file has no merges, but its scores rank them."""
+    """The file has no merges, but its scores rank them."""
     merges = generate_merges(vocab, scores)
     tokenizer = Tokenizer(
         models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    scheme = "first" if adds_space else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * adds_space])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+    tokenizer.decoder = decoders.Sequence(_SENTENCEPIECE_DECODERS)
     return tokenizer
+
+
+def _add_space_prefix(tokenizer: Tokenizer, is_mistrals: bool) -> None:
+    """A file does not say where the space goes, and tokenizer.json files have two ways.
+
+    Llama 2's, like llama.cpp, puts a space at the start and after each added token. Mistral's puts
+    one only at a start that has none, since Mistral's templates write the other spaces.
+    """
+    if is_mistrals:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        tokenizer.normalizer = normalizers.Prepend("▁")
+    tokenizer.decoder = decoders.Sequence([*_SENTENCEPIECE_DECODERS, decoders.Strip(" ", 1)])

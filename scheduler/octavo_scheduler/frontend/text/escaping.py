@@ -14,8 +14,23 @@ BREAK = str(10**19 + secrets.randbelow(10**19))
 
 def remove_breaks_in(tokenizer: Tokenizer) -> None:
     """Has the tokenizer cut its text at each break, once it has looked for added tokens."""
-    steps = [pre_tokenizers.Split(BREAK, "removed"), tokenizer.pre_tokenizer]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+    steps = _steps_of(tokenizer.pre_tokenizer)
+    # The cut follows any step that puts a space before each piece, or the text would gain one.
+    place = max((i for i, step in enumerate(steps, 1) if _adds_space(step)), default=0)
+    steps.insert(place, pre_tokenizers.Split(BREAK, "removed"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+
+
+def _steps_of(pre_tokenizer: Any) -> list[Any]:
+    if isinstance(pre_tokenizer, pre_tokenizers.Sequence):
+        return list(pre_tokenizer)  # type: ignore[call-overload, no-any-return]
+    return [] if pre_tokenizer is None else [pre_tokenizer]
+
+
+def _adds_space(step: Any) -> bool:
+    if isinstance(step, pre_tokenizers.Metaspace):
+        return bool(step.prepend_scheme == "always")
+    return isinstance(step, pre_tokenizers.ByteLevel) and step.add_prefix_space
 
 
 class Escaper:

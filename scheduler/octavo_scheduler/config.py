@@ -12,6 +12,17 @@ from octavo_common.sockets import DEFAULT_WORKER_ADDRESS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _INT32 = 2**31 - 1
+ToolCallParser = Literal[
+    "auto",
+    "hermes",
+    "qwen3_xml",
+    "qwen3_coder",
+    "llama3_json",
+    "mistral",
+    "granite",
+    "phi4_mini_json",
+    "json",
+]
 
 
 def _parse_unread_limit(text: object) -> int:
@@ -74,11 +85,13 @@ class SchedulerConfig:
     trust_chat_control_tokens: bool = option(
         False, "Let the text of a chat's messages spell control tokens, such as <|im_end|>."
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "json"] = option(
+    tool_call_parser: ToolCallParser = option(
         "auto", "The format of the model's tool calls. auto reads it from the chat template."
     )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = option(
-        "auto", "How reasoning is marked. auto reads it from the template and the tokenizer."
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral", "granite"] = (
+        option(
+            "auto", "How reasoning is marked. auto reads it from the template and the tokenizer."
+        )
     )
     host: str = option("127.0.0.1", "Where the API listens.")
     grpc_port: int = option(50051, "0 takes any free port.", min=0, max=65535)

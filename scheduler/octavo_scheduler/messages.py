@@ -15,7 +15,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.grammar.messages import TokenizerSpec
 from octavo_scheduler.outputs import FinishReason, Logprobs, PromptLogprobs
-from octavo_scheduler.params import Adapter
+from octavo_scheduler.params import Adapter, AdapterChat
 from octavo_scheduler.request import Request
 from octavo_scheduler.transitions import Transition
 
@@ -173,6 +173,7 @@ class AdapterInfo(NamedTuple):
 
     source: str
     digest: str
+    chat: AdapterChat
 
 
 @dataclass

@@ -56,6 +56,13 @@ class Grammar:
     end_id: int  # the token that ends an answer which nothing may follow
 
 
+class AdapterChat(NamedTuple):
+    """How an adapter chats, if its folder says so. Only front ends use this."""
+
+    templates: tuple[tuple[str, str], ...] = ()  # each one's name and source
+    end: str = ""  # the spelling of its end token
+
+
 @dataclass(frozen=True, slots=True)
 class Adapter:
     """A LoRA adapter's weights. A request keeps them, whatever becomes of the adapter's name."""
@@ -63,6 +70,7 @@ class Adapter:
     digest: str  # of its pieces
     # Each is the data of an AdapterPiece. It moves a piece at a time, so as to stall no process.
     pieces: tuple[bytes, ...] = field(default=(), repr=False, compare=False)
+    chat: AdapterChat = field(default=AdapterChat(), repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

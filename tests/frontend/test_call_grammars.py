@@ -3,17 +3,24 @@
 import json
 import random
 from functools import cache
+from itertools import permutations
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from octavo_scheduler.errors import RequestError
-from octavo_scheduler.frontend.output.parser import Kind
+from octavo_scheduler.frontend.output.reader import Kind
 from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.grammar.masks import MaskMaker
 from octavo_scheduler.grammar.messages import Continuation
 from octavo_scheduler.outputs import FinishReason
+from tests.support import real_templates
 from tests.support.chat_models import FAMILIES, NOW, WEATHER, grpc_chat
 
 REQUIRED = {"mode": "MODE_REQUIRED"}
@@ -39,7 +46,14 @@ def random_answer(served, request, rng):
             break
         if not plan and rng.random() < 0.6:
             marker = rng.choice(
-                ["<think>", "</think>", "<tool_call>", "[TOOL_CALLS]", "[THINK]", "[/THINK]"]
+                [
+                    "<think>",
+                    "</think>",
+                    "[THINK]",
+                    "[/THINK]",
+                    "<function=",
+                    request.text.syntax.calls.start if request.text.syntax.calls else "<tool_call>",
+                ]
             )
             plan = tokenizer.encode(marker, add_special_tokens=False)
         if not plan or plan[0] not in allowed:
@@ -68,7 +82,7 @@ def test_required_gives_calls_and_nothing_else(frontend, family):
     assert all(names and not text for _, text, names in found)
     assert {name for *_, names in found for name in names} == SCHEMAS.keys()
     assert any(len(names) > 1 for *_, names in found) == (family != "llama")
-    can_reason = frontend(family).model.chat_template.reasoning is not None
+    can_reason = frontend(family).model.chat_templates.own.dialect.reasoning is not None
     assert any(reasoning for reasoning, *_ in found) == can_reason
 
 
@@ -113,6 +127,138 @@ def test_a_constraint_applies_after_the_reasoning(frontend, family, constraint, 
     assert any(reasoning for reasoning, *_ in found)
 
 
+class Required:
+    """A request that must call one tool."""
+
+    def __init__(self, served, tool):
+        self.served, self.name = served, tool["name"]
+        self.request = served.validate(chat=grpc_chat(tools=[tool], tool_choice=REQUIRED))
+        self.start = mask_maker(served).compile(self.request.core.params.grammar.text)
+
+    def accepts(self, arguments, said=None):
+        """Whether the model can write that call. If so, the parser must read the same arguments."""
+        said = said or self.request.text.syntax.calls.write([(self.name, arguments)])
+        tokens = self.served.model.tokenizer.encode(said, add_special_tokens=False)
+        matcher = self.start.deep_copy()
+        if matcher.try_consume_tokens(tokens) < len(tokens) or not matcher.is_accepting():
+            return False
+        assert self.parsed(tokens) == arguments
+        return True
+
+    def parsed(self, tokens):
+        text = ChoiceText(TextRules(self.request.text, self.served.model.tokenizer.vocabulary))
+        pieces = text.add([*tokens, 2], FinishReason.STOP, False)
+        assert [kind for kind, _ in pieces] == [Kind.NAME, Kind.ARGUMENTS]
+        return json.loads(pieces[1][1])
+
+
+class Range(pydantic.BaseModel):
+    first: int = 0
+    last: int = 0
+
+
+class Read(pydantic.BaseModel):
+    path: str
+    offset: int = 0
+    limit: int | None = None
+    ranges: list[Range] | None = None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tool_that_is_not_strict_takes_its_arguments_in_any_order(frontend, family):
+    call = Required(frontend(family), {"name": "read", "parameters": Read.model_json_schema()})
+    values = {"path": "a.txt", "offset": 5, "limit": 10}
+    for count in range(4):
+        for keys in permutations(values, count):
+            assert call.accepts({key: values[key] for key in keys}) == ("path" in keys)
+    assert not call.accepts({"path": "a", "offset": "x"})
+    assert not call.accepts({"path": "a", "other": 1})
+    assert call.accepts({"ranges": [{"last": 2, "first": 1}, {}], "path": "a"})
+
+
+@pytest.mark.parametrize("family", ["qwen", "xml"])
+def test_a_strict_tool_keeps_its_order_and_no_tool_repeats_an_argument(frontend, family):
+    tool = {"name": "read", "parameters": Read.model_json_schema()}
+    strict = Required(frontend(family), tool | {"strict": True})
+    assert strict.accepts({"path": "a", "limit": 1}) and not strict.accepts(
+        {"limit": 1, "path": "a"}
+    )
+    call = Required(frontend(family), tool)
+    said = call.request.text.syntax.calls.write([("read", {"path": "a", "offset": 1, "limit": 2})])
+    assert not call.accepts({}, said.replace("limit", "offset"))
+
+
+@pytest.mark.parametrize("space", [{"separators": (",", ":")}, {"indent": 2}])
+def test_arguments_may_have_the_models_own_whitespace(frontend, space):
+    call = Required(frontend("qwen"), {"name": "read", "parameters": Read.model_json_schema()})
+    arguments = {"limit": 1, "path": "a", "ranges": [{"first": 1}]}
+    said = call.request.text.syntax.calls.write([("read", json.dumps(arguments, **space))])
+    assert call.accepts(arguments, said)
+
+
+class Edit(pydantic.BaseModel):
+    old: str
+    new: str | None
+    mode: Literal["1", "a b", 2]
+    count: int
+    share: float
+    all: bool
+    seen: bool | None
+    lines: list[str]
+    where: Range
+
+
+TEXTS = st.lists(
+    st.sampled_from([*'\n <>"\\é🙂{', "    ", "42", "true", "a", "</parameter>b", "</function>c"])
+).map("".join)
+EDITS = st.fixed_dictionaries(
+    {
+        "old": TEXTS,
+        "new": st.none() | TEXTS,
+        "mode": st.sampled_from(["1", "a b", 2]),
+        "count": st.integers(-99, 99),
+        "share": st.sampled_from([0.5, 2, -1e-3]),
+        "all": st.booleans(),
+        "seen": st.none() | st.booleans(),
+        "lines": st.lists(TEXTS | st.just("</parameter></function>"), max_size=2),
+        "where": st.just({"first": 1}),
+    }
+)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "qwen3_5_nothink"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_call_as_qwens_own_template_writes_it_is_allowed_and_read_back(frontend, name, strict):
+    tool = {"name": "edit", "parameters": Edit.model_json_schema(), "strict": strict}
+    call = Required(frontend("xml"), tool)
+
+    @given(EDITS)
+    def check(arguments):
+        if strict:
+            arguments = {key: arguments[key] for key in Edit.model_fields}
+        made = [{"type": "function", "function": {"name": "edit", "arguments": arguments}}]
+        messages = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": made},
+        ]
+        (prompt,), _ = render_jinja_template([messages], chat_template=real_templates.source(name))
+        said = prompt[prompt.index("<tool_call>") : prompt.rindex("<|im_end|>")]
+        tokens = call.served.model.tokenizer.encode(said, add_special_tokens=False)
+        assert call.parsed(tokens) == arguments
+        holds_tag = "</" in f"{arguments['old']}{arguments['new']}"  # which a grammar may forbid
+        assert call.accepts(arguments, said) or holds_tag
+
+    check()
+
+
+def test_a_strict_string_with_a_pattern_is_quoted_in_xml_so_that_it_is_enforced(frontend):
+    parameters = {"properties": {"day": {"type": "string", "format": "date"}}}
+    call = Required(frontend("xml"), {"name": "f", "parameters": parameters, "strict": True})
+    write = call.request.text.syntax.calls.write
+    assert call.accepts({"day": "2026-02-03"}, write([("f", {"day": '"2026-02-03"'})]))
+    assert not call.accepts({"day": "soon"})
+
+
 def start_of(served, tool):
     request = served.validate(chat=grpc_chat(tools=[NOW, tool], tool_choice=REQUIRED))
     matcher = mask_maker(served).compile(request.core.params.grammar.text)
@@ -145,10 +291,9 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(frontend, odd
     ("parameters", "takes_any"), [({"type": "object"}, True), ({"properties": {}}, False)]
 )
 def test_a_tool_takes_no_arguments_only_if_it_lists_none(frontend, parameters, takes_any):
-    served, tools = frontend("llama"), [{"name": "f", "parameters": parameters}]
-    request = served.validate(chat=grpc_chat(tools=tools, tool_choice=REQUIRED))
-    maker = mask_maker(served)
-    assert maker.continuation(maker.compile(request.core.params.grammar.text)).can_end != takes_any
+    for family in ("llama", "xml"):
+        call = Required(frontend(family), {"name": "f", "parameters": parameters})
+        assert (call.accepts({}), call.accepts({"a": 1})) == (True, takes_any)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

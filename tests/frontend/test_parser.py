@@ -14,6 +14,7 @@ from octavo_scheduler.frontend.output.parser import OutputParser
 from octavo_scheduler.frontend.pacer import Pacer
 from octavo_scheduler.frontend.request import CallInfo
 from octavo_scheduler.outputs import FinishReason
+from tests.support import real_templates
 from tests.support.chat_models import FAMILIES, grpc_chat
 from tests.support.checkpoints import EOS
 from tests.support.servers import joined
@@ -33,6 +34,13 @@ def bare(name, arguments, key="parameters"):
 
 def listed(*calls):
     return f"[{', '.join(bare(*call, 'arguments') for call in calls)}]"
+
+
+def xml(name, **arguments):
+    inner = "".join(
+        f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
 
 
 # What the model says; then its text and its calls. None for the text means all that it says.
@@ -55,7 +63,34 @@ HERMES = [
     ('<tool_call>{"name": 5}</tool_call>', None, []),
     (" a <tool_ b \n", None, []),
 ]
+IN_XML = xml("get_weather", city="Oslo")
+TWO_DAYS = ("get_weather", '{"city": "Oslo", "days": 2}')
+XML = [
+    (IN_XML, "", [WEATHER]),
+    (f"Let me see.\n\n{IN_XML}\n{xml('now')}\nDone", "Let me see.\nDone", [WEATHER, NOW]),
+    (xml("get_weather", city="Oslo", days=2), "", [TWO_DAYS]),
+    (xml("get_weather", city="Oslo", days=2).replace("\n", ""), "", [TWO_DAYS]),
+    (xml("get_weather", city="Oslo", days=2).replace("</parameter>\n", ""), "", [TWO_DAYS]),
+    ("Hm. " + IN_XML.removeprefix("<tool_call>\n"), "Hm.", [WEATHER]),
+    (IN_XML.removesuffix("\n</function>\n</tool_call>"), "", [WEATHER]),
+    (IN_XML.replace("</function>\n", ""), "", [WEATHER]),
+    (xml("made_up", a="[1]", b="c d", e=2), "", [("made_up", '{"a": [1], "b": "c d", "e": 2}')]),
+    ("Write <function=other> or <tool_call> tags, <function=now", None, []),
+]
 CASES = {
+    "xml": XML,
+    "xml_as_text": XML,
+    "granite": [
+        (f"<|tool_call|>{listed(WEATHER, NOW)}", "", [WEATHER, NOW]),
+        (f"<think>Hm</think><response><|tool_call|>{listed(NOW)}</response>", "", [NOW]),
+        (
+            "<think>Hm</think>\n<response>Close </response> so.</response>\n",
+            "Close </response> so.",
+            [],
+        ),
+        ("<response>a</response>", None, []),
+    ],
+    "phi": [(f"<|tool_call|>{listed(WEATHER, NOW)}<|/tool_call|>", "", [WEATHER, NOW])],
     "qwen": HERMES,
     "special": HERMES,
     "hermes": HERMES,
@@ -69,6 +104,8 @@ CASES = {
         (bare(*WEATHER), "", [WEATHER]),
         (f" {bare('get_weather', TRICKY)}; {bare(*NOW)}\n", "", [("get_weather", TRICKY), NOW]),
         ('{"type": "function", ' + bare(*NOW)[1:] + " Wait.", " Wait.", [NOW]),
+        (f"Let me check.<|python_tag|>{bare(*WEATHER)}", "Let me check.", [WEATHER]),
+        (f"<|python_tag|>{bare(*WEATHER)}; {bare(*NOW)}", "", [WEATHER, NOW]),
         (bare("Ada", "{}"), None, []),
         ('{"name": "now"}', None, []),
         (f'{{"example": {bare(*NOW)}}}', None, []),
@@ -139,9 +176,11 @@ def test_the_deltas_join_to_the_whole_answer(frontend, family, said, text, calls
 FRAGMENTS = [*'{}[],:;" \n\\x', "<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_"]
 FRAGMENTS += ["[TOOL_CALLS]", "[ARGS]", "now", '"now"', '"name"', '"arguments"', '{"name": "now", ']
 FRAGMENTS += ['"arguments": {', '"parameters": {', tagged(*NOW), bare(*NOW)]
+FRAGMENTS += ["<function=now>", "<parameter=a>", "</parameter>", "</function>", "</response>"]
+FRAGMENTS += ["<|python_tag|>", "<|tool_call|>", "</think><response>", IN_XML]
 
 
-@pytest.mark.parametrize("family", ["hermes", "llama", "mistral_small"])
+@pytest.mark.parametrize("family", ["hermes", "llama", "mistral_small", "xml_as_text", "granite"])
 @given(fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=14), is_cut_off=st.booleans())
 def test_any_text_parses_the_same_wherever_it_is_split(frontend, family, fragments, is_cut_off):
     syntax, text = frontend(family).validate(chat=grpc_chat()).text.syntax, "".join(fragments)
@@ -167,7 +206,7 @@ def test_arguments_are_streamed_as_they_come(frontend):
 def test_a_call_cut_off_anywhere_ends_with_length_and_leaks_no_markup(frontend, family):
     served = frontend(family)
     request = served.validate(chat=grpc_chat(tool_choice={"mode": "MODE_REQUIRED"}))
-    tokens = tokens_of(served, served.model.chat_template.calls.write([WEATHER]))
+    tokens = tokens_of(served, request.text.syntax.calls.write([("get_weather", json.loads(OSLO))]))
     for count in range(1, len(tokens) + 1):
         choice, _ = answer_to(served, request, tokens[:count], FinishReason.LENGTH)
         assert (choice.finish_reason, choice.text) == (pb.FINISH_REASON_LENGTH, "")
@@ -207,6 +246,51 @@ def test_reasoning_starts_as_the_prompt_says(
         choice, usage = answer_to(served, request, thinking + tokens_of(served, rest), rng=rng)
         assert (choice.reasoning, choice.text) == (reasoning, rest.removeprefix("\n\n"))
         assert usage.reasoning_tokens == len(thinking) + (text == "")
+
+
+@pytest.mark.parametrize("family", ["qwen", "hermes", "xml", "xml_as_text"])
+@pytest.mark.parametrize(
+    ("said", "reasoning", "calls"),
+    [
+        ("Need it.\n{call}", "Need it.", [WEATHER]),
+        ("I use <tool_call> tags. \n{call}\n{call}\n", "I use <tool_call> tags.", [WEATHER] * 2),
+        ("Like {call}, perhaps", "Like {call}, perhaps", []),
+        ("Like {call}\n</think>", "Like {call}", []),
+        ("Only <tool_call>", "Only <tool_call>", []),
+        ("Or {unknown}", "Or {unknown}", []),
+    ],
+)
+def test_a_call_that_ends_unclosed_reasoning_is_a_call(frontend, family, said, reasoning, calls):
+    served = frontend(family)
+    request = served.validate(chat=grpc_chat() | OPEN)
+    call = request.text.syntax.calls.write([("get_weather", {"city": "Oslo"})])
+    texts = {"call": call, "unknown": call.replace("get_weather", "other")}
+    for rng in (None, random.Random(0)):
+        choice, _ = answer_to(
+            served, request, tokens_of(served, said.format(**texts), rng), rng=rng
+        )
+        assert (choice.reasoning, parts(choice)) == (reasoning.format(**texts), ("", calls))
+
+
+def test_reasoning_goes_on_streaming_after_it_mentions_a_call(frontend):
+    parser = OutputParser(frontend("hermes").validate(chat=grpc_chat()).text.syntax, {})
+    assert [text for _, text in parser.add("<think>A <tool_call> tag")] == ["A <tool_call> tag"]
+
+
+def test_granites_switch_turns_its_reasoning_on_whatever_the_system_message(frontend):
+    served = frontend("granite")
+    template = FAMILIES["granite"][0].replace(
+        "if thinking", "if thinking and messages[0].role != 'system'"
+    )
+    served = real_templates.serving(served, template)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    for effort, reasons in (("low", True), ("none", False)):
+        request = served.validate(chat={"messages": messages, "reasoning_effort": effort})
+        prompt = served.model.tokenizer.vocabulary.text_of(request.core.prompt)
+        assert ("<think>" in prompt, "Be brief." in prompt) == (reasons, True)
+    said = tokens_of(served, "<think>Hm.</think><response>So.</response>")
+    choice, _ = answer_to(served, request, said)
+    assert (choice.reasoning, choice.text) == ("Hm.", "So.")
 
 
 def test_mistrals_reasoning_comes_before_its_calls(frontend):

@@ -30,7 +30,7 @@ def text_of(served, **settings):
     return served.model.tokenizer.vocabulary.text_of(served.prompt_ids(**settings))
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"plain"}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"plain", "granite", "phi"}))
 def test_tools_and_past_calls_have_the_ids_of_transformers(frontend, family):
     served = frontend(family)
     expected = oracle.tokenizer(served.folder).apply_chat_template(
@@ -46,13 +46,16 @@ def test_tools_and_past_calls_have_the_ids_of_transformers(frontend, family):
         ("llama", {}, '{"name": "f", "parameters": {}}', True),
         ("mistral", {}, '[TOOL_CALLS] [{"name": "f", "arguments": {}}]', True),
         ("mistral_small", {}, "[TOOL_CALLS]f[ARGS]{}", True),
+        ("xml", {}, "<tool_call>\n<function=f>\n</function>\n</tool_call>", True),
+        ("granite", {}, '<|tool_call|>[{"name": "f", "arguments": {}}]', True),
+        ("phi", {}, '<|tool_call|>[{"name": "f", "arguments": {}}]<|/tool_call|>', True),
         ("plain", {}, '<tool_call>[{"name": "f", "arguments": {}}]</tool_call>', False),
         ("plain", {"tool_call_parser": "llama3_json"}, '{"name": "f", "parameters": {}}', False),
     ],
 )
 def test_the_format_is_read_from_the_template(frontend, family, options, written, knows_tools):
-    template = frontend(family, **options).model.chat_template
-    assert (template.calls.write([("f", "{}")]), template.knows_tools) == (written, knows_tools)
+    dialect = frontend(family, **options).model.chat_templates.own.dialect
+    assert (dialect.calls.write([("f", {})]), dialect.knows_tools) == (written, knows_tools)
 
 
 @pytest.mark.parametrize("family", ["mistral", "mistral_small"])
@@ -67,7 +70,7 @@ def test_mistral_gets_ids_of_its_own_kind_that_still_pair_up(frontend, family):
     [
         FAMILIES["plain"][0],
         "{{ raise_exception('no') if messages[0].role == 'system' }}" + FAMILIES["plain"][0],
-        FAMILIES["qwen"][0].replace('{"name": "', "<function="),  # a format that we cannot parse
+        FAMILIES["qwen"][0].replace('{"name": "', "<invoke="),  # a format that we cannot parse
     ],
 )
 def test_tools_reach_the_model_whatever_its_template(chat_model, tmp_path, source):
@@ -158,10 +161,10 @@ def test_a_token_past_the_embeddings_stays_text(frontend, trusted):
 def test_a_template_gets_its_variables_as_sent(chat_model, tmp_path, fields, expected):
     effort = "[reasoning_effort or 0, enable_thinking or 0]"
     (file := tmp_path / "template.jinja").write_text(
-        f"{{{{ (v or documents or {effort}) | tojson }}}}"
+        f"{{{{ messages[0].content }}}}{{{{ (v or documents or {effort}) | tojson }}}}"
     )
     served = Frontend(chat_model("plain"), chat_template=file)
-    assert text_of(served, chat=grpc_chat(tools=[], **fields)) == expected
+    assert text_of(served, chat=grpc_chat(tools=[], **fields)) == f"Weather?{expected}"
 
 
 @pytest.mark.parametrize(
@@ -181,6 +184,8 @@ def test_the_prompts_end_is_as_in_transformers(frontend, settings):
         ({"tools": [{"name": "a"}] * 2}, "tools", "two are named a"),
         ({"tools": [{"name": "a", "parameters": "[]"}]}, "tools", "parameters of a"),
         ({"tools": [{"name": f"t{i}"} for i in range(513)]}, "tools", "512"),
+        ({"messages": [{"role": "user"}] * 20_001}, "messages", "20000"),
+        ({"messages": [{"role": "a", "tool_calls": [{}] * 20_000}]}, "messages", "and calls"),
         ({"tool_choice": {"function": "other"}}, "tool_choice", "'other'"),
         ({"tools": [], "tool_choice": {"mode": "MODE_REQUIRED"}}, "tool_choice", "a call"),
         ({"tool_choice": {"mode": 9}}, "tool_choice", "9"),

@@ -9,7 +9,7 @@ import pytest
 from octavo_common.protos import admin_pb2
 from octavo_common.protos import generation_pb2 as pb
 from tests.support import adapters, oracle
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import BOS, edit_json
 from tests.support.servers import (
     fails,
     joined,
@@ -184,3 +184,25 @@ def test_a_bad_lora_modules_stops_start_up(tiny_llama, folders, tmp_path, entrie
     flags += [entry.format(folders[0]) for entry in entries]
     with run("scheduler", tiny_llama, *flags, worker_bind=f"ipc://{tmp_path}/link") as refused:
         assert message in refused.failure()
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_an_adapter_chats_with_its_own_template_and_end_token(server, folders, tmp_path, file):
+    folder = shutil.copytree(folders[1], tmp_path / "lora")
+    source = "Q: {{ messages[0].content }}{{ eos_token }}"
+    config = {"eos_token": "<s>"} | ({"chat_template": source} if file.endswith("json") else {})
+    if file.endswith("jinja"):
+        (folder / file).write_text(source)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    load(server, "own", folder)
+    settings = {"chat": {"messages": [{"role": "user", "content": "one"}]}, "ignore_eos": False}
+    settings |= {"return_token_ids": True, "logit_bias": {BOS: 100}}
+    own, base = (server.generate(None, model=name, **settings) for name in ("own", ""))
+    unload(server, "own")
+    spelled = server.api.Detokenize(pb.DetokenizeRequest(token_ids=own.prompt_token_ids)).text
+    assert (spelled, own.choices[0].matched_stop) == ("Q: one<s>", "<s>")
+    assert base.prompt_token_ids != own.prompt_token_ids and not base.choices[0].matched_stop
+
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    with fails("INVALID_ARGUMENT", "INVALID_FIELD", "syntax error"):
+        load(server, "own", folder)

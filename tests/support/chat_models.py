@@ -60,6 +60,17 @@ _HERMES = _each(f"<tool_call>\n{_OBJECT}}}\n</tool_call>")
 _THINKING = (
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif open %}<think>\n{% endif %}"
 )
+_PARAMETERS = (
+    "{% for key, value in c.function.arguments | items %}<parameter={{ key }}>\n"
+    "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}"
+)
+_XML = _each(f"<tool_call>\n<function={_NAME}>\n{_PARAMETERS}</function>\n</tool_call>")
+# These two show tools, and write no past call.
+_GRANITE = (
+    "{% if tools %}Answer only with <|tool_call|> and a list of {{ tools | tojson }}{% endif %}"
+    "{{ 'Use <think></think> and <response></response>' if thinking }}" + template(None)
+)
+_PHI = "{{ '<|tool|>' + messages[0].tools + '<|/tool|>' if messages[0].tools }}" + template(None)
 _TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 
 # By family: the template, the markers that are tokens, and whether those are special.
@@ -67,7 +78,11 @@ FAMILIES = {
     "qwen": (template(_HERMES, _THINKING), _TAGS, False),
     "special": (template(_HERMES, _THINKING), _TAGS, True),
     "hermes": (template(_HERMES, _THINKING), [], False),
-    "llama": (template(_each(f'{{"name": "{_NAME}", "parameters": {_ARGUMENTS}}}')), [], True),
+    "llama": (
+        template(_each(f'{{"name": "{_NAME}", "parameters": {_ARGUMENTS}}}')),
+        ["<|python_tag|>"],
+        True,
+    ),
     "mistral": (
         template("[TOOL_CALLS] [" + _each(_NINE + _OBJECT + ', "id": "{{ c.id }}"}', ", ") + "]"),
         ["[TOOL_CALLS]"],
@@ -78,6 +93,10 @@ FAMILIES = {
         ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"],
         True,
     ),
+    "xml": (template(_XML, _THINKING), _TAGS, False),
+    "xml_as_text": (template(_XML, _THINKING), [], False),
+    "granite": (_GRANITE, ["<|tool_call|>"], True),
+    "phi": (_PHI, ["<|tool_call|>", "<|/tool_call|>"], False),
     "plain": (template(None), [], False),
 }
 

@@ -26,7 +26,7 @@ class Adapters:
         if name not in self.infos and len(self.infos) >= MAX_ADAPTERS:
             return invalid("name", f"{MAX_ADAPTERS} adapters are loaded already: unload one")
         self._weights[name] = adapter
-        self.infos[name] = AdapterInfo(source, adapter.digest)
+        self.infos[name] = AdapterInfo(source, adapter.digest, adapter.chat)
         log.info(
             "adapter loaded", name=name, digest=adapter.digest, bytes=sum(map(len, adapter.pieces))
         )

@@ -102,7 +102,7 @@ class EngineClient:
             for index, data in enumerate(adapter.pieces):
                 await self._ask(messages.StagePiece(index, data))
             if error := await self._ask(
-                messages.LoadAdapter(name, source, Adapter(adapter.digest))
+                messages.LoadAdapter(name, source, Adapter(adapter.digest, chat=adapter.chat))
             ):
                 raise error
 

@@ -90,12 +90,14 @@ async def _serve(
         )
         channel.send(loaded)
         del loaded  # with its adapters
-        if template := served.chat_template:
+        if template := served.chat_templates.own:
+            dialect = template.dialect
             log.info(
                 "chat template read",
-                tool_calls=template.calls.name,
-                tools_written_by="the template" if template.knows_tools else "Octavo",
-                reasoning=template.reasoning.start if template.reasoning else "none",
+                tool_calls=dialect.calls.name,
+                tools_written_by="the template" if dialect.knows_tools else "Octavo",
+                reasoning=dialect.reasoning.start if dialect.reasoning else "none",
+                adaptations=sorted(each.__name__ for each in template.fitter.needed),
             )
     pacer = Pacer()
     tracer = None

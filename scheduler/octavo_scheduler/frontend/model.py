@@ -1,29 +1,22 @@
 """The model that a front end serves: its files, together with the options that bear on it."""
 
 import json
-from dataclasses import dataclass
-from pathlib import Path
-
-import jinja2
-import structlog
-from transformers import TokenizersBackend
+from dataclasses import dataclass, replace
 
 from octavo_common import architectures, gguf_header, quantization
-from octavo_common.errors import FatalError, first_line
+from octavo_common.errors import FatalError
 from octavo_common.protos import generation_pb2, worker_pb2
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend import model_config, model_files
-from octavo_scheduler.frontend.chat.template import ChatTemplate
+from octavo_scheduler.frontend.chat import formats, sources
+from octavo_scheduler.frontend.chat.templates import ChatTemplates
 from octavo_scheduler.frontend.text.escaping import Escaper
 from octavo_scheduler.frontend.text.tokenizer import Tokenizer
 from octavo_scheduler.frontend.validation.sampling import default_sampling
 from octavo_scheduler.grammar.messages import TokenizerSpec
 from octavo_scheduler.messages import ModelWeights
-
-log = structlog.get_logger()
-
-_HELLO = [{"role": "user", "content": "Hello"}]
+from octavo_scheduler.params import AdapterChat
 
 
 @dataclass(frozen=True)
@@ -36,14 +29,21 @@ class ServedModel:
     weights: ModelWeights
     tokenizer: Tokenizer
     prompt_escaper: Escaper  # of the added tokens that lie past the model's embeddings
-    chat_template: ChatTemplate | None
+    chat_templates: ChatTemplates
     eos_token_ids: frozenset[int]
     end_id: int | None  # the one of those that a finished grammar ends an answer with
     default_sampling: generation_pb2.Sampling
     long_rope_threshold: int
 
+    def with_end_of(self, adapter: AdapterChat) -> "ServedModel":
+        """The model, whose answers also end with that adapter's own end token."""
+        token = self.tokenizer.vocabulary.added_ids.get(adapter.end, self.spec.vocab_size)
+        if token >= self.spec.vocab_size or token in self.eos_token_ids:
+            return self
+        return replace(self, eos_token_ids=self.eos_token_ids | {token})
+
     def tokenizer_spec(self) -> TokenizerSpec:
-        markers = self.chat_template.marker_ids.values() if self.chat_template else ()
+        markers = formats.marker_ids(self.tokenizer.vocabulary.added_ids).values()
         vocab_size = self.spec.vocab_size
         control_ids = frozenset([*markers, *range(vocab_size, self.tokenizer.size)])
         return TokenizerSpec(self.tokenizer.to_json(), vocab_size, control_ids, self.end_id)
@@ -53,9 +53,9 @@ def load(options: SchedulerConfig) -> ServedModel:
     """Downloads the files if need be. Raises FatalError if the model cannot be served."""
     files = model_files.read(options)
     if options.chat_template:
-        _set_chat_template(files.tokenizer, options.chat_template)
+        templates = sources.from_option(files.tokenizer, options.chat_template)
     else:
-        _drop_broken_templates(files.tokenizer)
+        templates = sources.of_model(files.tokenizer)
     tokenizer = Tokenizer(files.tokenizer)
     if options.max_model_len and options.max_model_len > files.max_positions:
         raise FatalError(
@@ -90,9 +90,7 @@ def load(options: SchedulerConfig) -> ServedModel:
         weights=files.weights,
         tokenizer=tokenizer,
         prompt_escaper=Escaper(unembedded),
-        chat_template=ChatTemplate(tokenizer, options, unembedded)
-        if tokenizer.has_chat_template
-        else None,
+        chat_templates=ChatTemplates(tokenizer, templates, options, unembedded),
         eos_token_ids=frozenset(eos),
         end_id=eos[-1] if eos else None,
         default_sampling=sampling,
@@ -113,31 +111,3 @@ def _quantization_on_load(options: SchedulerConfig, stored: str | None) -> str:
             f"it can be quantised to {', '.join(quantization.ON_LOAD)}"
         )
     return asked
-
-
-def _set_chat_template(tokenizer: TokenizersBackend, chat_template: Path) -> None:
-    try:
-        tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
-        tokenizer.apply_chat_template(_HELLO, tokenize=False)
-    except Exception as error:  # a template is a program, and may raise anything
-        raise FatalError(f"--chat-template {chat_template}: {first_line(error)}") from error
-
-
-def _drop_broken_templates(tokenizer: TokenizersBackend) -> None:
-    """Names each template that cannot be parsed. Without one, the model still completes prompts."""
-    own = tokenizer.chat_template
-    for name, template in (dict(own) if isinstance(own, dict) else {"default": own}).items():
-        try:
-            tokenizer.apply_chat_template(_HELLO, chat_template=template, tokenize=False)
-        except jinja2.TemplateSyntaxError as error:
-            log.warning(
-                "a chat template has a syntax error, and is not used: give --chat-template",
-                template=name,
-                reason=f"line {error.lineno}: {error.message}",
-            )
-            if name == "default":
-                tokenizer.chat_template = None
-            else:
-                del own[name]
-        except Exception:  # there may be none, and one may refuse any chat
-            continue

@@ -19,7 +19,7 @@ from octavo_common.errors import FatalError, check_one_of, first_line
 from octavo_common.protos import worker_pb2 as pb
 from octavo_common.tensor_info import TensorInfo
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.frontend.adapters import peft_config
+from octavo_scheduler.frontend.adapters import own_chat, peft_config
 from octavo_scheduler.frontend.adapters.targets import Shapes, targets_of
 from octavo_scheduler.frontend.model_files import read_json
 from octavo_scheduler.frontend.request import MAX_LABEL_LENGTH
@@ -76,6 +76,7 @@ def read(source: str, model: pb.Model) -> Adapter:
         folder = _find(source)
         config = read_json(folder / _CONFIG)
         peft_config.check(config)
+        chat = own_chat.read(folder)
         stamp = weights.stamp([file := folder / _WEIGHTS])
         modules = _modules(_header(file), config, targets_of(json.loads(model.config_json)))
         with file.open("rb") as stream:
@@ -86,7 +87,8 @@ def read(source: str, model: pb.Model) -> Adapter:
         raise FatalError(f"{_CONFIG} is not valid: {first_line(error)}") from error
     if weights.stamp([file]) != stamp:
         raise FatalError(f"{_WEIGHTS} changed as it was read")
-    return Adapter(weights.digest(hashlib.sha256(each).hexdigest() for each in pieces), pieces)
+    digest = weights.digest(hashlib.sha256(each).hexdigest() for each in pieces)
+    return Adapter(digest, pieces, chat)
 
 
 def _find(source: str) -> Path:
@@ -97,7 +99,7 @@ def _find(source: str) -> Path:
                 f"{source!r} is neither a folder on the scheduler's host nor a Hub name"
             )
         try:
-            folder = hub.fetch(source, None, [_WEIGHTS], anchor=_CONFIG)
+            folder = hub.fetch(source, None, [_WEIGHTS, *own_chat.FILES], anchor=_CONFIG)
         except FatalError as error:
             raise FatalError(f"the scheduler's host has no such folder, and {error}") from error
     if not (folder / _CONFIG).is_file():

@@ -1,28 +1,19 @@
 """Checks a chat's messages, tools and variables, and gives them the shapes templates take."""
 
-import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError, invalid
-from octavo_scheduler.frontend.chat.formats import TOOL_NAME
+from octavo_scheduler.frontend.calls.format import TOOL_NAME, Tool
 from octavo_scheduler.frontend.validation import checks
 
 MAX_TOOLS = 512
+MAX_MESSAGES = 20_000  # with their calls
 
 Json = dict[str, Any]
-
-
-class Tool(NamedTuple):
-    """A function that the model may call."""
-
-    name: str
-    definition: Json  # as a template takes it
-    parameters: Json | None
-    strict: bool
 
 
 @dataclass(frozen=True)
@@ -38,9 +29,13 @@ class Conversation:
     variables: Json
     add_generation_prompt: bool
     continue_final_message: bool
+    constraint: pb.Constraint | None  # on the answer's text
 
 
-def conversation_of(chat: pb.Chat) -> Conversation:
+def conversation_of(chat: pb.Chat, constraint: pb.Constraint | None) -> Conversation:
+    checks.at_most("chat.messages", chat.messages, MAX_MESSAGES, "messages")
+    count = sum(1 + len(message.tool_calls) for message in chat.messages)
+    checks.at_most("chat.messages", range(count), MAX_MESSAGES, "messages and calls")
     if not chat.messages:
         raise invalid("chat.messages", "is empty")
     if not all(message.role for message in chat.messages):
@@ -73,11 +68,13 @@ def conversation_of(chat: pb.Chat) -> Conversation:
         variables=_variables(chat),
         add_generation_prompt=opens_turn and not chat.continue_final_message,
         continue_final_message=chat.continue_final_message,
+        constraint=constraint,
     )
 
 
-def arguments_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+def thinking_switches(is_on: bool) -> Json:
+    """The variables by which templates turn reasoning on or off."""
+    return {"enable_thinking": is_on, "thinking": is_on}
 
 
 def _tools(chat: pb.Chat) -> list[Tool]:
@@ -113,7 +110,8 @@ def _message(message: pb.ChatMessage) -> Json:
         "tool_call_id": message.tool_call_id,
     }
     stated = {name: value for name, value in optional.items() if value}
-    return {"role": message.role, "content": message.content} | stated
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": message.content} | stated
 
 
 def _function(call: pb.ToolCall) -> Json:
@@ -130,7 +128,7 @@ def _function(call: pb.ToolCall) -> Json:
 def _variables(chat: pb.Chat) -> Json:
     variables: Json = {}
     if effort := chat.reasoning_effort:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables = {"reasoning_effort": effort} | thinking_switches(effort != "none")
     try:
         variables |= _settled(MessageToDict(chat.template_kwargs))
     except ValueError as error:

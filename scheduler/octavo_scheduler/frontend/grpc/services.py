@@ -61,7 +61,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
             max_model_len=self._engine.max_model_len,
             vocab_size=model.spec.vocab_size,
             eos_token_ids=sorted(model.eos_token_ids),
-            has_chat_template=model.tokenizer.has_chat_template,
+            has_chat_template=model.chat_templates.own is not None,
             default_sampling=model.default_sampling,
             served_names=self._engine.config.served_names,
             root=self._engine.config.model,

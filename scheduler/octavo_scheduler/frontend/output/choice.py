@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.frontend.chat import call_ids
-from octavo_scheduler.frontend.output.parser import Kind, Piece
+from octavo_scheduler.frontend.output.reader import Kind, Piece
 from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 from octavo_scheduler.outputs import FinishReason, Logprobs, unpack_logprobs

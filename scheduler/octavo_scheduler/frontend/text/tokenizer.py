@@ -27,8 +27,6 @@ class Tokenizer:
         escaping.remove_breaks_in(self._encoder)
         self.vocabulary = Vocabulary(self._encoder)
         self.size: int = max(self._encoder.get_vocab().values()) + 1
-        self.has_chat_template = tokenizer.chat_template is not None
-        self.template_source = str(tokenizer.chat_template or "")
         # Names that transformers would take as its own arguments, and not pass to the template.
         self.reserved_variables = {
             *inspect.signature(tokenizer.apply_chat_template).parameters,
@@ -73,10 +71,11 @@ class Tokenizer:
                 return True
         return False
 
-    def render(self, messages: list[dict[str, Any]], /, **arguments: Any) -> str:
+    def render(self, template: str, messages: list[dict[str, Any]], /, **arguments: Any) -> str:
         """The chat as text, special tokens included. `arguments` are `apply_chat_template`'s."""
         try:
-            return str(self._templates.apply_chat_template(messages, tokenize=False, **arguments))
+            apply = self._templates.apply_chat_template
+            return str(apply(messages, chat_template=template, tokenize=False, **arguments))
         except Exception as error:  # a template is a program, and may raise anything
             reason = first_line(error).replace(escaping.BREAK, "")
             raise invalid("chat", f"the chat template refused it: {reason}") from error

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from octavo_common.protos.generation_pb2 import GenerateRequest, TokenizeRequest
-from octavo_scheduler.errors import context_exceeded, invalid
+from octavo_scheduler.errors import context_exceeded
 from octavo_scheduler.frontend.chat.conversation import Conversation, conversation_of
 from octavo_scheduler.frontend.chat.formats import Syntax
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.text.escaping import BREAK
+from octavo_scheduler.params import AdapterChat
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,22 @@ class Prompt:
     syntax: Syntax | None = None
 
 
-def encode(message: GenerateRequest | TokenizeRequest, model: ServedModel, max_len: int) -> Prompt:
+def encode(
+    message: GenerateRequest | TokenizeRequest,
+    model: ServedModel,
+    adapter: AdapterChat,
+    max_len: int,
+) -> Prompt:
     """Refuses a text that is far over `max_len` tokens, without encoding all of it."""
     chat = syntax = None
     if not message.HasField("chat"):
         text = model.prompt_escaper.text(message.prompt)
-    elif template := model.chat_template:
-        chat = conversation_of(message.chat)
-        text = template.render(chat)
-        is_constrained = isinstance(message, GenerateRequest) and message.HasField("constraint")
-        syntax = template.syntax(chat, text, is_constrained)
     else:
-        reason = "this model has no chat template: send a prompt, or set --chat-template"
-        raise invalid("chat", reason)
+        template = model.chat_templates.of(adapter)
+        constraint = message.constraint if message.HasField("constraint") else None
+        chat = conversation_of(message.chat, constraint)
+        text = template.render(chat)
+        syntax = template.syntax(chat, text)
     tokenizer = model.tokenizer
     if tokenizer.far_exceeds(text, max_len):
         length = len(text) - len(BREAK) * text.count(BREAK)

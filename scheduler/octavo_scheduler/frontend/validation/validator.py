@@ -22,7 +22,7 @@ from octavo_scheduler.frontend.validation.grammar import grammar_of
 from octavo_scheduler.frontend.validation.params import MAX_N, params_of
 from octavo_scheduler.frontend.validation.prompt import Prompt, encode
 from octavo_scheduler.messages import AdapterInfo
-from octavo_scheduler.params import Adapter, Grammar, Params
+from octavo_scheduler.params import Adapter, AdapterChat, Grammar, Params
 from octavo_scheduler.request import Request, prompt_too_long
 
 T = TypeVar("T")
@@ -78,8 +78,9 @@ class Validator:
         """`max_model_len` is what the workers can hold now, for truncating a prompt to."""
         await self._pacer.wait(Work.START_OR_END)
         self.check_model(message.model)
+        model = self._model.with_end_of(self._chat_of(message.model))
         # A worker that chooses its own limit holds the widest request.
-        params = params_of(message, self._model, self._config.max_num_seqs or MAX_N)
+        params = params_of(message, model, self._config.max_num_seqs or MAX_N)
         if adapter := self._adapters.get(message.model):
             params = replace(params, adapter=Adapter(adapter.digest))
         field = message.WhichOneof("input")
@@ -127,7 +128,8 @@ class Validator:
         if message.WhichOneof("input") is None:
             raise invalid("input", "set prompt or chat")
         limit = self._max_tokenized
-        return await self._in_thread(message, lambda: encode(message, self._model, limit).ids)
+        chat = self._chat_of(message.model)
+        return await self._in_thread(message, lambda: encode(message, self._model, chat, limit).ids)
 
     async def detokenize(self, message: DetokenizeRequest) -> str:
         self.check_model(message.model)
@@ -148,6 +150,10 @@ class Validator:
             message = f"this server has {' and '.join(served)}{others}, not {name[:200]}"
             raise RequestError(Reason.MODEL_NOT_FOUND, message, "model")
 
+    def _chat_of(self, name: str) -> AdapterChat:
+        adapter = self._adapters.get(name)
+        return adapter.chat if adapter else AdapterChat()
+
     async def _in_thread(self, message: Message, work: Callable[[], T]) -> T:
         size = message.ByteSize()
         queue = self._large_texts if size > _LARGE_TEXT_BYTES else self._small_texts
@@ -157,7 +163,7 @@ class Validator:
         if message.HasField("token_ids"):
             prompt = Prompt(message.token_ids.ids)
         else:
-            prompt = encode(message, self._model, max_len)
+            prompt = encode(message, self._model, self._chat_of(message.model), max_len)
         return prompt, grammar_of(message, prompt.chat, prompt.syntax, self._model.end_id)
 
     def _text_options(self, message: GenerateRequest, prompt: Prompt) -> TextOptions:

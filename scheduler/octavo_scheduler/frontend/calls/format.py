@@ -1,0 +1,66 @@
+"""What a format of tool calls must supply: its text, its parser and its grammar."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from octavo_scheduler.frontend.output.reader import Reader, Reading
+from octavo_scheduler.frontend.validation.lark import Lark
+
+Json = dict[str, Any]
+Call = tuple[str, Json | str]  # a name, and arguments, which are text if they are no JSON object
+
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+class Tool(NamedTuple):
+    """A function that the model may call."""
+
+    name: str
+    definition: Json  # as a template takes it
+    parameters: Json | None
+    strict: bool
+
+
+class CallPlace(NamedTuple):
+    """Where in an answer a parser looks for calls."""
+
+    is_first: bool  # no text has come yet
+    is_expected: bool  # so the beginning of a call that max_tokens cuts off is not text
+
+
+@dataclass(frozen=True)
+class CallFormat(ABC):
+    """One model family's way to write calls. The three methods must agree with each other."""
+
+    name: str  # for --tool-call-parser
+    start: str  # the marker that opens calls
+    # Text by which a prompt with tools shows this format, if its template writes no past calls.
+    sign: str = ""
+
+    @abstractmethod
+    def write(self, calls: Iterable[Call]) -> str:
+        """The text of some calls, as the model would have written them."""
+
+    @abstractmethod
+    def read(self, reader: Reader, tools: Mapping[str, Tool], place: CallPlace) -> Reading[bool]:
+        """Gives the reader the calls that are next, each as its name and its arguments in JSON.
+
+        Returns False if none is next. The text of a false start then stays taken.
+        """
+
+    @abstractmethod
+    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
+        """An expression for one call of those tools, or `several`, perhaps `after_text`."""
+
+    @property
+    def free_text(self) -> str:
+        """A terminal for any answer that `read` would not take for a call at its very start."""
+        return Lark.ANY_TEXT
+
+    def is_used_in(self, prompt: str, name: str, key: str) -> bool:
+        """Whether a template has written a call in this format. `key` names its first argument."""
+        opening = self.write([(name, {key: ""})]).partition(key)[0]
+        return opening in re.sub(r"\[CALL_ID\]\w+", "", prompt)

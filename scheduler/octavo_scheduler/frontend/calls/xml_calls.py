@@ -1,0 +1,175 @@
+"""Qwen's XML, which writes each argument by itself, and a string with no quotes or escapes.
+
+<tool_call>
+<function=read_file>
+<parameter=path>
+notes.txt
+</parameter>
+</function>
+</tool_call>
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from octavo_scheduler.frontend.calls import parameters
+from octavo_scheduler.frontend.calls.bare_values import BareValue
+from octavo_scheduler.frontend.calls.format import TOOL_NAME, Call, CallFormat, CallPlace, Tool
+from octavo_scheduler.frontend.output.reader import Kind, Reader, Reading
+from octavo_scheduler.frontend.validation.lark import Lark, Member, literal
+
+_END = "</tool_call>"
+_FUNCTION = "<function="
+_FUNCTION_END = "</function>"
+_PARAMETER = "<parameter="
+_PARAMETER_END = "</parameter>"
+_ANY_NAME = r"/[^<>\n]{1,128}/"
+# Text in which `read` would find the end of the value.
+_ENDS_A_VALUE = (
+    r"/(?s:.*)(<\/parameter>(?s:.)|\n<parameter=|\n<\/function>|\n<\/tool_call>)(?s:.*)/"
+)
+
+
+@dataclass(frozen=True)
+class XmlCalls(CallFormat):
+    """Models often leave out a tag. The parser needs only `<function=` and the `<parameter=`s."""
+
+    def write(self, calls: Iterable[Call]) -> str:
+        texts = []
+        for name, arguments in calls:
+            inner = f"{arguments}\n"
+            if isinstance(arguments, dict):
+                inner = "".join(
+                    f"{_PARAMETER}{key}>\n{BareValue.write(value)}\n{_PARAMETER_END}\n"
+                    for key, value in arguments.items()
+                )
+            texts.append(f"{self.start}\n{_FUNCTION}{name}>\n{inner}{_FUNCTION_END}\n{_END}")
+        return "\n".join(texts)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
+        each = [f'{literal(tool.name + ">")} "\\n" {_arguments(lark, tool)}' for tool in tools]
+        ending = lark.exactly(f"{_FUNCTION_END}\n{_END}")
+        call = lark.rule(f"({' | '.join(each)}) {ending}")
+        function = literal(f"\n{_FUNCTION}")
+        start = f"{lark.exactly(self.start)} {function}"
+        more = f'("\\n" {start} {call})*' * several
+        if after_text:
+            start = f"({lark.text_up_to(self.start)} {function} | {lark.text_up_to(_FUNCTION)})"
+        return f"{start} {call} {more}"
+
+    def read(self, reader: Reader, tools: Mapping[str, Tool], place: CallPlace) -> Reading[bool]:
+        is_marked = bool((yield from reader.skip(self.start, or_cut_off=place.is_expected)))
+        is_expected = is_marked or place.is_expected
+        name = ""
+        if (yield from reader.skip(_FUNCTION, or_cut_off=is_expected)):
+            name = yield from reader.take_while(TOOL_NAME.fullmatch)
+        is_known = TOOL_NAME.fullmatch(name) if is_marked else name in tools
+        if not (is_known and (yield from reader.skip(">"))):
+            if reader.taken and is_expected:
+                yield from reader.drop_if_cut_off()
+            return False
+        reader.give(Kind.NAME, name)
+        reader.give(Kind.ARGUMENTS, "{")
+        values = BareValue.of_each(tools.get(name))
+        separator = ""
+        while (yield from reader.skip(_PARAMETER, or_cut_off=True)):
+            key = yield from reader.take_while(lambda char: char not in ">\n")
+            if not (yield from reader.skip(">")):
+                break
+            reader.give(Kind.ARGUMENTS, f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+            yield from _read_value(reader, values.get(key) or BareValue.unknown(), values)
+            separator = ", "
+        is_closed = yield from reader.skip(_FUNCTION_END, or_cut_off=True)
+        if is_closed or not (yield from reader.drop_if_cut_off()):
+            reader.give(Kind.ARGUMENTS, "}")
+        yield from reader.skip(_END, or_cut_off=True)
+        reader.taken.clear()
+        return True
+
+
+def _read_value(reader: Reader, value: BareValue, listed: Mapping[str, object]) -> Reading[None]:
+    """Gives the value as JSON. A string is given as it comes."""
+    if (yield from reader.is_next("\n")):
+        reader.take()
+    reader.give(Kind.ARGUMENTS, '"' * value.is_always_text)
+    is_json = not value.is_text and (yield from reader.peek()) in '"[{'
+    while not (yield from _skip_end_of_value(reader, listed)):
+        if not (char := reader.take()):
+            if reader.is_cut_off:
+                return
+            break
+        if value.is_always_text:
+            reader.give(Kind.ARGUMENTS, json.dumps(char, ensure_ascii=False)[1:-1])
+        elif is_json and char == '"':
+            yield from _take_rest_of_string(reader)
+    text = "".join(reader.taken)
+    reader.give(Kind.ARGUMENTS, '"' if value.is_always_text else value.as_json(text))
+
+
+def _take_rest_of_string(reader: Reader) -> Reading[None]:
+    """No tag counts within a JSON string, which has no line break."""
+    while (yield from reader.peek()) not in ("", "\n") and (char := reader.take()) != '"':
+        if char == "\\" and (yield from reader.peek()) != "\n":
+            reader.take()
+
+
+def _skip_end_of_value(reader: Reader, listed: Mapping[str, object]) -> Reading[bool]:
+    """A value may itself hold these tags. So a tag ends it only if the call goes on from there."""
+    if (first := (yield from reader.peek())) not in ("\n", "<"):
+        return first == reader.symbols.get(_END)
+    seen = reader.take() if first == "\n" else ""
+    if (yield from reader.is_next(_PARAMETER_END, or_cut_off=True)):
+        seen += reader.take(len(_PARAMETER_END))
+        is_end = yield from _is_rest_of_call(reader, None)
+    else:
+        is_tag_next = seen and not (yield from reader.peek()).isspace()
+        is_end = bool(is_tag_next and (yield from _is_rest_of_call(reader, listed)))
+    reader.put_back(seen)
+    for _ in seen * is_end:
+        reader.chars.popleft()
+    return is_end
+
+
+def _is_rest_of_call(reader: Reader, listed: Mapping[str, object] | None) -> Reading[bool]:
+    """Whether an argument or the call's end is next. With `listed`, the signs must be clearer."""
+    if seen := (yield from reader.skip(_PARAMETER, or_cut_off=listed is None)):
+        key = yield from reader.take_while(TOOL_NAME.fullmatch)
+        is_rest = listed is None or key in listed
+        seen += key
+    elif seen := (yield from reader.skip(_FUNCTION_END, or_cut_off=listed is None)):
+        is_rest = listed is None or (yield from _is_end_of_call(reader))
+    else:
+        is_rest = yield from _is_end_of_call(reader)
+    reader.put_back(seen)
+    return is_rest
+
+
+def _is_end_of_call(reader: Reader) -> Reading[bool]:
+    end = yield from reader.skip(_END, or_cut_off=True)
+    reader.put_back(end)
+    return bool(end) or (yield from reader.is_at_end())
+
+
+def _arguments(lark: Lark, tool: Tool) -> str:
+    """A strict tool's arguments come in its schema's order, and any other's in any."""
+    listed, required, others = parameters.arguments_of(tool)
+
+    def argument(name: str, value: BareValue) -> str:
+        end = literal(f"\n{_PARAMETER_END}")
+        if value.is_text:
+            text = lark.terminal(f"({Lark.ANY_TEXT} {end}) & ~{_ENDS_A_VALUE}")
+            return f'{literal(_PARAMETER)} {name} ">\\n" {lark.rule(text, "[lazy]")} "\\n"'
+        return f'{literal(_PARAMETER)} {name} ">\\n" {value.grammar(lark, tool)} {end} "\\n"'
+
+    members = [
+        Member(argument(literal(name), BareValue.of(each, tool)), name in required)
+        for name, each in listed.items()
+    ]
+    other = ""
+    if others is not False:
+        name = lark.terminal(" & ~".join([_ANY_NAME, *map(literal, listed)]))
+        other = argument(name, BareValue.of(others, tool))
+    if tool.strict or not 0 < len(members) <= Lark.MOST_IN_ANY_ORDER:
+        return lark.in_order(members) + f" ({other})*" * bool(other)
+    return lark.in_any_order(members, other=other) + "?" * (not required)

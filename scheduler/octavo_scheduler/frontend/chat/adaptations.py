@@ -1,0 +1,268 @@
+"""Ways to rewrite a conversation for a template that would drop, refuse or reorder a part of it.
+
+Each keeps every message's text, and changes no conversation that lacks what it is about.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
+
+from octavo_scheduler.frontend.calls.format import CallFormat
+from octavo_scheduler.frontend.chat import described_tools
+from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+
+_FILLER = "..."  # a turn that only a template needs; some templates refuse an empty one
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The messages and the tools that the template is to get."""
+
+    messages: list[Json]
+    tools: list[Json]
+    chat: Conversation
+    calls: CallFormat
+
+    @staticmethod
+    def first(chat: Conversation, calls: CallFormat) -> "Draft":
+        return Draft(chat.messages, [tool.definition for tool in chat.tools], chat, calls)
+
+    def of(self, messages: list[Json]) -> "Draft":
+        return replace(self, messages=messages)
+
+
+Adaptation = Callable[[Draft], Draft]
+
+
+def drop_empty_messages(draft: Draft) -> Draft:
+    """An empty result stays, since it answers a call."""
+    continued = draft.messages[-1] if draft.chat.continue_final_message else None
+    kept = [
+        each
+        for each in draft.messages
+        if each["content"].strip() or _calls(each) or each["role"] == "tool" or each is continued
+    ]
+    return draft.of(kept or [_user(_FILLER)])
+
+
+def results_as_user_messages(draft: Draft) -> Draft:
+    """A run of results is one message, together with any user message that follows the run."""
+    adapted: list[Json] = []
+    names: dict[str, str] = {}  # of the calls so far, by id
+    follows_results = False
+    for is_result, run in groupby(draft.messages, lambda message: message["role"] == "tool"):
+        messages = list(run)
+        if is_result:
+            texts = [
+                described_tools.result(
+                    names.get(each.get("tool_call_id", "")) or each.get("name", "the tool"),
+                    each["content"],
+                )
+                for each in messages
+            ]
+            adapted.append(_user(_joined(*texts, described_tools.after_results(draft.chat))))
+        elif follows_results and messages[0]["role"] == "user":
+            adapted[-1] = _user(_joined(*texts, messages.pop(0)["content"]))
+        if not is_result:
+            adapted += messages
+            names |= {c["id"]: c["function"]["name"] for each in messages for c in _calls(each)}
+        follows_results = is_result
+    return draft.of(adapted)
+
+
+def calls_as_text(draft: Draft) -> Draft:
+    """In the model's own format."""
+
+    def adapted(message: Json) -> Json:
+        calls = [(c["function"]["name"], c["function"]["arguments"]) for c in _calls(message)]
+        text = "\n".join(filter(None, [message["content"], draft.calls.write(calls)]))
+        return _without(message, "tool_calls") | {"content": text}
+
+    return draft.of([adapted(each) if _calls(each) else each for each in draft.messages])
+
+
+def one_call_a_message(draft: Draft) -> Draft:
+    """Each call comes just before its own result."""
+    adapted: list[Json] = []
+    waiting: dict[str, list[Json]] = {}  # the calls that are not yet written, by id
+    head: Json = {}  # the text and the reasoning that go with the first of them
+
+    def add(calls: list[Json]) -> None:
+        for call in calls:
+            adapted.append({"role": "assistant", "content": ""} | head | {"tool_calls": [call]})
+            head.clear()
+
+    for message in [*draft.messages, {"role": ""}]:
+        if message["role"] == "tool":
+            own = waiting.get(message.get("tool_call_id", ""))
+            add([own.pop(0)] if own else [])
+        if message["role"] != "tool" or head:
+            add([call for calls in waiting.values() for call in calls])
+            waiting.clear()
+        if len(_calls(message)) > 1:
+            head |= message
+            for call in _calls(message):
+                waiting.setdefault(call["id"], []).append(call)
+        elif message["role"]:
+            adapted.append(message)
+    return draft.of(adapted)
+
+
+def text_apart_from_calls(draft: Draft) -> Draft:
+    adapted = []
+    for message in draft.messages:
+        if _calls(message) and message["content"].strip():
+            adapted.append(_without(message, "tool_calls"))
+            message = {"role": message["role"], "content": "", "tool_calls": _calls(message)}
+        adapted.append(message)
+    return draft.of(adapted)
+
+
+def join_first_system_messages(draft: Draft) -> Draft:
+    system, rest = _split_system(draft.messages)
+    return draft.of([*_join_repeats(system), *rest])
+
+
+def later_system_messages_as_user(draft: Draft) -> Draft:
+    """They stay where they are, so that the prompt before them stays cached."""
+    system, rest = _split_system(draft.messages)
+    return draft.of(
+        [*system, *(m | {"role": "user"} if m["role"] == "system" else m for m in rest)]
+    )
+
+
+def describe_tools(draft: Draft) -> Draft:
+    if not draft.tools:
+        return draft
+    text = described_tools.instructions(draft.chat, draft.tools, draft.calls)
+    first, *rest = draft.messages
+    if first["role"] == "system":
+        first = first | {"content": _joined(first["content"], text)}
+        return replace(draft, messages=[first, *rest], tools=[])
+    system = {"role": "system", "content": f"{described_tools.DEFAULT_SYSTEM} {text}"}
+    return replace(draft, messages=[system, first, *rest], tools=[])
+
+
+def tools_as_a_field_of_the_system_message(draft: Draft) -> Draft:
+    """As Phi-4-mini's template takes them."""
+    if not draft.tools:
+        return draft
+    first, *rest = draft.messages
+    if first["role"] != "system":
+        first, rest = {"role": "system", "content": described_tools.DEFAULT_SYSTEM}, draft.messages
+    tools = json.dumps([tool["function"] for tool in draft.tools], ensure_ascii=False)
+    return replace(draft, messages=[first | {"tools": tools}, *rest], tools=[])
+
+
+def system_into_last_user_message(draft: Draft) -> Draft:
+    """Mistral's older templates do the same, but only if that is the very last message."""
+    system, rest = _split_system(draft.messages)
+    users = [index for index, each in enumerate(rest) if each["role"] == "user"]
+    if not (system and users) or users[-1] == len(rest) - 1:
+        return draft
+    rest[users[-1]] = _user(_joined(*(each["content"] for each in (*system, rest[users[-1]]))))
+    return draft.of(rest)
+
+
+def system_into_first_user_message(draft: Draft) -> Draft:
+    system, rest = _split_system(draft.messages)
+    if not system:
+        return draft
+    if rest and rest[0]["role"] == "user":
+        system.append(rest.pop(0))
+    return draft.of([_user(_joined(*(each["content"] for each in system))), *rest])
+
+
+def system_into_first_user_message_to_reason(draft: Draft) -> Draft:
+    """Granite's template asks for reasoning only in its own system message, which ours replaces."""
+    reasons = draft.chat.variables.get("thinking") and not draft.tools
+    return system_into_first_user_message(draft) if reasons else draft
+
+
+def join_repeated_roles(draft: Draft) -> Draft:
+    system, rest = _split_system(draft.messages)
+    return draft.of([*system, *_join_repeats(rest)])
+
+
+def start_with_a_user_message(draft: Draft) -> Draft:
+    system, rest = _split_system(draft.messages)
+    return (
+        draft if rest and rest[0]["role"] == "user" else draft.of([*system, _user(_FILLER), *rest])
+    )
+
+
+def alternate_around_calls(draft: Draft) -> Draft:
+    """Adds turns, for a template whose rule of alternation skips calls and results."""
+    adapted = []
+    expected, other = "user", "assistant"
+    for message in join_repeated_roles(draft).messages:
+        if message["role"] == other and not _calls(message):
+            adapted.append({"role": expected, "content": _FILLER})
+        elif message["role"] == expected and not _calls(message):
+            expected, other = other, expected
+        adapted.append(message)
+    return draft.of(adapted)
+
+
+def content_as_parts(draft: Draft) -> Draft:
+    """As templates for images take it."""
+    parts = (m | {"content": [{"type": "text", "text": m["content"]}]} for m in draft.messages)
+    return draft.of(list(parts))
+
+
+# Only for a template that is seen to take them.
+PARTICULAR = {tools_as_a_field_of_the_system_message, system_into_first_user_message_to_reason}
+# In the order in which they are applied.
+ALL: list[Adaptation] = [
+    drop_empty_messages,
+    results_as_user_messages,
+    calls_as_text,
+    one_call_a_message,
+    text_apart_from_calls,
+    join_first_system_messages,
+    later_system_messages_as_user,
+    tools_as_a_field_of_the_system_message,
+    describe_tools,
+    system_into_first_user_message,
+    system_into_first_user_message_to_reason,
+    system_into_last_user_message,
+    join_repeated_roles,
+    start_with_a_user_message,
+    alternate_around_calls,
+    content_as_parts,
+]
+
+
+def _calls(message: Json) -> list[Json]:
+    return list(message.get("tool_calls", ()))
+
+
+def _user(content: str) -> Json:
+    return {"role": "user", "content": content}
+
+
+def _without(message: Json, field: str) -> Json:
+    return {name: value for name, value in message.items() if name != field}
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _split_system(messages: list[Json]) -> tuple[list[Json], list[Json]]:
+    """The system messages at the start, and all the rest."""
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    return system, messages[len(system) :]
+
+
+def _join_repeats(messages: list[Json]) -> list[Json]:
+    """Results stay apart, and so do messages with calls."""
+    joined = []
+    for role, run in groupby(messages, lambda m: m["role"] if not _calls(m) else "tool"):
+        first, *others = run
+        if role == "tool":
+            joined += [first, *others]
+        else:
+            joined.append(first | {"content": _joined(*(m["content"] for m in (first, *others)))})
+    return joined

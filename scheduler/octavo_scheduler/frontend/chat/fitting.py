@@ -1,0 +1,101 @@
+"""Fits conversations to a template, so that nothing which a caller sent is lost.
+
+At start, sample conversations show which adaptations the template needs. Each real conversation
+is then traced, and is adapted only if the template would lose something of it as it is.
+"""
+
+from collections.abc import Callable, Collection
+
+from octavo_scheduler.errors import RequestError, invalid
+from octavo_scheduler.frontend.calls.format import CallFormat
+from octavo_scheduler.frontend.chat import adaptations, samples
+from octavo_scheduler.frontend.chat.adaptations import Adaptation, Draft
+from octavo_scheduler.frontend.chat.trace import Trace
+
+Render = Callable[[Draft], str]  # may raise RequestError
+
+# Where either would do, the milder adaptations are kept. So these are the first to be left out.
+_DRASTIC = [
+    adaptations.content_as_parts,
+    adaptations.results_as_user_messages,
+    adaptations.calls_as_text,
+    adaptations.describe_tools,
+    adaptations.system_into_first_user_message,
+    adaptations.system_into_last_user_message,
+    adaptations.later_system_messages_as_user,
+    adaptations.alternate_around_calls,
+]
+_MOST_REMEMBERED = 512
+_LONGEST_REMEMBERED = 4096  # characters that describe a shape
+
+
+class Fitter:
+    """One template's adaptations. Those that are `required` apply to every conversation."""
+
+    def __init__(self, render: Render, calls: CallFormat, required: Collection[Adaptation]) -> None:
+        self._render = render
+        traces = [Trace(Draft.first(chat, calls)) for chat in samples.CONVERSATIONS]
+
+        def kept(chosen: set[Adaptation]) -> set[Trace]:
+            return {trace for trace in traces if not self._fault(trace, chosen)}
+
+        every = set(adaptations.ALL) - adaptations.PARTICULAR | set(required)
+        every = max(every - {adaptations.content_as_parts}, every, key=lambda each: len(kept(each)))
+        self.needed = every
+        most = kept(every)
+        # The drastic ones are tried again at the end: another one may have been in their way.
+        for each in [*dict.fromkeys([*_DRASTIC, *adaptations.ALL]), *_DRASTIC]:
+            fewer = self.needed - {each}
+            if fewer == self.needed or each in required:
+                continue
+            if not any(self._fault(trace, fewer) for trace in most):
+                self.needed = fewer
+        self._attempts = [set(required), self.needed, every]
+        self._remembered: dict[str, set[Adaptation]] = {}  # by the conversation's shape
+
+    def prompt(self, draft: Draft) -> str:
+        """Raises if no adaptation lets the template show all of the conversation, in order."""
+        trace = Trace(draft)
+        if (chosen := self._remembered.get(shape := trace.shape())) is None:
+            if (chosen := self._choose(trace)) is None:
+                return self._untraceable(draft)
+            if len(self._remembered) == _MOST_REMEMBERED:
+                self._remembered.clear()
+            if len(shape) <= _LONGEST_REMEMBERED:
+                self._remembered[shape] = chosen
+        return self._render(_adapted(draft, chosen))
+
+    def _choose(self, trace: Trace) -> set[Adaptation] | None:
+        """None if the template refuses the trace in every form."""
+        faults = []
+        for attempt in self._attempts:
+            if not (fault := self._fault(trace, attempt)):
+                return attempt
+            faults.append(fault)
+        if losses := [fault for fault in faults if isinstance(fault, str)]:
+            raise invalid("chat.messages", f"the chat template would {losses[-1]}")
+        return None
+
+    def _untraceable(self, draft: Draft) -> str:
+        """Usually the template refuses the real conversation too, and says why.
+
+        But a template may insist on certain words, which tracers lack.
+        """
+        prompt = self._render(_adapted(draft, self.needed))
+        for index, message in enumerate(draft.messages):
+            if message["content"].strip() not in prompt:
+                raise invalid("chat.messages", f"the chat template would drop message {index}")
+        return prompt
+
+    def _fault(self, trace: Trace, chosen: set[Adaptation]) -> str | RequestError:
+        try:
+            return trace.fault_in(self._render(_adapted(trace.draft, chosen)))
+        except RequestError as refusal:
+            return refusal
+
+
+def _adapted(draft: Draft, chosen: set[Adaptation]) -> Draft:
+    for adaptation in adaptations.ALL:
+        if adaptation in chosen:
+            draft = adaptation(draft)
+    return draft

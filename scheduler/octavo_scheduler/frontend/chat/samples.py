@@ -1,0 +1,45 @@
+"""Sample conversations, which show at start what a template does with each kind of message."""
+
+from dataclasses import replace
+
+from octavo_scheduler.frontend.calls.format import Tool
+from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+
+NAME = "probe"
+DESCRIPTION = "probe_description"
+KEY = "probe_key"
+VALUE = "probe_value"
+_SCHEMA = {"type": "object", "properties": {KEY: {"type": "string", "description": "Any."}}}
+_FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": _SCHEMA}
+TOOL = Tool(NAME, {"type": "function", "function": _FUNCTION}, _SCHEMA, strict=False)
+
+_PLAIN = Conversation([], [], [], False, True, None, {}, True, False, None)
+_ROLES = {"S": "system", "U": "user", "A": "assistant", "E": "assistant"}
+
+
+def conversation(shape: str, **variables: object) -> Conversation:
+    """Each letter of `shape` is a message. S, U and A are those of the system, user and assistant.
+
+    E is an empty answer. C is a call and its result, T the same with text before the call, and P
+    two calls in parallel. A + offers the tool.
+    """
+    messages: list[Json] = []
+    for letter in shape.rstrip("+"):
+        if letter in _ROLES:
+            messages.append({"role": _ROLES[letter], "content": "Hello" * (letter != "E")})
+            continue
+        ids = [f"{len(messages)}{index:08}"[:9] for index in range(1 + (letter == "P"))]
+        function = {"name": NAME, "arguments": {KEY: VALUE}}
+        calls = [{"id": each, "type": "function", "function": function} for each in ids]
+        messages.append(
+            {"role": "assistant", "content": "So" * (letter == "T"), "tool_calls": calls}
+        )
+        messages += [{"role": "tool", "content": "1", "tool_call_id": each} for each in ids]
+    tools = [TOOL] * shape.endswith("+")
+    return replace(_PLAIN, messages=messages, tools=tools, variables=variables)
+
+
+_SHAPES = (
+    "U SU SUAU SSU UASU USU UU UAAU UEU AU SAU S U+ SU+ UC+ SUC+ UT+ UP+ UCU+ UCAU+ UCTA+ UCS+ UC"
+)
+CONVERSATIONS = list(map(conversation, _SHAPES.split()))

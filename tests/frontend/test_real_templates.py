@@ -1,0 +1,186 @@
+"""Nothing that a caller sent vanishes, on the templates that real models come with."""
+
+import json
+import random
+import re
+from functools import cache
+from itertools import count
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from octavo_scheduler.errors import RequestError
+from tests.support import real_templates
+from tests.support.chat_models import TOOLS, WEATHER, grpc_chat
+
+# One of each kind. `make test-slow` has the rest.
+KINDS = "deepseek_r1_distill gemma3 llama3_1 mistral_7b_v0_3 mistral_nemo phi4_mini qwen3"
+KINDS = [*KINDS.split(), "qwen3_5_think", "qwen3_coder", "smollm2", "smollm3", "smolvlm"]
+EVERY = [
+    pytest.param(name, marks=[] if name in KINDS else [pytest.mark.slow])
+    for name in real_templates.NAMES
+]
+
+
+@pytest.fixture(scope="module")
+def prompt_on(frontend):
+    served = cache(
+        lambda name: real_templates.serving(frontend("qwen"), real_templates.source(name))
+    )
+
+    def prompt(name, messages, tools=(), **fields):
+        ids = served(name).prompt_ids(
+            chat=grpc_chat(tools=tools, **fields) | {"messages": messages}
+        )
+        return served(name).model.tokenizer.vocabulary.text_of(ids)
+
+    prompt.served = served
+    return prompt
+
+
+def random_messages(rng):
+    """Any order of roles. Each text is a word of its own, such as w7w."""
+    words, messages = (f"w{number}w" for number in count()), []
+    for _ in range(rng.randint(1, 7)):
+        role = rng.choice(["system", "developer", "user", "user", "assistant", "calls", "calls"])
+        if role != "calls":
+            text = rng.choice(["%s", "%s", " %s\n", "%s </think> %s", '"%s" é', ""])
+            messages.append({"role": role, "content": re.sub("%s", lambda _: next(words), text)})
+            continue
+        calls = [
+            {"id": f"call_{rng.random()}", "name": "get_weather"}
+            | {"arguments": rng.choice(['{"city": "%s"}'] * 5 + ['{"city": %s']) % next(words)}
+            for _ in range(rng.choice([1, 1, 2, 3]))
+        ]
+        said = next(words) * rng.randint(0, 1)
+        reasoning = rng.choice(["", "Hm."])
+        messages.append({"role": "assistant", "content": said, "tool_calls": calls})
+        messages[-1]["reasoning"] = reasoning
+        answered = rng.sample(calls, len(calls) - (rng.random() < 0.1))
+        messages += [
+            {"role": "tool", "content": next(words), "tool_call_id": call["id"]}
+            for call in answered
+        ]
+    return messages
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_every_text_of_any_conversation_is_in_the_prompt_in_order(prompt_on, name):
+    for seed in range(60 if name in KINDS else 12):
+        rng = random.Random(f"{name} {seed}")
+        messages, tools = random_messages(rng), [WEATHER] * rng.randint(0, 1)
+        prompt = prompt_on(name, messages, tools)  # with these roles, none need be refused
+        assert set(re.findall(r"w\d+w", prompt)) == set(re.findall(r"w\d+w", str(messages))), seed
+        assert (WEATHER["description"] in prompt) == bool(tools), seed
+        said = "".join(
+            each["content"] for each in messages if each["role"] in ("user", "assistant")
+        )
+        places = [prompt.rindex(word) for word in re.findall(r"w\d+w", said)]
+        assert places == sorted(places), seed
+
+
+def chat(*roles):
+    return [{"role": role, "content": f"w{index}w"} for index, role in enumerate(roles)]
+
+
+def by_transformers(name, messages, **variables):
+    options = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"} | variables
+    source = real_templates.source(name)
+    return render_jinja_template([messages], chat_template=source, **options)[0][0]
+
+
+@pytest.mark.parametrize("name", sorted(set(KINDS) - {"smolvlm"}))
+def test_a_conversation_that_the_template_takes_is_left_alone(prompt_on, name):
+    messages = chat("system", "user", "assistant", "user")
+    assert prompt_on(name, messages) == by_transformers(name, messages)
+
+
+def with_calls(*ids, text="", as_mapping=False):
+    arguments = {"city": "Oslo"}
+    function = {"function": {"name": "get_weather", "arguments": arguments}, "type": "function"}
+    flat = {"name": "get_weather", "arguments": json.dumps(arguments)}
+    calls = [{"id": each} | (function if as_mapping else flat) for each in ids]
+    results = [{"role": "tool", "content": f"Rain {each}", "tool_call_id": each} for each in ids]
+    return [{"role": "assistant", "content": text, "tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_mistrals_system_prompt_stays_where_it_was_before_the_call(prompt_on, name):
+    before = prompt_on(name, chat("system", "user"), [WEATHER])
+    after = prompt_on(name, chat("system", "user") + with_calls("a23456789"), [WEATHER])
+    assert after.startswith(f"{before}[TOOL_CALLS]") and "[TOOL_RESULTS]" in after
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral_7b_v0_3"])
+def test_repeated_roles_are_joined(prompt_on, name):
+    joined = [
+        {"role": "system", "content": "w0w\n\nw1w"},
+        {"role": "user", "content": "w2w\n\nw3w"},
+    ]
+    assert prompt_on(name, chat("system", "system", "user", "user")) == by_transformers(
+        name, joined
+    )
+
+
+def test_llamas_two_calls_come_back_as_two_turns(prompt_on):
+    apart = [*chat("user"), *(m for each in "ab" for m in with_calls(each, as_mapping=True))]
+    expected = by_transformers("llama3_1", apart, tools=TOOLS[:1])
+    assert prompt_on("llama3_1", chat("user") + with_calls("a", "b"), [WEATHER]) == expected
+
+
+def test_phi_gets_its_tools_in_the_system_message_and_its_calls_in_its_own_format(prompt_on):
+    call = '[{"name": "get_weather", "arguments": {"city": "Oslo"}}]'
+    assert prompt_on("phi4_mini", chat("system", "user") + with_calls("a"), [WEATHER]) == (
+        f"<|system|>w0w<|tool|>{json.dumps([WEATHER])}<|/tool|><|end|><|user|>w1w<|end|>"
+        f"<|assistant|><|tool_call|>{call}<|/tool_call|><|end|><|tool|>Rain a<|end|><|assistant|>"
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma3", "mistral_nemo", "smollm3"])
+def test_a_role_that_the_template_does_not_know_is_refused(prompt_on, name):
+    with pytest.raises(RequestError, match=r"(?i)role") as caught:
+        prompt_on(name, chat("user", "assistant", "human"))
+    assert caught.value.field.startswith("chat")
+
+
+def test_reasoning_that_opens_a_past_answer_may_go_and_a_mention_of_its_end_may_not(prompt_on):
+    messages = chat("user", "assistant", "user")
+    messages[1]["content"] = "<think>Hm.</think>Close it with </think>, always."
+    assert "assistant\nClose it with </think>, always.<" in prompt_on("qwen3", messages)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama3_2", "llama3_json"),
+        ("mistral_nemo", "mistral"),
+        ("phi4_mini", "phi4_mini_json"),
+        ("qwen2_5", "hermes"),
+        ("qwen3_5_nothink", "qwen3_xml"),
+        ("qwen3_coder", "qwen3_xml"),
+        ("smollm3", "hermes"),
+        ("gemma3", "json"),
+    ],
+)
+def test_a_model_gets_the_format_that_it_was_trained_on(prompt_on, name, expected):
+    dialect = prompt_on.served(name).model.chat_templates.own.dialect
+    assert (dialect.calls.name, dialect.knows_tools) == (expected, expected != "json")
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "taken"),
+    [("mistral_medium_3_5", "low", "high"), ("qwen3_8", "max", "xhigh"), ("gptoss", "max", "max")],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(prompt_on, name, effort, taken):
+    expected = by_transformers(name, chat("user"), reasoning_effort=taken, enable_thinking=True)
+    assert prompt_on(name, chat("user"), reasoning_effort=effort) == expected
+
+
+def test_a_document_whose_text_the_template_would_not_read_is_refused(frontend):
+    source = "{% for d in documents or [] %}{{ d.text }}{% endfor %}" + real_templates.source(
+        "phi3"
+    )
+    served = real_templates.serving(frontend("plain"), source)
+    served.validate(chat=grpc_chat(documents_json='[{"title": "A", "text": "Long ago."}]'))
+    with pytest.raises(RequestError, match="'content' of document 0"):
+        served.validate(chat=grpc_chat(documents_json='[{"title": "A", "content": "Long ago."}]'))

@@ -8,7 +8,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PATTERNS = [
     *(f"octavo/{name}.py" for name in ("__init__", "client", "connection", "errors")),
     *(f"octavo/{name}" for name in ("replies.py", "requests.py", "py.typed", "v1/*.py")),
-    *(f"common/octavo_common/{name}.py" for name in ("__init__", "addresses", "options")),
+    *(f"common/octavo_common/{name}.py" for name in ("__init__", "addresses", "options", "slips")),
     "common/octavo_common/py.typed",
     *(f"common/octavo_common/protos/{name}.py*" for name in ("__init__", "admin*", "generation*")),
 ]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from octavo.errors import invalid
+from octavo_common import slips
 from octavo_common.protos import generation_pb2 as pb
 
 Prompt = str | Sequence[int]
@@ -58,7 +59,13 @@ class Options(TypedDict, total=False):
     add_special_tokens: bool | None
     skip_special_tokens: bool | None
     truncate_prompt_tokens: int | None
+    truncation_side: str | None
     return_token_ids: bool | None
+    return_tokens_as_token_ids: bool | None
+    logprob_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    thinking_token_budget: int | None
+    include_reasoning: bool | None
     # At most one constraint.
     json_schema: Mapping[str, Any] | str | type | None  # a class is one of pydantic's models
     json_object: bool | None
@@ -72,6 +79,7 @@ class Options(TypedDict, total=False):
     reasoning_effort: str | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+    echo: bool | None
     documents: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
 
@@ -88,6 +96,8 @@ _PATHS = {
     "documents": ("chat", "documents_json"),
     "chat_template_kwargs": ("chat", "template_kwargs_json"),
 }
+_MESSAGE_KEYS = (*Message.__annotations__, "reasoning_content")
+_CALL_KEYS = tuple(pb.ToolCall.DESCRIPTOR.fields_by_name)
 
 
 def for_prompt(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest:
@@ -105,7 +115,7 @@ def for_prompt(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest
 
 def for_chat(messages: Conversation, options: Mapping[str, Any]) -> pb.GenerateRequest:
     """Builds a request to answer a conversation."""
-    request = _with_options(options)
+    request = _with_options(_with_allowed_tools(options))
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     _merge(request, "messages", ("chat", "messages"), messages)
@@ -144,6 +154,26 @@ def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
     return request
 
 
+def _with_allowed_tools(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Turns OpenAI's `tool_choice` of type `allowed_tools` into a shorter list of tools."""
+    choice = options.get("tool_choice")
+    if not isinstance(choice, Mapping) or choice.get("type") != "allowed_tools":
+        return options
+    try:
+        subset = choice.get("allowed_tools", choice)
+        mode = subset.get("mode", "auto")
+        names = {_flat(tool, "")["name"] for tool in subset["tools"]}
+        tools = [(_flat(tool, "")["name"], tool) for tool in options.get("tools") or ()]
+    except (TypeError, KeyError, AttributeError) as error:
+        raise invalid("tool_choice", "needs a list of tools, each with a name") from error
+    if mode not in ("auto", "required"):
+        raise invalid("tool_choice", 'needs a mode of "auto" or "required"')
+    if unknown := names - {name for name, _ in tools}:
+        raise invalid("tool_choice", f"allows {unknown.pop()}, which is not among the tools")
+    allowed = [tool for name, tool in tools if name in names]
+    return {**options, "tools": allowed, "tool_choice": mode}
+
+
 def _fits_a_struct(variables: Any) -> bool:
     """Whether the variables would arrive as they are, which numbers and mappings would not."""
     return isinstance(variables, Mapping) and all(
@@ -180,12 +210,23 @@ def _flat(item: Mapping[str, Any], json_field: str) -> dict[str, Any]:
 
 
 def _message(message: Any) -> dict[str, Any]:
-    fields = dict(message) if isinstance(message, Mapping) else {}
+    fields = _known(message, _MESSAGE_KEYS) if isinstance(message, Mapping) else {}
+    if fields and message.get("function_call"):
+        raise invalid("messages", "function_call is not supported: use tool_calls")
     if not isinstance(fields.get("content"), str) and not fields.get("tool_calls"):
         raise invalid("messages", "each needs a role, and a content that is a string")
     if reasoning := fields.pop("reasoning_content", None):
         fields["reasoning"] = reasoning
-    return fields | {"tool_calls": [_flat(c, "arguments") for c in fields.get("tool_calls") or ()]}
+    calls = [_flat(call, "arguments") for call in fields.get("tool_calls") or ()]
+    return fields | {"tool_calls": [_known(call, _CALL_KEYS) for call in calls]}
+
+
+def _known(item: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """A message or a call without the caller's own keys. A slip for one of `names` is refused."""
+    for key, value in item.items():
+        if key not in names and value not in (None, []) and (meant := slips.meant(key, names)):
+            raise invalid("messages", f"{key} is not supported; did you mean {meant}?")
+    return {key: value for key, value in item.items() if key in names}
 
 
 def _tool_choice(choice: Any) -> dict[str, Any]:
@@ -194,10 +235,10 @@ def _tool_choice(choice: Any) -> dict[str, Any]:
     return {"function": choice if isinstance(choice, str) else _flat(choice, "").get("name", "")}
 
 
-def _choice(values: Any) -> dict[str, Any]:
+def _strings(values: Any) -> Any:
     if isinstance(values, str):
         raise TypeError("it must be a list of strings")
-    return {"values": values}
+    return values
 
 
 def _logit_bias(biases: Any) -> dict[Any, Any]:
@@ -209,7 +250,8 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
     "logit_bias": _logit_bias,
     "json_schema": _json_text,
-    "choice": _choice,
+    "choice": lambda values: {"values": _strings(values)},
+    "bad_words": _strings,
     "messages": lambda messages: list(map(_message, messages)),
     "tools": lambda tools: [_flat(tool, "parameters") for tool in tools],
     "tool_choice": _tool_choice,

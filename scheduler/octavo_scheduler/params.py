@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from octavo_scheduler.token_rules import TokenRules
+
 
 class LogitBias(NamedTuple):
     """Token ids and their biases, packed as workers take them, since there may be very many."""
@@ -83,10 +85,12 @@ class Params:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     beam: BeamParams | None = None
     grammar: Grammar | None = None
+    rules: TokenRules | None = None
     n: int = 1
     logprobs: bool = False
     prompt_logprobs: bool = False
     top_logprobs: int = 0
+    logprob_token_ids: bytes = b""  # int32
     priority: int = 0  # lower goes first
     cache_salt: str = ""
     adapter: Adapter | None = None  # a front end gives only its digest

@@ -37,7 +37,7 @@ class Request:
         length = len(self.prompt)
         room = max_len - length
         if room < min(1, params.max_tokens):
-            raise prompt_too_long(self.input_field, length, max_model_len, limit)
+            raise prompt_too_long(self.input_field, length, max_len, limit)
         field, wanted = (
             ("stopping.max_tokens", params.max_tokens)
             if self.max_tokens_is_stated
@@ -47,9 +47,7 @@ class Request:
             message = (
                 f"{wanted} tokens after a prompt of {length} make {length + wanted}, and {limit}"
             )
-            raise context_exceeded(
-                field, message, max_model_len, prompt_tokens=length, max_tokens=wanted
-            )
+            raise context_exceeded(field, message, max_len, prompt_tokens=length, max_tokens=wanted)
         if params.max_tokens <= room:
             return self
         return replace(self, params=replace(params, max_tokens=room))

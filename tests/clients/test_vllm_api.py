@@ -189,7 +189,7 @@ def test_fields_that_change_nothing_are_accepted(tiny):
 
 
 def test_all_that_is_unsupported_is_named_in_one_error(tiny):
-    fields = {"bad_words": ["a"], "modalities": ["audio"], "best_of": 2, "echo": True}
+    fields = {"functions": [{}], "modalities": ["audio"], "best_of": 2, "suffix": "a"}
     status, _, text = tiny.post(CHAT, INPUTS[CHAT] | fields)
     error = json.loads(text)["error"]
     assert (status, error["code"]) == (400, "UNKNOWN_FIELD")

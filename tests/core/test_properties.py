@@ -21,7 +21,7 @@ from octavo_scheduler.core.limits import Speculation
 from octavo_scheduler.core.speculation.drafter import Draft, Drafter
 from octavo_scheduler.params import Adapter, LogitBias, SamplingParams
 from tests.support.simulation import Simulation
-from tests.support.toy_model import GRAMMAR, VOCAB_SIZE, expected_sample
+from tests.support.toy_model import GRAMMAR, RULES, VOCAB_SIZE, expected_sample
 
 SAMPLINGS = [
     SamplingParams(),
@@ -128,6 +128,7 @@ class Core(RuleBasedStateMachine):
         if is_beam:
             params |= {"sampling": SamplingParams(0), "min_tokens": 0, "grammar": None}
         else:
+            params["rules"] = random.Random(hash((count, *prompt))).choice([None] * 12 + RULES)
             self.simulation.stop_after[f"r{count}", 0] = stop_after
         self.simulation.add(f"r{count}", prompt, count, width if is_beam else None, **params)
 
@@ -177,6 +178,7 @@ class Core(RuleBasedStateMachine):
             params = self.simulation.requests[key][1]
             self.totals["speculated under a mask"] += count * bool(params.grammar)
             self.totals["speculated with a penalty"] += count * params.sampling.has_penalty
+            self.totals["speculated under rules"] += count * bool(params.rules)
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
@@ -205,7 +207,7 @@ def test_no_draft_changes_an_answer_leaks_a_block_or_publishes_a_rejected_token(
     assert totals["draft_tokens"] > totals["accepted_tokens"] + 100 > 120
     kinds = ["preemptions", "swaps", "migrations", "hits", "copies", "failures"]
     if speculation != "ngram":  # the toy model seldom repeats itself
-        kinds += ["speculated under a mask", "speculated with a penalty"]
+        kinds += ["speculated under a mask", "speculated with a penalty", "speculated under rules"]
     for kind in kinds:
         assert totals[kind] > 20, f"the runs hardly met {kind}"
 
@@ -269,7 +271,7 @@ def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(
         runs.append(
             [
                 scripted_run(seed, steps_in_flight, Counter(), speculation, model)
-                for seed in range(60)
+                for seed in range(75)
             ]
         )
     assert sum(counts) > 1000

@@ -196,11 +196,11 @@ def test_generation_settings_that_are_not_applied_are_named(folder):
     with capture_logs() as logs:
         load(folder)
         edit_json(folder / "config.json", temperature=0.3, top_p=0.5, top_k=50, num_beams=1)
-        unapplied = {"suppress_tokens": [5], "max_new_tokens": 9}
-        edit_json(folder / "generation_config.json", top_p=0.9, **unapplied)
+        unapplied = {"typical_p": 0.5, "no_repeat_ngram_size": 2}
+        edit_json(folder / "generation_config.json", top_p=0.9, max_new_tokens=9, **unapplied)
         load(folder)
     assert [(log["file"], log["settings"]) for log in logs] == [
-        ("generation_config.json", ["max_new_tokens", "suppress_tokens"]),
+        ("generation_config.json", ["no_repeat_ngram_size", "typical_p"]),
         ("config.json", ["temperature"]),
     ]
 

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+import octavo
 from octavo_common.protos import generation_pb2 as pb
 from tests.support import oracle
 from tests.support.checkpoints import BOS, EOS, MAX_LEN, VOCAB_SIZE
@@ -85,6 +86,16 @@ def test_the_context_is_fitted_to_a_small_pool(tiny_gpt2):
         assert server.generate(PROMPT, max_tokens=None).usage.completion_tokens == 64 - 12
         with fails("INVALID_ARGUMENT", "CONTEXT_LENGTH_EXCEEDED", "65", "64"):
             server.generate(PROMPT, max_tokens=53)
+        for prompt, max_tokens in [(PROMPT, 32000), ([5] * 5000, 1), ("x" * 500_000, 1)]:
+            with fails("INVALID_ARGUMENT", "CONTEXT_LENGTH_EXCEEDED", "length is 64 tokens"):
+                server.generate(prompt, max_tokens=max_tokens)
+        with octavo.Client(server.address) as client:
+            for n in (1, 2):  # a caller that trims to the stated limit succeeds at once
+                with pytest.raises(octavo.Error) as caught:
+                    client.generate(PROMPT, n=n, max_tokens=32000)
+                limit = int(caught.value.metadata["max_model_len"])
+                assert limit == 64 // n and f"length is {limit} tokens" in str(caught.value)
+                assert client.generate(PROMPT, n=n, max_tokens=limit - len(PROMPT)).usage
         with fails("INVALID_ARGUMENT", "INVALID_FIELD", "prompt: has no tokens"):
             server.generate("")
         with fails("INVALID_ARGUMENT", "INVALID_FIELD", "no chat template"):

@@ -1,12 +1,14 @@
 """A model and a grammar made of hashes, and the answers that they must give."""
 
 import random
+from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
 from octavo_common import wire
 from octavo_scheduler.core.draws import Draws
 from octavo_scheduler.grammar.messages import Continuation
 from octavo_scheduler.params import Grammar
+from octavo_scheduler.token_rules import Marker, ReasoningBudget, TokenRules
 
 VOCAB_SIZE = 11
 GRAMMAR = Grammar("", "", end_id=9)
@@ -68,6 +70,52 @@ def continuation(prompt, output):
     return Continuation(tuple(forced), mask, state[1])
 
 
+def _marker(*steps):
+    return Marker(steps, tuple(max(each, key=each.get) for each in steps))
+
+
+# Reasoning starts with a token below 6, after any 6s and 7s. It ends with 7 and then 8.
+_START = _marker(dict.fromkeys(range(6), 1) | {6: 0, 7: 0})
+_END = _marker({7: 1}, {8: 2})
+_BAD_WORDS = {(1,): [2, 3], (4,): [4], (5, 6): [0], (3, 3): [3]}
+RULES = [
+    TokenRules(VOCAB_SIZE, banned=0b110, banned_first=0b11000),
+    TokenRules(VOCAB_SIZE, banned_after=_BAD_WORDS),
+    TokenRules(VOCAB_SIZE, budget=ReasoningBudget(0, None, _END)),
+    TokenRules(VOCAB_SIZE, budget=ReasoningBudget(4, None, _END)),
+    TokenRules(VOCAB_SIZE, budget=ReasoningBudget(2, _START, _END)),
+    TokenRules(VOCAB_SIZE, 0b11000, 0b10, 0, _BAD_WORDS, ReasoningBudget(3, _START, _END)),
+]
+
+
+def _forced_by(budget, output):
+    """The token that a spent budget asks for next, as a set."""
+    reasoning = output
+    if budget.start:
+        first, *reasoning = list(dropwhile((6, 7).__contains__, output)) or [VOCAB_SIZE]
+        if first >= 6:
+            return set()
+    if len(reasoning) < budget.max_tokens or (7, 8) in pairwise(reasoning):
+        return set()
+    return {8} if reasoning[-1:] == [7] else {7}
+
+
+def _ruled_out(rules, output, possible):
+    """The tokens that the rules forbid next. A rule gives way if it leaves none of `possible`."""
+    every = frozenset(range(VOCAB_SIZE))
+    allowed, banned = (
+        {token for token in every if bits >> token & 1}
+        for bits in (rules.allowed, rules.banned | (0 if output else rules.banned_first))
+    )
+    for beginning, endings in rules.banned_after.items():
+        if tuple(output[-len(beginning) :]) == beginning:
+            banned |= set(endings)
+    forced = _forced_by(rules.budget, output) if rules.budget else set()
+    return every - next(
+        each for each in (forced, allowed - banned, allowed, every) if each & possible
+    )
+
+
 def expected_sample(prompt, params, choice):
     """Ends with NO_TOKEN if the choice fails."""
     sampling, output = params.sampling, []
@@ -79,6 +127,8 @@ def expected_sample(prompt, params, choice):
             allowed, can_end = grammar_allows(prompt, output)
             ends = {GRAMMAR.end_id} if not allowed else ends if can_end else set()
             banned = frozenset(range(VOCAB_SIZE)) - allowed - ends
+        if params.rules:
+            banned |= _ruled_out(params.rules, output, set(range(VOCAB_SIZE)) - banned)
         edits = Edits(banned, bias)
         if sampling.has_penalty:
             edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))

@@ -496,6 +496,7 @@ class Step(_message.Message):
     DRAFT_CHUNKS_FIELD_NUMBER: _builtins.int
     DRAFT_INPUT_IDS_FIELD_NUMBER: _builtins.int
     ADAPTER_PIECE_FIELD_NUMBER: _builtins.int
+    REQUESTED_LOGPROBS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts up from 0 on each link."""
     token_ids: _builtins.bytes
@@ -536,6 +537,8 @@ class Step(_message.Message):
     """
     draft_input_ids: _builtins.bytes
     """int32: those chunks' tokens, end to end. They may be pending."""
+    requested_logprobs: _builtins.bytes
+    """int32 pairs, by rising row: a row, and a token whose logprob is wanted after that row's token."""
     @_builtins.property
     def new_tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewBlockTable]:
         """One for each sequence whose first chunk is in this step."""
@@ -572,10 +575,11 @@ class Step(_message.Message):
         draft_chunks: _builtins.bytes = ...,
         draft_input_ids: _builtins.bytes = ...,
         adapter_piece: Global___AdapterPiece | None = ...,
+        requested_logprobs: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_piece", b"adapter_piece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_piece", b"adapter_piece", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_piece", b"adapter_piece", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "released", b"released", "requested_logprobs", b"requested_logprobs", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -817,6 +821,7 @@ class StepResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ADAPTER_FAILED_FIELD_NUMBER: _builtins.int
+    REQUESTED_LOGPROBS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The step's id."""
     token_ids: _builtins.bytes
@@ -829,6 +834,8 @@ class StepResult(_message.Message):
     """int32: the tokens that the draft model gave, in the order of their rows."""
     adapter_failed: _builtins.bool
     """Whether there was no memory for the adapter that the step completed. Its slot is then empty."""
+    requested_logprobs: _builtins.bytes
+    """float32: a logprob for each of the step's requested_logprobs."""
     def __init__(
         self,
         *,
@@ -838,10 +845,11 @@ class StepResult(_message.Message):
         logprobs: _builtins.bytes = ...,
         draft_token_ids: _builtins.bytes = ...,
         adapter_failed: _builtins.bool = ...,
+        requested_logprobs: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failed", b"adapter_failed", "draft_token_ids", b"draft_token_ids", "id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failed", b"adapter_failed", "draft_token_ids", b"draft_token_ids", "id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "requested_logprobs", b"requested_logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,22 +1,20 @@
 """Reads one line of a batch as a request, as people and their tools really write it."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
-from difflib import get_close_matches
 from functools import cache
 from typing import Any, get_args, get_type_hints
 
 from octavo import requests
 from octavo.commands.batches import openai_format
 from octavo.errors import Error, invalid
+from octavo_common import slips
 from octavo_common.protos.generation_pb2 import GenerateRequest
 
 _TYPES = {name: get_args(hint)[0] for name, hint in get_type_hints(requests.Options).items()}
-_KEYS = [*_TYPES, *openai_format.OPTIONS, "prompt", "messages", "id", "custom_id"]
-_COLUMNS = {"choices", "document"}  # usual in data sets
-_UNSUPPORTED = {"use_beam_search", "best_of", "echo", "suffix", "bad_words", "functions"}
+_KEYS = (*_TYPES, *openai_format.OPTIONS, "prompt", "messages", "id", "custom_id")
+_UNSUPPORTED = {"use_beam_search", "best_of", "suffix", "functions"}
 _ABBREVIATIONS = {"temp": "temperature", "schema": "json_schema", "max_length": "max_tokens"}
 
 
@@ -73,24 +71,14 @@ def _known_fields(line: dict[str, Any], ignore: Callable[[str], None]) -> dict[s
     return {name: value for name, value in fields.items() if name not in ("id", "custom_id")}
 
 
-def _letters(key: str) -> str:
-    return re.sub(r"[\s_-]", "", key.lower())
-
-
 @cache
 def _key_for(key: str) -> str | None:
     """Our name for a key, whatever its case and whatever parts its words."""
-    return next((name for name in _KEYS if _letters(name) == _letters(key)), None)
+    return next((name for name in _KEYS if slips.letters(name) == slips.letters(key)), None)
 
 
-@cache
 def _mistyped_for(key: str) -> str | None:
-    """The option that an unknown key is probably a slip for. One such as `prompt_id` is none."""
-    if key.lower() in _COLUMNS or any(key.lower().startswith(f"{name}_") for name in _KEYS):
-        return None
-    names = {_letters(name): name for name in _KEYS}
-    close = get_close_matches(_letters(key), names, 1, 0.85)
-    return names[close[0]] if close else _ABBREVIATIONS.get(key.lower())
+    return slips.meant(key, _KEYS) or _ABBREVIATIONS.get(key.lower())
 
 
 def _typed(name: str, value: Any) -> Any:

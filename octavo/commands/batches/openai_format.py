@@ -16,7 +16,8 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 
 _ROUTES = ("/v1/chat/completions", "/v1/completions")
 _IGNORED = {"user", "store", "metadata", "service_tier", "safety_identifier", "stream"}
-_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "stream_options"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+_IGNORED |= {"stream_options", "verbosity", "prediction"}
 _SETTLED = {"echo": False, "use_beam_search": False, "modalities": ["text"], "best_of": 1}
 
 
@@ -72,7 +73,6 @@ def as_options(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     message = {name: value for name, value in message.items() if value not in (None, [])}
-    message.pop("cache_control", None)
     if message.get("role") == "developer":
         message["role"] = "system"
     if isinstance(parts := message.get("content"), list):

@@ -1,6 +1,6 @@
 """LongRoPE: a sequence has other RoPE factors, at every position, once it is past a length.
 
-As in transformers, all its keys are then computed again. So its `max_len` first stops it just past
+As in transformers, all its keys are then computed again. So its `stop_len` first stops it just past
 that length. When all of a request's sequences have got there, it is preempted, and returns with the
 long factors and with other block hashes.
 """
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def may_switch(group: "SequenceGroup") -> bool:
-    return group.sequences[0].max_len < group.max_len
+    return group.sequences[0].stop_len < group.max_len
 
 
 def must_switch(group: "SequenceGroup") -> bool:
@@ -33,4 +33,4 @@ def after_preemption(group: "SequenceGroup") -> None:
 
 
 def _has_stopped(sequence: "Sequence") -> bool:
-    return sequence.num_confirmed_tokens == sequence.max_len
+    return sequence.num_confirmed_tokens == sequence.stop_len

@@ -7,6 +7,7 @@ from octavo_common.protos.worker_pb2 import StepResult
 from octavo_scheduler.core.decoding.beam_search import BeamSearch
 from octavo_scheduler.core.decoding.constrained_sampling import ConstrainedSampling
 from octavo_scheduler.core.decoding.parallel_sampling import ParallelSampling
+from octavo_scheduler.core.decoding.ruled_sampling import RuledConstrainedSampling, RuledSampling
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.planner import Planner, StepOutputs
 from octavo_scheduler.core.policy import placement
@@ -49,8 +50,9 @@ class Scheduler:
         """
         sort_key = self.queue.sort_key(params.priority, arrival)
         arguments = request_id, prompt, params, sort_key, prompt_hashes
-        kind = BeamSearch if params.beam else ParallelSampling
-        group = ConstrainedSampling(start, *arguments) if start else kind(*arguments)
+        kind = BeamSearch if params.beam else RuledSampling if params.rules else ParallelSampling
+        constrained = RuledConstrainedSampling if params.rules else ConstrainedSampling
+        group = constrained(start, *arguments) if start else kind(*arguments)
         self.groups[request_id] = group
         for overtaken in [each for each in self.queue.placed if each.sort_key > sort_key]:
             _unplace(overtaken)

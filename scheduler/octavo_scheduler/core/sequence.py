@@ -1,6 +1,7 @@
 """One growing list of tokens, and how much of it a worker has computed."""
 
 import copy
+import sys
 from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -24,9 +25,10 @@ class Sequence:
     """
 
     __slots__ = (  # each token touches these, and slots save a cache miss
-        "__weakref__", "_cache_root", "_hashes", "awaits_mask", "block_table", "choice", "draws",
-        "epoch", "id", "is_on_worker", "max_len", "num_computed_tokens", "num_pending_tokens",
-        "num_published_blocks", "parent", "tokens", "unverified", "uses_long_rope",
+        "__weakref__", "_cache_root", "_hashes", "_pause_len", "awaits_mask", "block_table",
+        "choice", "draws", "epoch", "id", "is_on_worker", "max_len", "num_computed_tokens",
+        "num_pending_tokens", "num_published_blocks", "parent", "stop_len", "tokens", "unverified",
+        "uses_long_rope",
     )  # fmt: skip
 
     def __init__(self, prompt: Iterable[int], params: Params, hashes: list[bytes]) -> None:
@@ -37,12 +39,14 @@ class Sequence:
         self.parent: Sequence | None = None  # what it was forked from, until its table is sent
         self.tokens = array("i", prompt)  # an array, because steps send it as bytes
         self.block_table = array("i")  # for each block of positions, an entry for each KV group
-        # Nothing is planned past `max_len`: the end of the answer, or a stop for LongRoPE.
+        # `stop_len` is the end of the answer, or a stop for LongRoPE.
         # A request that only scores its prompt samples once too, and the token is thrown away.
-        self.max_len = len(self.tokens) + max(1, params.max_tokens)
+        self.stop_len = len(self.tokens) + max(1, params.max_tokens)
         self.uses_long_rope = params.uses_long_rope(len(self.tokens))
         if params.long_rope_threshold and not self.uses_long_rope:  # see long_rope.py
-            self.max_len = min(self.max_len, params.long_rope_threshold + 1)
+            self.stop_len = min(self.stop_len, params.long_rope_threshold + 1)
+        self._pause_len = sys.maxsize
+        self.max_len = self.stop_len  # nothing is planned past it: the stop, or an earlier pause
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
         self.num_pending_tokens = 0
         self.awaits_mask = False  # its last token is not computed until its grammar has answered
@@ -90,9 +94,15 @@ class Sequence:
         self.choice = choice
         self.draws = Draws(self.draws.seed, choice)
 
-    def switch_to_long_rope(self, params: Params, max_len: int) -> None:
+    def pause_at(self, length: int) -> None:
+        """Has the planner stop at that length, until this is called with a greater one."""
+        self._pause_len = length
+        self.max_len = min(self.stop_len, length)
+
+    def switch_to_long_rope(self, params: Params, stop_len: int) -> None:
         self.uses_long_rope = True
-        self.max_len = max_len
+        self.stop_len = stop_len
+        self.pause_at(self._pause_len)
         self._cache_root = params.cache_root(len(self.tokens))
         self._hashes = []
 

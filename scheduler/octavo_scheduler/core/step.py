@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from operator import eq
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from octavo_common.protos import worker_pb2
 from octavo_scheduler.core.adapters import SentPiece
 from octavo_scheduler.core.decoding import sampling
 from octavo_scheduler.core.kv.swap import Moves
+from octavo_scheduler.core.requested_logprobs import RequestedLogprobs
 from octavo_scheduler.core.sequence import Sequence
 from octavo_scheduler.core.sequence_group import SequenceGroup
 from octavo_scheduler.core.speculation.drafter import Draft
@@ -59,8 +60,8 @@ class Step:
         self.samples: list[bytes] = []
         self._scores: list[wire.Score] = []
         self._forced_scores: list[wire.Score] = []  # sent after the prompts' scores
-        self._masks: dict[bytes, int] = {}  # each distinct one, with its index
-        self._masked_samples: list[tuple[int, int]] = []
+        self.masks: dict[int, bytes] = {}  # by sample
+        self._requested = RequestedLogprobs()
         self._forced_tokens: list[tuple[int, int]] = []
         self.accepted_tokens: list[tuple[int, int]] = []
         self.draft_chunks: list[wire.DraftChunk] = []
@@ -88,7 +89,7 @@ class Step:
     @property
     def masked_groups(self) -> set[SequenceGroup]:
         """The requests that have a sample with a mask."""
-        return {self.sampled[index][0] for index, _ in self._masked_samples}
+        return {self.sampled[index][0] for index in self.masks}
 
     def add_chunk(self, group: SequenceGroup, sequence: Sequence, count: int) -> None:
         """Adds the sequence's next `count` uncomputed tokens to the forward pass."""
@@ -118,6 +119,7 @@ class Step:
         if group.params.logprobs:
             score = wire.Score(self.num_tokens - 1, token, group.params.top_logprobs)
             self._forced_scores.append(score)
+            self._requested.add(score.row, group.params.logprob_token_ids)
         if is_counted:
             self._forced_tokens.append((sequence.id, token))
         self._extend_chunk(sequence, token)
@@ -130,16 +132,17 @@ class Step:
         sequence.add_draft_token(token)
 
     def add_mask(self, sample_index: int, mask: bytes) -> None:
-        self._masked_samples.append((sample_index, self._masks.setdefault(mask, len(self._masks))))
+        self.masks[sample_index] = mask
 
     def add_sample(self, group: SequenceGroup, sequence: Sequence, top_logprobs: int | None) -> int:
         """Samples the sequence's next token from the last row so far. Returns its index."""
         index = len(self.samples)
+        row = self.num_tokens - 1
         if top_logprobs is None:
             top_logprobs = wire.NO_LOGPROBS
         else:
             self._top_logprobs[index] = top_logprobs
-        row = self.num_tokens - 1
+            self._requested.add(row, group.params.logprob_token_ids)
         self.samples.append(
             sampling.pack_sample(group.params.sampling, sequence, row, top_logprobs)
         )
@@ -147,6 +150,8 @@ class Step:
         return index
 
     def message(self) -> worker_pb2.Step:
+        masks: dict[bytes, int] = {}  # each distinct one, with its index
+        masked = [(index, masks.setdefault(mask, len(masks))) for index, mask in self.masks.items()]
         return worker_pb2.Step(
             id=self.id,
             token_ids=self.token_ids.tobytes(),
@@ -162,8 +167,9 @@ class Step:
             swaps_out=_pack_ints(self.swaps_out),
             swaps_in=_pack_ints(self.swaps_in),
             copies=_pack_ints(self.copies),
-            masked_samples=_pack_ints(self._masked_samples),
-            masks=b"".join(self._masks),
+            masked_samples=_pack_ints(masked),
+            masks=b"".join(masks),
+            requested_logprobs=self._requested.pack(),
             forced_tokens=_pack_ints(self._forced_tokens),
             accepted_tokens=_pack_ints(self.accepted_tokens),
             draft_chunks=_pack_ints(self.draft_chunks),
@@ -180,6 +186,7 @@ class Step:
             result.id == self.id
             and len(tokens) == 4 * len(self.samples)
             and len(alternatives) == len(result.logprobs) == 4 * num_logprobs
+            and len(result.requested_logprobs) == self._requested.num_bytes
             and len(result.draft_token_ids) == 4 * sum([each.depth for each in self.draft_chunks])
             and _all_within(tokens, wire.NO_TOKEN, vocab_size)
             and _all_within(alternatives, 0, vocab_size)
@@ -187,11 +194,17 @@ class Step:
 
     def read_logprobs(self, result: worker_pb2.StepResult) -> Iterator[Logprobs]:
         """Each position's logprobs. Pass it to `read_chunks` first, and then to `read_samples`."""
+        if not result.logprobs:
+            return iter(())
         columns = [wire.ints(result.logprob_ids), wire.ints(result.logprobs)]
         pairs = np.stack(columns, axis=1).tobytes()
-        end = 0
-        for count in self._logprob_counts():
-            yield pairs[end : (end := end + count * LOGPROB_PAIR.size)]
+        ends = accumulate(count * LOGPROB_PAIR.size for count in self._logprob_counts())
+        entries = (pairs[start:end] for start, end in pairwise(chain([0], ends)))
+        if not result.requested_logprobs:
+            return entries
+        rows = [score.row for score in self._scores + self._forced_scores]
+        rows += [wire.SAMPLE_STRUCT.unpack(self.samples[index])[0] for index in self._top_logprobs]
+        return self._requested.put_into(entries, rows, result.requested_logprobs)
 
     def read_chunks(
         self, logprobs: Iterator[Logprobs]

@@ -36,8 +36,9 @@ class ContextLength:
                 self.max_model_len = fitted
 
     def fit(self, request: Request) -> Request:
-        """Cuts an unset `max_tokens`, or raises if the request cannot fit. Needs a worker."""
-        assert self._largest
+        """Cuts an unset `max_tokens`, or raises if the request cannot fit."""
+        if not self._largest:
+            return request.fitted_to(self._model_max_len)
         width = request.params.width
         longest = self._largest.max_len(width, len(request.prompt)) if width > 1 else None
         return request.fitted_to(self.max_model_len, longest)

@@ -231,13 +231,12 @@ class OpenRequests:
 
     def _enqueue(self, requests: list[Request]) -> None:
         ids = [request.id for request in requests]
-        if self._context_length.has_workers:
-            try:
-                requests = [self._context_length.fit(request) for request in requests]
-            except RequestError as error:
-                self.end_all(ids, error)
-                return
-        else:
+        try:
+            requests = [self._context_length.fit(request) for request in requests]
+        except RequestError as error:
+            self.end_all(ids, error)
+            return
+        if not self._context_length.has_workers:
             self._awaiting_length_check.update(ids)
             for request_id in ids:
                 self._no_worker_timers.add(request_id)

@@ -11,6 +11,7 @@ from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend import model_config, model_files
 from octavo_scheduler.frontend.chat import formats, sources
 from octavo_scheduler.frontend.chat.templates import ChatTemplates
+from octavo_scheduler.frontend.generation_defaults import GenerationDefaults
 from octavo_scheduler.frontend.text.escaping import Escaper
 from octavo_scheduler.frontend.text.tokenizer import Tokenizer
 from octavo_scheduler.frontend.validation.sampling import default_sampling
@@ -33,6 +34,7 @@ class ServedModel:
     eos_token_ids: frozenset[int]
     end_id: int | None  # the one of those that a finished grammar ends an answer with
     default_sampling: generation_pb2.Sampling
+    generation: GenerationDefaults
     long_rope_threshold: int
 
     def with_end_of(self, adapter: AdapterChat) -> "ServedModel":
@@ -80,6 +82,7 @@ def load(options: SchedulerConfig) -> ServedModel:
     unembedded = {spelling for spelling, token in added.items() if token >= spec.vocab_size}
     try:
         sampling = default_sampling(files.generation, spec.vocab_size)
+        generation = GenerationDefaults.of(files.generation)
     except RequestError as error:
         raise FatalError(f"{files.generation_file}: {error}") from error
     model_config.warn_of_unapplied(files.stated, files.generation)
@@ -94,6 +97,7 @@ def load(options: SchedulerConfig) -> ServedModel:
         eos_token_ids=frozenset(eos),
         end_id=eos[-1] if eos else None,
         default_sampling=sampling,
+        generation=generation,
         long_rope_threshold=architectures.long_rope_threshold(files.settings),
     )
 

@@ -14,19 +14,19 @@ log = structlog.get_logger()
 # transformers' settings that change what `generate` returns, with the values that change nothing.
 # Old files list them all at their defaults, and so `max_length` and `top_k` have those.
 _APPLIED = {
-    "do_sample": False, "min_p": 0, "repetition_penalty": 1, "temperature": 1, "top_k": 50,
-    "top_p": 1,
+    "bad_words_ids": [], "begin_suppress_tokens": [], "do_sample": False, "frequency_penalty": 0,
+    "max_new_tokens": None, "min_new_tokens": 0, "min_p": 0, "presence_penalty": 0,
+    "repetition_penalty": 1, "stop_strings": [], "suppress_tokens": [], "temperature": 1,
+    "top_k": 50, "top_p": 1,
 }  # fmt: skip
 _UNAPPLIED = {
-    "bad_words_ids": [], "begin_suppress_tokens": [], "constraints": [], "diversity_penalty": 0,
-    "dola_layers": None, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
-    "epsilon_cutoff": 0, "eta_cutoff": 0, "exponential_decay_length_penalty": None,
-    "force_words_ids": [], "forced_bos_token_id": None, "forced_eos_token_id": None,
-    "frequency_penalty": 0, "guidance_scale": 1, "length_penalty": 1, "max_length": 20,
-    "max_new_tokens": None, "max_time": None, "min_length": 0, "min_new_tokens": 0,
+    "constraints": [], "diversity_penalty": 0, "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "epsilon_cutoff": 0,
+    "eta_cutoff": 0, "exponential_decay_length_penalty": None, "force_words_ids": [],
+    "forced_bos_token_id": None, "forced_eos_token_id": None, "guidance_scale": 1,
+    "length_penalty": 1, "max_length": 20, "max_time": None, "min_length": 0,
     "no_repeat_ngram_size": 0, "num_beam_groups": 1, "num_beams": 1, "num_return_sequences": 1,
-    "penalty_alpha": 0, "presence_penalty": 0, "sequence_bias": [], "stop_strings": [],
-    "suppress_tokens": [], "token_healing": False, "top_h": None, "typical_p": 1,
+    "penalty_alpha": 0, "sequence_bias": [], "token_healing": False, "top_h": None, "typical_p": 1,
     "watermarking_config": None,
 }  # fmt: skip
 # What a multimodal config says of its text model too.

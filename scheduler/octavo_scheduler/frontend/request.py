@@ -20,6 +20,8 @@ class TextOptions:
     keeps_special_tokens: bool = False
     strips_first_space: bool = False
     syntax: Syntax | None = None
+    hides_reasoning: bool = False
+    echo: str = ""  # what the text starts with
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class TextRequest:
     correlation_id: str = ""
     text: TextOptions = TextOptions()
     returns_prompt_ids: bool = False
+    returns_tokens_as_ids: bool = False
     is_truncated: bool = False
     prompt_offsets: Sequence[int] = ()  # of each token in a text prompt that is scored whole
 

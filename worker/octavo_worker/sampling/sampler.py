@@ -15,6 +15,7 @@ from octavo_worker.execution.shard import Shard
 from octavo_worker.execution.staging import Arrays, Tensors
 from octavo_worker.sampling.logit_edits import EDIT_INPUTS, LogitEditor
 from octavo_worker.sampling.masks import mask_arrays
+from octavo_worker.sampling.requested_logprobs import RequestedLogprobs
 
 SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
 _MIN_LOGPROB = -1e30  # JSON has no infinity
@@ -109,6 +110,10 @@ class Sampler:
         ]
         if len(scores):
             self.arrays |= {"scored_rows": scores["row"], "scored_tokens": scores["token"]}
+        self._requested = None
+        if step.requested_logprobs:
+            self._requested = RequestedLogprobs(step.requested_logprobs, SCORED_ROWS)
+            self.arrays |= self._requested.arrays
 
         samples = np.frombuffer(step.samples, wire.SAMPLE)
         self.num_samples = len(samples)
@@ -125,8 +130,10 @@ class Sampler:
             self.arrays |= {"samples_with_logprobs": wanting, "top_logprobs": tops}
 
     def score(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
-        """Computes the prompt logprobs. Returns outputs for `result`."""
+        """Computes the prompt logprobs and the requested ones. Returns outputs for `result`."""
         outputs: dict[str, Tensor] = {}
+        if self._requested:
+            outputs |= self._requested.compute(self._chooser.backend, logits_of, staged)
         for index, batch in enumerate(self._score_batches):
             part = slice(index * SCORED_ROWS, (index + 1) * SCORED_ROWS)
             logits = logits_of(staged["scored_rows"][part])
@@ -162,11 +169,15 @@ class Sampler:
                 ids.append(outputs[batch.ids][wanted].tobytes())
                 values = outputs[batch.values][wanted].view(np.float32)
                 logprobs.append(values.clip(min=_MIN_LOGPROB).tobytes())
+        requested = b""
+        if self._requested:
+            requested = self._requested.values(outputs).clip(min=_MIN_LOGPROB).tobytes()
         return StepResult(
             id=self._step_id,
             token_ids=outputs["tokens"].tobytes() if "tokens" in outputs else b"",
             logprob_ids=b"".join(ids),
             logprobs=b"".join(logprobs),
+            requested_logprobs=requested,
         )
 
 

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
+from itertools import chain
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
@@ -25,6 +26,12 @@ _LOGPROBS_IN_MESSAGE = 1024
 def joined_fingerprint(fingerprints: Iterable[str]) -> str:
     """Several numerics show as "a+b", which is no worker's: none can repeat such an answer."""
     return "+".join(dict.fromkeys("+".join(fingerprints).split("+")))
+
+
+def _name_tokens_by_id(message: pb.StreamGenerateResponse) -> None:
+    for entry in chain(message.prompt_logprobs, *(each.logprobs for each in message.choices)):
+        for each in (entry, *entry.top):
+            each.token = f"token_id:{each.token_id}"
 
 
 class Answer:
@@ -51,7 +58,8 @@ class Answer:
         self._unread_choices: dict[Choice, None] = {}  # in the order in which they will be read
         self._prompt_logprobs: deque[Logprobs] = deque()
         self._owes_first_prompt_token = params.prompt_logprobs
-        num_logprobs = 1 + params.top_logprobs if params.logprobs or params.prompt_logprobs else 0
+        num_beside = max(params.top_logprobs, len(params.logprob_token_ids) // 4)
+        num_logprobs = 1 + num_beside if params.logprobs or params.prompt_logprobs else 0
         self._token_bytes = 4 + num_logprobs * LOGPROB_PAIR.size + 64 * rules.needs_each_token
         self._message_tokens = min(_TOKENS_IN_MESSAGE, _LOGPROBS_IN_MESSAGE // max(1, num_logprobs))
         self._num_unread = 0  # tokens
@@ -190,6 +198,8 @@ class Answer:
                 message = self._next_message()
                 if is_first and self.request.returns_prompt_ids:
                     message.prompt_token_ids.extend(self.request.core.prompt)
+                if self.request.returns_tokens_as_ids:
+                    _name_tokens_by_id(message)
                 is_first = False
                 self._last_read = time.monotonic()
                 yield message

@@ -32,6 +32,8 @@ class Choice:
         self._params = request.params
         self._vocabulary = vocabulary
         self._text = ChoiceText(rules)
+        self._hides_reasoning = rules.options.hides_reasoning
+        self._unread_echo = rules.options.echo
         self._reads_each_token = rules.needs_each_token
         # The unread tokens. Either each has its pieces or none has, and likewise logprobs.
         self._ids = array("i")
@@ -85,6 +87,8 @@ class Choice:
             self._write([piece for _ in ids for piece in self._pieces.popleft()], into)
         else:
             ((_, into.text),) = self._text.add(ids, None if self._ids else self.finish, False)
+        if self._unread_echo:
+            into.text, self._unread_echo = self._unread_echo + into.text, ""
         if self._logprobs:
             for _ in ids:
                 fill_logprobs(into.logprobs.add(), self._vocabulary, self._logprobs.popleft())
@@ -103,7 +107,8 @@ class Choice:
 
     def _write(self, pieces: list[Piece], into: pb.Choice) -> None:
         into.text = "".join([text for kind, text in pieces if kind is Kind.TEXT])
-        into.reasoning = "".join([text for kind, text in pieces if kind is Kind.REASONING])
+        if not self._hides_reasoning:
+            into.reasoning = "".join([text for kind, text in pieces if kind is Kind.REASONING])
         for kind, text in pieces:
             if kind is Kind.NAME:
                 into.tool_calls.add(index=self._num_calls_read, id=self._next_call_id(), name=text)

@@ -1,7 +1,10 @@
 """Checks everything in a request but its input, and turns it into the core's settings."""
 
+from array import array
+
 from octavo_common.protos.generation_pb2 import GenerateRequest, Stopping
 from octavo_scheduler.errors import invalid
+from octavo_scheduler.frontend.generation_defaults import GenerationDefaults
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.request import MAX_LABEL_LENGTH
 from octavo_scheduler.frontend.validation import checks, sampling
@@ -13,20 +16,19 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BEAM_STOP_TOKEN_IDS = 64  # each is one more candidate for every beam in every step
+MAX_LOGPROB_TOKEN_IDS = 256
 MAX_PRIORITY = 1000
 
 _INT32 = 2**31 - 1
 
 
 def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -> Params:
-    """An unset `max_tokens` comes out as the largest int32, for `Request.fitted_to` to cut."""
+    """An unset `max_tokens` may come out past the context, for `Request.fitted_to` to cut."""
     stopping = message.stopping
     vocab_size = model.spec.vocab_size
-    max_tokens = stopping.max_tokens if stopping.HasField("max_tokens") else _INT32
+    min_tokens, max_tokens = _length_limits(stopping, model.generation)
     if max_tokens == 0 and (not message.prompt_logprobs or message.HasField("beam")):
         raise invalid("stopping.max_tokens", "may be 0 only with prompt_logprobs, and without beam")
-    checks.in_range("stopping.max_tokens", max_tokens, 0, _INT32)
-    checks.in_range("stopping.min_tokens", stopping.min_tokens, 0, max_tokens)
     checks.at_most("stopping.stop", stopping.stop, MAX_STOP_STRINGS, "strings")
     for stop in stopping.stop:
         if not stop:
@@ -38,19 +40,21 @@ def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -
     if message.top_logprobs and not (message.logprobs or message.prompt_logprobs):
         raise invalid("top_logprobs", "needs logprobs or prompt_logprobs to be true")
     checks.in_range("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
+    if message.truncation_side not in ("", "left", "right"):
+        raise invalid("truncation_side", 'must be "left" or "right"')
     for label in ("correlation_id", "cache_salt"):
         checks.at_most(label, getattr(message, label), MAX_LABEL_LENGTH, "characters")
 
-    stop_ids = _stop_ids(stopping, model)
+    stop_ids = _stop_ids(stopping, model, min_tokens)
     allowed = message.sampling.allowed_token_ids
-    if stopping.min_tokens and allowed and stop_ids.issuperset(allowed):
+    if min_tokens and allowed and stop_ids.issuperset(allowed):
         raise invalid("sampling.allowed_token_ids", "with min_tokens, leaves no token to choose")
     beam = _beam(message, len(stop_ids), vocab_size, max_num_seqs)
     n = message.n if message.HasField("n") else 1
     checks.in_range("n", n, 1, beam.width if beam else min(MAX_N, max_num_seqs))
     return Params(
         max_tokens=max_tokens,
-        min_tokens=stopping.min_tokens,
+        min_tokens=min_tokens,
         stop_ids=stop_ids,
         sampling=SamplingParams(temperature=0)
         if beam
@@ -60,20 +64,46 @@ def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -
         logprobs=message.logprobs,
         prompt_logprobs=message.prompt_logprobs,
         top_logprobs=message.top_logprobs,
+        logprob_token_ids=_logprob_token_ids(message, vocab_size),
         priority=message.priority,
         cache_salt=message.cache_salt,
         long_rope_threshold=model.long_rope_threshold,
     )
 
 
-def _stop_ids(stopping: Stopping, model: ServedModel) -> frozenset[int]:
+def _length_limits(stopping: Stopping, defaults: GenerationDefaults) -> tuple[int, int]:
+    """`min_tokens` and `max_tokens`. A model's default for one yields to the request's other."""
+    max_tokens = max(defaults.max_new_tokens or _INT32, stopping.min_tokens)
+    if stopping.HasField("max_tokens"):
+        max_tokens = stopping.max_tokens
+    checks.in_range("stopping.max_tokens", max_tokens, 0, _INT32)
+    if not stopping.HasField("min_tokens"):
+        return min(defaults.min_new_tokens, max_tokens), max_tokens
+    checks.in_range("stopping.min_tokens", stopping.min_tokens, 0, max_tokens)
+    return stopping.min_tokens, max_tokens
+
+
+def _logprob_token_ids(message: GenerateRequest, vocab_size: int) -> bytes:
+    field = "logprob_token_ids"
+    if not (ids := message.logprob_token_ids):
+        return b""
+    if not message.logprobs:
+        raise invalid(field, "needs logprobs")
+    if message.HasField("beam"):
+        raise invalid(field, "cannot be used with beam")
+    checks.at_most(field, ids, MAX_LOGPROB_TOKEN_IDS, "ids")
+    checks.token_ids(field, ids, vocab_size)
+    return array("i", dict.fromkeys(ids)).tobytes()
+
+
+def _stop_ids(stopping: Stopping, model: ServedModel, min_tokens: int) -> frozenset[int]:
     field = "stopping.stop_token_ids"
     checks.at_most(field, stopping.stop_token_ids, MAX_STOP_TOKEN_IDS, "ids")
     checks.token_ids(field, stopping.stop_token_ids, model.spec.vocab_size)
     ids = frozenset(stopping.stop_token_ids)
     if not stopping.ignore_eos:
         ids |= model.eos_token_ids
-    if stopping.min_tokens and len(ids) == model.spec.vocab_size:
+    if min_tokens and len(ids) == model.spec.vocab_size:
         raise invalid(field, "with min_tokens, leaves no token to choose")
     return ids
 

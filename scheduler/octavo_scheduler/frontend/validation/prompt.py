@@ -42,7 +42,9 @@ def encode(
     if tokenizer.far_exceeds(text, max_len):
         length = len(text) - len(BREAK) * text.count(BREAK)
         reason = f"has {length} characters, which make more than the limit of {max_len} tokens"
-        raise context_exceeded("chat" if chat else "prompt", reason, model.spec.max_len)
+        raise context_exceeded(
+            "chat" if chat else "prompt", reason, min(max_len, model.spec.max_len)
+        )
     # A template writes its own special tokens: adding them again would double the BOS.
     adds = message.add_special_tokens if message.HasField("add_special_tokens") else not chat
     ids = tokenizer.encode(text, add_special_tokens=adds)

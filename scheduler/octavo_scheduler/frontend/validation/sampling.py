@@ -12,12 +12,13 @@ from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.params import LogitBias, SamplingParams
 
 _BUILT_IN = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_BUILT_IN |= {"presence_penalty": 0, "frequency_penalty": 0}
 _GREEDY_BELOW = 1e-5
 
 
 def default_sampling(generation_config: Mapping[str, Any], vocab_size: int) -> Sampling:
     """The value of each option for a request that leaves it unset."""
-    defaults = Sampling(presence_penalty=0, frequency_penalty=0)
+    defaults = Sampling()
     for name, built_in in _BUILT_IN.items():
         value = generation_config.get(name)
         try:

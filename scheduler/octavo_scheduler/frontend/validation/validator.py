@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -16,11 +17,13 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError, invalid
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.pacer import Pacer, Work
-from octavo_scheduler.frontend.request import TextOptions, TextRequest
+from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.grammar import grammar_of
 from octavo_scheduler.frontend.validation.params import MAX_N, params_of
 from octavo_scheduler.frontend.validation.prompt import Prompt, encode
+from octavo_scheduler.frontend.validation.text_options import text_options
+from octavo_scheduler.frontend.validation.token_rules import may_have_rules, with_rules
 from octavo_scheduler.messages import AdapterInfo
 from octavo_scheduler.params import Adapter, AdapterChat, Grammar, Params
 from octavo_scheduler.request import Request, prompt_too_long
@@ -75,7 +78,7 @@ class Validator:
     async def generate(
         self, message: GenerateRequest, arrival: float, max_model_len: int
     ) -> TextRequest:
-        """`max_model_len` is what the workers can hold now, for truncating a prompt to."""
+        """`max_model_len` is what the workers can hold now: the limit for truncation and errors."""
         await self._pacer.wait(Work.START_OR_END)
         self.check_model(message.model)
         model = self._model.with_end_of(self._chat_of(message.model))
@@ -91,15 +94,20 @@ class Validator:
         if field == "token_ids" and not message.HasField("constraint"):
             prompt, grammar = Prompt(message.token_ids.ids), None
         else:
-            limit = self._max_tokenized if num_kept else max_len
+            limit = self._max_tokenized if num_kept else max_model_len
             prompt, grammar = await self._in_thread(message, lambda: self._prepare(message, limit))
         if is_truncated := 0 < num_kept < len(prompt.ids):
-            prompt = replace(prompt, ids=prompt.ids[-num_kept:], offsets=())
+            kept = slice(num_kept) if message.truncation_side == "right" else slice(-num_kept, None)
+            prompt = replace(prompt, ids=prompt.ids[kept], offsets=())
         if not prompt.ids:
             raise invalid(field, "has no tokens")
         if len(prompt.ids) > max_len:  # before anything is done for each token
-            raise prompt_too_long(field, len(prompt.ids), max_len)
+            raise prompt_too_long(field, len(prompt.ids), max_model_len)
         ids = array("i", prompt.ids[:])
+        checks.token_ids(field, ids, self._model.spec.vocab_size)
+        if may_have_rules(message, model):
+            add_rules = partial(with_rules, params, message, prompt, model)
+            params = await self._in_thread(message, add_rules)
         hashes = extend_hashes(
             [], ids, len(ids), self._config.block_size, params.cache_root(len(ids))
         )
@@ -112,13 +120,14 @@ class Validator:
             input_field=field,
             max_tokens_is_stated=message.stopping.HasField("max_tokens"),
             adapter_name=message.model if adapter else "",
-        ).fitted_to(max_len)
-        checks.token_ids(field, ids, self._model.spec.vocab_size)
+        )
+        request = _fitted(request, max_len, max_model_len)
         return TextRequest(
             core=request,
             correlation_id=message.correlation_id,
-            text=self._text_options(message, prompt),
+            text=text_options(message, prompt, model),
             returns_prompt_ids=message.return_token_ids,
+            returns_tokens_as_ids=message.return_tokens_as_token_ids,
             is_truncated=is_truncated,
             prompt_offsets=prompt.offsets,
         )
@@ -166,22 +175,20 @@ class Validator:
             prompt = encode(message, self._model, self._chat_of(message.model), max_len)
         return prompt, grammar_of(message, prompt.chat, prompt.syntax, self._model.end_id)
 
-    def _text_options(self, message: GenerateRequest, prompt: Prompt) -> TextOptions:
-        is_new_text = prompt.chat is not None and not prompt.chat.continue_final_message
-        return TextOptions(
-            stop_strings=tuple(message.stopping.stop),
-            keeps_stop=message.stopping.include_stop_str_in_output,
-            keeps_special_tokens=message.HasField("skip_special_tokens")
-            and not message.skip_special_tokens,
-            strips_first_space=is_new_text
-            and self._model.tokenizer.vocabulary.strips_first_space
-            and not message.HasField("constraint"),  # which counts every character
-            syntax=prompt.syntax,
-        )
+
+def _fitted(request: Request, model_max_len: int, max_model_len: int) -> Request:
+    """Fits the request to the model's own limit. The scheduler then fits it to the KV caches.
+
+    A refusal names the workers' limit, which for several choices only the scheduler knows.
+    """
+    try:
+        return request.fitted_to(model_max_len)
+    except RequestError:
+        return request.fitted_to(max_model_len) if request.params.width == 1 else request
 
 
 def _num_tokens_kept(message: GenerateRequest, params: Params, max_model_len: int) -> int:
-    """How many of the prompt's last tokens `truncate_prompt_tokens` keeps. 0 if it is unset."""
+    """How many of the prompt's tokens `truncate_prompt_tokens` keeps. 0 if it is unset."""
     if not message.HasField("truncate_prompt_tokens"):
         return 0
     if message.truncate_prompt_tokens == -1:

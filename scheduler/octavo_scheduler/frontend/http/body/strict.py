@@ -1,9 +1,12 @@
 """Parses a request's JSON strictly, and names all that it does not support in one error."""
 
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
+from octavo_common import slips
 from octavo_scheduler.errors import Reason, RequestError
 
 Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -11,13 +14,14 @@ Ids = Annotated[list[Annotated[Int, Field(strict=True)]], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 _MAX_FAULTS = 20
+_SLIP = "slip"  # the type of a fault
 _TEXT_PARTS = "must be a string, or a list of parts that are text"
 _UNION_ERRORS = {
     "prompt": "must be a string, a list of token ids, or a list of either",
     "stop": "must be a string or a list of strings",
     "content": _TEXT_PARTS,
     "output": _TEXT_PARTS,
-    "tool_choice": 'must be "auto", "none", "required", or name a function',
+    "tool_choice": 'must be "auto", "none", "required", a function, or allowed_tools',
     "guided_json": "must be a JSON Schema, as an object or as text",
     "json": "must be a JSON Schema, as an object or as text",
 }
@@ -36,15 +40,38 @@ class Strict(BaseModel):
         """Drops fields that ask for nothing. So does any null, and [] in an unknown field."""
         if not isinstance(data, dict):
             return data
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _keys_of(cls)
         kept = {name: data[name] for name in known if data.get(name) is not None}
         most = len(kept) + _MAX_FAULTS  # each costs an error
         for name, value in data.items():
-            if name not in cls.ignored and value not in (None, [], *cls.settled.get(name, ())):
+            is_idle = name in cls.ignored or value in (None, [], *cls.settled.get(name, ()))
+            if not (is_idle or name in kept) and cls._refuses(name):
                 kept[name] = value
                 if len(kept) == most:
                     break
         return kept
+
+    @classmethod
+    def _refuses(cls, unknown_key: str) -> bool:
+        return True
+
+
+class Lenient(Strict):
+    """An object such as a message, in which applications keep keys of their own."""
+
+    unsupported: ClassVar[set[str]] = set()  # keys whose values the model would have to see
+
+    @classmethod
+    def _refuses(cls, unknown_key: str) -> bool:
+        if meant := slips.meant(unknown_key, _keys_of(cls)):
+            context = {"key": unknown_key, "meant": meant}
+            raise PydanticCustomError(_SLIP, "is not supported; did you mean {meant}?", context)
+        return unknown_key in cls.unsupported
+
+
+@cache
+def _keys_of(kind: type[BaseModel]) -> tuple[str, ...]:
+    return tuple(field.alias or name for name, field in kind.model_fields.items())
 
 
 S = TypeVar("S", bound=Strict)
@@ -72,6 +99,10 @@ def _error_of(fault: Any) -> RequestError:
             return RequestError(Reason.INVALID_FIELD, _UNION_ERRORS[name], ".".join(path[:depth]))
     if fault["type"] == "extra_forbidden":
         return RequestError(Reason.UNKNOWN_FIELD, "is not supported", ".".join(path))
+    if fault["type"] == _SLIP:
+        return RequestError(
+            Reason.UNKNOWN_FIELD, fault["msg"], ".".join([*path, fault["ctx"]["key"]])
+        )
     message = fault["msg"].removeprefix("Value error, ")[:300]
     return RequestError(
         Reason.INVALID_FIELD, message if path else f"the body: {message}", ".".join(path)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from octavo_scheduler.frontend.http.body.strict import Ids, Int, Strict, Texts
+from octavo_scheduler.frontend.http.body.strict import Ids, Int, Lenient, Strict, Texts
 
 Json = dict[str, Any]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -48,7 +48,7 @@ class GenerationBody(Strict):
     """The fields of every route that generates."""
 
     ignored = {"user", "store", "metadata", "service_tier", "safety_identifier"}
-    ignored |= {"prompt_cache_key", "prompt_cache_retention"}
+    ignored |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -62,12 +62,15 @@ class GenerationBody(Strict):
     repetition_penalty: float | None = None
     logit_bias: dict[Int, float] = {}
     allowed_token_ids: Ids = []
-    min_tokens: Int = 0
+    bad_words: Texts = []
+    thinking_token_budget: Int | None = None
+    min_tokens: Int | None = None
     stop: str | Texts = []
     stop_token_ids: Ids = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None
+    include_reasoning: bool | None = None
     priority: Int = 0
     cache_salt: str = ""
     request_id: str = ""
@@ -78,8 +81,6 @@ class Body(GenerationBody):
 
     settled: ClassVar[dict[str, list[Any]]] = {  # vLLM's defaults
         "spaces_between_special_tokens": [True, False],
-        "return_tokens_as_token_ids": [False],
-        "truncation_side": ["left"],
         "guided_decoding_backend": ["auto", "guidance", "xgrammar", "outlines"],
         "chat_template_content_format": ["auto", "string"],
         **{name: [{}] for name in ("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs")},
@@ -100,8 +101,12 @@ class Body(GenerationBody):
     guided_grammar: str | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Int | None = None
+    truncation_side: str = ""
     prompt_logprobs: Int | None = None
+    logprob_token_ids: Ids = []
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    echo: bool = False
 
     @field_validator("best_of")
     @classmethod
@@ -116,40 +121,36 @@ class CompletionBody(Body):
 
     ignored = Body.ignored | {"add_generation_prompt", "continue_final_message"}
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
-    echo: bool = False
     logprobs: Int | None = None
     suffix: Literal[""] = ""
 
 
-class TextPart(Strict):
+class TextPart(Lenient):
     """One part of a message's content."""
 
-    ignored = {"cache_control"}
     type: Literal["text"]
     text: str
 
 
-class CalledFunction(Strict):
+class CalledFunction(Lenient):
     """The function of a past call."""
 
-    ignored = {"parsed_arguments"}
     name: str
     arguments: str | Json = ""
 
 
-class ToolCall(Strict):
+class ToolCall(Lenient):
     """A call that the assistant has made."""
 
-    ignored = {"index"}
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(Strict):
+class Message(Lenient):
     """One turn of a chat. What client libraries add to an answer may be sent back with it."""
 
-    ignored = {"cache_control", "parsed", "annotations", "provider_specific_fields"}
+    unsupported = {"function_call"}
     role: str
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str = ""
@@ -183,12 +184,26 @@ class NamedTool(Strict):
     function: Function
 
 
+class ToolSubset(Strict):
+    """Some of the request's tools, and whether the model must call one."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(fail_fast=True)
+
+
+class AllowedTools(Strict):
+    """A `tool_choice` that shows the model only some of the tools."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class ChatInput(Strict):
     """The fields that make a chat's prompt."""
 
     messages: list[Message] = Field(fail_fast=True)
     tools: list[Tool] = Field([], fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: Json = {}
@@ -200,11 +215,7 @@ class ChatInput(Strict):
 class ChatBody(Body, ChatInput):
     """The body of /v1/chat/completions."""
 
-    settled = Body.settled | {
-        "modalities": [["text"]],
-        "verbosity": ["medium"],
-        "echo": [False],
-        "include_reasoning": [True],
-    }
+    ignored = Body.ignored | {"verbosity", "prediction"}
+    settled = Body.settled | {"modalities": [["text"]]}
     logprobs: bool = False
     top_logprobs: Int = 0

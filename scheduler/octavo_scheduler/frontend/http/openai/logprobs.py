@@ -1,11 +1,13 @@
 """Logprobs, in each of the forms that the routes give them."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
 from octavo_scheduler.frontend.http.reply.writer import Json
+from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 
 
 def chat_entries(entries: Iterable[pb.TokenLogprob], top: int) -> list[Json]:
@@ -17,7 +19,18 @@ def chat_entries(entries: Iterable[pb.TokenLogprob], top: int) -> list[Json]:
     return [one(entry) | {"top_logprobs": list(map(one, entry.top[:top]))} for entry in entries]
 
 
-def prompt_entry(entry: pb.TokenLogprob, top: int) -> Json | None:
+def with_own_token_first(entries: Iterable[pb.TokenLogprob]) -> Iterator[pb.TokenLogprob]:
+    """vLLM's alternatives for `logprob_token_ids`: the chosen token, and then the requested."""
+    for entry in entries:
+        own = pb.TokenLogprob(
+            token_id=entry.token_id, token=entry.token, bytes=entry.bytes, logprob=entry.logprob
+        )
+        others = [each for each in entry.top if each.token_id != entry.token_id]
+        own.top.extend([copy(own), *others])
+        yield own
+
+
+def prompt_entry(entry: pb.TokenLogprob, top: int, vocabulary: Vocabulary) -> Json | None:
     """vLLM's form for a prompt's token, by id. Its rank is known only if it is among the best."""
     if not entry.HasField("logprob"):
         return None
@@ -26,7 +39,7 @@ def prompt_entry(entry: pb.TokenLogprob, top: int) -> Json | None:
         str(each.token_id): {
             "logprob": each.logprob,
             "rank": ranks.get(each.token_id),
-            "decoded_token": each.token,
+            "decoded_token": vocabulary.spelling(each.token_id),
         }
         for each in (entry, *entry.top[:top])
     }
@@ -35,15 +48,15 @@ def prompt_entry(entry: pb.TokenLogprob, top: int) -> Json | None:
 class TextOffsets:
     """Gives each token's offset in the text, in characters. A token may hold part of one."""
 
-    def __init__(self, start: int, counts_special_tokens: bool) -> None:
+    def __init__(self, start: int, bytes_of: Callable[[int], bytes]) -> None:
         self._offset = start
-        self._counts_special_tokens = counts_special_tokens
+        self._bytes_of = bytes_of
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def of(self, entries: Iterable[pb.TokenLogprob]) -> Iterator[int]:
         for entry in entries:
             held = self._decoder.getstate()[0]
-            data = entry.bytes or entry.token.encode() * self._counts_special_tokens
+            data = self._bytes_of(entry.token_id)
             if held and data and not 0x80 <= data[0] < 0xC0:  # the held character is never finished
                 self._offset += len(self._decoder.decode(b"", True))
             yield self._offset

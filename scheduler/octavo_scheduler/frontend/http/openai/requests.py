@@ -38,15 +38,19 @@ def chat_call(body: bodies.ChatBody) -> CompletionCall:
     logprobs = body.top_logprobs if body.logprobs else None
     _ask_for_logprobs(request, body, logprobs, "top_logprobs")
     request.chat.CopyFrom(chat_of(body))
+    request.chat.echo = body.echo
+    prompt_logprobs = body.prompt_logprobs
+    if body.echo and body.logprobs and not body.stream and prompt_logprobs is None:
+        request.prompt_logprobs, prompt_logprobs = True, logprobs
     return CompletionCall(
-        [request], body.stream, names, body.stream_options, body.n, logprobs, body.prompt_logprobs
+        [request], body.stream, names, body.stream_options, body.n, logprobs, prompt_logprobs
     )
 
 
 def completion_call(body: bodies.CompletionBody) -> CompletionCall:
     shared, names = _shared(body)
     if not shared.stopping.HasField("max_tokens"):
-        shared.stopping.max_tokens = max(_COMPLETION_TOKENS, body.min_tokens)
+        shared.stopping.max_tokens = max(_COMPLETION_TOKENS, body.min_tokens or 0)
     if shared.stopping.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
         raise invalid("max_tokens", "may be 0 only with echo or prompt_logprobs")
     _ask_for_logprobs(shared, body, body.logprobs, "logprobs")
@@ -80,6 +84,8 @@ def generation_request(body: bodies.GenerationBody, max_tokens: int | None) -> p
         priority=body.priority,
         cache_salt=body.cache_salt,
         skip_special_tokens=body.skip_special_tokens,
+        thinking_token_budget=body.thinking_token_budget,
+        include_reasoning=body.include_reasoning,
         sampling={name: getattr(body, name) for name in pb.Sampling.DESCRIPTOR.fields_by_name},  # type: ignore[arg-type]
         stopping=pb.Stopping(
             max_tokens=max_tokens,
@@ -94,9 +100,13 @@ def generation_request(body: bodies.GenerationBody, max_tokens: int | None) -> p
 
 def chat_of(body: bodies.ChatInput) -> pb.Chat:
     choice = body.tool_choice
+    functions = [tool.function for tool in body.tools]
+    if isinstance(choice, bodies.AllowedTools):
+        functions = _allowed(functions, choice.allowed_tools)
+        choice = choice.allowed_tools.mode
     return pb.Chat(
         messages=map(_message, body.messages),
-        tools=[tool_of(tool.function) for tool in body.tools],
+        tools=map(tool_of, functions),
         tool_choice=tool_choice_of(choice if isinstance(choice, str) else choice.function),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning_effort or "",
@@ -137,6 +147,13 @@ def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _allowed(functions: list[bodies.Function], subset: bodies.ToolSubset) -> list[bodies.Function]:
+    names = {tool.function.name for tool in subset.tools}
+    if unknown := names - {function.name for function in functions}:
+        raise invalid("tool_choice", f"allows {min(unknown)[:200]}, which is not among the tools")
+    return [function for function in functions if function.name in names]
+
+
 def _shared(body: bodies.Body) -> tuple[pb.GenerateRequest, dict[str, str]]:
     """The fields that both completion routes have, and the caller's names for some of them."""
     stated = {body.max_tokens, body.max_completion_tokens} - {None}
@@ -149,7 +166,9 @@ def _shared(body: bodies.Body) -> tuple[pb.GenerateRequest, dict[str, str]]:
             n=body.n,
             add_special_tokens=body.add_special_tokens,
             truncate_prompt_tokens=body.truncate_prompt_tokens,
+            truncation_side=body.truncation_side,
             return_token_ids=body.return_token_ids,
+            return_tokens_as_token_ids=body.return_tokens_as_token_ids,
         )
     )
     if constraints := _constraints(body):
@@ -205,6 +224,7 @@ def _ask_for_logprobs(
     checks.in_range("prompt_logprobs", body.prompt_logprobs or 0, 0, checks.MAX_TOP_LOGPROBS)
     if body.prompt_logprobs is not None and body.stream:
         raise invalid("prompt_logprobs", "cannot be streamed")
+    request.logprob_token_ids.extend(body.logprob_token_ids)
     request.logprobs = logprobs is not None
     request.prompt_logprobs = body.prompt_logprobs is not None
     request.top_logprobs = max(logprobs or 0, body.prompt_logprobs or 0)

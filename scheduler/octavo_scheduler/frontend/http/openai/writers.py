@@ -21,6 +21,7 @@ from octavo_scheduler.frontend.output.choice import joined_calls
 
 # The fields of our `Usage` that go among the details of the output's tokens.
 OUTPUT_DETAILS = ("reasoning_tokens", "draft_tokens", "accepted_draft_tokens")
+_PROMPT_FIELDS = ("prompt_logprobs", "prompt_token_ids")
 _REASONS = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
@@ -38,6 +39,7 @@ class _Content:
     logprobs: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))
     extras: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))  # vLLM's
     finish_reason: str | None = None
+    stop_reason: str | int | None = None
 
 
 class _ChoicesWriter(Writer[CompletionCall]):
@@ -46,8 +48,14 @@ class _ChoicesWriter(Writer[CompletionCall]):
     A stream takes each choice as soon as it has grown, and a whole reply takes them at the end.
     """
 
-    def __init__(self, call: CompletionCall, answers: list[Answer], head: Json) -> None:
+    def __init__(
+        self, call: CompletionCall, answers: list[Answer], model: ServedModel, head: Json
+    ) -> None:
         super().__init__(call, answers)
+        self._vocabulary = model.tokenizer.vocabulary
+        text = answers[0].request.text
+        # As in vLLM, hidden reasoning cannot be read from the logprobs or the ids either.
+        self._shows_tokens = not (text.hides_reasoning and text.syntax and text.syntax.reasoning)
         self._head = head | {"created": int(time.time())}
         self._contents: dict[int, _Content] = defaultdict(_Content)
         self._prompts: dict[int, _Content] = defaultdict(_Content)  # encoded once for all choices
@@ -56,7 +64,10 @@ class _ChoicesWriter(Writer[CompletionCall]):
         if message.prompt_token_ids:
             self._prompts[prompt].extras["prompt_token_ids"].extend(message.prompt_token_ids[:])
         if (top := self._call.prompt_logprobs) is not None:
-            entries = [logprobs.prompt_entry(entry, top) for entry in message.prompt_logprobs]
+            entries = [
+                logprobs.prompt_entry(entry, top, self._vocabulary)
+                for entry in message.prompt_logprobs
+            ]
             self._prompts[prompt].extras["prompt_logprobs"].extend(entries)
         for choice in message.choices:
             index = prompt * self._call.n + choice.index
@@ -64,7 +75,9 @@ class _ChoicesWriter(Writer[CompletionCall]):
             content = self._contents[index]
             content.texts.append(choice.text)
             content.finish_reason = _REASONS.get(choice.finish_reason)
-            if self._answers[prompt].request.returns_prompt_ids:
+            if choice.matched_stop:
+                content.stop_reason = self._stop_reason(choice)
+            if self._answers[prompt].request.returns_prompt_ids and self._shows_tokens:
                 content.extras["token_ids"].extend(choice.token_ids[:])
 
     def whole(self) -> Json:
@@ -98,12 +111,36 @@ class _ChoicesWriter(Writer[CompletionCall]):
         """Each choice that has grown, with what it has gained."""
         choices = [
             {"index": index, "finish_reason": content.finish_reason}
+            | ({"stop_reason": content.stop_reason} if content.finish_reason else {})
+            | self._nulls("token_ids")
             | self._fields(content)
             | content.extras
             for index, content in sorted(self._contents.items())
         ]
         self._contents.clear()
         return choices
+
+    def _nulls(self, *names: str) -> Json:
+        """vLLM's fields, for a whole reply: the openai package has no attribute for a missing one.
+
+        A stream leaves them out, as vLLM's does, since its readers test whether they are there.
+        """
+        return {} if self._call.stream else dict.fromkeys(names)
+
+    def _logprobs_of(self, choice: pb.Choice) -> tuple[list[pb.TokenLogprob], int]:
+        """The choice's entries, and how many alternatives to show beside each."""
+        if requested := self._call.requests[0].logprob_token_ids:
+            return list(logprobs.with_own_token_first(choice.logprobs)), 1 + len(requested)
+        return list(choice.logprobs), self._call.logprobs or 0
+
+    def _stop_reason(self, choice: pb.Choice) -> str | int | None:
+        """vLLM's field: the request's own stop string or stop token that ended the choice."""
+        stopping = self._call.requests[0].stopping
+        if choice.matched_stop in stopping.stop:
+            return choice.matched_stop
+        return next(
+            (each for each in choice.token_ids[-1:] if each in stopping.stop_token_ids), None
+        )
 
     def _usage(self) -> Json:
         counts = [answer.usage for answer in self._answers]
@@ -133,11 +170,11 @@ class ChatWriter(_ChoicesWriter):
     def __init__(self, call: CompletionCall, answers: list[Answer], model: ServedModel) -> None:
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         head = {"id": f"chatcmpl-{answers[0].id}", "object": kind, "model": answers[0].model_name}
-        super().__init__(call, answers, head)
+        super().__init__(call, answers, model, head)
         self._unopened = range(call.n)
 
     def _envelope(self, choices: list[Json], fingerprint: str) -> Json:
-        envelope = super()._envelope(choices, fingerprint)
+        envelope = super()._envelope(choices, fingerprint) | self._nulls(*_PROMPT_FIELDS)
         return envelope | self._prompts.pop(0).extras if self._prompts else envelope
 
     def _opening_choices(self) -> list[Json]:
@@ -153,17 +190,17 @@ class ChatWriter(_ChoicesWriter):
         content = self._contents[index]
         content.reasoning += choice.reasoning
         content.calls += choice.tool_calls
-        if (top := self._call.logprobs) is not None:
-            content.logprobs["content"].extend(logprobs.chat_entries(choice.logprobs, top))
+        if self._call.logprobs is not None and self._shows_tokens:
+            content.logprobs["content"].extend(logprobs.chat_entries(*self._logprobs_of(choice)))
 
     def _fields(self, content: _Content) -> Json:
-        said: Json = {"content": "".join(content.texts)}
+        said = {"content": "".join(content.texts)} | self._nulls("reasoning_content", "reasoning")
         if content.reasoning:  # clients read one name or the other
             said |= {"reasoning_content": content.reasoning, "reasoning": content.reasoning}
         if content.calls:
             said["content"] = said["content"] or None
             said["tool_calls"] = list(map(self._tool_call, joined_calls(content.calls)))
-        entries = None if self._call.logprobs is None else content.logprobs
+        entries = content.logprobs or None
         if self._call.stream:
             return {"delta": said, "logprobs": entries}
         return {"message": said | {"role": "assistant"}, "logprobs": entries}
@@ -185,11 +222,12 @@ class CompletionWriter(_ChoicesWriter):
             "object": "text_completion",
             "model": answers[0].model_name,
         }
-        super().__init__(call, answers, head)
-        self._vocabulary = model.tokenizer.vocabulary
+        super().__init__(call, answers, model, head)
         # By prompt: the offsets of a text's tokens that are not yet written, or those of ids.
         self._text_offsets = [iter(answer.request.prompt_offsets) for answer in answers]
-        self._id_offsets: dict[int, TextOffsets] = defaultdict(lambda: TextOffsets(0, True))
+        self._id_offsets: dict[int, TextOffsets] = defaultdict(
+            lambda: TextOffsets(0, self._vocabulary.spelled_bytes_of)
+        )
         self._offsets: dict[int, TextOffsets] = {}  # by choice, once it has begun
 
     def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
@@ -213,15 +251,17 @@ class CompletionWriter(_ChoicesWriter):
             for name, items in start.logprobs.items():
                 content.logprobs[name].encoded += items.encoded
             shows_special = self._answers[prompt].request.text.keeps_special_tokens
-            self._offsets[index] = TextOffsets(len(start.texts[0]), shows_special)
-        if (top := self._call.logprobs) is not None:
-            entries = list(choice.logprobs)
+            vocabulary = self._vocabulary
+            bytes_of = vocabulary.spelled_bytes_of if shows_special else vocabulary.bytes_of
+            self._offsets[index] = TextOffsets(len(start.texts[0]), bytes_of)
+        if self._call.logprobs is not None:
+            entries, top = self._logprobs_of(choice)
             offsets = self._offsets[index].of(entries)
             logprobs.add_completion_entries(content.logprobs, entries, offsets, top)
 
     def _fields(self, content: _Content) -> Json:
         entries = None if self._call.logprobs is None else content.logprobs
-        return {"text": "".join(content.texts), "logprobs": entries}
+        return {"text": "".join(content.texts), "logprobs": entries} | self._nulls(*_PROMPT_FIELDS)
 
     def _echo_text(self, prompt: int) -> str:
         if not self._call.echo:

@@ -1,0 +1,58 @@
+"""The tables that find reasoning's markers in token ids, against a search of the decoded text."""
+
+import random
+from itertools import pairwise
+
+import pytest
+
+from octavo_scheduler.core.decoding.reasoning_budget import NEVER, Reasoning
+from octavo_scheduler.frontend.text import markers
+from octavo_scheduler.token_rules import ReasoningBudget
+from tests.support import oracle
+from tests.support.checkpoints import SMOLLM
+from tests.support.frontend import Frontend
+
+STARTS = ["<think>", "\n <think>", "<think>\n", "<thin", "x<think>", "<<think>"]
+PARTS = [
+    "<",
+    "</",
+    "</think",
+    "</think>",
+    ".</think>\n\n",
+    "><",
+    "think",
+    ">",
+    " a",
+    "é",
+    "<think>",
+]
+
+
+@pytest.fixture(scope="module")
+def budget():
+    model = Frontend(SMOLLM).model
+    tokens = model.tokenizer.vocabulary, model.spec.vocab_size
+    return ReasoningBudget(0, *markers.tables("<think>", "</think>", *tokens))
+
+
+def test_spelled_markers_are_found_and_finished_however_they_are_cut_into_tokens(budget):
+    tokenizer, generator = oracle.tokenizer_json(SMOLLM), random.Random(0)
+    num_forced = 0
+    for _ in range(1000):
+        text = generator.choice(STARTS) + "".join(generator.choices(PARTS, k=3))
+        cuts = [0, *sorted(generator.choices(range(len(text)), k=generator.randrange(4))), None]
+        ids = [t for a, b in pairwise(cuts) for t in tokenizer.encode(text[a:b]).ids]
+        reasoning = Reasoning(budget, prompt_len=0)
+        for length, token in enumerate(ids, 1):
+            reasoning.add(token, length)
+        is_open = text.lstrip().startswith("<think>") and "</think>" not in text
+        assert (reasoning.forced_token(len(ids)) is not None) == is_open, text
+        while (token := reasoning.forced_token(len(ids))) is not None:
+            ids.append(token)
+            reasoning.add(token, len(ids))
+        if is_open:
+            num_forced += 1
+            whole = tokenizer.decode(ids)
+            assert whole.endswith("</think>") and whole.count("</think>") == 1
+            assert reasoning.deadline == NEVER
+    assert num_forced > 100

@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     model: str | None
     n: int | None
     max_tokens: int | None
+    fit_max_tokens: bool | None
     min_tokens: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
@@ -80,6 +81,7 @@ class Options(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     echo: bool | None
+    drop_oldest_messages: bool | None
     documents: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
 

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,15 +11,19 @@ from tests.support.servers import scheduler
 
 @pytest.fixture(scope="session")
 def scripted(chat_model):
-    """A scheduler like `agent`'s. Within `says(text)`, its model answers one request so."""
+    """A scheduler like `agent`'s. Within `says(text)`, its model answers one request so.
+
+    That gives the text of the prompt, once the request has ended.
+    """
     with scheduler(chat_model("qwen")) as server:
 
         @contextmanager
         def says(text, end=EOS):
-            tokens = oracle.tokenizer(chat_model("qwen")).encode(text, add_special_tokens=False)
+            tokenizer = oracle.tokenizer(chat_model("qwen"))
+            tokens = tokenizer.encode(text, add_special_tokens=False)
             with puppet.join(server) as worker, ThreadPoolExecutor(1) as pool:
                 speaking = pool.submit(worker.say_after_prompt, [*tokens, end])
-                yield
+                yield SimpleNamespace(text=lambda: tokenizer.decode(speaking.result()))
                 speaking.result()
 
         server.says = says

@@ -104,8 +104,9 @@ def test_arbitrary_grpc_requests(tiny):
 def test_schemathesis_gets_no_server_error(tiny, tmp_path):
     # An arbitrary name is always another model's, and would hide all that lies behind that check.
     schema = json.loads(tiny.http("/openapi.json")[1])
-    for name in ("CompletionBody", "ChatBody", "ResponsesBody", "TokenizeBody", "DetokenizeBody"):
-        schema["components"]["schemas"][name]["properties"]["model"] = {"enum": [""]}
+    for name, body in schema["components"]["schemas"].items():
+        if name.endswith("Body"):
+            body["properties"]["model"] = {"enum": [""]}
     (tmp_path / "api.json").write_text(json.dumps(schema))
     command = [Path(sys.executable).with_name("schemathesis"), "run", "api.json", "--seed=1"]
     command += [f"--url=http://{tiny.http_address}", "--checks=not_a_server_error"]

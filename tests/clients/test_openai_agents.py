@@ -191,7 +191,7 @@ def test_a_response_that_fails_in_mid_stream_raises(scripted):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0"),
+        ({"tools": [{"type": "local_shell"}]}, "tools.0"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

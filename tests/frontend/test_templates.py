@@ -84,6 +84,24 @@ def test_tools_reach_the_model_whatever_its_template(chat_model, tmp_path, sourc
     assert "<|turn|>user \nThe result of get_weather is: Rain" in text
 
 
+@pytest.mark.parametrize(
+    ("settings", "ending"),
+    [
+        ({}, "Rain\n\nIf that is all you need, tell me the answer in plain words.</s>"),
+        ({"constraint": {"regex": "a"}}, "tell me the answer.</s>"),
+        ({"constraint": {"json_object": True}}, "give me the answer as JSON.</s>"),
+        ({"constraint": {"json_schema": '{"title":"</s>"}'}}, 'schema: {"title": "</s>"}</s>'),
+        ({"tool_choice": {"mode": "MODE_REQUIRED"}}, "Rain</s>"),
+    ],
+)
+def test_the_words_after_a_result_ask_for_what_the_request_allows(frontend, settings, ending):
+    served = frontend("plain")
+    chat = grpc_chat(messages=history(), tool_choice=settings.get("tool_choice"))
+    asked = {"chat": chat, "constraint": settings.get("constraint")}
+    assert text_of(served, **asked).endswith(f"{ending}<|turn|>assistant\n")
+    assert served.prompt_ids(**asked).count(checkpoints.EOS) == 4
+
+
 def test_tool_choice_none_shows_no_tools_and_parses_no_calls(frontend):
     served, chat = frontend("llama"), grpc_chat(tool_choice={"mode": "MODE_NONE"})
     assert served.prompt_ids(chat=chat) == served.prompt_ids(chat=grpc_chat(tools=[]))

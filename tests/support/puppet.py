@@ -62,11 +62,14 @@ class Puppet:
             self.answer(token)
 
     def say_after_prompt(self, tokens):
-        """As `say`, for a prompt that may take several steps."""
-        while not (step := self.receive().step).samples:
-            self.reply(step, 0)
-        self.reply(step, tokens[0])
+        """As `say`, for a prompt that may take several steps. Returns its uncached tokens."""
+        steps = [self.receive().step]
+        while not steps[-1].samples:
+            self.reply(steps[-1], 0)
+            steps.append(self.receive().step)
+        self.reply(steps[-1], tokens[0])
         self.say(tokens[1:])
+        return [token for step in steps for token in wire.ints(step.token_ids).tolist()]
 
 
 @contextmanager

@@ -36,18 +36,19 @@ class Keys:
             Scope.EITHER: api + admin if api else None,
         }
 
-    def check(self, scope: Scope, authorization: str) -> None:
-        """Raises unless the `authorization` header holds a key of that scope."""
+    def check(self, scope: Scope, authorization: str, api_key: str | None = None) -> None:
+        """Raises unless the `authorization` header, or `x-api-key`, holds a key of that scope."""
         if (accepted := self._accepted[scope]) is None:
             return
         scheme, _, key = authorization.partition(" ")
-        offered = _digest(key.strip())
-        matches = [hmac.compare_digest(offered, each) for each in accepted]  # all, for even timing
-        if scheme.lower() == "bearer" and any(matches):
+        sent = [key if scheme.lower() == "bearer" else None, api_key]
+        offered = [_digest(each.strip()) for each in sent if each is not None]
+        # All are compared, for even timing.
+        if sum(hmac.compare_digest(one, other) for one in offered for other in accepted):
             return
         if not accepted:
             message = "the server has --api-key but no --admin-key, so nobody can reach this"
-        elif scheme.lower() != "bearer":
+        elif not offered:
             message = f"send a key from the server's {scope.value} as `authorization: Bearer KEY`"
         else:
             message = f"the key is not one of the server's {scope.value}"

@@ -61,7 +61,8 @@ def results_as_user_messages(draft: Draft) -> Draft:
                 )
                 for each in messages
             ]
-            adapted.append(_user(_joined(*texts, described_tools.after_results(draft.chat))))
+            request = described_tools.after_results(draft.chat, messages[-1] is draft.messages[-1])
+            adapted.append(_user(_joined(*texts, request)))
         elif follows_results and messages[0]["role"] == "user":
             adapted[-1] = _user(_joined(*texts, messages.pop(0)["content"]))
         if not is_result:

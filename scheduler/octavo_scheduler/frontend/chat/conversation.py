@@ -11,7 +11,6 @@ from octavo_scheduler.frontend.calls.format import TOOL_NAME, Tool
 from octavo_scheduler.frontend.validation import checks
 
 MAX_TOOLS = 512
-MAX_MESSAGES = 20_000  # with their calls
 
 Json = dict[str, Any]
 
@@ -29,13 +28,14 @@ class Conversation:
     variables: Json
     add_generation_prompt: bool
     continue_final_message: bool
-    constraint: pb.Constraint | None  # on the answer's text
+    constraint: str = ""  # the kind of any constraint on the answer's text
+    schema: Json | None = None  # that constraint's, if it is a JSON Schema
 
 
-def conversation_of(chat: pb.Chat, constraint: pb.Constraint | None) -> Conversation:
-    checks.at_most("chat.messages", chat.messages, MAX_MESSAGES, "messages")
+def conversation_of(chat: pb.Chat, constraint: pb.Constraint) -> Conversation:
+    checks.at_most("chat.messages", chat.messages, checks.MAX_MESSAGES, "messages")
     count = sum(1 + len(message.tool_calls) for message in chat.messages)
-    checks.at_most("chat.messages", range(count), MAX_MESSAGES, "messages and calls")
+    checks.at_most("chat.messages", range(count), checks.MAX_MESSAGES, "messages and calls")
     if not chat.messages:
         raise invalid("chat.messages", "is empty")
     if not all(message.role for message in chat.messages):
@@ -56,6 +56,9 @@ def conversation_of(chat: pb.Chat, constraint: pb.Constraint | None) -> Conversa
     documents = None
     if chat.documents_json:
         documents = checks.json_value("chat.documents_json", chat.documents_json, list)
+    schema = None
+    if constraint.json_schema:
+        schema = checks.json_value("constraint.json_schema", constraint.json_schema, dict)
     opens_turn = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
     is_parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
     return Conversation(
@@ -68,7 +71,8 @@ def conversation_of(chat: pb.Chat, constraint: pb.Constraint | None) -> Conversa
         variables=_variables(chat),
         add_generation_prompt=opens_turn and not chat.continue_final_message,
         continue_final_message=chat.continue_final_message,
-        constraint=constraint,
+        constraint=constraint.WhichOneof("kind") or "",
+        schema=schema,
     )
 
 

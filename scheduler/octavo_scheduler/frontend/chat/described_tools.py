@@ -12,6 +12,7 @@ You can use these tools:
 
 {when} in this format:
 {example}"""
+_IF_DONE = "If that is all you need,"
 
 
 def instructions(chat: Conversation, tools: list[Json], calls: CallFormat) -> str:
@@ -27,11 +28,13 @@ def result(name: str, content: str) -> str:
     return f"The result of {name} is: {content}"
 
 
-def after_results(chat: Conversation) -> str:
+def after_results(chat: Conversation, is_last: bool) -> str:
     """Asks for the kind of answer that the request allows. Small models otherwise call again."""
     if chat.must_call:
         return ""
-    kind = chat.constraint.WhichOneof("kind") if chat.constraint else None
-    if kind in ("json_schema", "json_object"):
-        return "If that is all you need, give me the answer as JSON, and call no more tools."
-    return f"If that is all you need, tell me the answer{'' if kind else ' in plain words'}."
+    if chat.schema and is_last:
+        schema = json.dumps(chat.schema, ensure_ascii=False)
+        return f"{_IF_DONE} give me the answer as JSON that fits this schema: {schema}"
+    if chat.constraint in ("json_schema", "json_object"):
+        return f"{_IF_DONE} give me the answer as JSON."
+    return f"{_IF_DONE} tell me the answer{'' if chat.constraint else ' in plain words'}."

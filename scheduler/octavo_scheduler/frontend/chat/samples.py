@@ -13,7 +13,7 @@ _SCHEMA = {"type": "object", "properties": {KEY: {"type": "string", "description
 _FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": _SCHEMA}
 TOOL = Tool(NAME, {"type": "function", "function": _FUNCTION}, _SCHEMA, strict=False)
 
-_PLAIN = Conversation([], [], [], False, True, None, {}, True, False, None)
+_PLAIN = Conversation([], [], [], False, True, None, {}, True, False)
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "E": "assistant"}
 
 

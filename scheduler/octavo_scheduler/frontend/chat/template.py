@@ -60,12 +60,13 @@ class ChatTemplate:
         variables = {name: escaped(value) for name, value in chat.variables.items()}
         if isinstance(effort := variables.get("reasoning_effort"), str):
             variables["reasoning_effort"] = self.dialect.efforts.get(effort, effort)
+        documents, schema = escaped(chat.documents), escaped(chat.schema)
         continued = chat.messages[-1] if chat.continue_final_message else None
         return self.fitter.prompt(
             Draft(
                 [self._escaped(each, each is continued) for each in chat.messages],
                 [escaped(tool.definition) for tool in chat.tools],
-                replace(chat, documents=escaped(chat.documents), variables=variables),
+                replace(chat, documents=documents, schema=schema, variables=variables),
                 self.dialect.calls,
             )
         )

@@ -29,4 +29,5 @@ class Call:
 def with_callers_names(error: RequestError, names: dict[str, str]) -> RequestError:
     """The same error, naming the field as the caller did."""
     name = error.field.rpartition(".")[2]
-    return RequestError(error.reason, error.message, (_HTTP_NAMES | names).get(name, name))
+    field = (_HTTP_NAMES | names).get(name, name)
+    return RequestError(error.reason, error.message, field, error.numbers)

@@ -1,4 +1,4 @@
-"""Our errors over HTTP, in OpenAI's shape."""
+"""Our errors over HTTP, each with its status, and in the calling API's shape."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from octavo_scheduler.errors import Reason, RequestError
+from octavo_scheduler.frontend.http.anthropic import errors as anthropic_errors
+from octavo_scheduler.frontend.http.openai import errors as openai_errors
 from octavo_scheduler.frontend.request import CallInfo
+
+MESSAGES_PATH = "/v1/messages"
 
 _STATUSES = {
     Reason.INVALID_FIELD: 400,
@@ -29,20 +33,18 @@ _STATUSES = {
     Reason.NO_WORKERS: 503,
     Reason.SHUTTING_DOWN: 503,
 }
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def body(error: RequestError) -> dict[str, Any]:
-    status = _STATUSES[error.reason]
-    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    details = {"message": str(error), "type": kind, "param": error.field or None}
-    return {"error": details | {"code": error.reason.name}}
+def body(error: RequestError, path: str = "", status: int = 0) -> dict[str, Any]:
+    """In the shape of the API that has that path."""
+    shaped = anthropic_errors.body if path.startswith(MESSAGES_PATH) else openai_errors.body
+    return shaped(error, status or _STATUSES[error.reason])
 
 
-def response(error: RequestError) -> Response:
+def response(error: RequestError, path: str = "") -> Response:
     status = _STATUSES[error.reason]
-    return JSONResponse(body(error), status, _HEADERS.get(status))
+    return JSONResponse(body(error, path), status, _HEADERS.get(status))
 
 
 def call_info(request: Request) -> CallInfo:
@@ -50,19 +52,20 @@ def call_info(request: Request) -> CallInfo:
 
 
 def add_handlers(app: FastAPI, report_error: Callable[[RequestError, CallInfo], None]) -> None:
-    """Has the app answer our errors, and its own, in that shape."""
+    """Has the app answer our errors, and its own, in those shapes."""
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
         report_error(error, call_info(request))
-        return response(error)
+        return response(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"there is no {request.method} {request.scope['path'][:200]}"
         refusal = RequestError(Reason.UNKNOWN_ROUTE, message)
         report_error(refusal, call_info(request))
-        return JSONResponse(body(refusal), error.status_code, error.headers)
+        content = body(refusal, request.scope["path"], error.status_code)
+        return JSONResponse(content, error.status_code, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def caller_left(_request: Request, _error: ClientDisconnect) -> Response:

@@ -40,7 +40,7 @@ def guarded(
             message = f"pages of {origin[:200]} may not call this server (--allowed-origins)"
             refusal = RequestError(Reason.ORIGIN_NOT_ALLOWED, message)
             report_error(refusal, CallInfo(scope["path"], headers))
-            await errors.response(refusal)(scope, receive, send)
+            await errors.response(refusal, scope["path"])(scope, receive, send)
 
     return call
 

@@ -11,6 +11,9 @@ from pydantic.json_schema import models_json_schema
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.auth import Keys, Scope
 from octavo_scheduler.frontend.engine_client import EngineClient
+from octavo_scheduler.frontend.http.anthropic import request as anthropic
+from octavo_scheduler.frontend.http.anthropic.bodies import CountTokensBody, MessagesBody
+from octavo_scheduler.frontend.http.anthropic.writer import MessageWriter
 from octavo_scheduler.frontend.http.body import parsing
 from octavo_scheduler.frontend.http.body.strict import Strict
 from octavo_scheduler.frontend.http.call import Call, with_callers_names
@@ -39,6 +42,8 @@ _POSTS = {
     ),
     "/v1/chat/completions": _Post(bodies.ChatBody, requests.chat_call, writers.ChatWriter),
     "/v1/responses": _Post(ResponsesBody, responses_call, ResponseWriter),
+    "/v1/messages": _Post(MessagesBody, anthropic.messages_call, MessageWriter),
+    "/v1/messages/count_tokens": _Post(CountTokensBody, anthropic.count_tokens_request),
     "/tokenize": _Post(tokenizing.TokenizeBody, tokenizing.tokenize_call),
     "/detokenize": _Post(tokenizing.DetokenizeBody, tokenizing.detokenize_request),
 }
@@ -48,7 +53,8 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
     started = int(time.time())
 
     def check_key(request: Request) -> None:
-        keys.check(Scope.API, request.headers.get("authorization", ""))
+        headers = request.headers
+        keys.check(Scope.API, headers.get("authorization", ""), headers.get("x-api-key"))
 
     def describe_model(name: str) -> dict[str, Any]:
         served = {"id": name, "object": "model", "created": started, "owned_by": "octavo"}
@@ -89,12 +95,18 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
         reply = {"count": len(ids), "max_model_len": engine.max_model_len, "tokens": ids}
         return _json(reply | {"token_strs": list(map(piece, ids)) if call.returns_pieces else None})
 
+    async def count_tokens(request: Request) -> Response:
+        message = await translated(request)
+        with _naming_fields(anthropic.FIELD_NAMES):
+            return _json({"input_tokens": len(await validator.tokenize(message))})
+
     async def detokenize(request: Request) -> Response:
         message = await translated(request)
         with _naming_fields({"token_ids": "tokens"}):
             return _json({"prompt": await validator.detokenize(message)})
 
     handlers = {"/tokenize": tokenize, "/detokenize": detokenize}
+    handlers["/v1/messages/count_tokens"] = count_tokens
     for path, post in _POSTS.items():
         content = {
             "application/json": {"schema": {"$ref": f"#/components/schemas/{post.body.__name__}"}}

@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from octavo_scheduler.errors import Reason, RequestError, invalid
 
 MAX_MESSAGE_BYTES = 8 << 20
+MAX_MESSAGES = 20_000  # of a chat, with their calls
 MAX_TOP_LOGPROBS = 20
 MAX_SILENT_SECONDS = 10  # for a new connection's handshake, and for an HTTP request's headers
 

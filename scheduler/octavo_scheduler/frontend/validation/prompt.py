@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from octavo_common.protos.generation_pb2 import GenerateRequest, TokenizeRequest
+from octavo_common.protos.generation_pb2 import GenerateRequest, Stopping, TokenizeRequest
 from octavo_scheduler.errors import context_exceeded
+from octavo_scheduler.frontend.chat import truncation
 from octavo_scheduler.frontend.chat.conversation import Conversation, conversation_of
 from octavo_scheduler.frontend.chat.formats import Syntax
+from octavo_scheduler.frontend.chat.template import ChatTemplate
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.text.escaping import BREAK
+from octavo_scheduler.frontend.text.tokenizer import Tokenizer
 from octavo_scheduler.params import AdapterChat
 
 
@@ -20,6 +24,11 @@ class Prompt:
     offsets: Sequence[int] = ()  # of each token in a text prompt, if it is to be scored
     chat: Conversation | None = None
     syntax: Syntax | None = None
+
+
+def needs_max_tokens(stopping: Stopping) -> bool:
+    """Whether the context must have room for all of the request's `max_tokens`."""
+    return stopping.HasField("max_tokens") and not stopping.fit_max_tokens
 
 
 def encode(
@@ -34,8 +43,12 @@ def encode(
         text = model.prompt_escaper.text(message.prompt)
     else:
         template = model.chat_templates.of(adapter)
-        constraint = message.constraint if message.HasField("constraint") else None
-        chat = conversation_of(message.chat, constraint)
+        chat = conversation_of(message.chat, message.constraint)
+        if isinstance(message, GenerateRequest) and message.chat.drop_oldest_messages:
+            context = min(max_len, model.spec.max_len)
+            answer = message.stopping.max_tokens * needs_max_tokens(message.stopping)
+            fits = partial(_fits, template, model.tokenizer, context - (answer or context // 8))
+            chat = truncation.without_oldest(chat, fits)
         text = template.render(chat)
         syntax = template.syntax(chat, text)
     tokenizer = model.tokenizer
@@ -51,3 +64,9 @@ def encode(
     if isinstance(message, GenerateRequest) and message.prompt_logprobs and not chat:
         return Prompt(ids, tokenizer.offsets(text, add_special_tokens=adds))
     return Prompt(ids, (), chat, syntax)
+
+
+def _fits(template: ChatTemplate, tokenizer: Tokenizer, room: int, chat: Conversation) -> bool:
+    if tokenizer.far_exceeds(text := template.render(chat), room):
+        return False
+    return len(tokenizer.encode(text, add_special_tokens=False)) <= room

@@ -21,7 +21,7 @@ from octavo_scheduler.frontend.request import TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.grammar import grammar_of
 from octavo_scheduler.frontend.validation.params import MAX_N, params_of
-from octavo_scheduler.frontend.validation.prompt import Prompt, encode
+from octavo_scheduler.frontend.validation.prompt import Prompt, encode, needs_max_tokens
 from octavo_scheduler.frontend.validation.text_options import text_options
 from octavo_scheduler.frontend.validation.token_rules import may_have_rules, with_rules
 from octavo_scheduler.messages import AdapterInfo
@@ -118,7 +118,7 @@ class Validator:
             prompt_hashes=hashes,
             params=replace(params, grammar=grammar) if grammar else params,
             input_field=field,
-            max_tokens_is_stated=message.stopping.HasField("max_tokens"),
+            max_tokens_is_stated=needs_max_tokens(message.stopping),
             adapter_name=message.model if adapter else "",
         )
         request = _fitted(request, max_len, max_model_len)
@@ -192,7 +192,7 @@ def _num_tokens_kept(message: GenerateRequest, params: Params, max_model_len: in
     if not message.HasField("truncate_prompt_tokens"):
         return 0
     if message.truncate_prompt_tokens == -1:
-        is_stated = message.stopping.HasField("max_tokens")
+        is_stated = needs_max_tokens(message.stopping)
         answer = params.max_tokens if is_stated else max(1, params.min_tokens)
         return max(1, max_model_len - answer)
     if message.truncate_prompt_tokens < 1:

@@ -1,5 +1,6 @@
 """Parses a request's JSON strictly, and names all that it does not support in one error."""
 
+import re
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -16,6 +17,7 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 _MAX_FAULTS = 20
 _SLIP = "slip"  # the type of a fault
 _TEXT_PARTS = "must be a string, or a list of parts that are text"
+_UNION_MEMBER = re.compile(r"str|.*\[.*|[A-Z].*")  # as pydantic names one in a fault's place
 _UNION_ERRORS = {
     "prompt": "must be a string, a list of token ids, or a list of either",
     "stop": "must be a string or a list of strings",
@@ -95,7 +97,7 @@ def parse(kind: type[S], data: bytes) -> S:
 def _error_of(fault: Any) -> RequestError:
     path = [str(part)[:100] for part in fault["loc"]]
     for depth, name in enumerate(path, 1):
-        if name in _UNION_ERRORS and depth < len(path):  # the rest names one member of a union
+        if name in _UNION_ERRORS and _UNION_MEMBER.fullmatch("".join(path[depth : depth + 1])):
             return RequestError(Reason.INVALID_FIELD, _UNION_ERRORS[name], ".".join(path[:depth]))
     if fault["type"] == "extra_forbidden":
         return RequestError(Reason.UNKNOWN_FIELD, "is not supported", ".".join(path))

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from octavo_scheduler.frontend.http.body.strict import Ids, Int, Lenient, Strict, Texts
+from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
 
 Json = dict[str, Any]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -201,7 +202,7 @@ class AllowedTools(Strict):
 class ChatInput(Strict):
     """The fields that make a chat's prompt."""
 
-    messages: list[Message] = Field(fail_fast=True)
+    messages: list[Message] = Field(fail_fast=True, max_length=MAX_MESSAGES)
     tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True

@@ -132,10 +132,6 @@ def tool_choice_of(choice: str | bodies.Function) -> pb.ToolChoice:
     return pb.ToolChoice(function=choice.name)
 
 
-def role_of(role: str) -> str:
-    return "system" if role == "developer" else role
-
-
 def text_of(content: str | list[Any]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
@@ -242,7 +238,7 @@ def _message(message: bodies.Message) -> pb.ChatMessage:
         for c in message.tool_calls
     ]
     return pb.ChatMessage(
-        role=role_of(message.role),
+        role=message.role,
         content=text_of(message.content),
         name=message.name,
         reasoning=message.reasoning_content or message.reasoning,

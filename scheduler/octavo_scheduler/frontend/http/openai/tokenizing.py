@@ -8,6 +8,7 @@ from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import invalid
 from octavo_scheduler.frontend.http.body.strict import Ids, Strict
 from octavo_scheduler.frontend.http.openai import bodies, requests
+from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
 
 
 class TokenizeBody(bodies.ChatInput):
@@ -15,7 +16,7 @@ class TokenizeBody(bodies.ChatInput):
 
     model: str = ""
     prompt: str | None = None
-    messages: list[bodies.Message] = Field([], fail_fast=True)
+    messages: list[bodies.Message] = Field([], fail_fast=True, max_length=MAX_MESSAGES)
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 

@@ -87,7 +87,7 @@ class GeneratedReply(Response):
             if self._has_begun:
                 await self._send_last(self._writer.error_events(renamed))
             else:
-                await http_errors.response(renamed)(scope, receive, self._send)
+                await http_errors.response(renamed, scope["path"])(scope, receive, self._send)
 
     async def _validate(self) -> list[TextRequest]:
         arrival = time.monotonic()
@@ -100,7 +100,9 @@ class GeneratedReply(Response):
                 valid.append(await self._validator.generate(request, arrival, limit))
             except RequestError as error:
                 which = f" (prompt {index})" if len(requests) > 1 else ""
-                raise RequestError(error.reason, error.message + which, error.field) from None
+                raise RequestError(
+                    error.reason, error.message + which, error.field, error.numbers
+                ) from None
         return valid
 
     async def _collect(self, answers: list[Answer]) -> Json:

@@ -8,6 +8,7 @@ from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.http.call import Call
 from octavo_scheduler.frontend.output.answer import Answer, joined_fingerprint
+from octavo_scheduler.frontend.output.reader import Kind
 
 Json = dict[str, Any]
 C = TypeVar("C", bound=Call)
@@ -18,6 +19,28 @@ class Event(NamedTuple):
 
     data: Json | str  # a string is sent as it is
     name: str = ""
+
+
+class Part(NamedTuple):
+    """Some reasoning, some text, or some of a call's arguments."""
+
+    kind: Kind
+    text: str
+    call: pb.ToolCall | None = None  # if the part begins one
+
+
+def parts_of(choice: pb.Choice) -> Iterator[Part]:
+    """What a message adds to a choice, in order, for the formats that list an answer's parts."""
+    if choice.reasoning:
+        yield Part(Kind.REASONING, choice.reasoning)
+    for call in choice.tool_calls:
+        if not call.name:
+            yield Part(Kind.ARGUMENTS, call.arguments)
+    if choice.text:
+        yield Part(Kind.TEXT, choice.text)
+    for call in choice.tool_calls:
+        if call.name:
+            yield Part(Kind.ARGUMENTS, call.arguments, call)
 
 
 class Writer(ABC, Generic[C]):

@@ -1,15 +1,19 @@
 """What a request to /v1/responses may hold, and its translation into ours."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.frontend.http.body.strict import Int, Strict
+from octavo_scheduler.errors import invalid
+from octavo_scheduler.frontend.http.body.strict import Int, Strict, Texts
 from octavo_scheduler.frontend.http.call import Call
 from octavo_scheduler.frontend.http.openai import bodies, requests
 from octavo_scheduler.frontend.http.openai.bodies import Json
+from octavo_scheduler.frontend.http.responses import history, tools
+from octavo_scheduler.frontend.http.responses.tools import AnyTool, Origin
+from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
 
 _FIELD_NAMES = {
     "chat": "input",
@@ -18,66 +22,30 @@ _FIELD_NAMES = {
     "json_schema": "text.format",
     "json_object": "text.format",
 }
-_REPEATED = {"instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "reasoning"}
-_REPEATED |= {"max_output_tokens", "temperature", "top_p", "top_logprobs", "metadata"}
+_REPEATED = {"instructions", "tool_choice", "parallel_tool_calls", "text", "reasoning"}
+_REPEATED |= {"max_output_tokens", "temperature", "top_p", "top_logprobs", "metadata", "truncation"}
 
 
-# The items of a history are earlier outputs, with whatever a client library has added to them.
+class NamedTool(Strict):
+    """A `tool_choice` of one tool."""
 
-
-class _TextPart(BaseModel):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-
-_Parts = Annotated[list[_TextPart], Field(fail_fast=True)]
-
-
-class _MessageItem(BaseModel):
-    role: str
-    content: str | _Parts
-
-
-class _CallItem(BaseModel):
-    call_id: str
+    type: Literal["function", "custom"]
     name: str
-    arguments: str
+    namespace: str | None = None
 
 
-class _ResultItem(BaseModel):
-    call_id: str
-    output: str | _Parts
+class _AllowedTool(BaseModel):
+    type: str
+    name: str = ""
+    namespace: str | None = None
 
 
-class _ReasoningItem(BaseModel):
-    content: _Parts | None = None
-    summary: _Parts | None = None
+class AllowedTools(Strict):
+    """A `tool_choice` that shows the model only some of the tools, or of their namespaces."""
 
-
-_Item = Annotated[
-    Annotated[_MessageItem, Tag("message")]
-    | Annotated[_CallItem, Tag("function_call")]
-    | Annotated[_ResultItem, Tag("function_call_output")]
-    | Annotated[_ReasoningItem, Tag("reasoning")],
-    Discriminator(
-        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None,
-        custom_error_type="item_type",
-        custom_error_message="must be a message, a function_call, its output, or reasoning",
-    ),
-]
-
-
-class FunctionTool(bodies.Function):
-    """A tool, or a `tool_choice` of one. Only functions are supported."""
-
-    type: Literal["function"]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_a_function(cls, tool: Any) -> Any:
-        if isinstance(tool, dict) and tool.get("type") != "function":
-            raise ValueError(f"the type {tool.get('type')} is not supported, but only function")
-        return tool
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_AllowedTool] = Field(fail_fast=True)
 
 
 class TextFormat(bodies.NamedSchema):
@@ -91,14 +59,14 @@ class TextFormat(bodies.NamedSchema):
 class TextSettings(Strict):
     """The settings of the answer's text."""
 
-    settled = {"verbosity": ["medium"]}
+    ignored = {"verbosity"}
     format: TextFormat = TextFormat()
 
 
 class ReasoningSettings(Strict):
     """The reasoning comes whole, so there is no summary."""
 
-    ignored = {"summary", "generate_summary"}
+    ignored = {"summary", "generate_summary", "context", "mode"}
     effort: bodies.ReasoningEffort | None = None
 
 
@@ -106,20 +74,21 @@ class ResponsesBody(bodies.GenerationBody):
     """The body of /v1/responses."""
 
     ignored = bodies.GenerationBody.ignored - {"metadata"}
-    settled = {"background": [False], "truncation": ["disabled"]}
+    ignored |= {"client_metadata", "access_programs", "storage_routing"}
+    ignored |= {"max_tool_calls"}  # which limits only hosted tools
+    settled = {"background": [False]}
     previous_response_id: str | None = None
-    input: list[_Item] = Field(fail_fast=True)
+    input: list[history.Item] = Field(fail_fast=True, max_length=MAX_MESSAGES)
     instructions: str | None = None
-    tools: list[FunctionTool] = Field([], fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
+    tools: list[AnyTool] = Field([], fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
     max_output_tokens: Int | None = Field(None, ge=1)
     top_logprobs: Int = 0
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
-        [], fail_fast=True
-    )
+    include: Texts = []  # all but logprobs are about what Octavo never gives
+    truncation: Literal["auto", "disabled"] = "disabled"
     chat_template_kwargs: Json = {}
     metadata: Json = {}
 
@@ -140,6 +109,7 @@ class ResponsesCall(Call):
 
     logprobs: int | None  # how many alternatives to show beside each token, if any logprobs
     repeated: Json  # the settings that the reply repeats
+    origins: dict[str, Origin]  # by the function's name
 
 
 def responses_call(body: ResponsesBody) -> ResponsesCall:
@@ -150,16 +120,22 @@ def responses_call(body: ResponsesBody) -> ResponsesCall:
         request.constraint.json_schema = requests.json_text(body.text.format.schema_)
     elif body.text.format.type == "json_object":
         request.constraint.json_object = True
+    functions = _functions(body)
+    system = [pb.ChatMessage(role="system", content=body.instructions)] if body.instructions else []
     chat = pb.Chat(
-        messages=_messages(body),
-        tools=map(requests.tool_of, body.tools),
-        tool_choice=requests.tool_choice_of(body.tool_choice),
+        messages=[*system, *history.messages_of(body.input)],
+        drop_oldest_messages=body.truncation == "auto",
+        tools=[function for function, _ in functions],
+        tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort or "",
         template_kwargs_json=requests.json_text(body.chat_template_kwargs or None),
     )
     request.chat.CopyFrom(chat)
     repeated = body.model_dump(include=_REPEATED, by_alias=True)
+    repeated["tools"] = [
+        tool.model_dump() for tool in body.tools if not isinstance(tool, tools.HostedTool)
+    ]
     if body.text.format.type != "json_schema":
         repeated["text"]["format"] = {"type": body.text.format.type}
     return ResponsesCall(
@@ -168,28 +144,29 @@ def responses_call(body: ResponsesBody) -> ResponsesCall:
         _FIELD_NAMES,
         logprobs=body.top_logprobs if request.logprobs else None,
         repeated=repeated,
+        origins={function.name: origin for function, origin in functions},
     )
 
 
-def _messages(body: ResponsesBody) -> list[pb.ChatMessage]:
-    """An answer's reasoning, text and calls are items of their own, and become one message."""
-    messages = []
-    if body.instructions:
-        messages.append(pb.ChatMessage(role="system", content=body.instructions))
-    for item in body.input:
-        if isinstance(item, _ResultItem):
-            content = requests.text_of(item.output)
-            messages.append(pb.ChatMessage(role="tool", content=content, tool_call_id=item.call_id))
-            continue
-        role = requests.role_of(item.role) if isinstance(item, _MessageItem) else "assistant"
-        last = messages[-1] if messages else pb.ChatMessage()
-        follows_text = last.content and not last.tool_calls and not isinstance(item, _CallItem)
-        if role != "assistant" or last.role != "assistant" or follows_text:
-            messages.append(last := pb.ChatMessage(role=role))
-        if isinstance(item, _CallItem):
-            last.tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments)
-        elif isinstance(item, _ReasoningItem):
-            last.reasoning += requests.text_of(item.content or item.summary or "")
-        else:
-            last.content += requests.text_of(item.content)
-    return messages
+def _functions(body: ResponsesBody) -> list[tuple[pb.Tool, Origin]]:
+    """The tools that the model is shown. The history may repeat one, or add more."""
+    found = list(tools.functions_of(body.tools))
+    added = {each[0].name: each for each in tools.functions_of(history.added_tools(body.input))}
+    for function, _ in found:
+        added.pop(function.name, None)
+    found += added.values()
+    if not isinstance(choice := body.tool_choice, AllowedTools):
+        return found
+    named = [each for each in choice.tools if each.type in ("function", "custom")]
+    names = {tools.function_name(each.name, each.namespace) for each in named}
+    if unknown := names - {function.name for function, _ in found}:
+        raise invalid("tool_choice", f"allows {min(unknown)[:200]!r}, and tools has none such")
+    names |= {each.type for each in choice.tools if each.type == tools.SEARCH}
+    groups = {each.name for each in choice.tools if each.type == "namespace"}
+    return [each for each in found if each[0].name in names or each[1].namespace in groups]
+
+
+def _tool_choice(choice: str | NamedTool | AllowedTools) -> pb.ToolChoice:
+    if isinstance(choice, NamedTool):
+        return pb.ToolChoice(function=tools.function_name(choice.name, choice.namespace))
+    return requests.tool_choice_of(choice if isinstance(choice, str) else choice.mode)

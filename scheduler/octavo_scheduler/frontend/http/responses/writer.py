@@ -1,8 +1,7 @@
-"""Turns an answer into a response's items, and into the events that build them."""
+"""Turns an answer into a response, and into the events that build it."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 from octavo_common.protos import generation_pb2 as pb
@@ -10,50 +9,12 @@ from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.http import errors as http_errors
 from octavo_scheduler.frontend.http.openai import logprobs
 from octavo_scheduler.frontend.http.openai.writers import OUTPUT_DETAILS
-from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
-from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer
+from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer, parts_of
+from octavo_scheduler.frontend.http.responses import items
 from octavo_scheduler.frontend.http.responses.request import ResponsesCall
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.answer import Answer
-
-# For each type of item: how its id starts, and what its delta and done events are named after.
-_TYPES = {
-    "reasoning": ("rs", "reasoning_text"),
-    "message": ("msg", "output_text"),
-    "function_call": ("fc", "function_call_arguments"),
-}
-
-
-@dataclass
-class _Item:
-    """One of a response's outputs."""
-
-    type: str
-    id: str
-    index: int
-    call: Json  # a function call's name and id
-    status: str = "in_progress"
-    texts: list[str] = field(default_factory=list)
-    logprobs: JsonList = field(default_factory=JsonList)
-
-    @property
-    def place(self) -> Json:
-        return {"item_id": self.id, "output_index": self.index} | (
-            {} if self.call else {"content_index": 0}
-        )
-
-    def part(self) -> Json:
-        part: Json = {"type": _TYPES[self.type][1], "text": "".join(self.texts)}
-        if self.type == "message":
-            part |= {"annotations": [], "logprobs": self.logprobs}
-        return part
-
-    def json(self) -> Json:
-        item: Json = {"type": self.type, "id": self.id, "status": self.status}
-        if self.call:
-            return item | self.call | {"arguments": "".join(self.texts)}
-        item["content"] = [self.part()] if self.texts else []
-        return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
+from octavo_scheduler.frontend.output.reader import Kind
 
 
 class ResponseWriter(Writer[ResponsesCall]):
@@ -63,7 +24,7 @@ class ResponseWriter(Writer[ResponsesCall]):
         super().__init__(call, answers)
         head = {"id": f"resp_{answers[0].id}", "object": "response", "model": answers[0].model_name}
         self._head = head | {"created_at": int(time.time()), "store": False} | call.repeated
-        self._items: list[_Item] = []
+        self._items: list[items.Item] = []
         self._numbers = count()
         self._has_begun = False
         self._status = "in_progress"
@@ -82,20 +43,15 @@ class ResponseWriter(Writer[ResponsesCall]):
             if self._call.logprobs is not None:
                 entries = logprobs.chat_entries(choice.logprobs, self._call.logprobs)
                 self._unplaced_logprobs += entries
-            yield from self._extend("reasoning", choice.reasoning)
-            for call in choice.tool_calls:
-                if not call.name:
-                    yield from self._extend("function_call", call.arguments)
-            yield from self._extend("message", choice.text)
-            for call in choice.tool_calls:
-                if call.name:
-                    yield from self._open("function_call", {"call_id": call.id, "name": call.name})
-                    yield from self._extend("function_call", call.arguments)
+            for kind, text, call in parts_of(choice):
+                if call or not self._items or self._items[-1].kind is not kind:
+                    yield from self._open(kind, call)
+                yield from self._extend(text)
             if choice.finish_reason:
                 is_cut_off = choice.finish_reason == pb.FINISH_REASON_LENGTH
                 self._status = "incomplete" if is_cut_off else "completed"
                 if not self._items:
-                    yield from self._open("message", {})
+                    yield from self._open(Kind.TEXT)
                 yield from self._close(self._status)
 
     def last_events(self) -> Iterator[Event]:
@@ -116,45 +72,25 @@ class ResponseWriter(Writer[ResponsesCall]):
             yield self._event("created", response=self._response())
             yield self._event("in_progress", response=self._response())
 
-    def _open(self, kind: str, call: Json) -> Iterator[Event]:
+    def _open(self, kind: Kind, call: pb.ToolCall | None = None) -> Iterator[Event]:
         yield from self._close("completed")
         index = len(self._items)
-        item = _Item(kind, f"{_TYPES[kind][0]}_{self._answers[0].id}{index}", index, call)
+        item = items.new(kind, call, self._call.origins, f"{self._answers[0].id}{index}", index)
         self._items.append(item)
-        yield self._event("output_item.added", output_index=index, item=item.json())
-        if not call:
-            yield self._event("content_part.added", **item.place, part=item.part())
+        yield from self._events(item.opening())
 
-    def _extend(self, kind: str, text: str) -> Iterator[Event]:
-        if not text:
-            return
-        if not self._items or self._items[-1].type != kind:
-            yield from self._open(kind, {})
-        item = self._items[-1]
-        item.texts.append(text)
-        entries, self._unplaced_logprobs = self._unplaced_logprobs, []
-        details = {}
-        if kind == "message":
-            item.logprobs.extend(entries)
-            details["logprobs"] = entries
-        yield self._event(f"{_TYPES[kind][1]}.delta", **item.place, delta=text, **details)
+    def _extend(self, text: str) -> Iterator[Event]:
+        if text:
+            entries, self._unplaced_logprobs = self._unplaced_logprobs, []
+            yield from self._events(self._items[-1].extend(text, entries))
 
     def _close(self, status: str) -> Iterator[Event]:
-        if not self._items:
-            return
-        item = self._items[-1]
-        item.status = status
-        item.texts = ["".join(item.texts)]
-        whole: Json = {"text": item.texts[0]}
-        if item.call:
-            whole = {"name": item.call["name"], "arguments": item.texts[0]}
-        elif item.type == "message":
-            item.logprobs.extend(self._unplaced_logprobs if self._status == status else [])
-            whole["logprobs"] = item.logprobs
-        yield self._event(f"{_TYPES[item.type][1]}.done", **item.place, **whole)
-        if not item.call:
-            yield self._event("content_part.done", **item.place, part=item.part())
-        yield self._event("output_item.done", output_index=item.index, item=item.json())
+        if self._items:
+            entries = self._unplaced_logprobs if self._status == status else []
+            yield from self._events(self._items[-1].close(status, entries))
+
+    def _events(self, changes: Iterable[items.Change]) -> Iterator[Event]:
+        return (self._event(name, **fields) for name, fields in changes)
 
     def _event(self, name: str, /, **fields: object) -> Event:
         kind = f"response.{name}"

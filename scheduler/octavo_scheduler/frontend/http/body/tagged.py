@@ -1,0 +1,24 @@
+"""Unions whose members a `type` field tells apart, so that a fault names only one member."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Union
+
+from pydantic import Discriminator, Tag
+
+
+def by_type(
+    members: Mapping[str, Any], *, default: str = "", group_of: Callable[[str], str] = str
+) -> Any:
+    """`group_of` gives the name of the member for a type. `default` is for an object with none."""
+
+    def tag_of(value: Any) -> str | None:
+        kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+        return group_of(str(kind or default))
+
+    tagged = tuple(Annotated[member, Tag(name)] for name, member in members.items())
+    named = [name for name in members if not name.startswith("(")]
+    message = f"its type is not supported; it must be one of {', '.join(named)}"
+    return Annotated[
+        Union[tagged],  # noqa: UP007 (the members are not known until now)
+        Discriminator(tag_of, custom_error_type="unknown_type", custom_error_message=message),
+    ]

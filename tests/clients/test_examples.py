@@ -113,7 +113,7 @@ def test_the_extraction_service_and_the_tool_loop(smollm):
 
 def blocks():
     """All of the Python, and the shell that calls a running server."""
-    names = ["clients", "structured-output", "tools", "batches"]
+    names = ["clients", "agents", "structured-output", "tools", "batches"]
     for page in (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in names)):
         found = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
         for number, (language, code) in enumerate(found):

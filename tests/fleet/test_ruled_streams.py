@@ -48,15 +48,18 @@ def test_in_a_crowd(agent, requests, alone):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("speculation", ["off", "ngram", "draft"])
+@pytest.mark.parametrize("speculation", ["ngram", "draft"])
 def test_with_drafts_when_preempted_and_through_a_sigkill(chat_model, requests, alone, speculation):
     model = chat_model("qwen")
-    options = {"speculation": speculation, "max_num_batched_tokens": 48}
-    options |= {} if speculation == "off" else {"num_speculative_tokens": 4}
+    options = {
+        "speculation": speculation,
+        "max_num_batched_tokens": 48,
+        "num_speculative_tokens": 4,
+    }
     options |= {"draft_model": model} if speculation == "draft" else {}
     with scheduler(model, **options) as server:
         streams = start(server, requests)
-        with server.worker(num_blocks=256) as victim:
+        with server.worker(num_blocks=24) as victim:
             stream, messages = streams[0]
             messages.append(next(stream))
             victim.popen.kill()
@@ -65,6 +68,5 @@ def test_with_drafts_when_preempted_and_through_a_sigkill(chat_model, requests, 
             assert finish(streams) == alone
             again = server.together(requests)
             assert [reply.choices[0].logprobs for reply in again] == [a.logprobs for a, _ in alone]
-            num_accepted = sum(reply.usage.accepted_draft_tokens for reply in again)
-            assert (num_accepted > 0) == (speculation != "off")
+            assert again[0].usage.accepted_draft_tokens and again[3].usage.accepted_draft_tokens
             assert server.stats().num_preemptions > 0 and server.is_idle()

@@ -131,6 +131,19 @@ def test_penalties_under_a_constraint(llama):
     assert_follows_transformers(llama, [5], choice, is_greedy=False)
 
 
+def test_bad_words_and_requested_logprobs(llama):
+    one, two = oracle.tokenizer(llama).convert_tokens_to_ids(["▁one", "▁two"])
+    settings = {"bad_words": ["one one"], "logit_bias": {one: 100, two: 50}, "max_tokens": 4}
+    with serving(
+        llama, [request([5], logprobs=True, logprob_token_ids=[one], **settings)]
+    ) as served:
+        (choice,) = served.choices
+    assert served.counts["sampling_graphs"] == served.counts["steps"]
+    assert choice.text == " one two one two"
+    assert [entry.top[0].logprob == entry.logprob for entry in choice.logprobs] == [True, False] * 2
+    assert_follows_transformers(llama, [5], choice, is_greedy=False)
+
+
 # The last two also round their inputs to 8 bits.
 @pytest.mark.parametrize(("name", "rounding"), [("awq", 0), ("ct-w8a8", 0.15), ("ct-fp8", 0.3)])
 def test_quantised_weights(tmp_path, name, rounding):

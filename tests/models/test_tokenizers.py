@@ -10,6 +10,8 @@ import mistral_common
 import pytest
 import sentencepiece
 import tokenizers
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from tokenizers import normalizers, pre_tokenizers
 from transformers import TokenizersBackend
@@ -161,9 +163,19 @@ def assert_as_mistral_common(folder):
 @pytest.mark.parametrize("size", [20_000, pytest.param(131_072, marks=pytest.mark.slow)])
 def test_an_older_tekken_json_alone(tmp_path, size):
     write_tekken(tmp_path, size)
-    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}[INST]{{ eos_token }}")
-    ours = assert_as_mistral_common(tmp_path)
-    assert ours.render([{"role": "user", "content": ""}]) == "<s>[INST]</s>"
+    assert_as_mistral_common(tmp_path)
+
+
+def test_a_chat_on_tekken_json_alone_has_mistral_commons_ids(tmp_path):
+    file = write_tekken(tmp_path, 3000)
+    (tmp_path / "config.json").write_text('{"model_type": "mistral", "vocab_size": 3000}')
+    template = "{{ bos_token }}{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    served, messages = Frontend(tmp_path), [{"role": "user", "content": "'The' end: 42"}]
+    chat = ChatCompletionRequest(messages=messages)
+    expected = MistralTokenizer.from_file(file).encode_chat_completion(chat).tokens
+    assert served.prompt_ids(chat={"messages": messages}) == expected
+    assert served.model.eos_token_ids == {2}
 
 
 def test_a_tekken_json_that_names_its_special_tokens(tmp_path):

@@ -12,13 +12,19 @@ from tokenizers import normalizers
 
 from octavo_common import gguf_header
 from octavo_common.errors import FatalError
+from octavo_common.protos.generation_pb2 import Chat
+from octavo_scheduler.frontend.chat.conversation import conversation_of
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
 from tests.quantization import samples, support
 from tests.quantization.gguf_writing import metadata_of, rewrite
-from tests.support import checkpoints, oracle, texts
+from tests.support import chat_models, checkpoints, oracle, texts
 
 TEXTS = [*texts.varied(), " <s>x</s> y<|im_start|>user\nHi<|im_end|><|endoftext|>"]
 CHAT = [{"role": "user", "content": "one two"}]
+
+
+def rendered(served, **fields):
+    return served.chat_templates.own.render(conversation_of(Chat(messages=CHAT, **fields), None))
 
 
 def assert_same(ours, theirs):
@@ -100,32 +106,36 @@ def test_a_converted_tokenizer_and_its_template(tmp_path):
     metadata = gguf_header.read([samples.FOLDER / "qwen2-Q4_0.gguf"]).metadata
     assert_same(gguf_tokenizer.build(metadata), oracle.tokenizer(source))
     ours, theirs = support.load(samples.FOLDER / "qwen2-Q4_0.gguf"), support.load(source)
-    assert ours.tokenizer.render(CHAT) == theirs.tokenizer.render(CHAT)
+    assert rendered(ours) == rendered(theirs)
     assert ours.spec.vocab_size == theirs.spec.vocab_size < len(metadata["tokenizer.ggml.tokens"])
 
 
 def test_a_file_may_have_a_template_for_tools(tmp_path):
     changes = {
         "tokenizer.chat_templates": ["tool_use"],
-        "tokenizer.chat_template.tool_use": "tools",
+        "tokenizer.chat_template.tool_use": "Use " + chat_models.FAMILIES["hermes"][0],
     }
     file = rewrite(samples.FOLDER / "qwen2-Q4_0.gguf", tmp_path / "a.gguf", changes)
-    tokenizer = support.load(file).tokenizer
-    assert tokenizer.render(CHAT, tools=[{"type": "function"}]) == "tools" != tokenizer.render(CHAT)
+    served = support.load(file)
+    assert rendered(served, tools=[{"name": "now"}]).startswith("Use <|turn|>tools")
+    assert rendered(served).startswith("<s>user: one two")
 
 
 def test_the_tokenizer_option_replaces_the_files_but_keeps_a_template_that_it_lacks(tmp_path):
     source = samples.GGUF["qwen2-Q4_0"].write_source(tmp_path / "source")
-    changes = {"tokenizer.ggml.pre": "unheard-of", "tokenizer.chat_template": "the file's"}
+    changes = {
+        "tokenizer.ggml.pre": "unheard-of",
+        "tokenizer.chat_template": "Own {{ messages[0].content }}",
+    }
     file = rewrite(samples.FOLDER / "qwen2-Q4_0.gguf", tmp_path / "a.gguf", changes)
-    tokenizer = support.load(file, tokenizer=source).tokenizer
+    served = support.load(file, tokenizer=source)
     expected = oracle.tokenizer(source).encode("one")
-    assert tokenizer.encode("one", add_special_tokens=True) == expected
-    assert tokenizer.render(CHAT) == "<s>user: one two\n"
+    assert served.tokenizer.encode("one", add_special_tokens=True) == expected
+    assert rendered(served) == "<s>user: one two\nassistant:"
     bare = shutil.copytree(source, tmp_path / "bare")
     (bare / "chat_template.jinja").unlink()
-    assert support.load(file, tokenizer=bare).tokenizer.render(CHAT) == "the file's"
-    assert support.load(source, tokenizer=bare).tokenizer.render(CHAT) == "<s>user: one two\n"
+    assert rendered(support.load(file, tokenizer=bare)) == "Own one two"
+    assert rendered(support.load(source, tokenizer=bare)) == rendered(served)
 
 
 def test_a_tokenizer_of_another_vocabulary_than_the_files_is_refused(tiny_llama):

@@ -90,6 +90,7 @@ class Worker:
     def run(self, requests, budget=100, steps_in_flight=2, max_num_seqs=8):
         """Each step is started before the result of the one before it is read."""
         transitions, started, answers = [], deque(), defaultdict(lambda: ([], []))
+        self.logprobs = []  # every generated token's pairs, in the order in which they came
         core = Scheduler(notify=transitions.append)
         limits = handshake.limits(self._scheduler, self.assignment, self.ready)
         own = {"steps_in_flight": steps_in_flight, "max_num_seqs": max_num_seqs}
@@ -107,7 +108,8 @@ class Worker:
                 else:
                     tokens.append(output.token_id)
                     if requests[output.request_id][1].logprobs:
-                        logprobs.append(unpack_logprobs(output.logprobs)[0][1])
+                        self.logprobs.append(unpack_logprobs(output.logprobs))
+                        logprobs.append(self.logprobs[-1][0][1])
         released = array("i", core.planners["w"].block_manager.released)
         self.ranks.start(ToWorker(step=Step(released=released.tobytes())))
         self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]

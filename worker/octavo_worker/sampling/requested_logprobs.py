@@ -35,6 +35,7 @@ class RequestedLogprobs:
     def compute(
         self,
         backend: Backend,
+        vocab_size: int,
         logits_of: Callable[[Tensor], Tensor],
         staged: Tensors,
     ) -> dict[str, Tensor]:
@@ -46,8 +47,8 @@ class RequestedLogprobs:
         outputs = {}
         for name, (rows, requests) in self._batches.items():
             logits = logits_of(staged["requested_rows"][rows])
-            best_logits, best = logits.max(dim=1)
-            _, best_logprobs = backend.logprobs(logits, logits.shape[1], best.int(), 0)
+            best_logits, best = logits[:, :vocab_size].max(dim=1)
+            _, best_logprobs = backend.logprobs(logits, vocab_size, best.int(), 0)
             owners = staged["requested_owners"][requests]
             gaps = logits[owners, staged["requested_tokens"][requests]] - best_logits[owners]
             outputs[name] = gaps + best_logprobs[owners, 0]

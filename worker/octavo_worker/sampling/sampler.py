@@ -133,7 +133,10 @@ class Sampler:
         """Computes the prompt logprobs and the requested ones. Returns outputs for `result`."""
         outputs: dict[str, Tensor] = {}
         if self._requested:
-            outputs |= self._requested.compute(self._chooser.backend, logits_of, staged)
+            chooser = self._chooser
+            outputs |= self._requested.compute(
+                chooser.backend, chooser.vocab_size, logits_of, staged
+            )
         for index, batch in enumerate(self._score_batches):
             part = slice(index * SCORED_ROWS, (index + 1) * SCORED_ROWS)
             logits = logits_of(staged["scored_rows"][part])

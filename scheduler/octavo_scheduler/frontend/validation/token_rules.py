@@ -53,7 +53,8 @@ def with_rules(
     }
     banned_after: dict[tuple[int, ...], list[int]] = {}
     for word in sorted(word for word in words if max(word) < size):
-        banned_after.setdefault(word[:-1], []).append(word[-1])
+        if len(word) == 1 or word[-1:] not in words:  # a needless long word would cost speed
+            banned_after.setdefault(word[:-1], []).append(word[-1])
     rules = TokenRules(
         vocab_size=size,
         banned=token_set(banned_after.pop((), ())),

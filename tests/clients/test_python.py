@@ -152,7 +152,7 @@ def test_a_call_goes_back_into_the_history_in_either_shape(agent):
         theirs["tool_calls"] = [{"id": call.id, "type": "function", "function": function}]
         ids = client.tokenize([*messages, reply.choices[0].message], tools=[WEATHER, NOW])
         assert ids == client.tokenize([*messages, theirs], tools=TOOLS)
-        assert call.arguments in client.detokenize(ids)
+        assert json.dumps(json.loads(call.arguments)) in client.detokenize(ids)
 
 
 @pytest.mark.parametrize("value", ["hi", True, 512, {"z": 1, "a": 2.0}])

@@ -42,7 +42,7 @@ def prompt_ids(server, path, **fields):
     [
         ({"guided_regex": "[xy]{2}"}, "[xy]{2}"),
         ({"guided_choice": ["red", "blue"]}, "red|blue"),
-        ({"guided_json": '{"const": [1]}'}, r"\[1\]"),
+        ({"guided_json": '{"const": 1}'}, "1"),
         ({"guided_grammar": 'root ::= "a" | "b"'}, "a|b"),
         ({"structured_outputs": {"json": {"enum": [7]}}}, "7"),
         ({"structured_outputs": {"choice": ["red"], "regex": None}}, "red"),

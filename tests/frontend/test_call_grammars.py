@@ -106,9 +106,9 @@ def test_tools_with_a_schema_give_a_call_or_conforming_json(frontend, family, is
     constraint = {"json_schema": json.dumps(ANSWER)}
     chat = {"tools": STRICT, "template_kwargs": {"open": is_open}}
     found = answers(frontend(family), 40, constraint, **chat)
-    assert {(text, bool(names)) for _, text, names in found} == {
+    assert {("".join(text.split()), bool(names)) for _, text, names in found} == {
         ("", True),
-        ('{"name": "Ada"}', False),
+        ('{"name":"Ada"}', False),
     }
 
 
@@ -269,12 +269,12 @@ def start_of(served, tool):
     "odd",
     [
         {"type": "array", "uniqueItems": True},
-        {"type": "string", "pattern": "(?=b)"},
-        {"type": "string", "pattern": "a\\Z"},
+        {"type": "string", "pattern": "(?<=b)"},
+        {"type": "string", "pattern": "a\\b"},
         {"$ref": "#/components/schemas/X"},
         {"type": "dict"},
         {"required": None},
-        {"enum": [2**60]},
+        {"contains": {}},
     ],
 )
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(frontend, odd):

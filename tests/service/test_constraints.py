@@ -2,21 +2,22 @@
 
 import json
 import re
+from contextlib import suppress
 
 import jsonschema
+import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.engine.grammars.cache import MAX_IDLE
+from octavo_scheduler.engine.grammars.cache import MAX_IDLE, MAX_IN_USE
 from tests.support import oracle
 from tests.support.chat_models import RECORD, grpc_chat
 from tests.support.checkpoints import EOS, sentencepiece_tokenizer
-from tests.support.servers import beam_request, fails, joined, request, wait_until
+from tests.support.servers import beam_request, fails, has_exited, joined, request, wait_until
 
 STOP, LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
 FREE = {"ignore_eos": False, "max_tokens": 300, "temperature": 1, "seed": 1}
+ENDLESS = 'start: /[bc]{9}/ ("o" /[b-z]{900}/ | "x" /a{50000}/{100000})'
 token_of = sentencepiece_tokenizer().token_to_id
 
 
@@ -28,77 +29,17 @@ def schema(value):
     return {"json_schema": json.dumps(value)}
 
 
-def bounded(kind, low, high, values):
-    def build(pair):
-        return {"type": kind} | dict(zip((low, high), sorted(pair), strict=True))
-
-    return st.just({"type": kind}) | st.tuples(values, values).map(build)
-
-
-def objects(inner):
-    names = st.sampled_from(["a", "b b", 'q"', "é", "</s>", "type"])
-
-    def build(properties, num_required, others):
-        required = list(properties)[:num_required]
-        more = {} if others is None else {"additionalProperties": others}
-        return {"type": "object", "properties": properties, "required": required} | more
-
-    others = st.none() | st.booleans() | inner
-    return st.builds(build, st.dictionaries(names, inner, max_size=3), st.integers(0, 3), others)
-
-
-def compounds(inner):
-    arrays = st.builds(
-        lambda size, items: size | {"items": items},
-        bounded("array", "minItems", "maxItems", st.integers(0, 3)),
-        inner,
-    )
-    pairs = st.lists(inner, min_size=2, max_size=2)
-    return st.one_of(
-        objects(inner),
-        arrays,
-        pairs.map(lambda each: {"anyOf": each}),
-        pairs.map(lambda each: {"type": "array", "prefixItems": each, "items": False}),
-    )
-
-
-SCALARS = st.none() | st.booleans() | st.integers(-9, 10**6) | st.text('a "\\\n你', max_size=3)
-LEAVES = st.one_of(
-    st.sampled_from([{"type": "boolean"}, {"type": ["null", "integer"]}, {"$ref": "#/$defs/tree"}]),
-    bounded("string", "minLength", "maxLength", st.integers(0, 6)),
-    bounded("integer", "minimum", "maximum", st.integers(-300, 300)),
-    bounded("number", "minimum", "maximum", st.integers(-40, 40).map(lambda each: each / 4)),
-    st.sampled_from(["integer", "number"]).map(
-        lambda kind: {"type": kind, "minimum": -(2**63), "exclusiveMaximum": 2**63}
-    ),
-    st.sampled_from([2**53 - 1, 1e-7, -0.123456789012345]).map(lambda each: {"const": each}),
-    st.integers(2, 12).map(lambda each: {"type": "integer", "multipleOf": each}),
-    st.lists(SCALARS, min_size=1, max_size=4).map(lambda each: {"enum": each}),
-    st.sampled_from([r"^\d{2}-[a-f]+$", "^(x|y z)?$", "ab"]).map(
-        lambda each: {"type": "string", "pattern": each}
-    ),
-    st.sampled_from(["uuid", "ipv4"]).map(lambda each: {"type": "string", "format": each}),
-)
-TREE = {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 1}
-
-
 def test_every_answer_that_ends_normally_validates(tiny):
-    outcomes = []
-    closing = {byte(char): 3 for char in '"}]'} | {EOS: 3}
-
-    @settings(max_examples=80)
-    @given(st.recursive(LEAVES, compounds, max_leaves=6), st.sampled_from([0.7, 2, 1000]))
-    def check(generated, temperature):
-        whole = generated | {"$defs": {"tree": TREE}}
-        sampling = {"temperature": temperature, "logit_bias": closing, "n": 4, "max_tokens": 120}
-        for choice in tiny.generate("one", constraint=schema(whole), **FREE | sampling).choices:
-            outcomes.append((temperature, choice.finish_reason))
-            if choice.finish_reason == STOP:
-                checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
-                jsonschema.validate(json.loads(choice.text), whole, format_checker=checker)
-
-    check()
-    assert outcomes.count((1000, STOP)) > 30 and outcomes.count((0.7, STOP)) > 30
+    """tests/grammar has the keywords. This has the sampler, at any temperature."""
+    whole = {"type": "array", "items": {"oneOf": [RECORD, {"not": {"type": "object"}}]}}
+    closing = {byte(char): 3 for char in '"}]'}
+    for temperature in 0.7, 1000:
+        sampling = {"temperature": temperature, "logit_bias": closing, "n": 32}
+        choices = tiny.generate("one", constraint=schema(whole), **FREE | sampling).choices
+        values = [json.loads(each.text) for each in choices if each.finish_reason == STOP]
+        assert len(values) > 8
+        for value in values:
+            jsonschema.validate(value, whole)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +50,7 @@ def test_every_answer_that_ends_normally_validates(tiny):
         ({"grammar": 'start: "(" start ")" | NUMBER\nNUMBER: /[0-2]/'}, r"\(*[0-2]\)*"),
         ({"grammar": 'root ::= item ("," item)?\nitem ::= [a-b]'}, "[ab](,[ab])?"),
         ({"grammar": '?start: "a"'}, "a"),
-        (schema({"const": [], "uniqueItems": False}), r"\[\]"),
+        (schema({"const": [], "uniqueItems": False}), r"\[\s*\]"),
         ({"json_object": True}, r"(?s)\{.*\}"),
     ],
 )
@@ -180,16 +121,6 @@ def test_max_tokens_may_run_out_anywhere_in_a_value(tiny):
         assert (choice.token_ids, choice.finish_reason) == (tokens[:count], LENGTH)
 
 
-def test_an_object_gets_other_properties_only_if_its_schema_says_so(tiny):
-    def texts(**more):
-        whole = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]} | more
-        settings = FREE | {"logit_bias": {byte(","): 100}, "max_tokens": 12}
-        return tiny.choice([5], constraint=schema(whole), **settings).text[:8]
-
-    assert texts() == '{"a": 1}'
-    assert texts(additionalProperties=True) == texts(allOf=[{"required": ["b"]}]) == '{"a": 1,'
-
-
 def optional_properties(count):
     return {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(count)}}
 
@@ -199,16 +130,12 @@ def optional_properties(count):
     [
         (schema({"type": "nope"}), "nope"),
         (schema({"type": "string", "pattern": "("}), "pattern"),
-        (schema({"$ref": "#"}), "no text can satisfy it"),
+        (schema({"$ref": "#"}), "$ref"),
         (schema({"$ref": "#/$defs/missing"}), "missing"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema({"uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
-        (schema({"type": "string", "format": "colour"}), "format"),
-        (schema({"items": {"enum": [1, {"id": 2**53 + 1}]}}), "enum"),
-        (schema({"const": 1e-30}), "const"),
-        (schema({"type": "integer", "minimum": 1234567890123456789}), "minimum"),
         (schema({"type": "object", "minProperties": 2}), "minProperties"),
-        (schema({"oneOf": [{}, {}]}), "oneOf"),
+        (schema({"oneOf": [{}, {}]}), "no value that satisfies it"),
         (schema(optional_properties(5000)), "5000 optional properties, and the limit is 1000"),
         (schema(optional_properties(20_000)), "262144"),
         ({"json_schema": "{"}, "must be JSON"),
@@ -253,6 +180,58 @@ def test_a_grammar_past_the_limits_fails_alone_and_others_pass_it(tiny):
     with fails("INVALID_ARGUMENT", "INVALID_FIELD", "constraint.regex"):
         tiny.generate([5], constraint={"regex": "(x|y)a{100000000}"})
     wait_until(tiny.is_idle)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "words"),
+    [
+        ({"regex": "[bc]{9}(o[b-z]{900}|xa{100000000})"}, "too many states"),
+        pytest.param({"grammar": ENDLESS}, "needs more than the limit", marks=pytest.mark.slow),
+    ],
+)
+def test_a_choice_past_the_limits_fails_no_other_of_its_grammar(tiny, constraint, words):
+    """The first fails the lexer that the choices share, and the second ends their process."""
+    settings = FREE | {"constraint": constraint}
+    settings["max_tokens"] = 60
+    good, bad = (settings | {"logit_bias": {byte(char): 50}} for char in "ox")
+    expected = tiny.choice([5], **good)
+    calls = [tiny.start([5], **each) for each in (good, bad, good)]
+    with fails("INVALID_ARGUMENT", "INVALID_FIELD", "constraint", words):
+        calls[1].result()
+    assert calls[0].result().choices[0] == calls[2].result().choices[0] == expected
+    assert tiny.choice([5], **good) == expected
+
+
+@pytest.mark.slow
+def test_as_many_constraints_as_the_limit_all_run_on_a_new_fork_server(tiny):
+    for process in tiny.children("grammar"):
+        process.kill()
+    wait_until(lambda: not tiny.children("grammar"))
+    texts = [f"n{number}" for number in range(MAX_IN_USE)]
+    replies = tiny.together([request([5], constraint={"regex": each}, **FREE) for each in texts])
+    assert [reply.choices[0].text for reply in replies] == texts
+
+
+@pytest.mark.slow
+def test_frozen_processes_are_replaced_and_the_answer_is_the_same(tiny):
+    settings = FREE | {"constraint": {"regex": "([a-z]{2}=[0-9] )+"}, "ignore_eos": True, "n": 2}
+    expected = list(tiny.generate([5], **settings).choices)
+    stream = tiny.stream([5], **settings)
+    messages = [next(stream)]
+    fork_server, *others = tiny.children("grammar")
+    for process in fork_server, *others:
+        process.suspend()
+    try:
+        messages += stream
+        assert [joined(messages, index) for index in range(2)] == expected
+        assert list(tiny.generate([5], **settings).choices) == expected
+        assert tiny.process.await_event("fork server frozen")["pid"] == fork_server.pid
+        assert tiny.process.await_event("grammar process frozen")
+        wait_until(lambda: has_exited(fork_server))
+    finally:
+        for process in others:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def test_a_grammar_is_compiled_once_and_idle_ones_are_bounded(tiny):

@@ -1,7 +1,7 @@
 """The requests that front ends have submitted and not yet closed."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -12,10 +12,11 @@ from octavo_scheduler.engine.adapters import Adapters
 from octavo_scheduler.engine.context_length import ContextLength
 from octavo_scheduler.engine.frontends.process import Frontend
 from octavo_scheduler.engine.grammars.cache import GrammarCache
+from octavo_scheduler.engine.grammars.process import Outcome
 from octavo_scheduler.engine.metrics import Metrics, RequestProgress
 from octavo_scheduler.engine.timers import Timers
 from octavo_scheduler.errors import Reason, RequestError, invalid
-from octavo_scheduler.grammar.messages import ChoiceKey, Continuation, Result, TokenizerSpec
+from octavo_scheduler.grammar.messages import ChoiceKey, Continuation, TokenizerSpec
 from octavo_scheduler.outputs import (
     Failure,
     FailureReason,
@@ -196,10 +197,10 @@ class OpenRequests:
 
     # From the grammars' processes. A request may have ended meanwhile.
 
-    def compiled(self, request_ids: list[str], result: Result) -> None:
+    def compiled(self, request_ids: list[str], result: Outcome) -> None:
         self._awaiting_compile.difference_update(request_ids)
         entries = [entry for entry in map(self._open_entry, request_ids) if entry]
-        if isinstance(result, str):
+        if not isinstance(result, Continuation):
             for entry in entries:
                 self.end(entry.progress.request.id, _grammar_error(entry, result))
         elif entries:
@@ -208,7 +209,7 @@ class OpenRequests:
             self._enqueue([entry.progress.request for entry in entries])
         self._tick_soon()
 
-    def advanced(self, results: dict[ChoiceKey, Result]) -> None:
+    def advanced(self, results: Mapping[ChoiceKey, Outcome]) -> None:
         for (request_id, choice), result in results.items():
             if isinstance(result, Continuation):
                 outputs, finished = self._core.set_continuation(request_id, choice, result)
@@ -258,7 +259,9 @@ class OpenRequests:
         self._no_worker_timers.discard(request_id)
 
 
-def _grammar_error(entry: _Entry, reason: str) -> RequestError:
+def _grammar_error(entry: _Entry, reason: str | RequestError) -> RequestError:
+    if isinstance(reason, RequestError):
+        return reason
     grammar = entry.progress.request.params.grammar
     assert grammar
     return invalid(grammar.field, reason)

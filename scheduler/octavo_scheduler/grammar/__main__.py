@@ -4,6 +4,7 @@ A short grammar can take llguidance minutes or gigabytes, and a thread cannot be
 grammar has a process of its own, which the system kills when it passes a limit.
 """
 
+import gc
 import os
 import pickle
 import resource
@@ -22,6 +23,7 @@ from llguidance import LLMatcher
 from octavo_common.processes import follow_parent
 from octavo_scheduler.channel import BlockingChannel
 from octavo_scheduler.grammar import messages
+from octavo_scheduler.grammar.choices import Choices
 from octavo_scheduler.grammar.masks import MaskMaker
 
 _PROMPT_SECONDS = 0.1  # of compiling, after which it goes on only on an idle core
@@ -35,11 +37,13 @@ def main(requests: socket.socket) -> None:
         maker = MaskMaker(pickle.load(sys.stdin.buffer))
     except ValueError as error:
         maker = f"llguidance cannot use this model's tokenizer: {error}"
+    gc.freeze()  # or a child's first collection would copy every page
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as end, suppress(OSError):
-            if not os.fork():
+            if not (pid := os.fork()):
                 requests.close()
                 _run_child(BlockingChannel(end), maker)
+            end.sendall(messages.PID.pack(pid))
 
 
 def _run_child(channel: BlockingChannel, maker: MaskMaker | str) -> NoReturn:
@@ -56,26 +60,32 @@ def _run_child(channel: BlockingChannel, maker: MaskMaker | str) -> NoReturn:
 
 
 def _serve(channel: BlockingChannel, maker: MaskMaker, text: str) -> None:
+    def compile_again() -> LLMatcher:
+        _limit_time(2 * messages.MAX_COMPILE_SECONDS)  # it has kept to the limit once
+        matcher = maker.compile(text)
+        assert isinstance(matcher, LLMatcher)
+        maker.continuation(matcher)
+        _limit_time(messages.MAX_MASK_SECONDS)
+        return matcher
+
     _limit_time(messages.MAX_COMPILE_SECONDS)
     if isinstance(start := _compile(maker, text), str):
         channel.send(start)
         return
     channel.send(maker.continuation(start))
-    matchers: dict[messages.ChoiceKey, LLMatcher] = {}
+    choices = Choices(maker, start, compile_again)
+    del start  # so that a lexer that has failed is freed
     while True:
         advance: messages.Advance = channel.receive()
         began = time.process_time()
         results = {}
         for key, tokens in advance.tokens.items():
-            if key not in matchers:
-                matchers[key] = start.deep_copy()
             for token in tokens:
                 _limit_time(messages.MAX_MASK_SECONDS)
-                matchers[key].consume_token(token)
-                results[key] = maker.continuation(matchers[key])
+                results[key] = choices.advance(key, token)
         channel.send(messages.Advanced(results, time.process_time() - began))
         for key in advance.released:
-            matchers.pop(key, None)
+            choices.release(key)
 
 
 def _compile(maker: MaskMaker, text: str) -> LLMatcher | str:

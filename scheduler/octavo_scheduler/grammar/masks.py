@@ -2,28 +2,34 @@
 
 import json
 import re
-from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from octavo_scheduler.grammar.messages import (
+    IS_LENIENT,
     LARK_OR_GBNF,
+    SCHEMA,
     TOOL,
     Continuation,
     Result,
     TokenizerSpec,
 )
+from octavo_scheduler.grammar.schemas.errors import SchemaError
+from octavo_scheduler.grammar.schemas.writer import to_lark
 
 _MAX_FORCED = 64  # in one continuation, since a grammar may force text without end
-# llguidance's own limit refuses an object of 500 optional properties. Time bounds the rest.
-_LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
+# llguidance's own limits refuse an object of 500 optional properties, or many formats in one
+# schema. Time bounds the rest.
+_LIMITS = LLParserLimits(
+    max_items_in_row=5000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,
+)
 _LARK = re.compile(r"^[ \t]*(%llguidance|\??start[ \t]*:(?!:=))", re.MULTILINE)
 _PLAIN_WORDS = {
     "NoExtension": "no text can satisfy it",
-    "Unimplemented keys:": "these keywords cannot be enforced:",
-    "Unknown format:": "the keyword format cannot be enforced for",
-    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf",
     "regex parse error:": "a pattern is not valid:",
     "; consider making your grammar left-recursive if it's right-recursive": "",
     "Parser Error: Current row has": "too many alternatives, such as optional properties, at once:",
@@ -65,27 +71,11 @@ class MaskMaker:
         self._choosable = (1 << spec.vocab_size) - 1 & ~(1 << spec.end_id)
 
     def compile(self, text: str) -> LLMatcher | str:
-        """A matcher at the grammar's start, or a fault. Most show only in its continuation.
-
-        A tool that is not strict, and whose schema does not compile, takes any object.
-        """
-        parts = json.loads(text)["grammars"]
-        tools = [(part.pop(TOOL), part) for part in parts if TOOL in part]
-        for part in parts:
-            if (source := part.pop(LARK_OR_GBNF, None)) is not None:
-                try:
-                    part["lark_grammar"] = source if _LARK.search(source) else gbnf_to_lark(source)
-                except Exception as error:  # the converter raises Exception itself
-                    return _in_plain_words(f"has no Lark rule `start:`, and is not GBNF: {error}")
-        if not (matcher := self._matcher(parts)).is_error() or not tools:
-            return matcher
-        for name, part in tools:
-            if fault := self._matcher([part]).get_error():
-                style = part["json_schema"]["x-guidance"]
-                if not style["lenient"]:
-                    return _in_plain_words(f"{name}: {fault}")
-                part["json_schema"] = {"type": "object", "x-guidance": style}
-        return self._matcher(parts)
+        """A matcher at the grammar's start, or a fault. Most show only in its continuation."""
+        try:
+            return LLMatcher(self._tokenizer, _as_lark(text), log_level=0, limits=_LIMITS)
+        except ValueError as error:
+            return _in_plain_words(str(error))
 
     def continuation(self, matcher: LLMatcher) -> Result:
         """What may follow. The matcher moves past the forced tokens.
@@ -104,9 +94,23 @@ class MaskMaker:
             forced.append(allowed.bit_length() - 1)
             matcher.consume_token(forced[-1])
 
-    def _matcher(self, parts: list[Any]) -> LLMatcher:
-        text = json.dumps({"grammars": parts})
-        return LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
+
+def _as_lark(text: str) -> str:
+    """Converts each part that llguidance does not read to Lark. Raises ValueError."""
+    parts = json.loads(text)["grammars"]
+    for part in parts:
+        tool = part.pop(TOOL, None)
+        if SCHEMA in part:
+            try:
+                part["lark_grammar"] = to_lark(part.pop(SCHEMA), part.pop(IS_LENIENT))
+            except SchemaError as error:
+                raise ValueError(f"{tool}: {error}" if tool else error) from None
+        elif (source := part.pop(LARK_OR_GBNF, None)) is not None:
+            try:
+                part["lark_grammar"] = source if _LARK.search(source) else gbnf_to_lark(source)
+            except Exception as error:  # the converter raises Exception itself
+                raise ValueError(f"has no Lark rule `start:`, and is not GBNF: {error}") from None
+    return json.dumps({"grammars": parts})
 
 
 def _in_plain_words(error: str) -> str:

@@ -1,8 +1,10 @@
 """The messages between the scheduler and one grammar's process. channel.py carries them.
 
+<- the process's id, as `PID`, from the fork server
 the grammar's text ->   <- Result   then, again and again:   Advance ->   <- Advanced
 """
 
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,9 +13,13 @@ MAX_COMPILE_SECONDS = 2  # of processor time, so that the server's load does not
 MAX_MASK_SECONDS = 1
 MAX_MEMORY_BYTES = 1 << 30
 
-# A grammar's text is llguidance's JSON, whose parts may have these two keys of our own.
+# A grammar's text is llguidance's JSON, whose parts may have these keys of our own.
 LARK_OR_GBNF = "lark_or_gbnf"  # a caller's grammar; converting it to Lark can take seconds
+SCHEMA = "schema"  # a caller's JSON Schema, which schemas/ converts to Lark
+IS_LENIENT = "is_lenient"  # whether that schema's keywords are dropped if they cannot be enforced
 TOOL = "tool"  # the name of the tool whose arguments the part's schema is for
+
+PID = struct.Struct("<i")
 
 ChoiceKey = tuple[str, int]  # (request id, choice)
 

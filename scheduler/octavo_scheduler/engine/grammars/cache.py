@@ -25,7 +25,7 @@ class GrammarCache:
     def compile(self, text: str, request_ids: list[str]) -> None:
         """Has the listener told once the grammar is compiled, which may be at once."""
         process = self._in_use.get(text) or self._idle.pop(text, None)
-        if not process or (isinstance(process.start, str) and not process.tokens):
+        if not process or (process.has_failed and not process.tokens):
             process = self._start(text)
         self._in_use[text] = process
         self._texts |= dict.fromkeys(request_ids, process.text)
@@ -61,8 +61,4 @@ class GrammarCache:
     def _start(self, text: str) -> GrammarProcess:
         if len(self._in_use) >= MAX_IN_USE:
             raise RequestError(Reason.QUEUE_FULL, f"{MAX_IN_USE} other constraints are in use")
-        try:
-            return GrammarProcess(text, self._fork_server.fork, self._listener)
-        except OSError as error:
-            message = f"no process can be started for the constraint now: {error.strerror}"
-            raise RequestError(Reason.QUEUE_FULL, message) from error
+        return GrammarProcess(text, self._fork_server, self._listener)

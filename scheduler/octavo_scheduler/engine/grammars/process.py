@@ -1,15 +1,27 @@
 """One grammar's process, and the choices that follow that grammar."""
 
 import asyncio
-import socket
+import os
+import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Protocol
 
+import structlog
+
 from octavo_scheduler.channel import Channel
+from octavo_scheduler.engine.grammars.fork_server import Child, ForkServer
+from octavo_scheduler.engine.grammars.watchdog import freezes
+from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.grammar import messages
-from octavo_scheduler.grammar.messages import Advance, Advanced, ChoiceKey, Result
+from octavo_scheduler.grammar.messages import Advance, Advanced, ChoiceKey, Continuation, Result
+
+log = structlog.get_logger()
+
+Outcome = Result | RequestError  # the error is the server's own, and no fault of the grammar's
+_Channel = Channel[str | Advance, Result | Advanced]
 
 _PATIENCE_SECONDS = 0.02  # for which a worker's next step waits for masks
 _SLOW_MASK_SECONDS = 0.001  # while a grammar's masks average more, no step waits for them
@@ -22,33 +34,37 @@ _OVER_LIMITS = (
 class Listener(Protocol):
     """What a grammar's process tells the engine."""
 
-    def compiled(self, request_ids: list[str], result: Result) -> None: ...
-    def advanced(self, results: dict[ChoiceKey, Result]) -> None: ...
+    def compiled(self, request_ids: list[str], result: Outcome) -> None: ...
+    def advanced(self, results: Mapping[ChoiceKey, Outcome]) -> None: ...
     def running_late(self, choices: Iterable[ChoiceKey]) -> None: ...
 
 
 class GrammarProcess:
     """Asks for masks a batch at a time, and never waits for them.
 
-    It keeps every choice's sampled tokens. So if the process is killed, a new one can catch up.
-    If that one dies before it has, the grammar is taken to be at fault.
+    It keeps every choice's sampled tokens. So if the process dies or freezes, a new one can catch
+    up. It does so one choice at a time, and a choice that it dies on twice fails alone.
     """
 
-    def __init__(self, text: str, fork: Callable[[], socket.socket], listener: Listener) -> None:
+    def __init__(self, text: str, fork_server: ForkServer, listener: Listener) -> None:
         self.text = text
-        self._fork = fork
+        self._fork_server = fork_server
         self._listener = listener
-        self.start: Result | None = None  # the first continuation, or why it cannot be used
+        self.start: Outcome | None = None  # the first continuation, or why it cannot be used
         self.tokens: dict[str, dict[int, list[int]]] = {}  # by request id, and then by choice
         self._awaiting_compile: list[list[str]] = []  # the request ids of each call
-        self._channel: Channel[str | Advance, Result | Advanced] | None = None  # once compiled
+        self._channel: _Channel | None = None  # once the present process has compiled
         self._outbox = Advance()
-        self._known: set[ChoiceKey] = set()  # the choices that the present process has seen
+        self._behind: set[ChoiceKey] = set()  # the choices that only an earlier process has seen
+        self._suspects: set[ChoiceKey] = set()  # those that a process has died on
         self._unanswered: deque[tuple[list[ChoiceKey], asyncio.TimerHandle]] = deque()
-        self._is_catching_up = False
         self._mean_mask_seconds = 0.0
-        self._task = asyncio.create_task(self._run(fork()))
+        self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    @property
+    def has_failed(self) -> bool:
+        return not isinstance(self.start, Continuation | None)
 
     def add_call(self, request_ids: list[str]) -> None:
         self.tokens |= {request_id: {} for request_id in request_ids}
@@ -70,68 +86,99 @@ class GrammarProcess:
 
     def flush(self) -> None:
         batch = self._outbox
-        if isinstance(self.start, str):
+        if self.start is not None and self.has_failed:
             self._outbox = Advance()
             self._listener.advanced(dict.fromkeys(batch.tokens, self.start))
             return
         if not self._channel or self._mean_mask_seconds > _SLOW_MASK_SECONDS:
             self._listener.running_late(batch.tokens)
-        if not self._channel or not (batch.tokens or batch.released):
+        if not self._channel:
             return
-        for request_id, choice in batch.tokens.keys() - self._known:
-            batch.tokens[request_id, choice] = self.tokens[request_id][choice]
-        self._known.update(batch.tokens)
-        self._known.difference_update(batch.released)
-        self._channel.send(batch)
         self._outbox = Advance()
+        behind = sorted(self._behind & batch.tokens.keys(), key=self._suspects.__contains__)
+        self._behind.difference_update(behind, batch.released)
+        self._suspects.difference_update(batch.released)
+        for key in behind:
+            del batch.tokens[key]
+        if batch.tokens or batch.released:
+            self._send(self._channel, batch)
+        for request_id, choice in behind:
+            history = self.tokens[request_id][choice]
+            self._send(self._channel, Advance({(request_id, choice): history}))
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    def _send(self, channel: _Channel, batch: Advance) -> None:
+        channel.send(batch)
         keys = list(batch.tokens)
         loop = asyncio.get_running_loop()
         timer = loop.call_later(_PATIENCE_SECONDS, self._listener.running_late, keys)
         self._unanswered.append((keys, timer))
 
-    def close(self) -> None:
-        self._task.cancel()
-
-    async def _run(self, end: socket.socket) -> None:
-        began = time.monotonic()
-        await self._serve(end)
-        # If it has died so soon, it has not run out of time.
-        may_retry = bool(self.start) or time.monotonic() - began < messages.MAX_COMPILE_SECONDS
-        while may_retry and self.tokens and not isinstance(self.start, str):
-            self._is_catching_up = True
+    async def _run(self) -> None:
+        """Replaces the process for as long as a request needs one."""
+        may_retry = True  # a compile
+        while self.tokens and not self.has_failed:
             try:
-                await self._serve(self._fork())
+                child = await self._fork_server.fork()
             except OSError as error:
-                self._fail(f"no process can be started for it: {error.strerror}")
-            may_retry = not self._is_catching_up
+                message = f"no process can be started for the constraint now: {error.strerror}"
+                self._fail(RequestError(Reason.QUEUE_FULL, message))
+                return
+            began = time.monotonic()
+            has_frozen = await self._serve(child)
+            if self._channel:
+                may_retry = True
+                self._take_back_unanswered()
+                continue
+            is_too_soon = time.monotonic() - began < messages.MAX_COMPILE_SECONDS
+            if not (may_retry and (has_frozen or is_too_soon or self.start)):
+                break
+            may_retry = False
         self._fail(_OVER_LIMITS)
 
-    async def _serve(self, end: socket.socket) -> None:
-        """Returns when the process has died. What it left unanswered is back in the outbox."""
-        channel: Channel[str | Advance, Result | Advanced] = Channel(
-            lambda message: self._receive(channel, message)
-        )
-        await channel.open(end)
+    async def _serve(self, child: Child) -> bool:
+        """Returns when the process is gone, and says whether it had frozen."""
+        channel: _Channel = Channel(lambda message: self._receive(channel, message))
+        await channel.open(child.end)
         try:
             channel.send(self.text)
-            await channel.closed.wait()
+            if has_frozen := await freezes(child.pid, channel.closed.wait(), self._owed):
+                log.warning("grammar process frozen", pid=child.pid)
+            return has_frozen
         finally:
+            if not channel.closed.is_set():
+                with suppress(ProcessLookupError):
+                    os.kill(child.pid, signal.SIGKILL)
             channel.close()
-            self._channel = None
-            self._known.clear()
-            while self._unanswered:
-                keys, timer = self._unanswered.popleft()
-                timer.cancel()
-                self._outbox.tokens |= {key: [] for key in keys if key[0] in self.tokens}
+
+    def _owed(self) -> object:
+        if not self._channel:
+            return "the first continuation"
+        return self._unanswered[0] if self._unanswered else None
+
+    def _take_back_unanswered(self) -> None:
+        """Keeps the questions for the next process, except one that has now ended two."""
+        self._channel = None
+        self._behind = {(key, choice) for key, choices in self.tokens.items() for choice in choices}
+        last = self._unanswered[0][0] if self._unanswered else []
+        while self._unanswered:
+            keys, timer = self._unanswered.popleft()
+            timer.cancel()
+            self._outbox.tokens |= {key: [] for key in keys if key[0] in self.tokens}
+        if len(last) == 1 and last[0] in self._outbox.tokens:
+            if last[0] in self._suspects:
+                del self._outbox.tokens[last[0]]
+                self._listener.advanced({last[0]: _OVER_LIMITS})
+            self._suspects.add(last[0])
         self.flush()
 
-    def _receive(
-        self, channel: Channel[str | Advance, Result | Advanced], message: Result | Advanced
-    ) -> None:
+    def _receive(self, channel: _Channel, message: Result | Advanced) -> None:
         if isinstance(message, Advanced):
             self._unanswered.popleft()[1].cancel()
-            self._is_catching_up = False
             if message.results:
+                self._suspects.difference_update(message.results)
                 each = message.seconds / len(message.results)
                 self._mean_mask_seconds += (each - self._mean_mask_seconds) / 8
                 self._listener.advanced(message.results)
@@ -140,14 +187,13 @@ class GrammarProcess:
             channel.close()
         else:
             self._channel = channel
-            self._is_catching_up &= bool(self._outbox.tokens)
             self._settle(message)
 
-    def _fail(self, reason: str) -> None:
-        if not isinstance(self.start, str):
+    def _fail(self, reason: str | RequestError) -> None:
+        if not self.has_failed:
             self._settle(reason)
 
-    def _settle(self, start: Result) -> None:
+    def _settle(self, start: Outcome) -> None:
         self.start = start
         while self._awaiting_compile:
             self._listener.compiled(self._awaiting_compile.pop(0), start)

@@ -1,0 +1,42 @@
+"""Tells a frozen process from a slow one.
+
+No time limit can: a long compile runs only on an idle core, so it may take any time at all.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+FROZEN_SECONDS = 3
+
+
+async def freezes(pid: int, work: Awaitable[object], owed: Callable[[], object]) -> bool:
+    """Waits for the work, unless the process freezes. `owed` gives the answer that is due, if any.
+
+    A frozen process goes on owing the same answer, while it neither runs nor waits for a core.
+    """
+    task = asyncio.ensure_future(work)
+    last, seconds = None, 0
+    try:
+        while not (await asyncio.wait([task], timeout=1))[0]:
+            answer = owed()
+            ticks = _ticks_if_asleep(pid) if answer else None
+            seconds = seconds + 1 if ticks is not None and (answer, ticks) == last else 0
+            last = answer, ticks
+            if seconds == FROZEN_SECONDS:
+                return True
+        return False
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])  # so that the caller may close what the work used
+
+
+def _ticks_if_asleep(pid: int) -> int | None:
+    """The processor time of the process's threads, if none of them is runnable."""
+    with suppress(OSError):
+        paths = Path(f"/proc/{pid}/task").glob("*/stat")
+        threads = [path.read_text().rpartition(")")[2].split() for path in paths]
+        if threads and all(fields[0] != "R" for fields in threads):
+            return sum(int(fields[11]) + int(fields[12]) for fields in threads)  # utime, stime
+    return None

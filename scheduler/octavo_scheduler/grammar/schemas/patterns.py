@@ -1,0 +1,198 @@
+"""Translates a schema's `pattern` to a term for the text between a JSON string's quotes."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from octavo_scheduler.grammar.schemas import classes, terms
+from octavo_scheduler.grammar.schemas.characters import ANY_CHARACTER, spellings, with_both_cases
+from octavo_scheduler.grammar.schemas.classes import Class, invalid_pattern
+from octavo_scheduler.grammar.schemas.errors import unenforceable
+from octavo_scheduler.grammar.schemas.terms import EMPTY_TEXT, NO_TEXT, Term
+
+ANY_TEXT: Term = terms.regex(f"{ANY_CHARACTER}*")
+
+_QUANTIFIER = re.compile(r"([*+?]|\{\d+(?:,\d*)?\}|\{,\d+\})\??")
+_GROUP = r"\((?:\?(?:<?[=!]|P?<\w+>|[a-zA-Z-]*[:)]))?"
+_TOKEN = re.compile(rf"{_QUANTIFIER.pattern}|{_GROUP}|{classes.ESCAPE}|{classes.BRACKETS}|(?s:.)")
+
+
+@cache
+def pattern_term(pattern: str, is_wide: bool) -> Term:
+    """The texts in which the pattern is found.
+
+    The narrow term has the texts that every validator matches. The wide term has every spelling of
+    those that any validator matches, so its complement is safe to write.
+    """
+    at_start, later = _followed_by(_Parser(pattern, is_wide).parse(), _Rest(ANY_TEXT, ANY_TEXT))
+    if at_start == later:
+        return terms.sequence(ANY_TEXT, later)
+    return terms.union(at_start, terms.sequence(terms.regex(f"{ANY_CHARACTER}+"), later))
+
+
+@dataclass
+class _Plain:
+    """A part with no assertion in it, which is therefore an ordinary regular expression."""
+
+    source: str
+    may_be_empty: bool
+
+
+@dataclass
+class _Sequence:
+    parts: list["_Part"]
+
+
+@dataclass
+class _Choice:
+    options: list["_Part"]
+
+
+@dataclass
+class _Start:
+    """`^`."""
+
+
+@dataclass
+class _End:
+    """`$`, and the texts that may still follow it."""
+
+    remainder: Term
+
+
+@dataclass
+class _LookAhead:
+    part: "_Part"
+    is_negative: bool
+
+
+_Part = _Plain | _Sequence | _Choice | _Start | _End | _LookAhead
+
+
+class _Rest(NamedTuple):
+    """What may remain of a text from some point on: if that is the text's start, and if not."""
+
+    at_start: Term
+    later: Term
+
+
+def _followed_by(part: _Part, rest: _Rest) -> _Rest:
+    """An assertion restricts what follows it, so a pattern is translated from its end."""
+    match part:
+        case _Plain(source, may_be_empty):
+            later = terms.sequence(terms.regex(source), rest.later)
+            if not may_be_empty or rest.at_start == rest.later:
+                return _Rest(later, later)
+            not_empty = terms.difference(terms.regex(source), EMPTY_TEXT)
+            return _Rest(terms.union(rest.at_start, terms.sequence(not_empty, rest.later)), later)
+        case _Sequence(parts):
+            for each in reversed(parts):
+                rest = _followed_by(each, rest)
+            return rest
+        case _Choice(options):
+            at_start, laters = zip(*(_followed_by(each, rest) for each in options), strict=True)
+            return _Rest(terms.union(*at_start), terms.union(*laters))
+        case _Start():
+            return _Rest(rest.at_start, NO_TEXT)
+        case _End(remainder):
+            return _Rest(
+                *(remainder if t == ANY_TEXT else terms.intersection(t, remainder) for t in rest)
+            )
+        case _LookAhead(inner, is_negative):
+            ahead = _followed_by(inner, _Rest(ANY_TEXT, ANY_TEXT))
+            return _Rest(*map(terms.difference if is_negative else terms.intersection, rest, ahead))
+
+
+class _Parser:
+    """Reads what ECMAScript's, Python's and Rust's syntaxes have, except what is not regular."""
+
+    def __init__(self, pattern: str, is_wide: bool) -> None:
+        self._tokens = [token[0] for token in _TOKEN.finditer(pattern)][::-1]
+        self._is_wide = is_wide
+        self._flags: frozenset[str] = frozenset()
+
+    def parse(self) -> _Part:
+        part = self._choice()
+        if self._tokens:
+            raise invalid_pattern("a ) closes no group")
+        return part
+
+    def _choice(self) -> _Part:
+        options = [self._sequence()]
+        while self._tokens[-1:] == ["|"]:
+            self._tokens.pop()
+            options.append(self._sequence())
+        plain = [each for each in options if isinstance(each, _Plain)]
+        if len(plain) < len(options):
+            return _Choice(options)
+        source = "|".join(each.source for each in plain)
+        return _Plain(f"(?:{source})", any(each.may_be_empty for each in plain))
+
+    def _sequence(self) -> _Part:
+        parts: list[_Part] = [_Plain("", True)]
+        while self._tokens and self._tokens[-1] not in ("|", ")"):
+            part, last = self._repeated(self._atom(self._tokens.pop())), parts[-1]
+            if isinstance(part, _Plain) and isinstance(last, _Plain):
+                last.source += part.source
+                last.may_be_empty &= part.may_be_empty
+            else:
+                parts.append(part)
+        if len(parts) == 1:
+            return parts[0]
+        return _Sequence(parts[1:] if parts[0] == _Plain("", True) else parts)
+
+    def _repeated(self, part: _Part) -> _Part:
+        if not (found := self._tokens and _QUANTIFIER.fullmatch(self._tokens[-1])):
+            return part
+        self._tokens.pop()
+        quantifier = found[1].replace("{,", "{0,")
+        if isinstance(part, _Plain):
+            may_be_absent = bool(re.match(r"[*?]|\{0+\D", quantifier))
+            return _Plain(f"{part.source}{quantifier}", part.may_be_empty or may_be_absent)
+        if quantifier != "?":
+            raise unenforceable("pattern", "with ^, $ or a look-ahead in a repeated group")
+        return _Choice([part, _Plain("", True)])
+
+    def _atom(self, token: str) -> _Part:
+        if token in ("[", "\\") or _QUANTIFIER.fullmatch(token):
+            raise invalid_pattern(f"it has a stray {token}")
+        if token in (r"\b", r"\B", "(?<=", "(?<!"):
+            raise unenforceable("pattern", f"with {token}")
+        if token in ("^", r"\A"):
+            return _Start()
+        if token in ("$", r"\z", r"\Z"):  # Python's `$` also matches before a last line feed
+            line_feed = terms.regex(f"{spellings(1 << 10, True)}?")
+            return _End(line_feed if self._is_wide else EMPTY_TEXT)
+        if token.startswith("("):
+            return self._group(token)
+        return _Plain(spellings(self._members(token), self._is_wide), False)
+
+    def _members(self, token: str) -> int:
+        if token == ".":
+            found = classes.ANY if "s" in self._flags else classes.DOT
+        elif "i" not in self._flags:
+            found = classes.read_class(token)
+        elif token.startswith("[^"):
+            found = ~Class(*map(with_both_cases, ~classes.read_class(token)))
+        else:
+            found = Class(*map(with_both_cases, classes.read_class(token)))
+        if self._is_wide:
+            return found.ecmascript | found.unicode
+        return found.ecmascript & found.unicode
+
+    def _group(self, opening: str) -> _Part:
+        outside = self._flags, self._is_wide
+        if flags := re.fullmatch(r"\(\?(\w*)-?(\w*)[:)]", opening):
+            if unknown := set(flags[1]) - set("isu"):
+                raise unenforceable("pattern", f"with the flag {min(unknown)}")
+            self._flags = (self._flags | set(flags[1])) - set(flags[2])
+            if opening.endswith(")"):
+                return _Plain("(?:)", True)
+        self._is_wide ^= opening == "(?!"
+        part = self._choice()
+        self._flags, self._is_wide = outside
+        if not self._tokens:
+            raise invalid_pattern("a group is not closed")
+        self._tokens.pop()
+        return _LookAhead(part, opening == "(?!") if opening in ("(?=", "(?!") else part

@@ -1,0 +1,273 @@
+"""Writes the Lark rules for a schema's values."""
+
+import json
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from octavo_scheduler.grammar.schemas import numbers, strings, terms
+from octavo_scheduler.grammar.schemas.errors import SchemaError, unenforceable
+from octavo_scheduler.grammar.schemas.intersection import value_of
+from octavo_scheduler.grammar.schemas.patterns import pattern_term
+from octavo_scheduler.grammar.schemas.reader import Reader
+from octavo_scheduler.grammar.schemas.rules import Rules
+from octavo_scheduler.grammar.schemas.shapes import (
+    ANYTHING,
+    NOTHING,
+    Array,
+    Constant,
+    Node,
+    Number,
+    Object,
+    Shape,
+    String,
+)
+from octavo_scheduler.grammar.schemas.solver import MAX_ALTERNATIVES, Solver, listed_values
+from octavo_scheduler.grammar.schemas.terms import Term
+
+MAX_OPTIONAL_PROPERTIES = 1000  # of one object; each is an alternative at every comma
+MAX_UNIQUE_VALUES = 64  # the bits of a rule's parameter
+MAX_INDENT = 40
+
+# Whitespace belongs to the punctuation, since llguidance's lexer never backs up. Alone, a space
+# would be lost to any longer lexeme of a tool call that begins as the answer does.
+_GAP = rf"(?: |\r?\n[ \t]{{0,{MAX_INDENT}}})?"
+_PUNCTUATION = {
+    "OPEN_OBJECT": rf"\{{{_GAP}",
+    "CLOSE_OBJECT": rf"{_GAP}\}}",
+    "OPEN_ARRAY": rf"\[{_GAP}",
+    "CLOSE_ARRAY": rf"{_GAP}\]",
+    "COMMA": f" ?,{_GAP}",
+    "COLON": f" ?:{_GAP}",
+}
+
+
+def to_lark(schema: dict[str, Any], is_lenient: bool) -> str:
+    """If `is_lenient`, a keyword that cannot be enforced is dropped, and raises no SchemaError."""
+    try:
+        return _Writer(is_lenient).grammar(Reader(schema, is_lenient).read())
+    except RecursionError:
+        raise SchemaError("its references or patterns are nested too deeply") from None
+
+
+class _Writer:
+    def __init__(self, is_lenient: bool) -> None:
+        self._is_lenient = is_lenient
+        self._solver = Solver(is_lenient)
+        self._rules = Rules()
+        self._values: dict[Node, str] = {}  # the name of each one's rule
+        self._containers: dict[Shape, str] = {}
+        self._unwritten: list[Node] = []
+
+    def grammar(self, root: Node) -> str:
+        start = self._value(root)
+        while start not in (rules := self._finish()):
+            if not self._is_lenient:
+                raise SchemaError("no value that satisfies it can be written")
+            self._free_impossible_value(start, rules)
+        punctuation = (f"\n{name}: /{source}/" for name, source in _PUNCTUATION.items())
+        return self._rules.text(start, rules) + "".join(punctuation)
+
+    def _finish(self) -> dict[str, list[str]]:
+        while self._unwritten:
+            node = self._unwritten.pop()
+            try:
+                alternatives = self._alternatives(node)
+            except SchemaError as error:
+                self._refuse(error)
+                alternatives = [self._value(ANYTHING)]
+            self._rules.alternatives[self._values[node]] = alternatives
+        return self._rules.productive()
+
+    def _free_impossible_value(self, name: str, productive: dict[str, list[str]]) -> None:
+        """Lets the innermost value that keeps the rule from finishing be any value."""
+        path = {name: None}
+        while stuck := [p for p in self._rules.parts_of(name) if p not in productive | path]:
+            path[name := stuck[0]] = None
+        values = set(self._values.values())
+        innermost = next(each for each in reversed(path) if each in values)
+        self._rules.alternatives[innermost] = [self._value(ANYTHING)]
+
+    def _refuse(self, error: SchemaError) -> None:
+        if not self._is_lenient:
+            raise error
+
+    def _value(self, node: Node) -> str:
+        if node not in self._values:
+            self._values[node] = self._rules.add()
+            self._unwritten.append(node)
+        return self._values[node]
+
+    def _alternatives(self, node: Node) -> list[str]:
+        alternatives, scalars = [], []
+        for shape in self._solver.shapes(node):
+            if isinstance(shape, Array | Object):
+                if shape not in self._containers:
+                    ways = self._array(shape) if isinstance(shape, Array) else self._object(shape)
+                    self._containers[shape] = self._rules.add(*ways)
+                alternatives.append(self._containers[shape])
+            elif isinstance(shape, Number) and not numbers.has_term(shape):
+                alternatives += self._multiples(shape)
+            elif (term := _scalar_term(shape)) != terms.NO_TEXT:
+                scalars.append(term)
+        return alternatives + ([self._rules.terminal(terms.union(*scalars))] if scalars else [])
+
+    def _multiples(self, shape: Number) -> list[str]:
+        rule = numbers.multiples_rule(shape)
+        if not rule:
+            self._refuse(unenforceable("multipleOf", f"for {float(shape.multiple_of or 0):g}"))
+            plain = Number(shape.low, shape.high, is_integer=shape.is_integer)
+            return [self._rules.terminal(numbers.number_term(plain))]
+        return [] if shape.is_not_integer else [rule]
+
+    # Arrays.
+
+    def _array(self, shape: Array) -> Iterator[str]:
+        if not shape.min_items:
+            yield "OPEN_ARRAY CLOSE_ARRAY"
+        if shape.is_unique and shape.max_items > 1:
+            values = None if shape.prefix else listed_values(self._solver.shapes(shape.items))
+            if values is not None and len(values) <= MAX_UNIQUE_VALUES:
+                each = [self._rules.terminal(_value_term(value)) for value in values]
+                distinct = self._distinct(each, shape.min_items, shape.max_items)
+                yield f"OPEN_ARRAY {distinct} CLOSE_ARRAY"
+                return
+            reason = f"except for items from an enum of up to {MAX_UNIQUE_VALUES} plain values"
+            self._refuse(unenforceable("uniqueItems", reason))
+        count = int(min(len(shape.prefix), shape.max_items))
+        items = self._rules.add()  # those from some position on, of which there is at least one
+        if count < shape.max_items:
+            least, most = shape.min_items - count, shape.max_items - count
+            items = self._rules.add(_repeated(self._value(shape.items), least, most))
+        for index in reversed(range(count)):
+            item = self._value(shape.prefix[index])
+            may_end = index + 1 >= shape.min_items
+            items = self._rules.add(f"{item} COMMA {items}", *[item] * may_end)
+        yield f"OPEN_ARRAY {items} CLOSE_ARRAY"
+
+    def _distinct(self, items: list[str], least: int, most: float) -> str:
+        """One or more of the items, in any order. A parameter has a bit for each one written."""
+        if not max(1, least) <= min(len(items), most):
+            return self._rules.add()
+        one = self._rules.add(is_parametric=True)
+        rest = self._rules.add(
+            f'"" %if bit_count_ge(_, {least})',
+            f"COMMA {one}::_ %if bit_count_lt(_, {min(len(items), most)})",
+            is_parametric=True,
+        )
+        self._rules.alternatives[one] = [
+            f"{item} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, item in enumerate(items)
+        ]
+        return f"{one}::0x0"
+
+    # Objects.
+
+    def _object(self, shape: Object) -> Iterator[str]:
+        """Listed properties come in their order, and any others after them."""
+        names = [each for each in self._solver.shapes(shape.names) if isinstance(each, String)]
+        keys = tuple(shape.properties | shape.required)
+        legal = {key for each in names for key in strings.members(each, keys)}
+        if not legal >= shape.required.keys():
+            return
+        if not (shape.required or shape.min_properties):
+            yield "OPEN_OBJECT CLOSE_OBJECT"
+        enum = None if keys or shape.patterns else listed_values(names)
+        if enum and len(enum) <= MAX_UNIQUE_VALUES:
+            members = [self._member(_value_term(key), value_of(shape, str(key))) for key in enum]
+            distinct = self._distinct(members, shape.min_properties, shape.max_properties)
+            yield f"OPEN_OBJECT {distinct} CLOSE_OBJECT"
+            return
+        listed = [key for key in keys if key in legal]
+        if (count := len(listed) - len(shape.required)) > MAX_OPTIONAL_PROPERTIES:
+            limit = f"the limit is {MAX_OPTIONAL_PROPERTIES}"
+            self._refuse(SchemaError(f"an object has {count} optional properties, and {limit}"))
+            keys = tuple(listed := [key for key in listed if key in shape.required])
+            other = self._rules.add(*self._other_members(Object(), keys, names))
+        else:
+            other = self._rules.add(*self._other_members(shape, keys, names))
+        yield f"OPEN_OBJECT {self._members(shape, listed, other)} CLOSE_OBJECT"
+
+    def _members(self, shape: Object, listed: list[str], other: str) -> str:
+        """A rule for one member or more.
+
+        From the last listed key back, `rest[count]` is the rule for one or more members from that
+        key on, after `count` earlier members. Counts are told apart only as far as a bound needs.
+        """
+        least, most = shape.min_properties, shape.max_properties
+        if most >= len(listed) and not self._rules.alternatives[other]:
+            most = math.inf
+        top = min(len(listed), least if most == math.inf else int(most))
+        rest = [
+            # Other keys may repeat, so all of them together count as one.
+            self._rules.add(*[_repeated(other, 1, most - count)] * (least <= count + 1 <= most))
+            for count in range(top + 1)
+        ]
+        is_last_needed = True
+        for key in reversed(listed):
+            member = self._member(strings.literal_term(key), value_of(shape, key))
+            from_key = []
+            for count in range(top + 1):
+                ways = [] if key in shape.required else [rest[count]]
+                if count < most:
+                    ways.append(f"{member} COMMA {rest[min(count + 1, top)]}")
+                    ways += [member] * (is_last_needed and count + 1 >= least)
+                from_key.append(self._rules.add(*ways))
+            rest = from_key
+            is_last_needed &= key not in shape.required
+        return rest[0]
+
+    def _member(self, key: Term, value: Node) -> str:
+        return f"{self._rules.terminal(key)} COLON {self._value(value)}"
+
+    def _other_members(
+        self, shape: Object, listed: tuple[str, ...], names: list[String]
+    ) -> Iterator[str]:
+        """A member for each set of patterns that one key can match."""
+        if not shape.patterns and shape.unlisted_value(set()) is NOTHING:
+            return
+        legal = terms.union(*map(strings.content_term, names))
+        unlisted = terms.difference(legal, strings.content_term(String(listed), is_wide=True))
+        groups: list[tuple[Term, set[str]]] = [(unlisted, set())]
+        for pattern in shape.patterns:
+            inside, outside = pattern_term(pattern, False), pattern_term(pattern, True)
+            groups = [
+                group
+                for keys, matched in groups
+                for group in (
+                    (terms.intersection(keys, inside), matched | {pattern}),
+                    (terms.difference(keys, outside), matched),
+                )
+                if not terms.is_empty(group[0])
+            ]
+            if len(groups) > MAX_ALTERNATIVES:
+                raise unenforceable("patternProperties", "with so many patterns that overlap")
+        for keys, matched in groups:
+            if not terms.is_empty(keys):
+                yield self._member(strings.quoted(keys), shape.unlisted_value(matched))
+
+
+def _repeated(item: str, least: int, most: float) -> str:
+    """The item at least once, with commas."""
+    if most == 1:
+        return item
+    bounds = f"{max(0, least - 1)},{most - 1 if most < terms.MAX_REPEATS else ''}"
+    return f"{item} (COMMA {item}){{{bounds}}}"
+
+
+def _scalar_term(shape: Constant | Number | String) -> Term:
+    match shape:
+        case Constant(text):
+            return terms.literal(text)
+        case Number():
+            term = numbers.number_term(shape)
+            return terms.NO_TEXT if shape.is_not_integer and terms.is_empty(term) else term
+        case String(values=tuple(values)):
+            return terms.union(*map(strings.literal_term, values))
+    return strings.quoted(strings.content_term(shape))
+
+
+def _value_term(value: Hashable) -> Term:
+    """The term for one of `listed_values`."""
+    if isinstance(value, str):
+        return strings.literal_term(value)
+    return terms.literal(value.text if isinstance(value, Constant) else json.dumps(value))

@@ -187,6 +187,12 @@ def test_a_slip_in_a_message_is_refused(agent, client, key, words):
     assert words in str(batch_request({"messages": messages}))
 
 
+def test_very_many_different_unknown_keys_are_refused(agent):
+    messages = [HELLO[0] | {f"key{number}": 1} for number in range(300)]
+    with pytest.raises(openai.BadRequestError, match="limit of 256 different unknown keys"):
+        chat(agent, messages)
+
+
 def allowing(*names, mode="auto"):
     tools = [{"type": "function", "function": {"name": name}} for name in names]
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}

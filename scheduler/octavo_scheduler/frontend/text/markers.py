@@ -23,8 +23,9 @@ def _spelled_start(
 ) -> Marker:
     """Only whitespace may come before the marker. Its last token may also begin the end marker."""
     steps: list[dict[int, int]] = [blanks, *({} for _ in marker[1:])]
+    rests = _rests(marker)
     for token, data in enumerate(spellings):
-        if data.lstrip()[:1] in marker:
+        if data.lstrip() in marker or data.lstrip().startswith(rests):
             for state, table in enumerate(steps):
                 text = (marker[:state] + data).lstrip()
                 written, rest = text[: len(marker)], text[len(marker) :]
@@ -35,8 +36,9 @@ def _spelled_start(
 
 def _spelled_end(marker: bytes, spellings: list[bytes]) -> Marker:
     steps: list[dict[int, int]] = [{} for _ in marker]
+    rests = _rests(marker)
     for token, data in enumerate(spellings):
-        if data[:1] in marker or marker[:1] in data:
+        if data in marker or data.startswith(rests) or marker[:1] in data:
             for state, table in enumerate(steps):
                 following = _num_written(marker, marker[:state] + data)
                 if following != steps[0].get(token, 0):
@@ -55,5 +57,9 @@ def _num_written(marker: bytes, text: bytes) -> int:
 def _next_ids(marker: bytes, spellings: list[bytes]) -> tuple[int, ...]:
     """For each number of bytes written, the longest token that goes on from there."""
     parts = {data: token for token, data in enumerate(spellings) if data and data in marker}
-    rests = (marker[state:] for state in range(len(marker)))
-    return tuple(parts[max(filter(rest.startswith, parts), key=len)] for rest in rests)
+    return tuple(parts[max(filter(rest.startswith, parts), key=len)] for rest in _rests(marker))
+
+
+def _rests(marker: bytes) -> tuple[bytes, ...]:
+    """What is left to write in each state."""
+    return tuple(marker[state:] for state in range(len(marker)))

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
 from octavo_common import slips
@@ -15,6 +15,7 @@ Ids = Annotated[list[Annotated[Int, Field(strict=True)]], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 _MAX_FAULTS = 20
+_MAX_UNKNOWN_KEYS = 256  # in one body, since the search for a slip is slow
 _SLIP = "slip"  # the type of a fault
 _TEXT_PARTS = "must be a string, or a list of parts that are text"
 _UNION_MEMBER = re.compile(r"str|.*\[.*|[A-Z].*")  # as pydantic names one in a fault's place
@@ -38,7 +39,7 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, data: Any) -> Any:
+    def _without_idle_fields(cls, data: Any, info: ValidationInfo) -> Any:
         """Drops fields that ask for nothing. So does any null, and [] in an unknown field."""
         if not isinstance(data, dict):
             return data
@@ -47,14 +48,14 @@ class Strict(BaseModel):
         most = len(kept) + _MAX_FAULTS  # each costs an error
         for name, value in data.items():
             is_idle = name in cls.ignored or value in (None, [], *cls.settled.get(name, ()))
-            if not (is_idle or name in kept) and cls._refuses(name):
+            if not (is_idle or name in kept) and cls._refuses(name, info):
                 kept[name] = value
                 if len(kept) == most:
                     break
         return kept
 
     @classmethod
-    def _refuses(cls, unknown_key: str) -> bool:
+    def _refuses(cls, unknown_key: str, info: ValidationInfo) -> bool:
         return True
 
 
@@ -64,7 +65,11 @@ class Lenient(Strict):
     unsupported: ClassVar[set[str]] = set()  # keys whose values the model would have to see
 
     @classmethod
-    def _refuses(cls, unknown_key: str) -> bool:
+    def _refuses(cls, unknown_key: str, info: ValidationInfo) -> bool:
+        seen: set[str] = set() if info.context is None else info.context
+        seen.add(unknown_key)
+        if len(seen) > _MAX_UNKNOWN_KEYS:
+            raise ValueError(f"passes the limit of {_MAX_UNKNOWN_KEYS} different unknown keys")
         if meant := slips.meant(unknown_key, _keys_of(cls)):
             context = {"key": unknown_key, "meant": meant}
             raise PydanticCustomError(_SLIP, "is not supported; did you mean {meant}?", context)
@@ -82,7 +87,7 @@ S = TypeVar("S", bound=Strict)
 def parse(kind: type[S], data: bytes) -> S:
     """Parses a body, or raises an error that names its faults, the most telling first."""
     try:
-        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"), context=set())
     except ValidationError as error:
         found = error.errors(include_url=False, include_input=False)
     # An unsupported field comes first, since it explains the faults beside it.

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import octavo
 from benchmarks import processes
@@ -30,11 +31,15 @@ def records(name: str = "people") -> dict:
     return {"type": "object", "properties": {name: people}, "required": [name]}
 
 
+_TEXTS = {"title": {"type": "string"}, "text": {"type": "string"}}
+_NOTE = {"type": "object", "properties": _TEXTS, "required": list(_TEXTS)}
+FREE_STRINGS = {"type": "array", "items": _NOTE, "minItems": 50}
 _WIDE = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(1000)}}
 HUGE = {"type": "object", "properties": dict.fromkeys("abcdefg", _WIDE)}  # near both limits
 # The options of stream `i`, by the load's name.
 LOADS: dict[str, Callable[[int], dict]] = {
     "plain": lambda i: {},
+    "free strings": lambda i: {"json_schema": FREE_STRINGS},
     "one schema": lambda i: {"json_schema": records()},
     "a schema each": lambda i: {"json_schema": records(f"people_{i}")},
     "a regex that forces nothing": lambda i: {"regex": "[ -~]+"},
@@ -85,6 +90,14 @@ def send_huge_schema(client: octavo.Client) -> None:
     client.chat("Hello", json_schema=HUGE | {"title": str(time.time())}, max_tokens=1)
 
 
+def in_turn(client: octavo.Client, streams: int, name: str) -> dict[tuple[str, str], float]:
+    """One short round, of one load. The order is ABBA, which cancels a drift in the machine."""
+    rates = dict.fromkeys([(f"{streams} streams", each) for each in ("plain", name)], 0.0)
+    for key in [*rates, *reversed(rates)]:
+        rates[key] += throughput(client, LOADS[key[1]], streams) / 2
+    return rates
+
+
 def measure(client: octavo.Client, streams: int) -> dict[tuple[str, str], float]:
     """One round: tokens a second, by what is measured and the load."""
     rates = {}
@@ -107,13 +120,15 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--streams", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=list(LOADS)[1:], help="time just that load's throughput")
     options = parser.parse_args()
     with (
         processes.octavo("serve", options.model, kv_cache_size="1GiB") as server,
         octavo.Client(server.events("ready")[0]["grpc"], timeout=600) as client,
     ):
         throughput(client, LOADS["one schema"], options.streams)  # a warm-up
-        rounds = [measure(client, options.streams) for _ in range(options.rounds)]
+        one_round = partial(in_turn, name=options.only) if options.only else measure
+        rounds = [one_round(client, options.streams) for _ in range(options.rounds)]
     for what, name in sorted(rounds[0], key=lambda key: key[0]):
         rate = statistics.median(each[what, name] for each in rounds)
         ratios = [each[what, name] / each[what, "plain"] for each in rounds]

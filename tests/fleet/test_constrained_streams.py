@@ -32,7 +32,7 @@ def test_in_a_crowd(smollm, alone):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
-def test_when_preempted_and_through_a_sigkill(alone, mode):
+def test_when_preempted_and_through_a_sigkill_of_a_worker_and_of_the_grammars(alone, mode):
     with (
         scheduler(SMOLLM, preemption_mode=mode, max_num_batched_tokens=48) as server,
         server.worker(num_blocks=256) as victim,
@@ -42,6 +42,8 @@ def test_when_preempted_and_through_a_sigkill(alone, mode):
         while not any(choice.tool_calls for message in messages for choice in message.choices):
             messages.append(next(stream))
         victim.popen.kill()
+        for process in server.children("grammar"):  # and their fork server
+            process.kill()
         assert wait_until(lambda: server.stats().num_migrations)
         with server.worker(num_blocks=34):
             assert finish(streams) == alone

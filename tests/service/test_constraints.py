@@ -163,6 +163,12 @@ def test_an_object_at_the_limit_of_optional_properties_works(tiny):
     assert json.loads(tiny.choice([5], **settings).text)
 
 
+def test_a_long_chain_of_references_works(tiny):
+    links = {f"{i}": {"properties": {"next": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(2000)}
+    whole = {"type": "object", "$ref": "#/$defs/0", "$defs": links | {"2000": {}}}
+    assert tiny.choice([5], constraint=schema(whole), max_tokens=1).text == "{"
+
+
 def test_a_constraint_is_refused_with_beams_or_allowed_tokens(tiny):
     constraint = {"regex": "a"}
     with fails("INVALID_ARGUMENT", "INVALID_FIELD", "beam"):

@@ -27,6 +27,7 @@ from octavo_scheduler.grammar.choices import Choices
 from octavo_scheduler.grammar.masks import MaskMaker
 
 _PROMPT_SECONDS = 0.1  # of compiling, after which it goes on only on an idle core
+_STACK_BYTES = 96 << 20  # llguidance compiles a chain of rules by recursion
 
 
 def main(requests: socket.socket) -> None:
@@ -49,6 +50,7 @@ def main(requests: socket.socket) -> None:
 def _run_child(channel: BlockingChannel, maker: MaskMaker | str) -> NoReturn:
     """Serves one grammar, until the scheduler closes the channel."""
     try:
+        _enlarge_stacks()
         _limit_memory()
         text = channel.receive()
         if isinstance(maker, str):
@@ -104,6 +106,13 @@ def _compile(maker: MaskMaker, text: str) -> LLMatcher | str:
 def _limit_time(seconds: float) -> None:
     """The default action of the timer's signal ends the process."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _enlarge_stacks() -> None:
+    threading.stack_size(_STACK_BYTES)
+    with suppress(ValueError):  # the hard limit is lower
+        hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
 
 
 def _limit_memory() -> None:

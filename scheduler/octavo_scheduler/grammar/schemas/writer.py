@@ -188,9 +188,9 @@ class _Writer:
         yield f"OPEN_OBJECT {self._members(shape, listed, other)} CLOSE_OBJECT"
 
     def _members(self, shape: Object, listed: list[str], other: str) -> str:
-        """A rule for one member or more.
+        """An expression for one member or more.
 
-        From the last listed key back, `rest[count]` is the rule for one or more members from that
+        From the last listed key back, `rest[count]` is an expression for one or more members from that
         key on, after `count` earlier members. Counts are told apart only as far as a bound needs.
         """
         least, most = shape.min_properties, shape.max_properties
@@ -211,7 +211,9 @@ class _Writer:
                 if count < most:
                     ways.append(f"{member} COMMA {rest[min(count + 1, top)]}")
                     ways += [member] * (is_last_needed and count + 1 >= least)
-                from_key.append(self._rules.add(*ways))
+                # One rule for a run of required members: a long chain overflows llguidance's stack.
+                is_in_run = len(ways) == 1 and not top
+                from_key.append(ways[0] if is_in_run else self._rules.add(*ways))
             rest = from_key
             is_last_needed &= key not in shape.required
         return rest[0]

@@ -2,6 +2,8 @@
 
 import json
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -61,6 +63,12 @@ class _RoundTripTokenizer:
         return self.wrapped.greedy_tokenize(text.decode())
 
 
+class _Mask(NamedTuple):
+    bits: bytes
+    num_tokens: int
+    last_token: int
+
+
 class MaskMaker:
     """Makes matchers for one tokenizer, and computes their continuations."""
 
@@ -69,6 +77,9 @@ class MaskMaker:
         self._tokenizer = _RoundTripTokenizer(spec).wrapped
         self._mask_bytes = 4 * -(-spec.vocab_size // 32)
         self._choosable = (1 << spec.vocab_size) - 1 & ~(1 << spec.end_id)
+        # Most masks repeat, as within any string. Equal ones are then one object, so a batch's
+        # message holds each once.
+        self._mask_of = lru_cache(64)(self._read_mask)
 
     def compile(self, text: str) -> LLMatcher | str:
         """A matcher at the grammar's start, or a fault. Most show only in its continuation."""
@@ -84,15 +95,19 @@ class MaskMaker:
         """
         forced: list[int] = []
         while True:
-            allowed = int.from_bytes(matcher.compute_bitmask(), "little") & self._choosable
+            mask = self._mask_of(matcher.compute_bitmask())
             can_end = matcher.is_accepting()
-            if matcher.is_error() or not (allowed or can_end):
+            if matcher.is_error() or not (mask.num_tokens or can_end):
                 return _in_plain_words(matcher.get_error() or "NoExtension")
-            if can_end or allowed.bit_count() > 1 or len(forced) == _MAX_FORCED:
-                mask = allowed.to_bytes(self._mask_bytes, "little")
-                return Continuation(tuple(forced), mask, can_end)
-            forced.append(allowed.bit_length() - 1)
+            if can_end or mask.num_tokens > 1 or len(forced) == _MAX_FORCED:
+                return Continuation(tuple(forced), mask.bits, can_end)
+            forced.append(mask.last_token)
             matcher.consume_token(forced[-1])
+
+    def _read_mask(self, bitmask: bytes) -> _Mask:
+        allowed = int.from_bytes(bitmask, "little") & self._choosable
+        bits = allowed.to_bytes(self._mask_bytes, "little")
+        return _Mask(bits, allowed.bit_count(), allowed.bit_length() - 1)
 
 
 def _as_lark(text: str) -> str:

@@ -131,7 +131,7 @@ class _Parser:
 
     def _sequence(self) -> _Part:
         parts: list[_Part] = [_Plain("", True)]
-        while self._tokens and self._tokens[-1] not in ("|", ")"):
+        while self._skip_comments() and self._tokens[-1] not in ("|", ")"):
             part, last = self._repeated(self._atom(self._tokens.pop())), parts[-1]
             if isinstance(part, _Plain) and isinstance(last, _Plain):
                 last.source += part.source
@@ -142,8 +142,16 @@ class _Parser:
             return parts[0]
         return _Sequence(parts[1:] if parts[0] == _Plain("", True) else parts)
 
+    def _skip_comments(self) -> list[str]:
+        """The remaining tokens, less the whitespace and comments that the flag `x` ignores."""
+        while "x" in self._flags and self._tokens and self._tokens[-1].strip() in ("", "#"):
+            if self._tokens.pop() == "#":
+                while self._tokens and self._tokens.pop() != "\n":
+                    pass
+        return self._tokens
+
     def _repeated(self, part: _Part) -> _Part:
-        if not (found := self._tokens and _QUANTIFIER.fullmatch(self._tokens[-1])):
+        if not (found := self._skip_comments() and _QUANTIFIER.fullmatch(self._tokens[-1])):
             return part
         self._tokens.pop()
         quantifier = found[1].replace("{,", "{0,")
@@ -184,7 +192,7 @@ class _Parser:
     def _group(self, opening: str) -> _Part:
         outside = self._flags, self._is_wide
         if flags := re.fullmatch(r"\(\?(\w*)-?(\w*)[:)]", opening):
-            if unknown := set(flags[1]) - set("isu"):
+            if unknown := set(flags[1]) - set("isuUx"):
                 raise unenforceable("pattern", f"with the flag {min(unknown)}")
             self._flags = (self._flags | set(flags[1])) - set(flags[2])
             if opening.endswith(")"):

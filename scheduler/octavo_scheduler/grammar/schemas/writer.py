@@ -82,8 +82,11 @@ class _Writer:
     def _free_impossible_value(self, name: str, productive: dict[str, list[str]]) -> None:
         """Lets the innermost value that keeps the rule from finishing be any value."""
         path = {name: None}
-        while stuck := [p for p in self._rules.parts_of(name) if p not in productive | path]:
-            path[name := stuck[0]] = None
+        while stuck := [
+            part for part in self._rules.parts_of(name) if not (part in productive or part in path)
+        ]:
+            name = stuck[0]
+            path[name] = None
         values = set(self._values.values())
         innermost = next(each for each in reversed(path) if each in values)
         self._rules.alternatives[innermost] = [self._value(ANYTHING)]
@@ -190,8 +193,8 @@ class _Writer:
     def _members(self, shape: Object, listed: list[str], other: str) -> str:
         """An expression for one member or more.
 
-        From the last listed key back, `rest[count]` is an expression for one or more members from that
-        key on, after `count` earlier members. Counts are told apart only as far as a bound needs.
+        From the last listed key back, `rest[count]` has the members from that key on, after `count`
+        earlier ones. Counts are told apart only as far as a bound needs.
         """
         least, most = shape.min_properties, shape.max_properties
         if most >= len(listed) and not self._rules.alternatives[other]:
@@ -202,7 +205,7 @@ class _Writer:
             self._rules.add(*[_repeated(other, 1, most - count)] * (least <= count + 1 <= most))
             for count in range(top + 1)
         ]
-        is_last_needed = True
+        may_be_last = True
         for key in reversed(listed):
             member = self._member(strings.literal_term(key), value_of(shape, key))
             from_key = []
@@ -210,12 +213,12 @@ class _Writer:
                 ways = [] if key in shape.required else [rest[count]]
                 if count < most:
                     ways.append(f"{member} COMMA {rest[min(count + 1, top)]}")
-                    ways += [member] * (is_last_needed and count + 1 >= least)
+                    ways += [member] * (may_be_last and count + 1 >= least)
                 # One rule for a run of required members: a long chain overflows llguidance's stack.
                 is_in_run = len(ways) == 1 and not top
                 from_key.append(ways[0] if is_in_run else self._rules.add(*ways))
             rest = from_key
-            is_last_needed &= key not in shape.required
+            may_be_last &= key not in shape.required
         return rest[0]
 
     def _member(self, key: Term, value: Node) -> str:

@@ -48,14 +48,18 @@ def extract(client: OpenAI, is_constrained: bool, case: Extraction) -> object:
     return first_object(reply.choices[0].message.content)
 
 
+def post(client: OpenAI, path: str, body: dict) -> dict:
+    return client.post(str(client.base_url.join(path)), body=body, cast_to=object)
+
+
 def call(client: OpenAI, is_constrained: bool, case: Call) -> object:
     """A chat with tools may always be constrained, so a free call completes that chat's tokens."""
     chat = {"messages": [{"role": "user", "content": case.text}], "tools": TOOLS}
     chat["tool_choice"] = "required"
     if not is_constrained:
-        url = str(client.base_url.join("/tokenize"))
-        prompt = client.post(url, body=chat, cast_to=object)["tokens"]
-        return first_object(client.completions.create(prompt=prompt, **SETTINGS).choices[0].text)
+        prompt = post(client, "/tokenize", chat)["tokens"]
+        reply = post(client, "/v1/completions", {"prompt": prompt} | SETTINGS)
+        return first_object(reply["choices"][0]["text"])
     calls = client.chat.completions.create(**chat, **SETTINGS).choices[0].message.tool_calls
     function = calls[0].function if calls else None
     return function and {"name": function.name, "arguments": first_object(function.arguments)}

@@ -100,6 +100,16 @@ CASES = {
         [["c", "a"], [*"bca"]],
         [["a"], [*"aba"]],
     ),
+    "as many unique items as the limit": (
+        {"type": "array", "items": {"enum": list(range(64))}, "uniqueItems": True},
+        [list(range(63, -1, -1))],
+        [[63, 63]],
+    ),
+    "huge counts": (
+        {"type": ["array", "string"], "minItems": 10**20, "maxItems": 10**30, "maxLength": 2**63},
+        ["a"],
+        [[1]],
+    ),
     "an unknown format": (STRING | {"format": "colour"}, ["any"], [1]),
     "a URI": (STRING | {"format": "uri"}, ["https://a.example:80/b?c=%20#d", "urn:a"], ["a b"]),
     "a host name": (STRING | {"format": "hostname"}, ["a-b.example"], ["-a", "a." * 130 + "a"]),

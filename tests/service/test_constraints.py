@@ -124,7 +124,7 @@ def test_max_tokens_may_run_out_anywhere_in_a_value(tiny):
 def test_a_real_model_keeps_its_own_escapes_and_whitespace(smollm):
     """It continues a run of equal records, so its free answer is known to fit."""
     text = '{\n  "name": "Jos\\u00e9 Garc\\u00eda",\n  "page": "a\\/b"\n}'
-    strings = dict.fromkeys(["name", "page"], {"type": "string"})
+    strings = {key: {"type": "string"} for key in ["name", "page"]}
     for constraint in schema({"type": "object", "properties": strings}), {"json_object": True}:
         settings = {"constraint": constraint, "max_tokens": 60, "ignore_eos": False}
         assert smollm.choice(f"{text}\n" * 4, **settings).text == text

@@ -8,7 +8,7 @@ from octavo_scheduler.grammar.schemas import terms
 from octavo_scheduler.grammar.schemas.characters import ANY_CHARACTER, spellings
 from octavo_scheduler.grammar.schemas.patterns import ANY_TEXT, pattern_term
 from octavo_scheduler.grammar.schemas.shapes import String
-from octavo_scheduler.grammar.schemas.terms import MAX_REPEATS, Term
+from octavo_scheduler.grammar.schemas.terms import Term
 
 
 def quoted(content: Term) -> Term:
@@ -29,8 +29,9 @@ def content_term(shape: String, is_wide: bool = False) -> Term:
         return terms.union(*map(terms.regex, each))
     parts = [pattern_term(p.wide if is_wide else p.narrow, is_wide) for p in shape.patterns]
     if shape.min_length or shape.max_length < math.inf:
-        most = shape.max_length if shape.max_length < MAX_REPEATS else ""
-        parts.append(terms.regex(f"{ANY_CHARACTER}{{{min(shape.min_length, MAX_REPEATS)},{most}}}"))
+        parts.append(
+            terms.regex(ANY_CHARACTER + terms.quantifier(shape.min_length, shape.max_length))
+        )
     return terms.difference(terms.intersection(*parts or [ANY_TEXT]), *shape.excluded)
 
 

@@ -14,8 +14,8 @@ Term = str
 
 NO_TEXT: Term = r"/[^\s\S]/"
 EMPTY_TEXT: Term = '""'
-MAX_REPEATS = 2**31 - 2  # llguidance's, and far more than any answer's length
 
+_MAX_REPEATS = 2**31 - 2  # llguidance's, and far more than any answer's length
 _BYTES = LLTokenizer("byte", slices=[])  # a token for each byte
 
 
@@ -25,6 +25,11 @@ def literal(text: str) -> Term:
 
 def regex(source: str) -> Term:
     return f"/{source}/" if source else EMPTY_TEXT
+
+
+def quantifier(least: int, most: float) -> str:
+    """For a regular expression, or for a part of a rule."""
+    return f"{{{min(least, _MAX_REPEATS)},{most if most < _MAX_REPEATS else ''}}}"
 
 
 def sequence(*terms: Term) -> Term:

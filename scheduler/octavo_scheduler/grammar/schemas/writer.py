@@ -118,7 +118,7 @@ class _Writer:
     def _multiples(self, shape: Number) -> list[str]:
         rule = numbers.multiples_rule(shape)
         if not rule:
-            self._refuse(unenforceable("multipleOf", f"for {float(shape.multiple_of or 0):g}"))
+            self._refuse(unenforceable("multipleOf", "for a number with those digits"))
             plain = Number(shape.low, shape.high, is_integer=shape.is_integer)
             return [self._rules.terminal(numbers.number_term(plain))]
         return [] if shape.is_not_integer else [rule]
@@ -154,8 +154,8 @@ class _Writer:
             return self._rules.add()
         one = self._rules.add(is_parametric=True)
         rest = self._rules.add(
-            f'"" %if bit_count_ge(_, {least})',
-            f"COMMA {one}::_ %if bit_count_lt(_, {min(len(items), most)})",
+            f'"" %if bit_count_gt(_, {max(0, least - 1)})',
+            f"COMMA {one}::_ %if bit_count_le(_, {min(len(items), most) - 1})",
             is_parametric=True,
         )
         self._rules.alternatives[one] = [
@@ -255,8 +255,7 @@ def _repeated(item: str, least: int, most: float) -> str:
     """The item at least once, with commas."""
     if most == 1:
         return item
-    bounds = f"{max(0, least - 1)},{most - 1 if most < terms.MAX_REPEATS else ''}"
-    return f"{item} (COMMA {item}){{{bounds}}}"
+    return f"{item} (COMMA {item}){terms.quantifier(max(0, least - 1), most - 1)}"
 
 
 def _scalar_term(shape: Constant | Number | String) -> Term:

@@ -212,6 +212,7 @@ def user(*blocks):
         ({"messages": [{"role": "human", "content": "a"}]}, "messages.0.role"),
         (user({"type": "image", "source": {}}), "messages.0.content.0: its type is not supported"),
         (user({"type": "tool_result"}), "tool_use_id: Field required"),
+        (user({"type": "tool_result", "tool_use_id": "a", "contnet": "b"}), "did you mean content"),
         (user({"type": "tool_use", "id": "a", "name": "b", "input": {}}), "the assistant's"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0: its type"),
         ({"tools": [{"name": "a"}]}, "input_schema"),

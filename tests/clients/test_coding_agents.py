@@ -93,6 +93,15 @@ def test_a_custom_tools_regular_expression_is_enforced(agent):
     assert call.input == "no" or (len(call.input) == 2 and call.input.isdigit())
 
 
+def test_a_slip_in_an_item_is_refused_and_a_key_of_the_callers_own_is_not(scripted):
+    item = {"type": "reasoning", "trace_id": 7}
+    history = [item, {"role": "user", "content": "Go."}]
+    assert "Go." in prompt_of(scripted, {"input": history})
+    item["sumary"] = [{"type": "summary_text", "text": "Hm."}]
+    status, _, text = scripted.post("/v1/responses", {"input": history})
+    assert status == 400 and "did you mean summary?" in text
+
+
 @pytest.mark.parametrize("truncation", ["auto", "disabled"])
 def test_truncation_drops_the_oldest_messages_but_not_the_instructions(scripted, truncation):
     history = [

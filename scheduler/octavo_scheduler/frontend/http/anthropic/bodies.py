@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from octavo_scheduler.frontend.http.body.strict import Int, Strict, Texts
+from octavo_scheduler.frontend.http.body.strict import Int, Lenient, Strict, Texts
 from octavo_scheduler.frontend.http.body.tagged import by_type
 from octavo_scheduler.frontend.http.openai.bodies import GenerationBody, Json
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
@@ -25,32 +25,32 @@ def _blocks(**members: Any) -> Any:
 # The blocks of a history are earlier answers, with whatever a client library has added to them.
 
 
-class Text(BaseModel):
+class Text(Lenient):
     text: str
 
 
 _Texts: Any = _blocks(text=Text)
 
 
-class _Source(BaseModel):
+class _Source(Lenient):
     type: Literal["text", "content"]
     data: str = ""
     content: _Texts = []
 
 
-class Document(BaseModel):
+class Document(Lenient):
     source: _Source
     title: str | None = None
     context: str | None = None
 
 
-class SearchResult(BaseModel):
+class SearchResult(Lenient):
     title: str
     source: str
     content: _Texts
 
 
-class ToolReference(BaseModel):
+class ToolReference(Lenient):
     tool_name: str
 
 
@@ -59,19 +59,19 @@ _READABLE = {"text": Text, "document": Document, "search_result": SearchResult}
 _ResultBlocks: Any = _blocks(**_READABLE, tool_reference=ToolReference)
 
 
-class ToolResult(BaseModel):
+class ToolResult(Lenient):
     tool_use_id: str
     content: _ResultBlocks = []
     is_error: bool | None = None
 
 
-class ToolUse(BaseModel):
+class ToolUse(Lenient):
     id: str
     name: str
     input: Json
 
 
-class Thinking(BaseModel):
+class Thinking(Lenient):
     thinking: str = ""  # a redacted block has none
     signature: str | None = None
 
@@ -86,7 +86,7 @@ _Blocks: Any = _blocks(
 )
 
 
-class Message(BaseModel):
+class Message(Lenient):
     """One turn of a chat."""
 
     role: Literal["user", "assistant", "system"]

@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from octavo_common.protos import generation_pb2 as pb
+from octavo_scheduler.frontend.http.body.strict import Lenient
 from octavo_scheduler.frontend.http.body.tagged import by_type
 from octavo_scheduler.frontend.http.openai.requests import json_text, text_of
 from octavo_scheduler.frontend.http.responses import tools
 from octavo_scheduler.frontend.http.responses.tools import AnyTool
 
 
-class _TextPart(BaseModel):
+class _TextPart(Lenient):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
@@ -23,17 +24,17 @@ class _TextPart(BaseModel):
 _Parts = Annotated[list[_TextPart], Field(fail_fast=True)]
 
 
-class _Message(BaseModel):
+class _Message(Lenient):
     role: str
     content: str | _Parts
 
 
-class _Reasoning(BaseModel):
+class _Reasoning(Lenient):
     content: _Parts | None = None
     summary: _Parts | None = None
 
 
-class _Call(BaseModel):
+class _Call(Lenient):
     call_id: str
     name: str
     namespace: str | None = None
@@ -58,18 +59,18 @@ class _CustomCall(_Call):
 
 class _SearchCall(_Call):
     name: str = tools.SEARCH
-    arguments: Any
+    arguments: Any = None
 
     def arguments_text(self) -> str:
         return json_text(self.arguments)
 
 
-class _Result(BaseModel):
+class _Result(Lenient):
     call_id: str
     output: str | _Parts
 
 
-class _MoreTools(BaseModel):
+class _MoreTools(Lenient):
     """Tools that the model may call from here on. With a `call_id`, a search has found them."""
 
     call_id: str | None = None

@@ -40,12 +40,19 @@ def is_right(found: object, right: object) -> bool:
     return found == right and isinstance(found, bool) == isinstance(right, bool)
 
 
-def extract(client: OpenAI, is_constrained: bool, case: Extraction) -> object:
-    messages = [{"role": "user", "content": f"{case.text}\n\n{case.instruction}"}]
+def extract(client: OpenAI, is_constrained: bool, case: Extraction, **more: object) -> object:
+    messages = [{"role": "user", "content": f"{case.text}\n\n{case.instruction}".strip()}]
     constraint = {"type": "json_schema", "json_schema": {"name": "answer", "schema": case.schema}}
     options = {"response_format": constraint} if is_constrained else {}
-    reply = client.chat.completions.create(messages=messages, **options, **SETTINGS)
+    reply = client.chat.completions.create(messages=messages, **options, **more, **SETTINGS)
     return first_object(reply.choices[0].message.content)
+
+
+def undescribed(case: Extraction) -> Extraction:
+    def kept(value: dict) -> dict:
+        return {k: v for k, v in value.items() if k != "description" or not isinstance(v, str)}
+
+    return case._replace(schema=json.loads(json.dumps(case.schema), object_hook=kept))
 
 
 def post(client: OpenAI, path: str, body: dict) -> dict:
@@ -88,14 +95,31 @@ def report(name: str, client: OpenAI, is_constrained: bool) -> None:
     )
 
 
+def report_variants(client: OpenAI) -> None:
+    """The choices behind the defaults, on the extractions alone."""
+    constrained = partial(extract, client, True)
+    one_line = {"structured_outputs": {"disable_any_whitespace": True}}
+    variants = {
+        "on one line": partial(constrained, extra_body=one_line),
+        "no descriptions": lambda case: constrained(undescribed(case)),
+        "no instruction": lambda case: constrained(case._replace(instruction="")),
+        "neither": lambda case: constrained(undescribed(case)._replace(instruction="")),
+    }
+    for name, answer in variants.items():
+        print(f"{name}: {sum(marks(answer, EXTRACTIONS))} of {len(EXTRACTIONS)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--against", metavar="COMMIT", help="also run that commit, constrained")
+    parser.add_argument("--variants", action="store_true", help="also try other styles and prompts")
     options = parser.parse_args()
     with serving(options.model) as client:
         report("constrained", client, True)
         report("unconstrained", client, False)
+        if options.variants:
+            report_variants(client)
     if options.against:
         with serving(options.model, baseline.python_of(options.against)) as client:
             report(f"constrained, at {options.against}", client, True)

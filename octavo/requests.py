@@ -73,6 +73,7 @@ class Options(TypedDict, total=False):
     regex: str | None
     choice: Sequence[str] | None
     grammar: str | None
+    disable_any_whitespace: bool | None  # for JSON
     # Only for a chat.
     tools: Sequence[Mapping[str, Any]] | None  # each has name, description, parameters and strict
     tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required", or a tool's name
@@ -98,6 +99,7 @@ _PATHS = {
     "documents": ("chat", "documents_json"),
     "chat_template_kwargs": ("chat", "template_kwargs_json"),
 }
+_CONSTRAINTS = {field.name for field in pb.Constraint.DESCRIPTOR.oneofs_by_name["kind"].fields}
 _MESSAGE_KEYS = (*Message.__annotations__, "reasoning_content")
 _CALL_KEYS = tuple(pb.ToolCall.DESCRIPTOR.fields_by_name)
 
@@ -150,9 +152,11 @@ def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
         path = _PATHS.get(name, (name,))
         if name == "chat_template_kwargs" and _fits_a_struct(value):  # as older servers take it
             path = "chat", "template_kwargs"
-        if path[0] == "constraint" and (other := request.constraint.WhichOneof("kind")):
+        if name in _CONSTRAINTS and (other := request.constraint.WhichOneof("kind")):
             raise invalid(name, f"cannot be used together with {other}")
         _merge(request, name, path, value)
+    if not request.constraint.WhichOneof("kind"):  # a style for JSON asks for no constraint
+        request.ClearField("constraint")
     return request
 
 

@@ -220,6 +220,16 @@ def test_openais_completions_are_not_chats_and_keep_their_format():
     assert (request_of(line), lines.id_of(line)) == (requests.for_prompt("a", options), "x")
 
 
+def test_a_line_keeps_its_formats_description_and_its_style():
+    named = {"name": "n", "description": "One.", "schema": {}}
+    line = {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": named}}
+    style = {"structured_outputs": {"disable_any_whitespace": True}}
+    constraint = request_of(line | style).constraint
+    assert json.loads(constraint.json_schema) == {"description": "One."}
+    assert constraint.disable_any_whitespace
+    assert not request_of({"prompt": "a"} | style).HasField("constraint")
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

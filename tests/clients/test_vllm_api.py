@@ -55,6 +55,22 @@ def test_every_spelling_of_a_constraint(tiny, path, fields, pattern):
 
 
 @both_routes
+def test_disable_any_whitespace_writes_json_on_one_line(tiny, path):
+    value = {"a": [1, {}]}
+    outputs = {"json": {"const": value}, "disable_any_whitespace": True}
+    fields = {"structured_outputs": outputs, "max_tokens": 40, "temperature": 5, "seed": 1, "n": 4}
+    assert set(map(text_of, ask(tiny, path, **fields)["choices"])) == {json.dumps(value)}
+
+
+def test_a_formats_descriptions_are_in_the_prompt_and_in_its_count(tiny):
+    named = {"name": "a", "description": "One.", "schema": {"description": "Two."}}
+    form = {"response_format": {"type": "json_schema", "json_schema": named}}
+    ids = prompt_ids(tiny, CHAT, **form)
+    assert ask(tiny, "/tokenize", **INPUTS[CHAT], **form)["tokens"] == ids
+    assert "One. Two." in ask(tiny, "/detokenize", tokens=ids)["prompt"]
+
+
+@both_routes
 def test_token_ids_and_allowed_token_ids(tiny, path):
     fields = {
         "return_token_ids": True,

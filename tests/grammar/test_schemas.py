@@ -59,6 +59,11 @@ def test_whitespace_is_free_within_a_bound():
         assert not constraint.accepts(text)
 
 
+def test_on_one_line_every_answer_is_as_json_dumps_writes_it():
+    value = {"a": [True, {"b": []}], "c": {}}
+    assert set(Constraint({"const": value}, one_line=True).answers(20)) == {json.dumps(value)}
+
+
 def test_a_date_is_one_that_python_reads():
     constraint = Constraint(STRING | {"format": "date"})
     for year in 0, 1, 4, 100, 400, 1900, 2000, 2023, 2024, 9999:

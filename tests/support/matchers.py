@@ -41,8 +41,8 @@ def compiled(part):
 
 
 class Constraint:
-    def __init__(self, schema, lenient=False):
-        self._start = compiled(grammar_part("schema", schema, lenient=lenient))
+    def __init__(self, schema, **options):
+        self._start = compiled(grammar_part("schema", schema, **options))
 
     def accepts(self, text):
         matcher, tokens = self._start.deep_copy(), tokens_of(text)

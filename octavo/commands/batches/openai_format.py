@@ -3,6 +3,7 @@
 from typing import Any
 
 from octavo.errors import invalid
+from octavo_common.response_formats import described
 
 _RENAMED = {
     "max_completion_tokens": "max_tokens",
@@ -45,8 +46,8 @@ def as_options(fields: dict[str, Any]) -> dict[str, Any]:
     fields = dict(fields)
     stated = []
     match fields.pop("response_format", {"type": "text"}):
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            stated.append(("json_schema", schema))
+        case {"type": "json_schema", "json_schema": {"schema": schema, **named}}:
+            stated.append(("json_schema", described(schema, named.get("description"))))
         case {"type": "json_object"}:
             stated.append(("json_object", True))
         case {"type": "text"}:
@@ -56,10 +57,7 @@ def as_options(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(outputs := fields.pop("structured_outputs", {}), dict):
         raise invalid("structured_outputs", "must be an object")
     for name, value in outputs.items():
-        if name not in ("disable_fallback", "disable_any_whitespace") and value not in (
-            None,
-            False,
-        ):
+        if name != "disable_fallback" and value not in (None, False):
             stated.append(("json_schema" if name == "json" else name, value))
     stated += [(_RENAMED.get(name, name), value) for name, value in fields.items()]
     options: dict[str, Any] = {}

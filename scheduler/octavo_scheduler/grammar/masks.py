@@ -9,7 +9,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from octavo_scheduler.grammar.messages import (
-    IS_LENIENT,
     LARK_OR_GBNF,
     SCHEMA,
     TOOL,
@@ -117,7 +116,7 @@ def _as_lark(text: str) -> str:
         tool = part.pop(TOOL, None)
         if SCHEMA in part:
             try:
-                part["lark_grammar"] = to_lark(part.pop(SCHEMA), part.pop(IS_LENIENT))
+                part["lark_grammar"] = to_lark(**part.pop(SCHEMA))
             except SchemaError as error:
                 raise ValueError(f"{tool}: {error}" if tool else error) from None
         elif (source := part.pop(LARK_OR_GBNF, None)) is not None:

@@ -15,8 +15,7 @@ MAX_MEMORY_BYTES = 1 << 30
 
 # A grammar's text is llguidance's JSON, whose parts may have these keys of our own.
 LARK_OR_GBNF = "lark_or_gbnf"  # a caller's grammar; converting it to Lark can take seconds
-SCHEMA = "schema"  # a caller's JSON Schema, which schemas/ converts to Lark
-IS_LENIENT = "is_lenient"  # whether that schema's keywords are dropped if they cannot be enforced
+SCHEMA = "schema"  # the arguments of `schemas.writer.to_lark`, for a caller's JSON Schema
 TOOL = "tool"  # the name of the tool whose arguments the part's schema is for
 
 PID = struct.Struct("<i")

@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from octavo_scheduler.errors import RequestError, invalid
 from octavo_scheduler.frontend.calls.format import Json, Tool
@@ -44,7 +43,7 @@ def resolved(schema: Any, root: Json) -> Json:
     """The keywords of the schema, or of the subschema of `root` that it only refers to."""
     own = keywords(schema)
     for _ in range(_MAX_REFERENCES):
-        if own.keys() != {"$ref"} or (target := _target(str(own["$ref"]), root)) is None:
+        if own.keys() != {"$ref"} or (target := schemas.target(str(own["$ref"]), root)) is None:
             break
         own = keywords(target)
     return own
@@ -91,19 +90,6 @@ def json_grammar(lark: Lark, tool: Tool, schema: Any) -> str:
     return lark.part(part, tool.name)
 
 
-def _target(reference: str, root: Json) -> Any:
-    """The subschema that a `$ref` leads to, or None."""
-    if reference.partition("/")[0] != "#":
-        return None
-    target: Any = root
-    for key in reference.split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        key = unquote(key).replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
-
-
 def _standalone(schema: Any, root: Json) -> Json:
     """A copy of a subschema of `root`, whose `$defs` hold all that it refers to."""
     targets: list[Any] = []
@@ -120,7 +106,7 @@ def _standalone(schema: Any, root: Json) -> Json:
             name: each if name in ("const", "enum") else copy(each, name not in _BY_NAME)
             for name, each in keywords(value).items()
         }
-        if (target := _target(reference := str(own.get("$ref")), root)) is not None:
+        if (target := schemas.target(reference := str(own.get("$ref")), root)) is not None:
             if reference not in indices:
                 indices[reference] = len(targets)
                 targets.append(target)

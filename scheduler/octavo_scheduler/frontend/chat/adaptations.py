@@ -4,7 +4,7 @@ Each keeps every message's text, and changes no conversation that lacks what it 
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
@@ -30,6 +30,10 @@ class Draft:
 
     def of(self, messages: list[Json]) -> "Draft":
         return replace(self, messages=messages)
+
+    def numbered(self) -> Iterator[tuple[int, Json]]:
+        """The messages by the caller's own numbers, though Octavo may have put one first."""
+        return enumerate(self.messages, len(self.chat.messages) - len(self.messages))
 
 
 Adaptation = Callable[[Draft], Draft]

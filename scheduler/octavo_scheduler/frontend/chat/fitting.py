@@ -82,7 +82,7 @@ class Fitter:
         But a template may insist on certain words, which tracers lack.
         """
         prompt = self._render(_adapted(draft, self.needed))
-        for index, message in enumerate(draft.messages):
+        for index, message in draft.numbered():
             if message["content"].strip() not in prompt:
                 raise invalid("chat.messages", f"the chat template would drop message {index}")
         return prompt

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import invalid
-from octavo_scheduler.frontend.chat import call_ids, formats
+from octavo_scheduler.frontend.chat import call_ids, described_schema, formats
 from octavo_scheduler.frontend.chat.adaptations import Draft
 from octavo_scheduler.frontend.chat.conversation import Conversation, Json
 from octavo_scheduler.frontend.chat.dialect import Dialect
@@ -61,10 +61,11 @@ class ChatTemplate:
         if isinstance(effort := variables.get("reasoning_effort"), str):
             variables["reasoning_effort"] = self.dialect.efforts.get(effort, effort)
         documents, schema = escaped(chat.documents), escaped(chat.schema)
-        continued = chat.messages[-1] if chat.continue_final_message else None
+        messages = described_schema.with_descriptions(chat)
+        continued = messages[-1] if chat.continue_final_message else None
         return self.fitter.prompt(
             Draft(
-                [self._escaped(each, each is continued) for each in chat.messages],
+                [self._escaped(each, each is continued) for each in messages],
                 [escaped(tool.definition) for tool in chat.tools],
                 replace(chat, documents=documents, schema=schema, variables=variables),
                 self.dialect.calls,

@@ -27,7 +27,7 @@ class Trace:
         messages = []
         is_first_system = True
         previous = ""
-        for index, message in enumerate(real.messages):
+        for index, message in real.numbered():
             role = message["role"]
             is_first_system &= role == "system"
             messages.append(

@@ -89,7 +89,7 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
 
     async def tokenize(request: Request) -> Response:
         call: tokenizing.TokenizeCall = await translated(request)
-        with _naming_fields({}):
+        with _naming_fields(call.field_names):
             ids = await validator.tokenize(call.request)
         piece = engine.model.tokenizer.vocabulary.piece
         reply = {"count": len(ids), "max_model_len": engine.max_model_len, "tokens": ids}

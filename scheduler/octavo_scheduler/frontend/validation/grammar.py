@@ -1,6 +1,7 @@
 """Builds the one grammar that enforces a request's constraint and its tool calls."""
 
 import json
+from functools import partial
 
 from llguidance import regex_to_lark
 
@@ -53,13 +54,12 @@ def _answer(constraint: pb.Constraint) -> Json:
     field = f"constraint.{kind}"
     if isinstance(text := getattr(constraint, kind or "choice"), str):
         checks.at_most(field, text, MAX_GRAMMAR_LENGTH, "characters")
+    json_part = partial(schemas.grammar_part, field, one_line=constraint.disable_any_whitespace)
     match kind:
         case "json_schema":
-            return schemas.grammar_part(
-                field, checks.json_value(field, constraint.json_schema, dict)
-            )
+            return json_part(checks.json_value(field, constraint.json_schema, dict))
         case "json_object" if constraint.json_object:
-            return schemas.grammar_part(field, {"type": "object"})
+            return json_part({"type": "object"})
         case "regex":
             if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
                 raise invalid(field, "ends in a lone backslash")  # which llguidance would drop

@@ -40,14 +40,17 @@ _PUNCTUATION = {
     "COMMA": f" ?,{_GAP}",
     "COLON": f" ?:{_GAP}",
 }
+_ON_ONE_LINE = dict(zip(_PUNCTUATION, (r"\{", r"\}", r"\[", r"\]", ", ", ": "), strict=True))
 
 
-def to_lark(schema: dict[str, Any], is_lenient: bool) -> str:
+def to_lark(schema: dict[str, Any], is_lenient: bool, is_one_line: bool) -> str:
     """If `is_lenient`, a keyword that cannot be enforced is dropped, and raises no SchemaError."""
     try:
-        return _Writer(is_lenient).grammar(Reader(schema, is_lenient).read())
+        rules = _Writer(is_lenient).grammar(Reader(schema, is_lenient).read())
     except RecursionError:
         raise SchemaError("its references or patterns are nested too deeply") from None
+    punctuation = _ON_ONE_LINE if is_one_line else _PUNCTUATION
+    return rules + "".join(f"\n{name}: /{source}/" for name, source in punctuation.items())
 
 
 class _Writer:
@@ -65,8 +68,7 @@ class _Writer:
             if not self._is_lenient:
                 raise SchemaError("no value that satisfies it can be written")
             self._free_impossible_value(start, rules)
-        punctuation = (f"\n{name}: /{source}/" for name, source in _PUNCTUATION.items())
-        return self._rules.text(start, rules) + "".join(punctuation)
+        return self._rules.text(start, rules)
 
     def _finish(self) -> dict[str, list[str]]:
         while self._unwritten:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from octavo_common import response_formats
 from octavo_scheduler.frontend.http.body.strict import Ids, Int, Lenient, Strict, Texts
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
 
@@ -22,8 +23,12 @@ class StreamOptions(Strict):
 class NamedSchema(Strict):
     """A JSON Schema for the answer. It is enforced, whether it is strict or not."""
 
-    ignored = {"name", "description", "strict"}
+    ignored = {"name", "strict"}
     schema_: Json = Field(default={"type": "object"}, alias="schema")
+    description: str | None = None
+
+    def described(self) -> Any:
+        return response_formats.described(self.schema_, self.description)
 
 
 class ResponseFormat(Strict):
@@ -36,13 +41,25 @@ class ResponseFormat(Strict):
 class StructuredOutputs(Strict):
     """vLLM's constraints."""
 
-    ignored = {"disable_fallback", "disable_any_whitespace"}
+    ignored = {"disable_fallback"}
     settled = {"disable_additional_properties": [False]}
     json_: Json | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Texts | None = None
     grammar: str | None = None
+    disable_any_whitespace: bool = False
+
+
+class ConstraintFields(Strict):
+    """Each way to state a constraint."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
 
 
 class GenerationBody(Strict):
@@ -77,7 +94,7 @@ class GenerationBody(Strict):
     request_id: str = ""
 
 
-class Body(GenerationBody):
+class Body(GenerationBody, ConstraintFields):
     """The fields that both completion routes have."""
 
     settled: ClassVar[dict[str, list[Any]]] = {  # vLLM's defaults
@@ -94,12 +111,6 @@ class Body(GenerationBody):
     early_stopping: bool = False
     max_tokens: Int | None = None
     max_completion_tokens: Int | None = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Json | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Texts | None = None
-    guided_grammar: str | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Int | None = None
     truncation_side: str = ""

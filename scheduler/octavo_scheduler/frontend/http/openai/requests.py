@@ -167,12 +167,7 @@ def _shared(body: bodies.Body) -> tuple[pb.GenerateRequest, dict[str, str]]:
             return_tokens_as_token_ids=body.return_tokens_as_token_ids,
         )
     )
-    if constraints := _constraints(body):
-        name, *others = constraints
-        if others:
-            raise invalid(name, f"cannot be used together with {others[0]}")
-        request.constraint.CopyFrom(constraints[name])
-        names[request.constraint.WhichOneof("kind") or "constraint"] = name
+    names |= constrain(request, body)
     if body.use_beam_search:
         request.beam.width = body.best_of or body.n
         request.beam.length_penalty = body.length_penalty
@@ -184,8 +179,10 @@ def _shared(body: bodies.Body) -> tuple[pb.GenerateRequest, dict[str, str]]:
     return request, names
 
 
-def _constraints(body: bodies.Body) -> dict[str, pb.Constraint]:
-    """Each constraint that the body has, by its field."""
+def constrain(
+    request: pb.GenerateRequest | pb.TokenizeRequest, body: bodies.ConstraintFields
+) -> dict[str, str]:
+    """Sets the body's constraint, if it has one. Returns the caller's name for that field."""
     outputs = body.structured_outputs
     stated: dict[str, tuple[str, Any]] = {
         "structured_outputs.json": ("json_schema", outputs.json_),
@@ -203,13 +200,17 @@ def _constraints(body: bodies.Body) -> dict[str, pb.Constraint]:
     elif form and form.type == "json_schema":
         if not form.json_schema:
             raise invalid("response_format", "of type json_schema needs a json_schema")
-        stated["response_format"] = "json_schema", form.json_schema.schema_
+        stated["response_format"] = "json_schema", form.json_schema.described()
+    if not (names := [name for name, (_, value) in stated.items() if value is not None]):
+        return {}
+    if len(names) > 1:
+        raise invalid(names[0], f"cannot be used together with {names[1]}")
+    kind, value = stated[names[0]]
     convert: dict[str, Any] = {"json_schema": json_text, "choice": lambda each: {"values": each}}
-    return {
-        name: pb.Constraint(**{kind: convert[kind](value) if kind in convert else value})
-        for name, (kind, value) in stated.items()
-        if value is not None
-    }
+    own: dict[str, Any] = {kind: convert[kind](value) if kind in convert else value}
+    request.constraint.CopyFrom(pb.Constraint(**own))
+    request.constraint.disable_any_whitespace = outputs.disable_any_whitespace
+    return {kind: names[0]}
 
 
 def _ask_for_logprobs(

@@ -11,7 +11,7 @@ from octavo_scheduler.frontend.http.openai import bodies, requests
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
 
 
-class TokenizeBody(bodies.ChatInput):
+class TokenizeBody(bodies.ChatInput, bodies.ConstraintFields):
     """A prompt, or a chat."""
 
     model: str = ""
@@ -33,6 +33,7 @@ class TokenizeCall(NamedTuple):
 
     request: pb.TokenizeRequest
     returns_pieces: bool
+    field_names: dict[str, str]  # the caller's, by ours
 
 
 def tokenize_call(body: TokenizeBody) -> TokenizeCall:
@@ -43,7 +44,7 @@ def tokenize_call(body: TokenizeBody) -> TokenizeCall:
         request.chat.CopyFrom(requests.chat_of(body))
     else:
         request.prompt = body.prompt
-    return TokenizeCall(request, body.return_token_strs)
+    return TokenizeCall(request, body.return_token_strs, requests.constrain(request, body))
 
 
 def detokenize_request(body: DetokenizeBody) -> pb.DetokenizeRequest:

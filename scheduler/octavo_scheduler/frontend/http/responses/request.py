@@ -51,7 +51,7 @@ class AllowedTools(Strict):
 class TextFormat(bodies.NamedSchema):
     """The form of the answer."""
 
-    ignored = {"description", "strict"}
+    ignored = {"strict"}
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
 
@@ -117,7 +117,7 @@ def responses_call(body: ResponsesBody) -> ResponsesCall:
     request.logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in body.include
     request.top_logprobs = body.top_logprobs
     if body.text.format.type == "json_schema":
-        request.constraint.json_schema = requests.json_text(body.text.format.schema_)
+        request.constraint.json_schema = requests.json_text(body.text.format.described())
     elif body.text.format.type == "json_object":
         request.constraint.json_object = True
     functions = _functions(body)

@@ -1,0 +1,73 @@
+"""Shows the model the descriptions in a response schema, which a grammar cannot convey.
+
+Small models answer better after a list of fields than after the schema itself.
+docs/structured-output.md has the wording.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+from octavo_scheduler.frontend.validation import schemas
+
+_MOST_INDENTS = 8
+# The keywords whose subschemas describe the same field, or its items.
+_WITHIN: tuple[str, ...] = ("allOf", "anyOf", "oneOf", "then", "else")
+_WITHIN += ("prefixItems", "items", "additionalProperties")
+
+
+def with_descriptions(chat: Conversation) -> list[Json]:
+    """The messages, with the list at the end of the first system message."""
+    if chat.must_call or not (text := description(chat.schema or {}, bool(chat.callable_tools))):
+        return chat.messages
+    first, *rest = chat.messages
+    is_continued = chat.continue_final_message and not rest
+    if first["role"] != "system" or is_continued:
+        return [{"role": "system", "content": text}, first, *rest]
+    return [first | {"content": f"{first['content']}\n\n{text}".lstrip()}, *rest]
+
+
+def description(root: Json, may_call: bool) -> str:
+    """Empty if the schema describes nothing. A subschema's fields are listed at its first use."""
+    seen: set[int] = set()
+    about, fields = _read(root, root, seen)
+    lines = []
+    is_described = bool(about)
+    waiting = [(0, *field) for field in reversed(fields)]
+    while waiting:
+        depth, name, schema = waiting.pop()
+        text, own = _read(schema, root, seen)
+        is_described |= bool(text)
+        lines.append(f"{'  ' * min(depth, _MOST_INDENTS)}- {name}{': ' * bool(text)}{text}")
+        waiting += [(depth + 1, *field) for field in reversed(own)]
+    if not is_described:
+        return ""
+    verb = "Give your final answer as" if may_call else "Answer with"
+    kind = "a JSON object that has" if "properties" in root else "JSON that has"
+    head = f"{verb} {kind} these fields:" if lines else f"{verb} JSON."
+    return "\n".join(filter(None, [about, head, *lines]))
+
+
+def _read(schema: Any, root: Json, seen: set[int]) -> tuple[str, list[tuple[str, Any]]]:
+    """A value's descriptions as one line, and its fields with their schemas."""
+    texts: list[str] = []
+    fields: list[tuple[str, Any]] = []
+    waiting = [schema]
+    while waiting:
+        if not isinstance(each := waiting.pop(), dict) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(text := each.get("description"), str):
+            texts += text.split()
+        if isinstance(properties := each.get("properties"), dict):
+            fields += properties.items()
+        waiting += reversed(list(_parts(each, root)))
+    return " ".join(texts), fields
+
+
+def _parts(schema: Json, root: Json) -> Iterator[Any]:
+    if "$ref" in schema:
+        yield schemas.target(str(schema["$ref"]), root)
+    for keyword in _WITHIN:
+        part = schema.get(keyword)
+        yield from part if isinstance(part, list) else [part]

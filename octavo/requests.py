@@ -217,8 +217,8 @@ def _flat(item: Mapping[str, Any], json_field: str) -> dict[str, Any]:
 
 def _message(message: Any) -> dict[str, Any]:
     fields = _known(message, _MESSAGE_KEYS) if isinstance(message, Mapping) else {}
-    if fields and message.get("function_call"):
-        raise invalid("messages", "function_call is not supported: use tool_calls")
+    if others := [key for key in sorted(slips.OTHER_CONTENT) if fields and message.get(key)]:
+        raise invalid("messages", f"{others[0]} is not supported: use content or tool_calls")
     if not isinstance(fields.get("content"), str) and not fields.get("tool_calls"):
         raise invalid("messages", "each needs a role, and a content that is a string")
     if reasoning := fields.pop("reasoning_content", None):

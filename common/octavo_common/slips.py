@@ -4,6 +4,9 @@ import re
 from difflib import get_close_matches
 from functools import lru_cache
 
+# Under these keys, other APIs put a message's content, so none may be ignored.
+OTHER_CONTENT = {"function_call", "parts", "images", "audio"}
+
 _MAX_KEY_LENGTH = 64
 _OTHER_WORDS = {"choices", "context", "document"}  # usual in data, and one letter from a name
 

@@ -245,3 +245,26 @@ def test_a_key_comes_in_either_header_and_other_refusals_have_their_types(tiny_l
         assert refusal(server, api_key="other") == (401, "authentication_error")
         assert refusal(server, model="a", api_key="secret") == (404, "not_found_error")
         assert refusal(server, "/v1/messages/batches") == (404, "not_found_error")
+
+
+def test_text_after_a_call_is_a_block_of_its_own_whole_or_streamed(scripted):
+    said = f"One.{call_of('now', '{}')}Two.{call_of('now', '{}')}"
+    asked = greedy(messages=ASK, tools=OWN_TOOLS, max_tokens=300)
+    with connect(scripted) as client:
+        with scripted.says(said):
+            whole = client.messages.create(**asked)
+        with scripted.says(said), client.messages.stream(**asked) as stream:
+            streamed = stream.get_final_message()
+    for message in (whole, streamed):
+        texts = [getattr(block, "text", None) for block in message.content]
+        assert texts == ["One.", None, "Two.", None]
+
+
+def test_only_the_line_of_a_billing_header_is_left_out(tiny):
+    with connect(tiny) as client:
+        counts = [
+            client.messages.count_tokens(model="", messages=ASK, system=system).input_tokens
+            for system in ("x-anthropic-billing-header: cch=1\nBe brief.", "Be brief.")
+        ]
+        (model,) = client.models.list().data
+    assert counts[0] == counts[1] and model.display_name == model.id and model.created_at.year

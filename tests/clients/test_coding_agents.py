@@ -82,6 +82,27 @@ def test_the_model_is_shown_the_allowed_tools_and_no_hosted_one(scripted):
     allowed = {"type": "allowed_tools", "tools": [{"type": "custom", "name": "apply_patch"}]}
     some = prompt_of(scripted, {"input": "Go.", "tools": TOOLS, "tool_choice": allowed})
     assert "apply_patch" in some and "get_weather" not in some
+    allowed["tools"][0]["type"] = "custon"
+    body = {"input": "Go.", "tools": TOOLS, "tool_choice": allowed}
+    assert "unknown type 'custon'" in scripted.post("/v1/responses", body)[2]
+
+
+def test_a_namespace_is_described_whichever_of_its_tools_is_allowed(scripted):
+    functions = [{"type": "function", "name": name} for name in "ab"]
+    tools = [{"type": "namespace", "name": "n", "description": "Of the sea", "tools": functions}]
+    allowed = {"type": "allowed_tools", "tools": [functions[1] | {"namespace": "n"}]}
+    body = {"input": "Go.", "tools": tools, "tool_choice": allowed}
+    assert prompt_of(scripted, body).count("Of the sea") == 1
+
+
+def test_json_can_be_kept_on_one_line(agent):
+    value = {"a": [True, {}]}
+    asked = {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"const": value}}}}
+    asked |= {"reasoning": {"effort": "none"}, "extra_body": {"disable_any_whitespace": True}}
+    with connect(agent) as client:
+        assert client.responses.create(model="", input="Go.", **asked).output_text == json.dumps(
+            value
+        )
 
 
 def test_a_custom_tools_regular_expression_is_enforced(agent):

@@ -175,6 +175,8 @@ def test_a_callers_own_keys_in_a_message_are_ignored(agent, client):
         ("tool_call", "did you mean tool_calls"),
         ("tool-call-id", "did you mean tool_call_id"),
         ("function_call", "is not supported"),
+        ("parts", "is not supported"),
+        ("images", "is not supported"),
     ],
 )
 def test_a_slip_in_a_message_is_refused(agent, client, key, words):
@@ -185,6 +187,11 @@ def test_a_slip_in_a_message_is_refused(agent, client, key, words):
     with pytest.raises(octavo.Error, match=f"{key} .*{words}"):
         client.chat(messages)
     assert words in str(batch_request({"messages": messages}))
+
+
+def test_a_past_refusal_is_the_assistants_text(agent):
+    refusal, text = ({"role": "assistant", key: "No."} for key in ("refusal", "content"))
+    assert prompt_ids(agent, [*HELLO, refusal, *HELLO]) == prompt_ids(agent, [*HELLO, text, *HELLO])
 
 
 def test_very_many_different_unknown_keys_are_refused(agent):

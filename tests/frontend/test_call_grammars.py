@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 from itertools import permutations
 from typing import Literal
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from octavo_scheduler.errors import RequestError
-from octavo_scheduler.frontend.output.reader import Kind
+from octavo_scheduler.frontend.calls.reader import Kind
 from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.grammar.masks import MaskMaker
 from octavo_scheduler.grammar.messages import Continuation
@@ -251,12 +252,99 @@ def test_a_call_as_qwens_own_template_writes_it_is_allowed_and_read_back(fronten
     check()
 
 
-def test_a_strict_string_with_a_pattern_is_quoted_in_xml_so_that_it_is_enforced(frontend):
-    parameters = {"properties": {"day": {"type": "string", "format": "date"}}}
-    call = Required(frontend("xml"), {"name": "f", "parameters": parameters, "strict": True})
-    write = call.request.text.syntax.calls.write
-    assert call.accepts({"day": "2026-02-03"}, write([("f", {"day": '"2026-02-03"'})]))
-    assert not call.accepts({"day": "soon"})
+def taking(served, strict=False, **parameters):
+    return Required(served, {"name": "f", "parameters": parameters, "strict": strict})
+
+
+TEXT, NULL, INTEGER = ({"type": kind} for kind in ("string", "null", "integer"))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (TEXT | {"format": "date"}, ["2026-02-03"], ["soon", '"2026-02-03"']),
+        (TEXT | {"pattern": r"^[0-9]{2}$"}, ["42"], ["4", "42\n", ""]),
+        (TEXT | {"pattern": r'"\n'}, ['a "b"\n\\ <c>'], ['"']),
+        (TEXT | {"maxLength": 3}, ["", 'é"\n'], ["four"]),
+        ({"anyOf": [TEXT | {"minLength": 5}, NULL]}, [None, "three"], ["two"]),
+        ({"oneOf": [TEXT, NULL]}, [None, "42"], []),
+        ({"allOf": [TEXT], "readOnly": True, "x-order": 1}, ["42"], []),
+        ({"enum": ["a", 1], "x-order": 1}, ["a", 1], ["b"]),
+        ({"$ref": "#a"}, [1], ["a"]),
+        ({"dependentRequired": {"title": ["x"]}}, [{"title": 1, "x": 1}], [{"title": 1}]),
+    ],
+)
+def test_xml_enforces_a_values_schema_and_writes_a_string_bare(frontend, schema, good, bad, strict):
+    parameters = {"properties": {"a/~ %": schema}, "$defs": {"a": INTEGER | {"$anchor": "a"}}}
+    call = taking(frontend("xml"), strict, **parameters, **{"$id": "urn:f"})
+    assert all(call.accepts({"a/~ %": value}) for value in good)
+    assert not any(call.accepts({"a/~ %": value}) for value in bad)
+
+
+def test_xml_reads_an_unlisted_argument_by_its_schema(frontend):
+    assert taking(frontend("xml"), True, additionalProperties=TEXT).accepts({"zip": "42"})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [
+        ({"required": "a"}, "required needs"),
+        ({"$ref": "#/$defs/a", "required": ["b"], "$defs": {"a": {"required": ["a"]}}}, "required"),
+        ({"$ref": "#"}, "$ref"),
+        ({"minProperties": 1}, "minProperties"),
+        ({"properties": {"x>y": INTEGER}}, "'x>y'"),
+        (TEXT, "type object"),
+    ],
+)
+def test_a_strict_tool_that_xml_cannot_enforce_is_refused(frontend, parameters, words):
+    with pytest.raises(RequestError, match=re.escape(words)):
+        taking(frontend("xml"), True, **parameters)
+
+
+class Link(pydantic.BaseModel):
+    size: int = 0
+    città: int = 0
+    next: "Link | None" = None
+    more: list["Link"] = pydantic.Field([], max_length=2)
+
+
+@pytest.mark.parametrize("family", ["plain", "qwen", "xml"])
+def test_a_recursive_tool_takes_any_order_at_every_depth(frontend, family):
+    call = taking(frontend(family), **Link.model_json_schema())
+    inner = {"città": 1, "size": 2}
+    assert call.accepts({"more": [inner], "next": {"next": inner, "size": 1}, "size": 3})
+    assert not call.accepts({"next": {"next": {"size": "a"}}})
+    escaped = call.request.text.syntax.calls.write([("f", {"next": inner})])
+    assert call.accepts({"next": inner}, escaped.replace("à", r"\u00e0"))
+
+
+def test_a_union_that_holds_itself_many_times_is_read_as_any_json(frontend):
+    union = {"anyOf": [{"$ref": "#/properties/a"}] * 12}
+    assert taking(frontend("xml"), properties={"a": union}).accepts({"a": [1]})
+
+
+@pytest.mark.parametrize(
+    ("begun", "rests"),
+    [
+        ('{"name":', {'"Ada"}'}),
+        (' {"name": "A', {'da"}'}),
+        ("Here it is: ", {'{"name":"Ada"}', ""}),  # or a call
+    ],
+)
+def test_json_goes_on_from_where_a_prefill_has_left_it(frontend, begun, rests):
+    messages = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": begun}]
+    chat = {"messages": messages, "continue_final_message": True}
+    served, constraint = frontend("plain"), {"json_schema": json.dumps(ANSWER)}
+    found = answers(served, 9, constraint, **chat)
+    assert {"".join(text.split()) for _, text, _ in found} == rests
+
+
+def test_a_prefill_that_no_answer_begins_with_is_refused(frontend):
+    messages = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": '{"age"'}]
+    chat = grpc_chat(messages=messages, tools=[], continue_final_message=True)
+    request = frontend("plain").validate(chat=chat, constraint={"json_schema": json.dumps(ANSWER)})
+    assert "last message" in mask_maker(frontend("plain")).compile(request.core.params.grammar.text)
 
 
 def start_of(served, tool):

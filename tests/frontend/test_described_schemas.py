@@ -54,6 +54,11 @@ def system(text):
     [
         (AGE, f"Answer with {LIST}"),
         ({"type": "string", "description": "A city."}, "A city.\nAnswer with JSON."),
+        (
+            {"oneOf": [AGE, {"description": "None", "properties": {"why": {}}}, {"type": "null"}]},
+            "Answer with JSON that has these fields:\n- (either)\n  - age: In years\n"
+            "- (or): None\n  - why",
+        ),
         ({"items": AGE}, "Answer with JSON that has these fields:\n- age: In years"),
         (
             Order.model_json_schema(),

@@ -75,6 +75,7 @@ XML = [
     (IN_XML.removesuffix("\n</function>\n</tool_call>"), "", [WEATHER]),
     (IN_XML.replace("</function>\n", ""), "", [WEATHER]),
     (xml("made_up", a="[1]", b="c d", e=2), "", [("made_up", '{"a": [1], "b": "c d", "e": 2}')]),
+    ("Use <function=now> to call it.", None, []),
     ("Write <function=other> or <tool_call> tags, <function=now", None, []),
 ]
 CASES = {

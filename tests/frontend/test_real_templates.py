@@ -138,7 +138,7 @@ def test_phi_gets_its_tools_in_the_system_message_and_its_calls_in_its_own_forma
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma3", "mistral_nemo", "smollm3"])
 def test_a_role_that_the_template_does_not_know_is_refused(prompt_on, name):
-    with pytest.raises(RequestError, match=r"(?i)role") as caught:
+    with pytest.raises(RequestError, match="role 'human'") as caught:
         prompt_on(name, chat("user", "assistant", "human"))
     assert caught.value.field.startswith("chat")
 
@@ -184,3 +184,33 @@ def test_a_document_whose_text_the_template_would_not_read_is_refused(frontend):
     served.validate(chat=grpc_chat(documents_json='[{"title": "A", "text": "Long ago."}]'))
     with pytest.raises(RequestError, match="'content' of document 0"):
         served.validate(chat=grpc_chat(documents_json='[{"title": "A", "content": "Long ago."}]'))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "smollm2", "llama3_1"])
+def test_results_that_come_out_of_order_are_put_in_that_of_their_calls(prompt_on, name):
+    calls, first, second = with_calls("a", "b")
+    assert prompt_on(name, [*chat("user"), calls, second, first], [WEATHER]) == prompt_on(
+        name, [*chat("user"), calls, first, second], [WEATHER]
+    )
+
+
+def test_a_switch_counts_only_as_a_word_and_costs_no_tool(prompt_on):
+    def prompt(system):
+        return prompt_on(
+            "smollm3", [{"role": "system", "content": system}, *chat("user")], [WEATHER]
+        )
+
+    text = "See https://x.org/thinking or a/no_think."
+    assert text in prompt(text) and "Reasoning Mode: /think" in prompt(text)
+    assert "Reasoning Mode: /no_think" in prompt("Be brief. /no_think")
+    overridden = prompt("Be brief. /system_override")
+    assert WEATHER["description"] in overridden and "Reasoning Mode" not in overridden
+
+
+def test_one_callers_schema_cannot_change_anothers_prompt(frontend):
+    served = real_templates.serving(frontend("qwen"), real_templates.source("deepseek_r1_distill"))
+    asked = grpc_chat() | {"messages": chat("system", "system", "user") + with_calls("a")}
+    tracers = json.dumps({"title": " ".join(f"tracer{number}x" for number in (0, 5))})
+    served.prompt_ids(chat=asked, constraint={"json_schema": tracers})
+    prompt = served.model.tokenizer.vocabulary.text_of(served.prompt_ids(chat=asked))
+    assert "w0w" in prompt and WEATHER["description"] in prompt

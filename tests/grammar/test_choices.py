@@ -5,10 +5,9 @@ import random
 import pytest
 from llguidance import LLParserLimits
 
-from octavo_scheduler.frontend.validation.schemas import grammar_part
 from octavo_scheduler.grammar import masks
 from octavo_scheduler.grammar.choices import Choices
-from tests.support.matchers import compiled, mask_maker, tokens_of
+from tests.support.matchers import compiled, mask_maker, schema_part, tokens_of
 
 
 def results_of(part, texts):
@@ -32,7 +31,7 @@ def results_of(part, texts):
 @pytest.mark.parametrize(
     "part",
     [
-        grammar_part("", {"type": "string", "pattern": "[A-Z].{0,20}[.!?]", "maxLength": 500}),
+        schema_part({"type": "string", "pattern": "[A-Z].{0,20}[.!?]", "maxLength": 500}),
         {"lark_grammar": "start: /[a-zA-Z ]*[A-Z][a-zA-Z ]{12}!/"},
     ],
 )

@@ -209,6 +209,18 @@ def test_a_value_can_be_written_if_and_only_if_it_fits(first_seed):
     assert num_valid > 200 and num_answers > 200
 
 
+def test_if_lenient_a_value_that_fits_can_be_written_with_its_keys_in_any_order():
+    num_answers = 0
+    for schema, values, oracle in generated(plain, range(400, 500)):
+        constraint = Constraint(schema, lenient=True)
+        for value in filter(oracle.is_valid, values):
+            if not re.search("m..Properties", str(schema)):
+                backwards = json.loads(json.dumps(value), object_pairs_hook=lambda p: dict(p[::-1]))
+                assert constraint.allows(backwards), (schema, backwards)
+        num_answers += len(list(map(json.loads, constraint.answers(3))))
+    assert num_answers > 200
+
+
 @pytest.mark.parametrize("first_seed", range(0, 150, 50))
 def test_no_combination_lets_a_wrong_value_through(first_seed):
     num_compiled = 0

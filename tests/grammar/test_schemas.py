@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+import re
 
 import pytest
 from jsonschema import Draft7Validator
@@ -62,6 +63,13 @@ def test_whitespace_is_free_within_a_bound():
 def test_on_one_line_every_answer_is_as_json_dumps_writes_it():
     value = {"a": [True, {"b": []}], "c": {}}
     assert set(Constraint({"const": value}, one_line=True).answers(20)) == {json.dumps(value)}
+
+
+@pytest.mark.parametrize("pattern", [r"^\[[^]]+\]$", "^[]a]+$", "^[^][]+$", r"^[\000-\037]\012$"])
+def test_a_pattern_that_only_python_and_rust_read_means_what_it_does_there(pattern):
+    constraint = Constraint(matching(pattern))
+    for text in "[a]", "[a]]", "a]", "a", "[", "\t\n", "\t\x0012":
+        assert constraint.allows(text) == bool(re.fullmatch(pattern, text))
 
 
 def test_a_date_is_one_that_python_reads():
@@ -244,6 +252,12 @@ FAULTS = [
     (matching("(" * 2000 + ")" * 2000), "nested"),
     (matching("("), "a pattern is not valid"),
     (matching("[z-a]"), "backwards"),
+    (matching("a{2,1}"), "backwards"),
+    (matching("a{1, 3}"), "dialects differ"),
+    (matching("[[a-z][0-9]]"), "dialects differ"),
+    (matching("[a-c~~b-d]"), "dialects differ"),
+    (STRING | {"minimum": 1e999}, "too large"),
+    (STRING | {"const": 1e999}, "too large"),
     (matching(r"\p{Nope}"), r"\p{Nope}"),
     (matching(r"\u{110000}"), "unknown"),
     (STRING | {"maxLength": "5"}, "maxLength needs a number"),
@@ -257,7 +271,7 @@ FAULTS = [
     ({"type": ["string", "array"], "contains": INTEGER}, "contains"),
     ({"type": ["string", "object"], "minProperties": 2}, "minProperties"),
     ({"type": ["string", "object"], "unevaluatedProperties": False}, "unevaluatedProperties"),
-    ({"type": ["string", "object"]} | MANY_DEPENDENCIES, "over 256 alternatives"),
+    ({"type": ["string", "object"]} | MANY_DEPENDENCIES, "dependencies cannot be enforced"),
     ({"type": ["string", "number"], "multipleOf": 0.123456789}, "multipleOf"),
     ({"type": "str", "enum": ["text"]}, "type needs"),
 ]
@@ -280,6 +294,12 @@ def test_if_lenient_a_hopeless_property_leaves_the_others_enforced(odd):
     constraint = Constraint(record("odd size", odd=odd, size=INTEGER), lenient=True)
     answers = list(map(json.loads, constraint.answers(10)))
     assert answers and all(isinstance(each["size"], int) for each in answers)
+
+
+def test_if_lenient_keys_come_in_any_order_and_every_answer_still_fits():
+    schema = record("b", a=INTEGER, b=INTEGER, never=False, c=record("x y", x=INTEGER, y=False))
+    answers = list(map(json.loads, Constraint(schema, lenient=True).answers(40)))
+    assert {tuple(each) for each in answers} == {("b",), ("a", "b"), ("b", "a")}
 
 
 def test_a_property_that_no_value_fits_is_never_begun():

@@ -203,6 +203,7 @@ def test_an_adapter_chats_with_its_own_template_and_end_token(server, folders, t
     assert (spelled, own.choices[0].matched_stop) == ("Q: one<s>", "<s>")
     assert base.prompt_token_ids != own.prompt_token_ids and not base.choices[0].matched_stop
 
-    (folder / "chat_template.jinja").write_text("{% if %}")
-    with fails("INVALID_ARGUMENT", "INVALID_FIELD", "syntax error"):
-        load(server, "own", folder)
+    for text, words in ("{% if %}", "syntax error"), ("\n", "is empty"):
+        (folder / "chat_template.jinja").write_text(text)
+        with fails("INVALID_ARGUMENT", "INVALID_FIELD", words):
+            load(server, "own", folder)

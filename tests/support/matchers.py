@@ -6,9 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from octavo_scheduler.frontend.validation.schemas import grammar_part
 from octavo_scheduler.grammar.masks import MaskMaker
-from octavo_scheduler.grammar.messages import TokenizerSpec
+from octavo_scheduler.grammar.messages import SCHEMA, TokenizerSpec
 from tests.support.checkpoints import EOS, VOCAB_SIZE, sentencepiece_tokenizer
 
 FIRST_BYTE = sentencepiece_tokenizer().token_to_id("<0x00>")
@@ -33,6 +32,10 @@ def tokens_of(text):
     return [FIRST_BYTE + byte for byte in text.encode()]
 
 
+def schema_part(schema, lenient=False, one_line=False):
+    return {SCHEMA: {"schema": schema, "is_lenient": lenient, "is_one_line": one_line}}
+
+
 def compiled(part):
     matcher = mask_maker().compile(json.dumps({"grammars": [part]}))
     if isinstance(matcher, str) or matcher.is_error():
@@ -42,7 +45,7 @@ def compiled(part):
 
 class Constraint:
     def __init__(self, schema, **options):
-        self._start = compiled(grammar_part("schema", schema, **options))
+        self._start = compiled(schema_part(schema, **options))
 
     def accepts(self, text):
         matcher, tokens = self._start.deep_copy(), tokens_of(text)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,15 +10,20 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from octavo_scheduler.grammar.messages import (
+    BARE_TEXT,
     LARK_OR_GBNF,
+    PREFILL,
     SCHEMA,
     TOOL,
+    TOOLS,
     Continuation,
     Result,
     TokenizerSpec,
 )
+from octavo_scheduler.grammar.schemas.bare_text import bare_to_lark
 from octavo_scheduler.grammar.schemas.errors import SchemaError
 from octavo_scheduler.grammar.schemas.writer import to_lark
+from octavo_scheduler.json_values import Json
 
 _MAX_FORCED = 64  # in one continuation, since a grammar may force text without end
 # llguidance's own limits refuse an object of 500 optional properties, or many formats in one
@@ -29,6 +35,8 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 _LARK = re.compile(r"^[ \t]*(%llguidance|\??start[ \t]*:(?!:=))", re.MULTILINE)
+_COMPILERS: dict[str, Callable[..., str]] = {SCHEMA: to_lark, BARE_TEXT: bare_to_lark}
+_TOO_DEEP = "its references or patterns are nested too deeply"
 _PLAIN_WORDS = {
     "NoExtension": "no text can satisfy it",
     "regex parse error:": "a pattern is not valid:",
@@ -83,9 +91,15 @@ class MaskMaker:
     def compile(self, text: str) -> LLMatcher | str:
         """A matcher at the grammar's start, or a fault. Most show only in its continuation."""
         try:
-            return LLMatcher(self._tokenizer, _as_lark(text), log_level=0, limits=_LIMITS)
+            whole = json.loads(text)
+            matcher = LLMatcher(self._tokenizer, _as_lark(whole), log_level=0, limits=_LIMITS)
         except ValueError as error:
             return _in_plain_words(str(error))
+        if PREFILL in whole and not matcher.is_error():
+            tokens = self._tokenizer.tokenize_str(whole[PREFILL])
+            if matcher.try_consume_tokens(tokens) < len(tokens):
+                return "no text that fits begins as the assistant's last message does"
+        return matcher
 
     def continuation(self, matcher: LLMatcher) -> Result:
         """What may follow. The matcher moves past the forced tokens.
@@ -109,16 +123,17 @@ class MaskMaker:
         return _Mask(bits, allowed.bit_count(), allowed.bit_length() - 1)
 
 
-def _as_lark(text: str) -> str:
+def _as_lark(whole: Json) -> str:
     """Converts each part that llguidance does not read to Lark. Raises ValueError."""
-    parts = json.loads(text)["grammars"]
-    for part in parts:
+    for part in (parts := whole["grammars"]):
         tool = part.pop(TOOL, None)
-        if SCHEMA in part:
+        shared = whole[TOOLS][tool] if tool else {}
+        if kind := next((each for each in _COMPILERS if each in part), None):
             try:
-                part["lark_grammar"] = to_lark(**part.pop(SCHEMA))
-            except SchemaError as error:
-                raise ValueError(f"{tool}: {error}" if tool else error) from None
+                part["lark_grammar"] = _COMPILERS[kind](**shared | part.pop(kind))
+            except (SchemaError, RecursionError) as error:
+                fault = _TOO_DEEP if isinstance(error, RecursionError) else error
+                raise ValueError(f"{tool}: {fault}" if tool else fault) from None
         elif (source := part.pop(LARK_OR_GBNF, None)) is not None:
             try:
                 part["lark_grammar"] = source if _LARK.search(source) else gbnf_to_lark(source)

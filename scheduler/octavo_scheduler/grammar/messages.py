@@ -16,7 +16,10 @@ MAX_MEMORY_BYTES = 1 << 30
 # A grammar's text is llguidance's JSON, whose parts may have these keys of our own.
 LARK_OR_GBNF = "lark_or_gbnf"  # a caller's grammar; converting it to Lark can take seconds
 SCHEMA = "schema"  # the arguments of `schemas.writer.to_lark`, for a caller's JSON Schema
-TOOL = "tool"  # the name of the tool whose arguments the part's schema is for
+BARE_TEXT = "bare_text"  # those of `schemas.bare_text.bare_to_lark`
+PREFILL = "prefill"  # beside the parts: the text's start, which is in the prompt already
+TOOL = "tool"  # the name of the tool whose arguments the part is for
+TOOLS = "tools"  # beside the parts: for each tool, more of those arguments, which its parts share
 
 PID = struct.Struct("<i")
 

@@ -31,6 +31,8 @@ def read(folder: Path) -> AdapterChat:
     for _, source in templates:
         if len(source) > MAX_TEMPLATE_LENGTH:
             raise FatalError(f"its chat template has over {MAX_TEMPLATE_LENGTH} characters")
+        if not source.strip():
+            raise FatalError("its chat template is empty")
         if fault := sources.syntax_error(source):
             raise FatalError(f"its chat template has a syntax error: {fault}")
     end = config.get("eos_token")

@@ -1,7 +1,7 @@
 """Arguments that a model writes with no quotes, so that only the schema tells 42 from "42"."""
 
 import json
-from collections.abc import Iterator
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,11 +9,14 @@ from typing import Any, Self
 from pydantic_core import from_json
 
 from octavo_scheduler.frontend.calls import parameters
-from octavo_scheduler.frontend.calls.format import Json, Tool
-from octavo_scheduler.frontend.calls.json_arguments import value_grammar
-from octavo_scheduler.frontend.validation.lark import Lark, literal
+from octavo_scheduler.frontend.calls.lark import Lark
+from octavo_scheduler.frontend.calls.parameters import Subschema
+from octavo_scheduler.frontend.calls.tool import Tool
+from octavo_scheduler.grammar.schemas.terms import literal
+from octavo_scheduler.json_values import Json
 
-_MAX_DEPTH = 3  # of unions within unions
+_MAX_ALTERNATIVES = 256  # of a union, with those of its unions; a larger one is written as JSON
+_OF_TEXT = {"type", "pattern", "format", "minLength", "maxLength"}
 _VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _TYPES = {
     bool: {"boolean"},
@@ -29,43 +32,39 @@ _ALL_TYPES = frozenset().union(*_TYPES.values())
 
 @dataclass(frozen=True)
 class BareValue:
-    """How one argument is written: as one of some `spellings`, as JSON, or as any text.
+    """How one argument is written: as one of some `spellings`, as JSON, or as a string's text.
 
-    Under a grammar, a string that has a pattern, a format or a length is JSON, with its quotes.
+    Under a grammar, a string that could also be another type's JSON has its quotes.
     """
 
-    schema: Any
+    reference: str  # of its subschema
     spellings: dict[str, Any]  # the value of each
     json_types: frozenset[str]  # those that the text may be JSON for
     takes_text: bool
+    has_rules: bool = False  # such as a pattern, for the text
 
     @classmethod
-    def of(cls, schema: Any, tool: Tool) -> Self:
+    def of(cls, subschema: Subschema, tool: Tool) -> Self:
         spellings: dict[str, Any] = {}
         json_types: set[str] = set()
-        takes_text = False
-        for each in _alternatives(schema, parameters.schema_of(tool), _MAX_DEPTH):
+        takes_text = has_rules = False
+        for each in reversed(_alternatives(subschema.schema, tool)):
             kind = str(each.get("type"))
-            if (values := _listed_values(each)) is not None:
+            if (values := _listed_values(each, tool.strict)) is not None:
                 # Templates write past values as Python does, so models learn True and None.
-                spellings = {w: v for v in values for w in (cls.write(v), str(v))} | spellings
-            elif kind == "string" and (len(each) == 1 or not tool.strict):
+                spellings |= {w: v for v in values for w in (cls.write(v), str(v))}
+            elif kind == "string" and (each.keys() <= _OF_TEXT or not tool.strict):
                 takes_text = True
+                has_rules |= len(each) > 1
             else:
                 json_types |= {kind} & _ALL_TYPES or _ALL_TYPES
         if takes_text and json_types:
             json_types.add("string")
-        return cls(schema, spellings, frozenset(json_types), takes_text)
-
-    @classmethod
-    def of_each(cls, tool: Tool | None) -> dict[str, Self]:
-        """By the argument's name."""
-        listed = parameters.arguments_of(tool._replace(strict=False)).listed if tool else {}
-        return {name: cls.of(each, tool) for name, each in listed.items() if tool}
+        return cls(subschema.reference, spellings, frozenset(json_types), takes_text, has_rules)
 
     @classmethod
     def unknown(cls) -> Self:
-        return cls(True, {}, _ALL_TYPES, takes_text=True)
+        return cls("", {}, _ALL_TYPES, takes_text=True)
 
     @staticmethod
     def write(value: Any) -> str:
@@ -73,7 +72,7 @@ class BareValue:
 
     @property
     def is_text(self) -> bool:
-        """Whether any text is a right value."""
+        """Whether the value is never JSON."""
         return self.takes_text and not self.json_types
 
     @property
@@ -95,36 +94,62 @@ class BareValue:
         """An expression for the value, unless it `is_text`."""
         ways = list(map(literal, self.spellings))
         if self.json_types or not ways:
-            ways.append(value_grammar(lark, tool, self.schema))
-        return f"({' | '.join(ways)})"
+            ways.append(lark.json_of(tool, self.reference))
+        return lark.rule(" | ".join(ways))
 
 
-def _alternatives(schema: Any, root: Json, depth: int) -> Iterator[Json]:
+def _alternatives(schema: Any, tool: Tool) -> list[Json]:
     """The members of a union, each with one type at most."""
-    own = parameters.resolved(schema, root)
-    if own.get("nullable") is True and len(own) == 2 and "type" in own:
-        own = {"type": [own["type"], "null"]}
-    if depth and own.keys() == {"anyOf"} and isinstance(own["anyOf"], list):
-        for each in own["anyOf"]:
-            yield from _alternatives(each, root, depth - 1)
-    elif isinstance(own.get("type"), list):
-        yield from (own | {"type": kind} for kind in own["type"])
-    else:
-        yield own
+    root = tool.schema
+    found: list[Json] = []
+    waiting = [schema]
+    for _ in range(_MAX_ALTERNATIVES):
+        if not waiting:
+            return found
+        match own := parameters.resolved(waiting.pop(), root):
+            case {"nullable": True}:
+                waiting += [{"type": "null"}, own | {"nullable": None}]
+            case {"nullable": _}:
+                waiting.append({name: own[name] for name in own if name != "nullable"})
+            case {"anyOf": list(branches)} if len(own) == 1:
+                waiting += branches[:_MAX_ALTERNATIVES][::-1]
+            case {"oneOf": list(branches)} if len(own) == 1 and (
+                not tool.strict or _are_apart(branches[:_MAX_ALTERNATIVES], root)
+            ):
+                waiting += branches[:_MAX_ALTERNATIVES][::-1]
+            case {"type": list(kinds)}:
+                waiting += [own | {"type": str(kind)} for kind in kinds[:_MAX_ALTERNATIVES][::-1]]
+            case _:
+                found.append(own)
+    return [{}]
 
 
-def _listed_values(schema: Json) -> list[Any] | None:
+def _are_apart(branches: list[Any], root: Json) -> bool:
+    """Whether the branches plainly share no value, since each has a type or a word of its own."""
+    own = [parameters.resolved(each, root) for each in branches]
+    tags = ([each.get(keyword) for each in own] for keyword in ("type", "const"))
+    return any(
+        all(isinstance(t, str) for t in each) and len(set(each)) == len(own) for each in tags
+    )
+
+
+def _listed_values(schema: Json, is_strict: bool) -> list[Any] | None:
     """All the values that fit, if the schema lists them and each is a word on one line."""
     kind = str(schema.get("type"))
-    match [value for name, value in schema.items() if name != "type"]:
-        case []:
-            return _VALUES.get(kind)
-        case [value] if "const" in schema:
+    count = len(schema) - ("type" in schema)
+    match schema:
+        case _ if is_strict and count > 1:
+            return None
+        case {"const": value}:
             values = [value]
-        case [list(values)] if "enum" in schema:
+        case {"enum": list(values)}:
             pass
         case _:
-            return None
+            return None if count else _VALUES.get(kind)
     fitting = [each for each in values if "type" not in schema or kind in _TYPES[type(each)]]
-    is_word = [not isinstance(each, dict | list) and "\n" not in str(each) for each in fitting]
-    return fitting if all(is_word) else None
+    return fitting if all(map(_is_word, fitting)) else None
+
+
+def _is_word(value: Any) -> bool:
+    is_infinite = isinstance(value, float) and math.isinf(value)
+    return not (is_infinite or isinstance(value, dict | list) or "\n" in str(value))

@@ -4,24 +4,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from octavo_scheduler.frontend.output.reader import Reader, Reading
-from octavo_scheduler.frontend.validation.lark import Lark
+from octavo_scheduler.frontend.calls.lark import Lark
+from octavo_scheduler.frontend.calls.reader import Reader, Reading
+from octavo_scheduler.frontend.calls.tool import Tool
+from octavo_scheduler.json_values import Json
 
-Json = dict[str, Any]
 Call = tuple[str, Json | str]  # a name, and arguments, which are text if they are no JSON object
-
-TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
-
-
-class Tool(NamedTuple):
-    """A function that the model may call."""
-
-    name: str
-    definition: Json  # as a template takes it
-    parameters: Json | None
-    strict: bool
 
 
 class CallPlace(NamedTuple):

@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from octavo_scheduler.frontend.calls.format import TOOL_NAME, Call, CallFormat, CallPlace, Tool
-from octavo_scheduler.frontend.calls.json_arguments import arguments_grammar
-from octavo_scheduler.frontend.output.reader import Kind, Reader, Reading
-from octavo_scheduler.frontend.validation.lark import Lark
+from octavo_scheduler.frontend.calls.format import Call, CallFormat, CallPlace
+from octavo_scheduler.frontend.calls.lark import Lark
+from octavo_scheduler.frontend.calls.reader import Kind, Reader, Reading
+from octavo_scheduler.frontend.calls.tool import TOOL_NAME, Tool
 
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 
@@ -34,7 +34,7 @@ class JsonCalls(CallFormat):
         return start + self.opening + (self.separator or "; ").join(each) + self.closing
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
-        each = [f"{lark.exactly(self.head, t.name)} {arguments_grammar(lark, t)}" for t in tools]
+        each = [f"{lark.exactly(self.head, t.name)} {lark.json_of(t)}" for t in tools]
         call = lark.rule(f"({' | '.join(each)}) {lark.exactly(self.tail)}")
         start = lark.exactly(self.start)
         if after_text:

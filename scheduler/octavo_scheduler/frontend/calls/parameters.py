@@ -1,118 +1,101 @@
-"""Looks into a tool's JSON Schema, for the formats that write one argument at a time."""
+"""Looks into a tool's JSON Schema, for the formats that write one argument at a time.
 
-from copy import deepcopy
+Only the grammar's process compiles a schema. What is read here is bounded, and is never deep.
+"""
+
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from octavo_scheduler.errors import RequestError, invalid
-from octavo_scheduler.frontend.calls.format import Json, Tool
-from octavo_scheduler.frontend.validation import schemas
-from octavo_scheduler.frontend.validation.lark import Lark
+from octavo_scheduler.errors import invalid
+from octavo_scheduler.frontend import schemas
+from octavo_scheduler.frontend.calls.tool import Tool
+from octavo_scheduler.grammar.schemas.keywords import restricting
+from octavo_scheduler.json_values import Json
 
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-_ANNOTATIONS |= {"$defs", "definitions"}
 _OF_PLAIN_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 _MAX_REFERENCES = 16  # in a row; a longer chain is likely to be a circle
-_BY_NAME = {"properties", "patternProperties", "dependencies", "dependentSchemas"}
 
 
-class Properties(NamedTuple):
-    """An object's schema that says nothing but what its properties are."""
+class Subschema(NamedTuple):
+    """One of a tool's subschemas, and its place."""
 
-    listed: Json  # each name's schema
+    schema: Any
+    reference: str  # as a `$ref` would have it; empty if the schema is only implied
+
+
+ANY_VALUE = Subschema(True, "")
+
+
+class Arguments(NamedTuple):
+    """A tool's arguments, one by one."""
+
+    listed: dict[str, Subschema]
     required: set[str]
-    others: Any  # the schema of any other property; False if there may be none
-
-
-def schema_of(tool: Tool) -> Json:
-    """The schema of the arguments. A tool that lists none takes none."""
-    schema: Json = {"type": "object"} | (tool.parameters or {})
-    lists_none = not tool.parameters or schema.get("properties") == {}
-    if lists_none and keywords(schema).keys() <= {"type", "properties"}:
-        schema["additionalProperties"] = False
-    return schema
-
-
-def keywords(schema: Any) -> Json:
-    """The keywords that restrict a value."""
-    if not isinstance(schema, dict):
-        return {} if schema is True else {"not": {}}
-    return {name: value for name, value in schema.items() if name not in _ANNOTATIONS}
+    others: Subschema | None  # for any other name, if there may be one
 
 
 def resolved(schema: Any, root: Json) -> Json:
-    """The keywords of the schema, or of the subschema of `root` that it only refers to."""
-    own = keywords(schema)
+    """The restricting keywords of the schema, or of the subschema that it only stands for."""
     for _ in range(_MAX_REFERENCES):
-        if own.keys() != {"$ref"} or (target := schemas.target(str(own["$ref"]), root)) is None:
-            break
-        own = keywords(target)
+        if not isinstance(schema, dict):
+            return {} if schema is True else {"not": {}}
+        match own := restricting(schema):
+            case {"$ref": str(reference)} if len(own) == 1:
+                if (schema := schemas.target(reference, root)) is None:
+                    break
+            case {"allOf": [schema]} if len(own) == 1:
+                pass
+            case _:
+                break
     return own
 
 
-def properties_of(schema: Json) -> Properties | None:
-    """None if the `resolved` schema is not that of an object, or says more of the object."""
-    listed, required = schema.get("properties", {}), schema.get("required", [])
-    if schema.get("type") != "object" or not schema.keys() <= _OF_PLAIN_OBJECTS:
-        return None
-    if not (isinstance(listed, dict) and isinstance(required, list)):
-        return None
-    others = schema.get("additionalProperties", not listed)
-    unlisted = dict.fromkeys(map(str, required), schema.get("additionalProperties", True))
-    listed = listed | {name: each for name, each in unlisted.items() if name not in listed}
-    allowed = {name: each for name, each in listed.items() if each is not False or name in unlisted}
-    return Properties(allowed, set(unlisted), others)
+def arguments_of(tool: Tool) -> Arguments:
+    """Raises if a strict tool's keyword would be lost."""
+    placed = _placed_keywords(tool)
+    listed, place = placed.get("properties", Subschema({}, ""))
+    required = placed.get("required", Subschema([], "")).schema
+    if not isinstance(listed, dict):
+        _refuse(tool, "properties", "needs an object")
+        listed = {}
+    if not (isinstance(required, list) and all(isinstance(each, str) for each in required)):
+        _refuse(tool, "required", "needs a list of names")
+        required = []
+    others = placed.get("additionalProperties")
+    own = {name: Subschema(each, f"{place}/{_escaped(name)}") for name, each in listed.items()}
+    own |= {name: others or ANY_VALUE for name in required if name not in own}
+    needed = set(required)
+    allowed = {n: each for n, each in own.items() if each.schema is not False or n in needed}
+    others = others or (None if listed else ANY_VALUE)
+    return Arguments(allowed, needed, None if others and others.schema is False else others)
 
 
-def arguments_of(tool: Tool) -> Properties:
-    """The tool's arguments one by one. Raises if that would lose a strict tool's keyword."""
-    root = schema_of(tool)
-    own = keywords(root)
-    if "$ref" in own:
-        own = resolved({"$ref": own.pop("$ref")}, root) | own
-    if tool.strict and (others := sorted(own.keys() - _OF_PLAIN_OBJECTS)):
-        reason = "cannot be enforced across the arguments, in this model's format of calls"
-        raise invalid("chat.tools", f"{tool.name}: the keyword {others[0]} {reason}")
-    plain = {name: own[name] for name in own.keys() & _OF_PLAIN_OBJECTS}
-    return properties_of(plain) or Properties({}, set(), True)
+def _placed_keywords(tool: Tool) -> dict[str, Subschema]:
+    """The keywords of the whole schema, and of any that its `$ref` leads to."""
+    root = tool.schema
+    placed: dict[str, Subschema] = {}
+    schema, reference = root, "#"
+    for _ in range(_MAX_REFERENCES):
+        own = restricting(schema)
+        target = schemas.target(str(own.get("$ref")), root)
+        for name, value in own.items():
+            if name == "$ref" and isinstance(target, dict):
+                continue
+            is_known = name in _OF_PLAIN_OBJECTS and (name != "type" or value == "object")
+            if not is_known or (name in placed and name != "type"):
+                _refuse(tool, name, "cannot be enforced across the arguments, in this format")
+            placed.setdefault(name, Subschema(value, f"{reference}/{name}"))
+        if not isinstance(target, dict):
+            return placed
+        schema, reference = target, own["$ref"]
+    _refuse(tool, "$ref", "cannot be enforced where a schema is defined as itself")
+    return placed
 
 
-def json_grammar(lark: Lark, tool: Tool, schema: Any) -> str:
-    """An expression for any JSON that fits a subschema of the tool's, or the whole schema.
-
-    A tool that is not strict follows as much of the schema as can be enforced.
-    """
-    root = schema_of(tool)
-    own = root if schema == root else _standalone(schema, root)
-    try:
-        part = schemas.grammar_part("chat.tools", deepcopy(own), lenient=not tool.strict)
-    except RequestError as error:
-        raise invalid(error.field, f"{tool.name}: {error.message}") from None
-    return lark.part(part, tool.name)
+def _refuse(tool: Tool, keyword: str, reason: str) -> None:
+    if tool.strict:
+        raise invalid("chat.tools", f"{tool.name}: the keyword {keyword} {reason}")
 
 
-def _standalone(schema: Any, root: Json) -> Json:
-    """A copy of a subschema of `root`, whose `$defs` hold all that it refers to."""
-    targets: list[Any] = []
-    indices: dict[str, int] = {}  # by reference
-
-    def copy(value: Any, is_schema: bool = True) -> Any:
-        if isinstance(value, list):
-            return list(map(copy, value))
-        if not isinstance(value, dict):
-            return value
-        if not is_schema:
-            return {name: copy(each) for name, each in value.items()}
-        own = {
-            name: each if name in ("const", "enum") else copy(each, name not in _BY_NAME)
-            for name, each in keywords(value).items()
-        }
-        if (target := schemas.target(reference := str(own.get("$ref")), root)) is not None:
-            if reference not in indices:
-                indices[reference] = len(targets)
-                targets.append(target)
-            own["$ref"] = f"#/$defs/{indices[reference]}"
-        return own
-
-    own: Json = copy(keywords(schema))
-    definitions = {str(index): copy(each) for index, each in enumerate(targets)}  # which may grow
-    return own | {"$defs": definitions} if definitions else own
+def _escaped(name: str) -> str:
+    return quote(name.replace("~", "~0").replace("/", "~1"))

@@ -13,11 +13,16 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from octavo_scheduler.errors import invalid
 from octavo_scheduler.frontend.calls import parameters
 from octavo_scheduler.frontend.calls.bare_values import BareValue
-from octavo_scheduler.frontend.calls.format import TOOL_NAME, Call, CallFormat, CallPlace, Tool
-from octavo_scheduler.frontend.output.reader import Kind, Reader, Reading
-from octavo_scheduler.frontend.validation.lark import Lark, Member, literal
+from octavo_scheduler.frontend.calls.format import Call, CallFormat, CallPlace
+from octavo_scheduler.frontend.calls.lark import Lark
+from octavo_scheduler.frontend.calls.parameters import Subschema
+from octavo_scheduler.frontend.calls.reader import Kind, Reader, Reading
+from octavo_scheduler.frontend.calls.tool import TOOL_NAME, Tool
+from octavo_scheduler.grammar.schemas.rules import MAX_MEMBERS, Member
+from octavo_scheduler.grammar.schemas.terms import literal
 
 _END = "</tool_call>"
 _FUNCTION = "<function="
@@ -33,7 +38,7 @@ _ENDS_A_VALUE = (
 
 @dataclass(frozen=True)
 class XmlCalls(CallFormat):
-    """Models often leave out a tag. The parser needs only `<function=` and the `<parameter=`s."""
+    """Models often leave out a tag. The parser needs `<function=`, and one more tag to be sure."""
 
     def write(self, calls: Iterable[Call]) -> str:
         texts = []
@@ -65,20 +70,24 @@ class XmlCalls(CallFormat):
         if (yield from reader.skip(_FUNCTION, or_cut_off=is_expected)):
             name = yield from reader.take_while(TOOL_NAME.fullmatch)
         is_known = TOOL_NAME.fullmatch(name) if is_marked else name in tools
-        if not (is_known and (yield from reader.skip(">"))):
+        is_call = is_known and (yield from reader.skip(">"))
+        if not (is_call and (is_expected or (yield from _is_more_of_call(reader)))):
             if reader.taken and is_expected:
                 yield from reader.drop_if_cut_off()
             return False
         reader.give(Kind.NAME, name)
         reader.give(Kind.ARGUMENTS, "{")
-        values = BareValue.of_each(tools.get(name))
+        tool = tools.get(name) or Tool(name, {}, None, strict=False)
+        listed, _, others = parameters.arguments_of(tool._replace(strict=False))
         separator = ""
         while (yield from reader.skip(_PARAMETER, or_cut_off=True)):
             key = yield from reader.take_while(lambda char: char not in ">\n")
             if not (yield from reader.skip(">")):
                 break
             reader.give(Kind.ARGUMENTS, f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from _read_value(reader, values.get(key) or BareValue.unknown(), values)
+            subschema = listed.get(key, others)
+            value = BareValue.of(subschema, tool) if subschema else BareValue.unknown()
+            yield from _read_value(reader, value, listed)
             separator = ", "
         is_closed = yield from reader.skip(_FUNCTION_END, or_cut_off=True)
         if is_closed or not (yield from reader.drop_if_cut_off()):
@@ -86,6 +95,14 @@ class XmlCalls(CallFormat):
         yield from reader.skip(_END, or_cut_off=True)
         reader.taken.clear()
         return True
+
+
+def _is_more_of_call(reader: Reader) -> Reading[bool]:
+    """Tells a call with no opening tag from a mere mention of `<function=name>`."""
+    seen = yield from reader.skip(_PARAMETER, or_cut_off=True)
+    seen = seen or (yield from reader.skip(_FUNCTION_END, or_cut_off=True))
+    reader.put_back(seen)
+    return bool(seen)
 
 
 def _read_value(reader: Reader, value: BareValue, listed: Mapping[str, object]) -> Reading[None]:
@@ -155,21 +172,37 @@ def _arguments(lark: Lark, tool: Tool) -> str:
     """A strict tool's arguments come in its schema's order, and any other's in any."""
     listed, required, others = parameters.arguments_of(tool)
 
-    def argument(name: str, value: BareValue) -> str:
-        end = literal(f"\n{_PARAMETER_END}")
-        if value.is_text:
-            text = lark.terminal(f"({Lark.ANY_TEXT} {end}) & ~{_ENDS_A_VALUE}")
-            return f'{literal(_PARAMETER)} {name} ">\\n" {lark.rule(text, "[lazy]")} "\\n"'
-        return f'{literal(_PARAMETER)} {name} ">\\n" {value.grammar(lark, tool)} {end} "\\n"'
+    if odd := next((name for name in listed if {*name} & {">", "\n"}), None):
+        reason = "cannot be written in this model's format of calls"
+        raise invalid("chat.tools", f"{tool.name}: the argument's name {odd[:200]!r} {reason}")
+    values: dict[str, str] = {}  # by their keywords, so that a shared `$ref` is compiled once
+
+    def argument(name: str, subschema: Subschema) -> str:
+        own = subschema.schema
+        if isinstance(own, dict):
+            own = {k: v for k, v in own.items() if k not in ("title", "description", "default")}
+        if (key := repr(own)) not in values:
+            values[key] = _value(lark, tool, BareValue.of(subschema, tool))
+        return lark.rule(f'{literal(_PARAMETER)} {name} ">\\n" {values[key]} "\\n"')
 
     members = [
-        Member(argument(literal(name), BareValue.of(each, tool)), name in required)
-        for name, each in listed.items()
+        Member(argument(literal(name), each), name in required) for name, each in listed.items()
     ]
     other = ""
-    if others is not False:
-        name = lark.terminal(" & ~".join([_ANY_NAME, *map(literal, listed)]))
-        other = argument(name, BareValue.of(others, tool))
-    if tool.strict or not 0 < len(members) <= Lark.MOST_IN_ANY_ORDER:
+    if others:
+        other = argument(lark.terminal(" & ~".join([_ANY_NAME, *map(literal, listed)])), others)
+    if tool.strict or not 0 < len(members) <= MAX_MEMBERS:
         return lark.in_order(members) + f" ({other})*" * bool(other)
-    return lark.in_any_order(members, other=other) + "?" * (not required)
+    return lark.in_any_order(members, other) + "?" * (not required)
+
+
+def _value(lark: Lark, tool: Tool, value: BareValue) -> str:
+    """An expression for the value and its closing tag."""
+    end = literal(f"\n{_PARAMETER_END}")
+    if not value.is_text:
+        return f"{value.grammar(lark, tool)} {end}"
+    if not value.has_rules:
+        return lark.rule(lark.terminal(f"({Lark.ANY_TEXT} {end}) & ~{_ENDS_A_VALUE}"), "[lazy]")
+    text = " | ".join(["STRING", *map(literal, value.spellings)])
+    frame = f"start: value\nvalue[lazy]: VALUE\nVALUE: (({text}) {end}) & ~{_ENDS_A_VALUE}"
+    return lark.bare_text_of(tool, value.reference, frame)

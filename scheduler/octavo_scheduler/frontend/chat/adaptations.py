@@ -10,7 +10,8 @@ from itertools import groupby, takewhile
 
 from octavo_scheduler.frontend.calls.format import CallFormat
 from octavo_scheduler.frontend.chat import described_tools
-from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
+from octavo_scheduler.json_values import Json
 
 _FILLER = "..."  # a turn that only a template needs; some templates refuse an empty one
 
@@ -66,9 +67,9 @@ def results_as_user_messages(draft: Draft) -> Draft:
                 for each in messages
             ]
             request = described_tools.after_results(draft.chat, messages[-1] is draft.messages[-1])
-            adapted.append(_user(_joined(*texts, request)))
+            adapted.append(_user(paragraphs([*texts, request])))
         elif follows_results and messages[0]["role"] == "user":
-            adapted[-1] = _user(_joined(*texts, messages.pop(0)["content"]))
+            adapted[-1] = _user(paragraphs([*texts, messages.pop(0)["content"]]))
         if not is_result:
             adapted += messages
             names |= {c["id"]: c["function"]["name"] for each in messages for c in _calls(each)}
@@ -143,7 +144,7 @@ def describe_tools(draft: Draft) -> Draft:
     text = described_tools.instructions(draft.chat, draft.tools, draft.calls)
     first, *rest = draft.messages
     if first["role"] == "system":
-        first = first | {"content": _joined(first["content"], text)}
+        first = first | {"content": paragraphs([first["content"], text])}
         return replace(draft, messages=[first, *rest], tools=[])
     system = {"role": "system", "content": f"{described_tools.DEFAULT_SYSTEM} {text}"}
     return replace(draft, messages=[system, first, *rest], tools=[])
@@ -166,7 +167,7 @@ def system_into_last_user_message(draft: Draft) -> Draft:
     users = [index for index, each in enumerate(rest) if each["role"] == "user"]
     if not (system and users) or users[-1] == len(rest) - 1:
         return draft
-    rest[users[-1]] = _user(_joined(*(each["content"] for each in (*system, rest[users[-1]]))))
+    rest[users[-1]] = _user(paragraphs(m["content"] for m in (*system, rest[users[-1]])))
     return draft.of(rest)
 
 
@@ -176,7 +177,7 @@ def system_into_first_user_message(draft: Draft) -> Draft:
         return draft
     if rest and rest[0]["role"] == "user":
         system.append(rest.pop(0))
-    return draft.of([_user(_joined(*(each["content"] for each in system))), *rest])
+    return draft.of([_user(paragraphs(each["content"] for each in system)), *rest])
 
 
 def system_into_first_user_message_to_reason(draft: Draft) -> Draft:
@@ -251,10 +252,6 @@ def _without(message: Json, field: str) -> Json:
     return {name: value for name, value in message.items() if name != field}
 
 
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
-
-
 def _split_system(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     """The system messages at the start, and all the rest."""
     system = list(takewhile(lambda message: message["role"] == "system", messages))
@@ -269,5 +266,5 @@ def _join_repeats(messages: list[Json]) -> list[Json]:
         if role == "tool":
             joined += [first, *others]
         else:
-            joined.append(first | {"content": _joined(*(m["content"] for m in (first, *others)))})
+            joined.append(first | {"content": paragraphs(m["content"] for m in (first, *others))})
     return joined

@@ -1,18 +1,19 @@
 """Checks a chat's messages, tools and variables, and gives them the shapes templates take."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError, invalid
-from octavo_scheduler.frontend.calls.format import TOOL_NAME, Tool
+from octavo_scheduler.frontend.calls.tool import TOOL_NAME, Tool
 from octavo_scheduler.frontend.validation import checks
+from octavo_scheduler.json_values import Json
 
 MAX_TOOLS = 512
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def conversation_of(chat: pb.Chat, constraint: pb.Constraint) -> Conversation:
     opens_turn = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
     is_parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
     return Conversation(
-        messages=list(map(_message, chat.messages)),
+        messages=list(_results_in_order(map(_message, chat.messages))),
         tools=tools,
         callable_tools=callable_tools,
         must_call=must_call,
@@ -74,6 +75,11 @@ def conversation_of(chat: pb.Chat, constraint: pb.Constraint) -> Conversation:
         constraint=constraint.WhichOneof("kind") or "",
         schema=schema,
     )
+
+
+def paragraphs(texts: Iterable[str | None]) -> str:
+    """Several texts as one message's."""
+    return "\n\n".join(filter(None, texts))
 
 
 def thinking_switches(is_on: bool) -> Json:
@@ -96,6 +102,8 @@ def _tools(chat: pb.Chat) -> list[Tool]:
         if tool.parameters:
             what = f"the parameters of {tool.name} "
             function["parameters"] = checks.json_value("chat.tools", tool.parameters, dict, what)
+            if tool.strict and "object" not in str(function["parameters"].get("type", "object")):
+                raise invalid("chat.tools", f"{what}must have the type object")
         definition = {"type": "function", "function": function}
         tools[tool.name] = Tool(tool.name, definition, function.get("parameters"), tool.strict)
     return list(tools.values())
@@ -116,6 +124,20 @@ def _message(message: pb.ChatMessage) -> Json:
     stated = {name: value for name, value in optional.items() if value}
     role = "system" if message.role == "developer" else message.role
     return {"role": role, "content": message.content} | stated
+
+
+def _results_in_order(messages: Iterable[Json]) -> Iterator[Json]:
+    """Most templates write no ids, so only the order of results tells which call each answers."""
+    places: dict[str, int] = {}  # of the last calls, by id
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        own = list(run)
+        if not is_result:
+            ids = [call["id"] for each in own for call in each.get("tool_calls", ())]
+            places = {each: place for place, each in enumerate(ids)}
+            places = places if len(places) == len(ids) else {}
+        elif all(each.get("tool_call_id") in places for each in own):
+            own.sort(key=lambda each: places[each["tool_call_id"]])
+        yield from own
 
 
 def _function(call: pb.ToolCall) -> Json:

@@ -7,13 +7,14 @@ docs/structured-output.md has the wording.
 from collections.abc import Iterator
 from typing import Any
 
-from octavo_scheduler.frontend.chat.conversation import Conversation, Json
-from octavo_scheduler.frontend.validation import schemas
+from octavo_scheduler.frontend import schemas
+from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
+from octavo_scheduler.json_values import Json
 
 _MOST_INDENTS = 8
 # The keywords whose subschemas describe the same field, or its items.
-_WITHIN: tuple[str, ...] = ("allOf", "anyOf", "oneOf", "then", "else")
-_WITHIN += ("prefixItems", "items", "additionalProperties")
+_WITHIN = ("allOf", "then", "else", "prefixItems", "items", "additionalProperties")
+_UNIONS = ("anyOf", "oneOf")
 
 
 def with_descriptions(chat: Conversation) -> list[Json]:
@@ -24,7 +25,7 @@ def with_descriptions(chat: Conversation) -> list[Json]:
     is_continued = chat.continue_final_message and not rest
     if first["role"] != "system" or is_continued:
         return [{"role": "system", "content": text}, first, *rest]
-    return [first | {"content": f"{first['content']}\n\n{text}".lstrip()}, *rest]
+    return [first | {"content": paragraphs([first["content"], text])}, *rest]
 
 
 def description(root: Json, may_call: bool) -> str:
@@ -61,6 +62,14 @@ def _read(schema: Any, root: Json, seen: set[int]) -> tuple[str, list[tuple[str,
             texts += text.split()
         if isinstance(properties := each.get("properties"), dict):
             fields += properties.items()
+        for keyword in _UNIONS:
+            branches = _listed(each.get(keyword))
+            if len(forms := [one for one in branches if _may_have_fields(one)]) > 1:
+                fields += [
+                    ("(or)" if place else "(either)", one) for place, one in enumerate(forms)
+                ]
+                branches = [one for one in branches if not _may_have_fields(one)]
+            waiting += reversed(branches)
         waiting += reversed(list(_parts(each, root)))
     return " ".join(texts), fields
 
@@ -69,5 +78,12 @@ def _parts(schema: Json, root: Json) -> Iterator[Any]:
     if "$ref" in schema:
         yield schemas.target(str(schema["$ref"]), root)
     for keyword in _WITHIN:
-        part = schema.get(keyword)
-        yield from part if isinstance(part, list) else [part]
+        yield from _listed(schema.get(keyword))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _may_have_fields(schema: Any) -> bool:
+    return isinstance(schema, dict) and ("$ref" in schema or "properties" in schema)

@@ -3,7 +3,8 @@
 import json
 
 from octavo_scheduler.frontend.calls.format import CallFormat
-from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+from octavo_scheduler.frontend.chat.conversation import Conversation
+from octavo_scheduler.json_values import Json
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
 _INSTRUCTIONS = """\

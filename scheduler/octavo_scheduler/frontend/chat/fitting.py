@@ -5,11 +5,13 @@ is then traced, and is adapted only if the template would lose something of it a
 """
 
 from collections.abc import Callable, Collection
+from itertools import islice
 
 from octavo_scheduler.errors import RequestError, invalid
 from octavo_scheduler.frontend.calls.format import CallFormat
 from octavo_scheduler.frontend.chat import adaptations, samples
 from octavo_scheduler.frontend.chat.adaptations import Adaptation, Draft
+from octavo_scheduler.frontend.chat.switches import Switches
 from octavo_scheduler.frontend.chat.trace import Trace
 
 Render = Callable[[Draft], str]  # may raise RequestError
@@ -25,6 +27,7 @@ _DRASTIC = [
     adaptations.later_system_messages_as_user,
     adaptations.alternate_around_calls,
 ]
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _MOST_REMEMBERED = 512
 _LONGEST_REMEMBERED = 4096  # characters that describe a shape
 
@@ -32,9 +35,16 @@ _LONGEST_REMEMBERED = 4096  # characters that describe a shape
 class Fitter:
     """One template's adaptations. Those that are `required` apply to every conversation."""
 
-    def __init__(self, render: Render, calls: CallFormat, required: Collection[Adaptation]) -> None:
+    def __init__(
+        self,
+        render: Render,
+        calls: CallFormat,
+        required: Collection[Adaptation],
+        switches: Switches,
+    ) -> None:
+        self._switches = switches
         self._render = render
-        traces = [Trace(Draft.first(chat, calls)) for chat in samples.CONVERSATIONS]
+        traces = [Trace(Draft.first(chat, calls), switches) for chat in samples.CONVERSATIONS]
 
         def kept(chosen: set[Adaptation]) -> set[Trace]:
             return {trace for trace in traces if not self._fault(trace, chosen)}
@@ -50,16 +60,21 @@ class Fitter:
                 continue
             if not any(self._fault(trace, fewer) for trace in most):
                 self.needed = fewer
-        self._attempts = [set(required), self.needed, every]
+        self._attempts = [
+            set(required),
+            self.needed,
+            self.needed | {adaptations.describe_tools},
+            every,
+        ]
         self._remembered: dict[str, set[Adaptation]] = {}  # by the conversation's shape
 
     def prompt(self, draft: Draft) -> str:
         """Raises if no adaptation lets the template show all of the conversation, in order."""
-        trace = Trace(draft)
+        trace = Trace(draft, self._switches)
         if (chosen := self._remembered.get(shape := trace.shape())) is None:
             if (chosen := self._choose(trace)) is None:
                 return self._untraceable(draft)
-            if len(self._remembered) == _MOST_REMEMBERED:
+            if len(self._remembered) >= _MOST_REMEMBERED:
                 self._remembered.clear()
             if len(shape) <= _LONGEST_REMEMBERED:
                 self._remembered[shape] = chosen
@@ -81,7 +96,15 @@ class Fitter:
 
         But a template may insist on certain words, which tracers lack.
         """
-        prompt = self._render(_adapted(draft, self.needed))
+        try:
+            prompt = self._render(_adapted(draft, self.needed))
+        except RequestError as refusal:
+            odd = (
+                f"message {i} has the role {m['role'][:100]!r}"
+                for i, m in draft.numbered()
+                if m["role"] not in _USUAL_ROLES
+            )
+            raise invalid(refusal.field, "; ".join([refusal.message, *islice(odd, 1)])) from None
         for index, message in draft.numbered():
             if message["content"].strip() not in prompt:
                 raise invalid("chat.messages", f"the chat template would drop message {index}")

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from octavo_scheduler.frontend.calls.format import CallFormat, Tool
+from octavo_scheduler.frontend.calls.format import CallFormat
+from octavo_scheduler.frontend.calls.tool import Tool
 
 # A marker that the vocabulary has as an added token counts only as that token, and else as text.
 MARKERS = (

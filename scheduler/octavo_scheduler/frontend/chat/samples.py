@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from octavo_scheduler.frontend.calls.format import Tool
-from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+from octavo_scheduler.frontend.calls.tool import Tool
+from octavo_scheduler.frontend.chat.conversation import Conversation
+from octavo_scheduler.json_values import Json
 
 NAME = "probe"
 DESCRIPTION = "probe_description"

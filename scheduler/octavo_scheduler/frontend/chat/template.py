@@ -7,12 +7,14 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import invalid
 from octavo_scheduler.frontend.chat import call_ids, described_schema, formats
 from octavo_scheduler.frontend.chat.adaptations import Draft
-from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+from octavo_scheduler.frontend.chat.conversation import Conversation
 from octavo_scheduler.frontend.chat.dialect import Dialect
 from octavo_scheduler.frontend.chat.fitting import Fitter
 from octavo_scheduler.frontend.chat.formats import Syntax
+from octavo_scheduler.frontend.chat.switches import Switches
 from octavo_scheduler.frontend.text.escaping import Escaper
 from octavo_scheduler.frontend.text.tokenizer import Tokenizer
+from octavo_scheduler.json_values import Json
 
 
 class ChatTemplate:
@@ -36,7 +38,8 @@ class ChatTemplate:
         self._source = source = "\n".join(sources.values())
         self.marker_ids = formats.marker_ids(tokenizer.vocabulary.added_ids)
         self.dialect = dialect = Dialect.of(self._render, [source, *self.marker_ids], config)
-        self.fitter = Fitter(self._render, dialect.calls, dialect.required)
+        self._switches = Switches(source)
+        self.fitter = Fitter(self._render, dialect.calls, dialect.required, self._switches)
 
         vocabulary = tokenizer.vocabulary
         in_template = {each for each in vocabulary.added_ids if each.strip() and each in source}
@@ -112,6 +115,8 @@ class ChatTemplate:
 
     def _escaped(self, message: Json, is_continued: bool) -> Json:
         escaped: Json = self._escaper.json(message)
+        if message["role"] == "system":
+            escaped["content"] = self._switches.escaped(escaped["content"])
         if message["role"] == "assistant":
             escaped["content"] = self._escaped_answer(message["content"], is_continued)
         if self.dialect.calls.name == "mistral":

@@ -11,7 +11,8 @@ from typing import Any
 
 from octavo_scheduler.frontend.chat import samples
 from octavo_scheduler.frontend.chat.adaptations import Draft
-from octavo_scheduler.frontend.chat.conversation import Json
+from octavo_scheduler.frontend.chat.switches import Switches
+from octavo_scheduler.json_values import Json
 
 _TRACER = re.compile(r"tracer\d+x")
 
@@ -19,7 +20,8 @@ _TRACER = re.compile(r"tracer\d+x")
 class Trace:
     """A conversation of the same shape as a real one, with a tracer for each text."""
 
-    def __init__(self, real: Draft) -> None:
+    def __init__(self, real: Draft, switches: Switches) -> None:
+        self._switches = switches
         self._numbers = count()
         self._sources: dict[str, str] = {}  # what each tracer stands for
         self._ordered: list[list[str]] = []  # the tracers of each turn; its results may swap
@@ -36,14 +38,15 @@ class Trace:
             if not (is_first_system or role == previous == "tool"):
                 self._ordered.append([])
             if own["content"] and not is_first_system:  # which some templates rightly move
-                self._ordered[-1].append(own["content"])
+                self._ordered[-1] += _TRACER.findall(own["content"])
             previous = role
         tools = []
         if real.tools:
             function = samples.TOOL.definition["function"] | {"description": self._new("the tools")}
             tools.append({"type": "function", "function": function})
         documents = [self._document(*each) for each in enumerate(real.chat.documents or ())]
-        chat = replace(real.chat, documents=documents or None)
+        # A caller's text may be here only if `shape` has it, since other callers share the result.
+        chat = replace(real.chat, documents=documents or None, schema=None)
         self.draft = Draft(messages, tools, chat, real.calls)
 
     def shape(self) -> str:
@@ -67,6 +70,8 @@ class Trace:
 
     def _message(self, real: Json, source: str) -> Json:
         own = real | {"content": self._new(source) if real["content"].strip() else ""}
+        if real["role"] == "system":
+            own["content"] += self._switches.found_in(real["content"])
         own |= {name: "Any" for name in ("name", "reasoning_content") if name in real}
         if "tool_call_id" in real:
             own["tool_call_id"] = self._id(real["tool_call_id"])

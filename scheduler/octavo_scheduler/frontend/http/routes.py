@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -51,6 +52,7 @@ _POSTS = {
 
 def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: Keys) -> None:
     started = int(time.time())
+    started_at = datetime.fromtimestamp(started, UTC).isoformat()
 
     def check_key(request: Request) -> None:
         headers = request.headers
@@ -59,6 +61,7 @@ def add_routes(app: FastAPI, engine: EngineClient, validator: Validator, keys: K
     def describe_model(name: str) -> dict[str, Any]:
         served = {"id": name, "object": "model", "created": started, "owned_by": "octavo"}
         served |= {"root": engine.config.model, "max_model_len": engine.max_model_len}
+        served |= {"type": "model", "display_name": name, "created_at": started_at}  # Anthropic's
         adapter = engine.adapters.get(name)
         return served | {"root": adapter.source, "parent": engine.model.name} if adapter else served
 

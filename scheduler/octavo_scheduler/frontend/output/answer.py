@@ -228,8 +228,9 @@ class Answer:
             fill_logprobs(entry, self._vocabulary, self._prompt_logprobs.popleft())
 
         room = self._message_tokens
-        while room and self._unread_choices:
-            choice = next(iter(self._unread_choices))
+        for choice in list(self._unread_choices):
+            if not room:
+                break
             del self._unread_choices[choice]
             count = max(1, choice.read(room, message.choices.add()))
             self._num_unread -= count

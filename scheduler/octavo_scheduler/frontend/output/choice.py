@@ -3,12 +3,12 @@
 from array import array
 from collections import deque
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 
 from octavo_common.protos import generation_pb2 as pb
+from octavo_scheduler.frontend.calls.reader import Kind, Piece
 from octavo_scheduler.frontend.chat import call_ids
-from octavo_scheduler.frontend.output.reader import Kind, Piece
 from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
 from octavo_scheduler.outputs import FinishReason, Logprobs, unpack_logprobs
@@ -79,8 +79,8 @@ class Choice:
 
     def read(self, max_tokens: int, into: pb.Choice) -> int:
         """Moves up to `max_tokens` unread tokens into a message. Returns how many."""
-        ids = self._ids[:max_tokens].tolist()
-        del self._ids[:max_tokens]
+        ids = self._ids[: self._num_readable(max_tokens)].tolist()
+        del self._ids[: len(ids)]
         into.index = self._index
         into.token_ids.extend(ids)
         if self._reads_each_token:
@@ -104,6 +104,16 @@ class Choice:
         self._pieces.clear()
         self._logprobs.clear()
         self._ending = None
+
+    def _num_readable(self, max_tokens: int) -> int:
+        """Text after a call waits for the next message, since one message cannot show the order."""
+        has_call = False
+        for count, pieces in enumerate(islice(self._pieces, max_tokens)):
+            kinds = [kind for kind, text in pieces if text]
+            if has_call and Kind.TEXT in kinds:
+                return count
+            has_call |= Kind.NAME in kinds
+        return max_tokens
 
     def _write(self, pieces: list[Piece], into: pb.Choice) -> None:
         into.text = "".join([text for kind, text in pieces if kind is Kind.TEXT])

@@ -6,8 +6,8 @@ from itertools import groupby
 from operator import itemgetter
 
 from octavo_scheduler.frontend.calls.format import CallPlace
+from octavo_scheduler.frontend.calls.reader import Kind, Piece, Reader, Reading
 from octavo_scheduler.frontend.chat.formats import ReasoningFormat, Syntax
-from octavo_scheduler.frontend.output.reader import Kind, Piece, Reader, Reading
 
 
 class OutputParser:

@@ -3,8 +3,8 @@
 import re
 from functools import lru_cache
 
+from octavo_scheduler.frontend.calls.reader import Kind, Piece
 from octavo_scheduler.frontend.output.parser import OutputParser
-from octavo_scheduler.frontend.output.reader import Kind, Piece
 from octavo_scheduler.frontend.request import TextOptions
 from octavo_scheduler.frontend.text.detokenizer import Detokenizer, symbol
 from octavo_scheduler.frontend.text.stop_strings import StopMatcher, StopStrings

@@ -1,17 +1,19 @@
 """Builds the one grammar that enforces a request's constraint and its tool calls."""
 
 import json
-from functools import partial
+import re
 
 from llguidance import regex_to_lark
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import invalid
-from octavo_scheduler.frontend.chat.conversation import Conversation, Json
+from octavo_scheduler.frontend.calls.lark import MAX_LENGTH, Lark
+from octavo_scheduler.frontend.chat.conversation import Conversation
 from octavo_scheduler.frontend.chat.formats import MARKERS, Syntax
-from octavo_scheduler.frontend.validation import checks, schemas
-from octavo_scheduler.frontend.validation.lark import MAX_LENGTH, Lark, literal
-from octavo_scheduler.grammar.messages import LARK_OR_GBNF
+from octavo_scheduler.frontend.validation import checks
+from octavo_scheduler.grammar.messages import LARK_OR_GBNF, PREFILL, SCHEMA
+from octavo_scheduler.grammar.schemas.terms import literal
+from octavo_scheduler.json_values import Json
 from octavo_scheduler.params import Grammar
 
 MAX_GRAMMAR_LENGTH = 256 << 10
@@ -35,10 +37,21 @@ def grammar_of(
         raise invalid(field, "cannot be enforced together with allowed_token_ids")
     if end_id is None:
         raise invalid(field, "cannot be enforced, since the model has no end token")
-    parts = _around(answer, chat, syntax) if chat and syntax else [answer]
-    text = json.dumps({"grammars": parts}, ensure_ascii=False, separators=(",", ":"))
+    whole: Json = {"grammars": [answer]}
+    if chat and answer and SCHEMA in answer and (begun := _begun_json(chat)):
+        whole[PREFILL] = begun
+    elif chat and syntax:
+        whole = _around(answer, chat, syntax)
+    text = json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
     checks.at_most(field, text, MAX_LENGTH, "characters as a grammar")
     return Grammar(text, field, end_id)
+
+
+def _begun_json(chat: Conversation) -> str:
+    """The start of an object or a list, if the answer's text continues one."""
+    is_continued = chat.continue_final_message and not chat.must_call
+    text: str = chat.messages[-1]["content"].lstrip() if is_continued else ""
+    return text if re.match(r"\{|\[(?![A-Z]+\])", text) else ""  # and not a marker, as [THINK] is
 
 
 def _enforces_calls(chat: Conversation, syntax: Syntax) -> bool:
@@ -54,12 +67,14 @@ def _answer(constraint: pb.Constraint) -> Json:
     field = f"constraint.{kind}"
     if isinstance(text := getattr(constraint, kind or "choice"), str):
         checks.at_most(field, text, MAX_GRAMMAR_LENGTH, "characters")
-    json_part = partial(schemas.grammar_part, field, one_line=constraint.disable_any_whitespace)
+    style = {"is_one_line": constraint.disable_any_whitespace}
     match kind:
         case "json_schema":
-            return json_part(checks.json_value(field, constraint.json_schema, dict))
+            return {
+                SCHEMA: {"schema": checks.json_value(field, constraint.json_schema, dict), **style}
+            }
         case "json_object" if constraint.json_object:
-            return json_part({"type": "object"})
+            return {SCHEMA: {"schema": {"type": "object"}, **style}}
         case "regex":
             if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
                 raise invalid(field, "ends in a lone backslash")  # which llguidance would drop
@@ -76,7 +91,7 @@ def _answer(constraint: pb.Constraint) -> Json:
     raise invalid("constraint", "set one of json_schema, json_object, regex, choice and grammar")
 
 
-def _around(answer: Json | None, chat: Conversation, syntax: Syntax) -> list[Json]:
+def _around(answer: Json | None, chat: Conversation, syntax: Syntax) -> Json:
     """Puts reasoning before an answer's grammar, and tool calls beside it."""
     lark = Lark(syntax.marker_ids, MARKERS)
     alternatives = []

@@ -31,6 +31,7 @@ from octavo_scheduler.request import Request, prompt_too_long
 T = TypeVar("T")
 
 _LARGE_TEXT_BYTES = 64 << 10
+_MANY_TURNS = 200  # some templates take time by the square of their number
 _TOKENIZE_AT_LEAST = 1 << 18  # tokens; callers use Tokenize on texts too long for the context
 _MAX_BACKLOG_BYTES = 32 << 20  # some tens of seconds of tokenizing
 
@@ -55,7 +56,7 @@ class TokenizerQueue:
 class Validator:
     """Turns a caller's message into a request, or raises an error that names the field at fault.
 
-    Both APIs use it, since OpenAI's bodies are first translated into gRPC's messages.
+    Every API uses it, since HTTP's bodies are first translated into gRPC's messages.
     """
 
     def __init__(
@@ -165,7 +166,8 @@ class Validator:
 
     async def _in_thread(self, message: Message, work: Callable[[], T]) -> T:
         size = message.ByteSize()
-        queue = self._large_texts if size > _LARGE_TEXT_BYTES else self._small_texts
+        is_large = size > _LARGE_TEXT_BYTES or _num_turns(message) > _MANY_TURNS
+        queue = self._large_texts if is_large else self._small_texts
         return await queue.run(size, work)
 
     def _prepare(self, message: GenerateRequest, max_len: int) -> tuple[Prompt, Grammar | None]:
@@ -174,6 +176,12 @@ class Validator:
         else:
             prompt = encode(message, self._model, self._chat_of(message.model), max_len)
         return prompt, grammar_of(message, prompt.chat, prompt.syntax, self._model.end_id)
+
+
+def _num_turns(message: Message) -> int:
+    if isinstance(message, GenerateRequest | TokenizeRequest):
+        return len(message.chat.messages)
+    return 0
 
 
 def _fitted(request: Request, model_max_len: int, max_model_len: int) -> Request:

@@ -43,20 +43,27 @@ def with_both_cases(members: CharSet) -> CharSet:
 
 
 @cache
-def spellings(members: CharSet, is_complete: bool) -> str:
-    """A regular expression for one member, as a JSON string holds it.
+def spellings(members: CharSet, is_complete: bool, is_bare: bool = False) -> str:
+    """A regular expression for one member, as a JSON string holds it, or as bare text does.
 
     Unless `is_complete`, a set of printable ASCII gets no `\\u` escapes, so that a pattern's fixed
     text stays forced. Any other set gets all of them: with only some, a model that began one
     escape would be led to another.
     """
     members &= ALL
+    if is_bare:
+        return _brackets(members)
     options = [rf"\\{code}" for char, code in _SHORT_ESCAPES.items() if members >> ord(char) & 1]
-    if runs := _runs(members & _UNESCAPED):
-        options.append("[" + "".join(rf"\x{{{r[0]:x}}}-\x{{{r[-1]:x}}}" for r in runs) + "]")
+    if members & _UNESCAPED:
+        options.append(_brackets(members & _UNESCAPED))
     if members and (is_complete or members & ~_PRINTABLE_ASCII):
         options += _unicode_escapes(members)
-    return "(?:" + ("|".join(options) or r"[^\s\S]") + ")"
+    return "(?:" + ("|".join(options) or _brackets(0)) + ")"
+
+
+def _brackets(members: CharSet) -> str:
+    ranges = "".join(rf"\x{{{run[0]:x}}}-\x{{{run[-1]:x}}}" for run in _runs(members))
+    return f"[{ranges}]" if ranges else r"[^\s\S]"
 
 
 def _unicode_escapes(members: CharSet) -> list[str]:
@@ -90,4 +97,6 @@ def _runs(members: CharSet) -> list[range]:
     return [range(*run.span()) for run in re.finditer("1+", bin(members)[:1:-1])]
 
 
-ANY_CHARACTER = spellings(ALL, True)
+@cache
+def any_character(is_bare: bool) -> str:
+    return spellings(ALL, True, is_bare)

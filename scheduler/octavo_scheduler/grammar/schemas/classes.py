@@ -5,6 +5,7 @@ validators take them as Unicode. An answer must pass either, so a class is read 
 """
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 import regex
@@ -14,14 +15,17 @@ from octavo_scheduler.grammar.schemas.errors import SchemaError, unenforceable
 
 # One escape, and one class in brackets. A class has no other in it, except in Rust's `&&[`, `--[`.
 ESCAPE = (
-    r"\\(?:[pPux]\{[^}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|U\w{8}|u\w{4}|x\w\w|[pPc]\w|(?s:.))"
+    r"\\(?:0[0-7]{1,2}|"
+    r"[pPux]\{[^}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|U\w{8}|u\w{4}|x\w\w|[pPc]\w|(?s:.))"
 )
 _POSIX = r"\[:\^?[a-z]+:\]"
 _OPERAND = rf"(?:&&|--)\[(?:{ESCAPE}|[^\]\\])*+\]"
-BRACKETS = rf"\[(?:{ESCAPE}|{_POSIX}|{_OPERAND}|[^\]\\])*+\]"
+# As in Python and Rust, a first `]` is a member if the class is then closed before another opens.
+_FIRST_BRACKET = rf"\^?\](?:{ESCAPE}|[^\[\]\\])*+\[?"
+BRACKETS = rf"\[{_FIRST_BRACKET}\]|\[(?:{ESCAPE}|{_POSIX}|{_OPERAND}|[^\]\\])*+\]"
 
 _ITEM = re.compile(rf"{ESCAPE}|{_POSIX}|{_OPERAND}|(?s:.)")
-_CONTROLS = dict(zip("0abtnvfr", "\0\a\b\t\n\v\f\r", strict=True))
+_CONTROLS = dict(zip("abtnvfr", "\a\b\t\n\v\f\r", strict=True))
 
 
 class Class(NamedTuple):
@@ -58,6 +62,14 @@ def read_class(text: str) -> Class:
     if text.startswith("[^"):
         return ~_read_items(_ITEM.findall(text[2:-1]))
     return _read_items(_ITEM.findall(text[1:-1]) if text.startswith("[") else [text])
+
+
+def is_ambiguous(brackets: str, has_lone_bracket: bool) -> bool:
+    """Whether Rust would read a class within the class, or an operator. A lone `]` is the sign."""
+    items = _ITEM.findall(brackets[1:-1])
+    if has_lone_bracket and ("[" in items or items in ([], ["^"])):
+        return True
+    return any(first == second and first in ("&", "~") for first, second in pairwise(items))
 
 
 def invalid_pattern(reason: str) -> SchemaError:
@@ -100,6 +112,8 @@ def _read_item(item: str) -> Class | int:
         raise invalid_pattern(f"{item} is unknown") from None
     if shorthand := _SHORTHANDS.get(letter.lower()):
         return shorthand if letter.islower() else ~shorthand
+    if letter == "0":  # in octal
+        return int(item[1:], 8)
     if letter == "c" and item[2:]:
         return ord(item[2]) % 32
     if letter in _CONTROLS:

@@ -1,4 +1,4 @@
-"""Translates a schema's `pattern` to a term for the text between a JSON string's quotes."""
+"""Translates a schema's `pattern` to a term for a string's text, in JSON or bare."""
 
 import re
 from dataclasses import dataclass
@@ -6,29 +6,38 @@ from functools import cache
 from typing import NamedTuple
 
 from octavo_scheduler.grammar.schemas import classes, terms
-from octavo_scheduler.grammar.schemas.characters import ANY_CHARACTER, spellings, with_both_cases
+from octavo_scheduler.grammar.schemas.characters import any_character, spellings, with_both_cases
 from octavo_scheduler.grammar.schemas.classes import Class, invalid_pattern
 from octavo_scheduler.grammar.schemas.errors import unenforceable
 from octavo_scheduler.grammar.schemas.terms import EMPTY_TEXT, NO_TEXT, Term
 
-ANY_TEXT: Term = terms.regex(f"{ANY_CHARACTER}*")
-
 _QUANTIFIER = re.compile(r"([*+?]|\{\d+(?:,\d*)?\}|\{,\d+\})\??")
+_SPACED = re.compile(r"\{ *\d+ *(?:, *\d* *)?\}")  # a quantifier in Rust, and text elsewhere
 _GROUP = r"\((?:\?(?:<?[=!]|P?<\w+>|[a-zA-Z-]*[:)]))?"
-_TOKEN = re.compile(rf"{_QUANTIFIER.pattern}|{_GROUP}|{classes.ESCAPE}|{classes.BRACKETS}|(?s:.)")
+_TOKEN = re.compile(
+    "|".join(
+        [_QUANTIFIER.pattern, _SPACED.pattern, _GROUP, classes.ESCAPE, classes.BRACKETS, "(?s:.)"]
+    )
+)
+
+
+def any_text(is_bare: bool) -> Term:
+    return terms.regex(f"{any_character(is_bare)}*")
 
 
 @cache
-def pattern_term(pattern: str, is_wide: bool) -> Term:
+def pattern_term(pattern: str, is_wide: bool, is_bare: bool = False) -> Term:
     """The texts in which the pattern is found.
 
     The narrow term has the texts that every validator matches. The wide term has every spelling of
     those that any validator matches, so its complement is safe to write.
     """
-    at_start, later = _followed_by(_Parser(pattern, is_wide).parse(), _Rest(ANY_TEXT, ANY_TEXT))
+    anything = any_text(is_bare)
+    whole = _Parser(pattern, is_wide, is_bare).parse()
+    at_start, later = _followed_by(whole, _Rest(anything, anything), anything)
     if at_start == later:
-        return terms.sequence(ANY_TEXT, later)
-    return terms.union(at_start, terms.sequence(terms.regex(f"{ANY_CHARACTER}+"), later))
+        return terms.sequence(anything, later)
+    return terms.union(at_start, terms.sequence(terms.regex(f"{any_character(is_bare)}+"), later))
 
 
 @dataclass
@@ -77,7 +86,7 @@ class _Rest(NamedTuple):
     later: Term
 
 
-def _followed_by(part: _Part, rest: _Rest) -> _Rest:
+def _followed_by(part: _Part, rest: _Rest, anything: Term) -> _Rest:
     """An assertion restricts what follows it, so a pattern is translated from its end."""
     match part:
         case _Plain(source, may_be_empty):
@@ -88,31 +97,46 @@ def _followed_by(part: _Part, rest: _Rest) -> _Rest:
             return _Rest(terms.union(rest.at_start, terms.sequence(not_empty, rest.later)), later)
         case _Sequence(parts):
             for each in reversed(parts):
-                rest = _followed_by(each, rest)
+                rest = _followed_by(each, rest, anything)
             return rest
         case _Choice(options):
-            at_start, laters = zip(*(_followed_by(each, rest) for each in options), strict=True)
+            at_start, laters = zip(
+                *(_followed_by(each, rest, anything) for each in options), strict=True
+            )
             return _Rest(terms.union(*at_start), terms.union(*laters))
         case _Start():
             return _Rest(rest.at_start, NO_TEXT)
         case _End(remainder):
             return _Rest(
-                *(remainder if t == ANY_TEXT else terms.intersection(t, remainder) for t in rest)
+                *(remainder if t == anything else terms.intersection(t, remainder) for t in rest)
             )
         case _LookAhead(inner, is_negative):
-            ahead = _followed_by(inner, _Rest(ANY_TEXT, ANY_TEXT))
+            ahead = _followed_by(inner, _Rest(anything, anything), anything)
             return _Rest(*map(terms.difference if is_negative else terms.intersection, rest, ahead))
+
+
+def _check_one_meaning(tokens: list[str]) -> None:
+    """Refuses what dialects read differently, where no reading is plainly the author's."""
+    has_lone_bracket = "]" in tokens
+    for token in tokens:
+        if token.startswith("[") and classes.is_ambiguous(token, has_lone_bracket):
+            advice = "so put a \\ before any [, ], & or ~ in it"
+            raise invalid_pattern(f"dialects differ on the class {token[:80]}, {advice}")
+        if " " in token and _SPACED.fullmatch(token):
+            raise invalid_pattern(f"dialects differ on {token[:80]}, so remove its spaces")
 
 
 class _Parser:
     """Reads what ECMAScript's, Python's and Rust's syntaxes have, except what is not regular."""
 
-    def __init__(self, pattern: str, is_wide: bool) -> None:
+    def __init__(self, pattern: str, is_wide: bool, is_bare: bool) -> None:
         self._tokens = [token[0] for token in _TOKEN.finditer(pattern)][::-1]
         self._is_wide = is_wide
+        self._is_bare = is_bare
         self._flags: frozenset[str] = frozenset()
 
     def parse(self) -> _Part:
+        _check_one_meaning(self._tokens)
         part = self._choice()
         if self._tokens:
             raise invalid_pattern("a ) closes no group")
@@ -155,6 +179,10 @@ class _Parser:
             return part
         self._tokens.pop()
         quantifier = found[1].replace("{,", "{0,")
+        if (counts := re.fullmatch(r"\{(\d+),(\d+)\}", quantifier)) and (
+            float(counts[1]) > float(counts[2])
+        ):
+            raise invalid_pattern(f"the counts {quantifier[:40]} are backwards")
         if isinstance(part, _Plain):
             may_be_absent = bool(re.match(r"[*?]|\{0+\D", quantifier))
             return _Plain(f"{part.source}{quantifier}", part.may_be_empty or may_be_absent)
@@ -170,11 +198,11 @@ class _Parser:
         if token in ("^", r"\A"):
             return _Start()
         if token in ("$", r"\z", r"\Z"):  # Python's `$` also matches before a last line feed
-            line_feed = terms.regex(f"{spellings(1 << 10, True)}?")
+            line_feed = terms.regex(f"{spellings(1 << 10, True, self._is_bare)}?")
             return _End(line_feed if self._is_wide else EMPTY_TEXT)
         if token.startswith("("):
             return self._group(token)
-        return _Plain(spellings(self._members(token), self._is_wide), False)
+        return _Plain(spellings(self._members(token), self._is_wide, self._is_bare), False)
 
     def _members(self, token: str) -> int:
         if token == ".":

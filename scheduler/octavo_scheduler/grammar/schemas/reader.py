@@ -1,6 +1,7 @@
 """Reads a JSON Schema of any draft from 4 on into nodes, and checks each keyword's value."""
 
 import json
+import math
 from collections import defaultdict
 from contextlib import suppress
 from fractions import Fraction
@@ -12,6 +13,7 @@ from referencing.jsonschema import DRAFT202012, specification_with
 from octavo_scheduler.grammar.schemas import terms
 from octavo_scheduler.grammar.schemas.errors import SchemaError, unenforceable
 from octavo_scheduler.grammar.schemas.formats import FORMATS, Pattern
+from octavo_scheduler.grammar.schemas.keywords import restricting
 from octavo_scheduler.grammar.schemas.patterns import pattern_term
 from octavo_scheduler.grammar.schemas.shapes import (
     ANYTHING,
@@ -36,11 +38,10 @@ from octavo_scheduler.grammar.schemas.shapes import (
     String,
     Unlisted,
 )
+from octavo_scheduler.json_values import Json
 
 if TYPE_CHECKING:
     from referencing._core import Resolver
-
-Json = dict[str, Any]
 
 _TYPES = TYPES | {"integer": (Number(is_integer=True),)}
 _COMBINERS: dict[str, type[AllOf | AnyOf | OneOf]] = {
@@ -66,14 +67,14 @@ class Reader:
         self._current = Keywords()
         self._resolver: Resolver[Any] = Registry().resolver()
 
-    def read(self) -> Node:
+    def read(self, reference: str) -> Node:
         """Works through a list, so that neither depth nor a chain of references needs a stack."""
         resource = self._draft.create_resource(self._root)
         registry = Registry().with_resource("", resource)
         with suppress(Exception):  # a malformed schema still has its JSON pointers
             registry = registry.crawl()
         self._resolver = registry.resolver()
-        root = self._node(self._root)
+        root = self._node(self._root) if reference == "#" else self._target(reference)
         while self._unread:
             schema, self._current, self._resolver = self._unread.pop()
             self._read_keywords(schema)
@@ -110,7 +111,7 @@ class Reader:
 
     def _read_keywords(self, schema: Json) -> None:
         nodes = {}
-        for keyword in sorted(schema, key=lambda each: each != "type"):
+        for keyword in sorted(restricting(schema), key=lambda each: each != "type"):
             try:
                 found = self._combination(keyword, schema) or self._limit(keyword, schema)
             except SchemaError as error:
@@ -143,7 +144,8 @@ class Reader:
             case "not":
                 return Not(self._node(value))
             case "if":
-                return If(*(self._node(schema.get(key, True)) for key in ("if", "then", "else")))
+                then, otherwise = (self._node(schema.get(key, True)) for key in ("then", "else"))
+                return If(self._node(value), then, otherwise)
             case "dependencies" | "dependentRequired" | "dependentSchemas":
                 dependencies = _checked(keyword, value, dict).items()
                 return AllOf(tuple(self._dependency(keyword, *each) for each in dependencies))
@@ -162,7 +164,7 @@ class Reader:
         then = (
             Shapes((_requiring(keyword, needs),)) if isinstance(needs, list) else self._node(needs)
         )
-        return If(Shapes((Object(required={key: None}),)), then, ANYTHING)
+        return If(Shapes((Object(required={key: None}),)), then, ANYTHING, keyword)
 
     def _limit(self, keyword: str, schema: Json) -> Node | None:
         """The node of a keyword that applies to one type, and lets the others pass."""
@@ -258,7 +260,7 @@ def _string(keyword: str, value: Any) -> String | None:
             return String(max_length=_count(keyword, value))
         case "pattern":
             return String(patterns=(Pattern(_checked_pattern(value), value),))
-        case "format" if isinstance(value, str) and value in FORMATS:
+        case "format":
             return String(patterns=(FORMATS[value],))
     return None
 
@@ -279,7 +281,11 @@ def _constant(value: Any) -> Shape:
         return Object(properties, dict.fromkeys(value), (Unlisted((), NOTHING),))
     if value is None or isinstance(value, bool):
         return Constant(json.dumps(value))
-    return Number(Low(value), High(value), is_integer=isinstance(value, int))
+    return Number(
+        Low(_checked("const or enum", value, int, float)),
+        High(value),
+        is_integer=isinstance(value, int),
+    )
 
 
 def _requiring(keyword: str, keys: Any) -> Object:
@@ -309,6 +315,8 @@ def _checked(keyword: str, value: Any, *kinds: type) -> Any:
     if type(value) not in kinds:
         names = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
         raise _malformed(keyword, names.get(kinds[0], "a number"), value)
+    if isinstance(value, float) and math.isinf(value):
+        raise SchemaError(f"the keyword {keyword} has a number that is too large for a float64")
     return value
 
 

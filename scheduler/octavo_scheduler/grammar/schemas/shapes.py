@@ -42,6 +42,7 @@ class If:
     test: "Node"
     then: "Node"
     otherwise: "Node"
+    keyword: str = "if"  # for an error to name
 
 
 @dataclass(frozen=True, eq=False)

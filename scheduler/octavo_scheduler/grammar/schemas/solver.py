@@ -64,6 +64,7 @@ class Solver:
         self._cases: dict[Node, list[_Case] | None] = {}  # None while they are being found
         self._solved: dict[_Case, list[Shape]] = {}
         self._depth = 0
+        self.hint = ""  # for an error: why values may have been lost
         self._indexes: dict[tuple[OneOf, str | None], dict[Hashable, list[int]]] = {}
 
     def shapes(self, node: Node) -> list[Shape]:
@@ -132,7 +133,7 @@ class Solver:
         """Conditions go first, since they may list properties, and an object is then closed."""
         settled: list[Shape] = []
         pending = [first]
-        keyword = "if" if first.conditions else "oneOf or not"
+        keyword = first.conditions[0].keyword if first.conditions else "oneOf or not"
         while pending:
             case = pending.pop()
             if case.conditions:
@@ -183,6 +184,9 @@ class Solver:
         if not (shared and self._may_exist(shared)):
             yield case
             return
+        self.hint = (
+            ", since not, oneOf and if leave only those values that a grammar can tell apart"
+        )
         for shape in subtract(case.shape, other.shape, self._differs):
             yield replace(case, shape=shape)
         for exclusion in other.exclusions:  # what the other case excludes is not excluded here

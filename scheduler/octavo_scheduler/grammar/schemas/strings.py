@@ -5,8 +5,8 @@ import math
 from dataclasses import replace
 
 from octavo_scheduler.grammar.schemas import terms
-from octavo_scheduler.grammar.schemas.characters import ANY_CHARACTER, spellings
-from octavo_scheduler.grammar.schemas.patterns import ANY_TEXT, pattern_term
+from octavo_scheduler.grammar.schemas.characters import any_character, spellings
+from octavo_scheduler.grammar.schemas.patterns import any_text, pattern_term
 from octavo_scheduler.grammar.schemas.shapes import String
 from octavo_scheduler.grammar.schemas.terms import Term
 
@@ -22,17 +22,23 @@ def literal_term(value: str) -> Term:
     return terms.union(*map(terms.literal, dict.fromkeys(texts)))
 
 
-def content_term(shape: String, is_wide: bool = False) -> Term:
-    """The text between the quotes. `pattern_term` says what a wide term is."""
+def content_term(shape: String, is_wide: bool = False, is_bare: bool = False) -> Term:
+    """The text between the quotes, or bare. `pattern_term` says what a wide term is."""
     if shape.values is not None:
-        each = ("".join(spellings(1 << ord(c), is_wide) for c in text) for text in shape.values)
+        each = (
+            "".join(spellings(1 << ord(c), is_wide, is_bare) for c in text) for text in shape.values
+        )
         return terms.union(*map(terms.regex, each))
-    parts = [pattern_term(p.wide if is_wide else p.narrow, is_wide) for p in shape.patterns]
+    parts = [
+        pattern_term(p.wide if is_wide else p.narrow, is_wide, is_bare) for p in shape.patterns
+    ]
     if shape.min_length or shape.max_length < math.inf:
         parts.append(
-            terms.regex(ANY_CHARACTER + terms.quantifier(shape.min_length, shape.max_length))
+            terms.regex(
+                any_character(is_bare) + terms.quantifier(shape.min_length, shape.max_length)
+            )
         )
-    return terms.difference(terms.intersection(*parts or [ANY_TEXT]), *shape.excluded)
+    return terms.difference(terms.intersection(*parts or [any_text(is_bare)]), *shape.excluded)
 
 
 def members(shape: String, values: tuple[str, ...], is_wide: bool = False) -> tuple[str, ...]:

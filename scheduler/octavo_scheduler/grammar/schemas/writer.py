@@ -3,14 +3,13 @@
 import json
 import math
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 from octavo_scheduler.grammar.schemas import numbers, strings, terms
 from octavo_scheduler.grammar.schemas.errors import SchemaError, unenforceable
 from octavo_scheduler.grammar.schemas.intersection import value_of
 from octavo_scheduler.grammar.schemas.patterns import pattern_term
 from octavo_scheduler.grammar.schemas.reader import Reader
-from octavo_scheduler.grammar.schemas.rules import Rules
+from octavo_scheduler.grammar.schemas.rules import MAX_MEMBERS, Member, Rules
 from octavo_scheduler.grammar.schemas.shapes import (
     ANYTHING,
     NOTHING,
@@ -24,9 +23,9 @@ from octavo_scheduler.grammar.schemas.shapes import (
 )
 from octavo_scheduler.grammar.schemas.solver import MAX_ALTERNATIVES, Solver, listed_values
 from octavo_scheduler.grammar.schemas.terms import Term
+from octavo_scheduler.json_values import Json
 
 MAX_OPTIONAL_PROPERTIES = 1000  # of one object; each is an alternative at every comma
-MAX_UNIQUE_VALUES = 64  # the bits of a rule's parameter
 MAX_INDENT = 40
 
 # Whitespace belongs to the punctuation, since llguidance's lexer never backs up. Alone, a space
@@ -43,12 +42,15 @@ _PUNCTUATION = {
 _ON_ONE_LINE = dict(zip(_PUNCTUATION, (r"\{", r"\}", r"\[", r"\]", ", ", ": "), strict=True))
 
 
-def to_lark(schema: dict[str, Any], is_lenient: bool, is_one_line: bool) -> str:
-    """If `is_lenient`, a keyword that cannot be enforced is dropped, and raises no SchemaError."""
-    try:
-        rules = _Writer(is_lenient).grammar(Reader(schema, is_lenient).read())
-    except RecursionError:
-        raise SchemaError("its references or patterns are nested too deeply") from None
+def to_lark(
+    schema: Json, reference: str = "#", is_lenient: bool = False, is_one_line: bool = False
+) -> str:
+    """The grammar of the schema, or of the subschema that the `reference` leads to.
+
+    If `is_lenient`, a keyword that cannot be enforced is dropped, and raises no SchemaError. Keys
+    then come in any order: in a fixed one, an optional key is lost once a later one is written.
+    """
+    rules = _Writer(is_lenient).grammar(Reader(schema, is_lenient).read(reference))
     punctuation = _ON_ONE_LINE if is_one_line else _PUNCTUATION
     return rules + "".join(f"\n{name}: /{source}/" for name, source in punctuation.items())
 
@@ -66,7 +68,7 @@ class _Writer:
         start = self._value(root)
         while start not in (rules := self._finish()):
             if not self._is_lenient:
-                raise SchemaError("no value that satisfies it can be written")
+                raise SchemaError(f"no value that satisfies it can be written{self._solver.hint}")
             self._free_impossible_value(start, rules)
         return self._rules.text(start, rules)
 
@@ -132,12 +134,12 @@ class _Writer:
             yield "OPEN_ARRAY CLOSE_ARRAY"
         if shape.is_unique and shape.max_items > 1:
             values = None if shape.prefix else listed_values(self._solver.shapes(shape.items))
-            if values is not None and len(values) <= MAX_UNIQUE_VALUES:
+            if values is not None and len(values) <= MAX_MEMBERS:
                 each = [self._rules.terminal(_value_term(value)) for value in values]
                 distinct = self._distinct(each, shape.min_items, shape.max_items)
                 yield f"OPEN_ARRAY {distinct} CLOSE_ARRAY"
                 return
-            reason = f"except for items from an enum of up to {MAX_UNIQUE_VALUES} plain values"
+            reason = f"except for items from an enum of up to {MAX_MEMBERS} plain values"
             self._refuse(unenforceable("uniqueItems", reason))
         count = int(min(len(shape.prefix), shape.max_items))
         items = self._rules.add()  # those from some position on, of which there is at least one
@@ -151,24 +153,15 @@ class _Writer:
         yield f"OPEN_ARRAY {items} CLOSE_ARRAY"
 
     def _distinct(self, items: list[str], least: int, most: float) -> str:
-        """One or more of the items, in any order. A parameter has a bit for each one written."""
+        """One or more of the items, in any order."""
         if not max(1, least) <= min(len(items), most):
             return self._rules.add()
-        one = self._rules.add(is_parametric=True)
-        rest = self._rules.add(
-            f'"" %if bit_count_gt(_, {max(0, least - 1)})',
-            f"COMMA {one}::_ %if bit_count_le(_, {min(len(items), most) - 1})",
-            is_parametric=True,
-        )
-        self._rules.alternatives[one] = [
-            f"{item} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, item in enumerate(items)
-        ]
-        return f"{one}::0x0"
+        counts = least, int(min(len(items), most))
+        return self._rules.in_any_order(list(map(Member, items)), counts=counts)
 
     # Objects.
 
     def _object(self, shape: Object) -> Iterator[str]:
-        """Listed properties come in their order, and any others after them."""
         names = [each for each in self._solver.shapes(shape.names) if isinstance(each, String)]
         keys = tuple(shape.properties | shape.required)
         legal = {key for each in names for key in strings.members(each, keys)}
@@ -177,7 +170,7 @@ class _Writer:
         if not (shape.required or shape.min_properties):
             yield "OPEN_OBJECT CLOSE_OBJECT"
         enum = None if keys or shape.patterns else listed_values(names)
-        if enum and len(enum) <= MAX_UNIQUE_VALUES:
+        if enum and len(enum) <= MAX_MEMBERS:
             members = [self._member(_value_term(key), value_of(shape, str(key))) for key in enum]
             distinct = self._distinct(members, shape.min_properties, shape.max_properties)
             yield f"OPEN_OBJECT {distinct} CLOSE_OBJECT"
@@ -190,10 +183,17 @@ class _Writer:
             other = self._rules.add(*self._other_members(Object(), keys, names))
         else:
             other = self._rules.add(*self._other_members(shape, keys, names))
-        yield f"OPEN_OBJECT {self._members(shape, listed, other)} CLOSE_OBJECT"
+        is_counted = shape.min_properties > 1 or shape.max_properties < math.inf
+        is_ordered = not (self._is_lenient and 1 < len(listed) <= MAX_MEMBERS) or is_counted
+        write = self._in_order if is_ordered else self._in_any_order
+        yield f"OPEN_OBJECT {write(shape, listed, other)} CLOSE_OBJECT"
 
-    def _members(self, shape: Object, listed: list[str], other: str) -> str:
-        """An expression for one member or more.
+    def _in_any_order(self, shape: Object, listed: list[str], other: str) -> str:
+        members = [Member(self._listed_member(shape, k), k in shape.required) for k in listed]
+        return self._rules.in_any_order(members, other if self._rules.alternatives[other] else "")
+
+    def _in_order(self, shape: Object, listed: list[str], other: str) -> str:
+        """An expression for one member or more: the listed ones in their order, and then others.
 
         From the last listed key back, `rest[count]` has the members from that key on, after `count`
         earlier ones. Counts are told apart only as far as a bound needs.
@@ -209,7 +209,7 @@ class _Writer:
         ]
         may_be_last = True
         for key in reversed(listed):
-            member = self._member(strings.literal_term(key), value_of(shape, key))
+            member = self._listed_member(shape, key)
             from_key = []
             for count in range(top + 1):
                 ways = [] if key in shape.required else [rest[count]]
@@ -222,6 +222,9 @@ class _Writer:
             rest = from_key
             may_be_last &= key not in shape.required
         return rest[0]
+
+    def _listed_member(self, shape: Object, key: str) -> str:
+        return self._member(strings.literal_term(key), value_of(shape, key))
 
     def _member(self, key: Term, value: Node) -> str:
         return f"{self._rules.terminal(key)} COLON {self._value(value)}"

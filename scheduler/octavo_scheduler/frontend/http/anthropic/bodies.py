@@ -6,8 +6,9 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_v
 
 from octavo_scheduler.frontend.http.body.strict import Int, Lenient, Strict, Texts
 from octavo_scheduler.frontend.http.body.tagged import by_type
-from octavo_scheduler.frontend.http.openai.bodies import GenerationBody, Json
+from octavo_scheduler.frontend.http.openai.bodies import GenerationBody
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
+from octavo_scheduler.json_values import Json
 
 # Tools that Anthropic's own servers run, by how their types start.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset", "advisor")

@@ -1,14 +1,20 @@
 """Turns a request of the Messages API into ours."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import invalid
+from octavo_scheduler.frontend.chat.conversation import paragraphs
 from octavo_scheduler.frontend.http.anthropic import bodies, signatures
 from octavo_scheduler.frontend.http.call import Call
-from octavo_scheduler.frontend.http.openai.requests import generation_request, json_text
+from octavo_scheduler.frontend.http.openai.requests import (
+    generation_request,
+    json_text,
+    set_json_style,
+)
 
 FIELD_NAMES = {
     "stop": "stop_sequences",
@@ -18,7 +24,7 @@ FIELD_NAMES = {
 _MODES = {"auto": pb.ToolChoice.MODE_AUTO, "any": pb.ToolChoice.MODE_REQUIRED}
 # Claude Code sends this header as a system block. It differs between requests, so in the prompt it
 # would leave no prefix to be cached.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ def messages_call(body: bodies.MessagesBody) -> MessagesCall:
     request.chat.CopyFrom(prompt.chat)
     if prompt.HasField("constraint"):
         request.constraint.CopyFrom(prompt.constraint)
+    set_json_style(request, body)
     request.stopping.stop.extend(body.stop_sequences)
     request.stopping.fit_max_tokens = True
     thinking = body.thinking
@@ -79,7 +86,7 @@ def _tool(tool: bodies.Tool) -> pb.Tool:
     description = tool.description
     if tool.input_examples:
         examples = f"Examples of its arguments: {json_text(tool.input_examples)}"
-        description = _joined([description, examples])
+        description = paragraphs([description, examples])
     parameters = json_text(tool.input_schema)
     return pb.Tool(
         name=tool.name, description=description, parameters=parameters, strict=tool.strict
@@ -88,8 +95,8 @@ def _tool(tool: bodies.Tool) -> pb.Tool:
 
 def _messages(body: bodies.CountTokensBody) -> Iterator[pb.ChatMessage]:
     """As at Anthropic, messages of one role in a row are one turn."""
-    system = (each.text for each in body.system if not each.text.startswith(_BILLING_HEADER))
-    if text := _joined(system):
+    system = (_BILLING_HEADER.sub("", each.text) for each in body.system)
+    if text := paragraphs(system):
         yield pb.ChatMessage(role="system", content=text)
     for role, run in groupby(body.messages, lambda message: message.role):
         blocks = [block for message in run for block in message.content]
@@ -102,7 +109,7 @@ def _assistant(blocks: list[bodies.Block]) -> pb.ChatMessage:
     return pb.ChatMessage(
         role="assistant",
         content=_text(b for b in blocks if not isinstance(b, bodies.ToolUse | bodies.Thinking)),
-        reasoning=_joined(
+        reasoning=paragraphs(
             t.thinking or signatures.reasoning_in(t.signature or "") for t in thoughts
         ),
         tool_calls=[pb.ToolCall(id=c.id, name=c.name, arguments=json_text(c.input)) for c in calls],
@@ -121,7 +128,7 @@ def _turn(role: str, blocks: list[bodies.Block]) -> Iterator[pb.ChatMessage]:
 
 
 def _text(blocks: Iterable[bodies.Block]) -> str:
-    return _joined(map(_text_of, blocks))
+    return paragraphs(map(_text_of, blocks))
 
 
 def _text_of(block: bodies.Block) -> str:
@@ -129,14 +136,10 @@ def _text_of(block: bodies.Block) -> str:
         case bodies.Text():
             return block.text
         case bodies.Document(source=source):
-            return _joined([block.title, block.context, source.data, _text(source.content)])
+            return paragraphs([block.title, block.context, source.data, _text(source.content)])
         case bodies.SearchResult():
-            return _joined([f"{block.title} ({block.source})", _text(block.content)])
+            return paragraphs([f"{block.title} ({block.source})", _text(block.content)])
         case bodies.ToolReference():
             return f"The tool {block.tool_name} can be called."
     rule = "tool_use and thinking are the assistant's blocks, and tool_result is the user's"
     raise invalid("messages", rule)
-
-
-def _joined(texts: Iterable[str | None]) -> str:
-    return "\n\n".join(filter(None, texts))

@@ -1,22 +1,20 @@
 """Turns an answer into a message's content blocks, and into the events that build them."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pydantic_core import from_json
-
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.calls.reader import Kind
 from octavo_scheduler.frontend.http import errors as http_errors
 from octavo_scheduler.frontend.http.anthropic import signatures
 from octavo_scheduler.frontend.http.anthropic.request import MessagesCall
 from octavo_scheduler.frontend.http.reply import json_pieces
-from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer, parts_of
+from octavo_scheduler.frontend.http.reply.writer import Event, Writer, parts_of
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.answer import Answer
-from octavo_scheduler.frontend.output.reader import Kind
+from octavo_scheduler.json_values import Json, finite_value
 
 _TYPES = {Kind.TEXT: "text", Kind.REASONING: "thinking", Kind.ARGUMENTS: "tool_use"}
 
@@ -40,10 +38,6 @@ class MessageWriter(Writer[MessagesCall]):
         self._content: list[Json] = []  # the blocks that are closed
         self._has_begun = False
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
-
-    def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
-        for _ in self.events(prompt, message):
-            pass
 
     def whole(self) -> Json:
         answer = self._answer
@@ -144,8 +138,6 @@ def _event(kind: str, **fields: object) -> Event:
 def _input_of(arguments: str, is_cut_off: bool) -> Json:
     """This API has only objects. Other text is wrapped, so that the tool's error can show it."""
     with suppress(ValueError):
-        value = from_json(arguments, allow_inf_nan=False, allow_partial=is_cut_off)
-        json.dumps(value, allow_nan=False)  # 1e999 is read as infinity
-        if isinstance(value, dict):
+        if isinstance(value := finite_value(arguments, is_cut_off), dict):
             return value
     return {"INVALID_JSON": arguments}

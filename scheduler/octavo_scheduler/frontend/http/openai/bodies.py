@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from octavo_common import response_formats
+from octavo_common import response_formats, slips
 from octavo_scheduler.frontend.http.body.strict import Ids, Int, Lenient, Strict, Texts
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
+from octavo_scheduler.json_values import Json
 
-Json = dict[str, Any]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -89,6 +89,7 @@ class GenerationBody(Strict):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None
     include_reasoning: bool | None = None
+    disable_any_whitespace: bool = False
     priority: Int = 0
     cache_salt: str = ""
     request_id: str = ""
@@ -162,9 +163,10 @@ class ToolCall(Lenient):
 class Message(Lenient):
     """One turn of a chat. What client libraries add to an answer may be sent back with it."""
 
-    unsupported = {"function_call"}
+    unsupported = slips.OTHER_CONTENT
     role: str
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+    refusal: str = ""
     name: str = ""
     reasoning: str = ""
     reasoning_content: str = ""

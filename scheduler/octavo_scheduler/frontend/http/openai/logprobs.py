@@ -6,8 +6,8 @@ from copy import copy
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
-from octavo_scheduler.frontend.http.reply.writer import Json
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
+from octavo_scheduler.json_values import Json
 
 
 def chat_entries(entries: Iterable[pb.TokenLogprob], top: int) -> list[Json]:

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import invalid
+from octavo_scheduler.frontend.chat.conversation import paragraphs
 from octavo_scheduler.frontend.http.call import Call
 from octavo_scheduler.frontend.http.openai import bodies
 from octavo_scheduler.frontend.validation import checks
@@ -98,6 +99,11 @@ def generation_request(body: bodies.GenerationBody, max_tokens: int | None) -> p
     )
 
 
+def set_json_style(request: pb.GenerateRequest, body: bodies.GenerationBody) -> None:
+    if body.disable_any_whitespace and request.HasField("constraint"):
+        request.constraint.disable_any_whitespace = True
+
+
 def chat_of(body: bodies.ChatInput) -> pb.Chat:
     choice = body.tool_choice
     functions = [tool.function for tool in body.tools]
@@ -168,6 +174,7 @@ def _shared(body: bodies.Body) -> tuple[pb.GenerateRequest, dict[str, str]]:
         )
     )
     names |= constrain(request, body)
+    set_json_style(request, body)
     if body.use_beam_search:
         request.beam.width = body.best_of or body.n
         request.beam.length_penalty = body.length_penalty
@@ -240,7 +247,7 @@ def _message(message: bodies.Message) -> pb.ChatMessage:
     ]
     return pb.ChatMessage(
         role=message.role,
-        content=text_of(message.content),
+        content=paragraphs([text_of(message.content), message.refusal]),
         name=message.name,
         reasoning=message.reasoning_content or message.reasoning,
         tool_calls=calls,

@@ -14,10 +14,11 @@ from octavo_scheduler.frontend.http.openai import logprobs
 from octavo_scheduler.frontend.http.openai.logprobs import TextOffsets
 from octavo_scheduler.frontend.http.openai.requests import CompletionCall
 from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
-from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer
+from octavo_scheduler.frontend.http.reply.writer import Event, Writer
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.choice import joined_calls
+from octavo_scheduler.json_values import Json
 
 # The fields of our `Usage` that go among the details of the output's tokens.
 OUTPUT_DETAILS = ("reasoning_tokens", "draft_tokens", "accepted_draft_tokens")

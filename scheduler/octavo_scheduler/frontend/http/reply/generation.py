@@ -17,13 +17,14 @@ from octavo_scheduler.frontend.http import errors as http_errors
 from octavo_scheduler.frontend.http.call import Call, with_callers_names
 from octavo_scheduler.frontend.http.reply import json_pieces
 from octavo_scheduler.frontend.http.reply.whole import WRITE_BYTES, WholeReply
-from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer
+from octavo_scheduler.frontend.http.reply.writer import Event, Writer
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.pacer import Work
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
+from octavo_scheduler.json_values import Json
 
 log = structlog.get_logger()
 

@@ -8,9 +8,9 @@ from starlette.types import Send
 
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend.http.reply import json_pieces
-from octavo_scheduler.frontend.http.reply.writer import Json
 from octavo_scheduler.frontend.output.unread_limit import STALLED_SECONDS
 from octavo_scheduler.frontend.pacer import Pacer, Work
+from octavo_scheduler.json_values import Json
 
 WRITE_BYTES = 64 << 10
 

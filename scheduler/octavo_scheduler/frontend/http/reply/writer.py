@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.calls.reader import Kind
 from octavo_scheduler.frontend.http.call import Call
 from octavo_scheduler.frontend.output.answer import Answer, joined_fingerprint
-from octavo_scheduler.frontend.output.reader import Kind
+from octavo_scheduler.json_values import Json
 
-Json = dict[str, Any]
 C = TypeVar("C", bound=Call)
 
 
@@ -50,9 +50,10 @@ class Writer(ABC, Generic[C]):
         self._call = call
         self._answers = answers
 
-    @abstractmethod
     def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
         """Takes the next message of that prompt's answer."""
+        for _ in self.events(prompt, message):
+            pass
 
     @abstractmethod
     def whole(self) -> Json:

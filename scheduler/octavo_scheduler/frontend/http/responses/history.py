@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from octavo_common.protos import generation_pb2 as pb
+from octavo_scheduler.frontend.chat.conversation import paragraphs
 from octavo_scheduler.frontend.http.body.strict import Lenient
 from octavo_scheduler.frontend.http.body.tagged import by_type
 from octavo_scheduler.frontend.http.openai.requests import json_text, text_of
@@ -135,8 +136,8 @@ def _answer(items: list[BaseModel]) -> pb.ChatMessage:
     ]
     return pb.ChatMessage(
         role="assistant",
-        content="".join(text_of(each.content) for each in items if isinstance(each, _Message)),
-        reasoning="".join(map(text_of, thoughts)),
+        content=paragraphs(text_of(each.content) for each in items if isinstance(each, _Message)),
+        reasoning=paragraphs(map(text_of, thoughts)),
         tool_calls=[
             pb.ToolCall(
                 id=each.call_id,

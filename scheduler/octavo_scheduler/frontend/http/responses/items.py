@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import ClassVar
 
-from pydantic_core import from_json
-
 from octavo_common.protos import generation_pb2 as pb
+from octavo_scheduler.frontend.calls.reader import Kind
 from octavo_scheduler.frontend.http.reply.json_pieces import JsonList
-from octavo_scheduler.frontend.http.reply.writer import Json
 from octavo_scheduler.frontend.http.responses import tools
 from octavo_scheduler.frontend.http.responses.tools import Origin
-from octavo_scheduler.frontend.output.reader import Kind
+from octavo_scheduler.json_values import Json, finite_value
 
 Change = tuple[str, Json]  # an event's name after "response.", and its fields
 
@@ -58,9 +56,10 @@ class Item:
         yield from ()
 
 
-class _Reasoning(Item):
-    kind, type, id_prefix = Kind.REASONING, "reasoning", "rs"
-    part_type = "reasoning_text"
+class _WithText(Item):
+    """An item whose content is one part of text."""
+
+    part_type: ClassVar[str]
 
     def opening(self) -> Iterator[Change]:
         yield from super().opening()
@@ -69,6 +68,11 @@ class _Reasoning(Item):
 
     def _part(self, text: str) -> Json:
         return {"type": self.part_type, "text": text}
+
+
+class _Reasoning(_WithText):
+    kind, type, id_prefix = Kind.REASONING, "reasoning", "rs"
+    part_type = "reasoning_text"
 
     def _fields(self, text: str) -> Json:
         return {"content": [self._part(text)] if self._texts else [], "summary": []}
@@ -81,8 +85,8 @@ class _Reasoning(Item):
         yield "content_part.done", self._place | {"part": self._part(text)}
 
 
-class _Message(_Reasoning):
-    """It has one part of text, as reasoning has, and the text's logprobs."""
+class _Message(_WithText):
+    """The answer's text, with its logprobs."""
 
     kind, type, id_prefix = Kind.TEXT, "message", "msg"
     part_type = "output_text"
@@ -141,7 +145,7 @@ class _SearchCall(Item):
     def _fields(self, text: str) -> Json:
         arguments = text
         with suppress(ValueError):
-            arguments = from_json(text or "{}", allow_inf_nan=False)
+            arguments = finite_value(text or "{}")
         return {"execution": "client", "arguments": arguments}
 
 

@@ -10,10 +10,10 @@ from octavo_scheduler.errors import invalid
 from octavo_scheduler.frontend.http.body.strict import Int, Strict, Texts
 from octavo_scheduler.frontend.http.call import Call
 from octavo_scheduler.frontend.http.openai import bodies, requests
-from octavo_scheduler.frontend.http.openai.bodies import Json
 from octavo_scheduler.frontend.http.responses import history, tools
 from octavo_scheduler.frontend.http.responses.tools import AnyTool, Origin
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
+from octavo_scheduler.json_values import Json
 
 _FIELD_NAMES = {
     "chat": "input",
@@ -120,7 +120,9 @@ def responses_call(body: ResponsesBody) -> ResponsesCall:
         request.constraint.json_schema = requests.json_text(body.text.format.described())
     elif body.text.format.type == "json_object":
         request.constraint.json_object = True
+    requests.set_json_style(request, body)
     functions = _functions(body)
+    tools.describe_namespaces(functions)
     system = [pb.ChatMessage(role="system", content=body.instructions)] if body.instructions else []
     chat = pb.Chat(
         messages=[*system, *history.messages_of(body.input)],
@@ -157,6 +159,8 @@ def _functions(body: ResponsesBody) -> list[tuple[pb.Tool, Origin]]:
     found += added.values()
     if not isinstance(choice := body.tool_choice, AllowedTools):
         return found
+    if odd := [each.type for each in choice.tools if not tools.is_known(each.type)]:
+        raise invalid("tool_choice", f"allows a tool of the unknown type {odd[0][:200]!r}")
     named = [each for each in choice.tools if each.type in ("function", "custom")]
     names = {tools.function_name(each.name, each.namespace) for each in named}
     if unknown := names - {function.name for function, _ in found}:

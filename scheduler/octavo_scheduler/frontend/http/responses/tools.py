@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from octavo_common.protos import generation_pb2 as pb
+from octavo_scheduler.frontend.chat.conversation import paragraphs
 from octavo_scheduler.frontend.http.body.strict import Strict
 from octavo_scheduler.frontend.http.body.tagged import by_type
 from octavo_scheduler.frontend.http.openai import bodies
-from octavo_scheduler.frontend.http.openai.bodies import Json
 from octavo_scheduler.frontend.http.openai.requests import json_text, tool_of
+from octavo_scheduler.json_values import Json
 
 SEARCH = "tool_search"
 _INPUT = "input"  # the one argument of a custom tool's function
@@ -94,6 +95,7 @@ class Origin(NamedTuple):
     type: str
     name: str
     namespace: str | None = None
+    about: str = ""  # the namespace's description
 
 
 def function_name(name: str, namespace: str | None) -> str:
@@ -104,8 +106,8 @@ def function_name(name: str, namespace: str | None) -> str:
 def functions_of(
     tools: Iterable[BaseModel], namespace: Namespace | None = None
 ) -> Iterator[tuple[pb.Tool, Origin]]:
-    group = namespace.name if namespace else None
-    for index, tool in enumerate(tools):
+    group, about = (namespace.name, namespace.description) if namespace else (None, "")
+    for tool in tools:
         if isinstance(tool, Namespace):
             yield from functions_of(tool.tools, tool)
         elif isinstance(tool, SearchTool) and tool.execution == "client":
@@ -115,9 +117,20 @@ def functions_of(
         elif isinstance(tool, FunctionTool | CustomTool):
             function = tool_of(tool) if isinstance(tool, FunctionTool) else _custom_function(tool)
             function.name = function_name(tool.name, group)
-            if namespace and namespace.description and not index:  # once, since it may be long
-                function.description = f"{namespace.description}\n\n{function.description}".strip()
-            yield function, Origin(tool.type, tool.name, group)
+            yield function, Origin(tool.type, tool.name, group, about)
+
+
+def describe_namespaces(functions: Iterable[tuple[pb.Tool, Origin]]) -> None:
+    """Each in its first function alone, since a description may be long."""
+    described = set()
+    for function, origin in functions:
+        if origin.about and origin.namespace not in described:
+            described.add(origin.namespace)
+            function.description = paragraphs([origin.about, function.description])
+
+
+def is_known(kind: str) -> bool:
+    return kind in ("function", "custom", "namespace", SEARCH) or kind.startswith(_HOSTED)
 
 
 def custom_arguments(text: str) -> str:

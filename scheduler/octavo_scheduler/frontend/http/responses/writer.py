@@ -6,15 +6,16 @@ from itertools import count
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
+from octavo_scheduler.frontend.calls.reader import Kind
 from octavo_scheduler.frontend.http import errors as http_errors
 from octavo_scheduler.frontend.http.openai import logprobs
 from octavo_scheduler.frontend.http.openai.writers import OUTPUT_DETAILS
-from octavo_scheduler.frontend.http.reply.writer import Event, Json, Writer, parts_of
+from octavo_scheduler.frontend.http.reply.writer import Event, Writer, parts_of
 from octavo_scheduler.frontend.http.responses import items
 from octavo_scheduler.frontend.http.responses.request import ResponsesCall
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.answer import Answer
-from octavo_scheduler.frontend.output.reader import Kind
+from octavo_scheduler.json_values import Json
 
 
 class ResponseWriter(Writer[ResponsesCall]):
@@ -29,10 +30,6 @@ class ResponseWriter(Writer[ResponsesCall]):
         self._has_begun = False
         self._status = "in_progress"
         self._unplaced_logprobs: list[Json] = []  # of tokens that have given no text yet
-
-    def add(self, prompt: int, message: pb.StreamGenerateResponse) -> None:
-        for _ in self.events(prompt, message):
-            pass
 
     def whole(self) -> Json:
         return self._response()

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 from octavo_scheduler.errors import invalid
-from octavo_scheduler.grammar.messages import TOOL
-
-Json = dict[str, Any]
+from octavo_scheduler.frontend.calls.tool import Tool
+from octavo_scheduler.grammar.messages import BARE_TEXT, SCHEMA, TOOL, TOOLS
+from octavo_scheduler.grammar.schemas.rules import Member, any_order
+from octavo_scheduler.grammar.schemas.terms import literal
+from octavo_scheduler.json_values import Json
 
 MAX_LENGTH = 1 << 20  # of all the rules and the parts
 
@@ -17,18 +18,10 @@ MAX_LENGTH = 1 << 20  # of all the rules and the parts
 _JSON_LEXEMES = r'"[^"]*"|[:,] |[{}]'
 
 
-class Member(NamedTuple):
-    """One argument of a call: an expression for its name and its value."""
-
-    expression: str
-    is_required: bool
-
-
 class Lark:
     """Collects rules, and the other grammars that they refer to. Methods return expressions."""
 
     ANY_TEXT = "/(?s:.*)/"
-    MOST_IN_ANY_ORDER = 64  # a rule's parameter has a bit for each member
 
     def __init__(self, marker_ids: Mapping[str, int], markers: Sequence[str]) -> None:
         """`marker_ids` has those of the `markers` that are tokens."""
@@ -37,11 +30,13 @@ class Lark:
         self._names: dict[str, str] = {}  # by the text of the rule or the part, so none repeats
         self._rules: list[str] = []
         self._parts: list[Json] = []
+        self._tools: Json = {}
         self._length = 0
 
-    def grammars(self, start: str) -> list[Json]:
-        """All the parts, as llguidance takes them."""
-        return [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._parts]
+    def grammars(self, start: str) -> Json:
+        """All the parts, as the grammar's process takes them."""
+        first = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return {"grammars": [first, *self._parts], TOOLS: self._tools}
 
     def rule(self, body: str, options: str = "") -> str:
         if (definition := f"{options}: {body}") not in self._names:
@@ -54,12 +49,24 @@ class Lark:
             self._rules.append(self._new_name("TERMINAL", definition) + definition)
         return self._names[definition]
 
-    def part(self, part: Json, tool: str = "") -> str:
-        """Another grammar, such as a JSON Schema's. A fault in the part will name the `tool`."""
+    def part(self, part: Json) -> str:
+        """Another grammar, such as a JSON Schema's."""
         if (text := json.dumps(part)) not in self._names:
-            name = self._new_name("part", text)
-            self._parts.append(part | {"name": name} | ({TOOL: tool} if tool else {}))
+            self._parts.append(part | {"name": self._new_name("part", text)})
         return f"@{self._names[text]}"
+
+    def json_of(self, tool: Tool, reference: str = "#") -> str:
+        """Any JSON that fits the tool's schema, or a subschema of it. With no reference, any.
+
+        A tool that is not strict follows as much of the schema as can be enforced.
+        """
+        if not reference:
+            return self.part({SCHEMA: {"schema": {}}})
+        return self._part_of(tool, {SCHEMA: {"reference": reference}})
+
+    def bare_text_of(self, tool: Tool, reference: str, frame: str) -> str:
+        """The grammar `frame`, in which STRING is the bare text of any string of the subschema."""
+        return self._part_of(tool, {BARE_TEXT: {"reference": reference, "frame": frame}})
 
     def exactly(self, text: str, name: str = "") -> str:
         """That text, with `name` filled in, and each marker as its token if it has one."""
@@ -78,23 +85,18 @@ class Lark:
     def in_order(self, members: Sequence[Member]) -> str:
         return " ".join(f"({each})" + "?" * (not is_required) for each, is_required in members)
 
-    def in_any_order(self, members: Sequence[Member], separator: str = "", other: str = "") -> str:
+    def in_any_order(self, members: Sequence[Member], other: str) -> str:
         """At least one member, and each at most once. `other` may come any number of times."""
-        if (key := repr((members, separator, other))) not in self._names:
+        if (key := repr((members, other))) not in self._names:
             name = self._new_name("members", key)
-            # The parameter's bits say which members have come. The required ones are the lowest.
-            ordered = sorted(members, key=lambda member: not member.is_required)
-            num_required = sum(member.is_required for member in members)
-            firsts = [
-                f"{expression} after_{name}::set_bit({bit}) %if bit_clear({bit})"
-                for bit, (expression, _) in enumerate(ordered)
-            ]
-            firsts += [f"{other} after_{name}::_"] * bool(other)
-            end = '""' + f" %if is_ones([0:{num_required}])" * bool(num_required)
-            more = f"{separator} {name}::_" + f" %if not(is_ones([0:{len(members)}]))" * (not other)
-            self._rules.append(f"{name}::_ : " + "\n  | ".join(firsts))
-            self._rules.append(f"after_{name}::_ : {end}\n  | {more}")
+            for rule, ways in any_order(name, f"after_{name}", members, other=other).items():
+                self._rules.append(f"{rule}::_ : {' | '.join(ways)}")
         return f"{self._names[key]}::0x0"
+
+    def _part_of(self, tool: Tool, part: Json) -> str:
+        if tool.name not in self._tools:
+            self._tools[tool.name] = {"schema": tool.schema, "is_lenient": not tool.strict}
+        return self.part(part | {TOOL: tool.name})
 
     def _new_name(self, kind: str, text: str) -> str:
         self._length += len(text)
@@ -104,7 +106,3 @@ class Lark:
             )
         self._names[text] = f"{kind}_{len(self._names)}"
         return self._names[text]
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -82,7 +82,7 @@ def test_a_schema_with_no_descriptions_is_not_shown(frontend):
 
 def test_beside_tools_the_fields_are_those_of_the_final_answer(frontend):
     served = frontend("qwen")
-    assert f"Give your final answer as {LIST}" in text_of(served, AGE, tools=[WEATHER])
+    assert "final answer mean:\n- age: In years" in text_of(served, AGE, tools=[WEATHER])
     forced = {"tools": [WEATHER], "tool_choice": {"mode": "MODE_REQUIRED"}}
     assert "In years" not in text_of(served, AGE, **forced)
 

@@ -89,8 +89,8 @@ def test_tools_reach_the_model_whatever_its_template(chat_model, tmp_path, sourc
     [
         ({}, "Rain\n\nIf that is all you need, tell me the answer in plain words.</s>"),
         ({"constraint": {"regex": "a"}}, "tell me the answer.</s>"),
-        ({"constraint": {"json_object": True}}, "give me the answer as JSON.</s>"),
-        ({"constraint": {"json_schema": '{"title":"</s>"}'}}, 'schema: {"title": "</s>"}</s>'),
+        ({"constraint": {"json_object": True}}, "tell me the answer in plain JSON.</s>"),
+        ({"constraint": {"json_schema": "{}"}}, "tell me the answer in plain JSON.</s>"),
         ({"tool_choice": {"mode": "MODE_REQUIRED"}}, "Rain</s>"),
     ],
 )

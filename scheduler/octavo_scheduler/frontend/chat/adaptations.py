@@ -66,7 +66,7 @@ def results_as_user_messages(draft: Draft) -> Draft:
                 )
                 for each in messages
             ]
-            request = described_tools.after_results(draft.chat, messages[-1] is draft.messages[-1])
+            request = described_tools.after_results(draft.chat)
             adapted.append(_user(paragraphs([*texts, request])))
         elif follows_results and messages[0]["role"] == "user":
             adapted[-1] = _user(paragraphs([*texts, messages.pop(0)["content"]]))

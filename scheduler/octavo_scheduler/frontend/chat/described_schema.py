@@ -9,6 +9,7 @@ from typing import Any
 
 from octavo_scheduler.frontend import schemas
 from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
+from octavo_scheduler.frontend.chat.described_tools import DEFAULT_SYSTEM
 from octavo_scheduler.json_values import Json
 
 _MOST_INDENTS = 8
@@ -24,6 +25,7 @@ def with_descriptions(chat: Conversation) -> list[Json]:
     first, *rest = chat.messages
     is_continued = chat.continue_final_message and not rest
     if first["role"] != "system" or is_continued:
+        text = f"{DEFAULT_SYSTEM} {text}" if chat.callable_tools else text
         return [{"role": "system", "content": text}, first, *rest]
     return [first | {"content": paragraphs([first["content"], text])}, *rest]
 
@@ -43,9 +45,10 @@ def description(root: Json, may_call: bool) -> str:
         waiting += [(depth + 1, *field) for field in reversed(own)]
     if not is_described:
         return ""
-    verb = "Give your final answer as" if may_call else "Answer with"
     kind = "a JSON object that has" if "properties" in root else "JSON that has"
-    head = f"{verb} {kind} these fields:" if lines else f"{verb} JSON."
+    head = f"Answer with {kind} these fields:" if lines else "Answer with JSON."
+    if may_call:  # told to answer with JSON, a small model leaves out its calls
+        head = "The fields of your final answer mean:" * bool(lines)
     return "\n".join(filter(None, [about, head, *lines]))
 
 

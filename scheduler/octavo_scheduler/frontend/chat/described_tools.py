@@ -13,7 +13,8 @@ You can use these tools:
 
 {when} in this format:
 {example}"""
-_IF_DONE = "If that is all you need,"
+# By the kind of constraint. If shown the schema here, SmolLM2-1.7B repeats its call.
+_FORMS = {"": " in plain words", "json_schema": " in plain JSON", "json_object": " in plain JSON"}
 
 
 def instructions(chat: Conversation, tools: list[Json], calls: CallFormat) -> str:
@@ -29,13 +30,8 @@ def result(name: str, content: str) -> str:
     return f"The result of {name} is: {content}"
 
 
-def after_results(chat: Conversation, is_last: bool) -> str:
+def after_results(chat: Conversation) -> str:
     """Asks for the kind of answer that the request allows. Small models otherwise call again."""
     if chat.must_call:
         return ""
-    if chat.schema and is_last:
-        schema = json.dumps(chat.schema, ensure_ascii=False)
-        return f"{_IF_DONE} give me the answer as JSON that fits this schema: {schema}"
-    if chat.constraint in ("json_schema", "json_object"):
-        return f"{_IF_DONE} give me the answer as JSON."
-    return f"{_IF_DONE} tell me the answer{'' if chat.constraint else ' in plain words'}."
+    return f"If that is all you need, tell me the answer{_FORMS.get(chat.constraint, '')}."

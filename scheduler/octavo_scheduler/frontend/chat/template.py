@@ -63,14 +63,14 @@ class ChatTemplate:
         variables = {name: escaped(value) for name, value in chat.variables.items()}
         if isinstance(effort := variables.get("reasoning_effort"), str):
             variables["reasoning_effort"] = self.dialect.efforts.get(effort, effort)
-        documents, schema = escaped(chat.documents), escaped(chat.schema)
+        documents = escaped(chat.documents)
         messages = described_schema.with_descriptions(chat)
         continued = messages[-1] if chat.continue_final_message else None
         return self.fitter.prompt(
             Draft(
                 [self._escaped(each, each is continued) for each in messages],
                 [escaped(tool.definition) for tool in chat.tools],
-                replace(chat, documents=documents, schema=schema, variables=variables),
+                replace(chat, documents=documents, variables=variables),
                 self.dialect.calls,
             )
         )

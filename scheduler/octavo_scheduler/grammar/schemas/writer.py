@@ -184,7 +184,7 @@ class _Writer:
         else:
             other = self._rules.add(*self._other_members(shape, keys, names))
         is_counted = shape.min_properties > 1 or shape.max_properties < math.inf
-        is_ordered = not (self._is_lenient and 1 < len(listed) <= MAX_MEMBERS) or is_counted
+        is_ordered = not (self._is_lenient and 0 < len(listed) <= MAX_MEMBERS) or is_counted
         write = self._in_order if is_ordered else self._in_any_order
         yield f"OPEN_OBJECT {write(shape, listed, other)} CLOSE_OBJECT"
 

@@ -268,6 +268,7 @@ TEXT, NULL, INTEGER = ({"type": kind} for kind in ("string", "null", "integer"))
         (TEXT | {"pattern": r'"\n'}, ['a "b"\n\\ <c>'], ['"']),
         (TEXT | {"maxLength": 3}, ["", 'é"\n'], ["four"]),
         ({"anyOf": [TEXT | {"minLength": 5}, NULL]}, [None, "three"], ["two"]),
+        ({"type": ["string", "null"], "minLength": 1, "maxLength": 2}, [None, "42"], ["two"]),
         ({"oneOf": [TEXT, NULL]}, [None, "42"], []),
         ({"allOf": [TEXT], "readOnly": True, "x-order": 1}, ["42"], []),
         ({"enum": ["a", 1], "x-order": 1}, ["a", 1], ["b"]),

@@ -213,7 +213,7 @@ def test_a_template_with_a_syntax_error_is_named_at_start(folder, name):
     )
     (folder / file).write_text("Hello\n{% for m in messages }")
     with capture_logs() as logs:
-        assert bool(load(folder).chat_template) == (name != "default")
+        assert bool(load(folder).chat_templates.own) == (name != "default")
     ((template, reason),) = [(log["template"], log["reason"]) for log in logs]
     assert template == name and reason.startswith("line 2: ")
 

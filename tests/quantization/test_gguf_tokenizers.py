@@ -12,7 +12,7 @@ from tokenizers import normalizers
 
 from octavo_common import gguf_header
 from octavo_common.errors import FatalError
-from octavo_common.protos.generation_pb2 import Chat
+from octavo_common.protos.generation_pb2 import Chat, Constraint
 from octavo_scheduler.frontend.chat.conversation import conversation_of
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
 from tests.quantization import samples, support
@@ -24,7 +24,9 @@ CHAT = [{"role": "user", "content": "one two"}]
 
 
 def rendered(served, **fields):
-    return served.chat_templates.own.render(conversation_of(Chat(messages=CHAT, **fields), None))
+    return served.chat_templates.own.render(
+        conversation_of(Chat(messages=CHAT, **fields), Constraint())
+    )
 
 
 def assert_same(ours, theirs):

@@ -161,6 +161,8 @@ class Process:
 
 @contextmanager
 def run(*arguments, env=None, popen=None, prefix=(), **options):
+    if arguments[:1] == ("scheduler",):  # any connection may have been given the default port
+        options = {"worker_bind": "tcp://127.0.0.1:*"} | options
     with tempfile.NamedTemporaryFile("a") as log_file:
         process = Process(arguments, options, log_file, env, popen or {}, prefix)
         try:
@@ -303,7 +305,6 @@ def serve(model, security=None, **options):
 @contextmanager
 def scheduler(model, **options):
     """A scheduler with no workers yet."""
-    options = {"worker_bind": "tcp://127.0.0.1:*"} | options
     with run("scheduler", model, **options) as process:
         server = Server(process)
         with server.channel:

@@ -136,16 +136,17 @@ def _are_apart(branches: list[Any], root: Json) -> bool:
 def _listed_values(schema: Json, is_strict: bool) -> list[Any] | None:
     """All the values that fit, if the schema lists them and each is a word on one line."""
     kind = str(schema.get("type"))
-    count = len(schema) - ("type" in schema)
     match schema:
-        case _ if is_strict and count > 1:
+        case _ if schema.keys() <= _OF_TEXT:
+            return _VALUES.get(kind)
+        case _ if is_strict and len(schema) - ("type" in schema) > 1:
             return None
         case {"const": value}:
             values = [value]
         case {"enum": list(values)}:
             pass
         case _:
-            return None if count else _VALUES.get(kind)
+            return None
     fitting = [each for each in values if "type" not in schema or kind in _TYPES[type(each)]]
     return fitting if all(map(_is_word, fitting)) else None
 

@@ -85,7 +85,8 @@ def test_two_ranks_that_cut_groups_answer_as_one(name, tiny_llama):
     source, options = (
         (tiny_llama, {"quantization": name}) if name == "int4" else (samples.FOLDER / name, {})
     )
-    options |= {"tokenizer": tiny_llama, "kv_cache_dtype": "float32", "num_blocks": 64}
+    options |= {"kv_cache_dtype": "float32", "num_blocks": 64}
+    options |= {} if name.endswith(".gguf") else {"tokenizer": tiny_llama}
     prompts = [random_prompt(length, length) for length in (1, 17, 90)]
     with serve(source, tensor_parallel_size=2, backend="reference", **options) as server:
         exact = [server.choice(prompt, logprobs=True) for prompt in prompts]

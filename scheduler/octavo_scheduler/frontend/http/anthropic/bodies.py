@@ -18,19 +18,20 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-def _blocks(**members: Any) -> Any:
+def _blocks(block: Any) -> Any:
     """A list of those blocks, or a string for one block of text."""
-    return Annotated[list[by_type(members)], Field(fail_fast=True), BeforeValidator(_as_blocks)]  # type: ignore[misc]
+    return Annotated[list[block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
 
 # The blocks of a history are earlier answers, with whatever a client library has added to them.
 
 
 class Text(Lenient):
+    type: Literal["text"]
     text: str
 
 
-_Texts: Any = _blocks(text=Text)
+_Texts: Any = _blocks(Text)
 
 
 class _Source(Lenient):
@@ -57,7 +58,7 @@ class ToolReference(Lenient):
 
 Readable = Text | Document | SearchResult | ToolReference
 _READABLE = {"text": Text, "document": Document, "search_result": SearchResult}
-_ResultBlocks: Any = _blocks(**_READABLE, tool_reference=ToolReference)
+_ResultBlocks: Any = _blocks(by_type({**_READABLE, "tool_reference": ToolReference}))
 
 
 class ToolResult(Lenient):
@@ -78,13 +79,9 @@ class Thinking(Lenient):
 
 
 Block = Readable | ToolResult | ToolUse | Thinking
-_Blocks: Any = _blocks(
-    **_READABLE,
-    tool_use=ToolUse,
-    tool_result=ToolResult,
-    thinking=Thinking,
-    redacted_thinking=Thinking,
-)
+_OF_TOOLS = {"tool_use": ToolUse, "tool_result": ToolResult}
+_OF_THINKING = {"thinking": Thinking, "redacted_thinking": Thinking}
+_Blocks: Any = _blocks(by_type({**_READABLE, **_OF_TOOLS, **_OF_THINKING}))
 
 
 class Message(Lenient):

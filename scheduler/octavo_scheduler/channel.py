@@ -9,6 +9,7 @@ import pickle
 import socket
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
 _LENGTH = struct.Struct("<Q")
@@ -24,8 +25,10 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
         self.receive = receive
         self.closed = asyncio.Event()
         self._unparsed = bytearray()
+        self._is_reading = True
 
     async def open(self, end: socket.socket) -> None:
+        self._end = end
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
 
     def send(self, message: Sent) -> None:
@@ -38,7 +41,8 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
         return self._transport.get_write_buffer_size()
 
     def close(self) -> None:
-        """Closes the socket once all has been sent."""
+        """Closes the socket once all has been sent. Nothing more is received."""
+        self._is_reading = False
         self._transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -54,7 +58,12 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
             del self._unparsed[:end]
             self.receive(message)
 
-    def connection_lost(self, _error: Any) -> None:
+    def connection_lost(self, error: Exception | None) -> None:
+        """asyncio stops reading at a failed send, though the other end's last words may wait."""
+        if isinstance(error, ConnectionError):
+            with suppress(OSError):
+                while self._is_reading and (data := self._end.recv(1 << 16)):
+                    self.data_received(data)
         self.closed.set()
 
 

@@ -64,6 +64,8 @@ HERMES = [
     (" a <tool_ b \n", None, []),
 ]
 IN_XML = xml("get_weather", city="Oslo")
+UNMARKED = IN_XML.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
+QUOTED = f"Like so:\n  ````xml\n{UNMARKED}\n  ````"
 TWO_DAYS = ("get_weather", '{"city": "Oslo", "days": 2}')
 XML = [
     (IN_XML, "", [WEATHER]),
@@ -76,6 +78,10 @@ XML = [
     (IN_XML.replace("</function>\n", ""), "", [WEATHER]),
     (xml("made_up", a="[1]", b="c d", e=2), "", [("made_up", '{"a": [1], "b": "c d", "e": 2}')]),
     ("Use <function=now> to call it.", None, []),
+    (QUOTED, None, []),
+    (f"{QUOTED}\n{UNMARKED}", QUOTED, [WEATHER]),
+    (f"Not in ``` marks: {UNMARKED}", "Not in ``` marks:", [WEATHER]),
+    (f"```\n{IN_XML}", "```", [WEATHER]),
     ("Write <function=other> or <tool_call> tags, <function=now", None, []),
 ]
 CASES = {

@@ -65,6 +65,8 @@ class XmlCalls(CallFormat):
 
     def read(self, reader: Reader, tools: Mapping[str, Tool], place: CallPlace) -> Reading[bool]:
         is_marked = bool((yield from reader.skip(self.start, or_cut_off=place.is_expected)))
+        if place.is_quoted and not is_marked:
+            return False
         is_expected = is_marked or place.is_expected
         name = ""
         if (yield from reader.skip(_FUNCTION, or_cut_off=is_expected)):

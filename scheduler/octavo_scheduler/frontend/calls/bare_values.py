@@ -107,10 +107,8 @@ def _alternatives(schema: Any, tool: Tool) -> list[Json]:
         if not waiting:
             return found
         match own := parameters.resolved(waiting.pop(), root):
-            case {"nullable": True}:
-                waiting += [{"type": "null"}, own | {"nullable": None}]
-            case {"nullable": _}:
-                waiting.append({name: own[name] for name in own if name != "nullable"})
+            case {"nullable": is_nullable, **rest}:
+                waiting += [{"type": "null"}, rest] if is_nullable is True else [rest]
             case {"anyOf": list(branches)} if len(own) == 1:
                 waiting += branches[:_MAX_ALTERNATIVES][::-1]
             case {"oneOf": list(branches)} if len(own) == 1 and (

@@ -45,12 +45,11 @@ class Trace:
             function = samples.TOOL.definition["function"] | {"description": self._new("the tools")}
             tools.append({"type": "function", "function": function})
         documents = [self._document(*each) for each in enumerate(real.chat.documents or ())]
-        # A caller's text may be here only if `shape` has it, since other callers share the result.
-        chat = replace(real.chat, documents=documents or None, schema=None)
+        chat = replace(real.chat, documents=documents or None)
         self.draft = Draft(messages, tools, chat, real.calls)
 
     def shape(self) -> str:
-        """All that the template's treatment of the trace can depend on."""
+        """All that the template's treatment of the trace can depend on. Other callers share it."""
         chat = self.draft.chat
         ending = chat.add_generation_prompt, chat.continue_final_message
         return repr((self.draft.messages, bool(chat.tools), chat.documents, chat.variables, ending))

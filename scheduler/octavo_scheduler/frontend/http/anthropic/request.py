@@ -41,7 +41,7 @@ def messages_call(body: bodies.MessagesBody) -> MessagesCall:
     request.chat.CopyFrom(prompt.chat)
     if prompt.HasField("constraint"):
         request.constraint.CopyFrom(prompt.constraint)
-    set_json_style(request, body)
+    set_json_style(request, body.disable_any_whitespace)
     request.stopping.stop.extend(body.stop_sequences)
     request.stopping.fit_max_tokens = True
     thinking = body.thinking

@@ -99,8 +99,9 @@ def generation_request(body: bodies.GenerationBody, max_tokens: int | None) -> p
     )
 
 
-def set_json_style(request: pb.GenerateRequest, body: bodies.GenerationBody) -> None:
-    if body.disable_any_whitespace and request.HasField("constraint"):
+def set_json_style(request: pb.GenerateRequest, is_one_line: bool) -> None:
+    """A style alone asks for no constraint."""
+    if is_one_line and request.HasField("constraint"):
         request.constraint.disable_any_whitespace = True
 
 
@@ -174,7 +175,8 @@ def _shared(body: bodies.Body) -> tuple[pb.GenerateRequest, dict[str, str]]:
         )
     )
     names |= constrain(request, body)
-    set_json_style(request, body)
+    is_one_line = body.disable_any_whitespace or body.structured_outputs.disable_any_whitespace
+    set_json_style(request, is_one_line)
     if body.use_beam_search:
         request.beam.width = body.best_of or body.n
         request.beam.length_penalty = body.length_penalty
@@ -216,7 +218,6 @@ def constrain(
     convert: dict[str, Any] = {"json_schema": json_text, "choice": lambda each: {"values": each}}
     own: dict[str, Any] = {kind: convert[kind](value) if kind in convert else value}
     request.constraint.CopyFrom(pb.Constraint(**own))
-    request.constraint.disable_any_whitespace = outputs.disable_any_whitespace
     return {kind: names[0]}
 
 

@@ -120,7 +120,7 @@ def responses_call(body: ResponsesBody) -> ResponsesCall:
         request.constraint.json_schema = requests.json_text(body.text.format.described())
     elif body.text.format.type == "json_object":
         request.constraint.json_object = True
-    requests.set_json_style(request, body)
+    requests.set_json_style(request, body.disable_any_whitespace)
     functions = _functions(body)
     tools.describe_namespaces(functions)
     system = [pb.ChatMessage(role="system", content=body.instructions)] if body.instructions else []

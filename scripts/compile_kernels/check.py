@@ -43,7 +43,21 @@ def check(arch: int, every_layer: bool) -> list[str]:
         print(f"sm_{arch} {name}: {len(each)} variants, with at most {most}")
     counts = sorted(filter(None, instructions))
     print(f"sm_{arch} 4 bits, one row: {counts[0]:.1f} to {counts[-1]:.1f} instructions a weight")
-    return found + check_8b_tiles(arch)
+    return found + check_orders(arch) + check_8b_tiles(arch)
+
+
+def check_orders(arch: int) -> list[str]:
+    """A matrix's deterministic tiles must add in one order, unless the sums are of integers."""
+    found = []
+    for name, weight in products.weights().items():
+        with compiling_for(arch) as kernels:
+            backend = backend_for(torch.bfloat16, deterministic=True)
+            product = backend.linear(Projection(weight)).product
+            products.use_tiles(backend)
+        orders = set(map(faults.order_of_terms, kernels.values()))
+        if len(orders) > 1 and product.matrix.input_dtype != torch.int8:
+            found.append(f"sm_{arch} deterministic tiles of {name} order their terms differently")
+    return found
 
 
 def check_8b_tiles(arch: int) -> list[str]:

@@ -85,6 +85,14 @@ def instructions_per_4_bits(kernel: CompiledKernel) -> float | None:
     return loops.in_sass(kernel).total() * 32 * tile.num_warps / (tile.columns * tile.depth)
 
 
+def order_of_terms(kernel: CompiledKernel) -> int:
+    """How many neighbouring inputs a thread holds, which decides an instruction's terms.
+
+    Operands in shared memory are in the order of 16-bit pairs.
+    """
+    return max(map(int, re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])), default=2)
+
+
 def programs_per_sm(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> int:
     """How many fit at once. A thread's registers are allocated in eights."""
     registers = -(-usage["REG"] // 8) * 8 * 32 * kernel.metadata.num_warps

@@ -80,9 +80,8 @@ def all_tiles(
         tiles = [tile._replace(depth=factor * tile.depth) for tile in _DIRECT]
     if activates_all or (is_stack and not card.multiplies_from_shared_memory):
         tiles = [tile for tile in tiles if tile.rows <= 128]  # a taller one would spill
-    is_float8 = matrix.input_dtype == torch.float8_e4m3fn
-    if deterministic and is_float8 and card.multiplies_from_shared_memory:
-        tiles = [tile for tile in tiles if tile.fills_warp_group]  # the rest would widen FP8 first
+    if deterministic and card.multiplies_from_shared_memory and _rounds_by_instruction(matrix):
+        tiles = [tile for tile in tiles if tile.fills_warp_group]
     if is_stack and matrix.layout.high_width:  # the widest would spill on two planes of codes
         tiles = [tile for tile in tiles if tile.columns <= 128]
     if is_stack or segment_depth(matrix) >= matrix.num_inputs:
@@ -113,6 +112,15 @@ def segment_depth(matrix: Matrix) -> int:
     )
     segments = max(1, most) if matrix.is_unpacked else 1
     return -(-matrix.num_inputs // (segments * SPAN)) * SPAN
+
+
+def _rounds_by_instruction(matrix: Matrix) -> bool:
+    """Whether a tile below a warp group would give other bits than the larger tiles.
+
+    For the older instruction, Triton widens FP8 first, and reorders the inputs of unpacked weights.
+    """
+    is_unpacked_to_16_bits = matrix.is_unpacked and matrix.input_dtype.itemsize == 2
+    return is_unpacked_to_16_bits or matrix.input_dtype == torch.float8_e4m3fn
 
 
 def _fitted(card: Card, matrix: Matrix, tile: Tile) -> Tile:

@@ -66,11 +66,11 @@ def test_mixed_steps_sample_from_a_graph_whose_tokens_outlast_its_next_replay(ti
     scheduler = {"draft_model": str(tiny_llama), "num_speculative_tokens": 2}
     worker = in_process.Worker(tiny_llama, scheduler=scheduler, **TRITON)
     runner = worker.rank.runner
-    steps = runner.num_steps
+    steps, graphs = runner.num_steps, runner.sampling_graphs.replayed.total()
     reference = in_process.Worker(tiny_llama, scheduler=scheduler, backend="reference")
     assert worker.run(requests, budget=20) == reference.run(requests, budget=20)
     assert worker.counts["accepted_tokens"] == reference.counts["accepted_tokens"] > 2
-    assert runner.sampling_graphs.replayed.total() == runner.num_steps - steps
+    assert runner.sampling_graphs.replayed.total() - graphs == runner.num_steps - steps
 
 
 def test_penalties_bans_and_logprobs_stay_in_the_graph_even_under_a_draft(tiny_llama):
@@ -95,9 +95,11 @@ def test_graphs_outlive_a_resize_of_the_cache(tiny_llama):
     runner = worker.rank.runner
     old = runner.cache.blocks.fill_(torch.nan)
     runner.resize(100, 0)
+    steps, graphs = runner.num_steps, runner.forward_graphs.replayed.total()
     expected = in_process.Worker(tiny_llama, backend="reference").run(REQUESTS[:1])
     assert worker.run(REQUESTS[:1])[0][0] == expected[0][0]
-    assert old.isnan().all() and runner.forward_graphs.replayed.total() == runner.num_steps
+    assert old.isnan().all()
+    assert runner.forward_graphs.replayed.total() - graphs == runner.num_steps - steps
 
 
 @pytest.mark.parametrize(

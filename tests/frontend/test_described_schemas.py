@@ -70,7 +70,8 @@ def system(text):
 )
 def test_descriptions_end_the_system_message(frontend, schema, shown):
     served = frontend("plain")
-    assert ids_of(served, schema) == ids_of(served, None, [system(shown), USER])
+    alone = [system(f"You are a helpful assistant. {shown}"), USER]
+    assert ids_of(served, schema) == ids_of(served, None, alone)
     joined = [system(f"Be brief.\n\n{shown}"), USER]
     assert ids_of(served, schema, [SYSTEM, USER]) == ids_of(served, None, joined)
 

@@ -25,8 +25,7 @@ def with_descriptions(chat: Conversation) -> list[Json]:
     first, *rest = chat.messages
     is_continued = chat.continue_final_message and not rest
     if first["role"] != "system" or is_continued:
-        text = f"{DEFAULT_SYSTEM} {text}" if chat.callable_tools else text
-        return [{"role": "system", "content": text}, first, *rest]
+        return [{"role": "system", "content": f"{DEFAULT_SYSTEM} {text}"}, first, *rest]
     return [first | {"content": paragraphs([first["content"], text])}, *rest]
 
 

@@ -2,8 +2,10 @@
 
 import json
 
+from octavo_scheduler.frontend.calls import parameters
 from octavo_scheduler.frontend.calls.format import CallFormat
-from octavo_scheduler.frontend.chat.conversation import Conversation
+from octavo_scheduler.frontend.calls.tool import Tool
+from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
 from octavo_scheduler.json_values import Json
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
@@ -11,19 +13,32 @@ _INSTRUCTIONS = """\
 You can use these tools:
 <tools>{tools}</tools>
 
-{when} in this format:
+If none of them fits the request, just answer it. If one does, call it in this format:
 {example}"""
 # By the kind of constraint. If shown the schema here, SmolLM2-1.7B repeats its call.
-_FORMS = {"": " in plain words", "json_schema": " in plain JSON", "json_object": " in plain JSON"}
+_ANSWERS = {"": " in plain words", "json_schema": " in plain JSON", "json_object": " in plain JSON"}
 
 
 def instructions(chat: Conversation, tools: list[Json], calls: CallFormat) -> str:
-    when = "If none of them fits the request, just answer it. If one does, call it"
+    """Small models choose better among forms, but with only forms they seldom decide to call."""
+    if chat.must_call:
+        forms = paragraphs(_form(tool, calls) for tool in tools)
+        return f"Call the tool that fits the request:\n{forms}"
     return _INSTRUCTIONS.format(
         tools=json.dumps(tools, ensure_ascii=False),
-        when="Call the one that fits the request" if chat.must_call else when,
         example=calls.write([("tool_name", {"argument_name": "value"})]),
     )
+
+
+def _form(definition: Json, calls: CallFormat) -> str:
+    """A tool's schema, its description, and a call with a blank for each required argument."""
+    function = definition["function"]
+    tool = Tool(function["name"], definition, function.get("parameters"), strict=False)
+    listed, required, _ = parameters.arguments_of(tool)
+    call = calls.write([(tool.name, {name: "..." for name in listed if name in required})])
+    call = call.replace(': "..."', ": ...")  # small models would copy a blank that is a string
+    schema = f"{json.dumps(tool.parameters, ensure_ascii=False)}\n" if tool.parameters else ""
+    return f"{schema}{function.get('description') or tool.name}: {call}"
 
 
 def result(name: str, content: str) -> str:
@@ -34,4 +49,4 @@ def after_results(chat: Conversation) -> str:
     """Asks for the kind of answer that the request allows. Small models otherwise call again."""
     if chat.must_call:
         return ""
-    return f"If that is all you need, tell me the answer{_FORMS.get(chat.constraint, '')}."
+    return f"If that is all you need, tell me the answer{_ANSWERS.get(chat.constraint, '')}."

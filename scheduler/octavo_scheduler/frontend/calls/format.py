@@ -19,7 +19,6 @@ class CallPlace(NamedTuple):
 
     is_first: bool  # no text has come yet
     is_expected: bool  # so the beginning of a call that max_tokens cuts off is not text
-    is_quoted: bool  # within a block of code, where only its marker makes a call
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,6 @@ class XmlCalls(CallFormat):
 
     def read(self, reader: Reader, tools: Mapping[str, Tool], place: CallPlace) -> Reading[bool]:
         is_marked = bool((yield from reader.skip(self.start, or_cut_off=place.is_expected)))
-        if place.is_quoted and not is_marked:
-            return False
         is_expected = is_marked or place.is_expected
         name = ""
         if (yield from reader.skip(_FUNCTION, or_cut_off=is_expected)):
@@ -76,6 +74,8 @@ class XmlCalls(CallFormat):
         if not (is_call and (is_expected or (yield from _is_more_of_call(reader)))):
             if reader.taken and is_expected:
                 yield from reader.drop_if_cut_off()
+            return False
+        if not is_expected and (yield from _take_if_quoted(reader)):
             return False
         reader.give(Kind.NAME, name)
         reader.give(Kind.ARGUMENTS, "{")
@@ -105,6 +105,22 @@ def _is_more_of_call(reader: Reader) -> Reading[bool]:
     seen = seen or (yield from reader.skip(_FUNCTION_END, or_cut_off=True))
     reader.put_back(seen)
     return bool(seen)
+
+
+def _take_if_quoted(reader: Reader) -> Reading[bool]:
+    """Takes calls with no opening tag as text, if Markdown's closing mark of code follows them."""
+    seen = []
+    while (yield from reader.peek()) and not (yield from reader.is_next(_END)):
+        seen.append(closing := (yield from reader.skip(_FUNCTION_END)))
+        seen.append((yield from reader.take_while(str.isspace)))
+        if not closing:
+            seen.append("" if seen[-1] else reader.take())
+        elif (yield from reader.is_next("`")) or (yield from reader.is_next("~~~")):
+            return True
+        elif not (yield from reader.is_next(_FUNCTION)):
+            break
+    reader.put_back("".join(seen))
+    return False
 
 
 def _read_value(reader: Reader, value: BareValue, listed: Mapping[str, object]) -> Reading[None]:

@@ -10,19 +10,6 @@ from octavo_scheduler.frontend.calls.reader import Kind, Piece, Reader, Reading
 from octavo_scheduler.frontend.chat.formats import ReasoningFormat, Syntax
 
 
-class _Fences:
-    """Follows Markdown's fenced blocks of code through a text."""
-
-    def __init__(self) -> None:
-        self.is_open = False
-        self._line_start = ""
-
-    def add(self, text: str) -> None:
-        for char in text:
-            self._line_start = "" if char == "\n" else (self._line_start + char).lstrip()[:4]
-            self.is_open ^= self._line_start == "```"
-
-
 class OutputParser:
     """One choice's parser. `symbols` has the character that stands for each marker token.
 
@@ -116,9 +103,8 @@ class OutputParser:
         assert syntax.calls
         is_first = True
         follows_call = False
-        fences = _Fences()
         while True:
-            place = CallPlace(is_first, follows_call or syntax.must_call, fences.is_open)
+            place = CallPlace(is_first, is_expected=follows_call or syntax.must_call)
             is_first = False
             if (yield from syntax.calls.read(reader, syntax.tools, place)):
                 follows_call = True
@@ -126,7 +112,6 @@ class OutputParser:
             is_false_start = bool(reader.taken)
             if not (is_false_start or (yield from self._take_text())) and follows_call:
                 reader.taken.clear()
-            fences.add("".join(reader.taken))
             reader.give(Kind.TEXT)
             follows_call = False
             if not (syntax.may_call_after_text and (yield from reader.peek())):

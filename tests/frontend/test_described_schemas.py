@@ -59,6 +59,10 @@ def system(text):
             "Answer with JSON that has these fields:\n- (either)\n  - age: In years\n"
             "- (or): None\n  - why",
         ),
+        (
+            {"patternProperties": {"^a": AGE}},
+            "Answer with JSON that has these fields:\n- age: In years",
+        ),
         ({"items": AGE}, "Answer with JSON that has these fields:\n- age: In years"),
         (
             Order.model_json_schema(),

@@ -98,7 +98,7 @@ class MaskMaker:
         if PREFILL in whole and not matcher.is_error():
             tokens = self._tokenizer.tokenize_str(whole[PREFILL])
             if matcher.try_consume_tokens(tokens) < len(tokens):
-                return "no text that fits begins as the assistant's last message does"
+                return "no text that fits begins as the last message does"
         return matcher
 
     def continuation(self, matcher: LLMatcher) -> Result:

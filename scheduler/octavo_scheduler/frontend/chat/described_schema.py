@@ -81,6 +81,8 @@ def _parts(schema: Json, root: Json) -> Iterator[Any]:
         yield schemas.target(str(schema["$ref"]), root)
     for keyword in _WITHIN:
         yield from _listed(schema.get(keyword))
+    if isinstance(by_pattern := schema.get("patternProperties"), dict):
+        yield from by_pattern.values()
 
 
 def _listed(value: Any) -> list[Any]:

@@ -48,9 +48,9 @@ def grammar_of(
 
 
 def _begun_json(chat: Conversation) -> str:
-    """The start of an object or a list, if the answer's text continues one."""
+    """The start of an object or a list, if the answer continues one, perhaps in a code fence."""
     is_continued = chat.continue_final_message and not chat.must_call
-    text: str = chat.messages[-1]["content"].lstrip() if is_continued else ""
+    text = re.sub(r"\A\s*(```\w*\s+)?", "", chat.messages[-1]["content"] if is_continued else "")
     return text if re.match(r"\{|\[(?![A-Z]+\])", text) else ""  # and not a marker, as [THINK] is
 
 

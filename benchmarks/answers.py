@@ -1,7 +1,8 @@
 """Right answers under a constraint, against those without one and those of another commit.
 
 Decoding is greedy. An answer without a constraint is read generously: its first JSON object counts,
-whatever text or other keys come with it. All traffic stays on loopback.
+whatever text or other keys come with it. Under one, a second call makes an answer wrong.
+All traffic stays on loopback.
 """
 
 import argparse
@@ -68,7 +69,7 @@ def call(client: OpenAI, is_constrained: bool, case: Call) -> object:
         reply = post(client, "/v1/completions", {"prompt": prompt} | SETTINGS)
         return first_object(reply["choices"][0]["text"])
     calls = client.chat.completions.create(**chat, **SETTINGS).choices[0].message.tool_calls
-    function = calls[0].function if calls else None
+    function = calls[0].function if len(calls or ()) == 1 else None
     return function and {"name": function.name, "arguments": first_object(function.arguments)}
 
 

@@ -330,6 +330,7 @@ def test_a_union_that_holds_itself_many_times_is_read_as_any_json(frontend):
     [
         ('{"name":', {'"Ada"}'}),
         (' {"name": "A', {'da"}'}),
+        ('```json\n{"name":', {'"Ada"}'}),
         ("Here it is: ", {'{"name":"Ada"}', ""}),  # or a call
     ],
 )
@@ -390,3 +391,14 @@ def test_free_calls_need_a_grammar_only_in_a_format_that_the_model_never_learned
     assert bool(frontend(family).validate(chat=grpc_chat()).core.params.grammar) == (
         family == "plain"
     )
+
+
+@pytest.mark.parametrize(("ending", "is_allowed"), [("}]", True), ("]}", True), ("]}, ", False)])
+def test_a_list_of_calls_may_end_as_small_models_end_it(frontend, ending, is_allowed):
+    served = frontend("plain")
+    request = served.validate(chat=grpc_chat(tool_choice=REQUIRED))
+    matcher = mask_maker(served).compile(request.core.params.grammar.text)
+    text = '<tool_call>[{"name": "now", "arguments": {}' + ending + "</tool_call>"
+    tokens = served.model.tokenizer.encode(text, add_special_tokens=False)
+    is_taken = matcher.try_consume_tokens(tokens) == len(tokens)
+    assert (is_taken and matcher.is_accepting()) == is_allowed

@@ -65,7 +65,7 @@ HERMES = [
 ]
 IN_XML = xml("get_weather", city="Oslo")
 UNMARKED = IN_XML.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
-QUOTED = f"Like so:\n  ````xml\n{UNMARKED}\n  ````"
+QUOTED = f"Like so:\n- ````xml\n{UNMARKED}\n  ````"
 TWO_DAYS = ("get_weather", '{"city": "Oslo", "days": 2}')
 XML = [
     (IN_XML, "", [WEATHER]),
@@ -80,7 +80,10 @@ XML = [
     ("Use <function=now> to call it.", None, []),
     (QUOTED, None, []),
     (f"{QUOTED}\n{UNMARKED}", QUOTED, [WEATHER]),
-    (f"Not in ``` marks: {UNMARKED}", "Not in ``` marks:", [WEATHER]),
+    (f"~~~\n{UNMARKED}\n{UNMARKED}\n~~~", None, []),
+    ("Write `<function=now></function>` for it.", None, []),
+    (f"1. ```sh\n   ls\n   ```\n{UNMARKED}\nDone", "1. ```sh\n   ls\n   ```\nDone", [WEATHER]),
+    (f"{UNMARKED}\n{UNMARKED}\n</tool_call>", "", [WEATHER, WEATHER]),
     (f"```\n{IN_XML}", "```", [WEATHER]),
     ("Write <function=other> or <tool_call> tags, <function=now", None, []),
 ]
@@ -104,6 +107,7 @@ CASES = {
     "plain": [
         (f"<tool_call>{listed(WEATHER, NOW)}</tool_call>", "", [WEATHER, NOW]),
         (f"So: <tool_call>{listed(('now', TRICKY))}</tool_call> ok", "So: ok", [("now", TRICKY)]),
+        (f"<tool_call>{listed(NOW, WEATHER)[:-2]}]}}</tool_call>", "", [NOW, WEATHER]),
         ("<tool_call>[]</tool_call>", None, []),
         *HERMES[:2],
     ],

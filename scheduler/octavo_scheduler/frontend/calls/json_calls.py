@@ -35,14 +35,20 @@ class JsonCalls(CallFormat):
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
         each = [f"{lark.exactly(self.head, t.name)} {lark.json_of(t)}" for t in tools]
-        call = lark.rule(f"({' | '.join(each)}) {lark.exactly(self.tail)}")
+        call = lark.rule(" | ".join(each))
         start = lark.exactly(self.start)
         if after_text:
             start = lark.text_up_to(self.start, self.free_text)
         if self.may_omit_start:
             start = f"({start})?"
-        more = f"({lark.exactly(self.separator)} {call})*" if self.separator and several else ""
-        return f"{start} {lark.exactly(self.opening)} {call} {more} {lark.exactly(self.closing)}"
+        tail = lark.exactly(self.tail)
+        separator = self.separator if several else None
+        more = f"({tail} {lark.exactly(separator)} {call})*" if separator else ""
+        ending = f"{tail} {lark.exactly(self.closing)}"
+        if self.closing.startswith("]"):
+            # Small models end with `]}`. If denied that, they take a comma, and call once more.
+            ending = f'({ending} | "]" {tail} {lark.exactly(self.closing[1:])})'
+        return f"{start} {lark.exactly(self.opening)} {call} {more} {ending}"
 
     @property
     def free_text(self) -> str:
@@ -69,8 +75,8 @@ class JsonCalls(CallFormat):
                 yield from reader.take_while(lambda char: self.end and char.isspace())
                 if not (self.end and (yield from reader.is_next("{"))):
                     break
-        if is_list:
-            yield from reader.skip("]")
+        if is_list and (yield from reader.skip("]")):
+            yield from reader.skip("}")  # the last call's, out of order
         yield from reader.skip(self.end, or_cut_off=True)
         reader.taken.clear()
         return True

@@ -9,12 +9,6 @@ from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
 from octavo_scheduler.json_values import Json
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
-_INSTRUCTIONS = """\
-You can use these tools:
-<tools>{tools}</tools>
-
-If none of them fits the request, just answer it. If one does, call it in this format:
-{example}"""
 # By the kind of constraint. If shown the schema here, SmolLM2-1.7B repeats its call.
 _ANSWERS = {"": " in plain words", "json_schema": " in plain JSON", "json_object": " in plain JSON"}
 
@@ -22,20 +16,25 @@ _ANSWERS = {"": " in plain words", "json_schema": " in plain JSON", "json_object
 def instructions(chat: Conversation, tools: list[Json], calls: CallFormat) -> str:
     """Small models choose better among forms, but with only forms they seldom decide to call."""
     if chat.must_call:
-        forms = paragraphs(_form(tool, calls) for tool in tools)
-        return f"Call the tool that fits the request:\n{forms}"
-    return _INSTRUCTIONS.format(
-        tools=json.dumps(tools, ensure_ascii=False),
-        example=calls.write([("tool_name", {"argument_name": "value"})]),
-    )
+        listed = paragraphs(_form(tool, calls) for tool in tools)
+        when = "Call the one that fits the request"
+    else:
+        listed = f"<tools>{json.dumps(tools, ensure_ascii=False)}</tools>"
+        when = "If none of them fits the request, just answer it. If one does, call it"
+    example = calls.write([("tool_name", {"argument_name": "value"})])
+    return f"You can use these tools:\n{listed}\n\n{when} in this format:\n{example}"
 
 
 def _form(definition: Json, calls: CallFormat) -> str:
-    """A tool's schema, its description, and a call with a blank for each required argument."""
+    """A tool's schema, its description, and a call with a blank for each required argument.
+
+    If none is required, each argument has a blank, since small models would copy an empty call.
+    """
     function = definition["function"]
     tool = Tool(function["name"], definition, function.get("parameters"), strict=False)
     listed, required, _ = parameters.arguments_of(tool)
-    call = calls.write([(tool.name, {name: "..." for name in listed if name in required})])
+    blanks = {name: "..." for name in listed if name in required or not required}
+    call = calls.write([(tool.name, blanks)])
     call = call.replace(': "..."', ": ...")  # small models would copy a blank that is a string
     schema = f"{json.dumps(tool.parameters, ensure_ascii=False)}\n" if tool.parameters else ""
     return f"{schema}{function.get('description') or tool.name}: {call}"

@@ -4,19 +4,11 @@ import pytest
 
 from tests.support.chat_models import constrained_requests
 from tests.support.checkpoints import SMOLLM
-from tests.support.servers import joined, random_prompt, request, scheduler, wait_until
+from tests.support.servers import random_prompt, request, scheduler, wait_until
+from tests.support.streams import finish, start
 
 REQUESTS = constrained_requests(8, max_tokens=60)
 CROWD = [request(random_prompt(20, i), max_tokens=40) for i in range(8)]
-
-
-def start(server, requests):
-    return [(server.api.StreamGenerate(each, timeout=240), []) for each in requests]
-
-
-def finish(streams):
-    whole = [messages + list(stream) for stream, messages in streams]
-    return [[joined(messages, index) for index in range(2)] for messages in whole]
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import oracle
 from tests.support.chat_models import RECORD, grpc_chat
-from tests.support.servers import joined, random_prompt, request, scheduler, wait_until
+from tests.support.servers import random_prompt, request, scheduler, wait_until
+from tests.support.streams import finish, start
 
 CROWD = [request(random_prompt(20, i), max_tokens=40) for i in range(8)]
 
@@ -27,15 +28,6 @@ def requests(chat_model):
     common = {"temperature": 1, "max_tokens": 120, "logprobs": True, "logprob_token_ids": [7, 300]}
     common["logit_bias"] = {ids["x"]: 30, ids["z"]: 28, ids["</think>"]: -100}
     return [request(None, seed=seed, **common | kinds[seed % 5]) for seed in range(10)]
-
-
-def start(server, requests):
-    return [(server.api.StreamGenerate(each, timeout=240), []) for each in requests]
-
-
-def finish(streams):
-    whole = [messages + list(stream) for stream, messages in streams]
-    return [[joined(messages, index) for index in range(2)] for messages in whole]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,12 @@ from itertools import groupby, takewhile
 
 from octavo_scheduler.frontend.calls.format import CallFormat
 from octavo_scheduler.frontend.chat import described_tools
-from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
+from octavo_scheduler.frontend.chat.conversation import (
+    DEFAULT_SYSTEM,
+    Conversation,
+    paragraphs,
+    with_system_text,
+)
 from octavo_scheduler.json_values import Json
 
 _FILLER = "..."  # a turn that only a template needs; some templates refuse an empty one
@@ -142,12 +147,7 @@ def describe_tools(draft: Draft) -> Draft:
     if not draft.tools:
         return draft
     text = described_tools.instructions(draft.chat, draft.tools, draft.calls)
-    first, *rest = draft.messages
-    if first["role"] == "system":
-        first = first | {"content": paragraphs([first["content"], text])}
-        return replace(draft, messages=[first, *rest], tools=[])
-    system = {"role": "system", "content": f"{described_tools.DEFAULT_SYSTEM} {text}"}
-    return replace(draft, messages=[system, first, *rest], tools=[])
+    return replace(draft, messages=with_system_text(draft.messages, text), tools=[])
 
 
 def tools_as_a_field_of_the_system_message(draft: Draft) -> Draft:
@@ -156,7 +156,7 @@ def tools_as_a_field_of_the_system_message(draft: Draft) -> Draft:
         return draft
     first, *rest = draft.messages
     if first["role"] != "system":
-        first, rest = {"role": "system", "content": described_tools.DEFAULT_SYSTEM}, draft.messages
+        first, rest = {"role": "system", "content": DEFAULT_SYSTEM}, draft.messages
     tools = json.dumps([tool["function"] for tool in draft.tools], ensure_ascii=False)
     return replace(draft, messages=[first | {"tools": tools}, *rest], tools=[])
 

@@ -14,6 +14,7 @@ from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.json_values import Json
 
 MAX_TOOLS = 512
+DEFAULT_SYSTEM = "You are a helpful assistant."
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,14 @@ def conversation_of(chat: pb.Chat, constraint: pb.Constraint) -> Conversation:
 def paragraphs(texts: Iterable[str | None]) -> str:
     """Several texts as one message's."""
     return "\n\n".join(filter(None, texts))
+
+
+def with_system_text(messages: list[Json], text: str) -> list[Json]:
+    """The messages, with Octavo's text at the end of a first system message, new if need be."""
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": f"{DEFAULT_SYSTEM} {text}"}, *messages]
+    first, *rest = messages
+    return [first | {"content": paragraphs([first["content"], text])}, *rest]
 
 
 def thinking_switches(is_on: bool) -> Json:

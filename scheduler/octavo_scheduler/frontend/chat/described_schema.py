@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from octavo_scheduler.frontend import schemas
-from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
-from octavo_scheduler.frontend.chat.described_tools import DEFAULT_SYSTEM
+from octavo_scheduler.frontend.chat.conversation import Conversation, with_system_text
 from octavo_scheduler.json_values import Json
 
 _MOST_INDENTS = 8
@@ -22,11 +21,8 @@ def with_descriptions(chat: Conversation) -> list[Json]:
     """The messages, with the list at the end of the first system message."""
     if chat.must_call or not (text := description(chat.schema or {}, bool(chat.callable_tools))):
         return chat.messages
-    first, *rest = chat.messages
-    is_continued = chat.continue_final_message and not rest
-    if first["role"] != "system" or is_continued:
-        return [{"role": "system", "content": f"{DEFAULT_SYSTEM} {text}"}, first, *rest]
-    return [first | {"content": paragraphs([first["content"], text])}, *rest]
+    end = len(chat.messages) - chat.continue_final_message  # a continued message must not grow
+    return [*with_system_text(chat.messages[:end], text), *chat.messages[end:]]
 
 
 def description(root: Json, may_call: bool) -> str:

@@ -8,7 +8,6 @@ from octavo_scheduler.frontend.calls.tool import Tool
 from octavo_scheduler.frontend.chat.conversation import Conversation, paragraphs
 from octavo_scheduler.json_values import Json
 
-DEFAULT_SYSTEM = "You are a helpful assistant."
 # By the kind of constraint. If shown the schema here, SmolLM2-1.7B repeats its call.
 _ANSWERS = {"": " in plain words", "json_schema": " in plain JSON", "json_object": " in plain JSON"}
 

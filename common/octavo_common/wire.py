@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PROTOCOL_VERSION = 12
+from octavo_common.integers import cdiv
+
+PROTOCOL_VERSION = 13
 
 NO_LOGPROBS = -1
 NO_TOKEN = -1  # the result of a sample whose logits were not finite
+NO_MASK = -1  # in LateMasks
+MAX_MASK_WAIT_SECONDS = 0.02
 
 
 class Sample(NamedTuple):
@@ -69,6 +73,16 @@ def max_samples(max_num_seqs: int) -> int:
     return max(max_num_seqs, 64)
 
 
+def mask_wait_seconds(forward_seconds: float, num_missing: int, num_samples: int) -> float:
+    """How long a worker waits, after its forward pass, while `num_missing` masks have not come.
+
+    A skipped sample costs its sequence two steps, and waiting costs every other sequence the wait.
+    The worker gives up when the two costs are equal.
+    """
+    break_even = 2 * forward_seconds * num_missing / max(1, num_samples - num_missing)
+    return min(break_even, MAX_MASK_WAIT_SECONDS)
+
+
 def ints(data: bytes) -> NDArray[np.int32]:
     return np.frombuffer(data, "<i4")
 
@@ -83,4 +97,4 @@ def floats(data: bytes) -> NDArray[np.float32]:
 
 def mask_words(vocab_size: int) -> int:
     """The int32 words in a token mask. Token `t` is bit `t % 32` of word `t // 32`."""
-    return -(-vocab_size // 32)
+    return cdiv(vocab_size, 32)

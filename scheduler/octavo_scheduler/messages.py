@@ -15,7 +15,7 @@ from octavo_scheduler.access.keys import Keys
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.grammar.messages import TokenizerSpec
-from octavo_scheduler.outputs import FinishReason, Logprobs, PromptLogprobs
+from octavo_scheduler.outputs import FinishReason, PromptLogprobs, TokenDetails
 from octavo_scheduler.params import Adapter, AdapterChat
 from octavo_scheduler.request import Request
 from octavo_scheduler.state.base import AdapterSource
@@ -223,8 +223,15 @@ class Ended(NamedTuple):
     error: RequestError | None
 
 
-# The fields of `outputs.Token`, as a plain tuple, which is ten times as quick to pickle.
-TokenRow = tuple[str, int, int, Logprobs, FinishReason | None, float | None, int, bool]
+class Tokens(NamedTuple):
+    """Generated tokens as arrays, so that a token with no details needs no Python object.
+
+    A stream may appear several times, and its tokens are then in order.
+    """
+
+    streams: bytes  # int32: for each token, its choice's number in `Request.streams`
+    ids: bytes  # int32
+    details: dict[int, TokenDetails]  # by the token's index, for the tokens that have any
 
 
 @dataclass
@@ -232,7 +239,7 @@ class Outputs:
     """All that has happened to a front end's requests in one tick. Apply the lists in order."""
 
     prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
-    tokens: list[TokenRow] = field(default_factory=list)
+    tokens: Tokens | None = None
     transitions: list[Transition] = field(default_factory=list)
     failed_choices: list[FailedChoice] = field(default_factory=list)
     ended: list[Ended] = field(default_factory=list)

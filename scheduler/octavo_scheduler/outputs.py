@@ -4,6 +4,7 @@ import enum
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # One position's (token id, logprob) pairs: the token in question, then the likeliest tokens.
 # They stay packed until a caller reads them, since Python objects would take 12 times the memory.
@@ -32,6 +33,16 @@ class FailureReason(enum.Enum):
     NON_FINITE_LOGITS = enum.auto()
     CRASHES_WORKERS = enum.auto()
     ADAPTER_DOES_NOT_FIT = enum.auto()
+
+
+class TokenDetails(NamedTuple):
+    """What a token may carry beside its id. Most tokens carry none of it."""
+
+    logprobs: Logprobs = b""
+    finish: FinishReason | None = None
+    beam_score: float | None = None  # on a beam's last token
+    num_drafted: int = 0  # on the first token of a step that verified a draft
+    is_speculated: bool = False  # it follows an accepted draft token, and so took no step
 
 
 @dataclass(slots=True)  # quicker to make than a NamedTuple

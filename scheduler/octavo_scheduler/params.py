@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from octavo_common.logprobs_mode import DEFAULT_MODE
+from octavo_common.positions import PositionPolicy
 from octavo_scheduler.teams import DEFAULT_TEAM
 from octavo_scheduler.token_rules import TokenRules
 
@@ -103,15 +104,12 @@ class Params:
     cache_scope: str = ""  # the team's
     cache_salt: str = ""
     adapter: Adapter | None = None  # a front end gives only its digest
-    long_rope_threshold: int = 0  # the model's; see core/long_rope.py
-
-    def uses_long_rope(self, length: int) -> bool:
-        return 0 < self.long_rope_threshold < length
+    positions: PositionPolicy = PositionPolicy()  # the model's
 
     def cache_root(self, length: int) -> str:
         """All that two sequences must have in common, beside their tokens, to share blocks."""
         digest = self.adapter.digest if self.adapter else ""
-        return f"{digest} {self.uses_long_rope(length)} {self.cache_scope!r} {self.cache_salt}"
+        return f"{digest} {self.positions.offset(length)} {self.cache_scope!r} {self.cache_salt}"
 
     @property
     def width(self) -> int:

@@ -40,6 +40,8 @@ class Request:
     max_tokens_is_stated: bool
     adapter_name: str = ""
     resumption: Resumption | None = None
+    # The front end's number for each choice. It may reuse one after the request's `Ended`.
+    streams: Sequence[int] = ()
 
     @property
     def histories(self) -> list[History]:

@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 )
 
 from octavo_common import wire
+from octavo_common.positions import PositionPolicy
 from octavo_scheduler.core import decode_fast_path
 from octavo_scheduler.core.limits import Speculation
 from octavo_scheduler.core.speculation.drafter import Draft, Drafter
@@ -121,7 +122,7 @@ class Core(RuleBasedStateMachine):
         longest = 40 if any(self.windows) else 1000
         while (room := min(longest, limits.max_len(width, len(prompt))) - len(prompt)) < 1:
             prompt = prompt[:-1]
-        params["long_rope_threshold"] = self.long_rope_threshold
+        params["positions"] = PositionPolicy(self.long_rope_threshold)
         params["adapter"] = random.Random(count + sum(prompt)).choice(self.adapters)
         params["team"] = "xyz"[(count + len(prompt)) % (1 + self.simulation.stop_delay % 3)]
         least = 0 if params["prompt_logprobs"] and not is_beam else 1

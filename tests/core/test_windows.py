@@ -2,7 +2,7 @@
 
 import pytest
 
-from octavo_common.kv_groups import group_layers
+from octavo_common.cache_specs import FullAttention, SlidingWindow, group_layers
 from octavo_scheduler.core.kv.block_pool import NO_BLOCK
 from octavo_scheduler.core.limits import Speculation
 from tests.support.servers import random_prompt
@@ -21,7 +21,8 @@ def toy_prompt(length, seed=0):
 )
 def test_layers_with_one_window_share_groups_of_one_size(sliding, full, windows):
     layers = [9] * sliding + [0] * full
-    group_windows, groups = group_layers(layers)
+    specs, groups = group_layers([SlidingWindow(w) if w else FullAttention() for w in layers])
+    group_windows = tuple(getattr(spec, "window", 0) for spec in specs)
     assert group_windows == windows and [windows[group] for group in groups] == layers
 
 

@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
+from octavo_common.cache_specs import FullAttention, KVLayout
 from octavo_common.errors import FatalError
-from octavo_common.kv_groups import KVLayout
 from octavo_common.options import parse_size
 from octavo_common.protos.worker_pb2 import Assignment, Model
 from octavo_worker.config import WorkerConfig
@@ -52,7 +52,7 @@ def test_the_cache_takes_its_share_of_free_memory_up_to_what_it_can_use(
     config, device = WorkerConfig(workers_on_host=workers), backends.make("reference").device
     assert (
         capacity.count_blocks(
-            config, assignment, device, KVLayout((0,), 16, 256), 100, profile=None
+            config, assignment, device, KVLayout((FullAttention(),), 16, 256), 100, profile=None
         )
         == blocks
     )
@@ -64,7 +64,7 @@ def test_a_gpus_cache_is_what_the_profile_leaves_of_its_share():
         WorkerConfig(gpu_memory_utilization=0.75),
         assignment,
         torch.device("cuda"),
-        KVLayout((0,), 16, 256),
+        KVLayout((FullAttention(),), 16, 256),
         100,
     )
     assert capacity.count_blocks(*arguments, profile=lambda: (6000, 10_000)) == 35

@@ -96,9 +96,8 @@ class Worker:
         limits = handshake.limits(self._scheduler, self.assignment, self.ready)
         own = {"steps_in_flight": steps_in_flight, "max_num_seqs": max_num_seqs}
         core.add_worker("w", replace(limits, max_num_batched_tokens=budget, **own))
-        threshold = self.served.long_rope_threshold
         for index, (prompt, settings) in enumerate(requests):
-            core.add(index, prompt, replace(settings, long_rope_threshold=threshold))
+            core.add(index, prompt, replace(settings, positions=self.served.positions))
         while core.groups:
             for _, step in core.plan():
                 started.append(self.ranks.start(ToWorker(step=step.message())))

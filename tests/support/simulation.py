@@ -211,7 +211,7 @@ class Simulation:
         for _, params in self.requests.values():
             for length in (1, 10**6):
                 data = b"".join(params.adapter.pieces) if params.adapter else b""
-                roots[variant_of(data, params.uses_long_rope(length))].add(
+                roots[variant_of(data, bool(params.positions.offset(length)))].add(
                     params.cache_root(length)
                 )
         # A block that leaves a window is published as soon as its step has been sent.

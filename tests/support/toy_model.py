@@ -135,7 +135,7 @@ def expected_sample(prompt, params, choice):
         context = (*prompt, *output)
         draw = Draws(sampling.seed, choice).at(len(context))
         data = b"".join(params.adapter.pieces) if params.adapter else b""
-        variant = variant_of(data, params.uses_long_rope(len(context)))
+        variant = variant_of(data, bool(params.positions.offset(len(context))))
         output.append(next_token(context, draw, edits, variant))
         if output[-1] in ends or output[-1] == wire.NO_TOKEN:
             break

@@ -158,7 +158,7 @@ class ToyWorker:
                 assert sequence_id not in self.tables, "sent twice"
                 shared = self.tables[new.source_id][: new.num_shared] if new.num_shared else []
                 self.tables[sequence_id] = shared + wire.ints(new.blocks).tolist()
-                self.variants[sequence_id] = new.adapter_slot, new.uses_long_rope
+                self.variants[sequence_id] = new.adapter_slot, bool(new.position_offset)
             table, groups = self.tables[sequence_id], len(self.limits.group_windows)
             del table[(end - count) // size * groups :]
             assert len(table) == (end - count) // size * groups

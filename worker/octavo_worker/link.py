@@ -101,7 +101,7 @@ class Link:
         match kind := message.WhichOneof("kind"):
             case "assignment" | "step":
                 return message
-            case "probe" | None:
+            case "probe" | "late_masks" | None:
                 return None
             case "retirement":
                 raise RetiredError

@@ -82,6 +82,7 @@ class ToWorker(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     RETIREMENT_FIELD_NUMBER: _builtins.int
+    LATE_MASKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def dismissal(self) -> Global___Dismissal:
         """Ends the link."""
@@ -102,6 +103,10 @@ class ToWorker(_message.Message):
     def retirement(self) -> Global___Retirement:
         """The worker has been drained, and is to exit."""
 
+    @_builtins.property
+    def late_masks(self) -> Global___LateMasks:
+        """Masks for a step that has already been sent."""
+
     def __init__(
         self,
         *,
@@ -110,12 +115,13 @@ class ToWorker(_message.Message):
         step: Global___Step | None = ...,
         probe: Global___Probe | None = ...,
         retirement: Global___Retirement | None = ...,
+        late_masks: Global___LateMasks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "dismissal", b"dismissal", "kind", b"kind", "probe", b"probe", "retirement", b"retirement", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "dismissal", b"dismissal", "kind", b"kind", "late_masks", b"late_masks", "probe", b"probe", "retirement", b"retirement", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "dismissal", b"dismissal", "kind", b"kind", "probe", b"probe", "retirement", b"retirement", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "dismissal", b"dismissal", "kind", b"kind", "late_masks", b"late_masks", "probe", b"probe", "retirement", b"retirement", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["dismissal", "assignment", "step", "probe", "retirement"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["dismissal", "assignment", "step", "probe", "retirement", "late_masks"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -411,8 +417,8 @@ class Ready(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFT_STEP_SECONDS_FIELD_NUMBER: _builtins.int
-    GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    KV_GROUPS_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The back end's name."""
     num_blocks: _builtins.int
@@ -438,8 +444,8 @@ class Ready(_message.Message):
         """The same for the draft model."""
 
     @_builtins.property
-    def group_windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each KV group's sliding window, or 0 for none. Empty stands for one group with none."""
+    def kv_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheSpec]:
+        """The spec of each KV group. Empty stands for one group of full attention."""
 
     def __init__(
         self,
@@ -453,16 +459,83 @@ class Ready(_message.Message):
         speculation: _builtins.str = ...,
         step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         draft_step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
-        group_windows: _abc.Iterable[_builtins.int] | None = ...,
         max_num_seqs: _builtins.int = ...,
+        kv_groups: _abc.Iterable[Global___CacheSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "group_windows", b"group_windows", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "kv_groups", b"kv_groups", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Ready: _TypeAlias = Ready  # noqa: Y015
+
+@_typing.final
+class CacheSpec(_message.Message):
+    """The state that a KV group's layers keep for a sequence. See cache_specs.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FULL_ATTENTION_FIELD_NUMBER: _builtins.int
+    SLIDING_WINDOW_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def full_attention(self) -> Global___FullAttention:
+        """A key and a value for every token."""
+
+    @_builtins.property
+    def sliding_window(self) -> Global___SlidingWindow:
+        """A key and a value for each of the last tokens."""
+
+    def __init__(
+        self,
+        *,
+        full_attention: Global___FullAttention | None = ...,
+        sliding_window: Global___SlidingWindow | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["full_attention", b"full_attention", "kind", b"kind", "sliding_window", b"sliding_window"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full_attention", b"full_attention", "kind", b"kind", "sliding_window", b"sliding_window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["full_attention", "sliding_window"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___CacheSpec: _TypeAlias = CacheSpec  # noqa: Y015
+
+@_typing.final
+class FullAttention(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FullAttention: _TypeAlias = FullAttention  # noqa: Y015
+
+@_typing.final
+class SlidingWindow(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WINDOW_FIELD_NUMBER: _builtins.int
+    window: _builtins.int
+    """The tokens that a query attends to, with its own."""
+    def __init__(
+        self,
+        *,
+        window: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlidingWindow: _TypeAlias = SlidingWindow  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
@@ -507,6 +580,7 @@ class Step(_message.Message):
     REQUESTED_LOGPROBS_FIELD_NUMBER: _builtins.int
     LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
     RAW_SAMPLES_FIELD_NUMBER: _builtins.int
+    LATE_SAMPLES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts up from 0 on each link."""
     token_ids: _builtins.bytes
@@ -555,6 +629,8 @@ class Step(_message.Message):
     """
     raw_samples: _builtins.bytes
     """int32: the samples that get raw logprobs all the same, since a beam search ranks by them."""
+    late_samples: _builtins.bytes
+    """int32: the samples whose masks follow in LateMasks. None of them belongs to a draft."""
     @_builtins.property
     def new_tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewBlockTable]:
         """One for each sequence whose first chunk is in this step."""
@@ -594,14 +670,49 @@ class Step(_message.Message):
         requested_logprobs: _builtins.bytes = ...,
         logprobs_mode: _builtins.str = ...,
         raw_samples: _builtins.bytes = ...,
+        late_samples: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_piece", b"adapter_piece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_piece", b"adapter_piece", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "logprobs_mode", b"logprobs_mode", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "raw_samples", b"raw_samples", "released", b"released", "requested_logprobs", b"requested_logprobs", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_piece", b"adapter_piece", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "late_samples", b"late_samples", "logprobs_mode", b"logprobs_mode", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "raw_samples", b"raw_samples", "released", b"released", "requested_logprobs", b"requested_logprobs", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class LateMasks(_message.Message):
+    """A mask that depends on the previous step's token follows its own step, so that the step need not
+    wait for it. The worker runs the forward pass, waits for wire.mask_wait_seconds at most, and then
+    samples. It skips each late sample that still has no mask. A step may get several of these messages,
+    and the worker ignores one for a step that it has already sampled.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_ID_FIELD_NUMBER: _builtins.int
+    MASKED_SAMPLES_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
+    step_id: _builtins.int
+    """The step's id."""
+    masked_samples: _builtins.bytes
+    """int32 pairs: a late sample, and the index of its mask. -1 says that no mask will come."""
+    masks: _builtins.bytes
+    """As in Step."""
+    def __init__(
+        self,
+        *,
+        step_id: _builtins.int = ...,
+        masked_samples: _builtins.bytes = ...,
+        masks: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["masked_samples", b"masked_samples", "masks", b"masks", "step_id", b"step_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LateMasks: _TypeAlias = LateMasks  # noqa: Y015
 
 @_typing.final
 class AdapterPiece(_message.Message):
@@ -734,7 +845,7 @@ class NewBlockTable(_message.Message):
     NUM_SHARED_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
-    USES_LONG_ROPE_FIELD_NUMBER: _builtins.int
+    POSITION_OFFSET_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """The new sequence."""
     source_id: _builtins.int
@@ -745,8 +856,8 @@ class NewBlockTable(_message.Message):
     """int32: the entries after those."""
     adapter_slot: _builtins.int
     """Its adapter's slot, or 0 for none."""
-    uses_long_rope: _builtins.bool
-    """Whether it has LongRoPE's long factors."""
+    position_offset: _builtins.int
+    """What to add to a position to get its row of the RoPE table. See positions.py."""
     def __init__(
         self,
         *,
@@ -755,11 +866,11 @@ class NewBlockTable(_message.Message):
         num_shared: _builtins.int = ...,
         blocks: _builtins.bytes = ...,
         adapter_slot: _builtins.int = ...,
-        uses_long_rope: _builtins.bool = ...,
+        position_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "blocks", b"blocks", "num_shared", b"num_shared", "sequence_id", b"sequence_id", "source_id", b"source_id", "uses_long_rope", b"uses_long_rope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slot", b"adapter_slot", "blocks", b"blocks", "num_shared", b"num_shared", "position_offset", b"position_offset", "sequence_id", b"sequence_id", "source_id", b"source_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -840,6 +951,7 @@ class StepResult(_message.Message):
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ADAPTER_FAILED_FIELD_NUMBER: _builtins.int
     REQUESTED_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SKIPPED_SAMPLES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The step's id."""
     token_ids: _builtins.bytes
@@ -854,6 +966,10 @@ class StepResult(_message.Message):
     """Whether there was no memory for the adapter that the step completed. Its slot is then empty."""
     requested_logprobs: _builtins.bytes
     """float32: a logprob for each of the step's requested_logprobs."""
+    skipped_samples: _builtins.bytes
+    """int32: the late samples that got no mask. Penalties do not count them. Their tokens and logprobs
+    are arbitrary, and so is a pending token that stands for one.
+    """
     def __init__(
         self,
         *,
@@ -864,10 +980,11 @@ class StepResult(_message.Message):
         draft_token_ids: _builtins.bytes = ...,
         adapter_failed: _builtins.bool = ...,
         requested_logprobs: _builtins.bytes = ...,
+        skipped_samples: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failed", b"adapter_failed", "draft_token_ids", b"draft_token_ids", "id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "requested_logprobs", b"requested_logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_failed", b"adapter_failed", "draft_token_ids", b"draft_token_ids", "id", b"id", "logprob_ids", b"logprob_ids", "logprobs", b"logprobs", "requested_logprobs", b"requested_logprobs", "skipped_samples", b"skipped_samples", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from octavo_common.kv_groups import KVLayout
+from octavo_common.cache_specs import FullAttention, KVLayout, SlidingWindow
 
 StepSeconds = tuple[tuple[int, float], ...]  # (rows, the seconds of such a step), by rising rows
 
@@ -39,7 +39,8 @@ class Limits:
 
     @cached_property
     def layout(self) -> KVLayout:
-        return KVLayout(self.group_windows, self.block_size, self.max_num_batched_tokens)
+        groups = tuple(SlidingWindow(w) if w else FullAttention() for w in self.group_windows)
+        return KVLayout(groups, self.block_size, self.max_num_batched_tokens)
 
     def max_len(self, width: int = 1, prompt_len: int = 1) -> int:
         """How long `width` sequences can grow in an empty pool, if they share only the prompt."""

@@ -25,10 +25,26 @@ class Sequence:
     """
 
     __slots__ = (  # each token touches these, and slots save a cache miss
-        "__weakref__", "_cache_root", "_hashes", "_pause_len", "awaits_mask", "block_table",
-        "choice", "draws", "epoch", "id", "is_on_worker", "max_len", "num_computed_tokens",
-        "num_pending_tokens", "num_published_blocks", "parent", "stop_len", "tokens", "unverified",
-        "uses_long_rope",
+        "__weakref__",
+        "_cache_root",
+        "_hashes",
+        "_pause_len",
+        "awaits_mask",
+        "block_table",
+        "choice",
+        "draws",
+        "epoch",
+        "id",
+        "is_on_worker",
+        "max_len",
+        "num_computed_tokens",
+        "num_pending_tokens",
+        "num_published_blocks",
+        "parent",
+        "position_offset",
+        "stop_len",
+        "tokens",
+        "unverified",
     )  # fmt: skip
 
     def __init__(self, prompt: Iterable[int], params: Params, hashes: list[bytes]) -> None:
@@ -42,9 +58,9 @@ class Sequence:
         # `stop_len` is the end of the answer, or a stop for LongRoPE.
         # A request that only scores its prompt samples once too, and the token is thrown away.
         self.stop_len = len(self.tokens) + max(1, params.max_tokens)
-        self.uses_long_rope = params.uses_long_rope(len(self.tokens))
-        if params.long_rope_threshold and not self.uses_long_rope:  # see long_rope.py
-            self.stop_len = min(self.stop_len, params.long_rope_threshold + 1)
+        self.position_offset = params.positions.offset(len(self.tokens))
+        if switch := params.positions.next_switch(len(self.tokens)):
+            self.stop_len = min(self.stop_len, switch)
         self._pause_len = sys.maxsize
         self.max_len = self.stop_len  # nothing is planned past it: the stop, or an earlier pause
         self.num_computed_tokens = 0  # whose keys and values are in the KV cache
@@ -112,7 +128,7 @@ class Sequence:
         self.pause_at(self._pause_len)
 
     def switch_to_long_rope(self, params: Params, stop_len: int) -> None:
-        self.uses_long_rope = True
+        self.position_offset = params.positions.offset(len(self.tokens))
         self.stop_at(stop_len)
         self._cache_root = params.cache_root(len(self.tokens))
         self._hashes = []

@@ -278,7 +278,7 @@ class Step:
         table = worker_pb2.NewBlockTable(
             sequence_id=sequence.id,
             adapter_slot=group.adapter_slot,
-            uses_long_rope=sequence.uses_long_rope,
+            position_offset=sequence.position_offset,
         )
         siblings = (sequence.parent, *group.sequences)
         if source := next((each for each in siblings if each and each.is_on_worker), None):

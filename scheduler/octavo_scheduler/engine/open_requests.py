@@ -27,6 +27,7 @@ from octavo_scheduler.outputs import (
     Output,
     PromptLogprobs,
     Token,
+    TokenDetails,
 )
 from octavo_scheduler.request import Request
 from octavo_scheduler.transitions import Admitted, Transition
@@ -145,18 +146,19 @@ class OpenRequests:
                 case Token():
                     self._metrics.count_token(entry.progress, output.choice, now)
                     entry.allowance.tokens -= 1
-                    outbox.tokens.append(
-                        (
-                            request_id,
-                            output.choice,
-                            output.token_id,
-                            output.logprobs,
-                            output.finish,
-                            output.beam_score,
-                            output.num_drafted,
-                            output.is_speculated,
-                        )
+                    streams, ids, details = outbox.tokens or (b"", b"", {})
+                    detail = TokenDetails(
+                        output.logprobs,
+                        output.finish,
+                        output.beam_score,
+                        output.num_drafted,
+                        output.is_speculated,
                     )
+                    if any(detail):
+                        details[len(ids) // 4] = detail
+                    streams += entry.progress.request.streams[output.choice].to_bytes(4, "little")
+                    ids += output.token_id.to_bytes(4, "little")
+                    outbox.tokens = messages.Tokens(streams, ids, details)
                 case MaskWanted():
                     if not entry.has_ended:
                         self.grammars.advance(request_id, output.choice, (output.token_id,))

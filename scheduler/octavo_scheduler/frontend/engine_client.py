@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -22,6 +23,7 @@ from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.resumed_answer import ResumedAnswer
 from octavo_scheduler.frontend.pacer import Pacer
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
+from octavo_scheduler.outputs import TokenDetails
 
 EngineChannel = Channel[messages.StartUpMessage | messages.ToEngine, messages.ToFrontend]
 
@@ -57,6 +59,9 @@ class EngineClient:
         self.watchers: list[Callable[[], None]] = []  # called when `is_ready` may have changed
         self._last_heard = time.monotonic()
         self._answers: dict[str, Answer] = {}
+        self._streams: dict[int, tuple[Answer, int]] = {}  # each with its choice
+        self._stream_numbers = count()
+        self._numbered: dict[str, list[int]] = {}
         self._queries: dict[int, asyncio.Future[Any]] = {}
         self._query_numbers = count()
         self._shutdown = asyncio.Event()
@@ -93,6 +98,11 @@ class EngineClient:
             yield answers
             return
         self._answers |= {answer.id: answer for answer in answers}
+        for index, answer in enumerate(answers):
+            numbers = [next(self._stream_numbers) % 2**31 for _ in answer.choices]
+            self._numbered[answer.id] = numbers
+            self._streams |= {number: (answer, choice) for choice, number in enumerate(numbers)}
+            submission.requests[index] = replace(submission.requests[index], streams=numbers)
         self._send(submission)
         try:
             yield answers
@@ -165,9 +175,13 @@ class EngineClient:
         for scores in outputs.prompt_logprobs:
             if answer := find(scores.request_id):
                 answer.add_prompt_logprobs(scores.entries)
-        for row in outputs.tokens:
-            if (answer := find(row[0])) and answer.add_token(*row[1:]):
-                self._send(messages.StopChoice(*row[:2]))
+        streams, ids, details = outputs.tokens or (b"", b"", {})
+        for index, (stream, token) in enumerate(
+            zip(array("i", streams), array("i", ids), strict=True)
+        ):
+            answer, choice = self._streams.get(stream, (None, 0))
+            if answer and answer.add_token(choice, token, *details.get(index, TokenDetails())):
+                self._send(messages.StopChoice(answer.id, choice))
         for transition in outputs.transitions:
             if answer := find(transition.request_id):
                 answer.note(transition)
@@ -182,6 +196,8 @@ class EngineClient:
     def _close(self, answer: Answer) -> None:
         """Reports the request's final usage, and traces and logs it."""
         del self._answers[answer.id]
+        for number in self._numbered.pop(answer.id):
+            del self._streams[number]
         finishes = [choice.finish for choice in answer.choices if choice.finish]
         total = answer.timings.get("total")
         self._send(messages.Closed(answer.id, answer.outcome, answer.new_lengths, finishes, total))

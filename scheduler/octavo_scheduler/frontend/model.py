@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from octavo_common import architectures, gguf_header, quantization
+from octavo_common import gguf_header, quantization
 from octavo_common.errors import FatalError
+from octavo_common.positions import PositionPolicy
 from octavo_common.protos import generation_pb2, worker_pb2
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import RequestError
@@ -40,7 +41,7 @@ class ServedModel:
     generation: GenerationDefaults
     max_tokens_limit: int | None  # to which any request's `max_tokens` is cut
     logprobs_mode: str
-    long_rope_threshold: int
+    positions: PositionPolicy
 
     def with_end_of(self, adapter: AdapterChat) -> "ServedModel":
         """The model, whose answers also end with that adapter's own end token."""
@@ -108,7 +109,7 @@ def load(options: SchedulerConfig) -> ServedModel:
         generation=generation,
         max_tokens_limit=of_changes.max_new_tokens,
         logprobs_mode=options.logprobs_mode,
-        long_rope_threshold=architectures.long_rope_threshold(files.settings),
+        positions=PositionPolicy.of(files.settings),
     )
 
 

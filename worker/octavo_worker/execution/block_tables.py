@@ -3,7 +3,7 @@
 from array import array
 from typing import NamedTuple
 
-from octavo_common.kv_groups import first_in_window
+from octavo_common.cache_specs import SlidingWindow
 from octavo_common.protos.worker_pb2 import Step
 
 
@@ -51,7 +51,7 @@ class BlockTables:
                 self._tables[sequence_id] = source[: new.num_shared] + array("i", new.blocks)
                 if new.adapter_slot:
                     self._adapter_slots[sequence_id] = new.adapter_slot
-                if new.uses_long_rope:
+                if new.position_offset:
                     self._long_rope.add(sequence_id)
             first = (context_len - query_len) // self._block_size
             count = ((context_len - 1) // self._block_size + 1 - first) * num_groups
@@ -73,7 +73,7 @@ class BlockTables:
         starts = array("i")
         for group, window in enumerate(windows):
             for sequence_id, query_len, context_len in chunks:
-                first = window and first_in_window(context_len - query_len, window, size)
+                first = window and SlidingWindow(window).first_block(context_len - query_len, size)
                 starts.append(len(joined) - first)
                 end = -(-context_len // size) * num_groups
                 joined += self._tables[sequence_id][first * num_groups + group : end : num_groups]

@@ -11,8 +11,8 @@ import torch
 
 from octavo_common import progress
 from octavo_common.architectures import Config
+from octavo_common.cache_specs import FullAttention, KVLayout, SlidingWindow
 from octavo_common.errors import FatalError
-from octavo_common.kv_groups import KVLayout
 from octavo_common.protos import worker_pb2 as pb
 from octavo_kernels import selection
 from octavo_kernels.interface import Backend, BackendUnavailableError
@@ -86,7 +86,7 @@ class Rank:
         torch.cuda.empty_cache()  # or the memory profile would count the checks' freed tensors
 
         layout = self._layout(assignment)
-        num_groups = len(layout.windows)
+        num_groups = len(layout.groups)
         block_bytes = sum(backend.block_bytes(each.shape, assignment.block_size) for each in loaded)
         num_blocks = capacity.count_blocks(
             config,
@@ -133,7 +133,7 @@ class Rank:
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
             max_num_batched_tokens=layout.token_budget,
             max_num_seqs=assignment.max_num_seqs,
-            group_windows=layout.windows,
+            kv_groups=[spec.message() for spec in layout.groups],
             speculation=speculation.choose_method(assignment, backend),
         )
         assert self.runner
@@ -180,7 +180,9 @@ class Rank:
 
     def _layout(self, assignment: pb.Assignment) -> KVLayout:
         budget = assignment.max_num_batched_tokens
-        return KVLayout(self._model.shape.group_windows, assignment.block_size, budget)
+        windows = self._model.shape.group_windows
+        groups = tuple(SlidingWindow(w) if w else FullAttention() for w in windows)
+        return KVLayout(groups, assignment.block_size, budget)
 
     def _make_runners(
         self, assignment: pb.Assignment, num_blocks: int, num_swap_blocks: int, most_blocks: int

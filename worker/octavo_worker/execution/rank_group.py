@@ -130,7 +130,7 @@ def _run_other_rank(
                     rank.prepare(message.assignment)
                 case "step":
                     rank.start(message.step)
-                case "dismissal" | "probe" | "retirement" | None:
+                case "dismissal" | "late_masks" | "probe" | "retirement" | None:
                     raise AssertionError(f"rank 0 forwarded a {kind}")
                 case _:
                     assert_never(kind)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from octavo_common.cache_specs import FullAttention, KVLayout, SlidingWindow, group_layers
 from octavo_common.errors import FatalError
-from octavo_common.kv_groups import KVLayout, group_layers
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_kernels.interface import AttentionShape
 from octavo_worker.config import WorkerConfig
@@ -40,7 +40,10 @@ def grouped(
     # A draft model catches up on any token, and so needs a group that keeps all its blocks.
     if not any(windows) or (assignment.HasField("draft_model") and all(windows)):
         return shape
-    group_windows, layer_groups = group_layers(windows)
+    specs, layer_groups = group_layers(
+        [SlidingWindow(w) if w else FullAttention() for w in windows]
+    )
+    group_windows = tuple(each.window if isinstance(each, SlidingWindow) else 0 for each in specs)
     return replace(shape, group_windows=group_windows, layer_groups=layer_groups)
 
 
@@ -56,7 +59,7 @@ def count_blocks(
 
     `profile` runs the largest steps, and returns the GPU's free and total bytes at that point.
     """
-    num_groups = len(layout.windows)
+    num_groups = len(layout.groups)
     block_bytes *= num_groups  # the options, like these messages, count blocks of all the layers
     if config.num_blocks is not None:
         count = config.num_blocks

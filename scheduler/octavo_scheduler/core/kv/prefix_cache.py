@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
-from octavo_common.kv_groups import first_in_window
+from octavo_common.cache_specs import SlidingWindow
 from octavo_scheduler.core.kv.block_pool import NO_BLOCK, BlockPool
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.sequence import Sequence
@@ -103,6 +103,10 @@ class PrefixCache:
         if not self._enabled:
             return []
         return sequence.block_hashes(self._block_size)[sequence.num_published_blocks :]
+
+
+def first_in_window(position: int, window: int, block_size: int) -> int:
+    return SlidingWindow(window).first_block(position, block_size) if window else 0
 
 
 def _keys(hashes: Iterable[bytes], group: int) -> Iterable[bytes]:

@@ -7,9 +7,8 @@ group's entries in its block table are NO_BLOCK.
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from octavo_common.kv_groups import first_in_window
 from octavo_scheduler.core.kv.block_pool import NO_BLOCK, BlockPool
-from octavo_scheduler.core.kv.prefix_cache import PrefixCache
+from octavo_scheduler.core.kv.prefix_cache import PrefixCache, first_in_window
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.sequence import Sequence
 

@@ -185,7 +185,7 @@ class Fleet:
             host=worker.hello.host,
             pid=worker.hello.pid,
             backend=ready.backend,
-            num_blocks=ready.num_blocks // max(1, len(ready.group_windows)),
+            num_blocks=ready.num_blocks // max(1, len(ready.kv_groups)),
             speculation=ready.speculation or "off",
         )
         self._listener.worker_joined(worker)

@@ -39,7 +39,7 @@ def limits(config: SchedulerConfig, assigned: Assignment, ready: Ready) -> Limit
         waiting_served_ratio=config.waiting_served_ratio,
         max_waiting_steps=config.max_waiting_steps,
         fingerprint=ready.fingerprint,
-        group_windows=tuple(ready.group_windows) or (0,),
+        group_windows=tuple(each.sliding_window.window for each in ready.kv_groups) or (0,),
         max_loras=config.max_loras,
         speculation=Speculation(
             method=ready.speculation,

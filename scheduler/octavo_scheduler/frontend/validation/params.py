@@ -73,7 +73,7 @@ def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -
         logprobs_mode=mode,
         priority=message.priority,
         cache_salt=message.cache_salt,
-        long_rope_threshold=model.long_rope_threshold,
+        positions=model.positions,
     )
 
 

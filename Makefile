@@ -76,7 +76,7 @@ build/peers/ready: benchmarks/peers/setup.sh
 	@touch $@
 
 chaos: setup ## Disturb a fleet and its scheduler for ten minutes, and check every answer
-	$(BIN)/python -m benchmarks.chaos
+	$(BIN)/python -m tests.chaos
 
 setup: .venv/installed
 

@@ -24,6 +24,7 @@ from pathlib import Path
 import grpc
 
 from benchmarks import baseline, processes, simulated_workers
+from benchmarks.relay import Relay
 from octavo.connection import open_channel
 from octavo_common.protos import admin_pb2, admin_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
@@ -207,8 +208,6 @@ INPUTS += [long_queue, long_prompt, slow_link, grammars]
 @contextmanager
 def server_for(send: Callable, model: Path, python: Path | None) -> Iterator[Target]:
     """Inputs that depend on the sizes of the workers' caches get simulated workers."""
-    from tests.support.relay import Relay
-
     options = {"max_num_batched_tokens": 512, "worker_bind": "tcp://127.0.0.1:*"}
     if max_num_seqs := {long_queue: 32, penalty: 257}.get(send):
         options["max_num_seqs"] = max_num_seqs
@@ -285,7 +284,7 @@ def measure(send: Callable, model: Path, python: Path | None = None) -> str:
 
 
 def main() -> None:
-    from tests.support import checkpoints  # here, so that the bystander need not import torch
+    from benchmarks import wide_llama  # here, so that the bystander need not import torch
 
     by_name = {send.__name__: send for send in INPUTS}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -296,7 +295,7 @@ def main() -> None:
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 16384), hard_limit))
     with tempfile.TemporaryDirectory() as folder:
-        model = checkpoints.write_wide_llama(Path(folder), MAX_LEN)
+        model = wide_llama.write(Path(folder), MAX_LEN)
         for send in map(by_name.get, options.inputs):
             print(f"{send.__doc__}\n  {measure(send, model)}", flush=True)
             if other:

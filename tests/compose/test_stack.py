@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 
-from benchmarks.chaos_callers import Call, answer_of
 from octavo import Client
+from tests.chaos.callers import Call, answer_of
 from tests.support import access, adapters
 from tests.support.chat_models import RECORD, WEATHER
 from tests.support.checkpoints import SMOLLM

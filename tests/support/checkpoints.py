@@ -86,15 +86,6 @@ def write_multimodal_gemma(folder, **settings):
     return _write(folder, config, sentencepiece_tokenizer(), TEMPLATE, torch.float32, "1GB")
 
 
-def write_wide_llama(folder, max_len=32768):
-    """Next to no arithmetic, but SmolLM2's tokenizer of 49,152 tokens, and a long context."""
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
-    write_llama(folder, vocab_size=49152, max_position_embeddings=max_len, **sizes, **heads)
-    transformers.TokenizersBackend.from_pretrained(SMOLLM).save_pretrained(folder)
-    return folder
-
-
 def write_gpt2(folder, *, dtype=torch.float32, **settings):
     defaults = {"n_embd": 40, "n_layer": 2, "n_head": 2, "n_positions": MAX_LEN}
     config = transformers.GPT2Config(**_common() | defaults | settings)

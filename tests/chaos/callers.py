@@ -1,4 +1,4 @@
-"""The callers of `benchmarks.chaos`: both Python clients, which check every answer."""
+"""The callers of a chaos run: both Python clients, which check every answer."""
 
 import asyncio
 import random

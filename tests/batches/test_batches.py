@@ -23,7 +23,7 @@ from tests.support import puppet
 from tests.support.batches import files, generate, read, write
 from tests.support.servers import octavo, scheduler, wait_until
 
-SAMPLES = Path(__file__).parent / "batch_samples"
+SAMPLES = Path(__file__).parent / "samples"
 GREEDY = ["--temperature=0", "--max-tokens=4"]
 
 

@@ -3,10 +3,8 @@
 All traffic stays on loopback, and it ends only the processes that it started.
 """
 
-import argparse
 import random
 import shutil
-import tempfile
 import threading
 import time
 from collections import Counter
@@ -18,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.chaos_callers import ADAPTERS, Caller, answer_of, catalogue
 from octavo import Client
 from octavo_common.protos.admin_pb2 import LoadAdapterRequest
+from tests.chaos.callers import ADAPTERS, Caller, answer_of, catalogue
 from tests.support import adapters, chat_models, servers
 
 CALLERS = 8
@@ -30,7 +28,6 @@ WORKER_OPTIONS = {"num_blocks": 72, "threads": 1}  # small, so that requests are
 ACTIONS = ["kill", "front end kill", "drain", "kill", "stop", "grammar kill"]
 SCHEDULER_KILL = "scheduler kill"
 RESTART_SECONDS = 8  # about; only to share out the time
-MOST_GROWTH_MB = 10
 
 
 class Fleet:
@@ -153,20 +150,3 @@ def run(folder: Path, seconds: float, num_kills: int, seed: int) -> Counter:
     counts["memory_growth_mb"] = round(memory[-1] - memory[len(memory) // 4])
     counts["longest_pause_seconds"] = round(max(caller.longest_pause for caller in callers), 1)
     return counts
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--scheduler-kills", type=int, default=15)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        counts = run(Path(folder), options.seconds, options.scheduler_kills, options.seed)
-    print(dict(counts))
-    if counts["memory_growth_mb"] > MOST_GROWTH_MB:
-        raise SystemExit("the scheduler's memory grew")
-
-
-if __name__ == "__main__":
-    main()

@@ -7,12 +7,12 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from benchmarks import chaos
+from benchmarks.relay import Relay
 from octavo_common import wire
 from octavo_common.protos import admin_pb2
+from tests.chaos import fleet as chaos
 from tests.support import checkpoints, puppet
 from tests.support.chat_models import constrained_requests
-from tests.support.relay import Relay
 from tests.support.servers import (
     beam_request,
     fails,

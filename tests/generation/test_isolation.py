@@ -12,10 +12,11 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 import pytest
 
+from benchmarks import wide_llama
+from benchmarks.relay import Relay
 from octavo.connection import open_channel
-from tests.support import checkpoints, puppet
+from tests.support import puppet
 from tests.support.openai_api import as_shown
-from tests.support.relay import Relay
 from tests.support.servers import (
     Server,
     fails,
@@ -29,13 +30,13 @@ COMPLETE = "/v1/completions"
 
 
 @pytest.fixture(scope="module")
-def wide_llama(tmp_path_factory):
-    return checkpoints.write_wide_llama(tmp_path_factory.mktemp("wide"))
+def wide_model(tmp_path_factory):
+    return wide_llama.write(tmp_path_factory.mktemp("wide"))
 
 
 @pytest.fixture(scope="module")
-def wide(wide_llama):
-    with serve(wide_llama, num_blocks=16384, max_unread_output="1MiB") as server:
+def wide(wide_model):
+    with serve(wide_model, num_blocks=16384, max_unread_output="1MiB") as server:
         yield server
 
 
@@ -117,10 +118,10 @@ def test_a_caller_that_stops_reading_a_large_whole_reply_is_cut_off(wide):
 
 
 @pytest.mark.slow
-def test_a_long_prompt_with_128_choices_and_a_large_bias_over_a_slow_link(wide_llama):
+def test_a_long_prompt_with_128_choices_and_a_large_bias_over_a_slow_link(wide_model):
     """The bias alone takes longer to arrive than a heartbeat may."""
     with (
-        scheduler(wide_llama, max_num_batched_tokens=4096) as server,
+        scheduler(wide_model, max_num_batched_tokens=4096) as server,
         Relay(server.worker_address, bytes_per_second=100_000) as relay,
         server.worker(scheduler=relay.address, num_blocks=2048),
     ):

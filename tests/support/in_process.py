@@ -1,22 +1,15 @@
 """The real loader, core and runner in this process, for tests of many checkpoints."""
 
-from array import array
-from collections import defaultdict, deque
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from unittest import mock
 
-from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Step, ToWorker
+from octavo_common.protos.worker_pb2 import ToWorker
 from octavo_scheduler.adapter_room import Room
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.core.scheduler import Scheduler
 from octavo_scheduler.engine.fleet import handshake
 from octavo_scheduler.frontend import draft_model, model
 from octavo_scheduler.frontend.adapters import reader
-from octavo_scheduler.outputs import Failure, unpack_logprobs
 from octavo_scheduler.params import LogitBias, Params, SamplingParams
-from octavo_scheduler.transitions import Admitted
 from octavo_worker.config import WorkerConfig
 from octavo_worker.execution import rank_group
 from octavo_worker.execution.rank import Rank
@@ -24,6 +17,7 @@ from octavo_worker.execution.rank_group import RankGroup
 from octavo_worker.execution.shard import Shard
 from octavo_worker.loading import devices
 from tests.support import emulation
+from tests.support.core_driver import CoreDriver
 from tests.support.quick_interpreter import hasten
 
 _DEFAULTS = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
@@ -52,7 +46,7 @@ def params(count, logprobs=True, n=1, adapter=None, **sampling):
     return Params(count, sampling=sampling, logprobs=logprobs, n=n, adapter=adapter)
 
 
-class Worker:
+class Worker(CoreDriver):
     def __init__(
         self,
         folder,
@@ -87,31 +81,3 @@ class Worker:
     def generate(self, prompt, count):
         """Greedy tokens, and their logprobs."""
         return self.run([(prompt, params(count))])[0]
-
-    def run(self, requests, budget=100, steps_in_flight=2, max_num_seqs=8):
-        """Each step is started before the result of the one before it is read."""
-        transitions, started, answers = [], deque(), defaultdict(lambda: ([], []))
-        self.logprobs = []  # every generated token's pairs, in the order in which they came
-        core = Scheduler(notify=transitions.append)
-        limits = handshake.limits(self._scheduler, self.assignment, self.ready)
-        own = {"steps_in_flight": steps_in_flight, "max_num_seqs": max_num_seqs}
-        core.add_worker("w", replace(limits, max_num_batched_tokens=budget, **own))
-        for index, (prompt, settings) in enumerate(requests):
-            core.add(index, prompt, replace(settings, positions=self.served.positions))
-        while core.groups:
-            for _, step in core.plan():
-                started.append(self.ranks.start(ToWorker(step=step.message())))
-            for output in core.apply("w", started.popleft().result()).outputs:
-                tokens, logprobs = answers[output.request_id]
-                if isinstance(output, Failure):
-                    tokens.append(wire.NO_TOKEN)
-                else:
-                    tokens.append(output.token_id)
-                    if requests[output.request_id][1].logprobs:
-                        self.logprobs.append(unpack_logprobs(output.logprobs))
-                        logprobs.append(self.logprobs[-1][0][1])
-        released = array("i", core.planners["w"].block_manager.released)
-        self.ranks.start(ToWorker(step=Step(released=released.tobytes())))
-        self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]
-        self.counts = core.counts
-        return [answers[index] for index in range(len(requests))]

@@ -1,0 +1,44 @@
+"""Drives an in-process worker with the real scheduling core."""
+
+from array import array
+from collections import defaultdict, deque
+from dataclasses import replace
+
+from octavo_common import wire
+from octavo_common.protos.worker_pb2 import Step, ToWorker
+from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.engine.fleet import handshake
+from octavo_scheduler.outputs import Failure, unpack_logprobs
+from octavo_scheduler.transitions import Admitted
+
+
+class CoreDriver:
+    """The base class of `in_process.Worker`, which provides the ranks and their settings."""
+
+    def run(self, requests, budget=100, steps_in_flight=2, max_num_seqs=8):
+        """Each step is started before the result of the one before it is read."""
+        transitions, started, answers = [], deque(), defaultdict(lambda: ([], []))
+        self.logprobs = []  # every generated token's pairs, in the order in which they came
+        core = Scheduler(notify=transitions.append)
+        limits = handshake.limits(self._scheduler, self.assignment, self.ready)
+        own = {"steps_in_flight": steps_in_flight, "max_num_seqs": max_num_seqs}
+        core.add_worker("w", replace(limits, max_num_batched_tokens=budget, **own))
+        for index, (prompt, settings) in enumerate(requests):
+            core.add(index, prompt, replace(settings, positions=self.served.positions))
+        while core.groups:
+            for _, step in core.plan():
+                started.append(self.ranks.start(ToWorker(step=step.message())))
+            for output in core.apply("w", started.popleft().result()).outputs:
+                tokens, logprobs = answers[output.request_id]
+                if isinstance(output, Failure):
+                    tokens.append(wire.NO_TOKEN)
+                else:
+                    tokens.append(output.token_id)
+                    if requests[output.request_id][1].logprobs:
+                        self.logprobs.append(unpack_logprobs(output.logprobs))
+                        logprobs.append(self.logprobs[-1][0][1])
+        released = array("i", core.planners["w"].block_manager.released)
+        self.ranks.start(ToWorker(step=Step(released=released.tobytes())))
+        self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]
+        self.counts = core.counts
+        return [answers[index] for index in range(len(requests))]

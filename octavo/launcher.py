@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from subprocess import TimeoutExpired
 from typing import Any
 
-from octavo.children import Child
 from octavo.private_folder import private_folder
+from octavo.supervised import Supervised
 from octavo_common import processes
 from octavo_common.errors import FatalError, OptionError
 from octavo_common.options import environment_name
@@ -24,9 +25,9 @@ class LocalServer:
     def __init__(self, options: Mapping[str, object], folder: str) -> None:
         self._environment = environment_for(options)
         self._worker_bind = str(options["worker_bind"])
-        self._child = partial(Child, environment=self._environment, folder=folder)
+        self._child = partial(Supervised, environment=self._environment, folder=folder)
         self._scheduler = self._child(["scheduler"])
-        self._workers: list[Child] = []
+        self._workers: list[Supervised] = []
         self._is_stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
 
@@ -41,7 +42,7 @@ class LocalServer:
 
     @property
     def backend(self) -> str:
-        return str(self.status["backends"][str(self._workers[0].process.pid)])
+        return str(self.status["backends"][self._workers[0].process.pid])
 
     def start_workers(self, count: int) -> None:
         """Returns once they have all joined. From then on, any that crashes is replaced."""
@@ -52,7 +53,7 @@ class LocalServer:
             address = _dialable(self.status["workers"])
         for _ in range(count):
             self._workers.append(self._child(["worker", "--scheduler", address]))
-        pids = {str(worker.process.pid) for worker in self._workers}
+        pids = {worker.process.pid for worker in self._workers}
         self._await(lambda: pids <= set(self.status.get("backends", ())))
         self._supervisor.start()
 
@@ -72,20 +73,21 @@ class LocalServer:
             if self._supervisor.is_alive():
                 self._supervisor.join()
             self._scheduler.process.send_signal(processes.STOP)
-            self._scheduler.wait(self.status.get("seconds_to_stop", 0) + _EXIT_SECONDS)
+            with suppress(TimeoutExpired):
+                self._scheduler.process.wait(self.status.get("seconds_to_stop", 0) + _EXIT_SECONDS)
         except KeyboardInterrupt:  # at a second signal, the scheduler fails its requests at once
             self._scheduler.process.send_signal(processes.STOP_NOW)
-            with suppress(KeyboardInterrupt):
-                self._scheduler.wait(_EXIT_SECONDS)
+            with suppress(KeyboardInterrupt, TimeoutExpired):
+                self._scheduler.process.wait(_EXIT_SECONDS)
         # Workers hold nothing once it is gone, and would only complain that they lost it.
         for child in (*self._workers, self._scheduler):
-            child.kill()
+            child.process.end()
 
     def _supervise(self) -> None:
         """Replaces workers that crash or hang."""
         while not self._is_stopping.wait(0.2):
             for worker in self._workers:
-                if worker.is_stopped() and str(worker.process.pid) not in self.status["backends"]:
+                if worker.is_stopped() and worker.process.pid not in self.status["backends"]:
                     worker.process.kill()
                 worker.restart_if_crashed()
 

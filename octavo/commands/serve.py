@@ -3,17 +3,19 @@
 import asyncio
 import importlib
 import resource
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import structlog
 import typer
 
-from octavo import children, launcher
+from octavo import launcher
 from octavo.commands import config_file, start_up
 from octavo.start_display import display
+from octavo.supervised import tied_to_launcher
 from octavo_common import logs, processes
 from octavo_common.errors import FatalError, first_line
 from octavo_common.options import option
@@ -85,13 +87,12 @@ def run_scheduler(
     """Run the scheduler and its front ends. Workers join it."""
     heading = f"starting a scheduler for {scheduler.model}"
     ending = f"{_listening(scheduler)}. Workers join at {{workers}}."
-    with _server_process("scheduler", common, supervised, heading, listening=ending):
+    with _server_process("scheduler", common, supervised, heading, listening=ending) as report:
         if not supervised:
             start_up.announce(context, scheduler, link, common)
         from octavo_scheduler.main import run
 
-        report = children.report_to_launcher if supervised else lambda _: None
-        asyncio.run(run(scheduler, link, common.log_level, report))
+        asyncio.run(run(scheduler, link, common.log_level, report or (lambda _: None)))
 
 
 def run_worker(
@@ -121,12 +122,12 @@ def run_worker(
 
 def _server_process(
     process: str, common: CommonConfig, supervised: bool, heading: str, **endings: str
-) -> AbstractContextManager[None]:
+) -> AbstractContextManager[Callable[[Any], None] | None]:
     """Sets up the log. Under the launcher, the display of the start is the launcher's."""
     if not supervised:
         return display.for_this_process(process, common.log_level, heading, **endings)
     logs.configure(process, common.log_level)
-    return children.tied_to_launcher()
+    return tied_to_launcher()
 
 
 def _listening(scheduler: SchedulerConfig) -> str:

@@ -1,25 +1,20 @@
-"""Carries messages between the scheduler and one of its own processes, over a socket pair.
-
-Only the two processes hold the pair, and they run the same code. So messages are pickled, and need
-no address, secret or protocol version. When either process dies, the other sees the socket close.
-"""
+"""An end of a pipe (`octavo_common.pipes`) for a process that has an event loop."""
 
 import asyncio
 import pickle
 import socket
-import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
-_LENGTH = struct.Struct("<Q")
+from octavo_common.pipes import LENGTH, framed
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
 
 class Channel(asyncio.Protocol, Generic[Sent, Received]):
-    """One end of the pair. It calls `receive` with each message, in the order sent."""
+    """Calls `receive` with each message, in the order sent."""
 
     def __init__(self, receive: Callable[[Received], None]) -> None:
         self.receive = receive
@@ -34,7 +29,7 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
     def send(self, message: Sent) -> None:
         """Never blocks: what the other end has not read waits here. Does nothing once closed."""
         if not self._transport.is_closing():
-            self._transport.write(_framed(message))
+            self._transport.write(framed(message))
 
     @property
     def num_unsent_bytes(self) -> int:
@@ -50,11 +45,11 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
 
     def data_received(self, data: bytes) -> None:
         self._unparsed += data
-        while len(self._unparsed) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._unparsed)[0]
+        while len(self._unparsed) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(self._unparsed)[0]
             if len(self._unparsed) < end:
                 return
-            message = pickle.loads(memoryview(self._unparsed)[_LENGTH.size : end])
+            message = pickle.loads(memoryview(self._unparsed)[LENGTH.size : end])
             del self._unparsed[:end]
             self.receive(message)
 
@@ -65,23 +60,3 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
                 while self._is_reading and (data := self._end.recv(1 << 16)):
                     self.data_received(data)
         self.closed.set()
-
-
-class BlockingChannel:
-    """The other end, for a process with no event loop. It raises once the socket has closed."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self._end = end
-        self._reader = end.makefile("rb")
-
-    def send(self, message: object) -> None:
-        self._end.sendall(_framed(message))
-
-    def receive(self) -> Any:
-        (length,) = _LENGTH.unpack(self._reader.read(_LENGTH.size))
-        return pickle.loads(self._reader.read(length))
-
-
-def _framed(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(data)) + data

@@ -3,7 +3,8 @@
 import asyncio
 import socket
 
-from octavo_scheduler.channel import BlockingChannel, Channel
+from octavo_common.pipes import Pipe
+from octavo_scheduler.channel import Channel
 
 
 def test_the_last_messages_arrive_though_a_send_finds_the_other_end_closed():
@@ -15,7 +16,7 @@ def test_the_last_messages_arrive_though_a_send_finds_the_other_end_closed():
         channel.send("never read")
         with theirs:
             for message in ("x" * 100_000, "why it failed"):
-                BlockingChannel(theirs).send(message)
+                Pipe(theirs).send(message)
         channel.send("too late")
         await channel.closed.wait()
         return messages

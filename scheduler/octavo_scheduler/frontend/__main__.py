@@ -1,10 +1,10 @@
-"""The scheduler starts a front end with this module, and its end of the channel as the argument."""
+"""A front end's entry point. Its one argument from the scheduler is `Setup`."""
 
 import asyncio
 import os
-import socket
 import sys
 
+from octavo_common import children
 from octavo_common.processes import follow_parent
 
 follow_parent()
@@ -15,4 +15,5 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 from octavo_scheduler.frontend.main import run  # noqa: E402
 
-asyncio.run(run(socket.socket(fileno=int(sys.argv[1]))))
+pipe, (setup,) = children.connect()
+asyncio.run(run(pipe.socket, setup))

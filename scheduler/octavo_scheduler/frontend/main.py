@@ -24,10 +24,10 @@ from octavo_scheduler.frontend.pacer import Pacer
 log = structlog.get_logger()
 
 
-async def run(end: socket.socket) -> NoReturn:
+async def run(end: socket.socket, setup: messages.Setup) -> NoReturn:
     """Serves, and then ends the process."""
     with _exit_on_exception():
-        await _serve_until_closed(end)
+        await _serve_until_closed(end, setup)
     _exit(0)
 
 
@@ -50,12 +50,12 @@ def _exit_on_exception() -> Iterator[None]:
         _exit(1)
 
 
-async def _serve_until_closed(end: socket.socket) -> None:
+async def _serve_until_closed(end: socket.socket, setup: messages.Setup) -> None:
     """Serves until the scheduler says to stop, or its end of the channel closes."""
     first_messages: asyncio.Queue[messages.ToFrontend] = asyncio.Queue()
     channel: EngineChannel = Channel(first_messages.put_nowait)
     await channel.open(end)
-    serving = asyncio.create_task(_serve(channel, first_messages))
+    serving = asyncio.create_task(_serve(setup, channel, first_messages))
     closed = asyncio.create_task(channel.closed.wait())
     await asyncio.wait([serving, closed], return_when=asyncio.FIRST_COMPLETED)
     if serving.done():
@@ -69,10 +69,10 @@ async def _serve_until_closed(end: socket.socket) -> None:
 
 
 async def _serve(
-    channel: EngineChannel, first_messages: asyncio.Queue[messages.ToFrontend]
+    setup: messages.Setup,
+    channel: EngineChannel,
+    first_messages: asyncio.Queue[messages.ToFrontend],
 ) -> None:
-    setup = await first_messages.get()
-    assert isinstance(setup, messages.Setup)
     config = setup.config
     logs.configure("frontend", setup.log_level)
     if config.ssl_certfile:

@@ -6,11 +6,9 @@ grammar has a process of its own, which the system kills when it passes a limit.
 
 import gc
 import os
-import pickle
 import resource
 import signal
 import socket
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -20,8 +18,9 @@ from typing import NoReturn
 
 from llguidance import LLMatcher
 
+from octavo_common import children
+from octavo_common.pipes import Pipe
 from octavo_common.processes import follow_parent
-from octavo_scheduler.channel import BlockingChannel
 from octavo_scheduler.grammar import messages
 from octavo_scheduler.grammar.choices import Choices
 from octavo_scheduler.grammar.masks import MaskMaker
@@ -31,38 +30,41 @@ _TOKENS_FOR_LIMIT = 4096  # a run needs no masks, so it gets one mask's time for
 _STACK_BYTES = 96 << 20  # llguidance compiles a chain of rules by recursion
 
 
-def main(requests: socket.socket) -> None:
+def main() -> None:
     follow_parent()
+    pipe, (tokenizer,) = children.connect()
+    requests = pipe.socket
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no zombies are left
     maker: MaskMaker | str
     try:
-        maker = MaskMaker(pickle.load(sys.stdin.buffer))
+        maker = MaskMaker(tokenizer)
     except ValueError as error:
         maker = f"llguidance cannot use this model's tokenizer: {error}"
+    del tokenizer
     gc.freeze()  # or a child's first collection would copy every page
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as end, suppress(OSError):
             if not (pid := os.fork()):
                 requests.close()
-                _run_child(BlockingChannel(end), maker)
+                _run_child(Pipe(end), maker)
             end.sendall(messages.PID.pack(pid))
 
 
-def _run_child(channel: BlockingChannel, maker: MaskMaker | str) -> NoReturn:
-    """Serves one grammar, until the scheduler closes the channel."""
+def _run_child(pipe: Pipe, maker: MaskMaker | str) -> NoReturn:
+    """Serves one grammar, until the scheduler closes the pipe."""
     try:
         _enlarge_stacks()
         _limit_memory()
-        text = channel.receive()
+        text = pipe.receive()
         if isinstance(maker, str):
-            channel.send(maker)
+            pipe.send(maker)
         else:
-            _serve(channel, maker, text)
+            _serve(pipe, maker, text)
     finally:
         os._exit(0)
 
 
-def _serve(channel: BlockingChannel, maker: MaskMaker, text: str) -> None:
+def _serve(pipe: Pipe, maker: MaskMaker, text: str) -> None:
     def compile_again() -> LLMatcher:
         _limit_time(2 * messages.MAX_COMPILE_SECONDS)  # it has kept to the limit once
         matcher = maker.compile(text)
@@ -73,20 +75,20 @@ def _serve(channel: BlockingChannel, maker: MaskMaker, text: str) -> None:
 
     _limit_time(messages.MAX_COMPILE_SECONDS)
     if isinstance(start := _compile(maker, text), str):
-        channel.send(start)
+        pipe.send(start)
         return
-    channel.send(maker.continuation(start))
+    pipe.send(maker.continuation(start))
     choices = Choices(maker, start, compile_again)
     del start  # so that a lexer that has failed is freed
     while True:
-        advance: messages.Advance = channel.receive()
+        advance: messages.Advance = pipe.receive()
         began = time.process_time()
         results = {}
         for key, runs in advance.tokens.items():
             for run in runs:
                 _limit_time(messages.MAX_MASK_SECONDS * (1 + len(run) // _TOKENS_FOR_LIMIT))
                 results[key] = choices.advance(key, list(run))
-        channel.send(messages.Advanced(results, time.process_time() - began))
+        pipe.send(messages.Advanced(results, time.process_time() - began))
         for key in advance.released:
             choices.release(key)
 
@@ -126,4 +128,4 @@ def _limit_memory() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-main(socket.socket(fileno=int(sys.argv[1])))
+main()

@@ -1,12 +1,10 @@
 """One front end's process, and the scheduler's end of the channel to it."""
 
 import asyncio
-import socket
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
+from octavo_common.children import Child
 from octavo_common.errors import FatalError
 from octavo_scheduler import messages
 from octavo_scheduler.channel import Channel
@@ -20,17 +18,7 @@ class Frontend:
     receive: Callable[[messages.ToEngine], None]  # the engine sets it before the front end serves
 
     def __init__(self, setup: messages.Setup) -> None:
-        self._setup = setup
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P: a folder named like one of our dependencies must not shadow it.
-                [sys.executable, "-P", "-m", "octavo_scheduler.frontend", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), setup.http_fd),
-                process_group=0,  # Ctrl-C reaches only the scheduler, which stops it in good order
-            )
+        self._process = Child(["octavo_scheduler.frontend"], setup, pass_fds=[setup.http_fd])
         self.pid = self._process.pid
         self.channel = Channel[messages.ToFrontend, messages.StartUpMessage | messages.ToEngine](
             self._receive
@@ -41,8 +29,7 @@ class Frontend:
         self._start_up_messages: asyncio.Queue[messages.StartUpMessage] = asyncio.Queue()
 
     async def connect(self) -> None:
-        await self.channel.open(self._socket)
-        self.channel.send(self._setup)
+        await self.channel.open(self._process.pipe.socket)
 
     async def expect(self, kind: type[Expected]) -> Expected:
         """Waits for the next message of its start-up. Raises FatalError if it fails instead."""
@@ -69,8 +56,7 @@ class Frontend:
 
     def kill(self) -> int:
         """Ends the process, if it has not ended, and returns its exit status."""
-        self._process.kill()
-        return self._process.wait()
+        return self._process.end()
 
     def _receive(self, message: messages.StartUpMessage | messages.ToEngine) -> None:
         self.num_messages += 1

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import structlog
 
+from octavo_common.children import Backoff
 from octavo_common.errors import FatalError
 from octavo_scheduler import messages
 from octavo_scheduler.engine.engine import Engine
@@ -16,9 +17,6 @@ from octavo_scheduler.engine.watchdog import freezes
 
 log = structlog.get_logger()
 
-_FIRST_DELAY = 0.1  # seconds before a restart; it doubles while the front end keeps crashing
-_LONGEST_DELAY = 10.0
-_STABLE_SECONDS = 10  # after a front end has run this long, the delay starts over
 _STOP_SECONDS = 3
 _FROZEN_SECONDS = 10  # of silence, in which it neither ran nor waited for a core
 _STUCK_SECONDS = 120  # of silence, whatever it did meanwhile
@@ -76,25 +74,23 @@ class Supervisor:
         return frontend
 
     async def _keep_running(self, frontend: Frontend | None, engine: Engine) -> None:
-        delay = _FIRST_DELAY
+        backoff = Backoff(first=0.1, longest=10, stable=10)
         while True:
             started = time.monotonic()
             if frontend:
                 await frontend.channel.closed.wait()
+            delay = backoff.next_delay(time.monotonic() - started)
+            if frontend:
                 self._frontends.remove(frontend)
                 num_lost = engine.frontend_left(frontend)
-                if time.monotonic() - started > _STABLE_SECONDS:
-                    delay = _FIRST_DELAY
-                status = frontend.kill()
                 log.warning(
                     "front end exited",
                     pid=frontend.pid,
-                    status=status,
+                    status=frontend.kill(),
                     requests_lost=num_lost,
                     restart_in_seconds=delay,
                 )
             await asyncio.sleep(delay)
-            delay = min(2 * delay, _LONGEST_DELAY)
             frontend = None
             try:
                 frontend = await self._spawn()

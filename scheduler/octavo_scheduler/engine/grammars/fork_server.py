@@ -2,15 +2,13 @@
 
 import asyncio
 import errno
-import pickle
 import socket
 import subprocess
-import sys
-import threading
 from typing import NamedTuple
 
 import structlog
 
+from octavo_common import children
 from octavo_scheduler.engine.watchdog import freezes
 from octavo_scheduler.grammar.messages import PID, TokenizerSpec
 
@@ -32,7 +30,7 @@ class ForkServer:
 
     def __init__(self, tokenizer: TokenizerSpec) -> None:
         self._tokenizer = tokenizer
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: children.Child | None = None
         self._turn = asyncio.Lock()  # the server's socket holds only so many requests
 
     async def fork(self) -> Child:
@@ -51,15 +49,15 @@ class ForkServer:
 
     def close(self) -> None:
         if self._process:
-            self._requests.close()
-            self._process.kill()  # the thread that gave it the tokenizer reaps it
+            self._process.pipe.socket.close()
+            self._process.end()
             self._process = None
 
     async def _ask(self, ours: socket.socket, theirs: socket.socket) -> int | None:
         """The id of the process that now has their end, or None if the server has failed."""
         process = self._process or self._start()
         try:
-            socket.send_fds(self._requests, [b"."], [theirs.fileno()])
+            socket.send_fds(process.pipe.socket, [b"."], [theirs.fileno()])
         except OSError:
             return None
         theirs.close()
@@ -70,20 +68,10 @@ class ForkServer:
             return None
         return PID.unpack(reply.result())[0] if reply.result() else None
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "octavo_scheduler.grammar", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,  # llguidance prints callers' grammars as it aborts
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
-        # In a thread, since writing megabytes to a pipe waits for the child to start.
-        tokenizer = pickle.dumps(self._tokenizer)
-        threading.Thread(target=self._process.communicate, args=(tokenizer,), daemon=True).start()
-        ours.setblocking(False)
-        self._requests = ours
+    def _start(self) -> children.Child:
+        # No stderr, because llguidance prints callers' grammars as it aborts.
+        self._process = children.Child(
+            ["octavo_scheduler.grammar"], self._tokenizer, stderr=subprocess.DEVNULL
+        )
+        self._process.pipe.socket.setblocking(False)
         return self._process

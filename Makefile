@@ -8,6 +8,9 @@ PACKAGES := octavo common kernels scheduler worker
 RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
 
+# Without bytecode files, each of the tests' processes would compile its sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-slow test-compose lint check-protos record-protos check-install check-spills check-kernels test-gpu bench-gpu gpu-bundle format stubs bench chaos setup clean FORCE
 
 run: setup ## Stream an answer from a private server

@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import signal
@@ -8,7 +9,16 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from tests.support import chat_models, checkpoints, emulation, families, puppet
+from tests.support import (
+    HAS_GPU,
+    chat_models,
+    checkpoints,
+    cross_products,
+    emulation,
+    families,
+    puppet,
+    warm_starts,
+)
 from tests.support.quick_interpreter import hasten
 from tests.support.servers import scheduler, serve
 
@@ -26,6 +36,25 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 # Likewise SIGINT, in a shell's background job.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection():
+    """Not in xdist's controller, which collects nothing. The template imports meanwhile."""
+    if not HAS_GPU:  # warm starts have not been tried with CUDA
+        warm_starts.install()
+    gc.disable()
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    cross_products.mark_slow_cases(items)
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk torch, transformers and thousands of cases."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture
@@ -65,7 +94,7 @@ def tiny(tiny_llama):
 @pytest.fixture(scope="session")
 def smollm():
     """The default model, with the default options."""
-    with serve(checkpoints.SMOLLM) as server:
+    with serve(checkpoints.SMOLLM, threads=None) as server:
         yield server
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from octavo import Client
 from scripts.missing_names import missing
+from tests.support import warm_starts
 from tests.support.checkpoints import SMOLLM
 from tests.support.containers import succeeds
 from tests.support.servers import free_port, octavo, run, scheduler, serve, wait_until
@@ -35,7 +36,8 @@ def test_a_python_built_for_an_old_c_library(tiny_llama, tmp_path):
     lacking = {"os": ["memfd_create", "O_PATH", "O_TMPFILE"], "mmap": ["MADV_HUGEPAGE"]}
     lines = [f"vars(__import__({m!r})).pop({n!r}, None)" for m in lacking for n in lacking[m]]
     (tmp_path / "sitecustomize.py").write_text("\n".join(lines))
-    with serve(tiny_llama, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+    environment = os.environ | warm_starts.COLD | {"PYTHONPATH": str(tmp_path)}
+    with serve(tiny_llama, env=environment) as server:
         assert server.choice([5], constraint={"regex": "12"}, ignore_eos=False).text == "12"
 
 
@@ -59,7 +61,7 @@ def torch_fits(limit):
     ids=["-v 4 GiB", "-d 2 GiB"],
 )
 def test_the_cache_fits_a_ulimit(limit):
-    with serve(SMOLLM, popen=limit) as server:
+    with serve(SMOLLM, threads=None, popen=limit) as server:
         assert "Paris" in server.choice("The capital of France is").text
 
 

@@ -125,7 +125,8 @@ def blocks():
         found = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
         for number, (language, code) in enumerate(found):
             if language == "python" or ("127.0.0.1" in code and "pip install" not in code):
-                yield pytest.param(language, code, id=f"{page.stem}-{number}")
+                marks = [pytest.mark.slow] * ("LLM(" in code)  # it starts a server of its own
+                yield pytest.param(language, code, id=f"{page.stem}-{number}", marks=marks)
 
 
 @pytest.mark.parametrize(("language", "code"), list(blocks()))

@@ -101,7 +101,7 @@ def test_probes_fail_while_the_schedulers_loop_is_stopped(pair):
 
 
 def test_a_stopped_front_end_is_not_waited_for_and_its_backlog_is_bounded(pair):
-    stopped, other = (each for each in pair.process.popen.children() if not has_exited(each))
+    stopped, other = pair.children("frontend")
     with ExitStack() as stack:
         behind, fine = (frontend_of(pair, stack, each) for each in (stopped, other))
         pair.use_channel(fine)

@@ -14,7 +14,7 @@ from octavo.private_folder import private_folder
 from octavo_common import wire
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 from octavo_worker.loading import resources
-from tests.support import puppet
+from tests.support import puppet, warm_starts
 from tests.support.servers import (
     fails,
     has_exited,
@@ -103,11 +103,12 @@ def test_a_wedged_worker_ends_itself_but_a_long_step_is_no_death(tiny_llama):
 
 @pytest.mark.parametrize("moment", ["loading", "ready"])
 def test_children_exit_when_the_launcher_is_killed(tiny_llama, moment, tmp_path):
-    with run("serve", tiny_llama, env=os.environ | {"TMPDIR": str(tmp_path)}) as launcher:
+    cold = warm_starts.COLD if moment == "loading" else {}  # or the moment might be missed
+    with run("serve", tiny_llama, env=os.environ | cold | {"TMPDIR": str(tmp_path)}) as launcher:
         if moment == "ready":
             launcher.await_event("ready")
-        wait_until(lambda: len(launcher.popen.children(recursive=True)) >= 3)
-        children = launcher.popen.children(recursive=True)
+        wait_until(lambda: len(launcher.descendants()) >= 3)
+        children = launcher.descendants()
         assert list(tmp_path.iterdir())
         launcher.popen.kill()
         wait_until(lambda: all(map(has_exited, children)), timeout=20)
@@ -126,7 +127,7 @@ def test_a_start_removes_only_the_folders_of_servers_that_were_killed_whole(tmp_
 
 @pytest.mark.slow
 def test_serve_restarts_its_workers_with_back_off_and_shares_the_cores(tiny_llama):
-    with serve(tiny_llama, workers=2) as server:
+    with serve(tiny_llama, workers=2, threads=None) as server:
         threads = [event["threads"] for event in server.process.events("back end chosen")]
         assert threads == [max(1, int(resources.usable_cores() / 2))] * 2
         survivor, victim = (worker.pid for worker in server.ready_workers())
@@ -183,7 +184,7 @@ def test_one_signal_to_each_process_lets_calls_finish(tiny_llama, tmp_path, how)
 @pytest.mark.slow
 def test_under_nohup_a_hangup_stops_nothing(tiny_llama):
     with serve(tiny_llama, prefix=["nohup"], popen={"stdout": subprocess.DEVNULL}) as server:
-        processes = [server.process.popen, *server.process.popen.children(recursive=True)]
+        processes = [server.process.popen, *server.process.descendants()]
         for process in processes:
             process.send_signal(signal.SIGHUP)
         for _ in range(2):  # a server that is shutting down might still finish the first
@@ -194,7 +195,7 @@ def test_under_nohup_a_hangup_stops_nothing(tiny_llama):
 
 def test_an_idle_server_uses_next_to_no_cpu(tiny):
     tiny.generate(PROMPT)
-    processes = [tiny.process.popen, *tiny.process.popen.children(recursive=True)]
+    processes = [tiny.process.popen, *tiny.process.descendants()]
     before = sum(sum(process.cpu_times()[:2]) for process in processes)
     time.sleep(2)  # the window that is measured
     assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.1

@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
-from tests.support import oracle
-from tests.support.servers import random_prompt, request, serve
+from tests.support import oracle, warm_starts
+from tests.support.servers import random_prompt, request, scheduler, serve
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -32,6 +34,7 @@ def test_auto_takes_a_fast_back_end(tiny):
     assert tiny.stats().workers[0].backend == "cpu"
 
 
-def test_neither_the_scheduler_nor_its_front_end_loads_torch(bare):
-    for process in (bare.process.popen, *bare.frontends()):
-        assert not [region for region in process.memory_maps() if "libtorch" in region.path]
+def test_neither_the_scheduler_nor_its_front_end_loads_torch(tiny_llama):
+    with scheduler(tiny_llama, env=os.environ | warm_starts.COLD) as server:
+        for process in (server.process.popen, *server.frontends()):
+            assert not [region for region in process.memory_maps() if "libtorch" in region.path]

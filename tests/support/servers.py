@@ -28,6 +28,7 @@ from octavo.connection import bearer, open_channel
 from octavo_common import user_secret
 from octavo_common.protos import admin_pb2, admin_pb2_grpc, generation_pb2_grpc
 from octavo_common.protos import generation_pb2 as pb
+from tests.support import warm_starts
 
 # Below the system's ephemeral range, and apart for each of pytest-xdist's processes.
 _FIRST_PORT = 20_000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
@@ -142,6 +143,15 @@ class Process:
             command, stderr=log_file, env=any_port | (env or dict(os.environ)), **popen
         )
 
+    def descendants(self):
+        """Its living descendants, parents first, without the templates of warm starts."""
+        found = []
+        for process in self.popen.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if not (has_exited(process) or warm_starts.is_template(process)):
+                    found.append(process)
+        return found
+
     def output(self):
         return self._log.read_text()
 
@@ -250,7 +260,7 @@ class Server:
     def children(self, module):
         """The living processes that run that module of the scheduler's, parents first."""
         found = []
-        for process in self.process.popen.children(recursive=True):
+        for process in self.process.descendants():
             with suppress(psutil.NoSuchProcess):
                 if f"octavo_scheduler.{module}" in process.cmdline():
                     found.append(process)
@@ -308,8 +318,9 @@ class Server:
 
 
 @contextmanager
-def serve(model, security=None, **options):
-    with run("serve", model, **options) as process:
+def serve(model, security=None, threads=1, **options):
+    """With one thread by default, since a second would mostly spin on another test's core."""
+    with run("serve", model, threads=threads, **options) as process:
         process.await_event("ready")
         server = Server(process, security)
         with server.channel:

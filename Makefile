@@ -3,7 +3,8 @@ PYTHON ?= python3
 HOST_PYTHON ?= 3.12
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
+# Files go in order: xdist would leave those with few tests for last, and some of them are the longest.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rsfE
 PACKAGES := octavo common kernels scheduler worker
 RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
@@ -16,10 +17,10 @@ unexport PYTHONDONTWRITEBYTECODE
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
 
-test: setup ## Run the tests, but for the slow ones
+test: setup ## Run the fast tests
 	$(PYTEST) -m "not slow"
 
-test-slow: setup ## Run the tests that wait out time limits, fuzz, or start many servers
+test-slow: setup ## Run the others: long waits, fuzzing, large models and whole cross products
 	$(PYTEST) -m slow
 
 test-compose: setup ## Build both images, and run compose.yaml on a Docker engine

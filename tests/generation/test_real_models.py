@@ -20,7 +20,7 @@ ENDINGS = {  # prompts of which some beams reach EOS and some do not
 }
 
 
-@pytest.fixture(scope="module", params=[SMOLLM, GPT2])
+@pytest.fixture(scope="module", params=[SMOLLM, pytest.param(GPT2, marks=pytest.mark.slow)])
 def source(request):
     return request.param
 
@@ -71,7 +71,7 @@ def largest_difference(source, server, same_tokens):
     return worst
 
 
-@pytest.mark.parametrize("width", [2, 4, 6])
+@pytest.mark.parametrize("width", [4, *(pytest.param(w, marks=pytest.mark.slow) for w in (2, 6))])
 def test_beams(source, exact, width):
     tokenizer = oracle.tokenizer(source)
     prompt = tokenizer.encode(ENDINGS[source])

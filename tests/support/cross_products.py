@@ -12,7 +12,6 @@ CROSS_PRODUCTS = (
     "tests/backends/test_non_finite_cache.py",
     "tests/backends/test_quantized_layers.py",
     "tests/frontend/test_call_grammars.py",
-    "tests/generation/test_real_models.py",
     "tests/gpu/test_start_up.py",
     "tests/models/test_families.py",
     "tests/quantization/test_families.py",

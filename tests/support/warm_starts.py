@@ -35,7 +35,7 @@ from pathlib import Path
 COLD = {"COLD_START": "1"}
 
 _MODULES = ("octavo", "octavo_scheduler.frontend")
-_READ_EARLY = ("COLD_START", "HF_", "HOME", "LD_", "OMP_", "PYTHON", "XDG_CACHE_HOME")
+_READ_EARLY = ("COLD_START", "HOME", "LD_", "OMP_", "PYTHON", "XDG_CACHE_HOME")
 _LIBRARIES = """
     aiohttp fastapi gguf grpc.aio grpc_health.v1.health grpc_reflection.v1alpha.reflection
     grpc_status.rpc_status huggingface_hub.hf_api jinja2 llguidance prometheus_client psutil
@@ -99,8 +99,8 @@ def _link():
     return socket.socketpair(type=socket.SOCK_SEQPACKET)
 
 
-def _early_variables(environment):
-    names = {name for name in environment if name.startswith(_READ_EARLY)} - {"PYTHONPATH"}
+def _early_variables(environment, prefixes=_READ_EARLY):
+    names = {name for name in environment if name.startswith(prefixes)} - {"PYTHONPATH"}
     return {name: environment[name] for name in names}
 
 
@@ -242,6 +242,10 @@ def _take_files(numbers, files):
 
 
 def _inherit(start):
+    if _early_variables(start.environment, "HF_") != _early_variables(os.environ, "HF_"):
+        for name in list(sys.modules):  # these two read the hub's address and cache on import
+            if name.partition(".")[0] in ("huggingface_hub", "transformers"):
+                del sys.modules[name]
     os.environ.clear()
     os.environ.update(start.environment)
     tempfile.tempdir = None

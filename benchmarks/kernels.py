@@ -13,13 +13,13 @@ from benchmarks import engines, hardware
 from benchmarks.steps import Steps
 from octavo_common import logs
 from octavo_common.protos.worker_pb2 import Assignment, Step
-from octavo_kernels.interface import AttentionLayer, Batch
+from octavo_kernels.interface.cache import AttentionLayer, Batch
 from octavo_scheduler.config import DEFAULT_MODEL, SchedulerConfig
 from octavo_scheduler.frontend import model as served
 from octavo_worker.config import WorkerConfig
-from octavo_worker.execution.rank import Rank
+from octavo_worker.device.shard import Shard
 from octavo_worker.execution.runner import Runner
-from octavo_worker.execution.shard import Shard
+from octavo_worker.rank import Rank
 
 SLOTS = 32 * 1024
 CPU = torch.device("cpu")

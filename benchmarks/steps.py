@@ -2,22 +2,22 @@
 
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate, chain
 
 import numpy as np
 
 from octavo_common import wire
+from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import NewBlockTable, Step
-from octavo_kernels.interface import Batch, KVCache
+from octavo_kernels.interface.cache import Batch, KVCache
+from octavo_worker.device.staging import Staging
 from octavo_worker.execution.batching import batch_arrays, batch_of
-from octavo_worker.execution.block_tables import ChunkTables
-from octavo_worker.execution.staging import Staging
+from octavo_worker.execution.block_tables import BlockTables
 
 
-def whole_tables(tables: Sequence[Sequence[int]]) -> ChunkTables:
-    """Those of a step's chunks, for a model with one KV group."""
-    starts = [*accumulate(map(len, tables), initial=0)][:-1]
-    return ChunkTables(array("i", chain(*tables)), array("i", starts), [], [])
+def staged_batch(cache: KVCache, step: Step) -> Batch:
+    """A step whose sequences are all new, as the attention kernels take it."""
+    arrays = batch_arrays(cache, array("i"), BlockTables(cache.block_size, 1).update(step))
+    return batch_of(Staging(cache.blocks.device, 0).upload(arrays))
 
 
 class Steps:
@@ -28,7 +28,7 @@ class Steps:
     ) -> None:
         self._context = context
         self._block_size = block_size
-        self.num_blocks = count * -(-context // block_size)
+        self.num_blocks = count * cdiv(context, block_size)
         blocks = first_block + np.arange(self.num_blocks, dtype=np.int32)
         if shuffled:
             np.random.default_rng(0).shuffle(blocks)
@@ -43,10 +43,8 @@ class Steps:
     def chunks(self, count: int, length: int, temperature: float = 0, top_p: float = 1) -> Step:
         """Computes each sequence's last `length` tokens, and samples. It can be run repeatedly."""
         first = (self._context - length) // self._block_size
-        samples = [
-            wire.Sample((i + 1) * length - 1, i, temperature, 0, top_p, 0, 0.5, wire.NO_LOGPROBS)
-            for i in range(count)
-        ]
+        sample = wire.Sample(temperature=temperature, top_p=top_p, draw=0.5)
+        samples = [sample._replace(row=(i + 1) * length - 1, sequence_id=i) for i in range(count)]
         return Step(
             token_ids=(np.arange(count * length, dtype=np.int32) % 50).tobytes(),
             query_lens=np.full(count, length, np.int32).tobytes(),
@@ -57,14 +55,12 @@ class Steps:
                 for index, table in enumerate(self._tables[:count])
             ],
             written_blocks=self._tables[:count, first:].tobytes(),
-            samples=np.array(samples, wire.SAMPLE).tobytes(),
+            samples=wire.pack_samples(samples),
         )
 
     def batch(self, cache: KVCache, length: int = 1) -> Batch:
         """The last `length` tokens of all the sequences, as the attention kernels take them."""
-        step = self.chunks(len(self._tables), length)
-        arrays = batch_arrays(step, whole_tables(self._tables), self._block_size).planned_by(cache)
-        return batch_of(Staging(cache.blocks.device, 0).upload(arrays._asdict()))
+        return staged_batch(cache, self.chunks(len(self._tables), length))
 
 
 def joined(steps: Sequence[Step]) -> Step:

@@ -14,11 +14,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.gpu import bench as loads
 from benchmarks.gpu.bench import Bench, Load
 from benchmarks.gpu.random_models import BLOCK_SIZE, Shape
-from octavo_kernels.interface import AttentionLayer
+from benchmarks.steps import staged_batch
+from octavo_kernels.interface.cache import AttentionLayer
 from octavo_kernels.triton.attention_tiles import Tiles
-from octavo_worker.execution.batching import batch_arrays, batch_of
-from octavo_worker.execution.block_tables import BlockTables
-from octavo_worker.execution.staging import Staging
 
 PEERS = {"FlashAttention": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 LOADS = [loads.DECODE, loads.ONE_DECODE, loads.LONG_DECODE, loads.UNEVEN_DECODE, loads.DRAFTS]
@@ -35,12 +33,10 @@ def our_attention(
     cache = bench.backend.kv_cache(heads, load.num_blocks, BLOCK_SIZE)
     cache.tiles = tiles or cache.tiles
     cache.blocks.normal_()
-    step = load.step()
-    arrays = batch_arrays(step, BlockTables(BLOCK_SIZE, (0,)).update(step), BLOCK_SIZE)
-    staged = Staging(bench.backend.device, 0).upload(arrays.planned_by(cache)._asdict())
-    attend = cache.attention(batch_of(staged))
+    batch = staged_batch(cache, load.step())
+    attend = cache.attention(batch)
     width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_size
-    qkv = torch.randn(len(arrays.positions), width, **bench.like)
+    qkv = torch.randn(len(batch.positions), width, **bench.like)
     layers = [AttentionLayer(index, heads.head_size**-0.5) for index in range(heads.num_layers)]
     return _seconds_each(bench, [lambda each=each: attend(each, qkv) for each in layers]), attend(
         layers[0], qkv

@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.gpu.random_models import BLOCK_SIZE, LLAMA_8B, QWEN_600M, TOY, Shape
 from benchmarks.steps import Steps, joined
+from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels.triton.backend import TritonBackend
 
@@ -32,7 +33,7 @@ class Load(NamedTuple):
 
     @property
     def num_blocks(self) -> int:
-        return sum(part.count * -(-part.context // BLOCK_SIZE) for part in self.parts)
+        return sum(part.count * cdiv(part.context, BLOCK_SIZE) for part in self.parts)
 
     def step(self) -> Step:
         steps = []

@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.random_models import BLOCK_SIZE
-from octavo_kernels.interface import Expert, Projection, Routing, Weight, Workload
+from octavo_kernels.interface.graphs import Workload
+from octavo_kernels.interface.layers import Expert, Projection, Routing, Weight
 from octavo_kernels.quantized import QuantizedRows, QuantizedWeight, WeightType
 from octavo_kernels.triton.backend import TritonBackend
 

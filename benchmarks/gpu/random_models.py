@@ -7,13 +7,13 @@ import torch
 import transformers
 
 from octavo_common.protos.worker_pb2 import Assignment, Model
-from octavo_kernels.interface import AttentionShape
+from octavo_kernels.interface.cache import AttentionShape
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_worker import models
-from octavo_worker.execution import self_check
+from octavo_worker.device.shard import Shard
 from octavo_worker.execution.runner import Runner
-from octavo_worker.execution.shard import Shard
 from octavo_worker.loading.layer_loader import LayerLoader
+from octavo_worker.startup import self_check
 
 BLOCK_SIZE = 16
 

@@ -10,7 +10,7 @@ from benchmarks.gpu import random_models
 from benchmarks.gpu.bench import Bench, Load
 from benchmarks.gpu.random_models import BLOCK_SIZE, Shape
 from octavo_common import wire
-from octavo_kernels.interface import Sampling
+from octavo_kernels.interface.sampling import samples_tensor
 
 LOADS = [loads.DECODE, loads.ONE_DECODE, loads.DRAFTS, loads.LONG_MIXED, loads.MIXED]
 LOADS += [loads.SHORT_PROMPTS, loads.PROMPT]
@@ -82,11 +82,9 @@ def sampler_seconds(bench: Bench, temperature: float, top_k: int, top_p: float) 
     rows = 2 if bench.is_toy else 256
     vocab_size = bench.shapes[0].vocab_size
     logits = (3 * torch.randn(rows, vocab_size, **bench.like)).float()
-    column = partial(logits.new_full, (rows,))
-    sampling = Sampling(
-        column(temperature), column(top_k).int(), column(top_p), column(0), column(0.5)
-    )
-    return bench.replayed_seconds(partial(bench.backend.sample, logits, vocab_size, sampling))
+    sample = wire.Sample(temperature=temperature, top_k=top_k, top_p=top_p, draw=0.5)
+    samples = samples_tensor([sample] * rows, logits.device)
+    return bench.replayed_seconds(partial(bench.backend.sample, logits, vocab_size, samples))
 
 
 def report(bench: Bench) -> None:

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from octavo_common.errors import FatalError
+from octavo_common.integers import cdiv
 from octavo_common.tensor_info import TensorInfo
 
 TYPES = (
@@ -96,7 +97,7 @@ class _Reader:
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1:
             raise self._damaged("its alignment is not a positive number")
-        data = -(-self._stream.tell() // alignment) * alignment
+        data = cdiv(self._stream.tell(), alignment) * alignment
         tensors = {
             name: self._tensor(name, shape[::-1], kind, data + offset)
             for name, shape, kind, offset in entries

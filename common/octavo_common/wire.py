@@ -1,6 +1,7 @@
 """The parts of the worker protocol that worker.proto cannot express: its packed records."""
 
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +18,19 @@ MAX_MASK_WAIT_SECONDS = 0.02
 
 
 class Sample(NamedTuple):
-    """One token to choose."""
+    """One token to choose. The sampling kernels read these records as the scheduler packed them.
 
-    row: int  # the index, among the step's tokens, of the one whose logits are sampled
-    sequence_id: int  # of the sequence that the token will extend
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    draw: float  # the random number, in [0, 1), that picks the token
-    top_logprobs: int  # or NO_LOGPROBS
+    Filters apply in order, and keep ties. A filter's default must turn it off.
+    """
+
+    row: int = 0  # the index, among the step's tokens, of the one whose logits are sampled
+    sequence_id: int = 0  # of the sequence that the token will extend
+    temperature: float = 0  # 0 is greedy, and ties then go to the lowest id
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    draw: float = 0  # uniform in [0, 1): the point of the CDF, in id order, that picks the token
+    top_logprobs: int = NO_LOGPROBS
 
 
 class Score(NamedTuple):
@@ -61,6 +65,11 @@ SAMPLE = dtype_of(Sample)
 SCORE = dtype_of(Score)
 DRAFT_CHUNK = dtype_of(DraftChunk)
 SAMPLE_STRUCT = struct.Struct("<" + "".join(_type_codes(Sample).values()))
+SAMPLE_WORDS = len(Sample._fields)
+
+
+def pack_samples(samples: Iterable[Sample]) -> bytes:
+    return b"".join([SAMPLE_STRUCT.pack(*sample) for sample in samples])
 
 
 def pending_token(sample_index: int) -> int:

@@ -4,22 +4,25 @@
 the processor's caches. So a tensor that is made from an array remembers it.
 """
 
-from typing import Any
+from array import array
+from typing import Any, TypeAlias
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+HostArray: TypeAlias = "NDArray[Any] | array[int]"  # one-dimensional
 
-def tensor_of(array: NDArray[Any]) -> Tensor:
-    tensor = torch.from_numpy(array)
-    tensor.__dict__["array"] = array
+
+def tensor_of(values: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(values)
+    tensor.__dict__["array"] = values
     return tensor
 
 
 def array_of(tensor: Tensor) -> NDArray[Any]:
     """numpy has no bfloat16, so such a tensor gives its bits, as uint16."""
-    array: NDArray[Any] | None = tensor.__dict__.get("array")
-    if array is not None:
-        return array
+    values: NDArray[Any] | None = tensor.__dict__.get("array")
+    if values is not None:
+        return values
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

@@ -4,8 +4,8 @@ import importlib
 
 import torch
 
-from octavo_kernels.interface import Backend, BackendUnavailableError
-from octavo_kernels.reference import ReferenceBackend
+from octavo_kernels.interface.backend import Backend, BackendUnavailableError
+from octavo_kernels.reference.backend import ReferenceBackend
 
 _MODULES = {"cpu": "octavo_kernels.cpu._native", "triton": "triton"}
 

@@ -13,7 +13,8 @@ from multiprocessing import get_context
 
 import torch
 
-from octavo_kernels.interface import AttentionShape, Projection
+from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.layers import Projection
 from octavo_kernels.triton import product_tiles
 from octavo_kernels.triton.attention_tiles import Tile, Tiles
 from octavo_kernels.triton.tuning import trial_inputs

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from triton.compiler import CompiledKernel
 
+from octavo_common.integers import cdiv
 from octavo_kernels.triton.attention_tiles import DECODE_ROWS
 from octavo_kernels.triton.card import REGISTERS_PER_SM, RESERVED_SHARED_BYTES, Card
 from scripts.compile_kernels import loops
@@ -105,7 +106,7 @@ def order_of_terms(kernel: CompiledKernel) -> int:
 
 def programs_per_sm(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> int:
     """How many fit at once. A thread's registers are allocated in eights."""
-    registers = -(-usage["REG"] // 8) * 8 * 32 * kernel.metadata.num_warps
+    registers = cdiv(usage["REG"], 8) * 8 * 32 * kernel.metadata.num_warps
     shared = kernel.metadata.shared + RESERVED_SHARED_BYTES
     return min(REGISTERS_PER_SM // registers, (card.shared_bytes + RESERVED_SHARED_BYTES) // shared)
 

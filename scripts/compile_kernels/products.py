@@ -4,7 +4,7 @@ from operator import itemgetter
 
 import torch
 
-from octavo_kernels.interface import Projection, Weight
+from octavo_kernels.interface.layers import Projection, Weight
 from octavo_kernels.quantized import QuantizedRows, QuantizedWeight, WeightType
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_kernels.triton.experts import Projections

@@ -5,18 +5,11 @@ from itertools import product
 import torch
 
 from benchmarks.steps import Steps
-from octavo_kernels.interface import (
-    AttentionLayer,
-    AttentionShape,
-    Expert,
-    LogitEdits,
-    Projection,
-    Routing,
-    Sampling,
-    TokenMasks,
-)
+from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.layers import Expert, Projection, Routing
+from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
 from octavo_kernels.lora import Target
-from octavo_kernels.reference import ACTIVATIONS
+from octavo_kernels.reference.backend import ACTIVATIONS
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_kernels.triton.cache import TritonCache
 from octavo_kernels.triton.kernels import spin
@@ -63,7 +56,7 @@ def use_small_kernels(backend: TritonBackend) -> None:
 
     logits = torch.empty(3, 151936)
     floats = torch.empty(3)
-    backend.sample(logits, 151669, Sampling(floats, ints, floats, floats, floats))
+    backend.sample(logits, 151669, ints)
     backend.logprobs(logits, 151669, ints, 5)
     counts = torch.zeros(2, 151669, dtype=torch.int32)
     edits = LogitEdits(ints, ints, ints, floats, floats, floats, ints, counts, counts.float())

@@ -3,7 +3,8 @@ from itertools import product
 import pytest
 import torch
 
-from octavo_kernels.interface import AttentionLayer, AttentionShape
+from octavo_common.cache_specs import FullAttention, SlidingWindow
+from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
 from tests.support import backends
 from tests.support.attention import attend, attend_over_random_cache, fill_with_nans
 
@@ -73,7 +74,7 @@ def test_triton_in_16_bits_on_long_contexts(dtype, window, kv_dtype, determinist
     """Both launches in one step, with unmasked key tiles, and with split contexts."""
     heads, length = ((32, 8), 9000) if torch.cuda.is_available() else ((4, 1), 2100)
     chunks = [(length - 1, length), (0, 1), (length - 70, length), (length - 3, length), (20, 99)]
-    shape = AttentionShape(1, *heads, 128, group_windows=(window,))
+    shape = AttentionShape(1, *heads, 128, (SlidingWindow(window) if window else FullAttention(),))
     actual, expected = (
         attend_over_random_cache(
             backends.make(name, dtype=dtype, kv_dtype=kv_dtype or dtype, **settings), shape, chunks
@@ -100,7 +101,7 @@ def test_deterministic_triton_splits_prefill_and_decode_alike(window):
 def test_deterministic_triton_gives_a_prompts_tile_the_bits_of_a_decodes(dtype, window, length):
     """With no window, the chunk is split into its segments. No rounding hides a difference."""
     backend = backends.make("triton", dtype=dtype, kv_dtype=dtype, deterministic=True)
-    shape = AttentionShape(1, 2, 1, 32, group_windows=(window,))
+    shape = AttentionShape(1, 2, 1, 32, (SlidingWindow(window) if window else FullAttention(),))
     chunks = [(length - 20, length)]
     large, small = (
         attend_over_random_cache(backend, shape, chunks, in_float32=True, one_tile=one_tile)
@@ -170,7 +171,7 @@ def test_values_are_rounded_to_16_bits_as_torch_does(name, kv_dtype):
     values = torch.cat([exact, -ties, ties.nextafter(exact * 2), ties.nextafter(exact)])
     cache = backend.kv_cache(AttentionShape(1, 1, 1, len(values)), 1, 1)
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
-    output = cache.attention(backends.batch(cache, 1, [([0], 0, 1)]))(AttentionLayer(0, 1.0), qkv)
+    output = cache.attention(backends.batch(cache, [([0], 0, 1)]))(AttentionLayer(0, 1.0), qkv)
     assert torch.equal(output[0].float(), values.to(kv_dtype).float())
 
 
@@ -190,7 +191,7 @@ def test_a_block_outside_the_cache_is_refused():
     backend = backends.make("portable")
     cache = backend.kv_cache(AttentionShape(1, 1, 1, 8), 4, 16)
     with pytest.raises(ValueError, match="outside the cache"):
-        cache.attention(backends.batch(cache, 16, [([4, 0], 16, 17)]))
+        cache.attention(backends.batch(cache, [([4, 0], 16, 17)]))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +204,7 @@ def test_a_copied_block_attends_as_its_source(name, kv_dtype):
     fill_with_nans(cache)
 
     def run(block, start, end):
-        attention = cache.attention(backends.batch(cache, 8, [([block], start, end)]))
+        attention = cache.attention(backends.batch(cache, [([block], start, end)]))
         layers = [AttentionLayer(index, 0.2) for index in (0, 1)]
         return torch.cat([attention(layer, qkv[start:end].clone()) for layer in layers])
 

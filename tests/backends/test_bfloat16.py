@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from octavo_kernels.cpu import _native, numerics
-from octavo_kernels.interface import BackendUnavailableError, Projection
+from octavo_kernels.interface.backend import BackendUnavailableError
+from octavo_kernels.interface.layers import Projection
 from tests.support import backends
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

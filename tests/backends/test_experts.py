@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from octavo_kernels.interface import Expert, Routing
+from octavo_kernels.interface.layers import Expert, Routing
 from octavo_worker.loading.formats.stored_weight import StoredWeight
 from octavo_worker.loading.quantize import quantize
 from tests.support import backends

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_kernels import logit_edits
-from octavo_kernels.interface import LogitEdits, Sampling, TokenMasks
+from octavo_common.wire import Sample
+from octavo_kernels.interface.sampling import LogitEdits, TokenMasks, samples_tensor
+from octavo_kernels.reference import logit_edits
 from tests.support import backends
 
 # repetition, presence, frequency
@@ -162,6 +163,7 @@ def test_every_filter_and_draw_stays_within_a_narrow_mask(name, tokens):
     allowed = np.isin(np.arange(1003), tokens)[None]
     rows = list(range(len(settings)))
     backend.mask_logits(logits, token_masks(allowed, rows, [0] * len(rows), backend.device))
-    columns = list(torch.tensor(settings).T.contiguous().to(backend.device))
-    columns[1] = columns[1].int()
-    assert set(backend.sample(logits, 1003, Sampling(*columns)).tolist()) == set(tokens)
+    names = "temperature", "top_k", "top_p", "min_p", "draw"
+    records = [Sample(**dict(zip(names, each, strict=True))) for each in settings]
+    chosen = backend.sample(logits, 1003, samples_tensor(records, backend.device))
+    assert set(chosen.tolist()) == set(tokens)

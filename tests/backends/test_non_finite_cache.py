@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from octavo_kernels.interface import AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
 from tests.support import backends
 
 HEADS = 4
@@ -34,7 +34,7 @@ def attend(backend, qkv, ends, window):
     cache = backend.kv_cache(AttentionShape(1, HEADS, KV_HEADS, HEAD_SIZE), 3, BLOCK_SIZE)
     outputs = []
     for start, end in zip([0, *ends], ends, strict=False):
-        attention = cache.attention(backends.batch(cache, BLOCK_SIZE, [([2, 0, 1], start, end)]))
+        attention = cache.attention(backends.batch(cache, [([2, 0, 1], start, end)]))
         rows = backends.activations(backend, qkv[start:end].flatten(1))
         outputs.append(attention(AttentionLayer(0, 0.2, window=window), rows).cpu().float())
     return torch.cat(outputs).view(-1, HEADS, HEAD_SIZE)

@@ -5,7 +5,7 @@ import mmap
 
 import torch
 
-from octavo_kernels.interface import AttentionShape
+from octavo_kernels.interface.cache import AttentionShape
 from tests.support import backends
 
 SHAPE = AttentionShape(3, 2, 2, 64)
@@ -27,7 +27,7 @@ def test_only_the_step_s_blocks_take_memory_in_every_layer_and_head():
 
     # They are megabytes apart, so no two share a huge page.
     assert resident(500) == resident(3500) == {False}
-    cache.attention(backends.batch(cache, BLOCK_SIZE, [([3500, 500], 0, BLOCK_SIZE + 1)]))
+    cache.attention(backends.batch(cache, [([3500, 500], 0, BLOCK_SIZE + 1)]))
     assert resident(500) == resident(3500) == {True}
     assert resident(2000) == {False}
 
@@ -36,5 +36,5 @@ def test_a_block_that_was_copied_or_swapped_in_keeps_its_bytes():
     cache = backends.make("portable", threads=2).kv_cache(SHAPE, 4, BLOCK_SIZE)
     stored = cache.blocks.view(torch.uint8).random_(generator=torch.Generator().manual_seed(0))
     before = stored.clone()
-    cache.attention(backends.batch(cache, BLOCK_SIZE, [([2], 5, 6), ([3, 0], 0, BLOCK_SIZE + 1)]))
+    cache.attention(backends.batch(cache, [([2], 5, 6), ([3, 0], 0, BLOCK_SIZE + 1)]))
     assert torch.equal(stored, before)

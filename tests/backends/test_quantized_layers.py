@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from octavo_kernels.interface import Projection
+from octavo_common.integers import cdiv
+from octavo_kernels.interface.layers import Projection
 from octavo_kernels.quantized import QuantizedRows, WeightType
 from octavo_worker.loading.formats.stored_weight import StoredWeight, consecutive_groups
 from tests.support import backends, quantized
@@ -21,7 +22,7 @@ def seeded():
 
 def width(kind, units):
     """Only a K-quant needs whole groups."""
-    return 256 * -(-units // 8) if kind.endswith("_k") else 32 * units - 7 * ("_" not in kind)
+    return 256 * cdiv(units, 8) if kind.endswith("_k") else 32 * units - 7 * ("_" not in kind)
 
 
 def exact_inputs(weight, rows):

@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from octavo_kernels.interface import Sampling
+from octavo_common.wire import Sample
+from octavo_kernels.interface.sampling import samples_tensor
 from tests.support import backends
 
 every_back_end = pytest.mark.parametrize("name", backends.ALL)
@@ -26,10 +27,12 @@ def random_logits(rows, width):
 
 
 def sample(backend, logits, settings, draws, vocab_size=None):
-    temperature, top_k, top_p, min_p = torch.tensor(settings).float().T.contiguous()
-    columns = temperature, top_k.int(), top_p, min_p, torch.as_tensor(draws).float()
-    sampling = Sampling(*(column.to(backend.device) for column in columns))
-    return backend.sample(logits.to(backend.device), vocab_size or logits.shape[1], sampling).cpu()
+    records = [
+        Sample(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, draw=float(draw))
+        for (temperature, top_k, top_p, min_p), draw in zip(settings, draws, strict=True)
+    ]
+    samples = samples_tensor(records, backend.device)
+    return backend.sample(logits.to(backend.device), vocab_size or logits.shape[1], samples).cpu()
 
 
 def test_triton_picks_what_the_reference_picks():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from octavo_kernels.cpu.tape import Tape
-from octavo_kernels.interface import AttentionLayer, AttentionShape, Projection
+from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.layers import Projection
 from tests.support import backends
 
 WIDTH = 32
@@ -49,7 +50,7 @@ class Model:
     def step(self, chunks, seed):
         """Runs random tokens at (sequence, start, end) for each chunk."""
         tables = torch.arange(4 * BLOCKS_PER_SEQUENCE).view(4, -1).tolist()
-        batch = backends.batch(self.cache, BLOCK_SIZE, [(tables[s], a, b) for s, a, b in chunks])
+        batch = backends.batch(self.cache, [(tables[s], a, b) for s, a, b in chunks])
         generator = torch.Generator().manual_seed(seed)
         token_ids = torch.randint(VOCAB_SIZE, batch.positions.shape, generator=generator)
         return self.compiled(token_ids.int(), batch)

@@ -16,7 +16,9 @@ from pathlib import Path
 import pytest, torch
 from octavo_kernels.cpu import numerics
 from octavo_kernels.cpu.backend import CpuBackend
-from octavo_kernels.interface import BackendUnavailableError, Sampling
+from octavo_common.wire import Sample
+from octavo_kernels.interface.backend import BackendUnavailableError
+from octavo_kernels.interface.sampling import samples_tensor
 
 torch.set_num_threads(1)
 NUMERICS = numerics.choose(torch.float32)
@@ -37,9 +39,8 @@ def logits_for(rows, vocab_size):
     return logits
 
 def sample(backend, logits):
-    ones = torch.ones(len(logits))
-    sampling = Sampling(ones, (ones * 0).int(), ones, ones * 0, ones / 2)
-    return backend.sample(logits, logits.shape[1], sampling).tolist()
+    samples = samples_tensor([Sample(temperature=1, draw=0.5)] * len(logits), logits.device)
+    return backend.sample(logits, logits.shape[1], samples).tolist()
 """
 
 NO_THREAD = """

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from octavo_kernels.interface import Projection
-from octavo_kernels.reference import ACTIVATIONS
+from octavo_kernels.interface.layers import Projection
+from octavo_kernels.reference.backend import ACTIVATIONS
 from tests.support import backends
 
 DEVICE = backends.TRITON_DEVICE

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from octavo_kernels.interface import Expert, Projection, Routing
+from octavo_kernels.interface.layers import Expert, Projection, Routing
 from octavo_kernels.quantized import WeightType
 from octavo_kernels.triton import card
 from octavo_kernels.triton.products import BATCH_SIZES

@@ -1,4 +1,3 @@
-import multiprocessing
 import os
 import signal
 from contextlib import suppress
@@ -46,7 +45,7 @@ def test_ranks_of_a_grouped_query_llama_live_and_die_as_one(tmp_path, ranks, kv_
             choice.logprobs for choice in together
         ]
         children = worker.popen.children()
-        other = next(c for c in children if "spawn_main" in " ".join(psutil.Process.cmdline(c)))
+        other = next(c for c in children if "rank_group" in " ".join(psutil.Process.cmdline(c)))
         (other if killed == "another" else worker.popen).kill()
         assert worker.popen.wait(30) != 0
         wait_until(lambda: all(map(has_exited, children)) and not server.stats().workers)
@@ -69,16 +68,14 @@ def test_two_ranks_in_bfloat16_give_the_same_bits_in_any_batch(tmp_path):
 
 @pytest.mark.parametrize(("is_interrupted", "exit_code"), [(False, 0), (True, -signal.SIGKILL)])
 def test_ranks_leave_in_order_unless_one_stops_within_a_step(tiny_llama, is_interrupted, exit_code):
-    before = multiprocessing.active_children()
     with suppress(KeyboardInterrupt), in_process.two_ranks() as ranks:
-        (other,) = set(multiprocessing.active_children()) - set(before)
+        (other,) = ranks.others
         worker = in_process.Worker(tiny_llama, ranks=ranks)
         worker.generate([5], 2)
         if is_interrupted:
             worker.rank.start = lambda _: processes.interrupt()
             worker.generate([5], 2)
-    other.join(60)
-    assert other.exitcode == exit_code
+    assert other.wait(60) == exit_code
     assert (worker.rank.runner is not None) == distributed.is_initialized() == is_interrupted
     if is_interrupted:
         distributed.destroy_process_group()

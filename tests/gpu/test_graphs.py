@@ -12,7 +12,7 @@ from benchmarks.steps import Steps, joined
 from octavo_common import wire
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_worker.execution.graphs import bucket_sizes
-from octavo_worker.execution.profiling import warm_up_steps
+from octavo_worker.startup.warm_up import warm_up_steps
 from tests.support import backends, dry_run, in_process
 from tests.support.in_process import params
 from tests.support.servers import random_prompt

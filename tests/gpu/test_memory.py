@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from octavo_common.protos.worker_pb2 import ToWorker
-from octavo_worker.execution.profiling import warm_up_steps
+from octavo_worker.startup.warm_up import warm_up_steps
 from tests.support import backends, checkpoints, in_process
 
 

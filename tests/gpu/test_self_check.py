@@ -12,12 +12,13 @@ from structlog.testing import capture_logs
 from triton.runtime import interpreter
 
 from octavo_common.errors import FatalError
-from octavo_kernels.interface import Projection, Workload
+from octavo_kernels.interface.graphs import Workload
+from octavo_kernels.interface.layers import Projection
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.checks.layers import NUM_ROWS
 from octavo_kernels.triton.products import Product
-from octavo_worker.execution import self_check
+from octavo_worker.startup import self_check
 from tests.support import backends, checkpoints, emulation, families, in_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]

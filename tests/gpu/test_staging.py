@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from octavo_common.wire import NO_TOKEN, pending_token
-from octavo_worker.execution.staging import Staging
+from octavo_worker.device.staging import Staging
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FIRST, SECOND, THIRD = map(pending_token, range(3))

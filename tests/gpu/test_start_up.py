@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.steps import Steps
 from octavo_common import weights
 from octavo_common.protos.worker_pb2 import Assignment
-from octavo_worker.execution.rank import Rank
-from octavo_worker.loading import capacity, quantize
+from octavo_worker.loading import quantize
+from octavo_worker.startup import capacity
+from octavo_worker.startup import weights as loading
 from tests.support import adapters, checkpoints, dry_run, families
 from tests.support.in_process import params
 from tests.support.servers import random_prompt
@@ -74,21 +75,17 @@ def test_no_kernel_compiles_after_the_warm_up(
 
 def test_the_cache_gets_what_is_free_after_the_graphs_and_the_largest_step(monkeypatch, tiny_llama):
     dry = dry_run.DryRun(monkeypatch)
-    ranks, seen = [], []
-    prepare = Rank.prepare
-    monkeypatch.setattr(
-        Rank, "prepare", lambda rank, each: ranks.append(rank) or prepare(rank, each)
-    )
+    seen = []
 
     def memory(_device):
         largest = max((grid[0] for name, grid in dry.launches if name == "add_and_norm"), default=0)
-        seen.append((largest, bool(ranks[0].runner.forward_graphs)))
+        seen.append((largest, dry.captures))
         return 600_000, 1_000_000
 
     monkeypatch.setattr(torch.cuda, "mem_get_info", memory)
     scheduler = {"max_num_batched_tokens": 4000, "speculation": "off"}  # more than any graph holds
     worker = dry.worker(tiny_llama, scheduler, num_blocks=None, gpu_memory_utilization=0.75)
-    assert seen == [(4000, True)]
+    assert seen == [(4000, dry.captures)] and dry.captures
     assert worker.ready.num_blocks == 350_000 // worker.rank.runner.cache.blocks[0].nbytes
 
 
@@ -110,14 +107,15 @@ def test_a_start_reads_each_weight_once_and_quantises_on_the_device(
     files = sorted(folder.glob("*.safetensors"))
     dry = dry_run.DryRun(monkeypatch)
     read, devices = [], set()
-    load, round_groups = Rank._load, quantize._int4
+    load, round_groups = loading.load, quantize._int4
 
-    def counted(rank, spec):
+    def counted(*arguments):
         before = psutil.Process().io_counters().read_chars
-        load(rank, spec)
+        loaded = load(*arguments)
         read.append(psutil.Process().io_counters().read_chars - before)
+        return loaded
 
-    monkeypatch.setattr(Rank, "_load", counted)
+    monkeypatch.setattr(loading, "load", counted)
     monkeypatch.setattr(quantize, "_int4", lambda x: devices.add(x.device) or round_groups(x))
     for _ in range(2):  # the first also reads the modules that it imports
         ready = dry.worker(folder, quantization=quantization, enforce_eager=True).ready

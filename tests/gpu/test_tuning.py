@@ -13,14 +13,10 @@ import torch
 from filelock import FileLock
 from structlog.testing import capture_logs
 
-from octavo_kernels.interface import (
-    AttentionLayer,
-    AttentionShape,
-    KernelMismatchError,
-    ModelShapes,
-    Projection,
-    Workload,
-)
+from octavo_kernels.interface.backend import KernelMismatchError
+from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.graphs import ModelShapes, Workload
+from octavo_kernels.interface.layers import Projection
 from octavo_kernels.triton import backend as backend_module
 from octavo_kernels.triton import card, tuning
 from octavo_kernels.triton.checks.attention import AttentionCheck

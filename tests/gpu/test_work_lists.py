@@ -9,7 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo_kernels.interface import AttentionShape
+from octavo_common.integers import cdiv
+from octavo_kernels.interface.cache import AttentionShape
 from octavo_kernels.triton import card, work_lists
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_kernels.triton.work_lists import (
@@ -93,7 +94,7 @@ def plan_for_8b(monkeypatch):
     cache = backend.kv_cache(AttentionShape(1, 32, 8, 128), 1, 16)
 
     def plan(lengths):
-        batch = backends.batch(cache, 16, [([0] * 2048, end - n, end) for n, end in lengths])
+        batch = backends.batch(cache, [([0] * 2048, end - n, end) for n, end in lengths])
         return [by_program(launch.work) for launch in cache.launches(batch)[0]]
 
     return plan
@@ -126,4 +127,4 @@ def test_a_prompts_longest_tiles_start_first(plan_for_8b):
     _, prefill = plan_for_8b([(300, 300), (4096, 4096), (1, 50)])
     lengths = loads(prefill)
     assert max(map(len, prefill)) == 1 and lengths[0] > 4096 - 64
-    assert (np.diff(-(-lengths // 64)) <= 0).all()
+    assert (np.diff(cdiv(lengths, 64)) <= 0).all()

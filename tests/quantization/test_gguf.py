@@ -79,7 +79,7 @@ def test_a_file_is_the_model_that_was_converted(name, tmp_path):
     ],
 )
 def test_the_type_that_each_device_computes_in(name, on_cpu, on_gpu):
-    dtype = in_process.Worker(file_of(name)).rank._checkpoint.dtype
+    dtype = in_process.Worker(file_of(name)).rank.weights.checkpoint.dtype
     assert (dtype(torch.device("cpu")), dtype(torch.device("cuda"))) == (on_cpu, on_gpu)
 
 

@@ -4,7 +4,8 @@ import random
 
 import torch
 
-from octavo_kernels.interface import AttentionLayer
+from octavo_common.integers import cdiv
+from octavo_kernels.interface.cache import AttentionLayer, window_of
 from tests.support import backends
 
 
@@ -27,7 +28,7 @@ def attend(
         shape.num_layers - 1, 0.2, rotary, window, weights if norms else None, 1e-6
     )
 
-    each = -(-max(lengths) // block_size)
+    each = cdiv(max(lengths), block_size)
     cache = backend.kv_cache(shape, num_blocks or each * len(lengths), block_size)
     if not num_blocks:
         fill_with_nans(cache)
@@ -39,7 +40,7 @@ def attend(
         active = [s for s, end in enumerate(step) if end > done[s]]
         chunks = [(blocks[s * each :], done[s], step[s]) for s in active]
         rows = torch.cat([qkv[s][done[s] : step[s]] for s in active])
-        attention = cache.attention(backends.batch(cache, block_size, chunks))
+        attention = cache.attention(backends.batch(cache, chunks))
         result = attention(layer, backends.activations(backend, rows)).cpu()
         for s, part in zip(active, result.split([b - a for _, a, b in chunks]), strict=True):
             outputs[s].append(part)
@@ -54,7 +55,7 @@ def attend_over_random_cache(backend, shape, chunks, *, in_float32=False, one_ti
     The last two settings are for the triton back end.
     """
     generator = torch.Generator().manual_seed(0)
-    each = -(-max(end for _, end in chunks) // 16)
+    each = cdiv(max(end for _, end in chunks), 16)
     cache = backend.kv_cache(shape, each * len(chunks), 16)
     if one_tile:
         cache.tiles = cache.tiles._replace(prefill=None)
@@ -64,12 +65,10 @@ def attend_over_random_cache(backend, shape, chunks, *, in_float32=False, one_ti
         slots = (16 * table[:, None] + torch.arange(16)).flatten()[:start]
         both = torch.randn(2, start, shape.num_kv_heads, shape.head_size, generator=generator)
         cache.write(0, slots.to(backend.device), *both.to(backend.device))
-    batch = backends.batch(
-        cache, 16, [(t, *c) for t, c in zip(tables.tolist(), chunks, strict=True)]
-    )
+    batch = backends.batch(cache, [(t, *c) for t, c in zip(tables.tolist(), chunks, strict=True)])
     width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
     qkv = backends.activations(
         backend, torch.randn(len(batch.positions), width, generator=generator)
     )
-    layer = AttentionLayer(0, 0.3, window=shape.group_windows[0])
+    layer = AttentionLayer(0, 0.3, window=window_of(shape.kv_groups[0]))
     return cache.attention(batch, *[torch.float32] * in_float32)(layer, qkv).cpu()

@@ -1,14 +1,14 @@
 """Each back end that this machine can run, by a short name."""
 
-import numpy as np
+from array import array
+
 import pytest
 import torch
 
-from benchmarks.steps import whole_tables
-from octavo_common.protos.worker_pb2 import Step
 from octavo_kernels import selection
+from octavo_worker.device.staging import Staging
 from octavo_worker.execution.batching import batch_arrays, batch_of
-from octavo_worker.execution.staging import Staging
+from octavo_worker.execution.block_tables import BlockTable
 
 if selection.why_missing("cpu"):  # as in the GPU bundle, which selects no test of it
     INSTRUCTION_SETS = ["portable"]
@@ -62,13 +62,7 @@ def activations(backend, x):
     )
 
 
-def batch(cache, block_size, chunks):
+def batch(cache, chunks):
     """From (block table, start, end) for each sequence."""
-    query_lens = [end - start for _, start, end in chunks]
-    tables = [table[: -(-end // block_size)] for table, _, end in chunks]
-    step = Step(
-        query_lens=np.int32(query_lens).tobytes(),
-        context_lens=np.int32([end for _, _, end in chunks]).tobytes(),
-    )
-    arrays = batch_arrays(step, whole_tables(tables), block_size).planned_by(cache)
-    return batch_of(Staging(cache.blocks.device, 0).upload(arrays._asdict()))
+    chunks = [(BlockTable(array("i", table), 1, 0, 0), start, end) for table, start, end in chunks]
+    return batch_of(Staging(cache.blocks.device, 0).upload(batch_arrays(cache, array("i"), chunks)))

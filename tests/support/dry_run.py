@@ -17,10 +17,11 @@ from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.checks.attention import AttentionCheck
 from octavo_kernels.triton.checks.suite import CheckSuite
 from octavo_worker.config import WorkerConfig
-from octavo_worker.execution import self_check, staging
-from octavo_worker.execution.rank import Rank
-from octavo_worker.execution.rank_group import RankGroup
-from octavo_worker.execution.shard import Shard
+from octavo_worker.device import staging
+from octavo_worker.device.shard import Shard
+from octavo_worker.rank import Rank
+from octavo_worker.rank_group import RankGroup
+from octavo_worker.startup import self_check
 from tests.support import in_process
 
 H100 = Card("H100", 90, 132, 227 << 10)
@@ -66,7 +67,7 @@ class DryRun:
 
     def worker(self, folder, scheduler=None, quantization=None, **options):
         options = {"backend": "triton", "dtype": "bfloat16", "num_blocks": 64} | options
-        ranks = RankGroup(Rank(WorkerConfig(**options), DEVICE, Shard()), [])
+        ranks = RankGroup(Rank(WorkerConfig(**options), DEVICE, Shard()))
         return in_process.Worker(
             folder, scheduler=scheduler, quantization=quantization, ranks=ranks
         )

@@ -13,7 +13,7 @@ from triton.runtime import interpreter
 
 from octavo import cli
 from octavo_kernels.triton.backend import TritonBackend
-from octavo_worker.execution import self_check
+from octavo_worker.startup import self_check
 from tests.support.quick_interpreter import hasten
 
 _WAIT_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh"}

@@ -1,24 +1,28 @@
 """The real loader, core and runner in this process, for tests of many checkpoints."""
 
+import os
+import sys
+from collections import deque
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
-from octavo_common.protos.worker_pb2 import ToWorker
 from octavo_scheduler.adapter_room import Room
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.engine.fleet import handshake
 from octavo_scheduler.frontend import draft_model, model
 from octavo_scheduler.frontend.adapters import reader
 from octavo_scheduler.params import LogitBias, Params, SamplingParams
+from octavo_worker import rank_group
 from octavo_worker.config import WorkerConfig
-from octavo_worker.execution import rank_group
-from octavo_worker.execution.rank import Rank
-from octavo_worker.execution.rank_group import RankGroup
-from octavo_worker.execution.shard import Shard
+from octavo_worker.device.shard import Shard
 from octavo_worker.loading import devices
-from tests.support import emulation
+from octavo_worker.rank import Rank
+from octavo_worker.rank_group import RankGroup
+from octavo_worker.step_queue import StepQueue
+from tests.support import emulation, quick_interpreter
 from tests.support.core_driver import CoreDriver
-from tests.support.quick_interpreter import hasten
 
 _DEFAULTS = {"num_blocks": 64, "kv_cache_dtype": "float32", "device": "cpu"}
 
@@ -28,16 +32,39 @@ def two_ranks(**options):
     """Rank 0 is in this process. Workers may use them one after another, as for a new scheduler."""
     config = WorkerConfig(**_DEFAULTS | options, tensor_parallel_size=2)
     with (
-        mock.patch.object(rank_group, "_run_other_rank", _run_other_rank),
+        mock.patch.object(
+            rank_group, "_COMMAND", [quick_interpreter.__name__, *rank_group._COMMAND]
+        ),
+        mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)),
         rank_group.start(config) as ranks,
     ):
         yield ranks
 
 
-def _run_other_rank(*arguments):
-    """A spawned process has none of this process's patches."""
-    hasten()
-    rank_group._run_other_rank(*arguments)
+class StepLoop:
+    """Stands in for a worker's link and its loop. Time passes only while a result is awaited."""
+
+    def __init__(self, ranks, vocab_size):
+        self._queue = StepQueue(ranks, vocab_size)
+        self._results = deque()  # a list for each unanswered step, which its result goes in
+
+    def start(self, message):
+        """Takes a step or late masks. For a step, it returns an object that has `result()`."""
+        self._queue.add(message)
+        while self._queue.advance():
+            pass
+        if message.HasField("step"):
+            self._results.append(box := [])
+            return SimpleNamespace(result=partial(self._await, box))
+        return None
+
+    def _await(self, box):
+        while not box:
+            if result := self._queue.take_result():
+                self._results.popleft().append(result)
+            elif not self._queue.advance() and self._queue.is_overdue():
+                self._queue.stop_waiting()
+        return box[0]
 
 
 def params(count, logprobs=True, n=1, adapter=None, **sampling):
@@ -69,11 +96,12 @@ class Worker(CoreDriver):
         self.served = model.load(self._scheduler)
         draft = draft_model.load(self._scheduler, self.served)
         config = WorkerConfig(**_DEFAULTS | options)
-        self.ranks = ranks or RankGroup(Rank(config, devices.choose(config)[0], Shard()), [])
-        self.rank = self.ranks._own
+        group = ranks or RankGroup(Rank(config, devices.choose(config)[0], Shard()))
+        self.rank = group.own
         self.assignment = handshake.assignment(self._scheduler, self.served.spec, draft)
         with nullcontext() if checked or ranks else emulation.unchecked():
-            self.ready = self.ranks.prepare(ToWorker(assignment=self.assignment))
+            self.ready = group.prepare(self.assignment)
+        self.ranks = StepLoop(group, self.assignment.model.vocab_size)
 
     def adapter(self, folder):
         return reader.read(reader.find(str(folder), Room()), self.served.spec)

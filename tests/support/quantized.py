@@ -2,6 +2,7 @@
 
 import torch
 
+from octavo_common.integers import cdiv
 from octavo_kernels.quantized import QuantizedRows, WeightType, columns_of_inputs
 from octavo_worker.loading.formats.stored_weight import StoredWeight, consecutive_groups
 
@@ -35,7 +36,7 @@ def stored(kind, outputs, inputs, seed=0):
     def floats(factor):
         return (torch.randn(outputs, num_groups, generator=generator) * factor).to(dtype)
 
-    num_groups, top = -(-inputs // size), 2**weight_type.bits
+    num_groups, top = cdiv(inputs, size), 2**weight_type.bits
     codes = integers(0, top, inputs)
     if weight_type.is_float8:
         codes[codes & 0x7F == 0x7F] = 0  # not NaN

@@ -8,8 +8,10 @@ import pytest
 import torch
 import transformers
 
+from octavo_common.wire import Sample
+from octavo_kernels.interface.sampling import samples_tensor
+from octavo_kernels.reference.sampling import MIN_VALUE, filtered
 from octavo_scheduler.errors import RequestError
-from octavo_worker.sampling.processed_logits import MIN_VALUE, filtered
 from tests.support import backends, in_process, oracle
 from tests.support.checkpoints import EOS
 from tests.support.frontend import Frontend
@@ -113,8 +115,10 @@ def test_the_same_bits_alone_in_a_batch_with_drafts_and_after_preemption(tiny_ll
 
 def test_the_filters_keep_ties_and_always_the_sampled_token():
     logits = torch.tensor([[3.0, 1, 2, 2, 0]] * 3)
-    settings = torch.tensor([2, 0, 1]), torch.tensor([1, 0.6, 1]), torch.zeros(3)
-    kept = filtered(logits, torch.tensor([0, 0, 1]), *settings) > MIN_VALUE
+    records = [
+        Sample(temperature=1, **each) for each in ({"top_k": 2}, {"top_p": 0.6}, {"top_k": 1})
+    ]
+    kept = filtered(logits, torch.tensor([0, 0, 1]), samples_tensor(records, "cpu")) > MIN_VALUE
     assert kept.int().tolist() == [[1, 0, 1, 1, 0], [1, 0, 1, 1, 0], [1, 1, 1, 1, 0]]
 
 

@@ -1,16 +1,20 @@
 """What a worker does around its kernels."""
 
+from array import array
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 from octavo_common import wire
+from octavo_common.cache_specs import FullAttention, SlidingWindow
+from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Step
+from octavo_kernels.interface.cache import NO_SLOT, AttentionShape
 from octavo_worker.execution.batching import batch_arrays
 from octavo_worker.execution.block_tables import BlockTables
-from octavo_worker.execution.decode_fast_path import DecodeInputs
-from octavo_worker.execution.profiling import warm_up_steps
+from octavo_worker.startup.warm_up import warm_up_steps
 from tests.support import backends, checkpoints, in_process
 from tests.support.in_process import params
 from tests.support.servers import random_prompt
@@ -25,37 +29,48 @@ REQUESTS = [
 
 @pytest.mark.parametrize("windows", [(0,), (0, 20, 20)])
 @pytest.mark.parametrize("block_size", [1, 5, 16])
-def test_a_few_decodes_get_the_arrays_that_any_step_would(block_size, windows):
-    lengths = np.int32([1, 16, 17, 5, 80])
-    ones = np.ones_like(lengths).tobytes()
-    samples = np.zeros(len(lengths), wire.SAMPLE).tobytes()
-    step = Step(token_ids=ones, query_lens=ones, context_lens=lengths.tobytes(), samples=samples)
-    step.sequence_ids = np.arange(len(lengths), dtype=np.int32).tobytes()
-    step.written_blocks = np.int32(random_prompt(len(lengths) * len(windows))).tobytes()
-    for index, count in enumerate((lengths - 1) // block_size * len(windows)):
-        blocks = np.int32(random_prompt(count, index)).tobytes()
-        step.new_tables.add(
-            sequence_id=index, blocks=blocks, adapter_slot=index % 3, uses_long_rope=index > 2
-        )
-    tables = BlockTables(block_size, windows).update(step)
-    inputs = DecodeInputs(len(lengths), tables)
-    inputs.fill(step, tables, block_size, 40, last_tokens=torch.zeros(1, dtype=torch.int32))
-    quick = {"token_ids": inputs.token_ids, **vars(inputs.batch)}
-    arrays = batch_arrays(step, tables, block_size, num_groups=len(windows), long_rope_start=40)
-    assert arrays.rope_rows.tolist() == [0, 15, 16, 44, 119]
-    for name, expected in arrays._asdict().items():
-        np.testing.assert_array_equal(quick[name].numpy(), expected, strict=True)
+def test_a_batch_addresses_each_token_through_its_sequences_table(block_size, windows):
+    spans = [(0, 1), (15, 16), (3, 17), (4, 5), (47, 80)]
+    shape = (len(spans), 80, len(windows))
+    tables = np.random.default_rng(0).integers(1000, size=shape, dtype=np.int32)
+    step = Step(sequence_ids=np.arange(len(spans), dtype=np.int32).tobytes())
+    for index, (start, end) in enumerate(spans):
+        first = start // block_size
+        settings = {"adapter_slot": index % 3, "position_offset": 40 * (index > 2)}
+        step.new_tables.add(sequence_id=index, blocks=tables[index, :first].tobytes(), **settings)
+        step.written_blocks += tables[index, first : cdiv(end, block_size)].tobytes()
+        step.query_lens += np.int32(end - start).tobytes()
+        step.context_lens += np.int32(end).tobytes()
+    specs = tuple(SlidingWindow(window) if window else FullAttention() for window in windows)
+    cache = backends.make("reference").kv_cache(AttentionShape(1, 1, 1, 8, specs), 1, block_size)
+    chunks = BlockTables(block_size, len(windows)).update(step)
+    batch = {n: list(a) for n, a in batch_arrays(cache, array("i"), chunks, padding=1).items()}
+
+    tokens = [(index, position) for index, span in enumerate(spans) for position in range(*span)]
+    assert batch["positions"] == [position for _, position in tokens] + [0]
+    assert batch["rope_rows"] == [position + 40 * (index > 2) for index, position in tokens] + [0]
+    assert batch["adapter_slots"] == [index % 3 for index, _ in tokens] + [0]
+    assert batch["query_starts"] == [0, 1, 2, 16, 17, 50]
+    slots = np.reshape(batch["slot_mapping"], (len(windows), -1))
+    starts = np.reshape(batch["table_starts"], (len(windows), -1))
+    for group, spec in enumerate(specs):
+        expected = [
+            tables[i, p // block_size, group] * block_size + p % block_size for i, p in tokens
+        ]
+        assert slots[group].tolist() == [*expected, NO_SLOT]
+        for index, (start, end) in enumerate(spans):
+            read = np.arange(spec.first_block(start, block_size), cdiv(end, block_size))
+            found = np.take(batch["block_tables"], starts[group, index] + read)
+            assert found.tolist() == tables[index, read, group].tolist()
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 @pytest.mark.parametrize("compute_dtype", ["float32", "bfloat16"])
-def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype, steps_in_flight):
+def test_refilled_buffers_give_each_request_its_bits_alone(
+    tmp_path, compute_dtype, steps_in_flight
+):
     folder = checkpoints.write_llama(tmp_path, dtype=torch.bfloat16)
-    fast, general = (in_process.Worker(folder, compute_dtype=compute_dtype) for _ in range(2))
-    general.rank.runner.fast_path = None
-    path, taken = fast.rank.runner.fast_path, []
-    inputs = path.inputs
-    path.inputs = lambda step, *rest: taken.append(step) or inputs(step, *rest)
+    worker = in_process.Worker(folder, compute_dtype=compute_dtype)
     requests = [
         (random_prompt(3), params(8, logprobs=True)),
         (random_prompt(20), params(12, logprobs=False, frequency_penalty=1)),
@@ -63,19 +78,11 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(tmp_path, compute_dtype
         (random_prompt(15), params(60, logprobs=False, temperature=1.5, seed=1, top_k=5)),
         (random_prompt(33), params(50, logprobs=False, temperature=2, seed=2, top_p=0.7)),
         (random_prompt(16), params(40, logprobs=False, temperature=0.9, seed=3, min_p=0.2)),
-    ]
-    one_token_prompts = [
         ([40], params(5, logit_bias={7: 5})),
         ([41], params(9, logprobs=False, temperature=1, seed=4, repetition_penalty=2)),
     ]
-    answers, caches = [], []
-    for worker in (fast, general):
-        caches.append(worker.rank.runner.cache.blocks.zero_())
-        loads = requests, one_token_prompts
-        answers.append([worker.run(load, steps_in_flight=steps_in_flight) for load in loads])
-    assert answers[0] == answers[1] and torch.equal(*caches)
-    assert {len(wire.ints(step.query_lens)) for step in taken} == {1, 2, 3, 4, 5, 6}
-    assert any(step.new_tables and step.new_logit_edits for step in taken)
+    alone = [worker.run([each])[0] for each in requests]
+    assert worker.run(requests, steps_in_flight=steps_in_flight) == alone
 
 
 @pytest.mark.usefixtures("emulated_gpu")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from octavo_common.errors import FatalError
-from octavo_worker.loading import capacity
+from octavo_worker.startup import capacity
 from tests.support import families, in_process
 from tests.support.in_process import params
 from tests.support.servers import random_prompt

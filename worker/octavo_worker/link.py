@@ -74,13 +74,13 @@ class Link:
         os.write(self._ask_to_leave, b"!")
 
     def receive(self) -> ToWorker:
-        """Waits for the next assignment or step."""
+        """Waits for the next assignment, step or late masks."""
         while not (message := self.poll(timeout_ms=None)):
             pass
         return message
 
     def poll(self, timeout_ms: int | None = 0) -> ToWorker | None:
-        """Handles one event, and returns its message if that is an assignment or a step."""
+        """Handles one event, and returns its message if `receive` would."""
         events = dict(self._poller.poll(timeout_ms))
         if self._leave_asked in events:
             os.read(self._leave_asked, 1)
@@ -99,9 +99,9 @@ class Link:
             return None
         self._has_received = True
         match kind := message.WhichOneof("kind"):
-            case "assignment" | "step":
+            case "assignment" | "step" | "late_masks":
                 return message
-            case "probe" | "late_masks" | None:
+            case "probe" | None:
                 return None
             case "retirement":
                 raise RetiredError

@@ -12,11 +12,12 @@ import structlog
 
 from octavo_common import processes, sockets, wire
 from octavo_common.errors import FatalError, first_line
-from octavo_common.protos.worker_pb2 import Hello, ToScheduler, ToWorker
+from octavo_common.protos.worker_pb2 import Assignment, Hello, ToScheduler
+from octavo_worker import rank_group
 from octavo_worker.config import WorkerConfig
-from octavo_worker.execution import rank_group
-from octavo_worker.execution.step_loop import run_steps
 from octavo_worker.link import Link, LinkLostError, RefusedError, RetiredError
+from octavo_worker.step_loop import run_steps
+from octavo_worker.step_queue import StepQueue
 
 log = structlog.get_logger()
 
@@ -38,11 +39,11 @@ def run(
         while True:
             try:
                 with closing(Link(address, keys)) as link:
-                    message = _greet(link)
+                    assignment = _greet(link)
                     last_reason = None
-                    _serve(config, link, ranks, message)
+                    _serve(config, link, ranks, assignment)
             except LinkLostError as error:
-                if str(error) != last_reason:  # and not at every retry
+                if str(error) != last_reason:  # so that retries do not repeat the line
                     # Under the launcher this is routine: it stops the scheduler first.
                     report = log.info if supervised else log.warning
                     report("lost the scheduler", reason=(last_reason := str(error)))
@@ -50,7 +51,7 @@ def run(
     log.info("drained")
 
 
-def _greet(link: Link) -> ToWorker:
+def _greet(link: Link) -> Assignment:
     """Says Hello, and waits for the assignment."""
     hello = Hello(
         protocol_version=wire.PROTOCOL_VERSION,
@@ -59,26 +60,26 @@ def _greet(link: Link) -> ToWorker:
         process_id=_PROCESS_ID,
     )
     link.send(ToScheduler(hello=hello))
-    return link.receive()
+    return link.receive().assignment
 
 
 def _serve(
-    config: WorkerConfig, link: Link, ranks: rank_group.RankGroup, message: ToWorker
+    config: WorkerConfig, link: Link, ranks: rank_group.RankGroup, assignment: Assignment
 ) -> None:
-    """Loads what `message` assigns, says Ready, and then runs steps.
+    """Loads the assigned model, says Ready, and then runs steps.
 
     While the worker serves, a first signal asks to be drained, and a second exits at once. While
     it is not serving, the first signal exits.
     """
     try:
-        ready = ranks.prepare(message)
+        ready = ranks.prepare(assignment)
         with (
             processes.on_stop_signals(link.ask_to_leave, processes.interrupt),
             _marked_ready(config.ready_file),
         ):
             link.send(ToScheduler(ready=ready))
-            log.info("serving", model=message.assignment.model.source)
-            run_steps(link, ranks.start, message.assignment.step_timeout)
+            log.info("serving", model=assignment.model.source)
+            run_steps(link, StepQueue(ranks, assignment.model.vocab_size), assignment.step_timeout)
     except LinkLostError as error:
         if link.is_leaving:
             raise RetiredError from error
@@ -93,7 +94,7 @@ def _serve(
 
 @contextmanager
 def _marked_ready(file: Path | None) -> Iterator[None]:
-    """Keeps `--ready-file` in existence."""
+    """Creates `--ready-file`, and removes it on exit."""
     try:
         if file:
             file.touch()

@@ -13,28 +13,27 @@ from octavo_kernels.cpu.numerics import Numerics
 from octavo_kernels.cpu.packing import DTYPES, Packed, Packer
 from octavo_kernels.cpu.tape import Replayer, Tape
 from octavo_kernels.host_arrays import array_of, tensor_of
-from octavo_kernels.interface import (
-    Activation,
+from octavo_kernels.interface.backend import Backend, BackendUnavailableError, build_id
+from octavo_kernels.interface.cache import (
     Attention,
     AttentionLayer,
     AttentionShape,
-    Backend,
-    BackendUnavailableError,
     Batch,
-    Expert,
-    Forward,
     KVCache,
+    window_of,
+)
+from octavo_kernels.interface.graphs import Forward
+from octavo_kernels.interface.layers import (
+    Activation,
+    Expert,
     Linear,
-    LogitEdits,
     Norm,
     Projection,
     Routing,
-    Sampling,
     Table,
-    TokenMasks,
     Weight,
-    build_id,
 )
+from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
 
 
 class CpuBackend(Backend):
@@ -163,18 +162,9 @@ class CpuBackend(Backend):
             array_of(logits), array_of(masks.rows), array_of(masks.mask_rows), array_of(masks.bits)
         )
 
-    def sample(self, logits: Tensor, vocab_size: int, sampling: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, vocab_size: int, samples: Tensor) -> Tensor:
         tokens = np.empty(len(array_of(logits)), np.int32)
-        self.runtime.sample(
-            array_of(logits),
-            vocab_size,
-            array_of(sampling.temperature),
-            array_of(sampling.top_k),
-            array_of(sampling.top_p),
-            array_of(sampling.min_p),
-            array_of(sampling.draw),
-            tokens,
-        )
+        self.runtime.sample(array_of(logits), vocab_size, array_of(samples), tokens)
         return tensor_of(tokens)
 
     def logprobs(
@@ -231,21 +221,14 @@ class _PagedCache(KVCache):
         output_dtype: torch.dtype,
     ) -> None:
         self._tape = tape
-        self._shape = shape
+        self.shape = shape
+        self.block_size = block_size
         self._output_dtype = output_dtype
         dtype = backend.kv_dtype
         size = num_blocks * backend.block_bytes(shape, block_size)
         data = memory.allocate(size + _native.CACHE_PADDING)
-        heads = (shape.num_heads, shape.num_kv_heads, shape.head_size)
-        self._paged = _native.PagedCache(
-            backend.runtime,
-            data.numpy(),
-            DTYPES[dtype],
-            num_blocks,
-            block_size,
-            *heads,
-            shape.group_windows,
-        )
+        sizes = num_blocks, block_size, *shape.heads, list(map(window_of, shape.kv_groups))
+        self._paged = _native.PagedCache(backend.runtime, data.numpy(), DTYPES[dtype], *sizes)
         self.blocks = (
             data[:size]
             .view(dtype)
@@ -270,10 +253,10 @@ class _PagedCache(KVCache):
         return self._attend
 
     def _attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        width = self._shape.num_heads * self._shape.head_size
+        width = self.shape.num_heads * self.shape.head_size
         y = self._tape.output(len(qkv), width, self._output_dtype)
         rotary, norms = (None if t is None else t.numpy() for t in (layer.rotary, layer.head_norms))
-        group, index = self._shape.places[layer.index]
+        group, index = self.shape.places[layer.index]
         settings = (group, index, layer.scale, rotary, layer.window, norms, layer.norm_epsilon)
         self._tape.call(self._paged.attend(*settings, qkv.numpy(), array_of(y)))
         return y

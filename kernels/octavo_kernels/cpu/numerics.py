@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from octavo_kernels.cpu import _native
-from octavo_kernels.interface import BackendUnavailableError
+from octavo_kernels.interface.backend import BackendUnavailableError
 
 _BFLOAT16_SETS = ("amx", "avx512_bf16")  # in float32, each is the same as avx512_vnni
 # These add only integer instructions, whose sums are exact. So they give the same bits as another.

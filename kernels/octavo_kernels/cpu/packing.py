@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from octavo_common.integers import cdiv
 from octavo_kernels.cpu import _native
 from octavo_kernels.cpu.memory import Arena
 from octavo_kernels.cpu.numerics import Numerics
-from octavo_kernels.interface import Activation, Projection
+from octavo_kernels.interface.layers import Activation, Projection
 from octavo_kernels.quantized import UNIT, QuantizedRows, QuantizedWeight, WeightType, bit_planes
 
 DTYPES = {
@@ -98,7 +99,7 @@ class Packer:
             parts = [weight.read(rows) for weight in weights]
             chunk = self._quantized_panels(first.type, parts)
             if rows.start == 0:
-                count = -(-len(first) // task_outputs) * 2
+                count = cdiv(len(first), task_outputs) * 2
                 panels = self._arena.allocate(count * chunk.shape[1]).view(count, -1)
             panels[rows.start // task_outputs * 2 :][: len(chunk)] = chunk
         sample = parts[0]

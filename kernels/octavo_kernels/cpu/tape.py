@@ -22,7 +22,8 @@ from torch.overrides import TorchFunctionMode
 
 from octavo_kernels.cpu import _native
 from octavo_kernels.host_arrays import array_of, tensor_of
-from octavo_kernels.interface import Batch, Forward, KVCache
+from octavo_kernels.interface.cache import Batch, KVCache
+from octavo_kernels.interface.graphs import Forward
 from octavo_kernels.lora import Adapters, MatrixAdapters
 
 Call = Callable[[int], object]  # takes the number of rows to compute

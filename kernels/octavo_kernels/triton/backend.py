@@ -11,26 +11,21 @@ import torch
 import triton
 from torch import Tensor
 
-from octavo_kernels.interface import (
+from octavo_kernels.interface.backend import Backend, BackendUnavailableError, build_id
+from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.graphs import Result, Workload
+from octavo_kernels.interface.layers import (
     Activation,
-    AttentionShape,
-    Backend,
-    BackendUnavailableError,
     Expert,
     Linear,
-    LogitEdits,
     Norm,
     Projection,
-    Result,
     Routing,
-    Sampling,
     Table,
-    TokenMasks,
     Weight,
-    Workload,
-    build_id,
     fuse,
 )
+from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
 from octavo_kernels.triton import attention_tiles, card
 from octavo_kernels.triton.adapters import TritonAdapters
 from octavo_kernels.triton.cache import TritonCache
@@ -206,20 +201,10 @@ class TritonBackend(Backend):
             logits, **vars(masks), WIDTH=width, WORDS=masks.bits.shape[1], TILE=_VOCAB_TILE
         )
 
-    def sample(self, logits: Tensor, vocab_size: int, params: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, vocab_size: int, samples: Tensor) -> Tensor:
         tokens = logits.new_empty(len(logits), dtype=torch.int32)
-        sampling.sample[(len(logits),)](
-            tokens,
-            logits,
-            params.temperature,
-            params.top_k,
-            params.top_p,
-            params.min_p,
-            params.draw,
-            *_vocab_arguments(logits, vocab_size),
-            self.num_pivots,
-            num_warps=16,
-        )
+        sizes = *_vocab_arguments(logits, vocab_size), self.num_pivots
+        sampling.sample[(len(logits),)](tokens, logits, samples, *sizes, num_warps=16)
         return tokens
 
     def logprobs(

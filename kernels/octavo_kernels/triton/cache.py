@@ -11,8 +11,16 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape, Backend, Batch
-from octavo_kernels.reference import TorchCache
+from octavo_kernels.host_arrays import HostArray
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.cache import (
+    Attention,
+    AttentionLayer,
+    AttentionShape,
+    Batch,
+    window_of,
+)
+from octavo_kernels.reference.cache import TorchCache
 from octavo_kernels.triton import work_lists
 from octavo_kernels.triton.attention_tiles import DECODE_ROWS, Tile, Tiles, head_tile
 from octavo_kernels.triton.card import Card
@@ -76,23 +84,21 @@ class TritonCache(TorchCache):
         )
 
     def plan(
-        self,
-        positions: NDArray[np.int32],
-        query_starts: NDArray[np.int32],
-        table_starts: NDArray[np.int32],
+        self, positions: HostArray, query_starts: HostArray, table_starts: HostArray
     ) -> NDArray[np.int32]:
         """The work lists end to end: the decodes' for each KV group, and then any of prefill."""
-        rows = query_starts.astype(np.int64) * self._group_size
-        first_positions = positions[query_starts[:-1]].astype(np.int64)
+        rows = np.asarray(query_starts, np.int64) * self._group_size
+        first_positions = np.take(positions, query_starts[:-1]).astype(np.int64)
         chunks = Chunks(rows[:-1], np.diff(rows), first_positions, np.arange(len(first_positions)))
         is_long = (chunks.num_rows > self.tiles.decode.rows) & (self.tiles.prefill is not None)
         kinds = [~is_long, is_long] if is_long.any() else [~is_long]
-        windows = self.shape.group_windows
+        windows = list(map(window_of, self.shape.kv_groups))
+        starts_by_group = np.reshape(table_starts, (len(windows), -1))
         parts: list[NDArray[np.int32]] = []
         for (_, planner), is_own in zip(self._planners(), kinds, strict=False):
             own = chunks.where(is_own)
             by_window = {each: planner.plan(own, each, len(positions)) for each in set(windows)}
-            for window, starts in zip(windows, table_starts.reshape(len(windows), -1), strict=True):
+            for window, starts in zip(windows, starts_by_group, strict=True):
                 parts += work_lists.with_tables(by_window[window], starts)
         return np.concatenate(parts)
 
@@ -102,8 +108,9 @@ class TritonCache(TorchCache):
 
     def launches(self, batch: Batch) -> list[list[_Launch]]:
         """For each KV group, its launches with their parts of the batch's plan."""
-        by_group: list[list[_Launch]] = [[] for _ in self.shape.group_windows]
+        by_group: list[list[_Launch]] = [[] for _ in self.shape.kv_groups]
         rest = batch.plan
+        assert rest is not None
         for tile, planner in self._planners():
             sizes = planner.sizes(len(batch.positions))
             lengths = sizes.lengths()

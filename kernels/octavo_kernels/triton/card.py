@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from octavo_kernels.interface import BackendUnavailableError
+from octavo_kernels.interface.backend import BackendUnavailableError
 
 REGISTERS_PER_SM = 64 << 10
 MAX_REGISTERS = 255  # of a thread

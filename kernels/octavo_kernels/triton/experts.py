@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from octavo_kernels.interface import Activation, Expert, Linear, Projection, Routing, Weight
+from octavo_kernels.interface.layers import Activation, Expert, Linear, Projection, Routing, Weight
 from octavo_kernels.triton.groups import Groups, group_by_id
 from octavo_kernels.triton.kernels import experts as kernels
 from octavo_kernels.triton.linear import order_of, reorder

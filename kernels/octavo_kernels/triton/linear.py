@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from octavo_kernels.interface import Activation, Projection, Weight
+from octavo_kernels.interface.layers import Activation, Projection, Weight
 from octavo_kernels.quantized import columns_of_inputs
 from octavo_kernels.triton.adapters import DeviceAdapters
 from octavo_kernels.triton.kernels import inputs, unpacking

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo_kernels.interface import Weight
+from octavo_kernels.interface.layers import Weight
 from octavo_kernels.quantized import QuantizedRows, QuantizedWeight, WeightType, concatenate
 from octavo_kernels.triton.kernels import unpacking
 from octavo_kernels.triton.kernels.unpacking import Fields, Layout

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from octavo_common.integers import cdiv
 from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.packing import SPAN, Matrix
 
@@ -119,7 +120,7 @@ def segment_depth(matrix: Matrix) -> int:
         _MAX_SEGMENTS, _SPLIT_BELOW // matrix.num_rows, matrix.num_inputs // _SHORTEST_SEGMENT
     )
     segments = max(1, most) if matrix.is_unpacked else 1
-    return -(-matrix.num_inputs // (segments * SPAN)) * SPAN
+    return cdiv(matrix.num_inputs, segments * SPAN) * SPAN
 
 
 def _rounds_by_instruction(matrix: Matrix) -> bool:

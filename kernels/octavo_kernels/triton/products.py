@@ -9,7 +9,8 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from octavo_kernels.interface import Activation, Workload
+from octavo_kernels.interface.graphs import Workload
+from octavo_kernels.interface.layers import Activation
 from octavo_kernels.triton import product_tiles
 from octavo_kernels.triton.card import MAX_REGISTERS, Card
 from octavo_kernels.triton.groups import Groups

@@ -18,7 +18,8 @@ import triton
 from torch import Tensor
 from triton.errors import TritonError
 
-from octavo_kernels.interface import KernelMismatchError, Workload
+from octavo_kernels.interface.backend import KernelMismatchError
+from octavo_kernels.interface.graphs import Workload
 from octavo_kernels.triton.checks.comparison import has_same_bits
 from octavo_kernels.triton.groups import group_by_torch
 from octavo_kernels.triton.product_tiles import Tile

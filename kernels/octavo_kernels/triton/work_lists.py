@@ -13,6 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from triton import cdiv
 
 Ints = NDArray[np.int64]
 Array = TypeVar("Array")
@@ -114,10 +115,10 @@ class Planner:
         raise NotImplementedError
 
     def _max_tiles(self, num_tokens: int) -> int:
-        return num_tokens * -(-self.group_size // self.row_tile)
+        return num_tokens * int(cdiv(self.group_size, self.row_tile))
 
     def _tiles(self, chunks: Chunks, window: int) -> RowTiles:
-        chunk, index = _expand(-(-chunks.num_rows // self.row_tile))
+        chunk, index = _expand(cdiv(chunks.num_rows, self.row_tile))
         offset = index * self.row_tile
         num_rows = np.minimum(chunks.num_rows[chunk] - offset, self.row_tile)
         position = chunks.position[chunk] + offset // self.group_size
@@ -190,8 +191,8 @@ class LongestFirst(Planner):
         return Sizes(programs, self._max_tiles(num_tokens) + splits, 2 * splits)
 
     def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
-        lengths = -(-(tiles.end - tiles.begin) // self.key_tile)
-        longest = max(-(-lengths.sum() // (2 * self.concurrency)), _SHORTEST_PREFILL_SPLIT)
+        lengths = cdiv(tiles.end - tiles.begin, self.key_tile)
+        longest = max(cdiv(lengths.sum(), 2 * self.concurrency), _SHORTEST_PREFILL_SPLIT)
         tile, start, costs = self._split(tiles, lengths, longest)
         return _Items(tile, start, np.argsort(-costs, kind="stable").argsort() % num_programs)
 
@@ -224,7 +225,7 @@ class LongestSegmentsFirst(LongestFirst):
         cuts = _places(every[:, None], _SEGMENT_STARTS)[is_cut]
         firsts = np.sort(np.concatenate([_places(every, tiles.begin), cuts]))
         ends = np.sort(np.concatenate([_places(every, tiles.end), cuts]))
-        return firsts >> 32, firsts & 0xFFFFFFFF, -(-(ends - firsts) // self.key_tile)
+        return firsts >> 32, firsts & 0xFFFFFFFF, cdiv(ends - firsts, self.key_tile)
 
 
 def with_tables(

@@ -1,1 +1,1 @@
-"""Runs the scheduler's steps on a device, or on several under tensor parallelism."""
+"""Runs the scheduler's steps on one device. Start at `runner.py`."""

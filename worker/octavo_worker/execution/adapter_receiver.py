@@ -6,9 +6,9 @@ from torch import Tensor
 
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Adapter, AdapterPiece, LoraMatrix
-from octavo_kernels.interface import Backend
+from octavo_kernels.interface.backend import Backend
 from octavo_kernels.lora import LoraWeights
-from octavo_worker.execution.shard import Shard
+from octavo_worker.device.shard import Shard
 from octavo_worker.loading import resources
 from octavo_worker.loading.formats.tensor_files import FLOATS
 
@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 
 class AdapterReceiver:
-    """The scheduler has checked each adapter against the model, so only memory can fail one."""
+    """The scheduler has checked each adapter against the model, so only memory can run out."""
 
     def __init__(self, backend: Backend, shard: Shard) -> None:
         self._backend = backend
@@ -25,7 +25,7 @@ class AdapterReceiver:
         self._has_failed = False
 
     def receive(self, piece: AdapterPiece) -> bool:
-        """Returns False if the piece is an adapter's last, and any rank could not load that."""
+        """Returns False if the piece completes an adapter that some rank could not load."""
         if self._is_first:
             self._backend.adapters.unload(piece.slot)
             self._has_failed = False

@@ -1,87 +1,82 @@
-"""Expands a step's lengths and block tables into the arrays that the kernels read."""
+"""Builds a forward pass's inputs from a step's chunks.
 
-from typing import Any, NamedTuple
+It uses no numpy. On a CPU, each step's weights evict all code from the processor's caches, and each
+distinct numpy function then costs more than these loops do for a small batch.
+"""
+
+from array import array
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from octavo_common import wire
-from octavo_common.protos.worker_pb2 import Step
-from octavo_kernels.interface import NO_SLOT, Batch, KVCache
-from octavo_worker.execution.block_tables import ChunkTables
-from octavo_worker.execution.staging import Tensors
+from octavo_common.integers import cdiv
+from octavo_kernels.host_arrays import HostArray
+from octavo_kernels.interface.cache import NO_SLOT, Batch, KVCache
+from octavo_worker.device.staging import Tensors
+from octavo_worker.execution.block_tables import Chunk
 
-
-class BatchArrays(NamedTuple):
-    """A forward pass's inputs on the host: the token ids, and the fields of `Batch`.
-
-    They are staged in this order. Among the steps of one CUDA graph, those before `block_tables`
-    keep their sizes, and so its address stays too. A graph reads none of those after it.
-    """
-
-    token_ids: NDArray[np.int32]
-    positions: NDArray[np.int32]
-    rope_rows: NDArray[np.int32]
-    adapter_slots: NDArray[np.int32]  # empty if no token has an adapter
-    slot_mapping: NDArray[np.int64]
-    plan: NDArray[np.int32]
-    block_tables: NDArray[np.int32]
-    query_starts: NDArray[np.int32]
-    table_starts: NDArray[np.int32]
-
-    def planned_by(self, cache: KVCache) -> "BatchArrays":
-        return self._replace(plan=cache.plan(self.positions, self.query_starts, self.table_starts))
+# A CUDA graph reads only these. Among the steps of one graph, all except the last keep their sizes,
+# so all keep their addresses in the staging buffer.
+GRAPH_INPUTS = ("token_ids", *Batch._fields[: Batch._fields.index("block_tables") + 1])
 
 
 def batch_arrays(
-    step: Step,
-    tables: ChunkTables,
-    block_size: int,
-    *,
-    num_groups: int = 1,
-    long_rope_start: int = 0,
-    padding: int = 0,
-) -> BatchArrays:
-    """All but the plan. `padding` adds that many tokens of no sequence, which write nowhere."""
+    cache: KVCache, token_ids: "array[int]", chunks: Sequence[Chunk], padding: int = 0
+) -> dict[str, HostArray]:
+    """Returns the token ids and then the fields of `Batch`, without those that would be None.
 
-    def padded(values: NDArray[Any], fill: int = 0) -> NDArray[Any]:
-        if not padding:
-            return values
-        spare = np.full((*values.shape[:-1], padding), fill, values.dtype)
-        return np.concatenate([values, spare], axis=-1)
+    `padding` adds that many tokens, which belong to no sequence and write to no slot.
+    """
+    zeros = array("i", bytes(4 * padding))
+    positions, query_starts = array("i"), array("i", (0,))
+    has_offsets = has_adapters = 0
+    for table, start, end in chunks:
+        positions.extend(range(start, end))
+        query_starts.append(len(positions))
+        has_offsets |= table.position_offset
+        has_adapters |= table.adapter_slot
+    positions += zeros
+    arrays: dict[str, HostArray] = {
+        "token_ids": token_ids + zeros,
+        "positions": positions,
+        "rope_rows": positions,
+    }
+    if has_offsets:
+        arrays["rope_rows"] = np.add(positions, _by_token(chunks, "position_offset") + zeros)
+    if has_adapters:
+        arrays["adapter_slots"] = _by_token(chunks, "adapter_slot") + zeros
 
-    def of_tokens(of_chunks: list[int] | list[bool]) -> NDArray[np.int32]:
-        return np.repeat(np.array(of_chunks, np.int32), query_lens)
-
-    query_lens = wire.ints(step.query_lens)
-    block_tables = np.asarray(tables.block_tables, np.int32)
-    table_starts = np.asarray(tables.table_starts, np.int32)
-    query_starts = np.zeros(len(query_lens) + 1, np.int32)
-    np.cumsum(query_lens, out=query_starts[1:])
-    positions = np.arange(query_starts[-1], dtype=np.int32)
-    positions += np.repeat(wire.ints(step.context_lens) - query_starts[1:], query_lens)
-    starts = np.repeat(table_starts.reshape(num_groups, -1), query_lens, axis=1)
-    blocks = block_tables[starts + positions // block_size]
-    slots = blocks.astype(np.int64) * block_size + positions % block_size
-    rope_rows = positions
-    if tables.uses_long_rope:
-        rope_rows = positions + of_tokens(tables.uses_long_rope) * long_rope_start
-    return BatchArrays(
-        padded(wire.ints(step.token_ids)),
-        padded(positions),
-        padded(rope_rows),
-        padded(of_tokens(tables.adapter_slots)) if tables.adapter_slots else positions[:0],
-        padded(slots, NO_SLOT).flatten(),
-        positions[:0],
-        block_tables,
-        query_starts,
-        table_starts,
-    )
+    size = cache.block_size
+    block_tables, table_starts, slots = array("i"), array("i"), array("l")
+    for group, spec in enumerate(cache.shape.kv_groups):
+        for table, start, end in chunks:
+            first = spec.first_block(start, size)
+            table_start = len(block_tables) - first
+            table_starts.append(table_start)
+            block_tables += table.blocks(group, first, (end - 1) // size)
+            if end - start == 1:
+                slots.append(block_tables[-1] * size + start % size)
+                continue
+            for index in range(start // size, cdiv(end, size)):
+                shift = (block_tables[table_start + index] - index) * size
+                own = range(max(start, index * size), min(end, (index + 1) * size))
+                slots.extend(range(own.start + shift, own.stop + shift))
+        slots.extend((NO_SLOT,) * padding)
+    arrays["slot_mapping"] = slots
+    if (plan := cache.plan(positions, query_starts, table_starts)) is not None:
+        arrays["plan"] = plan
+    arrays.update(block_tables=block_tables, query_starts=query_starts, table_starts=table_starts)
+    return arrays
 
 
 def batch_of(staged: Tensors) -> Batch:
-    """The kernels' view of staged `BatchArrays`."""
-    tensors: dict[str, Any] = {n: staged[n] for n in BatchArrays._fields if n != "token_ids"}
-    if not staged["adapter_slots"].shape[0]:
-        tensors["adapter_slots"] = None
-    return Batch(**tensors)
+    """The kernels' view of `batch_arrays`, once they are on the device."""
+    return Batch._make(map(staged.get, Batch._fields))
+
+
+def _by_token(chunks: Sequence[Chunk], setting: str) -> "array[int]":
+    """Repeats a setting of each chunk's sequence for each of the chunk's tokens."""
+    values = array("i")
+    for table, start, end in chunks:
+        values += array("i", (getattr(table, setting),)) * (end - start)
+    return values

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
-from octavo_kernels.interface import KVCache
-from octavo_worker.execution.staging import Arrays, Tensors
+from octavo_kernels.host_arrays import HostArray
+from octavo_kernels.interface.cache import KVCache
+from octavo_worker.device.staging import Arrays, Tensors
 
 _BOUNCE_BUFFER_BYTES = 64 << 20
 
 
-def move_arrays(step: Step) -> Arrays:
+def move_arrays(step: Step) -> dict[str, HostArray]:
     """Returns the KV cache block ids of a step's swaps and copies, to upload with its inputs."""
     arrays: Arrays = {
         "swapped_out": wire.ints(step.swaps_out)[::2].astype(np.int64),

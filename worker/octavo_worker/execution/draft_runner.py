@@ -9,9 +9,11 @@ import torch
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
-from octavo_worker.execution.runner import Runner, StartedStep
+from octavo_worker.execution.block_tables import Chunk
+from octavo_worker.execution.runner import Runner, StartSampling, with_result_edit
 
-# The same draw seldom gives two models the same unlikely token, so the draft model avoids those.
+# The same draw seldom gives two models the same unlikely token, so the draft model samples at this
+# fraction of the request's temperature.
 _COOLING = 0.7
 
 
@@ -27,77 +29,76 @@ class DraftRunner:
         self._target = target
         self.draft = draft
 
-    def start(self, step: Step) -> StartedStep:
-        target = self._target
-        draft = self.draft
-        block_tables = target.update(step)
-        chunks = list(map(wire.DraftChunk._make, wire.records(step.draft_chunks, wire.DRAFT_CHUNK)))
-        if not (chunks or step.swaps_out or step.swaps_in or step.copies):
-            return target.run(step, block_tables)
+    def forward(self, step: Step) -> StartSampling:
+        """As `Runner.forward`."""
+        target, draft = self._target, self.draft
+        chunks = target.update(step)
+        if not (step.draft_chunks or step.swaps_out or step.swaps_in or step.copies):
+            return target.run(step, chunks)
 
         samples = list(map(wire.Sample._make, wire.records(step.samples, wire.SAMPLE)))
         draft.last_tokens = target.last_tokens
-        known = [target.last_tokens]  # all that the target's pending tokens may stand for
+        known = [target.last_tokens]  # every token that a pending one of the target may stand for
         passes = []
         rows: list[int] = []  # of the drafted tokens, in the order in which they are sampled
-        for each, indices in _passes(step, chunks, samples):
-            passes.append(draft.run(each, target.block_tables.for_draft_model(each)))
-            if indices:
+        for draft_step, draft_chunks in _passes(step, samples):
+            passes.append(draft.run(draft_step, list(map(self._chunk, draft_chunks)))(draft_step))
+            if draft_step.samples:
                 known.append(draft.last_tokens)
-                rows += [samples[index + 1].row for index in indices]
+                rows += [samples[each.first_sample + 1].row for each in draft_chunks if each.depth]
         if not rows:
-            return target.run(step, block_tables)
+            return target.run(step, chunks)
 
         token_ids = array("i", step.token_ids)
         for index, row in enumerate(rows, len(known[0])):
             token_ids[row] = wire.pending_token(index)
         step.token_ids = token_ids.tobytes()
         target.last_tokens = torch.cat(known)
-        started = target.run(step, block_tables)
 
-        def result() -> StepResult:
+        def add_drafts(result: StepResult) -> None:
             drafted = wire.ints(b"".join(each.result().token_ids for each in passes))
-            answer = started.result()
-            answer.draft_token_ids = drafted[np.argsort(rows)].tobytes()
-            return answer
+            result.draft_token_ids = drafted[np.argsort(rows)].tobytes()
 
-        return StartedStep(started.is_done, result)
+        return with_result_edit(target.run(step, chunks), add_drafts)
+
+    def _chunk(self, chunk: wire.DraftChunk) -> Chunk:
+        """The draft model reads only the first KV group, with no adapter and its own RoPE table."""
+        table = self._target.block_tables[chunk.sequence_id]
+        offset = table.position_offset and self.draft.model.positions.switch_len
+        own = table._replace(adapter_slot=0, position_offset=offset)
+        return own, chunk.context_len - chunk.query_len, chunk.context_len
 
 
-def _passes(
-    step: Step, chunks: list[wire.DraftChunk], samples: list[wire.Sample]
-) -> Iterator[tuple[Step, list[int]]]:
-    """The draft model's steps, each with the target's samples that its own stand in for."""
+def _passes(step: Step, samples: list[wire.Sample]) -> Iterator[tuple[Step, list[wire.DraftChunk]]]:
+    """Yields the draft model's steps, each with its chunks."""
+    chunks = list(map(wire.DraftChunk._make, wire.records(step.draft_chunks, wire.DRAFT_CHUNK)))
     pairs = array("i", step.masked_samples)
     masks = dict(zip(pairs[::2], pairs[1::2], strict=True))
-    each = Step(
+    draft_step = Step(
         token_ids=step.draft_input_ids,
         swaps_out=step.swaps_out,
         swaps_in=step.swaps_in,
         copies=step.copies,
     )
     while True:
-        each.sequence_ids = _pack([chunk.sequence_id for chunk in chunks])
-        each.query_lens = _pack([chunk.query_len for chunk in chunks])
-        each.context_lens = _pack([chunk.context_len for chunk in chunks])
         ends = accumulate(chunk.query_len for chunk in chunks)
-        rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.depth]
-        chunks = [chunk for chunk in chunks if chunk.depth]
-        indices = [chunk.first_sample for chunk in chunks]
-        each.samples = b"".join(
-            wire.SAMPLE_STRUCT.pack(*_for_draft(samples[index], row))
-            for index, row in zip(indices, rows, strict=True)
+        drafting = [
+            (chunk, end - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.depth
+        ]
+        draft_step.samples = wire.pack_samples(
+            _for_draft(samples[chunk.first_sample], row) for chunk, row in drafting
         )
+        indices = [chunk.first_sample for chunk, _ in drafting]
         if masked := [(own, masks[index]) for own, index in enumerate(indices) if index in masks]:
-            each.masked_samples = np.array(masked, np.int32).tobytes()
-            each.masks = step.masks
-        yield each, indices
+            draft_step.masked_samples = np.array(masked, np.int32).tobytes()
+            draft_step.masks = step.masks
+        yield draft_step, chunks
 
-        going_on = [own for own, chunk in enumerate(chunks) if chunk.depth > 1]
+        going_on = {own: chunk for own, (chunk, _) in enumerate(drafting) if chunk.depth > 1}
         if not going_on:
             return
-        each = Step(token_ids=_pack(list(map(wire.pending_token, going_on))))
-        chunks = [_one_token_later(chunks[own]) for own in going_on]
+        draft_step = Step(token_ids=array("i", map(wire.pending_token, going_on)).tobytes())
+        chunks = list(map(_one_token_later, going_on.values()))
 
 
 def _one_token_later(chunk: wire.DraftChunk) -> wire.DraftChunk:
@@ -112,7 +113,3 @@ def _one_token_later(chunk: wire.DraftChunk) -> wire.DraftChunk:
 def _for_draft(sample: wire.Sample, row: int) -> wire.Sample:
     temperature = sample.temperature * _COOLING
     return sample._replace(row=row, temperature=temperature, top_logprobs=wire.NO_LOGPROBS)
-
-
-def _pack(values: list[int]) -> bytes:
-    return array("i", values).tobytes()

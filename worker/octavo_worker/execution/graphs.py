@@ -1,32 +1,32 @@
 """CUDA graphs: the forward pass by its number of tokens, and sampling by its number of samples.
 
-A step is padded up to a bucket of each. They are apart because a prompt has many tokens and one
-sample, and the head is too large to run on rows that nobody wants.
+A step is padded up to a bucket of each. The two have separate graphs because a prompt has many
+tokens and one sample, and the head is too large to run on every token.
 """
 
-from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import progress
-from octavo_common.protos.worker_pb2 import Step
-from octavo_kernels.interface import Backend, Batch, KVCache
-from octavo_worker.execution.batching import BatchArrays, batch_arrays, batch_of
-from octavo_worker.execution.block_tables import ChunkTables
-from octavo_worker.execution.staging import Arrays, Staging, Tensors
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.cache import NO_SLOT, Batch, KVCache
+from octavo_kernels.interface.sampling import sample_field
+from octavo_worker.device.staging import Staging, Tensors
+from octavo_worker.execution.batching import GRAPH_INPUTS, batch_of
+from octavo_worker.heads import sampler
+from octavo_worker.heads.sampler import TokenChooser
 from octavo_worker.models.base import Model
-from octavo_worker.sampling import sampler
-from octavo_worker.sampling.sampler import TokenChooser
 
 # A larger step keeps the GPU busy for longer than its launches take, so padding could only lose.
 _LARGEST_BUCKET = 2048
 _CAPTURING = "Capturing graphs"
-_BATCH_INPUTS = BatchArrays._fields[: BatchArrays._fields.index("block_tables") + 1]
 
 
 def bucket_sizes(most: int) -> list[int]:
@@ -40,7 +40,7 @@ def bucket_sizes(most: int) -> list[int]:
 class Graphs:
     """Captures of one function, found by the addresses and sizes of the inputs that they read.
 
-    Only the last input's size may vary, since that moves no other.
+    Only the last input's size may vary, since that moves no other input in the staging buffer.
     """
 
     def __init__(
@@ -64,18 +64,18 @@ class Graphs:
         index = bisect_left(self.sizes, count)
         return self.sizes[index] if count and index < len(self.sizes) else None
 
-    def run(self, staged: Tensors) -> Tensors:
+    def run(self, staged: Tensors, bucket: int) -> Tensors:
         """Replays the graph for these inputs. If they overflowed their staging, it runs eagerly.
 
         Graphs share their memory, so a result may last only until any graph's next replay.
         """
         if not (replay := self._replays.get(self._key(staged))):
             return self.run_eagerly(staged)
-        self.replayed[len(staged[self._inputs[0]])] += 1
+        self.replayed[bucket] += 1
         return replay()
 
     def replay(self, staged: Tensors) -> Tensors:
-        """As `run`, for inputs that must have a graph. It is not counted."""
+        """As `run`, for inputs that must have a graph. It does not add to `replayed`."""
         return self._replays[self._key(staged)]()
 
     def _capture(self, staged: Tensors) -> None:
@@ -83,7 +83,7 @@ class Graphs:
             self._replays[key] = self._backend.capture(partial(self.run_eagerly, staged))
 
     def _key(self, staged: Tensors) -> tuple[int, ...]:
-        tensors = [staged[name] for name in self._inputs]
+        tensors = [staged[name] for name in self._inputs if name in staged]
         return *(each.data_ptr() for each in tensors), *(each.shape[0] for each in tensors[:-1])
 
 
@@ -99,16 +99,14 @@ class ForwardGraphs(Graphs):
         forward: Callable[[Tensor, Batch], Tensor],
         cache: KVCache,
         staging: Staging,
-        num_groups: int,
         sizes: list[int],
     ) -> None:
         self._cache = cache
-        self._num_groups = num_groups
         staged = staging.upload(self.stand_in(1, 1, with_adapters=False))
         row = forward(staged["token_ids"], batch_of(staged))
         self.hidden = row.new_zeros((sizes[-1], row.shape[1]))
         super().__init__(
-            backend, partial(_forward_into, self.hidden, forward), staging, _BATCH_INPUTS, sizes
+            backend, partial(_forward_into, self.hidden, forward), staging, GRAPH_INPUTS, sizes
         )
         self.capture_all(with_adapters=False)
 
@@ -116,28 +114,32 @@ class ForwardGraphs(Graphs):
         """Captures any graphs that are missing, for steps with adapters or for those without."""
         # Largest first, so that the others fit in its memory.
         for size in progress.over(self.sizes[::-1], _CAPTURING):
-            for query_len in (size, 1):  # whose plans may differ in size
+            for query_len in (size, 1):  # a prompt's plan may be longer than that of decodes
                 arrays = self.stand_in(size, query_len, with_adapters=with_adapters)
                 self._capture(self.staging.upload(arrays))
 
-    def stand_in(self, size: int, query_len: int, *, with_adapters: bool) -> Arrays:
+    def stand_in(
+        self, size: int, query_len: int, *, with_adapters: bool
+    ) -> dict[str, NDArray[Any]]:
         """A step that reads block 0 and writes nowhere, since the cache may be in use."""
-        no_tables = ChunkTables(array("i"), array("i"), [], [])
-        arrays = batch_arrays(Step(), no_tables, 1, num_groups=self._num_groups, padding=size)
+        num_groups = len(self._cache.shape.kv_groups)
         zeros = np.zeros(size, np.int32)
-        arrays = arrays._replace(
-            adapter_slots=zeros if with_adapters else zeros[:0],
-            block_tables=zeros,
-            query_starts=np.arange(0, size + 1, query_len, dtype=np.int32),
-            table_starts=np.zeros(self._num_groups * size // query_len, np.int32),
-        )
-        return arrays.planned_by(self._cache)._asdict()
+        query_starts = np.arange(0, size + 1, query_len, dtype=np.int32)
+        table_starts = np.zeros(num_groups * size // query_len, np.int32)
+        arrays = dict.fromkeys(("token_ids", *Batch._fields), zeros) | {
+            "adapter_slots": zeros if with_adapters else None,
+            "slot_mapping": np.full(num_groups * size, NO_SLOT, np.int64),
+            "plan": self._cache.plan(zeros, query_starts, table_starts),
+            "query_starts": query_starts,
+            "table_starts": table_starts,
+        }
+        return {name: values for name, values in arrays.items() if values is not None}
 
 
 class SamplingGraphs(Graphs):
     """The head and the sampler, on rows of `hidden`.
 
-    Each size has a graph for plain sampling and masks, and one that adds edits and logprobs.
+    Each size has a graph that only masks and samples, and one that adds edits and logprobs.
     """
 
     def __init__(
@@ -149,7 +151,7 @@ class SamplingGraphs(Graphs):
         sizes: list[int],
     ) -> None:
         def run(staged: Tensors) -> Tensors:
-            logits = model.head(hidden[staged["sampled_rows"]]).float()
+            logits = model.logits(hidden, sample_field(staged["samples"], "row"))
             return chooser(logits, staged, sampler.GRAPH_TOP_LOGPROBS)
 
         super().__init__(chooser.backend, run, staging, sampler.GRAPH_INPUTS, sizes)
@@ -166,7 +168,7 @@ class SamplingGraphs(Graphs):
 def _forward_into(
     hidden: Tensor, forward: Callable[[Tensor, Batch], Tensor], staged: Tensors
 ) -> Tensors:
-    """One buffer serves every graph, so none keeps an output, and sampling has one input."""
+    """Every graph writes to one buffer, so that the sampling graphs have one input."""
     result = forward(staged["token_ids"], batch_of(staged))
     hidden[: len(result)] = result
     return {"hidden": hidden}

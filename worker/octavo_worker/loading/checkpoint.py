@@ -30,7 +30,7 @@ class Checkpoint:
     """
 
     def __init__(self, source: str, revision: str | None, config: Config) -> None:
-        self._config = config
+        self.config = config
         self._folder: Path | None = None  # unless it is a GGUF model
         self._tensors: TensorFiles
         if gguf_header.is_gguf(source):
@@ -88,7 +88,7 @@ class Checkpoint:
             others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise FatalError(
                 f"the checkpoint has the tensor {unused[0]}{others}, which the "
-                f"{self._config['model_type']} that its config describes does not have"
+                f"{self.config['model_type']} that its config describes does not have"
             )
 
     def _is_zero_offset(self, name: str) -> bool:
@@ -108,7 +108,7 @@ class Checkpoint:
         files = self._files
         try:
             if self._folder:
-                names = weights.file_names(self._folder, self._config)
+                names = weights.file_names(self._folder, self.config)
                 files = [self._folder / name for name in names]
         except FatalError:
             return False

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo_kernels.interface import (
+from octavo_common.integers import cdiv
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.layers import (
     Activation,
-    Backend,
     Expert,
     Linear,
     Norm,
@@ -18,7 +19,7 @@ from octavo_kernels.interface import (
     Weight,
 )
 from octavo_kernels.lora import Target
-from octavo_worker.execution.shard import Shard
+from octavo_worker.device.shard import Shard
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.formats.stored_weight import StoredWeight
 from octavo_worker.loading.formats.tensor_files import ALL
@@ -224,7 +225,7 @@ class _VocabParallelEmbedding:
     def __init__(self, loader: LayerLoader, name: str, rows: int, width: int) -> None:
         self._loader = loader
         self._vocab_size = rows
-        self._rows_per_rank = -(-rows // loader.shard.size)
+        self._rows_per_rank = cdiv(rows, loader.shard.size)
         self._first_id = self._rows_per_rank * loader.shard.rank
         own = range(self._first_id, self._first_id + self._rows_per_rank)
         self._table = loader.backend.table(loader.table_rows(name, (rows, width), own))

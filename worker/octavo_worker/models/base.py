@@ -4,9 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from octavo_kernels.interface import Activation, Attention, AttentionLayer, AttentionShape, Linear
+from octavo_common.cache_specs import CacheSpec
+from octavo_common.positions import PositionPolicy
+from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape
+from octavo_kernels.interface.layers import Activation, Linear
 
 # The kernels' name for each activation's name in config.json.
 ACTIVATIONS: dict[str, Activation] = {
@@ -38,8 +42,13 @@ class Model(ABC):
     layers: Sequence[DecoderLayer]
     logits_width: int  # at least the size of the vocabulary
     head: Linear  # the LM head; not part of `forward`, because few tokens need logits
-    windows: Sequence[int] = ()  # each layer's sliding window, or 0 for none
-    long_rope_start = 0  # the row of its RoPE table at which LongRoPE's long factors start
+    cache_specs: Sequence[CacheSpec] = ()
+    positions = PositionPolicy()
+
+    def logits(self, hidden: Tensor, rows: Tensor | None) -> Tensor:
+        """The float32 logits of some rows of `forward`'s result, or with None of all its rows."""
+        logits = self.head(hidden if rows is None else hidden[rows])
+        return logits if logits.dtype is torch.float32 else logits.float()
 
     @abstractmethod
     def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:

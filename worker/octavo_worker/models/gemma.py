@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from octavo_common.architectures import Config
-from octavo_kernels.interface import Activation, Linear
+from octavo_kernels.interface.layers import Activation, Linear
 from octavo_worker.models.base import ACTIVATIONS
 from octavo_worker.models.llama import Layer, Llama, window_by_layer_type
 

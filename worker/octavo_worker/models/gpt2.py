@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from octavo_common.architectures import Config
-from octavo_kernels.interface import Attention, AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape
 from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import ACTIVATIONS, Model
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from octavo_kernels.interface import Linear
+from octavo_kernels.interface.layers import Linear
 from octavo_worker.models.llama import Llama
 
 

@@ -8,18 +8,13 @@ from torch import Tensor
 
 from octavo_common import architectures
 from octavo_common.architectures import Config
-from octavo_kernels.interface import (
-    Activation,
-    Attention,
-    AttentionLayer,
-    AttentionShape,
-    Linear,
-    Norm,
-    Projection,
-)
+from octavo_common.cache_specs import FullAttention, SlidingWindow
+from octavo_common.positions import PositionPolicy
+from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape
+from octavo_kernels.interface.layers import Activation, Linear, Norm, Projection
+from octavo_worker.layers.rotary import RotaryTables
 from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import ACTIVATIONS, Model
-from octavo_worker.models.rotary import RotaryTables
 
 
 class Layer(NamedTuple):
@@ -55,7 +50,8 @@ class Llama(Model):
         self.q_size: int = config["num_attention_heads"] * self.shape.head_size
         self.kv_size: int = config["num_key_value_heads"] * self.shape.head_size
         self.windows = [self.window(index) for index in range(self.shape.num_layers)]
-        self.long_rope_start = architectures.long_rope_threshold(config)
+        self.cache_specs = [SlidingWindow(w) if w else FullAttention() for w in self.windows]
+        self.positions = PositionPolicy.of(config)
         self._rotary = RotaryTables(config, loader.backend.device)
         self._embedding_scale = self.embedding_scale()
         self.embedding, self.head = loader.embedding_and_head(

@@ -1,6 +1,6 @@
 """Mistral, Ministral and Mixtral."""
 
-from octavo_kernels.interface import Linear
+from octavo_kernels.interface.layers import Linear
 from octavo_worker.models.llama import Llama, window_by_layer_type
 
 

@@ -6,13 +6,8 @@ import torch
 from torch import Tensor
 
 from octavo_common.architectures import Config
-from octavo_kernels.interface import (
-    Attention,
-    AttentionLayer,
-    AttentionShape,
-    Linear,
-    Norm,
-)
+from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape
+from octavo_kernels.interface.layers import Linear, Norm
 from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import ACTIVATIONS, Model
 

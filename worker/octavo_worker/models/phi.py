@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4. rotary.py has their partial RoPE and their LongRoPE."""
 
-from octavo_kernels.interface import Projection
+from octavo_kernels.interface.layers import Projection
 from octavo_worker.models.mistral import Mistral
 
 

@@ -1,7 +1,7 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
 from octavo_common import architectures
-from octavo_kernels.interface import Linear
+from octavo_kernels.interface.layers import Linear
 from octavo_worker.models.llama import Llama, window_by_layer_type
 
 

@@ -206,16 +206,12 @@ void mask_logits(Runtime& runtime, Rows logits, Ints rows, Ints mask_rows,
   runtime.table->mask_logits(runtime.pool, masks, logits.data(), logits.shape(1));
 }
 
-void sample(Runtime& runtime, Rows logits, int vocab_size, Floats temperature, Ints top_k,
-            Floats top_p, Floats min_p, Floats draw, Array<int32_t, 1> tokens) {
-  for (size_t size :
-       {temperature.size(), top_k.size(), top_p.size(), min_p.size(), draw.size(), tokens.size()}) {
-    require(size == logits.shape(0), "each row needs its sampling values");
-  }
-  const Sampling sampling{temperature.data(), top_k.data(), top_p.data(), min_p.data(),
-                          draw.data()};
+void sample(Runtime& runtime, Rows logits, int vocab_size, Ints samples, Array<int32_t, 1> tokens) {
+  const size_t rows = logits.shape(0);
+  require(samples.nbytes() == rows * runtime.table->sample_bytes && tokens.size() == rows,
+          "each row needs one Sample and one token");
   runtime.run(runtime.sampling_seconds, runtime.table->sample, checked_logits(logits, vocab_size),
-              sampling, tokens.data());
+              reinterpret_cast<const Sample*>(samples.data()), tokens.data());
 }
 
 void logprobs(Runtime& runtime, Rows logits, int vocab_size, Ints tokens, Array<int32_t, 2> ids,
@@ -272,8 +268,7 @@ NB_MODULE(_native, module) {
            "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "drafted_tokens"_a,
            "token_counts"_a, "biases"_a)
       .def("mask_logits", mask_logits, no_copy("logits"), "rows"_a, "mask_rows"_a, "bits"_a)
-      .def("sample", sample, "logits"_a, "vocab_size"_a, "temperature"_a, "top_k"_a, "top_p"_a,
-           "min_p"_a, "draw"_a, no_copy("tokens"))
+      .def("sample", sample, "logits"_a, "vocab_size"_a, "samples"_a, no_copy("tokens"))
       .def("logprobs", logprobs, "logits"_a, "vocab_size"_a, "tokens"_a, no_copy("ids"),
            no_copy("values"));
   bind_adapters(module);

@@ -14,7 +14,8 @@
 
 namespace octavo {
 
-const KernelTable OCTAVO_TABLE = {kLanes, linear, gather,      lora,        route,  add_experts,
-                                  norm,   attend, edit_logits, mask_logits, sample, logprobs};
+const KernelTable OCTAVO_TABLE = {kLanes,      sizeof(Sample), linear,  gather, lora,
+                                  route,       add_experts,    norm,    attend, edit_logits,
+                                  mask_logits, sample,         logprobs};
 
 }  // namespace octavo

@@ -174,12 +174,8 @@ struct Logits {
   int vocab_size;  // columns from here to `width` are padding, and never sampled
 };
 
-// Sampling parameters, one for each row of logits. See Sampling in interface.py.
-struct Sampling {
-  const float* temperature;
-  const int32_t* top_k;
-  const float *top_p, *min_p, *draw;
-};
+// The settings that sample one row of logits. Only sampling.h knows the fields.
+struct Sample;
 
 // Biases and penalties for some rows of logits. See LogitEdits in interface.py.
 struct LogitEdits {
@@ -199,6 +195,7 @@ struct TokenMasks {
 // The kernels, as compiled for one instruction set.
 struct KernelTable {
   int lanes;
+  size_t sample_bytes;  // sizeof(Sample)
   void (*linear)(ThreadPool&, const Matrix&, HiddenStates x, int rows, HiddenStates y);
   void (*gather)(ThreadPool&, const Matrix&, const int32_t* ids, int rows, float* y);
   void (*lora)(ThreadPool&, const LoraTile*, int num_tiles, HiddenStates x, int inputs,
@@ -210,7 +207,7 @@ struct KernelTable {
   void (*attend)(ThreadPool&, const Attention&, const float* qkv, HiddenStates y);
   void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);
   void (*mask_logits)(ThreadPool&, const TokenMasks&, float* logits, int width);
-  void (*sample)(ThreadPool&, const Logits&, const Sampling&, int32_t* tokens);
+  void (*sample)(ThreadPool&, const Logits&, const Sample*, int32_t* tokens);
   void (*logprobs)(ThreadPool&, const Logits&, const int32_t* tokens, int top, int32_t* ids,
                    float* logprobs);
 };

@@ -8,6 +8,17 @@
 #include "simd.h"
 
 namespace octavo {
+
+// `Sample` in wire.py, with the same fields in the same order.
+struct Sample {
+  int32_t row, sequence_id;
+  float temperature;
+  int32_t top_k;
+  float top_p, min_p;
+  float draw;
+  int32_t top_logprobs;
+};
+
 namespace {
 
 constexpr int kChunk = 4 * kLanes;  // four independent sums hide the adder's latency
@@ -80,11 +91,10 @@ int draw_token(const float* weights, int padded_size, float draw) {
 }
 
 // Samples one row's token. Returns -1 if its largest logit is not finite.
-int sample_row(const float* logits, int vocab_size, const Sampling& sampling, int row) {
+int sample_row(const float* logits, int vocab_size, const Sample sample) {
   const float row_max = max_or_nan(logits, vocab_size);
   if (!(fabsf(row_max) < INFINITY)) return -1;
-  const float temperature = sampling.temperature[row];
-  if (temperature == 0) {
+  if (sample.temperature == 0) {
     int token = 0;
     while (logits[token] != row_max) ++token;
     return token;
@@ -95,30 +105,28 @@ int sample_row(const float* logits, int vocab_size, const Sampling& sampling, in
   for (int i = 0; i < padded_size; i += kLanes) {
     const Vec gap = row_max - load(logits + i, vocab_size - i, -INFINITY);
     store(gaps + i, gap);
-    store(weights + i, vector_exp(-gap / temperature));
+    store(weights + i, vector_exp(-gap / sample.temperature));
   }
   float cutoff = INFINITY;
-  if (sampling.top_k[row] > 0) {
-    cutoff = find_cutoff(gaps, padded_size, cutoff, sampling.top_k[row],
-                         [](int) { return broadcast(1); });
+  if (sample.top_k > 0) {
+    cutoff = find_cutoff(gaps, padded_size, cutoff, sample.top_k, [](int) { return broadcast(1); });
   }
-  if (sampling.top_p[row] < 1) {
+  if (sample.top_p < 1) {
     const auto weight = [&](int i) { return load(weights + i); };
-    const float target = sampling.top_p[row] * mass_within(gaps, padded_size, cutoff, weight);
+    const float target = sample.top_p * mass_within(gaps, padded_size, cutoff, weight);
     cutoff = find_cutoff(gaps, padded_size, cutoff, target, weight);
   }
   for (int i = 0; i < padded_size; i += kLanes) {
     const Vec weight = load(weights + i);
-    store(weights + i,
-          (load(gaps + i) <= cutoff) & (weight >= sampling.min_p[row]) ? weight : Vec{});
+    store(weights + i, (load(gaps + i) <= cutoff) & (weight >= sample.min_p) ? weight : Vec{});
   }
-  return draw_token(weights, padded_size, sampling.draw[row]);
+  return draw_token(weights, padded_size, sample.draw);
 }
 
-void sample(ThreadPool& pool, const Logits& logits, const Sampling& sampling, int32_t* tokens) {
+void sample(ThreadPool& pool, const Logits& logits, const Sample* samples, int32_t* tokens) {
   pool.run(logits.rows, [&](int row) {
     tokens[row] =
-        sample_row(logits.data + size_t(row) * logits.width, logits.vocab_size, sampling, row);
+        sample_row(logits.data + size_t(row) * logits.width, logits.vocab_size, samples[row]);
   });
 }
 

@@ -1,6 +1,5 @@
 """Checks of attention and of the writes to the KV cache."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -8,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo_kernels.interface import AttentionLayer, AttentionShape, Backend, Batch
-from octavo_kernels.reference import TorchCache
+from octavo_common.cache_specs import FullAttention, SlidingWindow
+from octavo_common.integers import cdiv
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.cache import AttentionLayer, AttentionShape, Batch
+from octavo_kernels.reference.cache import TorchCache
 from octavo_kernels.triton.cache import TritonCache
 from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.checks.comparison import Comparison, has_same_bits
@@ -39,7 +41,8 @@ class AttentionCheck:
         self._block_size = block_size
         self._context = context = _INTERPRETED_CONTEXT if card.is_interpreter else _CONTEXT
         window = min(layer.window, context * 2 // 3)
-        self._shape = replace(shape, num_layers=1, group_windows=(window,), layer_groups=())
+        spec = SlidingWindow(window) if window else FullAttention()
+        self._shape = AttentionShape(1, *shape.heads, (spec,))
         rotary = norms = None
         if layer.rotary is not None:
             angles = 3 * compare.random(context, layer.rotary.shape[1] // 2).float()
@@ -49,7 +52,7 @@ class AttentionCheck:
         self._layer = AttentionLayer(0, 2 / shape.head_size**0.5, rotary, window, norms, 1e-6)
         self._case = f"{shape.num_heads} heads of {shape.head_size}, {shape.num_kv_heads} KV heads"
         self._case += ", a window" * bool(window)
-        count = -(-context // block_size)
+        count = cdiv(context, block_size)
         self._tables = np.random.default_rng(0).permutation(3 * count).reshape(3, count)
         self._chunks = [(0, context - _CHUNK, context), (1, context - 1, context), (2, 0, 2)]
         width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
@@ -128,5 +131,5 @@ class AttentionCheck:
             query_starts=ints(starts),
             table_starts=ints(table_starts),
             block_tables=ints(self._tables.flatten()),
-            plan=ints(plan),
+            plan=None if plan is None else ints(plan),
         )

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from octavo_kernels.interface import Backend, KernelMismatchError
-from octavo_kernels.reference import ReferenceBackend
+from octavo_kernels.interface.backend import Backend, KernelMismatchError
+from octavo_kernels.reference.backend import ReferenceBackend
 
 # The error allowed in one value, as a share of its column's size. The root mean square of all the
 # errors may be an eighth of that. On real weights, rounding takes about a quarter of either limit

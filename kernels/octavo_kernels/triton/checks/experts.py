@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo_kernels import reference
-from octavo_kernels.interface import Activation, Expert, Projection, Routing, Workload
+from octavo_kernels.interface.graphs import Workload
+from octavo_kernels.interface.layers import Activation, Expert, Projection, Routing
+from octavo_kernels.reference.backend import route
 from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.checks.layers import NUM_ROWS, batches
@@ -46,7 +47,7 @@ class ExpertsCheck:
         compare = self._compare
         layer = self._layer
         case = f"{layer.top_k} of {layer.num_experts} experts"
-        ids, weights = reference.route(self._logits.float(), self._routing)
+        ids, weights = route(self._logits.float(), self._routing)
         ids, order = ids.sort(dim=1)
         weights = weights.gather(1, order).flatten()
         compare.equal("route", case, lambda: layer.route(self._logits)[0], ids.flatten())

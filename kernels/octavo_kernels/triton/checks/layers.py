@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo_kernels.interface import Norm, Projection, Workload
+from octavo_kernels.interface.graphs import Workload
+from octavo_kernels.interface.layers import Norm, Projection
 from octavo_kernels.lora import LoraWeights
-from octavo_kernels.reference import ACTIVATIONS
+from octavo_kernels.reference.backend import ACTIVATIONS
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.linear import TritonLinear
 from octavo_kernels.triton.product_tiles import Tile

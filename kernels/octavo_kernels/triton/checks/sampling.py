@@ -6,19 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from octavo_kernels.interface import Backend, LogitEdits, Sampling, TokenMasks
+from octavo_common.integers import cdiv
+from octavo_common.wire import Sample
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.sampling import LogitEdits, TokenMasks, samples_tensor
 from octavo_kernels.triton.checks.comparison import Comparison
 
 # The only likely tokens' logits. No draw or filter below falls near a boundary between two of them,
 # so rounding cannot change a sample.
 _LIKELY = [30.0, 31.5, 29.0, 31.0]
-# Temperature, top_k, top_p, min_p and the draw. Each filter changes its row's token.
-_ROWS = [
-    (0, 0, 1, 0, 0.9),
-    (1, 0, 1, 0, 0.05),
-    (2, 2, 1, 0, 0.1),
-    (1, 0, 0.7, 0, 0.05),
-    (1, 0, 1, 0.15, 0.66),
+_ROWS = [  # each filter changes its row's token
+    Sample(draw=0.9),
+    Sample(temperature=1, draw=0.05),
+    Sample(temperature=2, top_k=2, draw=0.1),
+    Sample(temperature=1, top_p=0.7, draw=0.05),
+    Sample(temperature=1, min_p=0.15, draw=0.66),
 ]
 _TOP = 3
 
@@ -31,10 +33,7 @@ def check_sampling(compare: Comparison, vocab_size: int, width: int) -> None:
     logits = compare.random(len(_ROWS), width).float()
     likely = torch.linspace(0, vocab_size - 1, len(_LIKELY)).long()
     logits[:, likely] = logits.new_tensor(_LIKELY)
-    temperature, top_k, top_p, min_p, draw = (
-        logits.new_tensor(c) for c in zip(*_ROWS, strict=True)
-    )
-    sampling = Sampling(temperature, top_k.int(), top_p, min_p, draw)
+    samples = samples_tensor(_ROWS, logits.device)
     ints = compare.ints
     tokens = ints(range(len(_ROWS))) % vocab_size
 
@@ -53,7 +52,7 @@ def check_sampling(compare: Comparison, vocab_size: int, width: int) -> None:
         counts,
         biases,
     )
-    words = (1e8 * compare.random(2, -(-vocab_size // 32)).float()).int()
+    words = (1e8 * compare.random(2, cdiv(vocab_size, 32)).float()).int()
     masks = TokenMasks(ints([2, 0]), ints([0, 1]), words)
 
     def edited(backend: Backend) -> Tensor:
@@ -70,7 +69,7 @@ def check_sampling(compare: Comparison, vocab_size: int, width: int) -> None:
     checks: list[tuple[str, Callable[..., object], Callable[[Backend], Tensor]]] = [
         ("edit_logits", compare.close, edited),
         ("mask_logits", compare.equal, masked),
-        ("sample", compare.equal, lambda backend: backend.sample(logits, vocab_size, sampling)),
+        ("sample", compare.equal, lambda backend: backend.sample(logits, vocab_size, samples)),
         ("logprobs", compare.equal, partial(logprobs, 0)),
         ("logprobs", compare.close, partial(logprobs, 1)),
     ]

@@ -6,16 +6,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import structlog
 from torch import Tensor
 
-from octavo_kernels.interface import (
-    Activation,
-    AttentionShape,
-    Backend,
-    Expert,
-    Norm,
-    Projection,
-    Routing,
-    Workload,
-)
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.graphs import Workload
+from octavo_kernels.interface.layers import Activation, Expert, Norm, Projection, Routing
 from octavo_kernels.triton.checks.attention import AttentionCheck
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.checks.experts import ExpertsCheck, check_grouping

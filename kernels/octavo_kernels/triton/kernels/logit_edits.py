@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from octavo_kernels.logit_edits import MAX_LOGIT
+from octavo_kernels.reference.logit_edits import MAX_LOGIT
 
 _MAX_LOGIT = tl.constexpr(MAX_LOGIT)
 

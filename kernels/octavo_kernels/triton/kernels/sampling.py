@@ -8,6 +8,16 @@ trying several pivots in each pass over the row.
 import triton
 import triton.language as tl
 
+from octavo_common import wire
+
+# The size of a `wire.Sample`, and where its fields are, in int32 words.
+_SAMPLE_WORDS = tl.constexpr(wire.SAMPLE_WORDS)
+_TEMPERATURE = tl.constexpr(wire.Sample._fields.index("temperature"))
+_TOP_K = tl.constexpr(wire.Sample._fields.index("top_k"))
+_TOP_P = tl.constexpr(wire.Sample._fields.index("top_p"))
+_MIN_P = tl.constexpr(wire.Sample._fields.index("min_p"))
+_DRAW = tl.constexpr(wire.Sample._fields.index("draw"))
+
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _STAGES = tl.constexpr(3)  # of each pass over a row, which would otherwise wait for every load
 _WIDER = tl.constexpr(4)  # a pass that keeps little for each token takes this many tiles at a time
@@ -17,11 +27,7 @@ _WIDER = tl.constexpr(4)  # a pass that keeps little for each token takes this m
 def sample(
     tokens: tl.tensor,
     logits: tl.tensor,
-    temperatures: tl.tensor,
-    top_ks: tl.tensor,
-    top_ps: tl.tensor,
-    min_ps: tl.tensor,
-    draws: tl.tensor,
+    samples: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
@@ -30,7 +36,8 @@ def sample(
     """Samples one row's token by inverse CDF, or writes -1 if its largest logit is not finite."""
     row = tl.program_id(0)
     values = logits + row.to(tl.int64) * WIDTH
-    temperature = tl.load(temperatures + row)
+    record = samples + row * _SAMPLE_WORDS
+    temperature = _load_float(record + _TEMPERATURE)
     row_max, token = _next_best(values, float("inf"), -1, VOCAB, _WIDER * TILE)
     if tl.abs(row_max) == float("inf"):
         token = token * 0 - 1
@@ -38,15 +45,15 @@ def sample(
         distribution = (values, row_max, temperature)
         # The cutoff is kept as a float's bits, because non-negative floats sort as their bits do.
         cutoff = token * 0 + _INFINITY_BITS
-        top_k = tl.load(top_ks + row)
-        top_p = tl.load(top_ps + row)
+        top_k = tl.load(record + _TOP_K)
+        top_p = _load_float(record + _TOP_P)
         if top_k > 0:
             cutoff = _find_cutoff(distribution, cutoff, top_k, True, VOCAB, TILE, PIVOTS)
         if top_p < 1:
             cutoff = _find_cutoff(distribution, cutoff, top_p, False, VOCAB, TILE, PIVOTS)
-        min_p = tl.load(min_ps + row)
+        min_p = _load_float(record + _MIN_P)
         masses, length = _run_masses(distribution, cutoff, min_p, VOCAB, TILE)
-        target = tl.load(draws + row) * tl.sum(masses)
+        target = _load_float(record + _DRAW) * tl.sum(masses)
         runs = tl.arange(0, masses.shape[0])
         run = _last_before(target, 0.0, masses, runs)
         cumulative = tl.sum(tl.where(runs == run, tl.cumsum(masses, 0) - masses, 0.0))
@@ -92,6 +99,11 @@ def logprobs(
         value, token = _next_best(values, value, token, VOCAB, TILE)
         tl.store(ids + first + 1 + rank, token)
         tl.store(results + first + 1 + rank, value - row_max - log_sum)
+
+
+@triton.jit
+def _load_float(word: tl.tensor) -> tl.tensor:
+    return tl.load(word).to(tl.float32, bitcast=True)
 
 
 @triton.jit

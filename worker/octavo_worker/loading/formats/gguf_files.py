@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octavo_common import gguf_header, gguf_names
 from octavo_common.errors import check_one_of
+from octavo_common.integers import cdiv
 from octavo_kernels.quantized import WeightType
 from octavo_worker.loading.formats import ggml_types
 from octavo_worker.loading.formats.stored_weight import StoredWeight, consecutive_groups
@@ -64,7 +65,7 @@ class GgufFiles(TensorFiles):
         size = self._config["head_dim"]
         own = range(self.check(name, shape, types).shape[0])[rows]
         heads = super().read(
-            name, shape, types, slice(own.start // size * size, -(-own.stop // size) * size)
+            name, shape, types, slice(own.start // size * size, cdiv(own.stop, size) * size)
         )
         parted = torch.unflatten(heads, 0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
         return parted[own.start % size :][: len(own)]

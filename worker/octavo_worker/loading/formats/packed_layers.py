@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from octavo_common.errors import FatalError
+from octavo_common.integers import cdiv
 from octavo_common.quantization import BITS, Scheme
 from octavo_worker.loading.formats.tensor_files import TensorFiles
 
@@ -22,7 +23,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def num_words(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
+    return cdiv(count * bits, 32)
 
 
 def bits_of(files: TensorFiles, name: str, dimension: int, count: int) -> int:
@@ -39,7 +40,7 @@ def block_of(
 ) -> tuple[int, int]:
     """The outputs and inputs that share each of a layer's scales."""
     for rows, columns in ((outputs, inputs), (1, inputs), *scheme.blocks):
-        if scales.shape == (-(-outputs // rows), -(-inputs // columns)):
+        if scales.shape == (cdiv(outputs, rows), cdiv(inputs, columns)):
             return rows, columns
     raise FatalError(f"{name} does not fit a {outputs} x {inputs} matrix with the config's groups")
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from octavo_common.integers import cdiv
 from octavo_kernels.quantized import UNIT, QuantizedRows, QuantizedWeight, WeightType
 
 
@@ -53,7 +54,7 @@ class StoredWeight(NamedTuple):
         kept, counts = own.unique(return_counts=True)  # type: ignore[no-untyped-call]
         if self.read(slice(0, 1)).sub_scales is not None:  # a column must then keep its place
             return kept, torch.isin(self.groups, kept).nonzero().flatten()
-        size = -(-int(counts.max()) // UNIT) * UNIT
+        size = cdiv(int(counts.max()), UNIT) * UNIT
         columns = torch.full((len(kept), size), -1)
         columns[torch.arange(size) < counts[:, None]] = own.argsort(stable=True) + inputs.start
         return kept, columns.flatten()

@@ -1,10 +1,10 @@
 """One step's sampling and prompt logprobs."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import fields
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,31 +12,32 @@ from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
-from octavo_kernels.interface import NO_ROW, Backend, Sampling, TokenMasks
-from octavo_worker.execution.shard import Shard
-from octavo_worker.execution.staging import Arrays, Tensors
-from octavo_worker.sampling import mode_values
-from octavo_worker.sampling.logit_edits import EDIT_INPUTS, LogitEditor
-from octavo_worker.sampling.masks import mask_arrays
-from octavo_worker.sampling.processed_logits import MIN_VALUE
-from octavo_worker.sampling.requested_logprobs import RequestedLogprobs
+from octavo_kernels.host_arrays import HostArray
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.sampling import NO_ROW, TokenMasks, sample_field
+from octavo_kernels.reference.sampling import MIN_VALUE
+from octavo_worker.device.shard import Shard
+from octavo_worker.device.staging import Arrays, Tensors
+from octavo_worker.heads import mode_values
+from octavo_worker.heads.logit_edits import EDIT_INPUTS, LogitEditor
+from octavo_worker.heads.masks import mask_arrays
+from octavo_worker.heads.requested_logprobs import RequestedLogprobs
 
 SCORED_ROWS = 64  # at a time: the logits of a whole prompt would take gigabytes
-_SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 GRAPH_TOP_LOGPROBS = 32  # the most that a graph gives. Only a wide beam search asks for more
+_ROW, _TOP_LOGPROBS = map(wire.Sample._fields.index, ("row", "top_logprobs"))
 # The arrays that the head and `TokenChooser` read, each with the value that pads it for a graph.
 # Padding is greedy, and has no mask, edit or logprobs.
-_PLAIN_INPUTS: dict[str, np.generic] = {
-    "sampled_rows": np.int32(0),
-    **{name: wire.SAMPLE[name].type(0) for name in _SAMPLING_FIELDS},
+_BASIC_INPUTS: dict[str, np.generic | NDArray[np.int32]] = {
+    "samples": wire.ints(wire.pack_samples([wire.Sample()])),
     "masked_samples": np.int32(NO_ROW),
     "mask_rows": np.int32(0),
 }
 _OTHER_INPUTS = EDIT_INPUTS | {"samples_with_logprobs": np.int32(0), "top_logprobs": np.int32(-1)}
 # The masks come last, so their address tells a size's two graphs apart.
-GRAPH_INPUTS = (*_PLAIN_INPUTS, "masks")
+GRAPH_INPUTS = (*_BASIC_INPUTS, "masks")
 
-LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
+LogitsOf = Callable[[Tensor | None], Tensor]  # the logits of some rows of the step, or of all
 
 
 class _LogprobBatch(NamedTuple):
@@ -69,7 +70,7 @@ class TokenChooser(NamedTuple):
     shard: Shard
 
     def __call__(self, logits: Tensor, staged: Tensors, top: int) -> dict[str, Tensor]:
-        """Returns the tokens, and up to `top` logprobs beside those of the rows that want any."""
+        """Returns the tokens, and for rows with logprobs, the token's and up to `top` others'."""
         backend = self.backend
         wanting = staged.get("samples_with_logprobs")
         raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
@@ -78,9 +79,10 @@ class TokenChooser(NamedTuple):
             bits = staged["masks"].view(-1, wire.mask_words(self.vocab_size))
             masks = TokenMasks(staged["masked_samples"], staged["mask_rows"], bits)
             backend.mask_logits(logits, masks)
-        sampling = Sampling(**{name: staged[name] for name in _SAMPLING_FIELDS})
-        # The first rank's tokens count, in case another rank has rounded differently.
-        tokens = self.shard.all_gather(backend.sample(logits, self.vocab_size, sampling))[0]
+        # Every rank takes rank 0's tokens, in case another rank has rounded differently.
+        tokens = self.shard.all_gather(backend.sample(logits, self.vocab_size, staged["samples"]))[
+            0
+        ]
         self.editor.count(tokens, staged)
         outputs = {"tokens": tokens}
         if raw_logits is not None:
@@ -97,16 +99,34 @@ class TokenChooser(NamedTuple):
 class Sampler:
     """Turns one step's logits into its result. Each row has its own settings.
 
-    It works out all that it needs on the host first, as `arrays`. Those are staged with the rest of
-    the step, so nothing afterwards waits for the device.
+    It first works out its inputs on the host, as `arrays`. They are uploaded together, so nothing
+    afterwards waits for the device. A step with no edit, mask or logprob needs no numpy.
     """
 
-    def __init__(self, chooser: TokenChooser, step: Step, positions: NDArray[np.int32]) -> None:
-        self._chooser = chooser
-        self._step_id = step.id
-        self._mode = step.logprobs_mode
-        self.arrays: dict[str, NDArray[Any]] = {}
+    _score_batches: Sequence[_LogprobBatch] = ()
+    _sample_batch = _SAMPLED
+    _top = 0
+    _requested: RequestedLogprobs | None = None
+    _mode_values: mode_values.SampleValues | None = None
 
+    def __init__(self, chooser: TokenChooser, step: Step, positions: HostArray) -> None:
+        self._chooser = chooser
+        self._step = step
+        words = array("i", step.samples)
+        rows = words[_ROW :: wire.SAMPLE_WORDS]
+        self.num_samples = len(rows)
+        self._samples_every_row = rows == array("i", range(len(step.token_ids) // 4))
+        self.arrays: dict[str, HostArray] = {"samples": words} if words else {}
+        editor = chooser.editor
+        if editor.has_edits() or step.masks:
+            self.arrays |= editor.arrays(step)
+            self.arrays |= mask_arrays(step, editor.bans(step, positions), chooser.vocab_size)
+        top = max(words[_TOP_LOGPROBS :: wire.SAMPLE_WORDS], default=wire.NO_LOGPROBS)
+        if top != wire.NO_LOGPROBS or step.scores or step.requested_logprobs:
+            self._plan_logprobs(step)
+
+    def _plan_logprobs(self, step: Step) -> None:
+        chooser, mode = self._chooser, step.logprobs_mode
         scores = np.frombuffer(step.scores, wire.SCORE)
         self._score_batches = [
             _LogprobBatch(f"score {start}", scores["top_logprobs"][start : start + SCORED_ROWS])
@@ -116,12 +136,6 @@ class Sampler:
             self.arrays |= {"scored_rows": scores["row"], "scored_tokens": scores["token"]}
 
         samples = np.frombuffer(step.samples, wire.SAMPLE)
-        self.num_samples = len(samples)
-        if len(samples):
-            self.arrays |= {name: samples[name] for name in _SAMPLING_FIELDS}
-            self.arrays |= {"sampled_rows": samples["row"], **chooser.editor.arrays(samples)}
-        bans = chooser.editor.bans(samples, positions)
-        self.arrays |= mask_arrays(step, bans, chooser.vocab_size)
         (wanting,) = np.nonzero(samples["top_logprobs"] != wire.NO_LOGPROBS)
         tops = samples["top_logprobs"][wanting]
         self._sample_batch = _SAMPLED._replace(top_logprobs=tops)
@@ -129,22 +143,20 @@ class Sampler:
         if len(wanting):
             self.arrays |= {"samples_with_logprobs": wanting, "top_logprobs": tops}
 
-        self._requested = None
         if step.requested_logprobs:
             self._requested = RequestedLogprobs(
-                step.requested_logprobs, self._mode, samples["row"], SCORED_ROWS
+                step.requested_logprobs, mode, samples["row"], SCORED_ROWS
             )
             self.arrays |= self._requested.arrays
-        self._mode_values = None
-        if self._mode and len(wanting) > len(raw := wire.ints(step.raw_samples)):
+        if mode and len(wanting) > len(raw := wire.ints(step.raw_samples)):
             self._mode_values = mode_values.SampleValues(
-                chooser.backend, chooser.vocab_size, self._mode, samples, wanting, raw
+                chooser.backend, chooser.vocab_size, mode, samples, wanting, raw
             )
             self.arrays |= self._mode_values.arrays
 
     @property
     def top(self) -> float:
-        """The most alternatives that a graph would have to give. No graph has another mode's."""
+        """The most alternatives that a graph would have to give. Graphs give only raw logprobs."""
         return math.inf if self._mode_values else self._top
 
     def score(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
@@ -160,7 +172,7 @@ class Sampler:
             logits = logits_of(staged["scored_rows"][part])
             outputs[batch.ids], outputs[batch.values] = mode_values.entries(
                 chooser.backend,
-                self._mode,
+                self._step.logprobs_mode,
                 logits,
                 chooser.vocab_size,
                 staged["scored_tokens"][part],
@@ -173,7 +185,9 @@ class Sampler:
         if not self.num_samples:
             return {}
         chooser = self._chooser
-        logits = logits_of(staged["sampled_rows"])
+        logits = logits_of(
+            None if self._samples_every_row else sample_field(staged["samples"], "row")
+        )
         if not (mode := self._mode_values):
             return chooser(logits, staged, self._top)
         source = mode.source(logits)
@@ -200,33 +214,29 @@ class Sampler:
 
     def result(self, outputs: Mapping[str, NDArray[np.int32]]) -> StepResult:
         """The step's result, from the downloaded outputs of `score` and `sample`."""
-        ids = []
-        logprobs = []
+        result = StepResult(id=self._step.id, skipped_samples=self._step.late_samples)
+        if self.num_samples:
+            result.token_ids = outputs["tokens"].tobytes()
         for batch in (*self._score_batches, self._sample_batch):
             if batch.ids in outputs:
                 wanted = np.arange(outputs[batch.ids].shape[1]) <= batch.top_logprobs[:, None]
-                ids.append(outputs[batch.ids][wanted].tobytes())
+                result.logprob_ids += outputs[batch.ids][wanted].tobytes()
                 values = outputs[batch.values][wanted].view(np.float32)
-                logprobs.append(values.clip(min=MIN_VALUE).tobytes())
-        requested = b""
+                result.logprobs += values.clip(min=MIN_VALUE).tobytes()
         if self._requested:
-            requested = self._requested.values(outputs).clip(min=MIN_VALUE).tobytes()
-        return StepResult(
-            id=self._step_id,
-            token_ids=outputs["tokens"].tobytes() if "tokens" in outputs else b"",
-            logprob_ids=b"".join(ids),
-            logprobs=b"".join(logprobs),
-            requested_logprobs=requested,
-        )
+            result.requested_logprobs = (
+                self._requested.values(outputs).clip(min=MIN_VALUE).tobytes()
+            )
+        return result
 
 
 def padded(arrays: Arrays, size: int, vocab_size: int) -> Arrays:
     """`Sampler.arrays` for a graph of `size` samples. Edits and logprobs share a second graph."""
-    is_plain = _OTHER_INPUTS.keys().isdisjoint(arrays)
-    inputs: dict[str, NDArray[Any]] = {}
-    for name, padding in (_PLAIN_INPUTS if is_plain else _PLAIN_INPUTS | _OTHER_INPUTS).items():
-        inputs[name] = np.full(size, padding)
+    is_basic = _OTHER_INPUTS.keys().isdisjoint(arrays)
+    inputs: dict[str, HostArray] = {}
+    for name, padding in (_BASIC_INPUTS if is_basic else _BASIC_INPUTS | _OTHER_INPUTS).items():
+        inputs[name] = values = np.full((size, padding.size), padding).ravel()
         own = arrays.get(name, ())
-        inputs[name][: len(own)] = own
+        values[: len(own)] = own
     inputs["masks"] = arrays.get("masks", np.zeros(wire.mask_words(vocab_size), np.int32))
-    return inputs | {name: array for name, array in arrays.items() if name not in inputs}
+    return inputs | {name: arrays[name] for name in arrays if name not in inputs}

@@ -2,22 +2,17 @@
 
 import signal
 import time
-from collections import deque
-from collections.abc import Callable
 from typing import NoReturn
 
-from octavo_common.protos.worker_pb2 import ToScheduler, ToWorker
-from octavo_worker.execution.runner import StartedStep
+from octavo_common.protos.worker_pb2 import ToScheduler
 from octavo_worker.link import Link
+from octavo_worker.step_queue import StepQueue
 
 _POLL_SECONDS = 50e-6  # a CUDA event and a socket cannot be waited for together
 
 
-def run_steps(
-    link: Link, start: Callable[[ToWorker], StartedStep], step_timeout: float
-) -> NoReturn:
+def run_steps(link: Link, steps: StepQueue, step_timeout: float) -> NoReturn:
     """Runs steps until the link raises, or the device has a fault, which is fatal."""
-    started: deque[StartedStep] = deque()
 
     def set_alarm(is_busy: bool) -> None:
         # Python cannot interrupt a hung kernel. SIGALRM's default action ends the process, and
@@ -26,13 +21,19 @@ def run_steps(
 
     try:
         while True:
-            if started and started[0].is_done():
-                link.send(ToScheduler(result=started.popleft().result()))
-                set_alarm(bool(started))
-            elif message := link.poll() if started else link.receive():
-                if not started:
-                    set_alarm(True)
-                started.append(start(message))
+            if not steps:
+                message = link.receive()
+                set_alarm(True)
+                steps.add(message)
+            elif result := steps.take_result():
+                link.send(ToScheduler(result=result))
+                set_alarm(bool(steps))
+            elif steps.advance():
+                pass
+            elif polled := link.poll():
+                steps.add(polled)
+            elif steps.is_overdue():
+                steps.stop_waiting()
             else:
                 time.sleep(_POLL_SECONDS)
     finally:

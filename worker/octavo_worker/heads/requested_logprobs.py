@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import logprobs_mode, wire
-from octavo_kernels.interface import Backend
-from octavo_worker.execution.staging import Arrays, Tensors
+from octavo_kernels.interface.backend import Backend
+from octavo_worker.device.staging import Arrays, Tensors
 
 
 class RequestedLogprobs:
@@ -22,7 +22,7 @@ class RequestedLogprobs:
         self.is_processed = logprobs_mode.is_processed(mode)
         rows, tokens = wire.ints(packed).reshape(-1, 2).T
         distinct, firsts, owners = np.unique(rows, return_index=True, return_inverse=True)
-        if self.is_processed:  # each row's first sample stands for it
+        if self.is_processed:  # use each row's first sample in place of the row
             distinct = (sample_rows == distinct[:, None]).argmax(axis=1).astype(np.int32)
         self.arrays: Arrays = {
             "requested_rows": distinct,

@@ -3,8 +3,9 @@
 import numpy as np
 
 from octavo_common import wire
+from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Assignment, NewBlockTable, NewLogitEdits, Step
-from octavo_worker.sampling.sampler import SCORED_ROWS
+from octavo_worker.heads.sampler import SCORED_ROWS
 
 _MAX_TOP_LOGPROBS = 20
 
@@ -17,7 +18,7 @@ def warm_up_steps(assignment: Assignment, max_len: int, num_groups: int) -> list
     budget = assignment.max_num_batched_tokens
     count = min(assignment.max_num_seqs, budget)
     shapes = [
-        (count, min(-(-budget // count), max_len)),
+        (count, min(cdiv(budget, count), max_len)),
         (count, 1),
         (1, min(budget, max_len)),
         (1, 1),
@@ -26,7 +27,7 @@ def warm_up_steps(assignment: Assignment, max_len: int, num_groups: int) -> list
     return [*(_step(assignment, *shape, num_groups) for shape in shapes), release]
 
 
-def plain_step(count: int, length: int, block_size: int, num_groups: int) -> Step:
+def prompt_step(count: int, length: int, block_size: int, num_groups: int) -> Step:
     """The first `length` tokens of `count` new sequences, with no sample. They use only block 0."""
     lengths = np.full(count, length, np.int32).tobytes()
     return Step(
@@ -35,14 +36,14 @@ def plain_step(count: int, length: int, block_size: int, num_groups: int) -> Ste
         token_ids=bytes(4 * count * length),
         query_lens=lengths,
         context_lens=lengths,
-        written_blocks=bytes(4 * count * num_groups * -(-length // block_size)),
+        written_blocks=bytes(4 * count * num_groups * cdiv(length, block_size)),
     )
 
 
 def _step(assignment: Assignment, count: int, length: int, num_groups: int) -> Step:
     top = min(_MAX_TOP_LOGPROBS, assignment.model.vocab_size)
     ids = np.arange(count, dtype=np.int32)
-    samples = [wire.Sample(i * length, i, 1.0, 0, 0.9, 0.0, 0.5, top) for i in range(count)]
+    sample = wire.Sample(temperature=1, top_p=0.9, draw=0.5, top_logprobs=top)
     scores = [wire.Score(row, 0, top) for row in range(min(count * length, SCORED_ROWS))]
     zero = bytes(4)
     edits = [
@@ -59,12 +60,14 @@ def _step(assignment: Assignment, count: int, length: int, num_groups: int) -> S
     step = Step(
         released=ids.tobytes(),
         new_logit_edits=edits,
-        samples=np.array(samples, wire.SAMPLE).tobytes(),
+        samples=wire.pack_samples(
+            sample._replace(row=i * length, sequence_id=i) for i in range(count)
+        ),
         scores=np.array(scores, wire.SCORE).tobytes(),
         copies=2 * zero,
         masked_samples=ids.repeat(2).tobytes(),
         masks=b"\xff" * 4 * count * wire.mask_words(assignment.model.vocab_size),
     )
-    step.MergeFrom(plain_step(count, length, assignment.block_size, num_groups))
-    step.new_tables[0].adapter_slot = min(assignment.max_loras, 1)  # which is still empty
+    step.MergeFrom(prompt_step(count, length, assignment.block_size, num_groups))
+    step.new_tables[0].adapter_slot = min(assignment.max_loras, 1)  # an empty slot
     return step

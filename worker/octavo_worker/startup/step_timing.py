@@ -6,18 +6,18 @@ import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
-from octavo_worker.execution.profiling import plain_step
 from octavo_worker.execution.runner import Runner
+from octavo_worker.startup.warm_up import prompt_step
 
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_SLOWEST = 2.5  # times one row. Past that, a step's time is in proportion to its rows
+_SLOWEST = 2.5  # times the fastest step. Past that, a step's time is in proportion to its rows
 _ROUNDS = 3
 _ENOUGH_SECONDS = 3.0  # after which no further round starts
-_TOO_LONG_SECONDS = 10.0  # after which no larger step does
+_TOO_LONG_SECONDS = 10.0  # after which no larger step starts
 
 
 def time_steps(runner: Runner, max_rows: int, block_size: int, vocab_size: int) -> dict[int, float]:
-    """The least seconds that a step has taken, for some numbers of rows. It uses only block 0."""
+    """Returns a step's best time in seconds, by its number of rows. The steps use only block 0."""
     spent = 0.0
 
     def run(rows: int) -> float:
@@ -26,7 +26,7 @@ def time_steps(runner: Runner, max_rows: int, block_size: int, vocab_size: int) 
         began = time.perf_counter_ns()
         runner.start(step).result()
         nanoseconds = time.perf_counter_ns() - began
-        # The ranks take one figure, so that they go on to run the same steps.
+        # The ranks agree on one time, so that they go on to run the same steps.
         taken = runner.shard.all_reduce_min(nanoseconds, runner.last_tokens.device) / 1e9
         spent += taken
         return taken
@@ -51,9 +51,10 @@ def time_steps(runner: Runner, max_rows: int, block_size: int, vocab_size: int) 
 
 def _step(rows: int, block_size: int, num_groups: int, vocab_size: int) -> Step:
     """One sequence's chunk with a sample on each row, as when a draft is verified."""
-    samples = [wire.Sample(row, 0, 1.0, 0, 1.0, 0.0, 0.5, wire.NO_LOGPROBS) for row in range(rows)]
-    step = plain_step(1, rows, block_size, num_groups)
+    step = prompt_step(1, rows, block_size, num_groups)
     # Equal tokens would choose the same experts, and so take less time than real ones.
     step.token_ids = np.random.default_rng(0).integers(vocab_size, size=rows, dtype="i4").tobytes()
-    step.samples = np.array(samples, wire.SAMPLE).tobytes()
+    step.samples = wire.pack_samples(
+        wire.Sample(row=i, temperature=1, draw=0.5) for i in range(rows)
+    )
     return step

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octavo_kernels.interface import LogitEdits, TokenMasks
+from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
 
 MAX_LOGIT = 1e30  # so that an extreme repetition penalty cannot overflow
 _CHUNK_LOGITS = 1 << 21  # edited at a time, which keeps each temporary to 8 MiB

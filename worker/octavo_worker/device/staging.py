@@ -3,10 +3,9 @@
 `HostStaging` has the same methods for a CPU, where nothing moves.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_common import wire
-from octavo_kernels.host_arrays import array_of, tensor_of
+from octavo_kernels.host_arrays import HostArray, array_of, tensor_of
 
-Arrays = Mapping[str, NDArray[Any]]  # each is one-dimensional
+Arrays = Mapping[str, HostArray]
 Tensors = Mapping[str, Tensor]
-Tokens = NDArray[np.int32]
 
 _ALIGNMENT = 16  # bytes; Triton recompiles a kernel when a pointer's alignment changes
 _DTYPES: dict[type, torch.dtype] = {np.uint8: torch.uint8, np.float32: torch.float32}
 _DTYPES |= {np.int32: torch.int32, np.int64: torch.int64}
 _KEPT_VIEWS = 256
+_FIRST_PENDING = wire.pending_token(0)
 
 
 class Staging:
@@ -44,7 +43,8 @@ class Staging:
 
         The tensors are valid until the stream reaches the next upload, which overwrites them.
         """
-        size = sum(map(_padded_size, arrays.values()))
+        sources = list(map(np.asarray, arrays.values()))
+        size = sum(map(_padded_size, sources))
         view: Callable[[int, int, type], Tensor] = self._view
         if size > self._capacity:  # such a step has a buffer of its own
             view = partial(_view_of, self._buffer.new_empty(size))
@@ -54,7 +54,7 @@ class Staging:
         packed = host.numpy()
         tensors = {}
         start = 0
-        for name, array in arrays.items():
+        for name, array in zip(arrays, sources, strict=True):
             end = start + array.nbytes
             packed[start:end].view(array.dtype)[:] = array
             tensors[name] = view(start, end, array.dtype.type)
@@ -62,18 +62,18 @@ class Staging:
         target.copy_(host, non_blocking=True)
         return tensors
 
-    def resolve_pending(self, token_ids: Tensor, on_host: Tokens, sampled: Tensor) -> None:
+    def resolve_pending(self, token_ids: Tensor, on_host: HostArray, sampled: Tensor) -> None:
         """Replaces each pending token with what the previous step sampled, on the device.
 
         A row that got NO_TOKEN has failed, and its next result is dropped: any token will do.
         """
-        count = np.count_nonzero(on_host < 0)
+        count = np.count_nonzero(np.less(on_host, 0))
         if not count:
             return
-        if on_host[:count].tolist() == list(map(wire.pending_token, range(count))):  # as a rule
+        if on_host[:count].tolist() == list(map(wire.pending_token, range(count))):  # usually
             torch.clamp(sampled[:count], min=0, out=token_ids[:count])
             return
-        samples = (wire.pending_token(0) - token_ids).clamp(min=0)
+        samples = (_FIRST_PENDING - token_ids).clamp(min=0)
         token_ids.copy_(torch.where(token_ids < 0, sampled[samples].clamp(min=0), token_ids))
 
     def download(self, tensors: Tensors) -> "Download":
@@ -88,9 +88,7 @@ class Download:
         pieces = [tensor.view(torch.int32).flatten() for tensor in tensors.values()]
         joined = torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.int32, device=device)
         self._host = joined.to("cpu", non_blocking=True)  # into pinned memory
-        self._copied_event = torch.Event(joined.device) if joined.is_cuda else None
-        if self._copied_event:
-            self._copied_event.record()
+        self._copied_event = _recorded_event(joined.device)
 
     def is_done(self) -> bool:
         return self._copied_event is None or self._copied_event.query()
@@ -112,38 +110,59 @@ class Download:
 class HostStaging:
     """`Staging` for a CPU, where nothing need be transferred.
 
-    It calls no torch operator. A step evicts them from the processor's caches, and each then takes
-    tens of microseconds.
+    A step evicts torch's and numpy's code from the processor's caches, and each of their functions
+    then takes tens of microseconds. So this refills the last step's tensors through memoryviews.
     """
 
-    def upload(self, arrays: Arrays) -> Tensors:
-        return {name: tensor_of(array.copy()) for name, array in arrays.items()}
+    def __init__(self) -> None:
+        self._buffers: dict[str, tuple[Tensor, memoryview]] = {}
 
-    def resolve_pending(self, token_ids: Tensor, on_host: Tokens, sampled: Tensor) -> None:
-        array_of(token_ids)[:] = resolved_on_host(on_host.tolist(), sampled)
+    def upload(self, arrays: Arrays) -> Tensors:
+        """A name must always have the same data type."""
+        tensors = {}
+        for name, values in arrays.items():
+            buffer = self._buffers.get(name)
+            if buffer and len(buffer[1]) == len(values):
+                buffer[1][:] = values  # type: ignore[assignment]
+            else:
+                copy = np.array(values)
+                buffer = self._buffers[name] = tensor_of(copy), copy.data
+            tensors[name] = buffer[0]
+        return tensors
+
+    def resolve_pending(self, token_ids: Tensor, on_host: HostArray, sampled: Tensor) -> None:
+        tokens, chosen = array_of(token_ids).data, array_of(sampled).data
+        for row, token in enumerate(on_host):
+            if token < 0:
+                tokens[row] = max(chosen[_FIRST_PENDING - token], 0)
 
     def download(self, tensors: Tensors) -> "HostDownload":
         return HostDownload(tensors)
 
 
-@dataclass(frozen=True)
-class HostDownload:
+class HostDownload(NamedTuple):
     """A `Download` of tensors that are on the host already."""
 
-    _tensors: Tensors
+    tensors: Tensors
 
     def is_done(self) -> bool:
         return True
 
-    def arrays(self) -> dict[str, NDArray[np.int32]]:
-        return {name: array_of(tensor).view(np.int32) for name, tensor in self._tensors.items()}
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: array_of(tensor) for name, tensor in self.tensors.items()}
 
 
-def resolved_on_host(token_ids: Iterable[int], sampled: Tensor) -> list[int]:
-    """What `Staging.resolve_pending` makes of these tokens."""
-    chosen = array_of(sampled).data
-    first = wire.pending_token(0)
-    return [each if each >= 0 else max(chosen[first - each], 0) for each in token_ids]
+def progress_mark(device: torch.device) -> Callable[[], bool]:
+    """Returns a function that tells, without waiting, if the work queued so far is done."""
+    event = _recorded_event(device)
+    return event.query if event else lambda: True
+
+
+def _recorded_event(device: torch.device) -> torch.Event | None:
+    event = torch.Event(device) if device.type == "cuda" else None
+    if event:
+        event.record()
+    return event
 
 
 def _view_of(buffer: Tensor, start: int, end: int, dtype: type) -> Tensor:

@@ -7,10 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from octavo_common import logprobs_mode
-from octavo_kernels.interface import Backend
-from octavo_worker.execution.staging import Arrays, Tensors
-from octavo_worker.sampling import processed_logits
+from octavo_common import logprobs_mode, wire
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.reference import sampling
+from octavo_worker.device.staging import Arrays, Tensors
+
+# Every other field of a sample is a filter.
+_NOT_FILTERS = {"row", "sequence_id", "temperature", "draw", "top_logprobs"}
+_FILTERS_OFF = {n: off for n, off in wire.Sample._field_defaults.items() if n not in _NOT_FILTERS}
 
 
 def entries(
@@ -35,14 +39,14 @@ class SampleValues:
         wanting: NDArray[np.int64],
         raw: NDArray[np.int32],
     ) -> None:
-        """`wanting` are the samples with logprobs, and those in `raw` keep their raw ones."""
+        """`wanting` lists the samples with logprobs. Those that are in `raw` get raw logprobs."""
         self._backend = backend
         self._vocab_size = vocab_size
         self._mode = mode
         self._is_processed = logprobs_mode.is_processed(mode)
         (places,) = np.nonzero(~np.isin(wanting, raw))
         self.arrays: Arrays = {"mode_samples": wanting[places], "mode_places": places}
-        is_filtered = (samples["top_k"] > 0) | (samples["top_p"] < 1) | (samples["min_p"] > 0)
+        is_filtered = np.any([samples[name] != off for name, off in _FILTERS_OFF.items()], axis=0)
         self._has_filters = bool((is_filtered & (samples["temperature"] > 0))[wanting].any())
 
     def source(self, logits: Tensor) -> Tensor:
@@ -50,21 +54,19 @@ class SampleValues:
         return logits if self._is_processed else logits.clone()
 
     def logits_of(self, source: Tensor, tokens: Tensor, staged: Tensors, samples: Tensor) -> Tensor:
-        """Some samples' logits, as the mode has them."""
+        """Some samples' logits: raw or processed, as the mode asks."""
         if not self._is_processed:
             return source[samples]
-        temperature = staged["temperature"][samples]
-        logits = processed_logits.scaled(source[samples], self._vocab_size, temperature)
+        records = staged["samples"].view(-1, wire.SAMPLE_WORDS)[samples]
+        logits = sampling.scaled(source[samples], self._vocab_size, records)
         if not self._has_filters:
             return logits
-        settings = (staged[name][samples] for name in ("top_k", "top_p", "min_p"))
-        kept = processed_logits.filtered(logits, tokens[samples].clamp(min=0), *settings)
-        return torch.where(temperature[:, None] > 0, kept, logits)
+        return sampling.filtered(logits, tokens[samples].clamp(min=0), records)
 
     def replacements(
         self, source: Tensor, tokens: Tensor, staged: Tensors, top: int, rows_at_a_time: int
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Some places among the samples with logprobs, with their ids and their values."""
+        """Yields indices into the samples with logprobs, with the ids and values to put there."""
         parts = (torch.split(staged[name], rows_at_a_time) for name in self.arrays)
         for samples, places in zip(*parts, strict=True):
             logits = self.logits_of(source, tokens, staged, samples)

@@ -1,4 +1,4 @@
-"""The checks of its kernels and its graphs that a worker makes before it reports ready."""
+"""Checks the kernels and the graphs on this device, before the worker reports ready."""
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -10,14 +10,17 @@ from torch import Tensor
 from octavo_common import wire
 from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Assignment
-from octavo_kernels.interface import Backend, KernelMismatchError, ModelShapes, Workload
+from octavo_kernels.interface.backend import Backend, KernelMismatchError
+from octavo_kernels.interface.graphs import ModelShapes, Workload
+from octavo_worker.device.staging import Arrays, Tensors
 from octavo_worker.execution.graphs import ForwardGraphs, Graphs
 from octavo_worker.execution.runner import Runner
-from octavo_worker.execution.staging import Arrays, Tensors
+from octavo_worker.heads import sampler
+from octavo_worker.loading import resources
 from octavo_worker.models.base import Model
-from octavo_worker.sampling import sampler
+from octavo_worker.startup.capacity import STEP_FIX
 
-# A graph launches the same kernels as its eager run. cuBLAS and NCCL may still round otherwise.
+# A graph launches the same kernels as its eager run. cuBLAS and NCCL may round differently.
 _GRAPH_TOLERANCE = 0.05
 _ADVICE = "This device would give wrong tokens, so use --backend reference here"
 
@@ -40,16 +43,21 @@ def workload_of(models: Sequence[Model], assignment: Assignment) -> Workload:
     )
 
 
-def tune_and_check_kernels(backend: Backend, workload: Workload) -> None:
+def tune_and_check_kernels(
+    backend: Backend, models: Sequence[Model], assignment: Assignment
+) -> None:
+    workload = workload_of(models, assignment)
     try:
-        backend.tune(workload)
-        backend.check(workload)
+        with resources.out_of_memory("tuning and checking the kernels", STEP_FIX):
+            backend.tune(workload)
+            backend.check(workload)
     except KernelMismatchError as error:
         raise FatalError(f"{error}. {_ADVICE}") from error
+    torch.cuda.empty_cache()  # or the memory profile would count the checks' freed tensors
 
 
 def check_graphs(runner: Runner, backend: Backend, assignment: Assignment) -> None:
-    """Replays some graphs on inputs that they were not captured with, beside their eager runs."""
+    """Replays some graphs on new inputs, and compares each result with an eager run's."""
     if runner.forward_graphs and runner.sampling_graphs:
         _check_forward(runner.forward_graphs, backend, assignment)
         _check_sampling(runner.sampling_graphs, backend, assignment.model.vocab_size)
@@ -59,9 +67,9 @@ def _check_forward(graphs: ForwardGraphs, backend: Backend, assignment: Assignme
     """Every row has the same token. So in deterministic mode, decodes have a lone row's bits."""
 
     def hidden(size: int, query_len: int) -> Tensor:
-        arrays = dict(graphs.stand_in(size, query_len, with_adapters=False))
+        arrays = graphs.stand_in(size, query_len, with_adapters=False)
         arrays["token_ids"] = np.full(size, assignment.model.vocab_size // 2, np.int32)
-        slots = np.arange(min(query_len, assignment.block_size))  # all that any row reads
+        slots = np.arange(min(query_len, assignment.block_size))  # every slot that is read
         arrays["slot_mapping"].reshape(-1, size)[:, slots] = slots
         name = f"the forward pass of {size} tokens"
         return _replayed(graphs, name, arrays, lambda outputs: outputs["hidden"][:size])
@@ -76,14 +84,12 @@ def _check_forward(graphs: ForwardGraphs, backend: Backend, assignment: Assignme
 
 
 def _check_sampling(graphs: Graphs, backend: Backend, vocab_size: int) -> None:
-    """The plain graph gives only tokens, so a mask keeps any rounding from changing them."""
+    """The graph without logprobs gives only tokens, so a mask keeps rounding from changing them."""
     one_token = np.zeros(wire.mask_words(vocab_size), np.int32)
     one_token[-1] = 1
     for size in _checked_sizes(graphs, backend):
-        drawn: Arrays = {
-            "temperature": np.ones(size),
-            "top_p": np.ones(size),
-            "draw": np.full(size, 0.3),
+        drawn = {
+            "samples": wire.ints(wire.pack_samples([wire.Sample(temperature=1, draw=0.3)] * size))
         }
         wanting: Arrays = {"samples_with_logprobs": np.arange(size), "top_logprobs": np.ones(size)}
         masked: Arrays = {"masked_samples": np.arange(size), "masks": one_token}
@@ -93,7 +99,7 @@ def _check_sampling(graphs: Graphs, backend: Backend, vocab_size: int) -> None:
 
 
 def _checked_sizes(graphs: Graphs, backend: Backend) -> list[int]:
-    """Triton's interpreter would take minutes over a large one."""
+    """Triton's interpreter gets only small graphs, since a large one would take it minutes."""
     return graphs.sizes[:2] if backend.device.type == "cpu" else graphs.sizes[::8]
 
 
@@ -116,7 +122,7 @@ def _best_logprobs(outputs: Tensors) -> Tensor:
 
 
 def _is_near(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Values that are not finite must be so in both."""
+    """A value that is not finite in one tensor must not be finite in the other."""
     both = torch.stack([actual, expected]).float()
     ours, theirs = both.nan_to_num(0, 0, 0)
     is_finite = both.isfinite()

@@ -5,21 +5,31 @@ from dataclasses import replace
 
 import torch
 
-from octavo_common.cache_specs import FullAttention, KVLayout, SlidingWindow, group_layers
+from octavo_common.cache_specs import CacheSpec, FullAttention, KVLayout, group_layers
 from octavo_common.errors import FatalError
+from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Assignment
-from octavo_kernels.interface import AttentionShape
+from octavo_kernels.interface.cache import AttentionShape, window_of
 from octavo_worker.config import WorkerConfig
+from octavo_worker.device.shard import Shard
 from octavo_worker.loading import resources
 
 # Default sizes, as fractions of free host memory. The rest is for activations and other processes.
 _CPU_CACHE_FRACTION = 0.5
 _SWAP_FRACTION = 0.25
 _LARGE_GPU_BYTES = 70 << 30
+STEP_FIX = "lower --max-num-batched-tokens or --max-num-seqs"
+
+
+def gpu_bytes(device: torch.device, shard: Shard) -> int:
+    """The memory of the ranks' smallest card, so that all choose the same limits. 0 on a CPU."""
+    if device.type != "cuda":
+        return 0
+    return shard.all_reduce_min(torch.cuda.get_device_properties(device).total_memory, device)
 
 
 def with_defaults(assignment: Assignment, gpu_bytes: int) -> Assignment:
-    """The assignment, with the limits that it leaves to the worker. `gpu_bytes` is 0 on a CPU.
+    """Fills in the limits that the assignment leaves to the worker.
 
     The default budget keeps the device busy. A larger one would only raise the inter-token latency.
     """
@@ -33,18 +43,16 @@ def with_defaults(assignment: Assignment, gpu_bytes: int) -> Assignment:
 
 
 def grouped(
-    shape: AttentionShape, windows: Sequence[int], assignment: Assignment
+    shape: AttentionShape, specs: Sequence[CacheSpec], assignment: Assignment
 ) -> AttentionShape:
-    """The model's shape, with its layers in KV groups by their sliding windows."""
-    windows = [window if window < assignment.model.max_len else 0 for window in windows]
-    # A draft model catches up on any token, and so needs a group that keeps all its blocks.
-    if not any(windows) or (assignment.HasField("draft_model") and all(windows)):
+    """The model's shape, with its layers in KV groups by their cache specs."""
+    full = FullAttention()
+    specs = [spec if window_of(spec) < assignment.model.max_len else full for spec in specs]
+    # A draft model may catch up on any token, and so needs a KV group that keeps all its blocks.
+    if not specs or (assignment.HasField("draft_model") and full not in specs):
         return shape
-    specs, layer_groups = group_layers(
-        [SlidingWindow(w) if w else FullAttention() for w in windows]
-    )
-    group_windows = tuple(each.window if isinstance(each, SlidingWindow) else 0 for each in specs)
-    return replace(shape, group_windows=group_windows, layer_groups=layer_groups)
+    kv_groups, layer_groups = group_layers(specs)
+    return replace(shape, kv_groups=kv_groups, layer_groups=layer_groups)
 
 
 def count_blocks(
@@ -75,7 +83,7 @@ def count_blocks(
         else:
             budget = resources.free_memory() * _CPU_CACHE_FRACTION / config.ranks_on_host
             fix = "free some memory or set --kv-cache-size"
-        max_usable = assignment.max_num_seqs * -(-assignment.model.max_len // layout.block_size)
+        max_usable = assignment.max_num_seqs * cdiv(assignment.model.max_len, layout.block_size)
         count = max(0, min(int(budget // block_bytes), max_usable))
 
     needed = max(assignment.required_len, 2)  # at least one prompt token and one output token

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import NewLogitEdits, Step
-from octavo_kernels.interface import NO_ROW, Backend, LogitEdits
-from octavo_worker.execution.staging import Arrays, Staging, Tensors
+from octavo_kernels.host_arrays import HostArray
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.sampling import NO_ROW, LogitEdits
+from octavo_worker.device.staging import Arrays, Staging, Tensors
 
 # What a token adds to its entry in `LogitEdits.token_counts`.
 _IN_PROMPT = 1
@@ -68,7 +70,7 @@ class _RowPool:
             self._free[:0] = reversed(range(len(old), size))
 
     def take(self, num_holders: int = 1) -> int:
-        """The index of a zeroed row."""
+        """Lends a zeroed row to that many sequences, and returns its index."""
         self.make_room(1)
         row = self._free.pop()
         self._holders[row] = num_holders
@@ -97,6 +99,7 @@ class LogitEditor:
         self._edits: dict[int, _Edit] = {}  # by sequence id
         self._bans: dict[int, _Ban] = {}
         self._counts_samples = True
+        self._skipped: set[int] = set()  # sequences whose last sample was not counted
 
     def for_drafts(self) -> "LogitEditor":
         """A view for a draft model, which applies the same edits but counts no token."""
@@ -105,12 +108,12 @@ class LogitEditor:
         return view
 
     def reserve(self, num_sequences: int) -> None:
-        """Makes room for that many sequences at once, since growing would outdate a graph."""
+        """Makes room for that many sequences at once, since growing would invalidate a graph."""
         for pool in (self._token_counts, self._biases):
             pool.make_room(num_sequences)
 
     def addresses(self) -> tuple[int, int]:
-        """Those of its tensors that a graph holds."""
+        """The addresses of the editor's tensors that a graph reads."""
         return self._token_counts.rows.data_ptr(), self._biases.rows.data_ptr()
 
     def has_edits(self) -> bool:
@@ -118,23 +121,25 @@ class LogitEditor:
         return bool(self._edits or self._bans)
 
     def update(self, step: Step) -> None:
-        """Forgets released sequences, takes on new ones, and counts forced and accepted tokens."""
+        """Forgets released sequences, adds new ones, and counts forced and accepted tokens."""
         for sequence_id in array("i", step.released):
             self._bans.pop(sequence_id, None)
             if edit := self._edits.pop(sequence_id, None):
                 self._token_counts.release(edit.count_rows)
                 self._biases.release(edit.bias_rows)
+                self._skipped.discard(sequence_id)
         for new in step.new_logit_edits:
             self._add(new)
         if pairs := step.forced_tokens + step.accepted_tokens:
             self._count_given(*wire.ints(pairs).reshape(-1, 2).T)
 
-    def arrays(self, samples: NDArray[np.void]) -> dict[str, NDArray[Any]]:
+    def arrays(self, step: Step) -> dict[str, NDArray[Any]]:
         """The EDIT_INPUTS for one step's samples, if any has an edit.
 
         A sequence's samples after its first verify a draft. Until `resolve_drafts`, their
         `drafted_tokens` are the rows of the step that hold those tokens.
         """
+        samples = np.frombuffer(step.samples, wire.SAMPLE)
         by_sequence = defaultdict(list)
         for index, sequence_id in enumerate(samples["sequence_id"].tolist() if self._edits else ()):
             if sequence_id in self._edits:
@@ -146,18 +151,41 @@ class LogitEditor:
         edits = np.array([self._edits[each] for each in sequence_ids.tolist()], _EDIT)
         is_first = np.append(True, sequence_ids[1:] != sequence_ids[:-1])
         has_no_draft = is_first | (edits["count_rows"] == 0)
+        is_counted = is_first
+        if self._counts_samples and (step.late_samples or self._skipped):
+            is_counted = is_first & ~self._note_skips(step, samples, edited, is_first)
         return {
             "edited_samples": edited,
             **{name: edits[name] for name in _Edit._fields},
             "drafted_tokens": np.where(has_no_draft, np.int32(_NO_DRAFT), samples["row"][edited]),
-            "counted_rows": edits["count_rows"] * is_first,
+            "counted_rows": edits["count_rows"] * is_counted,
         }
 
-    def bans(self, samples: NDArray[np.void], positions: NDArray[np.int32]) -> dict[int, bytes]:
+    def _note_skips(
+        self,
+        step: Step,
+        samples: NDArray[np.void],
+        edited: NDArray[np.int32],
+        is_first: NDArray[np.bool_],
+    ) -> NDArray[np.bool_]:
+        """Marks the edited samples whose tokens the scheduler will drop, and remembers them.
+
+        Those are the skipped samples, and any whose pending input token is a dropped one.
+        """
+        sequence_ids = samples["sequence_id"][edited]
+        is_pending = wire.ints(step.token_ids)[samples["row"][edited]] < 0
+        is_dropped = np.isin(edited, wire.ints(step.late_samples))
+        is_dropped |= is_pending & np.isin(sequence_ids, list(self._skipped))
+        self._skipped.difference_update(sequence_ids.tolist())
+        self._skipped.update(sequence_ids[is_dropped & is_first].tolist())
+        return is_dropped
+
+    def bans(self, step: Step, positions: HostArray) -> dict[int, bytes]:
         """The token ids that `min_tokens` still forbids, for each sample that has any."""
         if not self._bans:
             return {}
-        lengths = (positions[samples["row"]] + 1).tolist()
+        samples = np.frombuffer(step.samples, wire.SAMPLE)
+        lengths = (np.take(positions, samples["row"]) + 1).tolist()
         return {
             index: ban.token_ids
             for index, each in enumerate(samples["sequence_id"].tolist())
@@ -226,6 +254,6 @@ class LogitEditor:
 
 def resolve_drafts(arrays: Arrays, staged: Tensors, token_ids: Tensor) -> None:
     """Replaces the rows in `drafted_tokens` with their tokens, which only the device may know."""
-    if "drafted_tokens" in arrays and arrays["drafted_tokens"].max() > _NO_DRAFT:
+    if "drafted_tokens" in arrays and np.max(arrays["drafted_tokens"]) > _NO_DRAFT:
         rows = staged["drafted_tokens"]
         rows.copy_(torch.where(rows > _NO_DRAFT, token_ids[rows], rows))

@@ -1,0 +1,194 @@
+"""The class that every back end subclasses, and the errors that it may raise."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.interface.cache import AttentionShape, Batch, KVCache
+from octavo_kernels.interface.graphs import Forward, Result, Workload
+from octavo_kernels.interface.layers import (
+    Activation,
+    Expert,
+    Linear,
+    Norm,
+    Projection,
+    Routing,
+    Table,
+    Weight,
+    fuse,
+)
+from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
+from octavo_kernels.lora import Adapters, MatrixAdapters
+
+
+def build_id(*files: Path) -> str:
+    """A short hash of the files, so that a fingerprint changes when a kernel does."""
+    code = b"".join(file.read_bytes() for file in files)
+    return hashlib.sha256(code).hexdigest()[:8]
+
+
+class BackendUnavailableError(Exception):
+    """The back end cannot run here, or not with these options. The message says why."""
+
+
+class KernelMismatchError(Exception):
+    """A kernel has given a wrong result on this device."""
+
+    def __init__(self, kernel: str, fault: str, case: str) -> None:
+        super().__init__(f"the kernel {kernel} {fault} ({case})")
+
+
+class Backend(ABC):
+    """Builds a model's layers and KV cache on one device, and samples from its logits."""
+
+    name: str
+    device: torch.device
+    kv_dtype: torch.dtype  # with int8, each head's key and its value have a float32 scale
+    numerics: str  # describes everything about this back end that can change a result's bits
+    adapters: Adapters[MatrixAdapters]
+    warning: str | None = None  # for the log, if the options make it slow
+    is_batch_invariant = False  # whether a row's result has the same bits in any batch
+    captures_graphs = False  # if set, steps are padded to a few sizes and go to `capture`
+
+    @abstractmethod
+    def linear(
+        self,
+        projection: Projection,
+        activation: Activation = "none",
+        gate: Projection | None = None,
+    ) -> Linear:
+        """`activation(projection(x))`, or with a gate `activation(gate(x)) * projection(x)`."""
+
+    def fused_linear(self, sections: Sequence[Projection]) -> Linear:
+        """Several projections of one input, such as Q, K and V, with their outputs side by side.
+
+        Neighbours of one type become one matrix product.
+        """
+        runs = [fuse(list(run)) for _, run in groupby(sections, Projection.layout)]
+        return self.linear(runs[0]) if len(runs) == 1 else self._side_by_side(runs)
+
+    def _side_by_side(self, sections: Sequence[Projection]) -> Linear:
+        layers = [self.linear(section) for section in sections]
+        return lambda x: torch.cat([layer(x) for layer in layers], dim=1)
+
+    def _gated_apart(
+        self, projection: Projection, activation: Activation, gate: Projection
+    ) -> Linear:
+        """A gated layer as two matrix products, which may then differ in type."""
+        gate_layer = self.linear(gate, activation)
+        layer = self.linear(projection)
+
+        def gated(x: Tensor) -> Tensor:
+            y = gate_layer(x)
+            # Aliases, so that a recording keeps neither tensor, and their buffers can be reused.
+            product, factor = y.detach(), layer(x).detach()
+            self.call(lambda rows: product[rows].mul_(factor[rows]))
+            return y
+
+        return gated
+
+    @abstractmethod
+    def experts(
+        self, routing: Routing, experts: Iterable[Expert], activation: Activation
+    ) -> Linear:
+        """A mixture of experts. A row's experts are added up in the order of their ids.
+
+        A step reads only the experts that its rows choose, each once for all of its rows.
+        """
+
+    @abstractmethod
+    def table(self, weight: Weight) -> Table:
+        """An embedding table, from a `[vocab size, width]` weight."""
+
+    @abstractmethod
+    def norm(
+        self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
+    ) -> Norm:
+        """A layer norm, or without a bias an RMS norm.
+
+        If it `feeds_linear` layers only, its result may be rounded to their arithmetic.
+        """
+
+    @abstractmethod
+    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
+        """Allocates a KV cache. It may start as garbage: unwritten slots never reach an output."""
+
+    @abstractmethod
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
+        """Applies penalties and biases in place to float32 logits, `[rows, vocab_size or more]`.
+
+        A token that has been seen gets the repetition penalty. If it has been seen or has a bias,
+        it is then clamped to +-1e30 and gains `bias - (count * frequency + (count > 0) * presence)`
+        where `count` is the times that it was generated. All other logits keep their bits.
+        """
+
+    @abstractmethod
+    def mask_logits(self, logits: Tensor, masks: TokenMasks) -> None:
+        """Sets to -inf each float32 logit that its row's mask forbids. The rest keep their bits."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, vocab_size: int, samples: Tensor) -> Tensor:
+        """Samples an int32 token below `vocab_size` from each row of float32 logits.
+
+        `samples` holds a `wire.Sample` for each row, as int32 words. A row whose largest logit is
+        not finite gets -1.
+        """
+
+    @abstractmethod
+    def logprobs(
+        self,
+        logits: Tensor,
+        vocab_size: int,
+        tokens: Tensor,
+        top: int,
+        own_tops: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns ids and logprobs, each `[rows, 1 + top]`: the row's token, then its top ones.
+
+        With `own_tops`, a row may get only that many top ones. With -1 it may get nothing.
+        """
+
+    def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
+        """Returns a fast way to run `forward` on a batch. A result is valid until the next call.
+
+        A back end may record and replay `forward`, so it must touch activations only through layers
+        and `call`. Its tensors may have spare rows, which hold garbage.
+        """
+
+        def run(token_ids: Tensor, batch: Batch) -> Tensor:
+            self.adapters.select(batch.adapter_slots)
+            return forward(token_ids, batch.positions, cache.attention(batch))
+
+        return run
+
+    def tune(self, workload: Workload) -> None:  # noqa: B027
+        """Chooses the fastest kernels for this device. It must come before any `capture`."""
+
+    def check(self, workload: Workload) -> None:  # noqa: B027
+        """Raises KernelMismatchError if this device gets any of the layers' kernels wrong."""
+
+    def capture(self, run: Callable[[], Result]) -> Callable[[], Result]:
+        """Captures `run` as a graph, if possible. The result replays it on the same tensors."""
+        return run
+
+    def num_kernels_compiled(self) -> int:
+        """How many this process has compiled so far. Each one stalls a step for seconds."""
+        return 0
+
+    def call(self, action: Callable[[slice], object]) -> None:
+        """Runs torch code in a forward pass, and in its replays. It must write results in place.
+
+        `action` is given the rows that hold the step's tokens.
+        """
+        action(slice(None))
+
+    def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
+        """The size of one KV cache block, over all its layers."""
+        scale_bytes = 4 if self.kv_dtype == torch.int8 else 0
+        head_bytes = shape.head_size * self.kv_dtype.itemsize + scale_bytes
+        return 2 * shape.layers_per_block * shape.num_kv_heads * block_size * head_bytes

@@ -1,0 +1,1 @@
+"""One rank's device: its place among the ranks, and transfers to and from it."""

@@ -19,7 +19,7 @@ BLOCK_SIZE = 16
 
 
 class Shape(NamedTuple):
-    """Between the first two and the last, these are settings of config.json."""
+    """A model's sizes. The fields from `num_hidden_layers` to `vocab_size` are config.json's."""
 
     name: str
     family: str
@@ -49,7 +49,7 @@ class Shape(NamedTuple):
 
     @property
     def active_weights(self) -> int:
-        """Those of a layer that one token reads."""
+        """The weights of a layer that one token reads."""
         return self._weights(self.experts[1] if self.experts else 1)
 
     def _weights(self, num_mlps: int) -> int:
@@ -62,7 +62,7 @@ class Shape(NamedTuple):
 
     @property
     def kv_values(self) -> int:
-        """Of one token in one layer."""
+        """The cached values of one token in one layer."""
         return 2 * self.num_key_value_heads * self.head_dim
 
 
@@ -77,14 +77,18 @@ TOY_MOE = TOY._replace(family="qwen3_moe", experts=(4, 2))
 class RandomCheckpoint:
     """Stands in for a checkpoint, and makes each tensor that the model asks for."""
 
-    def __init__(self, backend: TritonBackend) -> None:
+    def __init__(self, backend: TritonBackend, config: dict) -> None:
+        self.config = config
         self._like = {"device": backend.device, "dtype": backend.dtype}
 
     def has_weight(self, module: str) -> bool:
         return module != "lm_head"
 
     def quantized(self, *_: object) -> None:
-        """All of its weights are plain."""
+        """No weight is quantised."""
+
+    def check_all_used(self) -> None:
+        """It has only the tensors that were asked for."""
 
     def tensor(self, name: str, *shape: int, part: object = None) -> torch.Tensor:
         return torch.randn(shape, **self._like) / math.sqrt(shape[-1]) + (len(shape) == 1)
@@ -94,10 +98,7 @@ def runner(
     backend: TritonBackend, shape: Shape, *, max_len: int, num_blocks: int, max_num_seqs: int
 ) -> Runner:
     config = shape.config(tie_word_embeddings=True).to_dict()
-    model = models.FAMILIES[shape.family](
-        config, LayerLoader(RandomCheckpoint(backend), backend, Shard())
-    )
-    model.logits_width = shape.vocab_size
+    model = models.build(LayerLoader(RandomCheckpoint(backend, config), backend, Shard()))
     assignment = Assignment(
         model=Model(vocab_size=shape.vocab_size),
         block_size=BLOCK_SIZE,
@@ -105,5 +106,5 @@ def runner(
         max_num_batched_tokens=max_len,
     )
     backend.tune(self_check.workload_of([model], assignment))
-    model.set_max_len(max_len)
+    model.rotary.fill(max_len)
     return Runner(backend, model, Shard(), assignment, num_blocks=num_blocks)

@@ -1,39 +1,21 @@
-"""Which models the workers can run. The scheduler checks this too, to refuse a model at start."""
+"""Checks a model's config against what the workers can run, so that a front end can refuse it."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
+from octavo_common import families
 from octavo_common.errors import FatalError, check_one_of
+from octavo_common.families.family import Config, Family, head_size
+from octavo_common.positions import PositionPolicy
 
-Config = Mapping[str, Any]  # config.json, with transformers' defaults filled in
-
-MODEL_TYPES = (
-    "gemma3_text", "gpt2", "granite", "granitemoe", "llama", "ministral", "mistral", "mixtral",
-    "opt", "phi3", "qwen2", "qwen3", "qwen3_moe",
-)  # fmt: skip
-MULTIMODAL_TYPES = ("gemma3",)  # of these, the model in `text_config` is served
 ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
-ACTIVATIONS = ("relu", "silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
-# The settings that each family follows, if transformers declares them for that family.
-_FOLLOWED = {
-    "activation_function", "attention_bias", "attention_multiplier", "decoder_sparse_step",
-    "do_layer_norm_before", "embedding_multiplier", "enable_bias", "eos_token_id", "ffn_dim",
-    "head_dim", "hidden_act", "hidden_activation", "hidden_size", "intermediate_size",
-    "layer_norm_elementwise_affine", "layer_norm_epsilon", "layer_types", "logits_scaling",
-    "max_position_embeddings", "mlp_bias", "mlp_only_layers", "model_type", "moe_intermediate_size",
-    "n_embd", "n_head", "n_inner", "n_layer", "n_positions", "norm_topk_prob",
-    "num_attention_heads", "num_experts_per_tok", "num_hidden_layers", "num_key_value_heads",
-    "num_local_experts", "query_pre_attn_scalar", "residual_multiplier", "rms_norm_eps",
-    "rope_parameters", "scale_attn_by_inverse_layer_idx", "scale_attn_weights", "sliding_window",
-    "tie_word_embeddings", "vocab_size", "word_embed_proj_dim",
-    # transformers works these into `layer_types`, `sliding_window` or `rope_parameters`.
-    "_sliding_window_pattern", "max_window_layers", "original_max_position_embeddings",
-    "use_sliding_window",
-    # `check_settings` has rules for these.
-    "_remove_final_layer_norm", "architectures",
-}  # fmt: skip
+_FOLLOWED_BY_ALL = {
+    "architectures",
+    "eos_token_id",
+    "model_type",
+    "tie_word_embeddings",
+    "vocab_size",
+}
 # The settings that change no result: they are for training, for other heads, or for the record.
 _HARMLESS = re.compile(
     r".*drop(out)?|init_std|initializer_range|router_(aux_loss_coef|jitter_noise)|pretraining_tp"
@@ -43,12 +25,8 @@ _HARMLESS = re.compile(
 )
 
 
-def check_model_type(name: str) -> None:
-    check_one_of("architecture", name, sorted(MODEL_TYPES + MULTIMODAL_TYPES))
-
-
 def check_classes(names: list[str] | None, prefix: str) -> None:
-    """Refuses a model that was saved as a classifier, say. Its own classes start with `prefix`."""
+    """Refuses a model that was saved as a classifier, say. `prefix` starts the family's classes."""
     generates = "(?i).*(ForCausalLM|LMHeadModel|ForConditionalGeneration)"
     if names and not any(re.fullmatch(f"{generates}|{prefix}Model", name) for name in names):
         raise FatalError(f"it is a {names[0]}, and not a model that generates text")
@@ -57,15 +35,16 @@ def check_classes(names: list[str] | None, prefix: str) -> None:
 def check_settings(config: Config, defaults: Config) -> None:
     """Refuses what no worker can run.
 
-    `defaults` has each setting that transformers declares for the family. One that Octavo does not
-    know must have that value, so a later transformers cannot bring a setting that is ignored.
+    `defaults` has each setting that transformers declares for the family. An unknown setting must
+    have its default, so that a later transformers cannot add one that is silently ignored.
     """
+    family = families.of(config)
     for name, default in {**defaults, "is_causal": True}.items():
-        is_known = name in _FOLLOWED or _HARMLESS.fullmatch(name)
+        is_known = name in family.settings or name in _FOLLOWED_BY_ALL or _HARMLESS.fullmatch(name)
         if not is_known and config.get(name, default) != default:
             raise FatalError(f"the setting {name} is {config[name]}, which is not supported")
     for name in defaults.keys() & {"activation_function", "hidden_act", "hidden_activation"}:
-        check_one_of("activation", config[name], ACTIVATIONS)
+        check_one_of("activation", config[name], family.activations)
     if "layer_types" in defaults:
         for kind in config["layer_types"]:
             check_one_of("kind of layer", kind, ["full_attention", "sliding_attention"])
@@ -73,55 +52,37 @@ def check_settings(config: Config, defaults: Config) -> None:
         raise FatalError("the setting sliding_window is negative")
     if "rope_parameters" in defaults:
         for rope in _ropes(config):
-            _check_rope(rope, config)
+            _check_rope(rope, family)
     count = "num_local_experts" in defaults and config["num_local_experts"]
     if count and not 1 <= (active := config["num_experts_per_tok"]) <= count:
         raise FatalError(f"num_experts_per_tok is {active}, and there are {count} experts")
-    for name in defaults.keys() & {"attention_multiplier", "logits_scaling", "residual_multiplier"}:
-        if not config[name] > 0:
-            raise FatalError(f"the setting {name} must be above 0")
-    if config.get("do_layer_norm_before") and config.get("_remove_final_layer_norm"):
-        raise FatalError(
-            "an OPT without its final norm (_remove_final_layer_norm) is not supported"
-        )
+    family.check()
 
 
-def _check_rope(rope: Config, config: Config) -> None:
+def _check_rope(rope: Config, family: Family) -> None:
+    config = family.config
     check_one_of("RoPE kind", rope["rope_type"], ROPE_TYPES)
-    if rope.get("partial_rotary_factor", 1) != 1 and config["model_type"] != "phi3":
-        raise FatalError("RoPE on part of a head (partial_rotary_factor) is supported only in phi3")
+    if rope.get("partial_rotary_factor", 1) != 1 and not family.has_partial_rope:
+        names = ", ".join(
+            n for n, each in families.by_model_type().items() if each.has_partial_rope
+        )
+        raise FatalError(
+            f"RoPE on part of a head (partial_rotary_factor) is supported only in {names}"
+        )
     size = rotary_size(rope, config)
     if size % 2 or not 0 < size <= head_size(config):
         raise FatalError(f"RoPE cannot rotate {size} of a head's {head_size(config)} dimensions")
     if rope["rope_type"] == "longrope":
-        if not long_rope_threshold(config):
+        if not PositionPolicy.of(config).switch_len:
             raise FatalError("the RoPE kind longrope is not supported for only some layers")
         for name in ("short_factor", "long_factor"):
             if len(rope[name]) != size // 2:
                 raise FatalError(f"RoPE's {name} has {len(rope[name])} values, not {size // 2}")
 
 
-def head_size(config: Config) -> int:
-    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
-
-
 def rotary_size(rope: Config, config: Config) -> int:
     """How many of a head's first dimensions RoPE rotates."""
     return int(head_size(config) * rope.get("partial_rotary_factor", 1))
-
-
-def has_experts(config: Config, layer: int) -> bool:
-    """Whether a layer has a mixture of experts in place of its MLP."""
-    if config["model_type"] != "qwen3_moe":
-        return config["model_type"] in ("granitemoe", "mixtral")
-    is_dense = layer in config["mlp_only_layers"] or (layer + 1) % config["decoder_sparse_step"]
-    return bool(config["num_local_experts"] and not is_dense)
-
-
-def long_rope_threshold(config: Config) -> int:
-    """The longest sequence that has LongRoPE's short factors. It is 0 without LongRoPE."""
-    rope = config.get("rope_parameters") or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
 
 def max_positions(config: Config) -> int:
@@ -134,6 +95,6 @@ def max_positions(config: Config) -> int:
 
 
 def _ropes(config: Config) -> list[Config]:
-    """The model's RoPE settings. Gemma has some for each kind of layer."""
+    """The model's RoPE settings. Gemma has a set for each kind of layer."""
     rope = config.get("rope_parameters") or {}
     return [each for each in rope.values() if isinstance(each, dict)] or [rope]

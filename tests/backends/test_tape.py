@@ -1,9 +1,12 @@
 """The cpu back end's recording and replay of forward passes."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from octavo_kernels.cpu.tape import Tape
+from octavo_kernels.interface.backend import Backend
 from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
 from octavo_kernels.interface.layers import Projection
 from tests.support import backends
@@ -31,21 +34,22 @@ class Model:
         self.fails = False
         self.action = None
 
-    def forward(self, token_ids, positions, attention):
+    def forward(self, inputs, context):
         self.num_forwards += 1
+        token_ids, positions = inputs
         residual = self.tokens.lookup(token_ids)  # held for the whole pass
         update = self.positions.lookup(positions)
         for index in range(2):
             qkv = self.qkv(self.norm(residual, update))
-            update = self.out(attention(AttentionLayer(index, 0.3), qkv))
+            update = self.out(context.attention(AttentionLayer(index, 0.3), qkv))
             if self.action:
-                self.backend.call(lambda rows, update=update: self.action(update[rows]))
+                update = self.backend.op(lambda x, y: self.action(x, y))(update, residual)
             if self.fails:
                 raise RuntimeError("the forward pass failed")
         return self.norm(residual, update)
 
     def eager(self, token_ids, batch):
-        return self.forward(token_ids, batch.positions, self.cache.attention(batch))
+        return Backend.compile(self.backend, self.forward, self.cache)(token_ids, batch)
 
     def step(self, chunks, seed):
         """Runs random tokens at (sequence, start, end) for each chunk."""
@@ -92,10 +96,10 @@ def test_a_recording_serves_all_steps_up_to_its_power_of_two(model, eager):
 
 
 def test_what_a_larger_step_left_in_the_spare_rows_is_never_used(model, eager):
-    model.action = lambda update: update.fill_(torch.nan)
+    model.action = lambda update, _: update.fill_(torch.nan)
     assert model.step([(1, 0, 8)], seed=0).isnan().all()
     sizes = []
-    model.action = lambda update: sizes.append(len(update))
+    model.action = lambda update, _: sizes.append(len(update)) or update
     assert_same_steps(model, eager, [[(0, 0, 5)], [(0, 5, 11)]])
     assert sizes == [5, 5, 6, 6]
 
@@ -121,10 +125,20 @@ def test_a_buffer_is_reused_only_once_the_model_lets_go_of_it():
     assert tape.record(lambda: output(2), 2).result.ctypes.data == first.ctypes.data
 
 
-def test_actions_are_replayed_in_their_place(model, eager):
+OPS = {
+    "in place": lambda update, _: update.tanh_(),
+    "new": lambda update, residual: update * residual.sigmoid(),
+    "wider type": lambda update, _: update.double() / 3,
+    "strided": lambda update, residual: torch.cat([update, residual], dim=1)[:, ::2],
+}
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_ops_are_replayed_in_their_place(model, eager, op):
     calls = []
-    model.action = lambda update: calls.append(update.tanh_())
-    eager.action = torch.Tensor.tanh_
+    model.action = lambda *inputs: calls.append(1) or op(*inputs)
+    eager.action = op
+    eager.backend.op = partial(Backend.op, eager.backend)  # as on the other back ends
     assert_same_steps(model, eager, [[(0, start, start + 2)] for start in (0, 2, 4)])
     assert model.num_forwards == 1
     assert len(calls) == 6
@@ -142,14 +156,14 @@ def test_actions_are_replayed_in_their_place(model, eager):
 def test_recording_refuses_plain_torch_code_which_a_replay_would_skip(model, plain):
     lookup = model.tokens.lookup
     model.tokens.lookup = lambda ids: plain(lookup(ids))
-    with pytest.raises(RuntimeError, match=r"a replay would skip: use a layer, or Backend\.call"):
+    with pytest.raises(RuntimeError, match=r"a replay would skip: use a layer, or Backend\.op"):
         model.step([(0, 0, 2)], seed=0)
 
 
 def test_calls_after_a_recording_are_not_added_to_it(model):
     calls = []
     model.step([(0, 0, 2)], seed=0)
-    model.backend.call(lambda _: calls.append("action"))
+    model.backend.op(lambda x: calls.append("action") or x)(torch.zeros(2, 2))
     model.step([(0, 2, 4)], seed=1)
     assert calls == ["action"]
 

@@ -15,6 +15,7 @@ from structlog.testing import capture_logs
 
 from octavo_common import architectures, hub, weights
 from octavo_common.errors import FatalError
+from octavo_common.families import RECORDS
 from octavo_common.hashed_files import HashedFiles
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model, model_config
@@ -77,7 +78,7 @@ def test_a_setting_that_would_not_be_followed_is_refused(
         load(folder)
 
 
-@pytest.mark.parametrize("kind", architectures.MODEL_TYPES)
+@pytest.mark.parametrize("kind", RECORDS)
 def test_a_setting_that_a_later_transformers_adds_must_have_its_default(kind):
     settings = model_config.complete({"model_type": kind}, "config.json")
     architectures.check_settings(settings | {"qk_clip": None}, settings | {"qk_clip": None})

@@ -8,6 +8,7 @@ import sys
 import weakref
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -16,16 +17,18 @@ from structlog.testing import capture_logs
 
 from octavo_common import architectures
 from octavo_common.errors import FatalError
+from octavo_common.families import by_model_type
+from octavo_common.families.family import Family
 from octavo_common.protos.generation_pb2 import GetModelRequest
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
 from octavo_scheduler.frontend.model_files import _TEXT_FILES
 from octavo_worker.config import WorkerConfig
-from octavo_worker.layers import rotary
+from octavo_worker.layers import mlp, rotary
 from octavo_worker.loading import devices
 from octavo_worker.loading.checkpoint import Checkpoint
-from octavo_worker.models import FAMILIES, base
+from octavo_worker.models.base import Model
 from tests.quantization import samples
 from tests.support import in_process
 from tests.support.checkpoints import edit_json, write_llama
@@ -56,15 +59,16 @@ def test_the_scheduler_itself_refuses_what_no_worker_could_run(folder, changes, 
 
 
 def test_the_workers_can_run_all_that_the_scheduler_accepts():
-    assert set(architectures.MODEL_TYPES) == set(FAMILIES)
+    for record in by_model_type().values():
+        assert issubclass(resolve_name(f"octavo_worker.models.{record.model}"), Model)
     assert set(architectures.ROPE_TYPES) == {*rotary.EXTRAPOLATION_WEIGHTS, "longrope"}
-    assert set(architectures.ACTIVATIONS) == set(base.ACTIVATIONS)
+    assert set(Family.activations) == set(mlp.ACTIVATIONS)
 
 
 def test_the_rope_table_follows_the_cache_and_not_the_models_length(folder, tiny_llama):
     edit_json(folder / "config.json", max_position_embeddings=1_010_000)
     worker = in_process.Worker(folder, num_blocks=256)
-    assert len(worker.rank.runner.model.layers[0].attention.rotary) == 4096
+    assert len(worker.rank.runner.model.layers[0].mixer.settings.rotary) == 4096
     assert worker.generate([5] * 900, 4) == in_process.Worker(tiny_llama).generate([5] * 900, 4)
 
 
@@ -278,7 +282,7 @@ def test_end_tokens_and_defaults_come_from_every_config_file(folder):
 def test_a_new_assignment_frees_the_old_cache_and_weights_at_once(tiny_llama, tiny_gpt2):
     worker = in_process.Worker(tiny_llama)
     worker.generate([5, 6], 3)
-    old = [weakref.ref(each) for each in (worker.rank.runner.cache, worker.rank._model)]
+    old = [weakref.ref(each) for each in (worker.rank.runner.cache, worker.rank.runner.model)]
     other = model.load(SchedulerConfig(model=str(tiny_gpt2))).spec
     gc.disable()
     try:

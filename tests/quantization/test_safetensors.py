@@ -69,7 +69,7 @@ def test_q_k_and_v_each_keep_a_scale_of_their_own(source):
     x = torch.eye(64)
     worker = in_process.Worker(samples.FOLDER / "ct-fp8", tokenizer=source)
     expected = torch.cat([weights[f"{Q.replace('q_', f'{kind}_')}.weight"] for kind in "qkv"])
-    assert torch.equal(worker.rank.runner.model.layers[0].qkv(x), expected.T)
+    assert torch.equal(worker.rank.runner.model.layers[0].mixer.qkv(x), expected.T)
 
 
 def copy_of(name, tmp_path, **changes):

@@ -61,7 +61,7 @@ def test_a_draft_model_of_another_family_with_fewer_positions(tmp_path):
 def test_a_draft_model_whose_logits_are_not_finite_fails_nothing(tiny_llama, expected):
     scheduler = {"draft_model": str(tiny_llama), "num_speculative_tokens": 2}
     worker = in_process.Worker(tiny_llama, scheduler=scheduler)
-    worker.rank.draft_runner.draft.model.layers[0].attention.rotary.fill_(torch.nan)
+    worker.rank.draft_runner.draft.model.layers[0].mixer.settings.rotary.fill_(torch.nan)
     assert worker.run(REQUESTS) == expected
     assert worker.counts["draft_tokens"] > 100 > 10 * worker.counts["accepted_tokens"]
 

@@ -1,6 +1,7 @@
 """Builds layers on the C++ kernels."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from octavo_kernels.interface.layers import (
     Expert,
     Linear,
     Norm,
+    Op,
     Projection,
     Routing,
     Table,
@@ -114,7 +116,7 @@ class CpuBackend(Backend):
         return self._side_by_side([Projection(weight)])
 
     def _input_dtype(self, width: int) -> torch.dtype:
-        """The type in which to hand a linear layer its input: already rounded, if it can be."""
+        """The type of a tensor that only feeds linear layers: bfloat16, if they would round it."""
         return torch.float32 if width % _native.BFLOAT16_DEPTH else self.compute_dtype
 
     def norm(
@@ -140,8 +142,8 @@ class CpuBackend(Backend):
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         return Replayer(self._tape, forward, cache, self.adapters)
 
-    def call(self, action: Callable[[slice], object]) -> None:
-        self._tape.call(lambda rows: action(slice(rows)))
+    def op(self, function: Op) -> Op:
+        return partial(self._tape.op, function)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
         self.runtime.edit_logits(
@@ -184,7 +186,7 @@ class CpuBackend(Backend):
 
 
 class _PackedLinear:
-    """Packed matrices whose outputs lie side by side, or one as an embedding table."""
+    """Packed matrices whose outputs lie side by side, or a single matrix as an embedding table."""
 
     def __init__(self, tape: Tape, sections: list[Packed], output_dtype: torch.dtype) -> None:
         self._tape = tape
@@ -237,7 +239,7 @@ class _PagedCache(KVCache):
         )
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        # numpy copies contiguous spans, where torch goes value by value. It has no bfloat16.
+        # numpy copies contiguous spans, where torch goes value by value. numpy has no bfloat16.
         blocks = self.blocks.view(torch.uint8).numpy()
         blocks[targets.numpy()] = blocks[sources.numpy()]
 

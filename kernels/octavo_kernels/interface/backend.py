@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.interface.cache import AttentionShape, Batch, KVCache
-from octavo_kernels.interface.graphs import Forward, Result, Workload
+from octavo_kernels.interface.graphs import Context, Forward, Inputs, Result, Workload
 from octavo_kernels.interface.layers import (
     Activation,
     Expert,
     Linear,
     Norm,
+    Op,
     Projection,
     Routing,
     Table,
@@ -51,7 +52,7 @@ class Backend(ABC):
     kv_dtype: torch.dtype  # with int8, each head's key and its value have a float32 scale
     numerics: str  # describes everything about this back end that can change a result's bits
     adapters: Adapters[MatrixAdapters]
-    warning: str | None = None  # for the log, if the options make it slow
+    warning: str | None = None  # for the log, if the options make the back end slow
     is_batch_invariant = False  # whether a row's result has the same bits in any batch
     captures_graphs = False  # if set, steps are padded to a few sizes and go to `capture`
 
@@ -67,7 +68,7 @@ class Backend(ABC):
     def fused_linear(self, sections: Sequence[Projection]) -> Linear:
         """Several projections of one input, such as Q, K and V, with their outputs side by side.
 
-        Neighbours of one type become one matrix product.
+        Adjacent projections with the same layout become one matrix product.
         """
         runs = [fuse(list(run)) for _, run in groupby(sections, Projection.layout)]
         return self.linear(runs[0]) if len(runs) == 1 else self._side_by_side(runs)
@@ -79,26 +80,19 @@ class Backend(ABC):
     def _gated_apart(
         self, projection: Projection, activation: Activation, gate: Projection
     ) -> Linear:
-        """A gated layer as two matrix products, which may then differ in type."""
+        """A gated layer as two matrix products, so that their weight types may differ."""
         gate_layer = self.linear(gate, activation)
         layer = self.linear(projection)
-
-        def gated(x: Tensor) -> Tensor:
-            y = gate_layer(x)
-            # Aliases, so that a recording keeps neither tensor, and their buffers can be reused.
-            product, factor = y.detach(), layer(x).detach()
-            self.call(lambda rows: product[rows].mul_(factor[rows]))
-            return y
-
-        return gated
+        multiply = self.op(Tensor.mul_)
+        return lambda x: multiply(gate_layer(x), layer(x))
 
     @abstractmethod
     def experts(
         self, routing: Routing, experts: Iterable[Expert], activation: Activation
     ) -> Linear:
-        """A mixture of experts. A row's experts are added up in the order of their ids.
+        """A mixture of experts. A row's expert outputs are added in the order of the experts' ids.
 
-        A step reads only the experts that its rows choose, each once for all of its rows.
+        A step reads only the experts that its rows choose, and reads each of those once.
         """
 
     @abstractmethod
@@ -111,7 +105,7 @@ class Backend(ABC):
     ) -> Norm:
         """A layer norm, or without a bias an RMS norm.
 
-        If it `feeds_linear` layers only, its result may be rounded to their arithmetic.
+        `feeds_linear` says that only linear layers read the result, which may then be rounded.
         """
 
     @abstractmethod
@@ -150,19 +144,36 @@ class Backend(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Returns ids and logprobs, each `[rows, 1 + top]`: the row's token, then its top ones.
 
-        With `own_tops`, a row may get only that many top ones. With -1 it may get nothing.
+        `own_tops` lets a kernel compute only that many top tokens for each row, and nothing at all
+        for a row that has -1.
         """
+
+    def op(self, function: Op) -> Op:
+        """Makes a layer out of torch code, for a step that has no kernel yet.
+
+        `function` takes tensors with a row for each token, and returns one such tensor: a new one,
+        or an argument that it has changed in place. It must treat each row alone, and never read a
+        value on the host, since a graph may replay it. It is batch-invariant only if its torch
+        operators are.
+        """
+
+        def run(first: Tensor, *others: Tensor) -> Tensor:
+            result = function(first, *others).contiguous()
+            are_floats = result.is_floating_point() and first.is_floating_point()
+            return result.to(first.dtype) if are_floats else result
+
+        return run
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         """Returns a fast way to run `forward` on a batch. A result is valid until the next call.
 
         A back end may record and replay `forward`, so it must touch activations only through layers
-        and `call`. Its tensors may have spare rows, which hold garbage.
+        and `op`. Its tensors may have spare rows, which hold garbage.
         """
 
         def run(token_ids: Tensor, batch: Batch) -> Tensor:
             self.adapters.select(batch.adapter_slots)
-            return forward(token_ids, batch.positions, cache.attention(batch))
+            return forward(Inputs(token_ids, batch.positions), Context.of(cache, batch))
 
         return run
 
@@ -177,15 +188,8 @@ class Backend(ABC):
         return run
 
     def num_kernels_compiled(self) -> int:
-        """How many this process has compiled so far. Each one stalls a step for seconds."""
+        """Counts this process's compilations so far. Each one stalls a step for seconds."""
         return 0
-
-    def call(self, action: Callable[[slice], object]) -> None:
-        """Runs torch code in a forward pass, and in its replays. It must write results in place.
-
-        `action` is given the rows that hold the step's tokens.
-        """
-        action(slice(None))
 
     def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
         """The size of one KV cache block, over all its layers."""

@@ -1,6 +1,10 @@
-"""The layers that keep no state, and the checkpoint weights that a back end builds them from."""
+"""The layers that keep no state, and the checkpoint weights that a back end builds them from.
 
-from collections.abc import Sequence
+A back end may round the results of attention and of activation functions to the arithmetic of its
+linear layers. So those results may only go to a linear layer, or to a `Backend.op`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -22,7 +26,7 @@ class Projection:
 
     weight: Weight
     bias: Tensor | None = None
-    targets: tuple[Target, ...] = ()  # of all its outputs in order, if adapters may change it
+    targets: tuple[Target, ...] = ()  # cover its outputs in order; empty if it takes no adapters
 
     def layout(self) -> object:
         """A value that is equal for projections that one matrix product can compute."""
@@ -56,7 +60,10 @@ class Routing(NamedTuple):
 
     router: Tensor  # [experts, inputs]
     top_k: int
-    normalize: bool  # whether that softmax is over those alone, and not over all the experts
+    normalize: bool  # whether the softmax is over the chosen experts only
+
+
+Op = Callable[..., Tensor]  # from tensors with a row for each token, to one such tensor
 
 
 class Linear(Protocol):

@@ -6,14 +6,14 @@ from typing import Any
 import structlog
 from transformers import AutoConfig
 
-from octavo_common import architectures
-from octavo_common.errors import FatalError
+from octavo_common import architectures, families
+from octavo_common.errors import FatalError, check_one_of
 from octavo_scheduler.frontend import overrides
 
 log = structlog.get_logger()
 
 # transformers' settings that change what `generate` returns, with the values that change nothing.
-# Old files list them all at their defaults, and so `max_length` and `top_k` have those.
+# Old files list every setting at its default, so `max_length` and `top_k` have their defaults here.
 _APPLIED = {
     "bad_words_ids": [], "begin_suppress_tokens": [], "do_sample": False, "frequency_penalty": 0,
     "max_new_tokens": None, "min_new_tokens": 0, "min_p": 0, "presence_penalty": 0,
@@ -30,7 +30,7 @@ _UNAPPLIED = {
     "penalty_alpha": 0, "sequence_bias": [], "token_healing": False, "top_h": None, "typical_p": 1,
     "watermarking_config": None,
 }  # fmt: skip
-# What a multimodal config says of its text model too.
+# The top-level settings of a multimodal config that also apply to its text model.
 _OF_THE_WHOLE = ("quantization_config", "tie_word_embeddings", "transformers_weights")
 
 
@@ -38,16 +38,15 @@ def complete(stated: Mapping[str, Any], origin: object) -> dict[str, Any]:
     """The config as transformers completes it. Raises FatalError if no worker can run it."""
     if not isinstance(kind := stated.get("model_type"), str):
         raise FatalError(f"{origin} names no model_type")
-    architectures.check_model_type(kind)
-    if kind == "mistral" and "layer_types" in stated:  # as `AutoConfig.from_pretrained` has it
-        kind = "ministral"
+    check_one_of("architecture", kind, sorted(families.RECORDS))
+    kind = families.by_model_type()[kind].model_type(stated)
     try:
         config = AutoConfig.for_model(kind, **{k: stated[k] for k in stated if k != "model_type"})
     except Exception as error:  # transformers raises many kinds
         raise FatalError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
     settings: dict[str, Any] = config.to_dict()
     prefix = type(config).__name__.removesuffix("Config")
-    if kind in architectures.MULTIMODAL_TYPES:
+    if "text_config" in config.sub_configs:  # a multimodal model, whose text model is served
         whole = {name: settings[name] for name in _OF_THE_WHOLE if name in settings}
         config = config.text_config
         settings = config.to_dict() | whole
@@ -76,7 +75,7 @@ def overridden(
 
 
 def _unread(defaults: Any, stated: Mapping[str, Any], changes: Mapping[str, Any]) -> list[str]:
-    """The overrides that neither the file nor transformers' class for it knows."""
+    """The overrides that neither the file nor transformers' config class knows."""
     ropes = overrides.ROPE_SETTINGS if hasattr(defaults, "rope_parameters") else ()
     known = {*stated, *ropes, *_OF_THE_WHOLE, "eos_token_id"}
     names = [name for name in changes if name not in known and not hasattr(defaults, name)]
@@ -91,7 +90,7 @@ def warn_of_unapplied(
 ) -> None:
     """Names the generation settings that a request's defaults do not follow.
 
-    `changes` are those of `--override-generation-config`, where an unknown name is a likely slip.
+    `changes` are those of `--override-generation-config`, where an unknown name is probably a typo.
     """
     unknown = dict.fromkeys(changes.keys() - _APPLIED.keys() - {"eos_token_id"})
     only_in_config = {name: value for name, value in config.items() if name not in generation}

@@ -28,7 +28,7 @@ _TEXT_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "additional_chat_templat
 class ModelFiles:
     """What a model's files say, whatever their format."""
 
-    source: str  # and `revision`: as in worker.proto's Model
+    source: str  # this and `revision` are as in worker.proto's Model
     revision: str
     settings: dict[str, Any]  # config.json, with transformers' defaults filled in
     quantized_as: str | None  # one of `quantization.METHODS`, or gguf
@@ -89,7 +89,7 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
         advice = "give it as --lora-modules NAME=PATH"
         if not file.exists():
             raise FatalError(f"{folder} is a LoRA adapter: serve its base model, and {advice}")
-        # transformers would apply it, even to weights that it has been merged into.
+        # transformers would apply the adapter, even to weights that it has been merged into.
         log.warning(f"the model's folder also has a LoRA adapter, which is not applied: {advice}")
     stated, settings = model_config.overridden(read_json(file), options.hf_overrides, file)
     scheme = quantization.scheme_of(settings)
@@ -155,7 +155,7 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
 def _find_weights(
     folder: Path, settings: dict[str, Any], source: str, revision: str
 ) -> ModelWeights:
-    """Downloads no weights: those of a Hub model that is not in the cache are known by hash."""
+    """Downloads no weights: a Hub model that is not in the cache is known by its files' hashes."""
     files = [folder / name for name in weights.file_names(folder, settings)]
     # Beside a cached pickle, the Hub may have safetensors files, which workers would prefer.
     if not revision or (files and all(f.exists() and not weights.is_pickle(f) for f in files)):

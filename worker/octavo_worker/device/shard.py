@@ -10,7 +10,7 @@ from octavo_common.errors import FatalError
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's position in a tensor-parallel group of `size` ranks."""
+    """One rank's position among a worker's `size` tensor-parallel ranks."""
 
     rank: int = 0
     size: int = 1
@@ -21,7 +21,7 @@ class Shard:
         return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
     def heads(self, total: int, kind: str) -> int:
-        """Returns this rank's number of heads. `kind` names them if `total` does not divide."""
+        """Returns this rank's number of heads. `kind` names them in the error message."""
         if total % self.size:
             raise FatalError(
                 f"--tensor-parallel-size {self.size} does not divide the model's {total} {kind}"
@@ -36,15 +36,15 @@ class Shard:
         distributed.all_gather(gathered, x.contiguous())
         return gathered
 
-    def all_reduce(self, x: Tensor) -> None:
-        """Replaces `x` with its sum over the ranks."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Replaces `x` with its sum over the ranks, and returns it."""
         if x.is_cuda and not self.deterministic:
             distributed.all_reduce(x)
-            return
+            return x
         # Add in rank order. torch's own sum takes its order from an element's position in
         # the tensor, which breaks batch invariance.
         first, *others = self.all_gather(x)
-        x.copy_(sum(others, first))
+        return x.copy_(sum(others, first))
 
     def all_reduce_min(self, value: int, device: torch.device) -> int:
         """Returns the minimum of `value` over the ranks."""

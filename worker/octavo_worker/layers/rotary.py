@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from octavo_common import architectures
-from octavo_common.architectures import Config
+from octavo_common.families.family import Config
+from octavo_common.positions import PositionPolicy
 
 _ROWS_AT_A_TIME = 4096  # the float64 values of a whole table would take five times its memory
 
@@ -27,7 +28,7 @@ class RotaryTables:
         self._tables: list[tuple[Config, Tensor]] = []
 
     def table(self, rope: Config) -> Tensor:
-        """It is empty until `fill`."""
+        """The table for these settings. It is empty until `fill`."""
         if all(known != rope for known, _ in self._tables):
             self._tables.append((rope, torch.empty(0, device=self._device)))
         return next(table for known, table in self._tables if known == rope)
@@ -50,7 +51,7 @@ def _table(rope: dict[str, Any], config: Config, max_len: int) -> Tensor:
     periods = rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
     if kind == "longrope":
         lengths = {
-            "short_factor": architectures.long_rope_threshold(config),
+            "short_factor": PositionPolicy.of(config).switch_len,
             "long_factor": max_len,
         }
         factor = _long_rope_attention_factor(rope)
@@ -60,7 +61,7 @@ def _table(rope: dict[str, Any], config: Config, max_len: int) -> Tensor:
         return torch.cat(parts)
 
     inv_freq = 1.0 / periods
-    inv_freq /= torch.tensor(rope.get("frequency_factors", 1.0))  # GGUF has Llama 3's scaling so
+    inv_freq /= torch.tensor(rope.get("frequency_factors", 1.0))  # Llama 3's scaling, in GGUF
     weights = EXTRAPOLATION_WEIGHTS[kind](rope, inv_freq).clamp(0, 1)
     frequencies = weights * inv_freq + (1 - weights) * inv_freq / rope["factor"]
     return _rows(frequencies, max_len, _yarn_attention_factor(rope) if kind == "yarn" else 1)
@@ -78,7 +79,7 @@ def _rows(frequencies: Tensor, count: int, attention_factor: float) -> Tensor:
 
 
 def _long_rope_attention_factor(rope: Config) -> float:
-    """Returns LongRoPE's multiplier for the cosines and sines, of both kinds of factor."""
+    """Returns LongRoPE's multiplier for the cosines and sines, both short and long."""
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
     return math.sqrt(1 + math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"]))

@@ -6,8 +6,8 @@ from pathlib import Path
 from torch import Tensor
 
 from octavo_common import gguf_header, hub, quantization, weights
-from octavo_common.architectures import Config
 from octavo_common.errors import FatalError
+from octavo_common.families.family import Config
 from octavo_common.hashed_files import HashedFiles
 from octavo_worker.loading.formats.folder_files import FolderFiles
 from octavo_worker.loading.formats.gguf_files import GgufFiles
@@ -66,7 +66,7 @@ class Checkpoint:
 
     def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = (ALL,)) -> Tensor:
         """Reads the slice `part` of a plain tensor, after checking that the tensor has `shape`."""
-        rows = self._tensors.plain(name, shape, part[0])
+        rows = self._tensors.unquantized(name, shape, part[0])
         own = rows[ALL, *part[1:]]
         return rows if own.shape == rows.shape else own.clone()  # a view would keep all the rows
 

@@ -1,11 +1,15 @@
 """Builds layers from a checkpoint. Under tensor parallelism, each rank reads only its shard."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from octavo_common import families
+from octavo_common.families.family import ExpertsShape
 from octavo_common.integers import cdiv
 from octavo_kernels.interface.backend import Backend
 from octavo_kernels.interface.layers import (
@@ -29,8 +33,7 @@ from octavo_worker.loading.quantize import quantize
 class LayerLoader:
     """Reads this rank's shard of each weight, and builds the back end's layers from it.
 
-    `quantization` is what to make of plain weights, if anything. `transposed` means that the
-    checkpoint stores a plain weight as [inputs, outputs], as GPT-2 does. If the model
+    `quantization` is what to make of unquantised weights, if anything. If the model
     `takes_adapters`, they may change its column-parallel and row-parallel layers.
     """
 
@@ -48,61 +51,39 @@ class LayerLoader:
         self.shard = shard
         self._quantization = quantization
         self._takes_adapters = takes_adapters
+        self.family = families.of(checkpoint.config)
+        self._linears = self.family.linears()
+        self.all_reduce = (lambda x: x) if shard.size == 1 else backend.op(shard.all_reduce)
 
-    def column_parallel(
-        self, name: str, outputs: int, inputs: int, *, bias: bool, transposed: bool = False
-    ) -> Projection:
-        """Reads this rank's weights of a linear layer that is split by output features."""
-        (projection,) = self.fused_column_parallel(
-            name, [outputs], inputs, bias=bias, transposed=transposed
-        )
-        return projection
-
-    def fused_column_parallel(
-        self, name: str, sizes: list[int], inputs: int, *, bias: bool, transposed: bool = False
-    ) -> list[Projection]:
-        """The same for each section of a tensor that holds several, such as Q, K and V."""
-        outputs = sum(sizes)
+    def column_parallel(self, names: Iterable[str]) -> list[Projection]:
+        """Reads this rank's output features of the modules. Each section is one projection."""
         projections = []
-        for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False):
-            own = self.shard.part(size)
-            rows = slice(start + own.start, start + own.stop)
-            weight = self._weight(name, (outputs, inputs), (rows, ALL), transposed)
-            vector = self.checkpoint.tensor(f"{name}.bias", outputs, part=(rows,)) if bias else None
-            projections.append(
-                Projection(weight, vector, self._targets(name, (outputs, inputs), (rows, ALL)))
-            )
+        for name in names:
+            shape = self._linears[name]
+            starts = accumulate(shape.sections, initial=0)
+            for start, size in zip(starts, shape.sections, strict=False):
+                own = self.shard.part(size)
+                rows = slice(start + own.start, start + own.stop)
+                projections.append(self._projection(name, (rows, ALL)))
         return projections
 
-    def row_parallel(
-        self, name: str, outputs: int, inputs: int, *, bias: bool, transposed: bool = False
-    ) -> Linear:
-        """Builds a linear layer that is split by input features, and all-reduces its output.
+    def fused_linear(self, names: Iterable[str]) -> Linear:
+        """Builds one column-parallel layer from modules that share an input, such as Q, K and V."""
+        return self.backend.fused_linear(self.column_parallel(names))
 
-        Only rank 0 adds the bias, so that the sum includes it once.
-        """
-        part = ALL, self.shard.part(inputs)
-        weight = self._weight(name, (outputs, inputs), part, transposed)
-        targets = self._targets(name, (outputs, inputs), part)
-        vector = self.checkpoint.tensor(f"{name}.bias", outputs) if bias else None
-        projection = Projection(weight, vector if self.shard.rank == 0 else None, targets)
+    def row_parallel(self, name: str) -> Linear:
+        """Builds a linear layer that is split by input features, and all-reduces its output."""
+        projection = self._projection(name, (ALL, self.shard.part(self._linears[name].inputs)))
+        if self.shard.rank:  # only rank 0 adds the bias, so that the sum includes it once
+            projection = replace(projection, bias=None)
         return self._summed_over_ranks(self.backend.linear(projection))
 
-    def experts(
-        self,
-        name: str,
-        count: int,
-        width: int,
-        inner: int,
-        activation: Activation,
-        *,
-        top_k: int,
-        normalize: bool,
-    ) -> Linear:
-        """Builds a mixture of experts. Each is split across the ranks, as an MLP is.
+    def experts(self, name: str, width: int, shape: ExpertsShape, activation: Activation) -> Linear:
+        """Builds a mixture of experts. Each expert is split across the ranks, as an MLP is.
 
-        `--quantization` leaves the router alone: it is small, and its errors change the experts.
+        `--quantization` leaves the router alone: it is small, and its errors change the routing.
         """
+        count, inner, top_k, normalize = shape
         own = self.shard.part(inner)
 
         def read(expert: str) -> Expert:
@@ -126,25 +107,18 @@ class LayerLoader:
             Projection(self._weight(name, (outputs, inputs), (ALL, ALL), False))
         )
 
-    def norm(
-        self, name: str, width: int, epsilon: float, *, bias: bool, feeds_linear: bool = False
+    def layer_norm(
+        self, name: str, width: int, epsilon: float, *, feeds_linear: bool = False
     ) -> Norm:
-        """Builds a LayerNorm if `bias` is set, and an RMSNorm otherwise."""
-        bias_vector = self.checkpoint.tensor(f"{name}.bias", width) if bias else None
-        return self.backend.norm(
-            self.checkpoint.tensor(f"{name}.weight", width),
-            bias_vector,
-            epsilon,
-            feeds_linear=feeds_linear,
-        )
+        weight, bias = (self.checkpoint.tensor(f"{name}.{k}", width) for k in ("weight", "bias"))
+        return self.backend.norm(weight, bias, epsilon, feeds_linear=feeds_linear)
 
-    def embedding_and_head(
-        self, name: str, rows: int, width: int, *, tied: bool
-    ) -> tuple[Table, Linear]:
+    def embedding_and_head(self, name: str, width: int) -> tuple[Table, Linear]:
         """Builds the token embedding and the LM head, which are one object if they are tied.
 
         As in transformers, a stored head that differs from the embedding is not tied to it.
         """
+        rows, tied = self.family.config["vocab_size"], self.family.config["tie_word_embeddings"]
         head = "lm_head"
         if tied and self.checkpoint.has_weight(head):
             if self.checkpoint.has_weight(name):
@@ -155,9 +129,9 @@ class LayerLoader:
         return embedding, embedding if tied else self._embedding(head, rows, width)
 
     def table_rows(self, name: str, shape: tuple[int, int], rows: range) -> Weight:
-        """Reads rows of an embedding table or an LM head. Those past the last are zeros.
+        """Reads rows of an embedding table or an LM head. Rows past its end are zeros.
 
-        `--quantization` makes it int8, since fewer bits there cost much of a model's quality.
+        Any `--quantization` makes the table int8, since fewer bits cost much of a model's quality.
         """
         if stored := self._quantized(name, shape, self._quantization and "int8", False):
             return stored.part(rows, range(shape[1]))
@@ -167,17 +141,16 @@ class LayerLoader:
         padding = len(rows) - len(weight)
         return functional.pad(weight, (0, 0, 0, padding)) if padding else weight
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """Sums `x` across the ranks, in place, and returns it."""
-        alias = x.detach()  # so that a recording does not keep `x`, and its buffer can be reused
-        self.backend.call(lambda rows: self.shard.all_reduce(alias[rows]))
-        return x
-
-    def _targets(
-        self, name: str, shape: tuple[int, int], part: tuple[slice, slice]
-    ) -> tuple[Target, ...]:
-        target = Target(name, range(shape[0])[part[0]], range(shape[1])[part[1]])
-        return (target,) if self._takes_adapters else ()
+    def _projection(self, name: str, part: tuple[slice, slice]) -> Projection:
+        """Reads some outputs and inputs of one of the family's linear modules."""
+        module = self._linears[name]
+        outputs, inputs = shape = module.outputs, module.inputs
+        weight = self._weight(name, shape, part, module.transposed)
+        bias = (
+            self.checkpoint.tensor(f"{name}.bias", outputs, part=part[:1]) if module.bias else None
+        )
+        target = Target(name, range(outputs)[part[0]], range(inputs)[part[1]])
+        return Projection(weight, bias, (target,) if self._takes_adapters else ())
 
     def _summed_over_ranks(self, layer: Linear) -> Linear:
         return layer if self.shard.size == 1 else lambda x: self.all_reduce(layer(x))
@@ -187,24 +160,24 @@ class LayerLoader:
     ) -> Weight:
         if stored := self._quantized(name, shape, self._quantization, transposed):
             return stored.part(range(shape[0])[part[0]], range(shape[1])[part[1]])
-        return self._plain(name, shape, part, transposed)
+        return self._unquantized(name, shape, part, transposed)
 
     def _quantized(
         self, name: str, shape: tuple[int, int], quantization: str, transposed: bool
     ) -> StoredWeight | None:
         if not quantization:
             return self.checkpoint.quantized(name, *shape)
-        if transposed:  # even a few of its rows take reading it whole, so that is done once
-            whole = self._plain(name, shape, (ALL, ALL), True)
+        if transposed:  # reading any row takes reading the whole matrix, so do that only once
+            whole = self._unquantized(name, shape, (ALL, ALL), True)
             return quantize(quantization, lambda rows: whole[rows], *shape)
         return quantize(
-            quantization, lambda rows: self._plain(name, shape, (rows, ALL), False), *shape
+            quantization, lambda rows: self._unquantized(name, shape, (rows, ALL), False), *shape
         )
 
-    def _plain(
+    def _unquantized(
         self, name: str, shape: tuple[int, int], part: tuple[slice, slice], transposed: bool
     ) -> Tensor:
-        """On the back end's device, so that a GPU does any quantising and joining itself."""
+        """The result is on the device, so that a GPU does any quantising and joining itself."""
         stored = (shape[::-1], part[::-1]) if transposed else (shape, part)
         weight = self.checkpoint.tensor(f"{name}.weight", *stored[0], part=stored[1])
         return (weight.T if transposed else weight).to(self.backend.device)
@@ -225,10 +198,14 @@ class _VocabParallelEmbedding:
     def __init__(self, loader: LayerLoader, name: str, rows: int, width: int) -> None:
         self._loader = loader
         self._vocab_size = rows
-        self._rows_per_rank = cdiv(rows, loader.shard.size)
-        self._first_id = self._rows_per_rank * loader.shard.rank
-        own = range(self._first_id, self._first_id + self._rows_per_rank)
-        self._table = loader.backend.table(loader.table_rows(name, (rows, width), own))
+        count = cdiv(rows, loader.shard.size)
+        first = count * loader.shard.rank
+        own = loader.table_rows(name, (rows, width), range(first, first + count))
+        self._table = loader.backend.table(own)
+        self._to_local = loader.backend.op(lambda ids: (ids - first).clamp(0, count - 1))
+        self._zero_foreign = loader.backend.op(
+            lambda found, ids, local: found.masked_fill_((local != ids - first)[:, None], 0)
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         """Returns the logits of the whole vocabulary, gathered from all ranks."""
@@ -236,15 +213,5 @@ class _VocabParallelEmbedding:
         return torch.cat(logits, dim=1)[:, : self._vocab_size].contiguous()
 
     def lookup(self, ids: Tensor) -> Tensor:
-        local = torch.empty_like(ids)
-        is_foreign = torch.empty_like(ids, dtype=torch.bool)
-
-        def to_local_ids(_rows: slice) -> None:
-            torch.clamp(ids - self._first_id, 0, self._rows_per_rank - 1, out=local)
-            torch.ne(local, ids - self._first_id, out=is_foreign)
-
-        self._loader.backend.call(to_local_ids)
-        found = self._table.lookup(local)
-        alias = found.detach()
-        self._loader.backend.call(lambda rows: alias[rows].masked_fill_(is_foreign[rows, None], 0))
-        return self._loader.all_reduce(found)
+        local = self._to_local(ids)
+        return self._loader.all_reduce(self._zero_foreign(self._table.lookup(local), ids, local))

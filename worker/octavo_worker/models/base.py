@@ -1,34 +1,18 @@
-"""What every model family provides."""
+"""The forward pass that the model families share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from octavo_common.cache_specs import CacheSpec
 from octavo_common.positions import PositionPolicy
-from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape
-from octavo_kernels.interface.layers import Activation, Linear
-
-# The kernels' name for each activation's name in config.json.
-ACTIVATIONS: dict[str, Activation] = {
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-
-
-class DecoderLayer(Protocol):
-    """What every family's layers have in common."""
-
-    @property
-    def attention(self) -> AttentionLayer: ...
+from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.graphs import Context, Inputs
+from octavo_kernels.interface.layers import Linear, Norm, Table
+from octavo_worker.layers.decoder import DecoderLayer
+from octavo_worker.layers.rotary import RotaryTables
+from octavo_worker.loading.layer_loader import LayerLoader
 
 
 class Model(ABC):
@@ -36,23 +20,37 @@ class Model(ABC):
 
     A model keeps `residual`, the residual stream, apart from `update`, the last sublayer's output.
     Each norm adds `update` to `residual` in place and then normalises, as one fused operation.
+    Between the back end's layers, torch code must go through `Backend.op`.
     """
 
+    # A subclass's constructor builds these.
     shape: AttentionShape  # with this rank's heads only
+    embedding: Table
     layers: Sequence[DecoderLayer]
-    logits_width: int  # at least the size of the vocabulary
+    final_norm: Norm
     head: Linear  # the LM head; not part of `forward`, because few tokens need logits
-    cache_specs: Sequence[CacheSpec] = ()
-    positions = PositionPolicy()
+
+    def __init__(self, loader: LayerLoader) -> None:
+        self.loader = loader
+        self.family = family = loader.family
+        self.config = family.config
+        self.cache_specs = [family.cache_spec(layer) for layer in range(family.num_layers)]
+        self.positions = PositionPolicy.of(self.config)
+        self.rotary = RotaryTables(self.config, loader.backend.device)
+
+    @abstractmethod
+    def embed(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """Returns the residual stream, and any first update to it."""
+
+    def forward(self, inputs: Inputs, context: Context) -> Tensor:
+        """Returns each token's final hidden state. Every tensor here is [tokens, width]."""
+        residual, update = self.embed(inputs)
+        for layer in self.layers:
+            update = layer.mixer(layer.mixer_norm(residual, update), context)
+            update = layer.mlp(layer.mlp_norm(residual, update))
+        return self.final_norm(residual, update)
 
     def logits(self, hidden: Tensor, rows: Tensor | None) -> Tensor:
         """The float32 logits of some rows of `forward`'s result, or with None of all its rows."""
         logits = self.head(hidden if rows is None else hidden[rows])
         return logits if logits.dtype is torch.float32 else logits.float()
-
-    @abstractmethod
-    def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """Returns each token's final hidden state."""
-
-    def set_max_len(self, max_len: int) -> None:  # noqa: B027
-        """Prepares for sequences of up to that length. It is called before any `forward`."""

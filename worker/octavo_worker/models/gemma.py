@@ -1,20 +1,31 @@
 """Gemma 3's text model."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from octavo_common.architectures import Config
-from octavo_kernels.interface.layers import Activation, Linear
-from octavo_worker.models.base import ACTIVATIONS
-from octavo_worker.models.llama import Layer, Llama, window_by_layer_type
+from octavo_common.families.family import Config
+from octavo_kernels.interface.layers import Linear
+from octavo_worker.layers.attention import SelfAttention
+from octavo_worker.models.llama import Llama
 
 
 class Gemma3(Llama):
-    """Llama with a norm after each sublayer too, and a window in most layers."""
+    """Llama with a norm after each sublayer too, and RoPE settings for each kind of layer."""
 
-    has_qk_norm = True
+    mlp_norm_module = "pre_feedforward_layernorm"
+    activation_setting = "hidden_activation"
 
-    def window(self, index: int) -> int:
-        return window_by_layer_type(self.config, index)
+    def mixer(self, layer: str, index: int) -> SelfAttention:
+        attention = super().mixer(layer, index)
+        output = self._with_norm(attention.output, f"{layer}.post_attention_layernorm")
+        return replace(attention, output=output)
+
+    def mlp(self, layer: str, index: int) -> Linear:
+        return self._with_norm(super().mlp(layer, index), f"{layer}.post_feedforward_layernorm")
+
+    def norm_weight(self, name: str, size: int) -> Tensor:
+        return 1 + super().norm_weight(name, size)
 
     def rope(self, index: int) -> Config:
         return dict(self.config["rope_parameters"][self.config["layer_types"][index]])
@@ -24,22 +35,6 @@ class Gemma3(Llama):
 
     def attention_scale(self) -> float:
         return float(self.config["query_pre_attn_scalar"] ** -0.5)
-
-    def activation(self) -> Activation:
-        return ACTIVATIONS[self.config["hidden_activation"]]
-
-    def has_bias(self, kind: str) -> bool:
-        return kind != "mlp" and self.config["attention_bias"]
-
-    def norm_weight(self, name: str, size: int) -> Tensor:
-        return 1 + super().norm_weight(name, size)
-
-    def layer(self, name: str, index: int, mlp_norm: str = "pre_feedforward_layernorm") -> Layer:
-        layer = super().layer(name, index, mlp_norm)
-        return layer._replace(
-            output=self._with_norm(layer.output, f"{name}.post_attention_layernorm"),
-            mlp=self._with_norm(layer.mlp, f"{name}.post_feedforward_layernorm"),
-        )
 
     def _with_norm(self, sublayer: Linear, name: str) -> Linear:
         norm = self.norm(name)

@@ -1,16 +1,16 @@
-"""Granite, dense or as a mixture of experts."""
+"""Granite's model, dense or with experts."""
 
 from torch import Tensor
 
-from octavo_kernels.interface.layers import Linear
 from octavo_worker.models.llama import Llama
 
 
 class Granite(Llama):
     """Llama with multipliers for the embedding, the scores, each update and the logits.
 
-    No update is multiplied here. The residual stream is kept divided by that multiplier instead,
-    which changes no RMSNorm's result if its epsilon is scaled to match.
+    Multiplying each update would take two more operations in every layer. So the residual stream is
+    kept divided by `residual_multiplier` instead, which changes no RMSNorm's result if the norm's
+    epsilon is scaled to match.
     """
 
     def embedding_scale(self) -> float:
@@ -26,10 +26,3 @@ class Granite(Llama):
         """The final norm does the scaling of the logits."""
         divisor: float = self.config["logits_scaling"] if name == "model.norm" else 1
         return super().norm_weight(name, size) / divisor
-
-
-class GraniteMoe(Granite):
-    """Granite with a mixture of experts in place of each MLP."""
-
-    def mlp(self, name: str, index: int) -> Linear:
-        return self.experts(name, self.config["intermediate_size"], normalize=True)

@@ -1,109 +1,83 @@
-"""The OPT family."""
-
-from functools import partial
+"""OPT's model."""
 
 import torch
 from torch import Tensor
 
-from octavo_common.architectures import Config
-from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.graphs import Context, Inputs
 from octavo_kernels.interface.layers import Linear, Norm
+from octavo_worker.layers.attention import SelfAttention
+from octavo_worker.layers.decoder import DecoderLayer
+from octavo_worker.layers.mlp import load_mlp
 from octavo_worker.loading.layer_loader import LayerLoader
-from octavo_worker.models.base import ACTIVATIONS, Model
+from octavo_worker.models.base import Model
 
-_POSITION_OFFSET = 2  # OPT's position embedding starts with two unused rows
+_PREFIX = "model.decoder"
+_UNUSED_POSITIONS = 2  # rows at the start of the position embedding
+_EPSILON = 1e-5
 
 
 class OPT(Model):
-    """OPT: learned position embeddings, and LayerNorm before or after each sublayer."""
+    """Learned position embeddings, and LayerNorm before or after each sublayer."""
 
-    layers: list["_Layer"]
-
-    def __init__(self, config: Config, loader: LayerLoader) -> None:
-        width = config["hidden_size"]
-        embed_width = config["word_embed_proj_dim"]
-        total_heads = config["num_attention_heads"]
-        heads = loader.shard.heads(total_heads, "heads")
-        self.shape = AttentionShape(config["num_hidden_layers"], heads, heads, width // total_heads)
-        prefix = "model.decoder"
+    def __init__(self, loader: LayerLoader) -> None:
+        super().__init__(loader)
+        config, count = self.config, self.family.num_layers
+        width, embed_width = config["hidden_size"], config["word_embed_proj_dim"]
+        heads = loader.shard.heads(config["num_attention_heads"], "heads")
+        self.shape = AttentionShape(count, heads, heads, width // config["num_attention_heads"])
         self.embedding, self.head = loader.embedding_and_head(
-            f"{prefix}.embed_tokens",
-            config["vocab_size"],
-            embed_width,
-            tied=config["tie_word_embeddings"],
+            f"{_PREFIX}.embed_tokens", embed_width
         )
-        rows = config["max_position_embeddings"] + _POSITION_OFFSET
-        positions = loader.checkpoint.tensor(f"{prefix}.embed_positions.weight", rows, width)
-        self.position_embedding = loader.backend.table(positions[_POSITION_OFFSET:])
+        rows = config["max_position_embeddings"] + _UNUSED_POSITIONS
+        positions = loader.checkpoint.tensor(f"{_PREFIX}.embed_positions.weight", rows, width)
+        self._position_embedding = loader.backend.table(positions[_UNUSED_POSITIONS:])
 
         def projection(name: str, outputs: int, inputs: int) -> Linear:
             """Maps between the embedding and hidden widths. The identity if they are equal."""
             if embed_width == width:
                 return lambda x: x
-            return loader.replicated(f"{prefix}.{name}", outputs, inputs)
+            return loader.replicated(f"{_PREFIX}.{name}", outputs, inputs)
 
-        self.project_in = projection("project_in", width, embed_width)
-        self.project_out = projection("project_out", embed_width, width)
-        self.layers = [
-            _Layer(config, loader, f"{prefix}.layers.{index}", index)
-            for index in range(self.shape.num_layers)
-        ]
-        self.pre_norm = config["do_layer_norm_before"]
-        if self.pre_norm:
-            self.final_norm = _norm(config, loader, f"{prefix}.final_layer_norm")
-        self._backend = loader.backend
+        self._project_in = projection("project_in", width, embed_width)
+        self._project_out = projection("project_out", embed_width, width)
+        self._add = loader.backend.op(Tensor.add_)
+        self._is_pre_norm = config["do_layer_norm_before"]
+        self.layers = [self._layer(f"{_PREFIX}.layers.{index}", index) for index in range(count)]
+        if self._is_pre_norm:
+            self.final_norm = self._norm(f"{_PREFIX}.final_layer_norm")
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        residual = self.project_in(self.embedding.lookup(token_ids))
-        update = self.position_embedding.lookup(positions)
-        if self.pre_norm:
-            for layer in self.layers:
-                update = layer.attend(layer.attention_norm(residual, update), attention)
-                update = layer.down(layer.up(layer.mlp_norm(residual, update)))
-            return self.project_out(self.final_norm(residual, update))
+    def embed(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        residual = self._project_in(self.embedding.lookup(inputs.token_ids))
+        return residual, self._position_embedding.lookup(inputs.positions)
+
+    def forward(self, inputs: Inputs, context: Context) -> Tensor:
+        if self._is_pre_norm:
+            return self._project_out(super().forward(inputs, context))
         # Post-norm, as in OPT-350M: each norm's output replaces the residual stream.
-        self._backend.call(partial(_add, residual.detach(), update.detach()))
+        residual = self._add(*self.embed(inputs))
         for layer in self.layers:
-            residual = layer.attention_norm(residual, layer.attend(residual, attention))
-            residual = layer.mlp_norm(residual, layer.down(layer.up(residual)))
-        return self.project_out(residual)
+            residual = layer.mixer_norm(residual, layer.mixer(residual, context))
+            residual = layer.mlp_norm(residual, layer.mlp(residual))
+        return self._project_out(residual)
 
-
-class _Layer:
-    """The sublayers of one decoder layer. `OPT.forward` runs them."""
-
-    def __init__(self, config: Config, loader: LayerLoader, name: str, index: int) -> None:
-        width = config["hidden_size"]
-        inner = config["ffn_dim"]
-        bias = config["enable_bias"]
-        self.attention = AttentionLayer(index, (width // config["num_attention_heads"]) ** -0.5)
-        norm = partial(_norm, config, loader, feeds_linear=config["do_layer_norm_before"])
-        self.attention_norm = norm(f"{name}.self_attn_layer_norm")
-        qkv = (
-            loader.column_parallel(f"{name}.self_attn.{kind}_proj", width, width, bias=bias)
-            for kind in "qkv"
+    def _layer(self, name: str, index: int) -> DecoderLayer:
+        loader = self.loader
+        return DecoderLayer(
+            self._norm(f"{name}.self_attn_layer_norm", self._is_pre_norm),
+            SelfAttention(
+                loader.fused_linear(f"{name}.self_attn.{kind}_proj" for kind in "qkv"),
+                AttentionLayer(index, self.shape.head_size**-0.5),
+                loader.row_parallel(f"{name}.self_attn.out_proj"),
+            ),
+            self._norm(f"{name}.final_layer_norm", self._is_pre_norm),
+            load_mlp(loader, [f"{name}.fc1"], f"{name}.fc2", self.config["activation_function"]),
         )
-        self.qkv = loader.backend.fused_linear(list(qkv))
-        self.output = loader.row_parallel(f"{name}.self_attn.out_proj", width, width, bias=bias)
-        self.mlp_norm = norm(f"{name}.final_layer_norm")
-        up = loader.column_parallel(f"{name}.fc1", inner, width, bias=bias)
-        self.up = loader.backend.linear(up, ACTIVATIONS[config["activation_function"]])
-        self.down = loader.row_parallel(f"{name}.fc2", width, inner, bias=bias)
 
-    def attend(self, x: Tensor, attention: Attention) -> Tensor:
-        return self.output(attention(self.attention, self.qkv(x)))
-
-
-def _norm(config: Config, loader: LayerLoader, name: str, feeds_linear: bool = False) -> Norm:
-    """Builds a LayerNorm. One with no learned parameters gets a weight of 1 and a bias of 0."""
-    width = config["hidden_size"]
-    epsilon = 1e-5
-    if config["layer_norm_elementwise_affine"]:
-        return loader.norm(name, width, epsilon, bias=True, feeds_linear=feeds_linear)
-    return loader.backend.norm(
-        torch.ones(width), torch.zeros(width), epsilon, feeds_linear=feeds_linear
-    )
-
-
-def _add(target: Tensor, update: Tensor, rows: slice) -> None:
-    target[rows] += update[rows]
+    def _norm(self, name: str, feeds_linear: bool = False) -> Norm:
+        """A LayerNorm with no learned parameters gets a weight of 1 and a bias of 0."""
+        width = self.config["hidden_size"]
+        if self.config["layer_norm_elementwise_affine"]:
+            return self.loader.layer_norm(name, width, _EPSILON, feeds_linear=feeds_linear)
+        weight, bias = torch.ones(width), torch.zeros(width)
+        return self.loader.backend.norm(weight, bias, _EPSILON, feeds_linear=feeds_linear)

@@ -49,7 +49,7 @@ def grouped(
     full = FullAttention()
     specs = [spec if window_of(spec) < assignment.model.max_len else full for spec in specs]
     # A draft model may catch up on any token, and so needs a KV group that keeps all its blocks.
-    if not specs or (assignment.HasField("draft_model") and full not in specs):
+    if assignment.HasField("draft_model") and full not in specs:
         return shape
     kv_groups, layer_groups = group_layers(specs)
     return replace(shape, kv_groups=kv_groups, layer_groups=layer_groups)

@@ -38,7 +38,7 @@ def make(
         longest = max(layout.max_len(most_blocks), layout.token_budget)  # warm-up needs no cache
         max_lens = assignment.model.max_len, assignment.draft_model.max_len
         for model, max_len in zip(models, max_lens, strict=False):
-            model.set_max_len(min(max_len, longest))
+            model.rotary.fill(min(max_len, longest))
             runner = Runner(
                 backend,
                 model,

@@ -16,6 +16,7 @@ from octavo_worker.device.staging import Arrays, Tensors
 from octavo_worker.execution.graphs import ForwardGraphs, Graphs
 from octavo_worker.execution.runner import Runner
 from octavo_worker.heads import sampler
+from octavo_worker.layers.attention import SelfAttention
 from octavo_worker.loading import resources
 from octavo_worker.models.base import Model
 from octavo_worker.startup.capacity import STEP_FIX
@@ -29,9 +30,10 @@ def workload_of(models: Sequence[Model], assignment: Assignment) -> Workload:
     """What the back end tunes and checks its kernels for."""
     shapes = []
     for model in models:
-        model.set_max_len(1)  # which gives the RoPE tables their widths
-        layers = [layer.attention for layer in model.layers]
-        shapes.append(ModelShapes(model.shape, layers, model.logits_width))
+        model.rotary.fill(1)  # which gives the RoPE tables their widths
+        mixers = [layer.mixer for layer in model.layers]
+        layers = [mixer.settings for mixer in mixers if isinstance(mixer, SelfAttention)]
+        shapes.append(ModelShapes(model.shape, layers, model.config["vocab_size"]))
     max_tokens = assignment.max_num_batched_tokens
     return Workload(
         shapes,

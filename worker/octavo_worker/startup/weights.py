@@ -96,7 +96,7 @@ def _read(
         files.hash_as_read(int(spare * _READ_AHEAD_FRACTION))
     with progress.bar("Loading the weights", files.progress):
         loader = LayerLoader(files, backend, shard, quantization, takes_adapters=True)
-        model = models.build(files.config, loader)
+        model = models.build(loader)
         return Weights(backend, [model], files, files.digest() if shard.rank == 0 else "")
 
 
@@ -117,7 +117,7 @@ def _load_draft(spec: pb.Model, config: WorkerConfig, backend: Backend) -> Model
             ) as files,
             progress.bar("Loading the draft model", files.progress),
         ):
-            model = models.build(files.config, LayerLoader(files, backend, Shard(), quantization))
+            model = models.build(LayerLoader(files, backend, Shard(), quantization))
     except FatalError as error:
         advice = f"; is --draft-model-path a copy of {spec.source}?" if path else ""
         raise FatalError(f"the draft model: {error}{advice}") from error

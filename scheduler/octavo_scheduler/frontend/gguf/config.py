@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo_common import gguf_names
+from octavo_common import families, gguf_names
 from octavo_common.errors import FatalError, check_one_of
 from octavo_common.gguf_header import Header
 from octavo_scheduler.frontend.gguf.metadata import Metadata
@@ -28,7 +28,7 @@ _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "
 
 
 def model_settings(header: Header) -> dict[str, Any]:
-    """As in config.json."""
+    """The settings that a config.json would have."""
     general = Metadata(header.metadata, "general.")
     check_one_of("kind of GGUF file", general.get("type", str, "model"), ["model"])
     architecture = general.get("architecture", str)
@@ -42,7 +42,7 @@ def model_settings(header: Header) -> dict[str, Any]:
         raise FatalError(f"it has the tensors of {layers} layers, but a block_count of {count}")
     if not (embedding := header.tensors.get("token_embd.weight")):
         raise FatalError("it has no tensor token_embd.weight")
-    settings = {
+    settings: dict[str, Any] = {
         "model_type": architecture,
         "vocab_size": embedding.shape[0],
         "hidden_size": keys.size("embedding_length"),
@@ -53,32 +53,28 @@ def model_settings(header: Header) -> dict[str, Any]:
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    if architecture == "gpt2":
-        epsilon = keys.get("attention.layer_norm_epsilon", float)
-        return settings | {
-            "n_inner": keys.size("feed_forward_length"),
-            "layer_norm_epsilon": epsilon,
-        }
-    return settings | _llama_settings(header, keys, architecture)
+    gguf = gguf_names.ARCHITECTURES[architecture]
+    if "rope_parameters" in families.by_model_type()[architecture].settings:
+        settings |= _llama_settings(header, keys)
+    if gguf.windowed_type and (window := keys.get("attention.sliding_window", int, 0)):
+        settings |= {"model_type": gguf.windowed_type, "sliding_window": window}
+    settings |= {name: keys.size(key) for name, key in gguf.sizes.items()}
+    return settings | {name: keys.get(key, float) for name, key in gguf.floats.items()}
 
 
-def _llama_settings(header: Header, keys: Metadata, architecture: str) -> dict[str, Any]:
+def _llama_settings(header: Header, keys: Metadata) -> dict[str, Any]:
+    """The settings that all families with Llama's attention and MLP have."""
     heads = keys.size("attention.head_count")
     head_size = keys.size("attention.key_length", keys.size("embedding_length") // heads)
     for key in ("attention.value_length", "rope.dimension_count"):
         check_one_of(key, keys.size(key, head_size), [head_size])
-    settings = {
-        "intermediate_size": keys.size("feed_forward_length"),
+    return {
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": head_size,
-        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
         "rope_parameters": _rope(keys),
         "attention_bias": "blk.0.attn_q.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
     }
-    if architecture == "llama" and (window := keys.get("attention.sliding_window", int, 0)):
-        settings |= {"model_type": "mistral", "sliding_window": window}
-    return settings
 
 
 def _rope(keys: Metadata) -> dict[str, Any]:
@@ -101,7 +97,7 @@ def _rope(keys: Metadata) -> dict[str, Any]:
 
 
 def rope_factors(header: Header, head_size: int) -> list[float]:
-    """What to divide each of RoPE's frequencies by. It is empty if the file does not say."""
+    """What to divide each of RoPE's frequencies by. The list is empty if the file has none."""
     if not (info := header.tensors.get(gguf_names.ROPE_FACTORS)):
         return []
     if (info.type, info.shape) != ("F32", (head_size // 2,)):
@@ -112,7 +108,7 @@ def rope_factors(header: Header, head_size: int) -> list[float]:
 
 
 def generation_settings(header: Header) -> dict[str, Any]:
-    """As in generation_config.json."""
+    """The settings that a generation_config.json would have."""
     keys = Metadata(header.metadata, "tokenizer.ggml.")
     tokens = keys.get("tokens", list, [])
     ends: list[Any] = [tokens.index(token) for token in _END_TOKENS if token in tokens]

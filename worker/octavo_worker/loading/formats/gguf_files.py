@@ -1,4 +1,4 @@
-"""GGUF files. Their tensors are given as transformers has them, so models need not know."""
+"""GGUF files. Their tensors get transformers' names and layouts, so models know no GGUF."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from octavo_common import gguf_header, gguf_names
+from octavo_common import families, gguf_header, gguf_names
 from octavo_common.errors import check_one_of
 from octavo_common.integers import cdiv
 from octavo_kernels.quantized import WeightType
@@ -22,25 +22,28 @@ class GgufFiles(TensorFiles):
 
     def __init__(self, files: Sequence[Path], config: Mapping[str, Any]) -> None:
         metadata, tensors = gguf_header.read(files)
-        self._architecture = str(metadata.get("general.architecture"))
-        check_one_of("GGUF architecture", self._architecture, gguf_names.ARCHITECTURES)
-        names = gguf_names.rename(self._architecture, tensors)
+        architecture = str(metadata.get("general.architecture"))
+        check_one_of("GGUF architecture", architecture, gguf_names.ARCHITECTURES)
+        names = gguf_names.rename(architecture, tensors)
         super().__init__({new: tensors[old] for old, new in names.items()})
         self._config = config
+        self._interleaves_rope = gguf_names.ARCHITECTURES[architecture].interleaves_rope
+        linears = families.of(config).linears()
+        self._transposed = {f"{name}.weight" for name in linears if linears[name].transposed}
 
     def _matrix_dtypes(self, device: torch.device) -> Iterable[torch.dtype]:
         """Quantised matrices count as float16, the type of their scales.
 
-        On a GPU the activations take this type too. Many models' would overflow float16.
+        On a GPU they count as bfloat16: activations take this type too, and may overflow float16.
         """
         yield from super()._matrix_dtypes(device)
         dtype = torch.float16 if device.type == "cpu" else torch.bfloat16
         yield from (dtype for info in self.infos.values() if info.type not in FLOATS)
 
-    def plain(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
-        if self._architecture == "gpt2" and name.startswith("transformer.h.") and len(shape) == 2:
-            return super().plain(name, shape[::-1], ALL).T[rows]  # GPT-2's own are transposed
-        return super().plain(name, shape, rows)
+    def unquantized(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
+        if name in self._transposed:  # in transformers, but not in GGUF
+            return super().unquantized(name, shape[::-1], ALL).T[rows]
+        return super().unquantized(name, shape, rows)
 
     def quantized(self, module: str, outputs: int, inputs: int) -> StoredWeight | None:
         info = self.infos.get(name := f"{module}.weight")
@@ -59,8 +62,8 @@ class GgufFiles(TensorFiles):
     def read(
         self, name: str, shape: tuple[int, ...] | None, types: Collection[str], rows: slice = ALL
     ) -> Tensor:
-        """A llama's queries and keys have RoPE's pairs side by side. This parts them again."""
-        if self._architecture != "llama" or not (".q_proj." in name or ".k_proj." in name):
+        """Splits interleaved RoPE pairs of queries and keys into halves, as in transformers."""
+        if not (self._interleaves_rope and (".q_proj." in name or ".k_proj." in name)):
             return super().read(name, shape, types, rows)
         size = self._config["head_dim"]
         own = range(self.check(name, shape, types).shape[0])[rows]

@@ -45,7 +45,7 @@ class TensorFiles:
             if name.endswith(".weight") and len(info.shape) == 2 and info.type in FLOATS:
                 yield FLOATS[info.type]
 
-    def plain(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
+    def unquantized(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
         """Some rows of a tensor of floats."""
         return self.read(name, shape, FLOATS, rows)
 

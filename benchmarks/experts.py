@@ -60,7 +60,8 @@ def main() -> None:
             for _ in range(options.repeats):
                 ceilings.append(hardware.measure_ceilings(instruction_set))
                 runs.append([run(load.jobs(rng)) for run in timed.values()])
-            best = max(ceilings, key=lambda each: each.bandwidth)  # noise can only lower it
+            # Noise can only lower a bandwidth.
+            best = max(ceilings, key=lambda each: each.bandwidth)
             print(f"{case}, {options.model}, on {best}")
             count = sum(prompt if case == "prefill" else output for prompt, output in load.lengths)
             for bits, seconds in zip(timed, zip(*runs, strict=True), strict=True):

@@ -12,7 +12,8 @@ from octavo.bench.loads import LOADS
 from octavo.connection import open_channel
 from octavo_common.protos import admin_pb2, admin_pb2_grpc
 
-# One sequence of the model's full context. It fills, as untouched pages would flatter the figure.
+# One sequence of the model's full context. The run fills the cache, since untouched pages take no
+# memory.
 CACHE_BYTES = 180 << 20
 STARTS = 7
 

@@ -97,7 +97,7 @@ class ModelSize(NamedTuple):
 def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
     """Returns the roofline lower bound on the time to serve `load`.
 
-    That is the longer of all its arithmetic and all its memory traffic, because a step can hide
+    The bound is the longer of the load's arithmetic and its memory traffic, because a step can hide
     one behind the other: a prompt's arithmetic behind the decodes' reading of the weights.
     """
 

@@ -37,12 +37,15 @@ def load_rank(
     rank = Rank(config, CPU, Shard())
     spec = served.load(SchedulerConfig(model, tokenizer=tokenizer, quantization=quantization)).spec
     rank.prepare(Assignment(model=spec, block_size=block_size, max_num_seqs=256, swapping=True))
-    rank.runner.cache.blocks.view(torch.uint8).fill_(0x30)  # or all would be one page of zeros
+    rank.runner.cache.blocks.view(torch.uint8).fill_(0x30)  # untouched memory is one page of zeros
     return rank
 
 
 def medians(*runs: Callable[[], object], repeats: int = 9) -> list[float]:
-    """The seconds that each takes. They run in turn, so that noise falls on all alike."""
+    """Each function's median seconds.
+
+    The functions run in turn, so that noise affects all alike.
+    """
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(1 + repeats):
         for run, taken in zip(runs, times, strict=True):

@@ -64,7 +64,7 @@ class Steps:
 
 
 def joined(steps: Sequence[Step]) -> Step:
-    """One step with the chunks of all those."""
+    """One step that has the chunks of all the steps."""
     whole = Step()
     for step in steps:
         first_id = len(whole.new_tables)

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PINS = ROOT / "constraints.txt"
 QUESTION = "What is the capital of France?"
 MAX_CLIENT_PACKAGES = 8
-# Built for glibc 2.12, so it lacks more of the system's names than conda-forge's later builds do.
+# This build is for glibc 2.12, so it lacks more system functions than later builds do.
 CONDA_PYTHON = "python=3.12.3"
 CLIENT_PROGRAM = f"""
 import asyncio, sys, octavo
@@ -36,7 +36,7 @@ assert asyncio.run(ask()).text == text
 def run(*command: object, folder: Path, **environment: str) -> subprocess.CompletedProcess[str]:
     """Runs a command in `folder`, without OCTAVO_* or PYTHON* variables. Exits if it fails."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OCTAVO_", "PYTHON"))}
-    inherited["CCACHE_BASEDIR"] = tempfile.gettempdir()  # each build has a new folder in there
+    inherited["CCACHE_BASEDIR"] = tempfile.gettempdir()  # each build has a new temporary folder
     words = [str(word) for word in command]
     done = subprocess.run(
         words, cwd=folder, env=inherited | environment, capture_output=True, text=True

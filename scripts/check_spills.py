@@ -26,7 +26,7 @@ ARM_TABLES = {  # as in CMakeLists.txt
     "portable_quantized": ["quantized_kernels.cpp"],
     "arm_dotprod_quantized": ["quantized_kernels.cpp", "-march=armv8.2-a+dotprod"],
 }
-# Every build must have each of these, so that a renamed or inlined one cannot escape the check.
+# Every build must have each of these functions, so that renaming or inlining cannot hide one.
 PRODUCTS = ["multiply_in_vectors", "score_vectors", "add_value_vectors"]
 SOFTMAX = "softmax_rows"
 QUANTIZED = "multiply_units"
@@ -74,7 +74,8 @@ def inner_loops(architecture: Architecture, code: dict[int, str]) -> list[list[s
         branch = re.match(architecture.branch, text)
         if branch and (start := int(branch[1], 16)) in code and start <= end:
             body = [each for address, each in code.items() if start <= address <= end]
-            is_loop = not any(each.startswith("ret") for each in body)  # and not a jump to the exit
+            # A body that returns is a jump to the exit.
+            is_loop = not any(each.startswith("ret") for each in body)
             if is_loop and any(re.search(architecture.multiply, each) for each in body):
                 loops[start, end] = body
     return [
@@ -92,8 +93,8 @@ def spills(architecture: Architecture, loop: list[str], has_results: bool = Fals
 
 def check(name: str, architecture: Architecture, file: Path) -> list[str]:
     """Returns a line for each problem in one object file."""
-    plain = [*PRODUCTS, SOFTMAX, *["multiply_with_amx"] * (name == "amx")]
-    counts = dict.fromkeys([QUANTIZED] if name.endswith("quantized") else plain, 0)
+    unquantized = [*PRODUCTS, SOFTMAX, *["multiply_with_amx"] * (name == "amx")]
+    counts = dict.fromkeys([QUANTIZED] if name.endswith("quantized") else unquantized, 0)
     problems = []
     for function, code in functions(architecture, file):
         if hot := next((each for each in counts if f"::{each}<" in function), None):

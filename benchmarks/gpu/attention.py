@@ -1,7 +1,7 @@
 """Our attention beside torch's own, and beside the card's ceilings.
 
-Ours reads shuffled blocks, and also writes the step's keys and values. torch's reads contiguous
-ones, so it takes only loads whose sequences are all alike.
+Our kernel reads shuffled blocks, and also writes the step's keys and values. torch's kernels read
+contiguous keys and values, so they take only loads whose sequences are all alike.
 """
 
 import warnings
@@ -21,7 +21,7 @@ from octavo_kernels.triton.attention_tiles import Tiles
 PEERS = {"FlashAttention": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 LOADS = [loads.DECODE, loads.ONE_DECODE, loads.LONG_DECODE, loads.UNEVEN_DECODE, loads.DRAFTS]
 LOADS += [loads.PROMPT, loads.SHORT_PROMPTS, loads.LATE_CHUNK, loads.LONG_MIXED, loads.MIXED]
-_LAYERS = 4  # in turn, so that a long context is not found in the L2 cache
+_LAYERS = 4  # run in turn, so that a long context is not found in the L2 cache
 
 
 def our_attention(
@@ -44,7 +44,7 @@ def our_attention(
 
 
 def torchs_attention(bench: Bench, shape: Shape, load: Load, kind: SDPBackend) -> float | None:
-    """The seconds of one layer, if that kernel takes the load."""
+    """The seconds of one layer, or None if that kernel does not support the load."""
     (count, length, context), *others = load.parts
     if others or length not in (1, context):
         return None

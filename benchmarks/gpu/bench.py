@@ -18,7 +18,7 @@ _TIMED_SECONDS = 0.1  # of each run
 
 
 class Part(NamedTuple):
-    """Some sequences of a step: how many, the tokens computed of each, and their contexts."""
+    """Some equal sequences of a step: their count, their chunks' length, and their context."""
 
     count: int
     length: int
@@ -49,7 +49,7 @@ class Load(NamedTuple):
         return 2 * shape.kv_values * sum(part.count * part.context for part in self.parts)
 
     def attention_flop(self, shape: Shape) -> float:
-        """Of one layer, counting only the keys that each row may see."""
+        """One layer's operations, counting only the keys that each row may see."""
         pairs = sum(count * n * (context - (n - 1) / 2) for count, n, context in self.parts)
         return 4 * pairs * shape.num_attention_heads * shape.head_dim
 
@@ -73,7 +73,8 @@ class Bench:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
         self.new_backend = partial(TritonBackend, device, dtype, dtype, deterministic=deterministic)
-        self.backend = self.new_backend()  # for what has no weights, since it would keep them
+        # Only for kernels with no weights: a back end keeps its weights.
+        self.backend = self.new_backend()
         self.like = {"device": device, "dtype": dtype}
         self.is_toy = is_toy
         self.shapes = [TOY] if is_toy else [LLAMA_8B, QWEN_600M]
@@ -87,7 +88,7 @@ class Bench:
         return Load(load.name, parts)
 
     def seconds(self, run: Callable[[], object]) -> float:
-        """For one call: the median of three runs of many, after two calls that warm up."""
+        """One call's seconds: the median of three runs of many, after two calls to warm up."""
 
         def timed(repeats: int) -> float:
             start = time.perf_counter()

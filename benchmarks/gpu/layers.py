@@ -1,7 +1,7 @@
-"""Each kind of product, and the experts, beside torch's own and beside their floors.
+"""Times each kind of product, and the experts, beside torch's own and beside their floors.
 
-Ours are tuned and checked first, as a worker's are. A floor is the longer of reading the weights
-once, and of the arithmetic at the card's rate in 16 bits.
+Our kernels are tuned and checked first, as in a worker. A floor is the longer of two times: reading
+the weights once, and doing the arithmetic at the card's 16-bit rate.
 """
 
 import gc
@@ -31,7 +31,7 @@ FORMATS = {
     "W8A8 int8": (WeightType(8, quantizes_inputs=True), 0),
     "FP8": (WeightType(8, is_float8=True, quantizes_inputs=True), 0),
 }
-# Experts, those chosen, the model's width and an expert's.
+# All the experts, the experts chosen, the model's width, and an expert's width.
 MIXTURES = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "Mixtral": (8, 2, 4096, 14336)}
 _TOY_MIXTURE = (4, 2, 32, 32)
 
@@ -49,7 +49,7 @@ class Table:
         print(f"{name:44}{cells}", flush=True)
 
     def time(self, name: str, layers: Sequence[tuple[Layer, int]], copies: int = 1) -> None:
-        """Each layer has its number of inputs. Together they are larger than the L2 cache."""
+        """Each layer comes with its number of inputs. Together the layers overflow the L2 cache."""
 
         def seconds(rows: int) -> float:
             calls = [partial(each, torch.randn(rows, n, **self._bench.like)) for each, n in layers]
@@ -75,7 +75,7 @@ class Table:
 def ready(
     bench: Bench, build: Callable[[TritonBackend], list], deterministic: bool = False
 ) -> list:
-    """What `build` makes on a new back end, once that is tuned and checked."""
+    """Returns what `build` makes on a new back end, after tuning and checking that back end."""
     gc.collect()  # frees the last back end's weights
     backend = bench.new_backend(deterministic=deterministic)
     layers = build(backend)
@@ -102,7 +102,7 @@ def torch_16_bits(bench: Bench, outputs: int, inputs: int) -> Layer:
 
 
 def torch_fp8(bench: Bench, outputs: int, inputs: int) -> Layer:
-    """Its inputs are only cast, where ours get a scale for each row."""
+    """torch's inputs are only cast, whereas our kernel's get a scale for each row."""
     weight = random_weight(bench, outputs, inputs).to(torch.float8_e4m3fn).T
     ones = torch.ones(max(outputs, ROWS[-1]), device=weight.device)
     return lambda x: torch._scaled_mm(

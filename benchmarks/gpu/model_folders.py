@@ -14,7 +14,10 @@ _SPECIAL = ["<s>", "</s>"]
 
 
 def write(folder: Path, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-    """In shards, as a large model is published. The device only makes the weights quickly."""
+    """Writes shards, as for a published large model.
+
+    The device only speeds up making the weights.
+    """
     transformers.logging.disable_progress_bar()
     config = shape.config(bos_token_id=0, eos_token_id=1, max_position_embeddings=40960)
     with device:

@@ -30,7 +30,7 @@ class Shape(NamedTuple):
     num_key_value_heads: int
     head_dim: int
     vocab_size: int
-    experts: tuple[int, int] | None = None  # all, and those chosen; each has `intermediate_size`
+    experts: tuple[int, int] | None = None  # (all, chosen); each expert has `intermediate_size`
 
     def config(self, **others: object) -> transformers.PretrainedConfig:
         settings = dict(list(self._asdict().items())[2:-1]) | others

@@ -1,6 +1,6 @@
 """Whole servers with random weights, through gRPC: the start, one stream, chat and long prompts.
 
-A cold start has an empty Triton cache, and so compiles and tunes. A warm one follows it. Both find
+A cold start has an empty Triton cache, and so compiles and tunes. A warm start follows. Both find
 the weights in the page cache.
 """
 
@@ -45,7 +45,7 @@ _CACHE_BLOCKS = 1024  # that a card must have room for, beside the weights
 
 
 class Figures(NamedTuple):
-    """One server's."""
+    """One server's measurements."""
 
     cold_start: float  # seconds
     warm_start: float

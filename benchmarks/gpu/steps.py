@@ -33,7 +33,7 @@ def floor_seconds(bench: Bench, shape: Shape, load: Load) -> float:
 
 
 def fitted(shape: Shape, num_blocks: int) -> Shape:
-    """With fewer layers, if the card cannot hold them all."""
+    """The shape, with fewer layers if the card cannot hold them all."""
     if not torch.cuda.is_available():
         return shape
     gc.collect()
@@ -77,7 +77,7 @@ def report_steps(bench: Bench, whole: Shape) -> float:
 
 
 def sampler_seconds(bench: Bench, temperature: float, top_k: int, top_p: float) -> float:
-    """For 256 rows of logits that have 16 bits, as the head's do."""
+    """The seconds for 256 rows of logits that were rounded to 16 bits, as the head's are."""
     torch.manual_seed(0)
     rows = 2 if bench.is_toy else 256
     vocab_size = bench.shapes[0].vocab_size

@@ -1,4 +1,4 @@
-"""Times the settings that only a card can choose between, and prints the best beside the default.
+"""Times the settings whose best value depends on the card, and prints each beside its default.
 
 To adopt a tile, change `choose` in the triton back end's attention_tiles.py.
 """
@@ -43,7 +43,7 @@ def compare(
     others: list[Setting],
     time: Callable[[Setting], Mapping[str, float]],
 ) -> None:
-    """The best has the least geometric mean over the loads."""
+    """The best setting is the one with the lowest geometric mean time over the loads."""
     print(f"{name}, in microseconds:")
     means = {}
     for setting in dict.fromkeys([default, *others]):

@@ -1,7 +1,7 @@
 """Reads the metadata and the list of tensors at the start of a GGUF file.
 
 The `gguf` package's own reader makes arrays for each string, which takes hundreds of megabytes for
-a large vocabulary. It also maps the file, and so crashes if that is cut short.
+a large vocabulary. That reader also maps the file, and so crashes if the file is truncated.
 """
 
 import math
@@ -28,7 +28,7 @@ TYPES = (
     "Q5_1",
     *(f"Q{n}_K" for n in range(2, 7)),
 )
-_MAX_HEADER_BYTES = 128 << 20  # ten times that of a vocabulary of 260,000 tokens
+_MAX_HEADER_BYTES = 128 << 20  # ten times the header for a vocabulary of 260,000 tokens
 _SCALARS: dict[int, str] = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -56,7 +56,7 @@ def is_gguf(source: str | Path) -> bool:
 
 
 def read(files: Sequence[Path]) -> Header:
-    """Reads the parts of one model. Raises FatalError if any is damaged, or has a type we lack."""
+    """Reads one model's files. Raises FatalError if one is damaged, or has an unsupported type."""
     headers = []
     for file in files:
         try:

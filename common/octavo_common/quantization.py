@@ -6,7 +6,7 @@ from typing import Any
 
 from octavo_common.errors import FatalError, check_one_of
 
-ON_LOAD = ("int8", "int4", "fp8")  # what a worker can make of plain weights
+ON_LOAD = ("int8", "int4", "fp8")  # the choices of `--quantization`
 BITS = (2, 3, 4, 5, 6, 8)
 _LAYOUTS = (
     "int-quantized",
@@ -20,7 +20,7 @@ _LAYOUTS = (
 
 @dataclass(frozen=True)
 class Scheme:
-    """What a reader cannot tell from a layer's tensors."""
+    """The quantisation settings that a reader cannot infer from a layer's tensors."""
 
     method: str  # one of METHODS
     # The (outputs, inputs) that may share a scale, besides a row or the whole matrix.
@@ -30,9 +30,9 @@ class Scheme:
 
 
 def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
-    """None for a plain checkpoint. Raises FatalError for one that no worker can read."""
+    """None for an unquantised checkpoint. Raises FatalError for one that no worker can read."""
     if not (settings := config.get("quantization_config")):
-        # Early versions of compressed-tensors wrote this key, for plain sparse models too.
+        # Early versions of compressed-tensors wrote this key, also for sparse unquantised models.
         settings = config.get("compression_config")
         if not isinstance(settings, dict) or not settings.get("config_groups"):
             return None

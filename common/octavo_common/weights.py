@@ -23,7 +23,7 @@ Stamp = tuple[tuple[int, ...], ...]
 
 
 def listings(config: Mapping[str, Any]) -> list[str]:
-    """The names that a model's one weight file, or its index, may have. The first found counts."""
+    """The possible names of a model's single weight file or index, the preferred one first."""
     if not (named := config.get("transformers_weights")):
         return [SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
     if not isinstance(named, str) or named.startswith("/") or ".." in Path(named).parts:
@@ -55,7 +55,7 @@ def weight_map(
 
 
 def safetensors_header(file: Path) -> list[TensorInfo]:
-    """The library checks the header, but gives neither a few rows alone nor bfloat16 to numpy."""
+    """Parses the header, since the library gives numpy neither bfloat16 nor a few rows."""
     with file.open("rb") as stream:
         safe_open(file, "numpy", backend="pread")
         entries = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
@@ -76,7 +76,8 @@ def is_pickle(file: Path) -> bool:
 def stamp(files: Iterable[Path]) -> Stamp:
     """A value that changes when any of the files is written, replaced or removed.
 
-    It has the change time, because a copy can keep a file's size and modification time.
+    It includes the inode's change time, because a copy can keep a file's size and modification
+    time.
     """
     stamps: list[tuple[int, ...]] = []
     for file in files:
@@ -89,7 +90,10 @@ def stamp(files: Iterable[Path]) -> Stamp:
 
 
 def are_whole(files: Sequence[Path]) -> bool:
-    """Whether all can be opened. A copy may be under way, and git may leave pointers instead."""
+    """Whether all the files are complete.
+
+    A copy may be under way, or git may have left pointers.
+    """
     try:
         if files and gguf_header.is_gguf(files[0]):
             gguf_header.read(files)
@@ -110,7 +114,7 @@ def _is_whole_pickle(file: Path) -> bool:
 
 
 def known_sha256(file: Path) -> str | None:
-    """The Hub's cache links to a blob that is named after its hash. That may be a link in turn."""
+    """The Hub's cache links to a blob that is named after its hash. The blob may be a link too."""
     blob = file
     while blob.is_symlink() and blob.exists():
         blob = blob.parent / blob.readlink()
@@ -120,5 +124,5 @@ def known_sha256(file: Path) -> str | None:
 
 
 def digest(hashes: Iterable[str]) -> str:
-    """Joins the files' SHA-256 hashes. It is the same for the Hub, its cache and a folder."""
+    """Joins the files' SHA-256 hashes. The Hub, its cache and a folder all give the same digest."""
     return hashlib.sha256("".join(hashes).encode()).hexdigest()

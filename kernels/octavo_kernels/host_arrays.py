@@ -1,7 +1,7 @@
 """Converts between CPU tensors and the numpy arrays that share their memory.
 
 `Tensor.numpy` goes through torch's dispatcher, which is slow when a step has just evicted it from
-the processor's caches. So a tensor that is made from an array remembers it.
+the processor's caches. So a tensor that is made from an array remembers the array.
 """
 
 from array import array

@@ -1,7 +1,7 @@
-"""LoRA adapters, of which each row of a batch may have any one, or none.
+"""LoRA adapters. Each row of a batch may use any one adapter, or none.
 
 An adapter lies in a numbered slot, and a batch names each row's slot. Kernels read both as they
-run, so a recorded forward pass serves every mix of adapters, and those that are loaded later.
+run, so a recorded forward pass serves every mix of adapters, even adapters that are loaded later.
 """
 
 from abc import ABC, abstractmethod
@@ -37,7 +37,7 @@ class MatrixAdapters(Protocol):
     """The adapters of one matrix product, which computes one target or several side by side."""
 
     def load(self, slot: int, sections: Sequence[LoraWeights | None], /) -> None:
-        """Takes an adapter's weights for each target. It has them for at least one."""
+        """Takes an adapter's weights for each target. At least one section is not None."""
 
     def unload(self, slot: int, /) -> None: ...
 
@@ -46,7 +46,7 @@ Matrix = TypeVar("Matrix", bound=MatrixAdapters, covariant=True)
 
 
 class Adapters(ABC, Generic[Matrix]):
-    """One back end's adapter slots. They count from 1, since 0 stands for the base model."""
+    """One back end's adapter slots. Slots count from 1, since 0 stands for the base model."""
 
     def __init__(self) -> None:
         self.num_slots = 0
@@ -65,7 +65,7 @@ class Adapters(ABC, Generic[Matrix]):
         return matrix
 
     def reset(self, num_slots: int) -> None:
-        """Leaves that many empty slots. Graphs that were captured before are then invalid."""
+        """Makes `num_slots` empty slots. Any graph that was captured before becomes invalid."""
         for slot in range(1, self.num_slots + 1):
             self.unload(slot)
         self.num_slots = num_slots

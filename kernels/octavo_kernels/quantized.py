@@ -1,7 +1,8 @@
 """Quantised weights, in the one form that every file format is read into and every back end takes.
 
-A row's weights come in groups, and each is `scale * (code - zero) + min`. ggml's K-quants cut a
-group into sub-groups, each with a small integer that multiplies the scale, and one for the min.
+A weight is `scale * (code - zero) + min`. The weights of a quantisation group, which is part of a
+row, share a scale, a zero point and a min. ggml's K-quants cut a group into sub-groups, and give
+each sub-group two small integers that multiply the scale and the min.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,8 +24,8 @@ class WeightType:
     """What a code is."""
 
     bits: int  # 2 to 6, or 8
-    is_float8: bool = False  # if so, it is an E4M3 number, and has no zero point
-    quantizes_inputs: bool = False  # whether it was made for 8-bit inputs, which a GPU then uses
+    is_float8: bool = False  # if set, a code is an E4M3 number, with no zero point
+    quantizes_inputs: bool = False  # made for 8-bit inputs, which a GPU then uses
 
     @property
     def sub_group_size(self) -> int:
@@ -32,7 +33,7 @@ class WeightType:
 
     @property
     def plane_widths(self) -> list[int]:
-        """How a code's bits are divided, the low ones first, so that each part divides a byte."""
+        """Splits a code's bits into parts whose widths divide 8, with the low bits first."""
         low = 1 << (self.bits.bit_length() - 1)
         return [low, self.bits - low] if self.bits > low else [low]
 
@@ -46,15 +47,15 @@ class QuantizedRows(NamedTuple):
     codes: Tensor  # uint8 [rows, inputs]
     scales: Tensor  # any float [rows, groups]
     zeros: Tensor | None = None  # uint8 [rows, groups]
-    mins: Tensor | None = None  # as the scales
+    mins: Tensor | None = None  # any float [rows, groups]
     sub_scales: Tensor | None = None  # int8 [rows, sub-groups]
-    sub_mins: Tensor | None = None  # as those
+    sub_mins: Tensor | None = None  # int8 [rows, sub-groups]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedRows":
         return QuantizedRows._make(None if field is None else change(field) for field in self)
 
     def padded(self, count: int) -> "QuantizedRows":
-        """With rows of zero weights added, to make `count`."""
+        """Adds rows of zero weights, to make `count` rows."""
         extra = count - len(self.codes)
         return self.map(lambda field: functional.pad(field, (0, 0, 0, extra))) if extra else self
 
@@ -73,7 +74,7 @@ class QuantizedWeight:
         return self.shape[0]
 
     def chunks(self, multiple: int = 1, device: torch.device | None = None) -> Iterator[slice]:
-        """Ranges of rows that are small enough to unpack. Each starts at such a multiple."""
+        """Ranges of rows small enough to unpack. Each starts at a multiple of `multiple`."""
         weights = _GPU_CHUNK_WEIGHTS if device and device.type != "cpu" else _CHUNK_WEIGHTS
         step = max(1, weights // self.shape[1] // multiple) * multiple
         return (slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
@@ -86,11 +87,11 @@ class QuantizedWeight:
         return self.type, fields, None if self.order is None else self.order.tolist()
 
     def __getitem__(self, rows: slice) -> "QuantizedWeight":
-        """Some rows, which are read at once."""
+        """Some rows, which are read now and kept in memory."""
         return self._holding(self.read(slice(*rows.indices(len(self))[:2])))
 
     def to(self, device: torch.device) -> "QuantizedWeight":
-        """The matrix on a device, with a byte for each code. Its file is then read no more."""
+        """The matrix on a device, with a byte for each code. It no longer reads its file."""
         chunks = [self.read(rows).map(lambda f: f.to(device)) for rows in self.chunks(1, device)]
         return self._holding(_joined(chunks))
 

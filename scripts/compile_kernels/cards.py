@@ -25,7 +25,7 @@ CARDS = {
 
 @contextmanager
 def compiling_for(arch: int) -> Iterator[dict[str, CompiledKernel]]:
-    """Gives the kernels, by their hashes, that back ends made in here go on to launch."""
+    """Yields a dict of compiled kernels by hash. It fills as back ends made in here launch them."""
     kernels = {}
     launch = triton.JITFunction.run
     triton.runtime.driver.set_active(

@@ -80,12 +80,12 @@ def check_8b_tiles(arch: int) -> list[str]:
 
 
 def check_the_checks() -> list[str]:
-    """Tiles with known faults must be caught, or a new Triton could blind the checks."""
+    """Tiles with known faults must be caught. Otherwise a new Triton has broken the checks."""
     _, (shallow, crowded) = _attention_of_8b(90, Tiles(Tile(16, 64, 4, 2, 3), Tile(64, 64, 8, 1)))
     is_caught = faults.key_buffers(shallow) < 2 and faults.warps_repeat_scores(crowded)
     with compiling_for(90) as kernels:
         product = backend_for(torch.bfloat16).linear(Projection(products.weights()["AWQ"])).product
-        # One stage copies nothing ahead, and its warps unpack the same weights.
+        # A tile with one stage copies nothing ahead, and its warps unpack the same weights.
         product.compile(trial_inputs(product, 1), product_tiles.Tile(16, 16, 128, 4, 1))
     (kernel,) = kernels.values()
     found = " ".join(faults.faults_of_product(kernel, CARDS[90]))

@@ -32,7 +32,7 @@ def faults_of(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> Iter
     ptx = kernel.asm["ptx"]
     is_float32 = (
         next(iter(kernel.src.signature.values())) == "*fp32"
-    )  # which they cannot do exactly
+    )  # tensor cores cannot multiply float32 exactly
     if kernel.name in NEED_TENSOR_CORES and not is_float32 and not re.search(r"mma\.", ptx):
         yield "uses no tensor cores"
     if usage["REG"] * 32 * kernel.metadata.num_warps > REGISTERS_PER_SM:
@@ -50,7 +50,7 @@ def faults_of(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> Iter
 
 
 def waits_before_memory(ptx: str) -> bool:
-    """A prefetch does not count, since it changes no value."""
+    """Whether the kernel waits before any access to memory. A prefetch does not count as one."""
     first = re.search(
         r"griddepcontrol\.wait|(?<!prefetch)\.global\b|\bret;",
         ptx.partition(".entry")[2].partition("{")[2],
@@ -65,7 +65,7 @@ def faults_of_product(kernel: CompiledKernel, card: Card) -> Iterator[str]:
         yield "has a load outside its pipeline"
     if overwrites_operands(kernel.asm["ptx"]):
         yield "starts a turn while the tensor cores may still read the last turn's registers"
-    # ptxas may add a fence and a wait for each instruction, in place of those of a whole turn.
+    # ptxas may add a fence and a wait for each instruction, in place of one for each iteration.
     if "wgmma" in opcodes and loops.in_sass(kernel)["WARPGROUP"] > 5:
         yield "waits for each of its tensor core instructions"
     x_type = kernel.src.signature["x"]
@@ -80,17 +80,17 @@ def faults_of_product(kernel: CompiledKernel, card: Card) -> Iterator[str]:
 
 
 def overwrites_operands(ptx: str) -> bool:
-    """Whether a loop can branch back from a product of registers before it has waited for that."""
+    """Whether a loop can start its next iteration while a product still reads its registers."""
     from_registers = r"wgmma\.mma_async[^;]*\}, \{"
     return bool(re.search(rf"{from_registers}(?:(?!wgmma\.wait_group\S* 0;).)*?\bbra\b", ptx, re.S))
 
 
 def instructions_per_4_bits(kernel: CompiledKernel) -> float | None:
-    """For each weight, over all threads. None unless the kernel multiplies one row by 4 bits."""
+    """Instructions per weight, over all threads. None except for one row times 4-bit weights."""
     known = constants(kernel)
     if kernel.name != "multiply" or known["LAYOUT"][:2] != (4, 0) or known["TILE"].rows > 16:
         return None
-    if kernel.src.signature["x"] == "*fp32":  # which has no tensor cores
+    if kernel.src.signature["x"] == "*fp32":  # float32 uses no tensor cores
         return None
     tile = known["TILE"]
     return loops.in_sass(kernel).total() * 32 * tile.num_warps / (tile.columns * tile.depth)
@@ -112,7 +112,10 @@ def programs_per_sm(kernel: CompiledKernel, usage: dict[str, int], card: Card) -
 
 
 def key_buffers(kernel: CompiledKernel) -> int:
-    """The fewest buffers that a loop has for its keys or its values. 0 if one copies none ahead."""
+    """The fewest buffers that a loop has for its keys or its values.
+
+    0 if a loop copies none ahead.
+    """
     code = kernel.asm["ttgir"]
     tile = "{KEY_TILE}x{HEAD_TILE}x".format(**constants(kernel))
     counts = re.findall(rf"ttg\.local_alloc .*: \(\) -> !ttg\.memdesc<(\d+)x{tile}", code)

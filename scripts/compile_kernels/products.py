@@ -17,7 +17,7 @@ OUTPUTS = 32
 
 
 def weights() -> dict[str, Weight]:
-    """One of each layout. Q4_1 and Q5_1 have those of Q4_K and Q5_K."""
+    """One weight of each layout. Q4_1 and Q5_1 have the layouts of Q4_K and Q5_K."""
     samples = {}
     for name in sorted(ggml_types.TYPES.keys() - {"Q4_1", "Q5_1"}):
         kind = ggml_types.TYPES[name]
@@ -44,7 +44,7 @@ def weights() -> dict[str, Weight]:
 
 
 def use_tiles(backend: TritonBackend, which: slice = slice(None)) -> None:
-    """Those of every product that the back end has built."""
+    """Launches the tiles of every product that the back end has built."""
     for shape in backend.launcher.shapes.values():
         product = shape.products[0]
         for tile in product.tiles[which]:
@@ -79,10 +79,10 @@ def use_all() -> None:
     for name, activation in {"16-bit": "gelu_tanh", "Q4_0": "silu", "FP8 by rows": "silu"}.items():
         projection = Projection(every[name], torch.empty(OUTPUTS))
         default.linear(projection, activation, projection)
-    # Experts take no 8-bit inputs, so there the 8-bit layouts are unpacked too.
+    # Experts take no 8-bit inputs, so for experts the 8-bit layouts are unpacked too.
     for name in ("16-bit", "AWQ", "W8A8", "FP8 by rows", "FP8 by blocks"):
         add_experts(default, every[name])
-    # No deterministic list has the widest tile, which is nearest to spilling with experts.
+    # No deterministic list has the widest tile, which comes nearest to spilling with experts.
     widest = backend_for(torch.bfloat16)
     for weight in every.values():
         add_experts(widest, weight)

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[2]
 BUNDLE = ROOT / "build/gpu-bundle"
 MAX_BYTES = 48 << 20
-# The host's own, and those of their dependencies that must match them.
+# The packages that the host brings, and the dependencies that must match their versions.
 ON_THE_HOST = {"torch", "triton", "transformers", "pytest"}
 ON_THE_HOST |= {"numpy", "tokenizers", "safetensors", "huggingface-hub"}
 FOR_THE_CHECKS = ["hypothesis", "peft", "pytest-timeout", "pytest-xdist", "pip"]

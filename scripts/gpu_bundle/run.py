@@ -2,7 +2,7 @@
 """Installs Octavo from this folder, checks it on this host's GPU, and then measures it.
 
 It downloads nothing, and changes none of the host's packages. All that it prints is also added to
-the report, line by line. A stage that fails, or that passes its time limit, stops no other.
+the report, line by line. If a stage fails or passes its time limit, the other stages still run.
 """
 
 import argparse
@@ -71,7 +71,7 @@ class Report:
 
 
 def run(arguments: list[str], environment: dict[str, str], report: Report, limit: float) -> str:
-    """Runs Python, and says how it ended. It also ends whatever that has left running."""
+    """Runs Python, and returns how it ended. Also ends any process that the run left behind."""
     process = subprocess.Popen(
         [sys.executable, *arguments],
         cwd=HERE,
@@ -102,7 +102,7 @@ def run(arguments: list[str], environment: dict[str, str], report: Report, limit
 
 
 def install(site: Path, environment: dict[str, str], report: Report) -> bool:
-    """With the bundle's own pip, since the host may have none."""
+    """Installs with the bundle's own pip, since the host may have none."""
     wheels = sorted(map(str, HERE.glob("wheels/*.whl")))
     if not (pips := list(HERE.glob("wheels/pip-*.whl"))):
         report.add(f"{HERE} has no wheels. `make gpu-bundle` writes the folder to run this from.")
@@ -118,7 +118,7 @@ def install(site: Path, environment: dict[str, str], report: Report) -> bool:
 
 
 def servers_of(stage: str) -> list[str]:
-    """Those that `serve` or `serve:NAME,NAME` starts."""
+    """The servers that a stage named `serve` or `serve:NAME,NAME` starts."""
     if stage.startswith("serve:"):
         return stage.removeprefix("serve:").split(",")
     return list(_SERVERS) if stage == "serve" else []

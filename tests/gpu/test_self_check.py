@@ -35,7 +35,7 @@ FAULTS = [
     ("quantize_inputs", "inputs", "greatest, tl.abs(values),", "greatest, values,"),
     ("reorder_inputs", "inputs", "source >= 0", "source > 0"),
     ("route", "experts", "if NORMALIZE else", "if not NORMALIZE else"),
-    ("group_by_id", "experts", "before = count + ", "before = "),
+    ("list_by_id", "experts", "before = count + ", "before = "),
     ("add_experts", "experts", "acc += own", "acc = own"),
     ("lora_shrink", "lora", "x + row * INPUTS + k, k < INPUTS", "x + row * INPUTS + k, k < 64"),
     ("lora_expand", "lora", "acc * scale", "acc"),

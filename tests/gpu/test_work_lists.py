@@ -41,30 +41,30 @@ def by_program(work):
     lengths=st.lists(
         st.tuples(st.integers(1, 70), st.integers(0, 200_000)), min_size=1, max_size=12
     ),
-    group_size=st.sampled_from([1, 3, 4, 20]),
+    heads_per_kv=st.sampled_from([1, 3, 4, 20]),
     concurrency=st.integers(2, 60),
     window=st.sampled_from([0, 1, 100, 4096]),
 )
-def test_every_row_reads_its_whole_context_once(kind, lengths, group_size, concurrency, window):
-    planner = kind(128 if issubclass(kind, LongestFirst) else 16, 64, group_size, concurrency)
+def test_every_row_reads_its_whole_context_once(kind, lengths, heads_per_kv, concurrency, window):
+    divider = kind(128 if issubclass(kind, LongestFirst) else 16, 64, heads_per_kv, concurrency)
     query_lens, cached = np.array(lengths).T
-    first_rows = (query_lens.cumsum() - query_lens) * group_size
-    chunks = Chunks(first_rows, query_lens * group_size, cached, np.arange(len(lengths)))
-    sizes = planner.sizes(query_lens.sum())
-    work = planner.plan(chunks, window, query_lens.sum())
+    first_rows = (query_lens.cumsum() - query_lens) * heads_per_kv
+    chunks = Chunks(first_rows, query_lens * heads_per_kv, cached, np.arange(len(lengths)))
+    sizes = divider.sizes(query_lens.sum())
+    work = divider.plan(chunks, window, query_lens.sum())
     assert tuple(map(len, work)) == sizes.lengths()
 
     tiles = defaultdict(list)
     for item in (item for items in by_program(work) for item in items):
         tiles[item["first_row"], item["num_rows"]].append(item)
     rows = [row for first, count in sorted(tiles) for row in range(first, first + count)]
-    assert rows == list(range(query_lens.sum() * group_size))
+    assert rows == list(range(query_lens.sum() * heads_per_kv))
     used = []
     for (first, count), items in tiles.items():
         items.sort(key=lambda item: item["start"])
         chunk = items[0]["table"]
         low, high = (
-            cached[chunk] + (r - first_rows[chunk]) // group_size
+            cached[chunk] + (r - first_rows[chunk]) // heads_per_kv
             for r in (first, first + count - 1)
         )
         assert {item["position"] for item in items} == {low}

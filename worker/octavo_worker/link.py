@@ -32,7 +32,7 @@ class RefusedError(FatalError):
 
 
 class Link:
-    """A ZeroMQ connection. Once it is lost, the worker makes a new one and says Hello again."""
+    """A ZeroMQ connection. Once a link is lost, the worker makes a new one and says Hello again."""
 
     def __init__(self, address: str, keys: sockets.LinkKeys | None) -> None:
         ipv6 = _needs_ipv6(address)
@@ -69,7 +69,7 @@ class Link:
                 self.poll(timeout_ms=100)
 
     def ask_to_leave(self) -> None:
-        """Has the next `poll` send Leave. It is for signal handlers, which may not use a socket."""
+        """Has the next `poll` send Leave. A signal handler may call this, but not a socket."""
         self.is_leaving = True
         os.write(self._ask_to_leave, b"!")
 
@@ -86,7 +86,7 @@ class Link:
             os.read(self._leave_asked, 1)
             self.send(ToScheduler(leave=Leave()))
         if self._disconnects in events:
-            while self._socket.poll(0):  # its last message may be a retirement or a refusal
+            while self._socket.poll(0):  # the last message may be a retirement or a refusal
                 self._read()
             raise self._lost()
         return self._read() if self._socket in events else None

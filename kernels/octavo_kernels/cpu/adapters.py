@@ -52,10 +52,10 @@ class PackedAdapters:
 
 
 class CpuAdapters(Adapters[PackedAdapters]):
-    """The cpu back end's adapter slots. They cost a batch with no adapter nothing."""
+    """The cpu back end's adapter slots. A batch with no adapter pays nothing for them."""
 
     def __init__(self, runtime: _native.Runtime, dtype: torch.dtype | None) -> None:
-        """Weights are kept in `dtype`, or if that is None as they are."""
+        """Weights are converted to `dtype`, unless that is None."""
         super().__init__()
         self._dtype = dtype
         self._runtime = runtime

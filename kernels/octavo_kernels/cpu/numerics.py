@@ -8,7 +8,7 @@ from octavo_kernels.cpu import _native
 from octavo_kernels.interface.backend import BackendUnavailableError
 
 _BFLOAT16_SETS = ("amx", "avx512_bf16")  # in float32, each is the same as avx512_vnni
-# These add only integer instructions, whose sums are exact. So they give the same bits as another.
+# These add only integer instructions, whose sums are exact. So each has another set's bits.
 _SAME_BITS = {"avx512_vnni": "avx512", "avx_vnni": "avx2", "arm_dotprod": "portable"}
 
 
@@ -22,7 +22,7 @@ class Numerics:
     kv_dtype: torch.dtype  # attention computes in bfloat16 if this is bfloat16, and else in float32
 
     def __str__(self) -> str:
-        """It is equal for settings that give the same bits, and so is the fingerprint."""
+        """Settings that give the same bits get the same string, and so the same fingerprint."""
         weights = self.dtype or "as stored"
         text = f"compute {self.compute_dtype}, weights {weights}, cache {self.kv_dtype}"
         name = _SAME_BITS.get(self.instruction_set, self.instruction_set)
@@ -37,7 +37,7 @@ def choose(
     dtype: torch.dtype | None = None,
     kv_dtype: torch.dtype | None = None,
 ) -> Numerics:
-    """Fills in what is unset, and raises BackendUnavailableError if the rest cannot be had."""
+    """Fills in what is unset. Raises BackendUnavailableError for an impossible combination."""
     runnable = _native.instruction_sets()
     instruction_set = instruction_set or runnable[0]
     if instruction_set not in runnable:

@@ -55,8 +55,8 @@ class Packer:
         common = bias, inputs, outputs, _native.Activation[activation], len(parts) == 2
         if quantized := [p.weight for p in parts if isinstance(p.weight, QuantizedWeight)]:
             return Packed(self._pack_quantized(quantized, common), outputs, inputs)
-        plain = [part.weight for part in parts if isinstance(part.weight, Tensor)]
-        return Packed(self._pack_plain(plain, common), outputs, inputs)
+        unquantized = [part.weight for part in parts if isinstance(part.weight, Tensor)]
+        return Packed(self._pack_unquantized(unquantized, common), outputs, inputs)
 
     def _task_outputs(self, num_parts: int) -> int:
         """The outputs of the two panels that a task takes."""
@@ -70,7 +70,7 @@ class Packer:
         vectors = torch.stack([m.reshape(-1, lanes, m.shape[1]) for m in padded], dim=1)
         return vectors.view(-1, 2, lanes, vectors.shape[-1]).permute(0, 3, 1, 2)
 
-    def _pack_plain(self, weights: list[Tensor], common: _Common) -> _native.PackedMatrix:
+    def _pack_unquantized(self, weights: list[Tensor], common: _Common) -> _native.PackedMatrix:
         outputs, inputs = weights[0].shape
         stored = {weight.dtype for weight in weights}
         dtype = self._numerics.dtype or (stored.pop() if len(stored) == 1 else torch.float32)

@@ -37,14 +37,16 @@ def fuse(parts: Sequence[Projection]) -> Projection:
     """Concatenates projections of one layout along their outputs."""
     weights = [part.weight for part in parts]
     quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-    plain = [weight for weight in weights if isinstance(weight, Tensor)]
+    unquantized = [weight for weight in weights if isinstance(weight, Tensor)]
     bias = None
     if any(part.bias is not None for part in parts):
         bias = torch.cat(
             [torch.zeros(len(p.weight)) if p.bias is None else p.bias.cpu() for p in parts]
         )
     targets = tuple(target for part in parts for target in part.targets)
-    return Projection(concatenate(quantized) if quantized else torch.cat(plain), bias, targets)
+    return Projection(
+        concatenate(quantized) if quantized else torch.cat(unquantized), bias, targets
+    )
 
 
 class Expert(NamedTuple):

@@ -16,8 +16,8 @@ class TorchCache(KVCache):
 
     In an int8 cache, a block's codes are followed by their scales: [slots, KV heads].
 
-    A value that is not finite is stored as zeros, and its key as NaNs. Rows that attend to it still
-    come out NaN, and other rows mask the key's score. Stored as it is, the value would spoil those
+    A value that is not finite is stored as zeros, and its key as NaNs. Rows that attend to the key
+    still come out NaN, and other rows mask its score. Stored unchanged, the value would spoil those
     other rows too, because their weight of 0 times infinity is NaN.
     """
 
@@ -30,7 +30,7 @@ class TorchCache(KVCache):
         self.resize(num_blocks)
 
     def resize(self, num_blocks: int) -> None:
-        """Replaces the blocks with new ones. A GPU knows their number only once it has graphs."""
+        """Replaces the blocks with new ones. A GPU sizes its cache after capturing graphs."""
         shape = self.shape
         heads = (self.block_size, shape.num_kv_heads)
         length = num_codes = self.block_size * shape.num_kv_heads * shape.head_size

@@ -1,4 +1,7 @@
-"""LoRA adapters on a GPU. Each takes memory as it is loaded, and only for its own ranks."""
+"""LoRA adapters on a GPU.
+
+Each adapter takes memory when it is loaded, and only for its own rank.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,17 +15,17 @@ from torch.nn import functional
 
 from octavo_kernels.lora import MAX_RANK, Adapters, LoraWeights, Target
 from octavo_kernels.triton.card import Card
-from octavo_kernels.triton.groups import Groups, group_by_id
 from octavo_kernels.triton.kernels import lora
+from octavo_kernels.triton.row_lists import RowLists, list_by_id
 
 _TILE = 128
 
 
 @dataclass
 class _Selection:
-    """The current batch's rows by slot, if any has an adapter."""
+    """The current batch's rows by slot, if any row has an adapter."""
 
-    groups: Groups | None = None
+    row_lists: RowLists | None = None
 
 
 class DeviceAdapters:
@@ -34,7 +37,7 @@ class DeviceAdapters:
         self._card = card
         self._dtype = like.dtype
         self._table = like.new_zeros(0, dtype=torch.int64)
-        self._tensors: dict[int, list[Tensor]] = {}  # which the table points to
+        self._tensors: dict[int, list[Tensor]] = {}  # keeps alive what the table points to
 
     def resize(self, num_slots: int) -> None:
         self._table = self._table.new_zeros((1 + num_slots, len(self._sizes), int(lora.ENTRY_SIZE)))
@@ -60,14 +63,14 @@ class DeviceAdapters:
     @property
     def are_selected(self) -> bool:
         """Whether any row of the current batch has an adapter."""
-        return self._selection.groups is not None
+        return self._selection.row_lists is not None
 
     def add_to(self, y: Tensor, x: Tensor) -> None:
         tiles = len(self._sizes) * triton.cdiv(max(self._sizes), _TILE)
         self._launch(lora.lora_expand, tiles, y, self.shrink(x), y.shape[1])
 
     def shrink(self, x: Tensor) -> Tensor:
-        """[rows, sections, MAX_RANK]: `x @ A.T`, as far as each row's adapter has a rank."""
+        """Returns `x @ A.T` as [rows, sections, MAX_RANK], filled up to each adapter's rank."""
         low_rank = x.new_empty((len(x), len(self._sizes), MAX_RANK))
         self._launch(lora.lora_shrink, len(self._sizes), low_rank, x, x.shape[1])
         return low_rank
@@ -76,12 +79,12 @@ class DeviceAdapters:
         self, kernel: triton.JITFunction, depth: int, output: Tensor, x: Tensor, width: int
     ) -> None:
         """`depth` is the grid's third dimension, after the tiles of rows and the slots."""
-        assert self._selection.groups
+        assert self._selection.row_lists
         kernel[triton.cdiv(len(x), int(lora.ROW_TILE)), len(self._table), depth](
             output,
             x,
             self._table,
-            *self._selection.groups,
+            *self._selection.row_lists,
             len(x),
             width,
             len(self._sizes),
@@ -111,10 +114,8 @@ class TritonAdapters(Adapters[DeviceAdapters]):
             matrix.resize(num_slots)
 
     def select(self, slots: Tensor | None) -> None:
-        self._selection.groups = (
-            None
-            if slots is None
-            else group_by_id(self._card, slots, 1 + self.num_slots, len(slots))
+        self._selection.row_lists = (
+            None if slots is None else list_by_id(self._card, slots, 1 + self.num_slots, len(slots))
         )
 
     def _make(self, targets: Sequence[Target]) -> DeviceAdapters:

@@ -1,6 +1,6 @@
 """The shapes of attention's tiles, chosen to fit a card's registers and shared memory.
 
-`make check-kernels` compiles each choice, and `make bench-gpu` times others beside them.
+`make check-kernels` compiles each choice, and `make bench-gpu` times some alternatives.
 """
 
 from typing import NamedTuple
@@ -22,11 +22,11 @@ class Tile(NamedTuple):
     num_warps: int
     programs_per_sm: int
     num_stages: int = _STAGES
-    any_height: bool = False  # whether it sums as a tile of another height would
+    any_height: bool = False  # whether it adds in the same order as a tile of any other height
 
     @property
     def max_registers(self) -> int:
-        """Of a thread. Left to itself, ptxas may pick a lower limit, and spill."""
+        """The limit for each thread. Without it, ptxas may pick a lower limit, and spill."""
         threads = 32 * self.num_warps * self.programs_per_sm
         return min(REGISTERS_PER_SM // threads // 8 * 8, MAX_REGISTERS)
 
@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
     """The tile for chunks whose rows fit in a small one, and the tile for longer chunks."""
 
     decode: Tile
-    prefill: Tile | None  # without one, all chunks take the first
+    prefill: Tile | None  # if None, all chunks take the decode tile
 
 
 def head_tile(head_size: int) -> int:
@@ -45,7 +45,7 @@ def head_tile(head_size: int) -> int:
 def choose(
     card: Card, head_size: int, dtype: torch.dtype, kv_dtype: torch.dtype, deterministic: bool
 ) -> Tiles:
-    """In deterministic mode both tiles take as many keys, and sum alike."""
+    """In deterministic mode, both tiles take the same keys at a time, and add in the same order."""
     width = head_tile(head_size)
 
     def within_shared_memory(tile: Tile) -> Tile:
@@ -57,7 +57,7 @@ def choose(
             return within_shared_memory(tile._replace(keys=tile.keys // 2))
         return tile._replace(programs_per_sm=max(1, min(tile.programs_per_sm, fitting)))
 
-    if dtype.itemsize > 2:  # which tensor cores cannot multiply
+    if dtype.itemsize > 2:  # tensor cores cannot multiply float32 exactly
         tile = Tile(DECODE_ROWS, 16 if width > 64 else 32, 8, 1)
         if width > 128 and kv_dtype != dtype:  # widening such keys ahead of their use would spill
             tile = tile._replace(num_stages=1)
@@ -67,7 +67,7 @@ def choose(
     else:
         decode = Tile(DECODE_ROWS, 64, 4, 2)
         prefill = Tile(128, 64 if kv_dtype == dtype else 32, 8, 1)  # 64 rows for each warp group
-        if kv_dtype != dtype and not card.multiplies_from_shared_memory:  # that one would spill
+        if kv_dtype != dtype and not card.multiplies_from_shared_memory:  # 128 rows would spill
             prefill = Tile(64, 32, 4, 2)
     decode, prefill = within_shared_memory(decode), within_shared_memory(prefill)
     if not deterministic:

@@ -67,7 +67,7 @@ class TritonBackend(Backend):
             if torch.bfloat16 in (dtype, kv_dtype):
                 raise BackendUnavailableError("Triton's interpreter gets bfloat16 wrong")
             self.captures_graphs = device.type == "cpu"
-        # torch's default one is shared by the whole process, and tied to the first device used.
+        # torch's default capture stream is shared by the process, and tied to the first device.
         self._capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         like = torch.empty(0, device=device, dtype=dtype)
         self.launcher = Launcher(self.card, like, deterministic)
@@ -113,7 +113,7 @@ class TritonBackend(Backend):
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
     ) -> Norm:
-        scale = weight.to(self.device, torch.float32, copy=True)  # Gemma's are 1 plus a little
+        scale = weight.to(self.device, torch.float32, copy=True)  # Gemma's weights need float32
         shift = None if bias is None else bias.to(scale, copy=True)
         tile = triton.next_power_of_2(len(scale))
         early_launch = self.card.early_launch
@@ -147,7 +147,7 @@ class TritonBackend(Backend):
     def tune(self, workload: Workload) -> None:
         record = TuningRecord(f"{self.numerics}, driver {self.card.driver}")
         Tuner(self.launcher, workload, partial(stopwatch, self.capture)).tune(record)
-        # A decode's tile defines deterministic attention. Only a card can say if a prompt's agrees.
+        # The decode tile defines deterministic attention. Test whether the prefill tile agrees.
         for shape, check in self._checks.attention(workload) if self.is_batch_invariant else ():
             if shape.heads not in self._one_tile_heads and not check.tiles_agree():
                 log.warning(

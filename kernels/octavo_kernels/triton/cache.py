@@ -25,7 +25,7 @@ from octavo_kernels.triton import work_lists
 from octavo_kernels.triton.attention_tiles import DECODE_ROWS, Tile, Tiles, head_tile
 from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.kernels import attention, kv_write
-from octavo_kernels.triton.work_lists import Chunks, Planner, WorkList
+from octavo_kernels.triton.work_lists import Chunks, WorkDivider, WorkList
 
 _KV_WRITE_HEADS = 16  # heads for each program of rope_and_write
 _NUM_COUNTERS = 1 << 16  # for `arrives_last`: one for each partial result of each KV head
@@ -64,7 +64,7 @@ class TritonCache(TorchCache):
         self._deterministic = backend.is_batch_invariant
         self._counters = self._addresses.new_zeros(_NUM_COUNTERS, dtype=torch.int32)
         self._head_tile = head_tile(shape.head_size)
-        self._group_size = shape.num_heads // shape.num_kv_heads
+        self._heads_per_kv = shape.num_heads // shape.num_kv_heads
         self._layout = {
             "BLOCK_SIZE": block_size,
             "BLOCK_STRIDE": self._storage.shape[3],
@@ -86,8 +86,8 @@ class TritonCache(TorchCache):
     def plan(
         self, positions: HostArray, query_starts: HostArray, table_starts: HostArray
     ) -> NDArray[np.int32]:
-        """The work lists end to end: the decodes' for each KV group, and then any of prefill."""
-        rows = np.asarray(query_starts, np.int64) * self._group_size
+        """The work lists end to end: each KV group's for decodes, then any for longer chunks."""
+        rows = np.asarray(query_starts, np.int64) * self._heads_per_kv
         first_positions = np.take(positions, query_starts[:-1]).astype(np.int64)
         chunks = Chunks(rows[:-1], np.diff(rows), first_positions, np.arange(len(first_positions)))
         is_long = (chunks.num_rows > self.tiles.decode.rows) & (self.tiles.prefill is not None)
@@ -95,15 +95,15 @@ class TritonCache(TorchCache):
         windows = list(map(window_of, self.shape.kv_groups))
         starts_by_group = np.reshape(table_starts, (len(windows), -1))
         parts: list[NDArray[np.int32]] = []
-        for (_, planner), is_own in zip(self._planners(), kinds, strict=False):
+        for (_, divider), is_own in zip(self._dividers(), kinds, strict=False):
             own = chunks.where(is_own)
-            by_window = {each: planner.plan(own, each, len(positions)) for each in set(windows)}
+            by_window = {each: divider.plan(own, each, len(positions)) for each in set(windows)}
             for window, starts in zip(windows, starts_by_group, strict=True):
                 parts += work_lists.with_tables(by_window[window], starts)
         return np.concatenate(parts)
 
     def attention(self, batch: Batch, dtype: torch.dtype | None = None) -> Attention:
-        """`dtype` is the output's, if that is not the activations'."""
+        """`dtype` is the output's type, if that differs from the activations'."""
         return partial(self._launch, batch, self.launches(batch), dtype)
 
     def launches(self, batch: Batch) -> list[list[_Launch]]:
@@ -111,20 +111,20 @@ class TritonCache(TorchCache):
         by_group: list[list[_Launch]] = [[] for _ in self.shape.kv_groups]
         rest = batch.plan
         assert rest is not None
-        for tile, planner in self._planners():
-            sizes = planner.sizes(len(batch.positions))
+        for tile, divider in self._dividers():
+            sizes = divider.sizes(len(batch.positions))
             lengths = sizes.lengths()
             for launches in by_group if len(rest) else []:
                 *parts, rest = torch.split(rest, [*lengths, len(rest) - sum(lengths)])
                 launches.append(_Launch(tile, sizes, WorkList(*parts)))
         return by_group
 
-    def _planners(self) -> list[tuple[Tile, Planner]]:
-        kinds: list[type[Planner]] = [work_lists.EqualShares, work_lists.LongestFirst]
+    def _dividers(self) -> list[tuple[Tile, WorkDivider]]:
+        kinds: list[type[WorkDivider]] = [work_lists.EqualShares, work_lists.LongestFirst]
         if self._deterministic:
             kinds = [work_lists.EqualSharesOfSegments, work_lists.LongestSegmentsFirst]
         return [
-            (tile, kind(tile.rows, tile.keys, self._group_size, self._concurrency(tile)))
+            (tile, kind(tile.rows, tile.keys, self._heads_per_kv, self._concurrency(tile)))
             for tile, kind in zip(self.tiles, kinds, strict=True)
             if tile
         ]
@@ -188,8 +188,9 @@ class TritonCache(TorchCache):
                 num_warps=tile.num_warps,
                 num_stages=tile.num_stages,
                 maxnreg=tile.max_registers,
-                # A decode tile waits for memory, so it forgoes FMA, and its best key then weighs
-                # exactly 1. In deterministic mode a prefill tile must round as that one does.
+                # A decode tile is memory-bound, so it does without FMA, and its best key then
+                # weighs exactly 1. In deterministic mode a prefill tile must round as a decode tile
+                # does.
                 enable_fp_fusion=tile.rows > DECODE_ROWS and not self._deterministic,
                 **self._card.early_launch,
             )

@@ -1,4 +1,4 @@
-"""What the kernels' launches depend on in a card."""
+"""The properties of a card that kernel launches depend on."""
 
 import ctypes
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class Card(NamedTuple):
 
     @property
     def multiplies_from_shared_memory(self) -> bool:
-        """Whether its tensor cores read operands from there, and not only from registers."""
+        """Whether the tensor cores can read operands from shared memory, as well as registers."""
         return self.arch // 10 in (9, 10)
 
     @property

@@ -9,17 +9,17 @@ import triton
 from torch import Tensor
 
 from octavo_kernels.interface.layers import Activation, Expert, Linear, Projection, Routing, Weight
-from octavo_kernels.triton.groups import Groups, group_by_id
 from octavo_kernels.triton.kernels import experts as kernels
 from octavo_kernels.triton.linear import order_of, reorder
 from octavo_kernels.triton.packing import pack
 from octavo_kernels.triton.products import Inputs, Launcher, Product, Stack
+from octavo_kernels.triton.row_lists import RowLists, list_by_id
 
 _SUM_TILE = 1024
 
 
 class Experts:
-    """The layer. Gate, up and activation are one launch, unless a gate differs from its up."""
+    """The layer. Gate, up and activation are one launch, unless gate and up differ in layout."""
 
     def __init__(
         self,
@@ -45,15 +45,15 @@ class Experts:
 
     def __call__(self, x: Tensor) -> Tensor:
         ids, weights = self.route(self._router(x))
-        groups = group_by_id(self._launcher.card, ids, self.num_experts, len(x))
-        hidden, *ups = [each(x, ids, groups) for each in self._widening]
+        row_lists = list_by_id(self._launcher.card, ids, self.num_experts, len(x))
+        hidden, *ups = [each(x, ids, row_lists) for each in self._widening]
         if ups:
             both = torch.cat([hidden, *ups], dim=1)
             hidden = self._launcher.activate(both, self._activation, is_gated=True)
-        return self.add(self._down(hidden, ids, groups), weights)
+        return self.add(self._down(hidden, ids, row_lists), weights)
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each place's expert, and its weight."""
+        """Returns each place's expert and weight. A place is one (token, chosen expert) pair."""
         ids = logits.new_empty(len(logits) * self.top_k, dtype=torch.int32)
         weights = torch.empty_like(ids, dtype=torch.float32)
         kernels.route[(len(logits),)](
@@ -80,7 +80,7 @@ class Experts:
 
 
 class Projections:
-    """The same projection of every expert. With two `parts`, the first has the gates.
+    """One projection of every expert. With two `parts`, the first has the gates.
 
     Experts are stacked by their layout. There is usually one stack, and so one launch.
     """
@@ -100,7 +100,7 @@ class Projections:
             if not isinstance(weight, Tensor):
                 layout = replace(weight, order=None).layout(), weight.order is None
             by_layout[repr(layout)].append(expert)
-        self.stacks: list[tuple[Product, Tensor | None]] = []  # each with its experts' orders
+        self.stacks: list[tuple[Product, Tensor | None]] = []  # each with its experts' input orders
         for experts in by_layout.values():
             matrix = pack([part[expert] for expert in experts for part in parts], launcher.like)
             stack = Stack(experts, len(weights), top_k)
@@ -112,11 +112,11 @@ class Projections:
                 orders = orders.to(launcher.like.device)
             self.stacks.append((product, orders))
 
-    def __call__(self, x: Tensor, ids: Tensor, groups: Groups) -> Tensor:
-        """A row for each place. `x` has one for each token, or for each place."""
+    def __call__(self, x: Tensor, ids: Tensor, row_lists: RowLists) -> Tensor:
+        """Returns a row for each place. `x` has a row for each token, or for each place."""
         output = None
         for product, orders in self.stacks:
             own = x if orders is None else reorder(self._launcher, x, orders, ids)
-            output = product(Inputs(own, groups=groups), output=output)
+            output = product(Inputs(own, row_lists=row_lists), output=output)
         assert output is not None
         return output

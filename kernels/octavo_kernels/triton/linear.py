@@ -51,7 +51,7 @@ class TritonLinear:
         return x if self.order is None else reorder(self._launcher, x, self.order)
 
     def prepare(self, x: Tensor) -> Inputs:
-        """The inputs in the matrix's order, and in 8 bits if the product takes those."""
+        """The inputs in the matrix's order, quantised to 8 bits if the product needs that."""
         x = self.in_order(x)
         if (dtype := self.product.matrix.input_dtype) == x.dtype:
             return Inputs(x)

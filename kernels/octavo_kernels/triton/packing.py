@@ -1,8 +1,8 @@
 """Lays out a matrix on the device, as `kernels/unpacking.py` reads it.
 
 Unquantised weights and 8-bit codes stay in rows, where torch's own products can read them too.
-Narrower codes are shuffled, so that a shift and a mask give a thread the two neighbouring weights
-that the tensor cores want from it.
+Narrower codes are shuffled, so that a shift and a mask give a thread the two adjacent weights that
+the tensor cores expect from that thread.
 """
 
 import math
@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
     num_rows: int
     num_inputs: int  # as stored, with any padding between groups
     input_dtype: torch.dtype  # an 8-bit type, if the 8-bit tensor cores are used
-    format: str  # for people, and different for each variant of the kernel
+    format: str  # a readable name, which is different for each variant of the kernel
 
     @property
     def is_unpacked(self) -> bool:
@@ -47,7 +47,7 @@ def pack(
 ) -> Matrix:
     """Stacks weights of one layout, for activations of the device and type of `like`.
 
-    `input_dtypes` has the 8-bit types that inputs may be rounded to, if the format asks for that.
+    `input_dtypes` lists the 8-bit types that inputs may be rounded to, if the format needs that.
     """
     num_rows = sum(map(len, weights))
     if quantized := [each for each in weights if isinstance(each, QuantizedWeight)]:
@@ -89,7 +89,7 @@ class _Packer:
             groups = 0
         elif is_symmetric:
             groups = max(groups, 2)  # so that a span's 16-bit scales fill a word
-        # What `unpack` makes of a code of 0, and of the middle code.
+        # The values that `unpack` gives a code of 0, and the middle code.
         self._base = -128 if kind.bits == 8 else 128 if like.dtype == torch.bfloat16 else 1024
         zero = 0 if has_zeros else self._base + 2 ** (kind.bits - 1)
         widths = [0] if kind.bits == 8 else kind.plane_widths
@@ -145,7 +145,8 @@ class _Packer:
         """int32 [rows, spans, words]. Inputs past the last get zeros."""
         values = [scales]
         if rows.mins is not None:
-            # From the middle code, an offset is small, and so loses little when it is rounded.
+            # An offset is relative to the middle code. It is then small, and loses little to
+            # rounding.
             shift = 2 ** (self._type.bits - 1) - (0 if rows.zeros is None else rows.zeros.float())
             values.append(_times(rows.mins, rows.sub_mins) + shift * scales)
         elif rows.zeros is not None:

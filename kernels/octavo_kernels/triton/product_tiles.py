@@ -12,9 +12,9 @@ from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.packing import SPAN, Matrix
 
 _MAX_SEGMENTS = 8
-_SHORTEST_SEGMENT = 4 * SPAN  # a shorter one would barely fill its pipeline
+_SHORTEST_SEGMENT = 4 * SPAN  # a shorter segment would barely fill its pipeline
 _SPLIT_BELOW = 16384  # outputs times segments: two programs for each SM of a large card
-# A larger batch has enough programs, and the parts of its sums would take too much memory.
+# A larger batch has enough programs, and its partial sums would take too much memory.
 MOST_SPLIT_ROWS = 256
 _DEEPEST = 512  # FP8 would spill in a deeper tile
 
@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
     rows: int
     columns: int
-    depth: int  # the inputs of one turn of the loop
+    depth: int  # the inputs in one iteration of the loop
     num_warps: int
     num_stages: int
     splits: bool = False  # whether each segment of a sum gets a program of its own
@@ -35,12 +35,13 @@ class Tile(NamedTuple):
 
     @property
     def fills_warp_group(self) -> bool:
-        """Whether the tensor cores of sm_90 and sm_100 take it with their own instruction."""
+        """Whether the tile is large enough for the warp-group instructions of sm_90 and sm_100."""
         return self.columns >= 64 and self.num_warps >= 4 and self.rows >= 16
 
 
-# Each list starts with the tile whose bits define a deterministic answer. On sm_90 it has the same
-# instruction as the large tiles. Tiles for few rows are narrow and deep, so that every SM reads.
+# Each list starts with the tile whose bits define a deterministic answer. On sm_90 that tile uses
+# the same instruction as the large tiles. Tiles for few rows are narrow and deep, so that every SM
+# reads weights.
 _DIRECT = [  # for 16 bits; 8-bit operands go twice as deep, up to _DEEPEST
     Tile(16, 64, 128, 4, 6),
     Tile(16, 16, 512, 2, 4),
@@ -61,7 +62,8 @@ _BY_SPANS = [
 ]
 # By `Card.multiplies_from_shared_memory`. Other cards lack the registers for 128 rows.
 _LARGE_BY_SPANS = {True: Tile(128, 128, SPAN, 8, 4), False: Tile(64, 256, SPAN, 8, 3)}
-# It unpacks a weight half as often. Only sums that need no second set of registers can be so tall.
+# This tile unpacks each weight half as often. It fits only if the sums need no second set of
+# registers.
 _TALL_UNPACKED = Tile(256, 128, SPAN, 8, 3)
 _FLOAT32 = [Tile(32, 32, 32, 8, 3)]
 _FLOAT32_BY_SPANS = [Tile(16, 32, SPAN, 8, 2)]
@@ -90,20 +92,21 @@ def all_tiles(
         tiles = [tile for tile in tiles if tile.rows <= 128]  # a taller one would spill
     if deterministic and card.multiplies_from_shared_memory and _rounds_by_instruction(matrix):
         tiles = [tile for tile in tiles if tile.fills_warp_group]
-    # The widest would spill on two planes of codes, as experts or in 3 bits.
+    # The widest tile would spill with two planes of codes, for experts or for 3-bit weights.
     if matrix.layout.high_width and (is_stack or matrix.layout.low_width == 2):
         tiles = [tile for tile in tiles if tile.columns <= 128]
     if is_stack or segment_depth(matrix) >= matrix.num_inputs:
         tiles = [tile._replace(splits=False) for tile in tiles]
-    elif deterministic:  # the largest have no registers for a segment's sums beside the total
+    elif deterministic:  # the largest tiles lack registers for a segment's sums and the total
         tiles = [tile for tile in tiles if max(tile.rows, tile.columns) <= 128]
     return [_fitted(card, matrix, tile) for tile in tiles]
 
 
 def suited(tiles: list[Tile], rows: int) -> list[Tile]:
-    """The tiles that are worth timing on that many rows.
+    """The tiles that are worth timing on a batch of this size.
 
-    Past the first tile's height, none is over half empty, and none is far below the tallest.
+    A tile taller than the first must be at least half full, and none may be far shorter than the
+    tallest.
     """
     fitting = [tile for tile in tiles if tile.rows <= max(2 * rows, tiles[0].rows)]
     fitting = [tile for tile in fitting if rows <= MOST_SPLIT_ROWS or not tile.splits]
@@ -112,7 +115,7 @@ def suited(tiles: list[Tile], rows: int) -> list[Tile]:
 
 
 def segment_depth(matrix: Matrix) -> int:
-    """The inputs in each segment of a sum. The matrix's shape alone decides.
+    """The inputs in each segment of a sum. This depends only on the matrix's shape.
 
     Unpacking keeps a warp busy, so a narrow matrix needs more programs than it has tiles.
     """
@@ -124,7 +127,7 @@ def segment_depth(matrix: Matrix) -> int:
 
 
 def _rounds_by_instruction(matrix: Matrix) -> bool:
-    """Whether a tile below a warp group would give other bits than the larger tiles.
+    """Whether a tile smaller than a warp group would give different bits from the larger tiles.
 
     For the older instruction, Triton widens FP8 first, and reorders the inputs of unpacked weights.
     """

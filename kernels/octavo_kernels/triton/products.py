@@ -13,17 +13,17 @@ from octavo_kernels.interface.graphs import Workload
 from octavo_kernels.interface.layers import Activation
 from octavo_kernels.triton import product_tiles
 from octavo_kernels.triton.card import MAX_REGISTERS, Card
-from octavo_kernels.triton.groups import Groups
 from octavo_kernels.triton.kernels import layers, product
 from octavo_kernels.triton.packing import Matrix
 from octavo_kernels.triton.product_tiles import Tile
+from octavo_kernels.triton.row_lists import RowLists
 
-# A batch takes the choice for the first of these sizes that holds it, or else for the last.
+# A batch uses the choice for the smallest of these sizes that holds it, or else for the largest.
 BATCH_SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
-Choice = Tile | Literal["torch"]  # the second is cuBLAS, or another product of torch's own
+Choice = Tile | Literal["torch"]  # "torch" is cuBLAS, or another of torch's own products
 
 _ACTIVATION_TILE = 1024
-_PREFETCHED_BYTES = 3 << 20  # of a matrix. More would slow the kernel that is still running
+_PREFETCHED_BYTES = 3 << 20  # of a matrix. Prefetching more would slow the previous kernel
 _NUM_COUNTERS = 1 << 13  # one for each tile of the largest product that is split
 
 
@@ -32,11 +32,11 @@ class Inputs(NamedTuple):
 
     x: Tensor
     scales: Tensor | None = None  # float32 [rows], if `x` has 8 bits
-    groups: Groups | None = None  # each expert's places. `x` has a row for each token or place
+    row_lists: RowLists | None = None  # each expert's places. `x` has a row for each token or place
 
     @property
     def num_tokens(self) -> int:
-        return self.groups.members.shape[1] if self.groups else len(self.x)
+        return self.row_lists.members.shape[1] if self.row_lists else len(self.x)
 
 
 class Stack(NamedTuple):
@@ -81,7 +81,7 @@ class Launcher:
 
 @dataclass
 class Shape:
-    """The products that one kernel variant computes at one size, and so share their choices."""
+    """Products with the same kernel variant and size, which share their choices of tile."""
 
     products: list["Product"]
     choices: dict[int, Choice]  # for each of the BATCH_SIZES
@@ -152,7 +152,7 @@ class Product:
         return product_tiles.suited(self.tiles, rows)
 
     def default(self, num_tokens: int) -> Tile:
-        """The guess that stands until a timing: the largest tile that gives each SM a program."""
+        """The choice without timings: the largest tile that gives each SM a program."""
 
         def merit(tile: Tile) -> tuple[int, int]:
             programs, splits = self._grid(tile, num_tokens)
@@ -161,7 +161,10 @@ class Product:
         return max(self.candidates(num_tokens), key=merit)
 
     def last_resort(self, num_tokens: int) -> Tile:
-        """The first tile, for a card that gives every candidate other bits. It may be slow."""
+        """The first tile, which may be slow.
+
+        For a card on which every candidate changes the bits.
+        """
         first = self.tiles[0]
         return (
             first if num_tokens <= product_tiles.MOST_SPLIT_ROWS else first._replace(splits=False)
@@ -183,7 +186,7 @@ class Product:
         output: Tensor | None = None,
         activates: bool = True,
     ) -> Tensor:
-        """Unless it `activates`, the result has every stored output, before the activation."""
+        """Without `activates`, the result has every stored output, before the activation."""
         choice = choice or self.choice(inputs.num_tokens)
         if not isinstance(choice, Tile):
             y = self._by_torch(inputs)
@@ -194,7 +197,7 @@ class Product:
         return output
 
     def sums(self, inputs: Inputs, tile: Tile) -> Tensor:
-        """The float32 sums, from the very kernel that `__call__` launches."""
+        """The float32 sums, from the same kernel variant that `__call__` launches."""
         output = self._new_output(inputs, activates=True)
         return self._launch(output, inputs, tile, keeps_sums=True)[0, :, : self.num_stored_outputs]
 
@@ -220,7 +223,7 @@ class Product:
         return self._num_row_tiles(tile, num_tokens) * column_tiles, splits
 
     def _prefetched(self, tile: Tile, num_tokens: int) -> int:
-        """The inputs whose weights each program prefetches, while the kernel before it runs."""
+        """How many inputs' weights each program prefetches while the previous kernel runs."""
         if self._num_row_tiles(tile, num_tokens) > 1:
             return 0
         share = min(1, _PREFETCHED_BYTES / self.matrix.num_bytes)
@@ -255,7 +258,7 @@ class Product:
             inputs.scales,
             matrix.fields,
             self._bias,
-            inputs.groups and product.Routed(self._experts, *inputs.groups),
+            inputs.row_lists and product.Routed(self._experts, *inputs.row_lists),
             scratch,
             launcher.counters,
             num_tokens,
@@ -278,7 +281,7 @@ class Product:
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
             maxnreg=MAX_REGISTERS,
-            enable_fp_fusion=False,  # which the compiler might apply to some tiles only
+            enable_fp_fusion=False,  # the compiler might otherwise fuse in some tiles only
             **launcher.card.early_launch,
         )
         return scratch

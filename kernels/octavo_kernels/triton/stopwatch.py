@@ -11,7 +11,7 @@ from octavo_kernels.triton.kernels import spin
 from octavo_kernels.triton.products import Choice, Inputs, Product
 
 _REPLAYS = 6
-_WATCHED_NANOS = 6_000_000  # a few of the turns that a driver gives to each process
+_WATCHED_NANOS = 6_000_000  # a few of the time slices that a driver gives each process
 _MOST_LOST_SHARE = 0.2  # a display takes less, and another model takes about half
 
 
@@ -24,7 +24,7 @@ def stopwatch(
     """One product's seconds, when the products run in turn from a graph, as a step's do.
 
     Noise only adds time, so the quickest replay counts. The card's own clock times each replay,
-    which leaves out any wait for the card.
+    which leaves out any time spent waiting for the card.
     """
     replay = capture(lambda: deque((each(inputs, choice) for each in products), maxlen=1))
     if not inputs.x.is_cuda:
@@ -40,7 +40,7 @@ def stopwatch(
 
 
 def is_card_shared(device: torch.device) -> bool:
-    """Whether another process is running kernels there now. An idle process does not count."""
+    """Whether another process is running kernels on the card now. An idle one does not count."""
     if device.type != "cuda":
         return False
     share = torch.empty(1, device=device)

@@ -1,7 +1,7 @@
 """Chooses each product's tile for each size of batch, by timing the candidates on the card.
 
 In deterministic mode the choice changes no answer. Every candidate adds in one order, and is used
-only once the card has given it the float32 sums of the matrix's first tile.
+only if, on this card, it gives the same float32 sums as the matrix's first tile.
 """
 
 import time
@@ -21,20 +21,20 @@ from triton.errors import TritonError
 from octavo_kernels.interface.backend import KernelMismatchError
 from octavo_kernels.interface.graphs import Workload
 from octavo_kernels.triton.checks.comparison import has_same_bits
-from octavo_kernels.triton.groups import group_by_torch
 from octavo_kernels.triton.product_tiles import Tile
 from octavo_kernels.triton.products import BATCH_SIZES, Choice, Inputs, Launcher, Product, Shape
+from octavo_kernels.triton.row_lists import list_by_torch
 from octavo_kernels.triton.stopwatch import is_card_shared
 from octavo_kernels.triton.tuning_record import Timings, TuningRecord
 
 log = structlog.get_logger()
 
-# After this, no candidate is compiled or timed, so that tuning ends within a minute. A wait for
-# another worker counts. Only the kernels that serving needs are still compiled.
+# After this, no candidate is compiled or timed, so that tuning ends within a minute. Time spent
+# waiting for another worker counts too. Only the kernels that serving needs are still compiled.
 BUDGET_SECONDS = 50.0
-PATIENCE_SECONDS = 60.0  # with another worker that is tuning
-_TORCH_MARGIN = 1.02  # torch's product is chosen if it is within this factor of ours
-# Up to here a step is short enough that an activation's own launch costs more than a timing shows.
+PATIENCE_SECONDS = 60.0  # the longest wait for another worker that is tuning
+_TORCH_MARGIN = 1.02  # torch's product is chosen if its time is within this factor of our kernel's
+# Up to this many rows, a separate launch for the activation costs a step more than a timing shows.
 _MOST_FUSED_ROWS = 256
 _UNCACHED_BYTES = 256 << 20  # a timing reads this much, so that it finds no weight in the L2 cache
 _COMPARED_TOKENS = 19
@@ -51,11 +51,11 @@ class Tuner:
         self._stopwatch = stopwatch
         self._began = time.monotonic()
         self._objections: dict[str, dict[Tile, str | None]] = defaultdict(dict)  # by shape
-        self._right_sums: dict[str, Tensor] = {}  # by shape: those of its first tile
+        self._right_sums: dict[str, Tensor] = {}  # by shape: the sums of the shape's first tile
         self._disturbed: Timings = {}  # taken while another process used the card, so never saved
 
     def tune(self, record: TuningRecord) -> None:
-        """Times what the record lacks, while there is time, and then makes every choice."""
+        """Times what the record lacks, while there is time, and then chooses the tiles."""
         # Tables come last, since some are only ever looked up.
         shapes = sorted(self._launcher.shapes.values(), key=lambda each: each.products[0].is_table)
         with record.held(PATIENCE_SECONDS) as timings:
@@ -68,7 +68,7 @@ class Tuner:
         num_unfinished = sum(bool(self._untimed_sizes(each, timings)) for each in shapes)
         if self._disturbed:
             log.warning("another process is using the card, so the next start tunes again")
-        for name, by_size in self._disturbed.items():  # which are still better than no timings
+        for name, by_size in self._disturbed.items():  # disturbed timings are better than none
             timings.setdefault(name, {}).update(by_size)
         # Choosing launches each likely tile, which would otherwise compile them one at a time.
         self._compile(shapes, lambda shape, size: _ranked(shape.products[0], size, timings)[0])
@@ -93,7 +93,7 @@ class Tuner:
 
     def _untimed_sizes(self, shape: Shape, timings: Timings) -> list[int]:
         sizes = shape.batch_sizes(self._workload)
-        if self._launcher.card.is_interpreter:  # which is slow, and whose times mean little
+        if self._launcher.card.is_interpreter:  # it is slow, and its times mean little
             sizes = sizes[:1]
         known = timings.get(shape.name, {})
         product = shape.products[0]
@@ -133,12 +133,13 @@ class Tuner:
                 seconds[tile] = time_of(tile)
         seconds = seconds or {product.last_resort(size): time_of(product.last_resort(size))}
         if product.suits_torch:
-            with suppress(RuntimeError, ValueError):  # its FP8 refuses some cards, sizes and types
+            # Torch's FP8 refuses some cards, sizes and types.
+            with suppress(RuntimeError, ValueError):
                 seconds["torch"] = time_of("torch")
         return {str(choice): 1e6 * each for choice, each in seconds.items()}
 
     def _choose(self, product: Product, size: int, timings: Timings) -> Choice:
-        """The fastest usable candidate. Where nothing is timed, cuBLAS is the best guess."""
+        """The fastest usable candidate. Without timings, cuBLAS is the best guess."""
         ranked = _ranked(product, size, timings)
         if not (tile := next((each for each in ranked if self._is_usable(product, each)), None)):
             objection = self._objections[product.name][ranked[-1]]
@@ -147,7 +148,8 @@ class Tuner:
         if not self._allows_torch(product, size):
             return tile
         if not (micros := timings.get(product.name, {}).get(size)):
-            return "torch" if product.matrix.input_dtype.itemsize > 1 else tile  # FP8 may refuse
+            # Torch may refuse FP8.
+            return "torch" if product.matrix.input_dtype.itemsize > 1 else tile
         limit = _TORCH_MARGIN * micros.get(str(tile), inf)
         return "torch" if "torch" in micros and micros["torch"] <= limit else tile
 
@@ -184,7 +186,7 @@ class Tuner:
         return None
 
     def _compile(self, shapes: Sequence[Shape], choose: Callable[[Shape, int], Choice]) -> None:
-        """Including the variant for steps with adapters, so that no request waits for a kernel."""
+        """Also compiles the variant for adapters, so that no request waits for a kernel."""
         compilations = (
             partial(product.compile, trial_inputs(product, 1), choice, activates=activates)
             for shape in shapes
@@ -213,16 +215,16 @@ def trial_inputs(product: Product, num_tokens: int) -> Inputs:
     x = rows.to(device)[torch.arange(num_tokens, device=device) % len(rows)]
     if matrix.input_dtype.itemsize == 1:
         return Inputs((16 * x).to(matrix.input_dtype), x.new_ones(num_tokens))
-    groups = None
+    row_lists = None
     if stack := product.stack:
         ids = torch.rand(num_tokens, stack.num_experts, generator=generator).topk(stack.top_k)[1]
-        groups = group_by_torch(ids.flatten().to(device), stack.num_experts, num_tokens)
-    return Inputs(x.to(matrix.input_dtype), groups=groups)
+        row_lists = list_by_torch(ids.flatten().to(device), stack.num_experts, num_tokens)
+    return Inputs(x.to(matrix.input_dtype), row_lists=row_lists)
 
 
 def compile_together(device: torch.device, compilations: Iterable[Callable[[], None]]) -> None:
-    """Runs them on all of the worker's threads. One that fails raises its error when launched."""
-    # A kernel asks the current device for its architecture, and a new thread starts on the first.
+    """Compiles on all of the worker's threads. A failed kernel raises its error when launched."""
+    # A kernel asks the current device for its architecture, and a new thread starts on device 0.
     select = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
     with (
         ThreadPoolExecutor(torch.get_num_threads(), initializer=select) as pool,
@@ -233,7 +235,7 @@ def compile_together(device: torch.device, compilations: Iterable[Callable[[], N
 
 
 def _beyond_the_cache(products: Sequence[Product], num_tokens: int) -> Sequence[Product]:
-    """As many of the model's layers as one timing needs."""
+    """As many of the model's layers as a timing needs to overflow the L2 cache."""
     first = products[0]
     share = min(1, num_tokens * first.stack.top_k / first.stack.num_experts) if first.stack else 1
     count = 1 + int(_UNCACHED_BYTES / (share * first.matrix.num_bytes))

@@ -27,10 +27,10 @@ class TuningRecord:
 
     @contextmanager
     def held(self, patience: float) -> Iterator[Timings]:
-        """Gives the timings so far, and then saves any that have been added.
+        """Yields the timings so far, and afterwards saves any that have been added.
 
-        Workers that start together take turns, so one times the card and the others read its
-        figures. A worker that has waited `patience` seconds goes on without its turn.
+        Workers that start together take turns under a lock, so one times the card and the others
+        read its figures. A worker that has waited `patience` seconds goes on without the lock.
         """
         with ExitStack() as stack:
             has_turn = self._take_turn(stack, patience)
@@ -64,7 +64,7 @@ class TuningRecord:
             return {}
 
     def _write(self, timings: Timings) -> None:
-        """A reader that has no turn sees the old file or the new one, whole."""
+        """Replaces the file atomically, since a reader may not hold the lock."""
         draft = self.file.with_suffix(".new")
         try:
             draft.write_bytes(_TIMINGS.dump_json(timings, indent=1))

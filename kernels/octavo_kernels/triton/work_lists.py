@@ -1,8 +1,8 @@
 """Plans attention on the host: which program reads which part of which context.
 
 A row is one (token, query head of one KV head), and a tile is some rows of one chunk. An item is a
-tile with a range of its context. A tile whose context is split has several items, whose partial
-results the last of them to finish merges. One list serves every KV head.
+tile with a range of its context. A tile whose context is split has several items, and the last
+item to finish merges their partial results. One list serves every KV head.
 
 A list's size and its launch grid depend only on the step's number of tokens, so a CUDA graph can
 replay any lengths.
@@ -20,7 +20,7 @@ Array = TypeVar("Array")
 
 # As the kernels read them. `table` is a chunk's index, until `with_tables` replaces it.
 ITEM_FIELDS: tuple[str, ...] = ("first_row", "num_rows", "position", "table", "start", "stop")
-ITEM_FIELDS += ("partial", "first_partial", "num_partials")  # its own, and those of its tile
+ITEM_FIELDS += ("partial", "first_partial", "num_partials")  # the item's, then its tile's
 NO_PARTIAL = -1  # the item has its tile's whole context, and writes the output
 
 # In deterministic mode, segment i starts at position 128 * i * i in every batch, so that prefill
@@ -28,7 +28,7 @@ NO_PARTIAL = -1  # the item has its tile's whole context, and writes the output
 NUM_SEGMENTS = 32
 FIRST_SEGMENT_LENGTH = 128
 _SEGMENT_STARTS = FIRST_SEGMENT_LENGTH * np.arange(NUM_SEGMENTS) ** 2
-_SHORTEST_PREFILL_SPLIT = 16  # key tiles; a shorter one would not repay its merge
+_SHORTEST_PREFILL_SPLIT = 16  # key tiles; a shorter split would not repay its merge
 _MAX_PROGRAMS = 65535  # CUDA's limit on a grid's second dimension
 
 
@@ -82,12 +82,12 @@ class _Items(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Planner:
+class WorkDivider:
     """Makes the work lists for one shape of tile. A subclass says how the work is divided."""
 
     row_tile: int
     key_tile: int
-    group_size: int  # query heads for each KV head
+    heads_per_kv: int  # query heads for each KV head
     concurrency: int  # how many programs the card runs at once for each KV head
 
     def sizes(self, num_tokens: int) -> Sizes:
@@ -115,14 +115,14 @@ class Planner:
         raise NotImplementedError
 
     def _max_tiles(self, num_tokens: int) -> int:
-        return num_tokens * int(cdiv(self.group_size, self.row_tile))
+        return num_tokens * int(cdiv(self.heads_per_kv, self.row_tile))
 
     def _tiles(self, chunks: Chunks, window: int) -> RowTiles:
         chunk, index = _expand(cdiv(chunks.num_rows, self.row_tile))
         offset = index * self.row_tile
         num_rows = np.minimum(chunks.num_rows[chunk] - offset, self.row_tile)
-        position = chunks.position[chunk] + offset // self.group_size
-        end = chunks.position[chunk] + (offset + num_rows - 1) // self.group_size + 1
+        position = chunks.position[chunk] + offset // self.heads_per_kv
+        end = chunks.position[chunk] + (offset + num_rows - 1) // self.heads_per_kv + 1
         begin = np.maximum(position + 1 - window, 0) if window else np.zeros_like(position)
         begin -= begin % self.key_tile
         first_row = chunks.first_row[chunk] + offset
@@ -130,7 +130,7 @@ class Planner:
 
 
 @dataclass(frozen=True)
-class EqualShares(Planner):
+class EqualShares(WorkDivider):
     """Lays all the contexts end to end, and gives each program an equal share of that line.
 
     This is Stream-K. It suits decodes, whose contexts may differ a thousandfold.
@@ -156,7 +156,7 @@ class EqualShares(Planner):
         return _Items(places >> 32, places & 0xFFFFFFFF, program)
 
     def _cuts(self, tiles: RowTiles, tile: Ints, position: Ints) -> tuple[Ints, Ints]:
-        """The place where each program starts, and all the places where an item must."""
+        """The place where each program starts, and all the places where an item must start."""
         cuts = _places(tile, position)
         return cuts, cuts
 
@@ -179,15 +179,15 @@ class EqualSharesOfSegments(EqualShares):
 
 
 @dataclass(frozen=True)
-class LongestFirst(Planner):
-    """Gives each tile a program, longest first, so that the card ends on the short ones.
+class LongestFirst(WorkDivider):
+    """Gives each tile a program, longest first, so that the short tiles fill the last wave.
 
-    It suits prefill, which has many tiles as a rule. If there are few, their contexts are split.
+    It suits prefill, which usually has many tiles. If there are few, their contexts are split.
     """
 
     def sizes(self, num_tokens: int) -> Sizes:
         splits = 2 * self.concurrency
-        programs = min(num_tokens * self.group_size // self.row_tile + splits, _MAX_PROGRAMS)
+        programs = min(num_tokens * self.heads_per_kv // self.row_tile + splits, _MAX_PROGRAMS)
         return Sizes(programs, self._max_tiles(num_tokens) + splits, 2 * splits)
 
     def _divide(self, tiles: RowTiles, num_programs: int) -> _Items:
@@ -198,7 +198,7 @@ class LongestFirst(Planner):
 
     def _split(self, tiles: RowTiles, lengths: Ints, longest: int) -> tuple[Ints, Ints, Ints]:
         """Each item's tile, start and cost. Lengths and costs are in key tiles."""
-        # To the nearest: rounded up, tiles of about one length would leave a last wave half empty.
+        # Round to nearest. Rounding up, tiles of similar length would leave a last wave half empty.
         counts = np.maximum((lengths + longest // 2) // longest, 1)
         tile, index = _expand(counts)
         skipped = lengths[tile] * index // counts[tile]

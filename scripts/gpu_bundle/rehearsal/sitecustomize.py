@@ -1,6 +1,6 @@
-"""Every process of a rehearsal imports this, to mend Triton 3.6's interpreter.
+"""Every process of a rehearsal imports this, to fix Triton 3.6's interpreter.
 
-That takes a loop's bounds with `int(array)`, which numpy refuses from 2.4 on.
+The interpreter takes a loop's bounds with `int(array)`, which numpy refuses from 2.4 on.
 """
 
 from triton.runtime import interpreter

@@ -1,1 +1,1 @@
-"""A worker's start-up: choosing devices, reading weights and sizing the KV cache."""
+"""Reads a model's weight files, and builds a back end's layers from them."""

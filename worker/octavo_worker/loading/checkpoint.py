@@ -15,7 +15,7 @@ from octavo_worker.loading.formats.pickle_files import PickleFiles
 from octavo_worker.loading.formats.tensor_files import ALL, FLOATS, TensorFiles
 
 # Tensors that no model needs. Older models saved their masks and RoPE's frequencies. Quantised ones
-# have fixed scales for inputs and the KV cache, where Octavo finds them for each token.
+# have fixed scales for inputs and the KV cache, whereas Octavo computes scales for each token.
 _NEEDLESS = re.compile(
     r".*\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape"
     r"|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point))"
@@ -31,7 +31,7 @@ class Checkpoint:
 
     def __init__(self, source: str, revision: str | None, config: Config) -> None:
         self.config = config
-        self._folder: Path | None = None  # unless it is a GGUF model
+        self._folder: Path | None = None  # None for a GGUF model
         self._tensors: TensorFiles
         if gguf_header.is_gguf(source):
             self._files, _ = hub.fetch_gguf(source, revision)
@@ -49,12 +49,12 @@ class Checkpoint:
         self.close = self._tensors.close
 
     def has_weight(self, module: str) -> bool:
-        """Whether the module's weight is there, plain or quantised."""
+        """Whether the module's weight is there, unquantised or quantised."""
         kinds = ("weight", "qweight", "weight_packed")
         return any(f"{module}.{kind}" in self._tensors.infos for kind in kinds)
 
     def is_copy(self, module: str, original: str, rows: int, width: int) -> bool:
-        """Whether two modules have plain weights of the same values."""
+        """Whether two modules have unquantised weights of the same values."""
         if any(self.quantized(each, rows, width) for each in (module, original)):
             return False
         for start in range(0, rows, _COMPARED_ROWS):
@@ -65,7 +65,7 @@ class Checkpoint:
         return True
 
     def tensor(self, name: str, *shape: int, part: tuple[slice, ...] = (ALL,)) -> Tensor:
-        """Reads the slice `part` of a plain tensor, after checking that the tensor has `shape`."""
+        """Reads the slice `part` of an unquantised tensor, which must have `shape`."""
         rows = self._tensors.unquantized(name, shape, part[0])
         own = rows[ALL, *part[1:]]
         return rows if own.shape == rows.shape else own.clone()  # a view would keep all the rows
@@ -104,7 +104,7 @@ class Checkpoint:
         return weights.stamp(self._files) != self.stamp
 
     def has_successor(self) -> bool:
-        """Whether there are now other weights in its place, which could be loaded."""
+        """Whether different, complete weight files have replaced the checkpoint's."""
         files = self._files
         try:
             if self._folder:
@@ -116,7 +116,7 @@ class Checkpoint:
 
     def hash_as_read(self, room: int) -> None:
         """Has the files hashed while tensors are read. Up to `room` bytes may wait in memory."""
-        is_pickle = isinstance(self._tensors, PickleFiles)  # which torch reads for itself
+        is_pickle = isinstance(self._tensors, PickleFiles)  # torch reads a pickle by itself
         self._tensors.hashed = HashedFiles(self._files, 0 if is_pickle else room)
 
     def digest(self) -> str:
@@ -127,7 +127,7 @@ class Checkpoint:
 
 
 def _fetch_weights(source: str, revision: str | None, config: Config) -> Path:
-    """Returns the model's folder. Of a Hub model's copies of its weights, it downloads one."""
+    """Returns the model's folder. If the Hub has weights in several formats, downloads one."""
     listings = weights.listings(config)
     for listing in listings:
         folder = hub.fetch(source, revision, [listing])

@@ -44,7 +44,7 @@ def _why_no_gpu() -> str:
     """CUDA's own reason, such as a driver that is too old for this build of torch."""
     try:
         torch.cuda.init()  # type: ignore[no-untyped-call]
-    except (RuntimeError, AssertionError) as error:  # the second is from a build without CUDA
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
         return first_line(error)
     return "torch finds no GPU"
 

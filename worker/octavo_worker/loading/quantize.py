@@ -1,4 +1,4 @@
-"""Quantises plain weights as they load, for `--quantization`.
+"""Quantises unquantised weights as they load, for `--quantization`.
 
 Each weight is rounded to the nearest code. Nothing is summed, so that every processor makes the
 same codes, and a request can move between any two workers.
@@ -17,7 +17,7 @@ _MAX_FLOAT8 = 448
 
 
 def quantize(name: str, read: Callable[[slice], Tensor], outputs: int, inputs: int) -> StoredWeight:
-    """`name` is one of `quantization.ON_LOAD`, and `read` gives rows of the plain matrix."""
+    """`name` is one of `quantization.ON_LOAD`, and `read` gives rows of the unquantised matrix."""
     kind, group_size, round_groups = {
         "int8": (WeightType(8), UNIT, _int8),
         "int4": (WeightType(4), UNIT, _int4),

@@ -65,7 +65,7 @@ def out_of_memory(what: str, fix: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, OverflowError, RuntimeError) as error:
-        # torch reports a failed allocation on the host as a plain RuntimeError.
+        # torch reports a failed allocation on the host as a generic RuntimeError.
         says_so = re.search("out of memory|(not|n't) allocate|alloc_failed", str(error).lower())
         if not says_so and not isinstance(error, MemoryError | OverflowError):
             raise

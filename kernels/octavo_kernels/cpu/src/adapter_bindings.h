@@ -1,4 +1,4 @@
-// LoRA adapters: which rows of the batch have which, and each matrix's share of their weights.
+// LoRA adapters: each row's adapter, and each matrix's part of the adapters' weights.
 #pragma once
 
 #include <map>
@@ -7,7 +7,7 @@
 
 namespace octavo {
 
-// The current batch's rows, grouped by adapter once for all layers.
+// The current batch's rows, sorted by adapter once for all layers.
 class AdapterRows {
  public:
   // Some rows with one adapter: a range of `rows()`.
@@ -15,7 +15,7 @@ class AdapterRows {
     int slot, first, count;
   };
 
-  // Takes each row's slot. Slot 0 is the base model's, and so is every row if there are none.
+  // Takes each row's slot. Slot 0 is the base model. Without `slots`, every row has slot 0.
   void select(const std::optional<Ints>& slots);
 
   const std::vector<Tile>& tiles() const { return tiles_; }
@@ -37,7 +37,7 @@ class MatrixAdapters {
   void load(int slot, Bytes panels, DType dtype, std::vector<int> ranks, std::vector<float> scales);
   void unload(int slot) { loaded_.erase(slot); }
 
-  // Computes a matrix's `addends`, which are valid until the next call for any matrix.
+  // Computes the matrix's `addends`. They are valid until the next call, on this or any matrix.
   const float* const* addends(HiddenStates x, size_t rows) const {
     return batch_.tiles().empty() ? nullptr : compute(x, rows);
   }

@@ -1,10 +1,10 @@
-// bfloat16 products in Intel's AMX tile registers. Where those exist, this replaces tile.h's
-// Multiplier for bfloat16.
+// bfloat16 products in Intel's AMX tile registers. With AMX, this file replaces tile.h's Multiplier
+// for bfloat16.
 //
 // There are eight registers, each of up to 16 rows of 64 bytes. One instruction multiplies 16 rows
-// of 16 pairs by 16 pairs of 16 columns. It sums each group of 32 terms by itself before it adds
-// them to the total, so its bits differ from the vector dot product's. A single row goes through
-// it too, and so a row's bits do not depend on the batch.
+// of 16 pairs by 16 pairs of 16 columns. The instruction sums each run of 32 terms before adding
+// that sum to the total, so its bits differ from the vector dot product's. A single row uses AMX
+// too, so that a row's bits do not depend on the batch.
 #pragma once
 
 #include "tile.h"
@@ -16,13 +16,13 @@ namespace {
 
 constexpr int kAmxRows = 16;
 
-// These are assembly because GCC's intrinsics do not tell it that they read and write memory.
+// These are assembly because GCC's intrinsics do not tell the compiler that they access memory.
 template <int Tile>
 OCTAVO_INLINE void load_tile(const void* from, size_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
 }
 
-// The same, for data that should not displace others from the L1 cache.
+// The same load, for data that should not displace other data from the L1 cache.
 template <int Tile>
 OCTAVO_INLINE void stream_tile(const void* from, size_t stride) {
   asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
@@ -84,8 +84,8 @@ OCTAVO_NOINLINE void multiply_with_amx(const Product<Pair, Pair>& product, Prefe
   if (Tall) store_tile<3>(lower_sums + kLanes, sum_bytes);
 }
 
-// Sizes the registers to each tile's rows, so that no row beyond them is read or written. Other
-// libraries on the thread size them too, so a Multiplier must not outlive its task.
+// Sizes the registers to each tile's rows, so that no further row is read or written. Other
+// libraries on the thread resize the registers too, so a Multiplier must not outlive its task.
 template <>
 class Multiplier<Pair> {
  public:

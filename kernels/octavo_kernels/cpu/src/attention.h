@@ -30,20 +30,21 @@ class TileAttention {
   TileAttention(const Attention& a, const AttentionTile& tile)
       : a(a),
         tile(tile),
-        group_size(a.num_heads / a.num_kv_heads),
+        heads_per_kv(a.num_heads / a.num_kv_heads),
         width(round_up(a.head_size, kMaxVectors * kLanes) + kLanes),
         query_stride(odd_lines(round_up(a.head_size, kBFloat16Depth) / kPer)),
         queries(scratch<Input>(Scratch::inputs, tile.num_rows * query_stride)),
         outputs(scratch<float>(Scratch::outputs, tile.num_rows * width)) {
     for (int r = 0; r < tile.num_rows; ++r) {
-      const int end = tile.first_position + (tile.first_row + r) / group_size + 1;
+      const int end = tile.first_position + (tile.first_row + r) / heads_per_kv + 1;
       const int begin = a.window ? maximum(0, end - a.window) : 0;
       softmax[r] = start_softmax({begin, end}, outputs + r * width);
     }
   }
 
   // Reads the tile's queries from `qkv` and writes its outputs to `y`. Returns false if a row may
-  // have been spoiled by a non-finite value that only other rows attend to: 0 times that is NaN.
+  // have been spoiled by a non-finite value that only other rows attend to: a weight of 0 times
+  // such a value is NaN.
   bool attend(const float* qkv, HiddenStates y) {
     const int rows = tile.num_rows;
     const Range context = visible_to(0, rows);
@@ -68,11 +69,13 @@ class TileAttention {
   static constexpr int kRowsAhead = 8;  // for prefetching queries and outputs
 
   // For row r: its token in the batch, and its query head.
-  size_t token(int r) const { return tile.first_token + (tile.first_row + r) / group_size; }
-  int head(int r) const { return tile.kv_head * group_size + (tile.first_row + r) % group_size; }
+  size_t token(int r) const { return tile.first_token + (tile.first_row + r) / heads_per_kv; }
+  int head(int r) const {
+    return tile.kv_head * heads_per_kv + (tile.first_row + r) % heads_per_kv;
+  }
   size_t output_index(int r) const { return (token(r) * a.num_heads + head(r)) * a.head_size; }
 
-  // The positions that any of those rows attends to.
+  // The positions that any of `rows` rows from `first` on attends to.
   Range visible_to(int first, int rows) const {
     return {softmax[first].visible.begin, softmax[first + rows - 1].visible.end};
   }
@@ -83,7 +86,7 @@ class TileAttention {
     for (int r = 0; r < tile.num_rows; ++r) {
       if (r + kRowsAhead < tile.num_rows)
         prefetch(qkv_head(a, qkv, token(r + kRowsAhead), head(r + kRowsAhead)), size * 4);
-      float* query = outputs + r * width;  // free until the first span
+      float* query = outputs + r * width;  // `outputs` is unused until the first span
       prepare_head(a, qkv, token(r), head(r), query);
       for (int i = 0; i < round_up(size, kBFloat16Depth); i += 2 * kLanes) {
         store_two(queries + r * query_stride + i / kPer, load(query + i, size - i, 0) * scale,
@@ -113,7 +116,7 @@ class TileAttention {
         prefetch(address_of(y, output_index(r + kRowsAhead)), size * item_size(y.dtype));
       const float* output = outputs + r * width;
       const float sum = sum_lanes(softmax[r].sums);
-      // A NaN sum is from a key that the row does attend to.
+      // A NaN sum comes from a key that the row does attend to, so that row is rightly NaN.
       if (sum == sum && !all_finite(output, size)) is_unspoiled = false;
       const size_t start = output_index(r);
       const float scale = 1 / sum;
@@ -125,8 +128,8 @@ class TileAttention {
 
   const Attention& a;
   const AttentionTile& tile;
-  const int group_size;  // query heads for each KV head
-  const int width;  // all the vectors that a span writes, and one more to spread over L1's sets
+  const int heads_per_kv;  // query heads for each KV head
+  const int width;         // the vectors that a span writes, plus one to spread rows over L1's sets
   const size_t query_stride;
   Input* const queries;  // [rows][query_stride], already scaled
   float* const outputs;  // [rows][width], before the division by the sum of the weights
@@ -137,7 +140,7 @@ class TileAttention {
 template <class Cached>
 bool attend_tile(const Attention& a, const AttentionTile& tile, const float* qkv, HiddenStates y) {
   using Input = InputFor<Cached>;
-  // Only a PackedSpan gives AMX's bits, or pads a head to whole pairs.
+  // Only PackedSpan gives AMX's bits, and only it pads a head to whole pairs.
   if constexpr (!Multiplier<Input>::kUsesAmx) {
     if (tile.num_rows <= PagedSpan<Cached>::kRows && a.head_size % kValuesIn<Input> == 0)
       return TileAttention<Cached, PagedSpan<Cached>>(a, tile).attend(qkv, y);
@@ -152,11 +155,11 @@ void write_and_attend(ThreadPool& pool, const Attention& a, const float* qkv, Hi
   pool.run(a.num_tiles, [&](int index) {
     const AttentionTile& tile = a.tiles[index];
     if (attend_tile<Cached>(a, tile, qkv, y)) return;
-    // Runs each token again by itself. It then reads no position that it does not attend to.
-    const int group_size = a.num_heads / a.num_kv_heads;
+    // Runs each token again alone, so that it reads no position that it does not attend to.
+    const int heads_per_kv = a.num_heads / a.num_kv_heads;
     const int end = tile.first_row + tile.num_rows;
     for (AttentionTile part = tile; part.first_row < end; part.first_row += part.num_rows) {
-      part.num_rows = minimum(end, round_up(part.first_row + 1, group_size)) - part.first_row;
+      part.num_rows = minimum(end, round_up(part.first_row + 1, heads_per_kv)) - part.first_row;
       attend_tile<Cached>(a, part, qkv, y);
     }
   });

@@ -20,7 +20,7 @@ void AttentionPlan::plan(Attention& a, const std::vector<Chunk>& chunks, size_t 
   CachePages& pages = a.pages;
   pages.per_block = (block_bytes(a) + kPageBytes - 1) / kPageBytes;
   pages.bytes = block_bytes(a) / pages.per_block;
-  // A span's keys are all read in the first half of its time.
+  // A span's keys are all read in the first half of the span's time.
   pages.lead = kSpan / 2 * pages.per_block / a.block_size + kStreams;
 
   size_t batch_rows = 0;

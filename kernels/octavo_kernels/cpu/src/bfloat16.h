@@ -1,8 +1,8 @@
 // bfloat16, and its dot product: pairs of bfloat16 are multiplied, and added to float32 sums.
 //
 // Each operation has a portable definition beside its instruction, so that any processor can run
-// and test this arithmetic. They agree bit for bit, but for subnormal weights and sums, which the
-// instruction takes as zero.
+// and test this arithmetic. The two agree bit for bit, except that the instruction treats subnormal
+// weights and sums as zero.
 #pragma once
 
 #include "kernels.h"
@@ -21,7 +21,7 @@ constexpr bool kHasDotProduct = true;
 constexpr bool kHasDotProduct = false;
 #endif
 
-// How many values an element of that type holds.
+// How many values an element of type T holds.
 template <class T>
 constexpr int kValuesIn = 1;
 template <>
@@ -55,7 +55,7 @@ OCTAVO_INLINE void store(BFloat16* to, Vec x) {
   memcpy(to, &rounded, sizeof rounded);
 }
 
-// Stores the first `count` lanes of x in y, from its element `index` on.
+// Stores the first `count` lanes of x in y, starting at element `index`.
 OCTAVO_INLINE void store(HiddenStates y, size_t index, Vec x, int count) {
   if (y.dtype == DType::float32) return store(static_cast<float*>(y.data) + index, x, count);
   BFloat16* const to = static_cast<BFloat16*>(y.data) + index;
@@ -75,7 +75,7 @@ OCTAVO_INLINE float value_at(HiddenStates x, size_t index) {
   return read_as<float>(&bits);
 }
 
-// Stores two vectors of consecutive values, as they are or rounded to pairs.
+// Stores two vectors of consecutive values: as floats, or rounded to bfloat16 pairs.
 OCTAVO_INLINE void store_two(float* to, Vec first, Vec second) {
   store(to, first);
   store(to + kLanes, second);

@@ -56,7 +56,7 @@ class PagedCache {
     for (int window : windows) groups.push_back({window, {}, shape});
   }
 
-  // Checks a batch, and cuts it into attention tiles. The arrays are as in Batch in interface.py.
+  // Checks a batch, and cuts it into attention tiles. See Batch in interface/cache.py.
   void set_batch(Ints positions, Ints rope_rows, Slots slot_mapping, Ints query_starts,
                  Ints table_starts, Ints block_tables) {
     const size_t tokens = positions.size();
@@ -135,24 +135,24 @@ class PagedCache {
   }
 
  private:
-  struct Group {
+  struct KVGroup {
     int window;
     AttentionPlan plan;
-    Attention arguments;  // those that are the same for all its layers
+    Attention arguments;  // the arguments that all the KV group's layers share
   };
 
   Runtime& runtime;
   Bytes cache;
   Prefaulter prefaulter;
   Attention shape{};
-  std::vector<Group> groups;
+  std::vector<KVGroup> groups;
   struct {
     Ints rope_rows;
     Slots slot_mapping;
     Ints block_tables;
-  } batch;  // keeps alive the memory that the groups point to
+  } batch;  // keeps alive the memory that the KV groups point to
   int num_tokens = -1;
-  size_t num_rope_rows = 0;  // that the batch needs
+  size_t num_rope_rows = 0;  // the rows of the RoPE table that the batch needs
 };
 
 Logits checked_logits(const Rows& logits, int vocab_size) {

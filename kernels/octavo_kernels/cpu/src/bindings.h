@@ -22,7 +22,7 @@ namespace nb = nanobind;
 
 namespace octavo {
 
-// For an array that is written, or read again by a BoundKernel: it must not be a converted copy.
+// Marks an argument that must not be a converted copy, because a kernel writes it or keeps it.
 inline auto no_copy(const char* name) { return nb::arg(name).noconvert(); }
 
 template <class T, size_t Dimensions>
@@ -72,7 +72,7 @@ inline InstructionSet instruction_set_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run that instruction set");
 }
 
-// One instruction set's kernels, the thread pool that runs them, and the time that they have taken.
+// One instruction set's kernels, the thread pool that runs them, and the kernels' total times.
 struct Runtime {
   Runtime(const std::string& instruction_set, int threads)
       : table(instruction_set_named(instruction_set).table),
@@ -94,7 +94,7 @@ struct Runtime {
   double product_seconds = 0, attention_seconds = 0, sampling_seconds = 0;
 };
 
-// A kernel with its arguments bound, which Python can call again and again. That skips the
+// A kernel with its arguments bound, which Python can call repeatedly. Such a call skips the
 // conversion of arguments, which is most of the cost of a small call.
 struct BoundKernel {
   void operator()(size_t rows) const { run(std::min(rows, max_rows)); }
@@ -104,7 +104,8 @@ struct BoundKernel {
   std::shared_ptr<void> arrays;  // keeps alive the memory that `run` points to
 };
 
-// `run` should hold plain pointers: it is read from main memory at each step, and arrays are large.
+// `run` should capture raw pointers, not array objects. The objects are large, and each step reads
+// the closure from main memory.
 template <class Run, class... Arrays>
 BoundKernel bind_kernel(const Run& run, size_t max_rows, const Arrays&... arrays) {
   return {run, max_rows, std::make_shared<std::tuple<Arrays...>>(arrays...)};
@@ -122,9 +123,9 @@ struct Slice {
 
 constexpr int kWhole = 1 << 12;
 
-// A matrix of any kind without a bias, of which a task can compute a slice by itself.
+// An unquantised or quantised matrix without a bias. One task can compute a slice of its outputs.
 struct MatrixSlicer {
-  // Computes that many `kWhole`ths of y's columns, and returns which columns those are.
+  // Computes the `share` of y's columns, in units of 1 / kWhole. Returns the columns computed.
   std::function<Slice(HiddenStates x, int rows, Slice share, float* y)> multiply;
   int inputs, outputs;
   bool takes_bfloat16;

@@ -1,5 +1,5 @@
-// A mixture of experts. It groups a batch's rows by expert, so that a step reads the weights of
-// each chosen expert once, and the others not at all.
+// A mixture of experts. It sorts a batch's rows by expert, so that a step reads each chosen
+// expert's weights once, and reads no other expert's.
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
@@ -10,9 +10,9 @@ namespace octavo {
 namespace {
 
 constexpr int kTasksPerThread = 8;  // at least, to even out the work
-constexpr int kReadCost = 4;        // reading a matrix takes about as long as this many rows do
+constexpr int kReadCost = 4;        // reading a matrix takes as long as multiplying this many rows
 
-// One expert's MLP. `up` is gated, unless the gate is of another type and so a matrix of its own.
+// One expert's MLP. `up` includes the gate, unless the gate has another weight type.
 struct Expert {
   std::optional<MatrixSlicer> gate;
   MatrixSlicer up, down;
@@ -25,11 +25,11 @@ struct Task {
   Slice slice;
 };
 
-// A row has a place for each expert that it chooses. One expert's places are consecutive.
-struct Grouping {
+// A place is one (row, chosen expert) pair. One expert's places are consecutive.
+struct Dispatch {
   std::vector<int32_t> ids, places;  // [rows][top_k]
-  std::vector<float> weights;        // likewise
-  std::vector<int32_t> rows;         // of each place
+  std::vector<float> weights;        // [rows][top_k]
+  std::vector<int32_t> rows;         // each place's row
   std::vector<int> starts;           // each expert's first place, and then the end
   std::vector<Task> tasks;
 };
@@ -66,12 +66,12 @@ class Experts {
 
  private:
   void compute(ThreadPool& pool, HiddenStates x, const float* logits, int rows, float* y) const {
-    thread_local Grouping reused;
-    Grouping& grouping = reused;  // in a task, `reused` would be the other thread's
-    group(pool, logits, rows, grouping);
-    const size_t places = grouping.rows.size();
+    thread_local Dispatch reused;
+    Dispatch& dispatch = reused;  // `reused` is thread-local, so tasks need this alias
+    sort_by_expert(pool, logits, rows, dispatch);
+    const size_t places = dispatch.rows.size();
     const size_t row_bytes = width_ * item_size(x.dtype);
-    // The outputs take the place of the inputs, which are no longer needed by then.
+    // The outputs overwrite the inputs, which are no longer needed by then.
     float* const outputs = scratch_array<float>(Scratch::expert_rows, places * width_);
     char* const inputs = reinterpret_cast<char*>(outputs);
     float* const hidden = scratch_array<float>(Scratch::expert_hidden, places * inner_);
@@ -79,21 +79,21 @@ class Experts {
     constexpr size_t kTaskPlaces = 32;
     pool.run((places + kTaskPlaces - 1) / kTaskPlaces, [&](size_t task) {
       for (size_t i = task * kTaskPlaces; i < std::min(places, (task + 1) * kTaskPlaces); ++i)
-        memcpy(inputs + i * row_bytes, static_cast<char*>(x.data) + grouping.rows[i] * row_bytes,
+        memcpy(inputs + i * row_bytes, static_cast<char*>(x.data) + dispatch.rows[i] * row_bytes,
                row_bytes);
     });
-    pool.run(grouping.tasks.size(), [&](int index) {
-      const Task& task = grouping.tasks[index];
+    pool.run(dispatch.tasks.size(), [&](int index) {
+      const Task& task = dispatch.tasks[index];
       widen(task, {inputs + task.first_place * row_bytes, x.dtype},
             hidden + size_t(task.first_place) * inner_);
     });
-    pool.run(grouping.tasks.size(), [&](int index) {
-      const Task& task = grouping.tasks[index];
+    pool.run(dispatch.tasks.size(), [&](int index) {
+      const Task& task = dispatch.tasks[index];
       const HiddenStates own{hidden + size_t(task.first_place) * inner_, DType::float32};
       task.expert->down.multiply(own, task.rows, task.slice,
                                  outputs + size_t(task.first_place) * width_);
     });
-    const ExpertOutputs all{outputs, grouping.places.data(), grouping.weights.data(), width_,
+    const ExpertOutputs all{outputs, dispatch.places.data(), dispatch.weights.data(), width_,
                             routing_.top_k};
     runtime_.table->add_experts(pool, all, rows, y);
   }
@@ -110,7 +110,7 @@ class Experts {
   }
 
   // Routes the rows, sorts their places by expert, and cuts each expert's work into tasks.
-  void group(ThreadPool& pool, const float* logits, int rows, Grouping& to) const {
+  void sort_by_expert(ThreadPool& pool, const float* logits, int rows, Dispatch& to) const {
     const size_t places = size_t(rows) * routing_.top_k;
     for (auto* each : {&to.ids, &to.places, &to.rows}) each->resize(places);
     to.weights.resize(places);

@@ -36,7 +36,8 @@ OCTAVO_INLINE void store(Half* to, Vec x) {
 #else
   const UintVec bits = (UintVec)x & 0x7fffffff;
   const Vec magnitude = (Vec)bits;
-  const UintVec subnormal = (UintVec)(magnitude + 0.5f) - 0x3f000000;  // the addition rounds it
+  // The addition does the rounding.
+  const UintVec subnormal = (UintVec)(magnitude + 0.5f) - 0x3f000000;
   const UintVec normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   const UintVec special = magnitude != magnitude ? UintVec{} + 0x7e00 : UintVec{} + 0x7c00;
   const UintVec half = magnitude < 0x1p-14f ? subnormal : magnitude < 65520.0f ? normal : special;

@@ -12,7 +12,7 @@ namespace octavo {
 namespace {
 
 #if defined(OCTAVO_HAS_avx_vnni_quantized)
-// Clang's __builtin_cpu_supports knows this one only from version 19 on.
+// Clang's __builtin_cpu_supports knows AVX-VNNI only from version 19 on.
 bool has_avx_vnni() {
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
@@ -56,7 +56,8 @@ std::vector<InstructionSet> runnable_instruction_sets() {
 #if defined(OCTAVO_HAS_avx512_bf16)
   if (__builtin_cpu_supports("avx512bf16")) {
     const QuantizedKernelTable* quantized = sets.back().quantized_table;
-    // The dot product has twice float32's rate on AMD's cores, and half of it on Intel's.
+    // The bfloat16 dot product has twice float32's rate on AMD's cores, and half its rate on
+    // Intel's.
     sets.push_back({"avx512_bf16", &avx512_bf16_kernels, quantized, bool(__builtin_cpu_is("amd"))});
 #if defined(OCTAVO_HAS_amx)
     if (enable_amx()) sets.push_back({"amx", &amx_kernels, quantized, true});

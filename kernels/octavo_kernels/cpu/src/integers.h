@@ -1,6 +1,6 @@
 // 8-bit and 16-bit integers in vectors: their conversions, and their dot products.
 //
-// The sums are exact, so every instruction set gives the same ones.
+// The sums are exact, so every instruction set gives the same results.
 #pragma once
 
 #include "simd.h"
@@ -39,7 +39,7 @@ OCTAVO_INLINE void store(int16_t* to, Vec x) {
 }
 
 OCTAVO_INLINE void store(int8_t* to, Vec x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would narrow it a lane at a time
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would narrow a lane at a time
   const __m256i bytes = _mm256_shuffle_epi8((__m256i)(x + kRounder), _mm256_set1_epi32(0x0c080400));
   const __m128i rounded =
       _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
@@ -70,8 +70,8 @@ OCTAVO_INLINE IntVec dot_pairs(IntVec sums, IntVec a, IntVec b) {
 #endif
 }
 
-// The dot product of each lane's four bytes. Those of `a` are unsigned and below 64, unless
-// kSignedBytes allows them any signed value. Those of `b` are signed.
+// The dot product of each lane's four bytes. The bytes of `a` are unsigned and below 64, or any
+// signed values with kSignedBytes. The bytes of `b` are signed.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 
 #if defined(__ARM_FEATURE_DOTPROD)
@@ -80,7 +80,7 @@ constexpr bool kSignedBytes = true;
 constexpr bool kSignedBytes = false;
 #endif
 
-// One instruction adds it to 32-bit sums.
+// One instruction adds the dot product to 32-bit sums.
 template <int Bits>
 struct ByteDot {
   static OCTAVO_INLINE IntVec add(IntVec sums, IntVec a, IntVec b) {
@@ -100,8 +100,8 @@ struct ByteDot {
 
 constexpr bool kSignedBytes = false;
 
-// It takes two steps, by way of 16-bit sums. Up to 4 bits, eight of those can be added before they
-// are widened: 8 * 2 * 15 * 127 is below 2 ** 15.
+// Without that instruction, the products first go to 16-bit sums. With codes of up to 4 bits, eight
+// such sums can be added before they are widened: 8 * 2 * 15 * 127 is below 2 ** 15.
 template <int Bits>
 struct ByteDot {
   static OCTAVO_INLINE IntVec add(IntVec sums, IntVec a, IntVec b) {

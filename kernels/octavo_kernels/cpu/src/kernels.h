@@ -18,8 +18,8 @@ static constexpr size_t item_size(DType dtype) {
 constexpr int kPageBytes = 4096;
 constexpr int kStreams = 8;  // pages that are prefetched side by side
 
-// A [rows][width] matrix that passes from one kernel to the next. It is float32, or bfloat16 if its
-// reader would only round it to that: so half as many bytes move between the cores' caches.
+// A [rows][width] matrix that passes from one kernel to the next. It is float32, or bfloat16 if the
+// next kernel would round it anyway. Half as many bytes then move between the cores' caches.
 struct HiddenStates {
   void* data;
   DType dtype;
@@ -35,16 +35,16 @@ struct Panels {
   const void* panels;
   const float* bias;  // [panels][2 vectors], or null
   int num_panels, inputs, outputs;
-  int output_stride;  // the width of the matrix that it writes some or all of the columns of
+  int output_stride;  // the width of y, of which this matrix may write only some columns
   Activation activation;
   bool gated;
   // What LoRA adds to each row's sums: [outputs], or if gated the gate's and then the projection's.
-  // It is null if no row has any, and so is the entry of a row that has none.
+  // A row with no adapter has a null entry, and `addends` is null if no row has an adapter.
   const float* const* addends;
 };
 
-// Plain weights, whose panels are [inputs][2 vectors]. bfloat16 ones come in pairs, which depend on
-// the arithmetic:
+// Unquantised weights, whose panels are [inputs][2 vectors]. bfloat16 weights are stored in pairs,
+// and the pairing depends on the arithmetic:
 // - For float32, the two vectors are interleaved, so that a shift and a mask convert them.
 // - For bfloat16, two inputs are interleaved: a panel is [padded inputs / 2][2 vectors][2].
 struct Matrix : Panels {
@@ -53,19 +53,20 @@ struct Matrix : Panels {
 
 constexpr int kUnit = 32;  // inputs that are quantised, and whose weights are stored, together
 
-// The inputs that share a sub-scale, among weights of that many bits.
+// The inputs that share a sub-scale, for weights of `bits` bits.
 static constexpr int sub_group_size(int bits) { return bits <= 3 || bits == 6 ? kUnit / 2 : kUnit; }
 
 // Quantised weights. A panel holds the fields of `QuantizedRows` in quantized.py one after another,
-// each as [groups or sub-groups][2 vectors]. quantized_formats.h has the layout of its codes.
+// each as [quantisation groups or sub-groups][2 vectors]. quantized_formats.h has the codes'
+// layout.
 struct QuantizedMatrix : Panels {
   int bits;
   bool is_float8;
   DType scale_dtype;  // of the scales and the mins
   int stored_inputs, group_size;
-  const int32_t* order;  // the input that each stored one is, or -1 for padding; null if in order
+  const int32_t* order;  // the input for each stored column, or -1 for padding; null if in order
   size_t panel_bytes;
-  // Where each field starts in a panel. The scales come first, so 0 means that it is absent.
+  // Where each field starts in a panel. The scales come first, so 0 means that a field is absent.
   size_t zeros, mins, sub_scales, sub_mins, codes;
 };
 
@@ -75,8 +76,8 @@ struct LoraSection {
   float scale;
 };
 
-// One adapter's weights for one matrix, in panels as for float32 arithmetic. All the sections' A
-// come first, as one matrix, and then each section's B.
+// One adapter's weights for one matrix, in the panels of float32 arithmetic. The A matrices of all
+// sections come first, joined into one. Each section's B follows.
 struct LoraWeights {
   const void* panels;
   DType dtype;
@@ -93,17 +94,17 @@ struct LoraTile {
   float* addends;  // where to write. A row needs a spare panel after its outputs
 };
 
-// How rows choose among experts. See Routing in interface.py.
+// How rows choose among experts. See Routing in interface/layers.py.
 struct Routing {
   int num_experts, top_k;
   bool normalize;
 };
 
-// What the chosen experts have given.
+// The outputs of the chosen experts. A place is one (row, chosen expert) pair.
 struct ExpertOutputs {
   const float* data;      // [places][width]
   const int32_t* places;  // [rows][top_k]
-  const float* weights;   // likewise
+  const float* weights;   // [rows][top_k]
   int width, top_k;
 };
 
@@ -128,8 +129,8 @@ struct AttentionTile {
   size_t first_page;                // where position 0 is, or would be, in CachePages
 };
 
-// What each sequence and KV head will read of a layer's cache, in order, for prefetching. Each
-// block is cut into equal pieces of a memory page at most.
+// The parts of a layer's cache that each sequence and KV head will read, in order, for prefetching.
+// Each block is cut into equal pieces, none larger than a memory page.
 struct CachePages {
   const size_t* offsets;  // in bytes; padded at the end by `lead` and kStreams
   size_t bytes, per_block;
@@ -177,7 +178,7 @@ struct Logits {
 // The settings that sample one row of logits. Only sampling.h knows the fields.
 struct Sample;
 
-// Biases and penalties for some rows of logits. See LogitEdits in interface.py.
+// Biases and penalties for some rows of logits. See LogitEdits in interface/sampling.py.
 struct LogitEdits {
   int num_edits, vocab_size;
   const int32_t *rows, *count_rows, *bias_rows;
@@ -186,7 +187,7 @@ struct LogitEdits {
   const float* biases;
 };
 
-// The tokens that some rows of logits may choose. See TokenMasks in interface.py.
+// The tokens that some rows of logits may choose. See TokenMasks in interface/sampling.py.
 struct TokenMasks {
   int num_masked, num_words;
   const int32_t *rows, *mask_rows, *bits;
@@ -213,7 +214,7 @@ struct KernelTable {
 };
 
 // The kernels for quantised weights. They have a table of their own, because processors with the
-// same floating-point instructions differ in their integer ones.
+// same floating-point instructions may have different integer instructions.
 struct QuantizedKernelTable {
   int byte_depth;  // how many 8-bit codes of one output lie together
   void (*linear)(ThreadPool&, const QuantizedMatrix&, HiddenStates x, int rows, HiddenStates y);

@@ -18,14 +18,14 @@ struct Range {
   int begin, end;
 };
 
-// The keys of one KV head in one block. Its values follow them.
+// The keys of one KV head in one block. That head's values follow them.
 template <class Cached>
 OCTAVO_INLINE Cached* block_keys(const Attention& a, int kv_head, size_t block) {
   const size_t index = size_t(kv_head) * a.num_blocks + block;
   return reinterpret_cast<Cached*>(static_cast<char*>(a.cache) + index * block_bytes(a));
 }
 
-// One of a token's heads in `qkv`: its queries come first, then its keys, and then its values.
+// One of a token's heads in `qkv`. Query heads come first, then key heads, and then value heads.
 OCTAVO_INLINE const float* qkv_head(const Attention& a, const float* qkv, size_t token, int index) {
   return qkv + (token * (a.num_heads + 2 * a.num_kv_heads) + index) * a.head_size;
 }
@@ -76,7 +76,7 @@ OCTAVO_INLINE void write_slot(const Attention& a, float* key, const float* value
   store_strided(value, a.head_size, keys + (a.block_size + offset) * a.head_size, 1);
 }
 
-// Scales a head to the range of int8, and returns the scale. That is NaN if any value is not
+// Scales a head to the range of int8, and returns the scale. The scale is NaN if any value is not
 // finite.
 OCTAVO_INLINE float scale_head(const float* from, int size, float* to) {
   Vec magnitudes = max_magnitude(Vec{}), zeros{};
@@ -89,12 +89,12 @@ OCTAVO_INLINE float scale_head(const float* from, int size, float* to) {
   return scale;
 }
 
-// Where a key's scale lies in an int8 block. Its value's is `block_size` floats further on.
+// Where a key's scale lies in an int8 block. The value's scale is `block_size` floats further on.
 OCTAVO_INLINE size_t scale_offset(const Attention& a, size_t offset) {
   return size_t(2) * a.block_size * a.head_size + offset * sizeof(float);
 }
 
-// A value that is not finite gets a scale of 0, and its key one of NaN: TorchCache says why.
+// A value that is not finite gets a scale of 0, and its key gets a scale of NaN. See TorchCache.
 OCTAVO_INLINE void write_slot(const Attention& a, float* key, const float* value, int8_t* keys,
                               size_t offset) {
   float* const scaled_value = scratch<float>(Scratch::values, round_up(a.head_size, kLanes));
@@ -152,9 +152,9 @@ OCTAVO_INLINE void for_each_run(const Attention& a, const AttentionTile& tile, R
   }
 }
 
-// Points rows[i] at the value of position `start` + i, for those in `range`. Returns the range of
-// i, padded to multiples of `Multiple`. The padding is `zeros`, because a weight of 0 would not
-// cancel a NaN left in the cache.
+// Points rows[i] at the value of position `start` + i, for each position in `range`. Returns the
+// range of i, padded to multiples of `Multiple`. The padding is `zeros`, because a weight of 0
+// would not cancel a NaN left in the cache.
 template <int Multiple, class Cached>
 OCTAVO_INLINE Range list_values(const Attention& a, const AttentionTile& tile, int start,
                                 Range range, const Cached* zeros, const Cached** rows) {
@@ -178,7 +178,7 @@ OCTAVO_INLINE UintVec load_interleaved(const BFloat16* row, const BFloat16* next
   return load_bits(row) | load_bits(next_row) << 16;
 }
 
-// The arithmetic in which a cache of that type is multiplied.
+// The arithmetic in which a cache of `Cached` values is multiplied.
 template <class Cached>
 using InputFor = std::conditional_t<std::is_same_v<Cached, BFloat16>, Pair, float>;
 

@@ -1,4 +1,4 @@
-// Linear layers on plain weights: the tiling and the prefetching.
+// Linear layers on unquantised weights: the tiling and the prefetching.
 #pragma once
 
 #include "amx.h"
@@ -44,7 +44,8 @@ class LinearKernel {
   static constexpr size_t kBytesPerInput = kPanelWidth * sizeof(Weight);
 
   // In float32, one panel has too few independent sums to hide the multiplier's latency, so this
-  // takes both. It is memory-bound. It prefetches a short way ahead, running on into the next two.
+  // multiplies both of the task's panels at once. The loop is memory-bound. Its prefetches stay a
+  // short way ahead, and run on into the next task's panels.
   void run_few_rows(const LinearTask& task) {
     const auto ahead = [from = start_of(task.first_panel), size = panel_bytes](size_t k) {
       const size_t offset = k * kBytesPerInput + kPrefetchDistance;
@@ -55,7 +56,7 @@ class LinearKernel {
     multiply<2>(task.first_row, task.rows, task.first_panel, ahead);
   }
 
-  // Each weight is read once, so it is prefetched a page ahead. A whole panel would not stay in L1.
+  // Each weight is read once, so prefetch only a page ahead. A whole panel would not stay in L1.
   void run_one_tile(const LinearTask& task) {
     for (int panel = task.first_panel; panel < task.first_panel + 2; ++panel) {
       const auto ahead = [from = start_of(panel) + kPageBytes](size_t k) {
@@ -78,8 +79,9 @@ class LinearKernel {
     }
   }
 
-  // The same for AMX, which is so fast that it waits on memory at every batch size. So this takes
-  // more care: it reads several pages at once, none that another core needs, and the outputs too.
+  // Like run_in_vectors, but AMX is so fast that it waits on memory at every batch size. So this
+  // prefetches several pages at once, prefetches the outputs too, and leaves alone any panel that
+  // another core will read.
   void run_with_amx(const LinearTask& task) {
     if (task.starts_range) RangePrefetcher(start_of(task.first_panel), panel_bytes, 1)();
     const int calls = ceil_div(task.rows, kRows) * x.depth * 2 / kBFloat16Depth;

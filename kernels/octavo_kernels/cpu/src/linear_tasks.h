@@ -1,4 +1,4 @@
-// What plain and quantised linear layers share: their tasks, and the bias and activation.
+// What unquantised and quantised linear layers share: their tasks, the bias and the activation.
 #pragma once
 
 #include "kernels.h"
@@ -28,7 +28,7 @@ OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
   return x;
 }
 
-// Adds the bias and any adapter's addend to one panel's sums, activates them and writes them out.
+// Adds the bias and any adapter's addend to one panel's sums, activates them, and writes them to y.
 void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum_stride,
                   size_t first_row, int rows, HiddenStates y) {
   const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
@@ -79,7 +79,7 @@ OCTAVO_INLINE void prefetch_addends(const Panels& matrix, int panel, size_t firs
 // The work of one task: a block of rows, by two panels.
 struct LinearTask {
   int first_row, rows, first_panel;
-  bool starts_range, ends_range;  // whether it is the first or the last of its thread's tasks
+  bool starts_range, ends_range;  // whether this is its thread's first task, or its last
 };
 
 // Calls body(task) for all of a layer's tasks. A block of rows is a whole number of tiles.

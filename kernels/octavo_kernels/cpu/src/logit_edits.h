@@ -43,7 +43,7 @@ struct Drafted {
   int token, times;
 };
 
-// The lowest token from `least` on in an edit's draft, or else the vocabulary's size.
+// The lowest token id, from `least` on, in an edit's draft. The vocabulary's size if there is none.
 Drafted next_drafted(const LogitEdits& edits, int edit, int least) {
   Drafted next{edits.vocab_size, 0};
   for (int i = edit; i >= 0 && edits.drafted_tokens[i] >= 0; --i) {

@@ -48,7 +48,7 @@ void lora_tile(const LoraTile& tile, HiddenStates x, size_t inputs, size_t adden
                   stride);
   panels += stride * inputs;
 
-  // A section's last panel may write past its end, where the next section then writes.
+  // A section's last panel may write past the section's end. The next section overwrites that.
   float* addends = tile.addends;
   for (const LoraSection* each = lora.sections; each < lora.sections + lora.num_sections; ++each) {
     for (int r = 0; r < tile.num_rows; ++r) {

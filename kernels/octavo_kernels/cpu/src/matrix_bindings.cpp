@@ -1,11 +1,11 @@
-// The Python classes for packed weight matrices, plain and quantised.
+// The Python classes for packed weight matrices, unquantised and quantised.
 #include "adapter_bindings.h"
 #include "bindings.h"
 
 namespace octavo {
 namespace {
 
-// A matrix of either kind, together with the arrays that hold it.
+// An unquantised or quantised matrix, together with the arrays that hold it.
 template <class Kind, class Table>
 struct Packed {
   // Binds the product, which is written to the columns of `y` from `first_column` on.

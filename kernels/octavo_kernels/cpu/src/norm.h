@@ -38,7 +38,7 @@ void norm(ThreadPool& pool, const Norm& norm, float* x, const float* update, int
           HiddenStates y) {
   constexpr int kTaskRows = 8;
   pool.run(ceil_div(rows, kTaskRows), [&](int task) {
-    // A decode step finds all of these out of its cache, and would wait for them one by one.
+    // In a decode step none of these arrays is cached, and the loop would wait for each in turn.
     const size_t first = size_t(task) * kTaskRows * norm.width;
     prefetch(x + first, norm.width * sizeof(float));
     if (update) prefetch(update + first, norm.width * sizeof(float));

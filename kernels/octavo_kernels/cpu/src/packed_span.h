@@ -1,4 +1,4 @@
-// Attention's two products for many rows, and for any rows with AMX.
+// Attention's two products, for a tile of many rows. With AMX, every tile uses them.
 #pragma once
 
 #include "amx.h"
@@ -9,12 +9,14 @@ namespace octavo {
 namespace {
 
 // A span's keys and values, copied out of their blocks into the panels that tile.h multiplies by.
-// So each is converted once for all the tile's rows, and the inner loops know nothing of blocks.
+// Each key and value is thus converted once for all the tile's rows, and the inner loops know
+// nothing of blocks.
 template <class Cached>
 class PackedSpan {
  public:
   using Input = InputFor<Cached>;
-  static constexpr int kRows = round_up(24, Multiplier<Input>::kRows);  // that share a panel in L1
+  // Rows that share a panel in L1.
+  static constexpr int kRows = round_up(24, Multiplier<Input>::kRows);
 
   PackedSpan(const Attention& a, const AttentionTile& tile, CachePrefetcher& prefetcher)
       : a(a),
@@ -26,7 +28,7 @@ class PackedSpan {
         values(scratch<Input>(Scratch::values, width * kValueDepth)),
         zeros(scratch<Cached>(Scratch::zeros, width)) {}
 
-  // Moves to the span at `start`, of which the tile attends to `range`.
+  // Moves to the span at `start`. The tile attends to the positions in `range`.
   void move_to(int start, Range range) {
     pack_keys(start, range);
     pack_values(start, range);
@@ -55,7 +57,8 @@ class PackedSpan {
  private:
   static constexpr int kPer = kValuesIn<Input>;
   static constexpr size_t kValueDepth = kSpan / kPer + 1;  // one spare, to spread over L1's sets
-  static constexpr int kVectorBytes = kLanes * kPer * sizeof(Cached);  // read for each one packed
+  // Read for each packed vector.
+  static constexpr int kVectorBytes = kLanes * kPer * sizeof(Cached);
 
   OCTAVO_INLINE void multiply(int rows, const Product<Input, Input>& all) {
     for_each_tile<Multiplier<Input>::kRows>(rows, [&](int first, int count) {

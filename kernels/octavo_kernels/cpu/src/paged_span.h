@@ -23,8 +23,8 @@ OCTAVO_INLINE void add_outer_product(Vec (&sums)[Rows][Vectors], const Input* fa
   }
 }
 
-// A span's keys and values, read where they lie in their blocks: so few rows would not repay a
-// copy. It has PackedSpan's methods, and gives the same bits.
+// A span's keys and values, read directly from their blocks, because a few rows would not repay a
+// copy. The class has PackedSpan's methods, and gives the same bits.
 template <class Cached>
 class PagedSpan {
  public:
@@ -76,7 +76,7 @@ class PagedSpan {
  private:
   static constexpr int kPer = kValuesIn<Input>;
   static constexpr int kVectorBytes = kLanes * kPer * sizeof(Cached);
-  static constexpr int kPositionsInL1 = 64;  // whose values are summed before the next ones
+  static constexpr int kPositionsInL1 = 64;  // values are summed in runs of this many positions
   // The vectors of sums that each of `Rows` rows keeps in registers.
   template <int Rows>
   static constexpr int kVectors = kHasFma && Rows <= kTileRows / 2 ? kMaxVectors : 2;

@@ -8,14 +8,14 @@
 namespace octavo {
 
 // A page of the cache gets its memory when it is first written. In a virtual machine that can take
-// milliseconds for a huge page, and a new block may need one for each KV head of each layer. Left
-// to the kernels, the faults would come one at a time, with all the other threads waiting.
+// milliseconds for a huge page, and a new block may need a page for each KV head of each layer.
+// Inside the kernels, these faults would come one at a time, with all the other threads waiting.
 class Prefaulter {
  public:
   Prefaulter(uint8_t* cache, size_t bytes, int num_blocks)
       : cache_(cache), bytes_(bytes), is_faulted_(num_blocks) {}
 
-  // Rewrites the first byte, in every head and layer, of each block that `a` is the first to use.
+  // Touches each block that the batch is the first to use: one byte in every head and layer.
   void fault(ThreadPool& pool, const Attention& a) {
     std::vector<size_t> offsets;
     for (int token = 0; token < a.num_tokens; ++token) {
@@ -27,8 +27,8 @@ class Prefaulter {
     const size_t head_bytes = a.num_blocks * block_bytes(a);
     pool.run(bytes_ / head_bytes, [&](int head) {
       for (size_t offset : offsets) {
-        // Atomic, to be one access where the processor allows: a read first would fault by itself.
-        // It is volatile, or the compiler could make it a read.
+        // An atomic OR reads and writes in one access, where a separate read would fault by itself.
+        // Without volatile, the compiler could reduce it to a read.
         volatile uint8_t* byte = cache_ + head * head_bytes + offset;
         __atomic_fetch_or(byte, 0, __ATOMIC_RELAXED);
       }

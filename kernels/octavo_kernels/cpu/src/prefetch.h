@@ -1,7 +1,8 @@
 // Software prefetching, of weights and of the KV cache.
 //
 // A core reads memory fastest from several pages at once, because the hardware prefetches within
-// each page by itself. So these take one cache line of each of about kStreams pages in turn.
+// each page by itself. So these classes take one cache line from each of about kStreams pages in
+// turn.
 #pragma once
 
 #include "kernels.h"
@@ -25,9 +26,9 @@ class RangePrefetcher {
  public:
   RangePrefetcher(const char* from, int bytes, int calls)
       : from(from), pages_left(ceil_div(bytes, kPageBytes)) {
-    const int groups = maximum(1, (pages_left + kStreams / 2) / kStreams);
-    streams = ceil_div(pages_left, groups);
-    rounds_per_call = ceil_div(groups * kPageBytes / kLineBytes, calls);
+    const int bands = maximum(1, (pages_left + kStreams / 2) / kStreams);
+    streams = ceil_div(pages_left, bands);
+    rounds_per_call = ceil_div(bands * kPageBytes / kLineBytes, calls);
   }
 
   OCTAVO_INLINE void operator()() {
@@ -48,8 +49,8 @@ class RangePrefetcher {
   unsigned offset = 0;  // within each of the current pages
 };
 
-// Prefetches the KV cache for one tile, a fixed lead ahead of what it reads. In a decode step, a
-// tile's first pages were prefetched by the one before it, and it runs on into the next tile's.
+// Prefetches the KV cache for one tile, a fixed lead ahead of the tile's reads. In a decode step,
+// each tile thus prefetches the first pages of the next tile.
 class CachePrefetcher {
  public:
   CachePrefetcher(const Attention& a, const AttentionTile& tile, int first_position)
@@ -58,7 +59,7 @@ class CachePrefetcher {
         pages(ahead_of(a, tile, first_position)),
         end(pages) {}
 
-  // Catches up, and then allows for the reading of all before `position`.
+  // Finishes the prefetches that are due, and then moves the limit on, for reads up to `position`.
   void extend(const Attention& a, const AttentionTile& tile, int position) {
     catch_up();
     end = ahead_of(a, tile, position);
@@ -68,7 +69,8 @@ class CachePrefetcher {
     while (pages < end) step<kStreams * kLineBytes>(0);
   }
 
-  // Call this in each iteration of a loop that reads `Bytes` a time. It prefetches at that rate.
+  // Call this in each iteration of a loop that reads `Bytes` per iteration, to prefetch at that
+  // rate.
   template <int Bytes>
   OCTAVO_INLINE void step(size_t iteration) {
     if (iteration % maximum(1, kStreams * kLineBytes / Bytes) || pages >= end) return;
@@ -89,9 +91,9 @@ class CachePrefetcher {
 
   const char* cache;
   size_t page_bytes;
-  const size_t* pages;  // the next kStreams to prefetch
+  const size_t* pages;  // the next kStreams pages to prefetch
   const size_t* end;
-  size_t offset = 0;  // within each of those
+  size_t offset = 0;  // within each of those pages
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 // How each kind of quantised weight is stored and multiplied.
 //
-// Inputs come in units of 32, and each row's units are quantised by themselves, so a row's results
-// do not depend on the batch. A unit's dot product takes `kSteps` steps. Each multiplies a vector
-// of weights, with one output in each lane, by one 32-bit word of the inputs. A format has:
+// Inputs come in units of 32. Each unit of each row is quantised alone, so a row's results do not
+// depend on the batch. A unit's dot product takes `kSteps` steps. Each step multiplies a vector of
+// weights, with one output in each lane, by one 32-bit word of the inputs. A format has:
 //
 //   prepare(x, unit)             converts 32 inputs
 //   weights(codes, step, v)      reads the weights of one step, for vector v of a panel
@@ -20,15 +20,15 @@ namespace {
 
 constexpr int kUnitVectors = kUnit / kLanes;
 
-// One unit of a row's inputs. Its sub-groups are those of the weights.
+// One unit of a row's inputs. It has the same sub-groups as the weights.
 template <int Steps, int SubGroups>
 struct InputUnit {
-  float words[Steps];  // not all floats, but only a float is broadcast by a load alone
+  float words[Steps];  // raw bits, typed as floats because one load can broadcast only a float
   float scale;
-  float sums[SubGroups];  // of the inputs as quantised, for the weights' zero points and mins
+  float sums[SubGroups];  // sums of the quantised inputs, for the weights' zero points and mins
 };
 
-// Quantises 32 inputs to integers of up to `limit`. One that is not finite makes a sum NaN.
+// Quantises 32 inputs to integers of up to `limit`. An input that is not finite makes a sum NaN.
 template <class Integer, int Steps, int SubGroups>
 OCTAVO_INLINE void quantize_unit(const float* x, float limit, Integer (&codes)[kUnit],
                                  InputUnit<Steps, SubGroups>& unit) {
@@ -92,11 +92,11 @@ struct NarrowFormat {
   }
 };
 
-// 8-bit codes, times 16-bit inputs: with 8-bit ones, the inputs would lose more than the weights.
-// A unit's codes are signed, and lie as [32 / kDepth][2 vectors][kDepth].
+// 8-bit codes, times 16-bit inputs: 8-bit inputs would add more error than the weights do. A unit's
+// codes are signed, and lie as [32 / kDepth][2 vectors][kDepth].
 //
-// Arm multiplies bytes faster than 16-bit values. So there the first eight steps take the inputs'
-// high bytes, and the other eight their low ones.
+// Arm multiplies bytes faster than 16-bit values. So on Arm the first eight steps take the inputs'
+// high bytes, and the other eight take their low bytes.
 struct ByteFormat {
   static constexpr int kBits = 8;
   static constexpr int kSteps = kUnit / 2;
@@ -160,7 +160,7 @@ struct Float8Format {
     unit.sums[0] = 0;
   }
 
-  // Moves a code's bits to their places in a float16, which is then kFactor times too small.
+  // Moves a code's bits to their places in a float16, which gives the code's value / kFactor.
   static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
     const char* from = codes + (step * 2 + v) * kLanes;
 #if defined(__AVX512F__)

@@ -1,5 +1,5 @@
-// Defines one instruction set's table of kernels for quantised weights. It is compiled once for
-// each, under the rules in kernels.cpp.
+// Defines one instruction set's table of kernels for quantised weights. This file is compiled once
+// for each instruction set, under the rules in kernels.cpp.
 #include "quantized_linear.h"
 
 namespace octavo {

@@ -1,9 +1,9 @@
 // Linear layers on quantised weights.
 //
 // A panel is multiplied a chunk of inputs at a time. The chunk's scales are first converted to
-// float32. A few rows then read its codes where they lie. For many rows, they are unpacked once
-// into L1. Either way each unit's exact sum is scaled and added in the same order, with the same
-// bits.
+// float32. A few rows then read the packed codes directly. For many rows, the codes are unpacked
+// once into L1. Either way each unit's exact sum is scaled and added in the same order, with the
+// same bits.
 #pragma once
 
 #include "linear_tasks.h"
@@ -14,7 +14,7 @@
 namespace octavo {
 namespace {
 
-// The most rows whose sums fit in registers. Without FMA, more go to intermediate values.
+// The most rows whose sums fit in registers. Without FMA, intermediate values need more registers.
 constexpr int kTileRows = kHasFma ? Multiplier<float>::kRows : kRegisters / 8;
 constexpr int kMinTiles = 64 / kTileRows;  // in a block of rows, to repay the unpacking
 
@@ -33,18 +33,18 @@ struct StoredWeights {
     return Format::weights(codes + unit * kCodeBytes<Format>, step, v);
   }
 
-  // A single tile prefetches all of a panel. Its scales take less than a further bit a weight.
+  // With a single tile, this must prefetch the whole panel. The scales add under a bit per weight.
   static OCTAVO_INLINE void prefetch(const char* from, size_t) {
     octavo::prefetch(from, kCodeBytes<Format> + 2 * sizeof(Vec));
   }
 
-  // Unpacking takes registers too, and more of them if codes are not nibbles or bytes.
+  // Unpacking needs registers too, and needs more if the codes are not nibbles or bytes.
   static constexpr int kRows =
       kRegisters > 16 ? kTileRows : maximum(1, kTileRows - (Format::kBits % 4 ? 2 : 1));
   const char* codes;
 };
 
-// The same, once they are unpacked.
+// A chunk's weights, once they are unpacked.
 template <class Format>
 struct UnpackedWeights {
   OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
@@ -79,7 +79,7 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
                                     const Scales* scales, size_t units, float* sums,
                                     const char* ahead, size_t ahead_bytes) {
   constexpr int kSteps = Format::kSteps / Format::kSubGroups;
-  // Those of a few rows stay in registers too, or each unit would wait for the last one's store.
+  // With few rows the float sums stay in registers too, or each unit would wait for the last store.
   constexpr bool kKeepsSums = kHasFma && Rows <= kRegisters / 8;
   Vec kept[Rows][2];
   const auto address = [sums](int r, int v) { return sums + r * kPanelWidth + v * kLanes; };
@@ -124,8 +124,8 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
   if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { store(address(r, v), kept[r][v]); });
 }
 
-// One linear layer, over one batch. If its weights are `Symmetric`, they all have one zero point.
-// The inputs' sums are then multiplied by that beforehand, and the products need no offsets.
+// One linear layer, over one batch. `Symmetric` weights all have one zero point. The inputs' sums
+// are then multiplied by the zero point beforehand, and the products need no offsets.
 template <class Format, bool Symmetric>
 class QuantizedLinear {
  public:
@@ -176,7 +176,7 @@ class QuantizedLinear {
     }
   }
 
-  // Its tiles prefetch the next panel between them, to overlap loads with arithmetic.
+  // The panel's tiles each prefetch a part of the next panel, to overlap loads with arithmetic.
   void multiply_panel(const LinearTask& task, int index, float* sums, HiddenStates y) const {
     const char* const panel = static_cast<const char*>(matrix.panels) + index * matrix.panel_bytes;
     const char* ahead = panel + matrix.panel_bytes;

@@ -52,7 +52,8 @@ void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned f
 
 using ScaleConverter = decltype(&convert_scales<float, 0>);
 
-// A test of the fields for each sub-group would take a quarter of a single row's time.
+// Dispatches once on the fields. Testing them for each sub-group would take a quarter of a single
+// row's time.
 template <class Scale>
 ScaleConverter scale_converter(const QuantizedMatrix& matrix) {
   if (matrix.sub_mins) return convert_scales<Scale, kMins | kSubScales | kSubMins>;

@@ -1,4 +1,4 @@
-// The arithmetic of a mixture of experts, beside its matrix products: choosing, and adding up.
+// A mixture of experts, apart from its matrix products: choosing experts, and adding their outputs.
 #pragma once
 
 #include "kernels.h"
@@ -46,7 +46,7 @@ void route(ThreadPool& pool, const Routing& routing, const float* logits, int ro
   });
 }
 
-// Adds each row's weighted expert outputs, in the order of their ids.
+// Adds each row's weighted expert outputs, in the order of the experts' ids.
 void add_experts(ThreadPool& pool, const ExpertOutputs& from, int rows, float* y) {
   constexpr int kTaskRows = 4;
   const size_t width = from.width;

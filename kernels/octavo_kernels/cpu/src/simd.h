@@ -49,7 +49,7 @@ using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
 // Half a register: one 16-bit value for each lane.
 using ShortVec = uint16_t __attribute__((vector_size(kLanes * 2)));
 
-// std::min and std::max for scalars and vectors. A NaN in `a` is returned.
+// std::min and std::max for scalars and vectors. If `a` is NaN, they return it.
 template <class T>
 constexpr OCTAVO_INLINE T minimum(T a, T b) {
   return b < a ? b : a;

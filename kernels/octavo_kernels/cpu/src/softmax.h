@@ -1,7 +1,8 @@
 // Attention's online softmax, which takes each row's scores a span at a time.
 //
 // Scores are in base 2. A position always falls in the same span and the same lane, and a masked
-// one weighs exactly 0, so a row's results do not depend on how far the tile's other rows reach.
+// position weighs exactly 0. So a row's results do not depend on how far the tile's other rows
+// reach.
 #pragma once
 
 #include <float.h>
@@ -14,13 +15,13 @@ namespace {
 
 // One query row's progress through its context.
 struct SoftmaxRow {
-  Vec sums;       // of its weights so far, by lane
-  float* output;  // the weighted sum of its values so far
+  Vec sums;       // the sum of the row's weights so far, by lane
+  float* output;  // the weighted sum of the values so far
   Range visible;
-  float max;  // its greatest score so far, which the weights are relative to
+  float max;  // the greatest score so far, which the weights are relative to
 };
 
-// The first maximum is finite, so that a span in which all is masked gives no NaN.
+// The first maximum is finite, so that a fully masked span gives no NaN.
 OCTAVO_INLINE SoftmaxRow start_softmax(Range visible, float* output) {
   return {Vec{}, output, visible, -FLT_MAX};
 }
@@ -45,8 +46,8 @@ OCTAVO_INLINE void mask_scores(float* scores, Range range, Range visible) {
   }
 }
 
-// Turns the scores in `range`, counted from the span's `start`, into weights. Where a row's maximum
-// rises, it rescales the row's sums and output to match.
+// Turns the scores in `range`, counted from the span's `start`, into weights. If a row's maximum
+// rises, the row's sums and output are rescaled to match.
 template <int Rows, class Input>
 OCTAVO_NOINLINE void softmax_rows(SoftmaxRow* rows, int num_rows, SpanScores<Rows, Input>& span,
                                   int start, Range range, int head_size) {

@@ -1,7 +1,7 @@
 // The scales of an int8 KV cache, for one span of attention.
 //
-// The products run on the codes as they are. A key's scale then multiplies its scores, and a
-// value's scale its weights.
+// The products run directly on the int8 codes. A key's scale then multiplies that key's scores, and
+// a value's scale multiplies that value's weights.
 #pragma once
 
 #include "kv_cache.h"
@@ -20,7 +20,7 @@ struct SpanScales {
 template <>
 class SpanScales<int8_t> {
  public:
-  // Moves to the span at `start`, of which the tile attends to `range`.
+  // Moves to the span at `start`. The tile attends to the positions in `range`.
   void move_to(const Attention& a, const AttentionTile& tile, int start, Range range) {
     for_each_run<int8_t>(a, tile, range, [&](const Run<int8_t>& run) {
       const size_t offset = run.position % a.block_size;

@@ -32,7 +32,7 @@ int claim_task(std::atomic<uint64_t>& bounds, bool from_front) {
 }
 
 // Makes the C library allocate this thread's thread-local variables now: ours, and those that a
-// throw needs. It otherwise does so on their first use, and aborts if there is no memory then.
+// throw needs. Otherwise the library allocates them on first use, and aborts if there is no memory.
 void allocate_thread_locals() {
   thread_scratch(Scratch::inputs, 0);
   [[maybe_unused]] volatile int count = std::uncaught_exceptions();
@@ -111,7 +111,7 @@ void ThreadPool::run_tasks(size_t thread_index) {
 
 void ThreadPool::thread_main(size_t thread_index) {
   uint64_t job = wait_for_job(0);
-  // This waits for the first job, because a constructor that is failing may have left no memory.
+  // Only after the first job arrives, because a failing constructor may have left no memory.
   if (!stopping_) allocate_thread_locals();
   for (; !stopping_; job = wait_for_job(job)) run_tasks(thread_index);
 }

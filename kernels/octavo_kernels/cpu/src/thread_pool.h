@@ -23,13 +23,13 @@ class ThreadPool {
 
   size_t size() const { return ranges_.size(); }
 
-  // Whether a thread starts on that task, of `count`. So nothing has prefetched for it, and the
-  // task before it runs on another core. It is true of `count` too.
+  // Whether task `index` of `count` is the first of some thread's range. Nothing has prefetched for
+  // such a task, and the task before it runs on another core. True for `index == count` too.
   bool starts_range(int index, int count) const;
 
-  // Calls task(0) to task(count - 1), on the caller's thread too, and returns when all are done.
-  // If any threw, it then rethrows the first exception, and the pool stays usable. A pool of one
-  // thread just loops, so any threads may use it at once.
+  // Calls task(0) to task(count - 1), on the caller's thread too, and returns when all are done. If
+  // any task threw, the first exception is then rethrown, and the pool stays usable. A pool of one
+  // thread just loops, so several threads may use such a pool at once.
   template <class Task>
   void run(int count, const Task& task) {
     run(
@@ -80,7 +80,7 @@ enum class Scratch {
 };
 
 // Returns at least `bytes` of thread-local memory, valid until the thread next asks for that
-// buffer. What has never been written is zero.
+// buffer. Bytes that have never been written are zero.
 void* thread_scratch(Scratch buffer, size_t bytes);
 
 }  // namespace octavo

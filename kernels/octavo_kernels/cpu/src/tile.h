@@ -1,7 +1,7 @@
 // The inner loop of every matrix product: a few rows of inputs, times a panel two vectors wide.
 //
-// The inputs' type is the arithmetic: `float` for float32, and `Pair` for bfloat16. Each sum runs
-// over the inputs in order, and is untouched by the tile's other rows.
+// The inputs' type selects the arithmetic: `float` for float32, and `Pair` for bfloat16. Each sum
+// runs over the inputs in order, and does not depend on the tile's other rows.
 #pragma once
 
 #include "bfloat16.h"
@@ -30,8 +30,8 @@ struct Product {
 template <class Input>
 constexpr int kDepthMultiple = kValuesIn<Input> == 1 ? 1 : kBFloat16Depth;
 
-// Makes a stride of whole cache lines, in 4-byte elements, an odd number of lines. Rows then spread
-// over all of the cache's sets.
+// Pads a stride to an odd number of cache lines, so that rows spread over all of the cache's sets.
+// The stride counts 4-byte elements, and must be whole lines.
 constexpr size_t odd_lines(size_t stride) { return stride | 16; }
 
 // Loads a panel's two vectors for one input.
@@ -84,14 +84,15 @@ OCTAVO_NOINLINE void multiply_in_vectors(const Product<Input, Weight>& product, 
   for_each_sum<Rows, 2 * Panels>([&](int r, int v) { store(address(r, v), sums[r][v]); });
 }
 
-// Computes a task's products, one tile at a time. amx.h has another for bfloat16.
+// Computes a task's products, one tile at a time. amx.h specialises it for bfloat16.
 template <class Input>
 struct Multiplier {
-  // Registers that hold no sums. Without FMA, or a dot product, more go to intermediate values.
+  // Registers that hold no sums. Without FMA or a dot product, intermediate values need more.
   static constexpr int kSpareRegisters =
       kHasFma && (kValuesIn<Input> == 1 || kHasDotProduct) ? 4 : 8;
-  // The most rows whose sums fit in registers: by one panel, and by two. Only float32 needs two:
-  // a bfloat16 instruction uses twice the weights, so one panel already keeps up with memory.
+  // The most rows whose sums fit in registers, with one panel and with two. Only float32 needs two
+  // panels: a bfloat16 instruction uses twice the weights, so one panel already keeps up with
+  // memory.
   static constexpr int kRows = minimum(8, (kRegisters - kSpareRegisters) / 2);
   static constexpr int kTwoPanelRows =
       kHasFma && kValuesIn<Input> == 1 ? (kRegisters - kSpareRegisters) / 6 : 0;

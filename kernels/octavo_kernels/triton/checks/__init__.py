@@ -1,5 +1,5 @@
-"""The comparisons with the reference back end that a worker makes before it reports ready.
+"""Compares each kernel with the reference back end, before a worker reports ready.
 
 Each kernel runs on the model's own shapes, both launched directly and replayed from a graph.
-Narrow checks come before those that build on them, so that a mismatch names the kernel at fault.
+Small kernels are checked before the layers that use them, so a mismatch names the kernel at fault.
 """

@@ -20,13 +20,14 @@ _CONTEXT = 1500  # long enough that both tiles split it
 _INTERPRETED_CONTEXT = 140  # just over one fixed segment
 _CHUNK = 18  # tokens: more than a decode's tile holds
 
-Chunk = tuple[int, int, int]  # a sequence, and its first and last positions plus one
+Chunk = tuple[int, int, int]  # a sequence, and the start and end of a range of its positions
 
 
 class AttentionCheck:
     """One kind of layer, on a small cache of its own, in which three sequences have a context.
 
-    Tables and norms are random, since a real model's can make the softmax too sharp to compare.
+    RoPE tables and norms are random, since a real model's can make the softmax too sharp to
+    compare.
     """
 
     def __init__(
@@ -75,7 +76,8 @@ class AttentionCheck:
 
         stored = reference.read(*where).flatten(0, 2)
         compare.close("rope_and_write", self._case, written, stored, kv_dtype)
-        sizes = expected.square().mean(dim=1, keepdim=True).sqrt()  # a long context's are small
+        # Long contexts give small outputs.
+        sizes = expected.square().mean(dim=1, keepdim=True).sqrt()
         compare.close(
             "paged_attention", self._case, lambda: attend() / sizes, expected / sizes, kv_dtype
         )
@@ -91,7 +93,7 @@ class AttentionCheck:
         compare.equal("copy_blocks", self._case, copied, ours.blocks[0].view(torch.uint8).clone())
 
     def tiles_agree(self) -> bool:
-        """Whether the card gives a prompt's tile the float32 results of a decode's tile."""
+        """Whether this card gives the prefill tile the same float32 bits as the decode tile."""
         return has_same_bits(*self._alone_and_in_prompt())
 
     def _alone_and_in_prompt(self) -> tuple[Tensor, Tensor]:

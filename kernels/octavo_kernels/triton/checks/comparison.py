@@ -9,14 +9,14 @@ from octavo_kernels.interface.backend import Backend, KernelMismatchError
 from octavo_kernels.reference.backend import ReferenceBackend
 
 # The error allowed in one value, as a share of its column's size. The root mean square of all the
-# errors may be an eighth of that. On real weights, rounding takes about a quarter of either limit
-# at most.
+# errors may be an eighth of that. On real weights, rounding errors reach about a quarter of either
+# limit.
 _TOLERANCES = {
     torch.float32: 2**-7,  # since the environment can make the reference multiply in TF32
     torch.float16: 2**-7,
     torch.bfloat16: 2**-4,
     torch.int8: 2**-4,
-    torch.float8_e4m3fn: 2**-2,  # its tensor cores keep about 14 bits at each step of a long sum
+    torch.float8_e4m3fn: 2**-2,  # FP8 tensor cores keep about 14 bits at each step of a long sum
 }
 
 
@@ -29,7 +29,7 @@ class Comparison:
         self.reference = ReferenceBackend(backend.device, torch.float32, backend.kv_dtype)
 
     def random(self, *shape: int, seed: int = 0) -> Tensor:
-        """Normal values, in the activations' type. Every start gets the same ones."""
+        """Normally distributed values, in the activations' type. They depend only on the seed."""
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
         return values.to(self.backend.device, self.dtype)
 
@@ -45,14 +45,14 @@ class Comparison:
         rounded_to: torch.dtype | None = None,
         rows: Tensor | slice = slice(None),
     ) -> Tensor:
-        """Returns the kernel's result, which must be right but for rounding.
+        """Returns the kernel's result, which must equal `expected` except for rounding.
 
-        `rounded_to` is a type that the kernel uses beside that of the activations. `rows` says
-        which of the expected rows the kernel computes. All of them show the size of each column,
-        since a lone value may be near 0 by chance.
+        `rounded_to` is a type that the kernel uses besides the activations' type. `rows` says which
+        of the expected rows the kernel computes. All the expected rows set each column's size,
+        since a single value may be near 0 by chance.
         """
         tolerance = max(_TOLERANCES[each] for each in (self.dtype, rounded_to or self.dtype))
-        # What would overflow in the model's own type is the model's fault, and not the kernel's.
+        # A value that would overflow the model's own type is not the kernel's fault, so ignore it.
         counts = expected.abs() < torch.finfo(self.dtype).max / 2
         sizes = torch.where(counts, expected, 0).abs()
         scale = sizes.amax(dim=0) + _root_mean_square(sizes) + torch.finfo(self.dtype).tiny

@@ -1,4 +1,4 @@
-"""Checks of a mixture of experts, and of the grouping that adapters share with it."""
+"""Checks of a mixture of experts, and of the row lists that adapters use too."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,10 +13,10 @@ from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.checks.layers import NUM_ROWS, batches
 from octavo_kernels.triton.experts import Experts
-from octavo_kernels.triton.groups import group_by_id, group_by_torch
+from octavo_kernels.triton.row_lists import list_by_id, list_by_torch
 
 _CANDIDATE_ROWS = 512
-_LARGEST_LOGIT = 2.0  # a larger one would round by enough to change the experts' weights
+_LARGEST_LOGIT = 2.0  # a larger logit's rounding error would visibly change the experts' weights
 
 
 class ExpertsCheck:
@@ -36,7 +36,8 @@ class ExpertsCheck:
         router = compare.reference.linear(Projection(routing.router))
         x = compare.random(_CANDIDATE_ROWS, routing.router.shape[1])
         x *= (_LARGEST_LOGIT / router(x.float()).abs().max()).clamp(max=1)
-        # Near a tie, rounding may rightly choose another expert. So the clearest rows are kept.
+        # Near a tie, rounding may rightly choose another expert. So keep the rows furthest from
+        # one.
         ranked = router(x.float()).sort(dim=1, descending=True).values[:, routing.top_k - 1 :]
         margins = ranked[:, 0] - ranked[:, :2][:, -1]
         self._x = x[margins.topk(NUM_ROWS).indices]
@@ -66,19 +67,19 @@ class ExpertsCheck:
             compare.invariant(*named, alone, result[::NUM_ROWS])
 
 
-def check_grouping(compare: Comparison, card: Card) -> None:
-    """With more ids than one tile of the kernel holds."""
-    num_groups = 5
-    ids = (100 * compare.random(1500)).int() % num_groups
-    expected = group_by_torch(ids, num_groups, len(ids))
+def check_row_lists(compare: Comparison, card: Card) -> None:
+    """Checks `list_by_id`, with more ids than one tile of the kernel holds."""
+    num_ids = 5
+    ids = (100 * compare.random(1500)).int() % num_ids
+    expected = list_by_torch(ids, num_ids, len(ids))
     is_member = torch.arange(len(ids), device=ids.device) < expected.counts[:, None]
 
     def listed(members: Tensor, counts: Tensor) -> Tensor:
         return torch.cat([members * is_member, counts[:, None]], dim=1)
 
     compare.equal(
-        "group_by_id",
+        "list_by_id",
         f"{len(ids)} ids",
-        lambda: listed(*group_by_id(card, ids, num_groups, len(ids))),
+        lambda: listed(*list_by_id(card, ids, num_ids, len(ids))),
         listed(*expected),
     )

@@ -1,7 +1,7 @@
 """Checks of linear layers, tables, adapters and norms.
 
-A check is made as its layer is built, while the checkpoint's weights are at hand. It keeps only
-the reference's results, and runs after the tuning.
+A check is created when its layer is built, while the checkpoint's weights are at hand. The check
+keeps only the reference's results, and runs after the tuning.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,8 @@ def batches(product: Product, workload: Workload) -> Iterator[Tensor]:
     sizes = shape.batch_sizes(workload)
     for size, smaller in zip(sizes, (0, *BATCH_SIZES), strict=False):
         smallest.setdefault(shape.choices[size], smaller + 1)
-    counts = [1] if product.launcher.card.is_interpreter else smallest.values()  # which is slow
+    # The interpreter is slow.
+    counts = [1] if product.launcher.card.is_interpreter else smallest.values()
     for count in {*counts, min(NUM_ROWS, sizes[-1])}:
         yield torch.arange(count, device=product.launcher.like.device) % NUM_ROWS
 
@@ -47,7 +48,7 @@ class LinearCheck:
         self._targets = projection.targets
         weight = projection.weight
         self._x = x = compare.random(NUM_ROWS, weight.shape[1])
-        if layer.product.matrix.input_dtype != x.dtype:  # 8 bits hold these exactly
+        if layer.product.matrix.input_dtype != x.dtype:  # choose inputs that 8 bits hold exactly
             self._x = x = x.sign() * 2.0 ** -(compare.ints(range(NUM_ROWS))[:, None] % 2).to(x)
         parts = []
         for start in range(0, len(weight), _REFERENCE_OUTPUTS):
@@ -102,7 +103,7 @@ class LinearCheck:
         limit = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
         greatest = expected.abs().amax(dim=1, keepdim=True)
         compare.close("quantize_inputs", name, lambda: limit * scales(), greatest)
-        # By the kernel's own scales, since a last bit of theirs could turn a tie.
+        # Use the kernel's own scales, since their last bit could change how a tie rounds.
         exact = expected / scales()
         codes = exact.to(dtype).float() if dtype.is_floating_point else exact.round()
         compare.equal("quantize_inputs", name, lambda: layer.prepare(x).x.float(), codes)
@@ -115,7 +116,7 @@ class LinearCheck:
         *,
         with_adapters: bool = False,
     ) -> Tensor | None:
-        """Returns the first row's result when alone. Rows `with_adapters` name an empty slot."""
+        """Returns the first row's result when run alone. `with_adapters` selects an empty slot."""
         compare = self._compare
         product = self._layer.product
         for rows in sorted(batches(product, workload), key=len):
@@ -131,7 +132,7 @@ class LinearCheck:
         return alone
 
     def _check_adapters(self) -> None:
-        """Every other row takes a random adapter, which slot 1 holds meanwhile."""
+        """Gives every second row a random adapter, which is loaded into slot 1 for the check."""
         compare = self._compare
         adapters = self._layer.adapters
         assert adapters
@@ -174,7 +175,7 @@ class LinearCheck:
 
 
 def check_norm(compare: Comparison, norm: Norm, reference: Norm, width: int) -> None:
-    """The result is the norm, beside the residual that the update has been added to."""
+    """Compares both the norm's output and the residual that the update has been added to."""
 
     def both(layer: Norm, x: Tensor, update: Tensor | None) -> Tensor:
         residual = x.clone()

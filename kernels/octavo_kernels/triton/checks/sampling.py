@@ -12,8 +12,8 @@ from octavo_kernels.interface.backend import Backend
 from octavo_kernels.interface.sampling import LogitEdits, TokenMasks, samples_tensor
 from octavo_kernels.triton.checks.comparison import Comparison
 
-# The only likely tokens' logits. No draw or filter below falls near a boundary between two of them,
-# so rounding cannot change a sample.
+# The logits of the only likely tokens. No draw or filter below falls near a boundary between two of
+# these tokens, so rounding cannot change a sample.
 _LIKELY = [30.0, 31.5, 29.0, 31.0]
 _ROWS = [  # each filter changes its row's token
     Sample(draw=0.9),
@@ -26,7 +26,7 @@ _TOP = 3
 
 
 def check_sampling(compare: Comparison, vocab_size: int, width: int) -> None:
-    """`width` is that of the head's logits, which may have spare columns."""
+    """`width` is the width of the head's logits, which may have spare columns."""
     if vocab_size < len(_LIKELY):
         return
     case = f"a vocabulary of {vocab_size}"

@@ -12,7 +12,7 @@ from octavo_kernels.interface.graphs import Workload
 from octavo_kernels.interface.layers import Activation, Expert, Norm, Projection, Routing
 from octavo_kernels.triton.checks.attention import AttentionCheck
 from octavo_kernels.triton.checks.comparison import Comparison
-from octavo_kernels.triton.checks.experts import ExpertsCheck, check_grouping
+from octavo_kernels.triton.checks.experts import ExpertsCheck, check_row_lists
 from octavo_kernels.triton.checks.layers import LinearCheck, check_norm
 from octavo_kernels.triton.checks.sampling import check_sampling
 from octavo_kernels.triton.experts import Experts
@@ -64,7 +64,7 @@ class CheckSuite:
     def run(self, workload: Workload) -> None:
         began = time.monotonic()
         log.info("checking the kernels")
-        check_grouping(self._compare, self._card)
+        check_row_lists(self._compare, self._card)
         for check in self._of_layers.values():
             check(workload)
         for _, check_attention in self.attention(workload):

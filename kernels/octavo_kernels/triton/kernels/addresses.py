@@ -1,4 +1,4 @@
-"""Pointers that a kernel reads from memory, so that a CUDA graph outlives what they point to."""
+"""Pointers that a kernel reads from memory, so that a CUDA graph stays valid when they change."""
 
 import triton
 import triton.language as tl
@@ -19,5 +19,5 @@ def load_cache(addresses: tl.tensor, DTYPE: tl.constexpr, BLOCK_STRIDE: tl.const
 
 @triton.jit
 def scales_of(cache: tl.tensor, BLOCK_HEADS: tl.constexpr, BLOCK_STRIDE: tl.constexpr) -> tl.tensor:
-    """The first block's scales in an int8 cache, which end that block."""
+    """The first block's scales in an int8 cache. A block's scales lie at its end."""
     return (cache + (BLOCK_STRIDE - 4 * BLOCK_HEADS)).to(tl.pointer_type(tl.float32))

@@ -6,9 +6,9 @@ Scores are scaled to base 2, which the hardware's exponential has. A row's softm
 largest score (`row_max`), the sum of 2 ** (score - row_max) (`row_sum`), and the sum of the values
 under those weights (`acc`). Its output is `acc / row_sum`.
 
-With FIXED_SEGMENTS, a row's bits do not depend on how its context is split. With ANY_HEIGHT, nor do
-they on its tile: key tiles come in order, and every sum is a `tl.dot`, whose order does not follow
-the warps.
+With FIXED_SEGMENTS, a row's bits do not depend on how its context is split. With ANY_HEIGHT, they
+do not depend on the tile's height either: key tiles come in order, and every sum is a `tl.dot`,
+whose order is the same for any number of warps.
 """
 
 import triton
@@ -59,13 +59,13 @@ def paged_attention(
     group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     layout: tl.constexpr = (NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, BLOCK_STRIDE, ANY_HEIGHT)
     column = tl.arange(0, HEAD_TILE)[None, :]
-    # What the compiler would take out of these loops would only hold registers, and spill.
+    # Values that the compiler hoisted out of these loops would hold registers, and cause spills.
     for index in tl.range(tl.load(own_starts), tl.load(own_starts + 1), disable_licm=True):
         item = items + index * _ITEM_SIZE
         first_row = tl.load(item)
         first_position = tl.load(item + 2)
         table = block_tables + tl.load(item + 3)
-        # Padding rows repeat the last, and are not stored.
+        # Padding rows repeat the last row, and are not stored.
         row = first_row + tl.minimum(tl.arange(0, ROW_TILE), tl.load(item + 1) - 1)
         offsets = _head_of(row, kv_head, group_size, NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE
         query = tl.load(qkv + offsets[:, None] + column, column < HEAD_SIZE, other=0.0)
@@ -89,7 +89,7 @@ def paged_attention(
         else:
             row_max, row_sum, acc = _attend(rows, cache, start, stop, layout, KEY_TILE)
 
-        # A large tile reads its item again, so that no register has held its rows meanwhile.
+        # A large tile reloads its item, so that the item holds no registers during the main loop.
         first_row = tl.load(item, volatile=ROW_TILE > _DECODE_ROWS)
         num_rows = tl.load(item + 1, volatile=ROW_TILE > _DECODE_ROWS)
         row = first_row + tl.arange(0, ROW_TILE)
@@ -108,8 +108,9 @@ def paged_attention(
             num_partials = tl.load(item + 8)
             if arrives_last(counters + first_partial * NUM_KV_HEADS + kv_head, num_partials):
                 heads: tl.constexpr = (NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, HEAD_TILE)
-                # A decode has few rows and many parts, and a prompt's tile has the reverse.
-                # Fixed segments are merged one by one, as a program that has them all does.
+                # A decode has few rows and many parts, and a prompt's tile has the reverse. Fixed
+                # segments are merged one by one, to match a program that computes all the segments
+                # itself.
                 most: tl.constexpr = 2 if ROW_TILE > _DECODE_ROWS else min(16, 2048 // HEAD_TILE)
                 at_once: tl.constexpr = 1 if FIXED_SEGMENTS else most
                 tile = first_row, num_rows, first_partial, num_partials
@@ -188,14 +189,14 @@ def _attend(
     """Returns each row's softmax state over the positions from `start` up to `stop`.
 
     A prefill tile masks only the key tiles on its diagonal and on its window's edge. A decode tile
-    waits for memory, so it masks them all, in one loop that never refills its pipeline.
+    is memory-bound, so it masks every key tile, in one loop that never refills its pipeline.
     """
     query, position, first_position, reach, _ = rows
     ANY_HEIGHT: tl.constexpr = LAYOUT[4]
     row_max, row_sum, acc = _initial_state(query.shape[0], query.shape[1])
     if ANY_HEIGHT:
-        # The result of a dot, whose columns are all equal. Triton lays all the dots' warps along
-        # its longer side, which for a short tile must be its width.
+        # Here `row_sum` is the result of a dot, with equal columns. Triton lays the warps of every
+        # dot along this tensor's longer side, which for a short tile must be its width.
         width: tl.constexpr = 32 if query.shape[0] == _DECODE_ROWS else KEY_TILE // 4
         row_sum = tl.zeros([query.shape[0], width], tl.float32)
     state = row_max, row_sum, acc
@@ -206,7 +207,8 @@ def _attend(
             start, tl.maximum(tl.max(position) - reach + KEY_TILE, 0) // KEY_TILE * KEY_TILE
         )
         high = tl.maximum(low, tl.minimum(stop, first_position + 1) // KEY_TILE * KEY_TILE)
-        if ANY_HEIGHT:  # a window's edge must come first, so its segment is all masked
+        # Key tiles must come in order, so a segment with a window's edge is all masked.
+        if ANY_HEIGHT:
             high = tl.where(low > start, low, high)
         for first in range(low, high, KEY_TILE):
             key_position = first + tl.arange(0, KEY_TILE)
@@ -244,7 +246,7 @@ def _update(
     is_loaded = tl.full(key_position.shape, True, tl.int1) if exists is None else exists
     block = tl.load(table + key_position // BLOCK_SIZE, is_loaded, other=0).to(tl.int64)
     KEY_TILE: tl.constexpr = key_position.shape[0]
-    # As a rule tiles start where blocks do, and the compiler can then take this out of the loop.
+    # Tiles usually start where blocks do, and the compiler can then hoist this out of the loop.
     slot = (tl.arange(0, KEY_TILE) if KEY_TILE % BLOCK_SIZE == 0 else key_position) % BLOCK_SIZE
     head = slot * NUM_KV_HEADS + kv_head  # within its block
     column = tl.arange(0, query.shape[1])[None, :]
@@ -260,7 +262,7 @@ def _update(
         scale_offsets = block * (BLOCK_STRIDE // 4) + head
         scores *= tl.load(key_scales + scale_offsets, is_loaded, other=0.0)[None, :]
         value_scale = tl.load(value_scales + scale_offsets, is_loaded, other=0.0)
-        # Not the weights, which would then underflow in float16.
+        # Scale the values. Scaling the weights could make them underflow in float16.
         value = (value * value_scale[:, None]).to(query.dtype)
     if exists is not None:
         distance = position[:, None] - key_position[None, :]

@@ -1,6 +1,6 @@
-"""Routing for a mixture of experts. No size depends on its result, so a CUDA graph can hold it.
+"""Routing for a mixture of experts. No size depends on the routing, so a CUDA graph can hold it.
 
-A token has a place for each expert that it chooses: `token * TOP_K` and those after it.
+A place is one (token, chosen expert) pair. A token's places start at `token * TOP_K`.
 """
 
 import triton
@@ -40,8 +40,8 @@ def route(
 
 
 @triton.jit(do_not_specialize=["num_ids", "capacity"])
-def group_by_id(
-    members: tl.tensor,  # [groups, capacity]
+def list_by_id(
+    members: tl.tensor,  # [ids, capacity]
     counts: tl.tensor,
     ids: tl.tensor,
     num_ids: int,
@@ -50,15 +50,15 @@ def group_by_id(
 ) -> None:
     """Lists, in order, the indices at which `ids` has this program's number."""
     await_previous_kernel()
-    group = tl.program_id(0)
+    own_id = tl.program_id(0)
     count = 0
     for start in range(0, num_ids, TILE):
         index = start + tl.arange(0, TILE)
-        is_member = tl.load(ids + index, index < num_ids, other=-1) == group
+        is_member = tl.load(ids + index, index < num_ids, other=-1) == own_id
         before = count + tl.cumsum(is_member.to(tl.int32), axis=0) - 1
-        tl.store(members + group.to(tl.int64) * capacity + before, index, is_member)
+        tl.store(members + own_id.to(tl.int64) * capacity + before, index, is_member)
         count += tl.sum(is_member.to(tl.int32))
-    tl.store(counts + group, count)
+    tl.store(counts + own_id, count)
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def add_experts(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Adds up a tile of one token's weighted expert outputs, in the order of their ids."""
+    """Adds up a tile of one token's weighted expert outputs, in the order of the experts' ids."""
     await_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)

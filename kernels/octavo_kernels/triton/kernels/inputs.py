@@ -1,4 +1,4 @@
-"""Prepares a product's inputs for the formats that want them in 8 bits, or in another order."""
+"""Prepares a product's inputs for the formats that need them in 8 bits, or in another order."""
 
 import triton
 import triton.language as tl
@@ -58,7 +58,10 @@ def round_to_int8(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round_to_float8(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Divides, and rounds to E4M3's precision by an addition. The interpreter converts wrongly."""
+    """Divides, and rounds to E4M3's precision by an addition.
+
+    A cast would round wrongly in Triton's interpreter.
+    """
     values = tl.div_rn(values, scale)
     exponent = tl.maximum(tl.abs(values), 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
     rounder = exponent.to(tl.float32, bitcast=True) * (1.5 * 2**20)

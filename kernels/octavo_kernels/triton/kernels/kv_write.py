@@ -1,4 +1,4 @@
-"""Writes to the KV cache. `TorchCache` has its layout."""
+"""Writes to the KV cache. `TorchCache` describes the cache's layout."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from octavo_kernels.triton.kernels.ordering import await_previous_kernel
 
 @triton.jit(do_not_specialize_on_alignment=["slot_mapping"])
 def rope_and_write(
-    output: tl.tensor,  # attention's
+    output: tl.tensor,  # attention's output
     qkv: tl.tensor,
     addresses: tl.tensor,
     rotary: tl.tensor,
@@ -32,7 +32,8 @@ def rope_and_write(
 
     Queries are updated in place. Each key goes to the cache, together with its value.
 
-    A padding token gets an output of zeros. With garbage, each would choose experts of its own.
+    A padding token gets an output of zeros. With garbage, each padding token would choose different
+    experts, whose weights the step would then read.
     """
     await_previous_kernel()
     keys, values = load_cache(addresses, KV_DTYPE, BLOCK_STRIDE)
@@ -45,7 +46,8 @@ def rope_and_write(
     in_low = column < half
     in_high = column < HEAD_SIZE - half
 
-    # RoPE pairs each low column with a high one. Those that it leaves alone are shared out evenly.
+    # RoPE pairs each low column with a high one. Unrotated columns are split evenly between the
+    # two.
     pairs: tl.constexpr = (ROTARY_SIZE + 1) // 2
     low_column = column
     high_column = column + half
@@ -84,7 +86,7 @@ def rope_and_write(
         tl.store(target + low_column, 0.0, (head < NUM_HEADS) & in_low)
         tl.store(target + high_column, 0.0, (head < NUM_HEADS) & in_high)
         return
-    # A value that is not finite becomes zeros with a key of NaNs: TorchCache says why.
+    # A value that is not finite becomes zeros, and its key becomes NaNs. See TorchCache.
     is_finite = _stays_finite(value_low, qkv, values) & _stays_finite(value_high, qkv, values)
     is_finite = tl.min(is_finite.to(tl.int32), axis=1, keep_dims=True) > 0
     block = slot // BLOCK_SIZE
@@ -109,7 +111,7 @@ def _store_heads(
     is_finite: tl.tensor,
     OTHERWISE: tl.constexpr,
 ) -> None:
-    """Stores both halves of some keys or values, or OTHERWISE for those that are not finite."""
+    """Stores both halves of some keys or values. A head that is not finite gets OTHERWISE."""
     offsets, is_key, in_low, in_high = where
     low_offsets, high_offsets, scale_offsets = offsets
     low = tl.where(is_finite, low, OTHERWISE)
@@ -129,7 +131,7 @@ def _store_heads(
 
 @triton.jit
 def _stays_finite(x: tl.tensor, qkv: tl.tensor, cache: tl.tensor) -> tl.tensor:
-    """Whether `x` is finite as attention reads it: in the cache's dtype, then in the queries'."""
+    """Whether `x` stays finite when cast to the cache's dtype, and then to the queries' dtype."""
     cached = x if cache.dtype.element_ty.is_int8() else x.to(cache.dtype.element_ty).to(tl.float32)
     return tl.abs(cached.to(qkv.dtype.element_ty).to(tl.float32)) < float("inf")
 

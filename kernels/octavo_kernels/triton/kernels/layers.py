@@ -52,7 +52,7 @@ def activate(
     GATED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Activates a tile of one row, after a product that could not do so itself."""
+    """Activates a tile of one row, for a product that could not fuse its activation."""
     await_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)

@@ -1,7 +1,7 @@
 """LoRA's two thin products, on tiles of rows that have one adapter.
 
-They find an adapter's weights through a table of addresses, which a CUDA graph reads afresh. Tiles
-are fixed and sums are not split, so both are batch-invariant.
+The kernels find an adapter's weights through a table of addresses, which each replay of a CUDA
+graph reads again. Tiles are fixed and sums are not split, so both kernels are batch-invariant.
 """
 
 import triton

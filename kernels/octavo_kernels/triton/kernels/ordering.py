@@ -1,4 +1,4 @@
-"""How a program orders itself after the kernel before it, and among its own kernel's programs."""
+"""Synchronisation: with the previous kernel, and among one kernel's programs."""
 
 import triton
 import triton.language as tl
@@ -6,12 +6,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter has no assembly
-_PREFETCH_BYTES = tl.constexpr(64)  # what one instruction is counted on to fetch
+_PREFETCH_BYTES = tl.constexpr(64)  # the bytes that one prefetch instruction is assumed to fetch
 
 
 @triton.constexpr_function
 def starts_early() -> bool:
-    """Whether a kernel may start while the one before it runs, as it may from sm_90 on."""
+    """Whether a kernel may start while the previous kernel still runs, as from sm_90 on."""
     return bool(IS_COMPILED and cuda_capability_geq(9))
 
 
@@ -29,7 +29,7 @@ def await_previous_kernel() -> None:
 
 @triton.jit
 def prefetch(rows: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> None:
-    """Starts to bring the first `length` values of each row into the L2 cache, but at most TILE.
+    """Starts to load the first `length` values of each row, up to TILE, into the L2 cache.
 
     A prefetch changes no value that any kernel reads, so a prefetch may come before the wait.
     """
@@ -42,7 +42,8 @@ def prefetch(rows: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> None:
 def await_tensor_cores() -> None:
     """Waits until sm_90's tensor cores have read all the operands that they take from registers.
 
-    Triton leaves a loop's last product running, and the next turn then overwrites its registers.
+    Triton leaves a loop's last product running, and the next iteration would overwrite its
+    operands.
     """
     if IS_COMPILED:  # noqa: SIM102
         if cuda_capability_geq(9) and not cuda_capability_geq(10):

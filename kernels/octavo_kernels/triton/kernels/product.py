@@ -1,10 +1,10 @@
 """The matrix product: one kernel for unquantised, quantised and expert weights.
 
-The weights are the left operand. Tensor cores take that one from registers, where it is unpacked,
-and need only 8 rows of the other.
+The weights are the left operand. Tensor cores read that operand from registers, where the weights
+are unpacked. The right operand, the inputs, then needs only 8 rows.
 
-Every tile adds an output's terms in one order: input by input within a segment, and then segment
-by segment. So the tile may follow the batch, and a row keeps its bits.
+Every tile adds an output's terms in one order: input by input within a segment, and then segment by
+segment. So the choice of tile may depend on the batch, and a row keeps its bits.
 """
 
 from typing import Any, NamedTuple
@@ -21,15 +21,15 @@ from octavo_kernels.triton.kernels.ordering import (
 )
 from octavo_kernels.triton.kernels.unpacking import SPAN, Fields, prefetch_span, span_words, unpack
 
-_BAND = tl.constexpr(8)  # row tiles that cross the columns together, so that L2 keeps both operands
+_BAND = tl.constexpr(8)  # row tiles that sweep the columns together, so L2 keeps both operands
 _RUN = tl.constexpr(8)  # a thread holds columns that are this far apart
 
 
 class Routed(NamedTuple):
-    """Which places of a batch each expert of a stack of matrices multiplies."""
+    """For a stack of experts' matrices, the places of the batch that each matrix multiplies."""
 
     experts: Any  # int32: each matrix's expert, padded with -1 to a power of two
-    members: Any  # these two are a `Groups`
+    members: Any  # this and the next field are a `RowLists`
     counts: Any
 
 
@@ -52,7 +52,7 @@ def multiply(
     num_stored_rows: int,  # of all the matrices
     num_inputs: int,
     segment_depth: int,
-    prefetched: int,  # the inputs whose weights a program asks for before it waits
+    prefetched: int,  # how many inputs' weights a program prefetches before it waits
     keeps_sums: int,  # if set, the float32 sums go to `scratch`, and there is no output
     LAYOUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -71,7 +71,7 @@ def multiply(
     column = column_tile * width + index
     if GATED:  # runs of gate and up rows alternate, so that a thread holds both of a pair
         column = column_tile * width + index // (2 * _RUN) * _RUN + index % _RUN
-    # Columns past the last repeat others. Neither they nor spare rows are stored.
+    # Columns past the last repeat other columns. They are not stored, and nor are spare rows.
     stored = column % num_outputs
     if GATED:
         stored += index // _RUN % 2 * num_outputs
@@ -95,10 +95,10 @@ def multiply(
         source = row // places_per_input
         weight_row = matrix * num_outputs * (1 + GATED) + stored
 
-    # Spare rows are masked. If they repeated a row, its copies would queue for one line of memory.
+    # Spare rows are masked. If they repeated one row, their loads would queue for one memory line.
     is_read = is_row
     if ROWS > 128 and routed is None and fields.codes.dtype == x.dtype:
-        source %= num_rows  # this tile has no registers for a mask, but has many rows to repeat
+        source %= num_rows  # no registers for a mask, but there are many different rows to repeat
         is_read = tl.full([ROWS], True, tl.int1)
     x_rows = x + source.to(tl.int64)[:, None] * num_inputs, is_read[:, None]
     sizes = num_stored_rows, num_inputs
@@ -132,7 +132,7 @@ def multiply(
         sums *= tl.load(x_scales + source, is_read, 0.0)[None, :]
     if bias is not None:
         sums += tl.load(bias + stored).to(tl.float32)[:, None]
-    # Rounded first, as in a batch with adapters, whose activation is a kernel of its own.
+    # Round first, to match a batch with adapters, where the activation is a separate kernel.
     results = sums.to(output.dtype.element_ty)
     if GATED:
         runs = tl.reshape(results, [width // _RUN, 2, _RUN, ROWS])
@@ -164,7 +164,7 @@ def _sum(
     num_stored_rows, num_inputs = sizes
     x, is_read = x_rows
     dtype: tl.constexpr = x.dtype.element_ty
-    # 8-bit weights meet 8-bit inputs as they are, so the scales of a span multiply its sums.
+    # 8-bit weights and 8-bit inputs are multiplied unscaled, and a span's scales multiply its sums.
     scales_sums: tl.constexpr = fields.scalings is not None and LAYOUT.groups == 0
     sum_type: tl.constexpr = tl.int32 if dtype.is_int8() and not scales_sums else tl.float32
     is_unpacked: tl.constexpr = fields.codes.dtype.element_ty != dtype
@@ -183,7 +183,7 @@ def _sum(
             sums = tl.fma(tl.dot(weights, inputs).to(tl.float32), scales, sums)
         else:
             sums = tl.dot(weights, inputs, sums, input_precision="ieee", out_dtype=sum_type)
-        if is_unpacked and TILE.num_warps >= 4:  # as many as share an instruction
+        if is_unpacked and TILE.num_warps >= 4:  # four warps share one tensor core instruction
             await_tensor_cores()
     return sums.to(tl.float32)
 
@@ -201,7 +201,7 @@ def _place(num_row_tiles: tl.tensor, num_column_tiles: tl.tensor) -> tl.tuple:
 def _expert_tile(
     routed: Routed, row_tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
-    """The tile's matrix, its first member, and the members from there on: 0 for a spare tile.
+    """The tile's matrix, its first member, and how many members remain: 0 for a spare tile.
 
     Each expert's members fill whole tiles, and the experts' tiles lie end to end.
     """

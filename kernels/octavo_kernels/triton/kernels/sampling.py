@@ -1,8 +1,8 @@
 """Sampling and logprobs. Each row is one program.
 
 A token's gap is the row's maximum minus its logit, and its weight is exp(-gap / temperature). Top-k
-and top-p keep the tokens whose gap is within a cutoff. It is found with no sort, by
-trying several pivots in each pass over the row.
+and top-p keep the tokens whose gap is within a cutoff. The cutoff is found with no sort, by trying
+several pivots in each pass over the row.
 """
 
 import triton
@@ -19,8 +19,8 @@ _MIN_P = tl.constexpr(wire.Sample._fields.index("min_p"))
 _DRAW = tl.constexpr(wire.Sample._fields.index("draw"))
 
 _INFINITY_BITS = tl.constexpr(0x7F800000)
-_STAGES = tl.constexpr(3)  # of each pass over a row, which would otherwise wait for every load
-_WIDER = tl.constexpr(4)  # a pass that keeps little for each token takes this many tiles at a time
+_STAGES = tl.constexpr(3)  # pipeline stages, so that a pass does not wait for every load
+_WIDER = tl.constexpr(4)  # a pass that needs few registers takes this many tiles at a time
 
 
 @triton.jit
@@ -129,7 +129,7 @@ def _next_best(
 
 @triton.jit
 def _read(distribution: tl.tuple, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
-    """The bits of those tokens' gaps, and their weights."""
+    """The gaps of tokens `ids`, as int32 bits, and those tokens' weights."""
     values, row_max, temperature = distribution
     gaps = row_max - tl.load(values + ids, ids < VOCAB, other=float("-inf"))
     return gaps.to(tl.int32, bitcast=True), tl.exp(-gaps / temperature)
@@ -156,9 +156,9 @@ def _run_masses(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Cuts the vocabulary into equal runs. Gives the sum of `_weights` in each, and their length.
+    """Cuts the vocabulary into equal runs. Returns each run's sum of `_weights`, and its length.
 
-    A draw then needs a running sum, which is slow, within only one run.
+    A draw then needs a slow cumulative sum within only one run.
     """
     step: tl.constexpr = min(128, TILE)
     runs: tl.constexpr = _WIDER * TILE // step
@@ -176,7 +176,7 @@ def _last_before(
 ) -> tl.tensor:
     """The last id with any weight whose CDF interval starts at or before the target, or -1.
 
-    The first with any weight starts at exactly `cumulative`, however the sums round.
+    The first id with any weight starts at exactly `cumulative`, however the sums round.
     """
     starts = cumulative + (tl.cumsum(weights, 0) - weights)
     return tl.max(tl.where((weights > 0) & (starts <= target), ids, -1))
@@ -194,8 +194,9 @@ def _find_cutoff(
 ) -> tl.tensor:
     """The smallest cutoff that keeps `amount`: a count, or a fraction of `max_cutoff`'s mass.
 
-    A pass weighs evenly spaced pivots, and goes on between the two around the target. It also
-    shrinks the range to the gaps that lie in it, so a range with only one ends the search.
+    Each pass weighs evenly spaced pivots, and narrows the range to the two pivots around the
+    target. It also shrinks the range to the gaps that lie in it, so the search ends when only one
+    gap is left.
     """
     low = max_cutoff * 0
     high = max_cutoff
@@ -212,7 +213,7 @@ def _find_cutoff(
             least = tl.where(bits >= low, tl.minimum(least, bits), least)
             greatest = tl.where(bits <= high, tl.maximum(greatest, bits), greatest)
         masses = tl.sum(sums, axis=1)
-        if not IS_COUNT:  # the first pass's last pivot is `max_cutoff`, so it has the most
+        if not IS_COUNT:  # the first pass's last pivot is `max_cutoff`, which has the whole mass
             target = tl.maximum(target, amount * tl.max(masses))
         low = tl.maximum(tl.max(tl.where(masses < target, pivots + 1, low)), tl.min(least))
         high = tl.minimum(tl.min(tl.where(masses < target, high, pivots)), tl.max(greatest))

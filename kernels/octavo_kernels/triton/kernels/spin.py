@@ -1,4 +1,4 @@
-"""Watches the card's clock, which runs on while the card serves another process."""
+"""Watches the card's clock, which keeps running while the card serves another process."""
 
 import triton
 import triton.language as tl

@@ -23,17 +23,17 @@ class Fields(NamedTuple):
     # if any. They are read as words because the pipeline copies nothing narrower.
     scalings: Any = None
     row_scales: Any = None  # float32 [rows], which multiply the finished sums
-    # Two 16-bit floats whose lowest bit is worth 1. As a constant, this would cost a second
-    # instruction for each pair of codes, since an instruction holds one constant at most.
+    # Two 16-bit floats whose lowest bit is worth 1. It is an argument, because an instruction holds
+    # at most one constant. As a constant, it would add an instruction for each pair of codes.
     base_bits: Any = None
 
 
 class Layout(NamedTuple):
-    """What a matrix's kernels are compiled for, beside the types of its fields."""
+    """The constants that a matrix's kernels are compiled for, besides the types of its fields."""
 
     low_width: int = 0  # the bits of a code that are in `codes`; 0 unless packed in words
     high_width: int = 0
-    groups: int = 0  # in each span
+    groups: int = 0  # quantisation groups in each span
     has_zeros: bool = False
     has_offsets: bool = False
     zero: int = 0  # the zero point as unpacked, unless each group has its own
@@ -50,7 +50,7 @@ def unpack(
     DEPTH: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Those rows' weights for DEPTH inputs from `start` on. Past the last input they are zeros.
+    """The rows' weights for DEPTH inputs from `start` on. Past the last input they are zeros.
 
     DEPTH must be SPAN if the matrix has packed codes or scalings.
     """
@@ -62,7 +62,7 @@ def unpack(
     if LOW == 0:
         k = tl.arange(0, DEPTH)[None, :]
         stored = tl.load(fields.codes + row * num_inputs + k + start, k < num_inputs - start, 0.0)
-        if stored.dtype.is_uint8():  # FP8, which sm_80 cannot convert. This gives 1/256 of it
+        if stored.dtype.is_uint8():  # FP8, which sm_80 cannot convert. This gives value / 256
             wide = stored.to(tl.uint16)
             stored = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
         weights = stored.to(DTYPE)
@@ -88,7 +88,7 @@ def prefetch_span(
     num_inputs: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """Prefetches those rows' codes for SPAN inputs from `start` on."""
+    """Prefetches the rows' codes for SPAN inputs from `start` on."""
     row = row.to(tl.int64)[:, None]
     if LAYOUT.low_width == 0:
         prefetch(fields.codes + row * num_inputs + start, num_inputs - start, SPAN)
@@ -120,7 +120,7 @@ def _scaled(weights: tl.tensor, scalings: tl.tensor, LAYOUT: tl.constexpr) -> tl
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`a * b + c`, rounded once to the type of `a`.
 
-    Left to pair 16-bit values itself, the compiler often swaps each pair, and then swaps it back.
+    Without this assembly, the compiler often swaps each pair of 16-bit values, and swaps it back.
     """
     b, c = tl.cast(b, a.dtype), tl.cast(c, a.dtype)
     if IS_COMPILED and not a.dtype.is_fp32():

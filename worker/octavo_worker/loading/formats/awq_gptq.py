@@ -39,7 +39,7 @@ def _unpack_awq(words: Tensor) -> Tensor:
 def read_gptq(
     files: TensorFiles, scheme: Scheme, module: str, outputs: int, inputs: int
 ) -> StoredWeight | None:
-    """GPTQ packs inputs into a word of `qweight`, and outputs into one of `qzeros`."""
+    """GPTQ packs `qweight` along the inputs, and `qzeros` along the outputs."""
     if (name := f"{module}.qweight") not in files.infos:
         return None
     bits = packed_layers.bits_of(files, name, 0, inputs)
@@ -50,7 +50,8 @@ def read_gptq(
             return unpack(packed, bits, outputs)
         if 32 % bits:
             return (unpack(packed, bits, outputs) + 1) % (1 << bits)
-        # The ones were taken from whole words, so a zero point of 0 has borrowed from the next.
+        # The writer subtracted 1 from a whole word's fields at once, so a 0 borrowed from the next
+        # field.
         return unpack(packed + 0xFFFFFFFF // (2**bits - 1), bits, outputs)
 
     return _layer(

@@ -29,7 +29,7 @@ def read(
     files.check(name, shape, types)
 
     scale_name = f"{module}.weight_scale"
-    if f"{scale_name}_inv" in files.infos:  # for all its name, it multiplies too
+    if f"{scale_name}_inv" in files.infos:  # despite its name, this scale also multiplies
         scale_name += "_inv"
     scales = files.read(scale_name, None, FLOATS)
     scales = scales[:, None] if scales.ndim == 1 else scales
@@ -53,7 +53,7 @@ def read(
 
 
 def _zeros(files: TensorFiles, name: str, scales: Tensor, bits: int) -> Tensor | None:
-    """They are signed bytes, or are packed by outputs."""
+    """Zero points are stored as signed bytes, or packed along the outputs."""
     if name not in files.infos:
         return None
     count, num_groups = scales.shape

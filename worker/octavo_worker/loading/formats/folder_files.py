@@ -14,17 +14,18 @@ from octavo_worker.loading.formats.tensor_files import TensorFiles, reading
 READERS = {
     "awq": awq_gptq.read_awq,
     "compressed-tensors": compressed_tensors.read,
-    "fp8": compressed_tensors.read,  # it differs only in the name of its scales
+    "fp8": compressed_tensors.read,  # "fp8" differs only in the name of its scales
     "gptq": awq_gptq.read_gptq,
 }
-# The matrices that each expert has in a tensor that holds all of a layer's experts.
+# For each tensor that stacks all of a layer's experts, the matrices that one expert has in it.
 _STACKED = {"experts.gate_up_proj": ["gate_proj", "up_proj"], "experts.down_proj": ["down_proj"]}
 
 
 class FolderFiles(TensorFiles):
     """A model's single safetensors file, or its shards.
 
-    `index` has the file of each tensor, which decides if there is a copy in another.
+    `index` names each tensor's file. If another file has a copy of the tensor, that copy is
+    ignored.
     """
 
     def __init__(

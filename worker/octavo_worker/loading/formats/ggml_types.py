@@ -1,4 +1,4 @@
-"""ggml's quantised types: the fields of each one's block, and how to unpack them."""
+"""ggml's quantised types: the fields of each type's block, and how to unpack them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from octavo_kernels.quantized import QuantizedRows
 
 
 class GgmlType(NamedTuple):
-    """A block is one group of weights."""
+    """One of ggml's types. Each of its blocks is one quantisation group."""
 
     bits: int
     field_bytes: list[int]
@@ -69,7 +69,11 @@ def _q3_k(high: Tensor, low: Tensor, subs: Tensor, scale: Tensor) -> QuantizedRo
 
 
 def _q4_k(scale: Tensor, depth: Tensor, subs: Tensor, codes: Tensor) -> QuantizedRows:
-    """Eight bytes have the first four sub-scales and sub-mins, under the top bits of the rest."""
+    """`subs` packs eight 6-bit sub-scales and sub-mins.
+
+    Its first eight bytes hold the first four of each in their low bits, and the top two bits of the
+    other four.
+    """
     first = subs[:, :8] & 63
     rest = _bits(subs[:, 8:], 4, 4) | ((subs[:, :8] >> 6) << 4)
     both = torch.cat([first.view(-1, 2, 4), rest.view(-1, 2, 4)], dim=2).view(torch.int8)

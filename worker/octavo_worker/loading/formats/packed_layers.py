@@ -27,7 +27,7 @@ def num_words(count: int, bits: int) -> int:
 
 
 def bits_of(files: TensorFiles, name: str, dimension: int, count: int) -> int:
-    """The bits of each of the `count` integers that a dimension packs. It may vary by layer."""
+    """The width in bits of the `count` integers packed along a dimension. It may vary by layer."""
     shape = files.check(name, None, ["I32"]).shape
     for bits in BITS:
         if len(shape) == 2 and shape[dimension] == num_words(count, bits):
@@ -46,7 +46,7 @@ def block_of(
 
 
 def listed_groups(files: TensorFiles, name: str, inputs: int, num_groups: int) -> Tensor | None:
-    """Each input's group, if the tensor `name` lists them, as it does with act-order."""
+    """Each input's quantisation group, if the tensor `name` lists them, as with act-order."""
     if name not in files.infos:
         return None
     groups = files.read(name, (inputs,), ["I32", "I64"]).long()
@@ -59,5 +59,5 @@ def listed_groups(files: TensorFiles, name: str, inputs: int, num_groups: int) -
 
 
 def unless_symmetric(zeros: Tensor, bits: int) -> Tensor | None:
-    """Zero points, or None if all are the middle code, which need not be stored."""
+    """The zero points, or None if all are the middle code and so need not be stored."""
     return None if (zeros == 2 ** (bits - 1)).all() else zeros

@@ -1,4 +1,4 @@
-"""A quantised matrix as a file has it, and the cutting of one rank's part out of it."""
+"""A quantised matrix as a file stores it, and how to cut out one rank's part."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,18 +11,18 @@ from octavo_kernels.quantized import UNIT, QuantizedRows, QuantizedWeight, Weigh
 
 
 class StoredWeight(NamedTuple):
-    """Its codes are in the inputs' order. Its groups may have any size, and may be scattered."""
+    """The codes are in input order. Quantisation groups may have any size, and may be scattered."""
 
     type: WeightType
     outputs: int
-    groups: Tensor  # int64 [inputs]: the group of each
+    groups: Tensor  # int64 [inputs]: each input's quantisation group
     read: Callable[[slice], QuantizedRows]
 
     def part(self, rows: range, inputs: range) -> QuantizedWeight:
         """Some rows and inputs, with the groups made whole and equal, as the kernels need.
 
-        A group is padded if the part cuts it, and so every weight keeps its value. Rows past the
-        last are zeros.
+        A group that the part cuts is padded, so that every weight keeps its value. Rows past the
+        matrix's end are zeros.
         """
         kept, columns = self._columns(inputs)
         is_own = (columns >= inputs.start) & (columns < inputs.stop)
@@ -49,10 +49,10 @@ class StoredWeight(NamedTuple):
         )
 
     def _columns(self, inputs: range) -> tuple[Tensor, Tensor]:
-        """The groups of those inputs, and the stored column for each place in them, or -1."""
+        """The inputs' quantisation groups, and the stored column for each slot in them, or -1."""
         own = self.groups[inputs.start : inputs.stop]
         kept, counts = own.unique(return_counts=True)  # type: ignore[no-untyped-call]
-        if self.read(slice(0, 1)).sub_scales is not None:  # a column must then keep its place
+        if self.read(slice(0, 1)).sub_scales is not None:  # sub-groups fix each column's place
             return kept, torch.isin(self.groups, kept).nonzero().flatten()
         size = cdiv(int(counts.max()), UNIT) * UNIT
         columns = torch.full((len(kept), size), -1)

@@ -18,8 +18,8 @@ from octavo_worker.loading.formats.stored_weight import StoredWeight
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 ALL = slice(None)
-# For a GPU, a tensor is read into pinned memory. torch reuses that memory, which saves faulting in
-# new pages, but never gives it back.
+# For a GPU, a tensor is read into pinned memory. torch reuses pinned memory, which saves faulting
+# in new pages, but never returns it to the system.
 _MOST_PINNED_BYTES = 256 << 20
 
 
@@ -29,14 +29,14 @@ class TensorFiles:
     def __init__(self, infos: dict[str, TensorInfo]) -> None:
         self.infos = infos
         self.used: set[str] = set()  # the tensors that have been asked for
-        self.hashed: HashedFiles | None = None  # if set, bytes come from there where they can
+        self.hashed: HashedFiles | None = None  # if set, bytes are read through it where possible
         self._streams = {}
         for file in {info.file for info in infos.values()}:
             with reading(file):
                 self._streams[file] = file.open("rb", buffering=0)
 
     def dtype(self, device: torch.device) -> torch.dtype:
-        """That of most matrices. Norms, and a few matrices, may be stored in another."""
+        """The type of most matrices. Norms, and a few matrices, may be stored in another type."""
         counts = Counter(self._matrix_dtypes(device))
         return max(counts, key=counts.__getitem__, default=torch.float32)
 
@@ -50,7 +50,7 @@ class TensorFiles:
         return self.read(name, shape, FLOATS, rows)
 
     def quantized(self, module: str, outputs: int, inputs: int) -> StoredWeight | None:
-        """A layer's weight, or None if that is plain."""
+        """A layer's weight, or None if the weight is unquantised."""
         raise NotImplementedError
 
     def check(self, name: str, shape: tuple[int, ...] | None, types: Collection[str]) -> TensorInfo:
@@ -83,7 +83,7 @@ class TensorFiles:
         return data.view(len(own), row_bytes)
 
     def _read_bytes(self, info: TensorInfo, start: int, size: int) -> Tensor:
-        """It is not mapped: a mapped tensor changes with its file, and crashes if that is cut."""
+        """Avoids mmap: a mapped tensor changes with its file, and crashes if that is truncated."""
         is_pinned = torch.cuda.is_initialized() and size <= _MOST_PINNED_BYTES  # type: ignore[no-untyped-call]
         data = torch.empty(size, dtype=torch.uint8, pin_memory=is_pinned)
         rest = data.numpy()
@@ -103,7 +103,7 @@ class TensorFiles:
         return data
 
     def close(self) -> None:
-        """Lets go of the files, whose space would otherwise stay in use if they were deleted."""
+        """Closes the files. While they are open, deleting them would free no disk space."""
         if self.hashed:
             self.hashed.close()
         for stream in self._streams.values():

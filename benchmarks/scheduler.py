@@ -39,7 +39,7 @@ def core_steps(waiting: int, context: int, turnover: bool, num_teams: int = 1) -
             length, sampling=SamplingParams(0.8, seed=index), team=str(index % num_teams)
         )
         hashes = extend_hashes([], array("i", job.prompt), context, BLOCK_SIZE, "")  # a front end's
-        core.add(str(index), job.prompt, params, prompt_hashes=hashes)
+        core.add(str(index), job.prompt, params, [index], prompt_hashes=hashes)
     gc.collect()
     sent = deque()
     has_filled = False
@@ -53,6 +53,7 @@ def core_steps(waiting: int, context: int, turnover: bool, num_teams: int = 1) -
         start = time.perf_counter()
         assert step.is_answered_by(result, 49152)
         core.apply("w", result)
+        core.outputs.take()
         applying = time.perf_counter() - start
         if has_filled := has_filled or len(step.samples) > 0.98 * SEQUENCES:
             yield planning + applying

@@ -1,12 +1,14 @@
 """Workers with no model, which speak the real protocol and take a set time for a step."""
 
-import heapq
 import os
+import random
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -30,12 +32,18 @@ def answer(step: pb.Step) -> pb.StepResult:
 
 @contextmanager
 def workers(
-    address: str, count: int, step_seconds: float, num_blocks: int, python: Path | None = None
+    address: str,
+    count: int,
+    step_seconds: float,
+    num_blocks: int,
+    python: Path | None = None,
+    link_seconds: float = 0,
 ) -> Iterator[None]:
     """`count` simulated workers in one process. Another commit's `python` speaks its protocol."""
     # At the end of the path, this checkout supplies `benchmarks` and nothing else.
     code = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); "
-    code += f"from {__name__} import serve; serve{address, count, step_seconds, num_blocks}"
+    arguments = address, count, step_seconds, num_blocks, link_seconds
+    code += f"from {__name__} import serve; serve{arguments}"
     with subprocess.Popen([python or sys.executable, "-P", "-c", code]) as process:
         try:
             yield
@@ -49,49 +57,134 @@ def fleet(
     step_seconds: float,
     num_blocks: int = NUM_BLOCKS,
     python: Path | None = None,
+    link_seconds: float = 0,
     **options: object,
 ) -> Iterator[processes.Process]:
     """A real scheduler, once `count` simulated workers have joined it."""
     options["worker_bind"] = "tcp://127.0.0.1:*"
     with processes.octavo("scheduler", python=python, **options) as server:
         address = server.events("listening")[0]["workers"]
-        with workers(address, count, step_seconds, num_blocks, python):
+        with workers(address, count, step_seconds, num_blocks, python, link_seconds):
             server.events("worker joined", count)
             yield server
 
 
-def serve(address: str, count: int, step_seconds: float, num_blocks: int) -> NoReturn:
-    """Joins as `count` workers, each of which runs its steps one after another."""
+class Worker:
+    """Runs steps one after another on a clock of its own. Each message takes `link_seconds`."""
+
+    def __init__(self, socket: zmq.SyncSocket, step_seconds: float, link_seconds: float) -> None:
+        self.socket = socket
+        self._step_seconds = step_seconds
+        self._link_seconds = link_seconds
+        self._steps: deque[tuple[float, pb.Step]] = deque()  # each with the time that it arrives
+        self._late_masks: dict[tuple[int, int], tuple[float, bytes]] = {}  # by step and sample
+        self._idle_from = 0.0
+
+    @property
+    def due(self) -> float | None:
+        """The earliest time at which its next result can reach the scheduler."""
+        return self._sampling_time() + self._link_seconds if self._steps else None
+
+    def receive(self) -> None:
+        message = pb.ToWorker.FromString(b"".join(self.socket.recv_multipart()))
+        arrival = time.monotonic() + self._link_seconds
+        if (kind := message.WhichOneof("kind")) == "step":
+            self._steps.append((arrival, message.step))
+        elif kind == "late_masks":
+            for sample, mask in _masks(message.late_masks).items():
+                self._late_masks[message.late_masks.step_id, sample] = arrival, mask
+
+    def send_result(self) -> None:
+        self._idle_from = self._sampling_time()
+        _, step = self._steps.popleft()
+        result, masks = answer(step), _masks(step)
+        for sample in _late_samples(step):
+            arrival, mask = self._late_masks.pop((step.id, sample), (0, b""))
+            if mask and arrival <= self._idle_from:
+                masks[sample] = mask
+            else:
+                result.skipped_samples += np.int32(sample).tobytes()
+        if masks:
+            tokens = wire.ints(result.token_ids).copy()
+            for sample, mask in masks.items():
+                allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+                tokens[sample] = random.choice(allowed.view(bool).nonzero()[0])
+            result.token_ids = tokens.tobytes()
+        self.socket.send(pb.ToScheduler(result=result).SerializeToString())
+
+    def _sampling_time(self) -> float:
+        """When the next step's forward pass ends, plus any wait for its late masks."""
+        arrival, step = self._steps[0]
+        end = max(self._idle_from, arrival) + self._step_seconds
+        if not (late := _late_samples(step)):
+            return end
+        arrivals = [self._late_masks.get((step.id, each), (np.inf,))[0] for each in late]
+        num_missing = sum(each > end for each in arrivals)
+        num_samples = len(step.samples) // wire.SAMPLE.itemsize
+        patience = wire.mask_wait_seconds(self._step_seconds, num_missing, num_samples)
+        return max(end, min(max(arrivals), end + patience))
+
+
+def _late_samples(step: pb.Step) -> list[int]:
+    late = getattr(step, "late_samples", b"")  # an older commit's steps have no such field
+    return wire.ints(late).tolist() if late else []
+
+
+def _masks(message: "pb.Step | pb.LateMasks") -> dict[int, bytes]:
+    """Each sample's mask. It is empty if the sample will get none."""
+    if not message.masked_samples:
+        return {}
+    samples, indexes = wire.ints(message.masked_samples).reshape(-1, 2).T.tolist()
+    size = len(message.masks) // max(1, max(indexes) + 1)
+    masks = [message.masks[i * size : (i + 1) * size] if i >= 0 else b"" for i in indexes]
+    return dict(zip(samples, masks, strict=True))
+
+
+def _join(address: str, index: int, num_blocks: int) -> zmq.SyncSocket:
+    socket = zmq.Context.instance().socket(zmq.DEALER)
+    if keys := _keys(address):  # an older commit has none on loopback, and no `secure_worker`
+        socket.curve_publickey, socket.curve_secretkey = keys.worker
+        socket.curve_serverkey = keys.scheduler.public
+    socket.connect(address)
+    hello = pb.Hello(protocol_version=wire.PROTOCOL_VERSION, pid=os.getpid() + index)
+    ready = pb.Ready(
+        backend="simulated", num_blocks=num_blocks, max_num_batched_tokens=8192, max_num_seqs=256
+    )
+    for message in (pb.ToScheduler(hello=hello), pb.ToScheduler(ready=ready)):
+        socket.send(message.SerializeToString())
+    return socket
+
+
+@cache
+def _keys(address: str) -> sockets.LinkKeys | None:
+    return sockets.keys_for(address, sockets.LinkConfig())
+
+
+def serve(
+    address: str, count: int, step_seconds: float, num_blocks: int, link_seconds: float
+) -> NoReturn:
+    """Joins as `count` workers."""
     poller = zmq.Poller()
-    busy_until = {}
-    keys = sockets.keys_for(address, sockets.LinkConfig())
+    by_socket = {}
     for index in range(count):
-        socket = zmq.Context.instance().socket(zmq.DEALER)
-        if keys:  # an older commit has none on loopback, and no `secure_worker`
-            socket.curve_publickey, socket.curve_secretkey = keys.worker
-            socket.curve_serverkey = keys.scheduler.public
-        socket.connect(address)
-        hello = pb.Hello(protocol_version=wire.PROTOCOL_VERSION, pid=os.getpid() + index)
-        ready = pb.Ready(
-            backend="simulated",
-            num_blocks=num_blocks,
-            max_num_batched_tokens=8192,
-            max_num_seqs=256,
-        )
-        for message in (pb.ToScheduler(hello=hello), pb.ToScheduler(ready=ready)):
-            socket.send(message.SerializeToString())
+        socket = _join(address, index, num_blocks)
+        by_socket[socket] = Worker(socket, step_seconds, link_seconds)
         poller.register(socket, zmq.POLLIN)
-        busy_until[socket] = 0.0
-    due: list[tuple[float, int, int, zmq.SyncSocket, bytes]] = []
+    due: dict[Worker, float] = {}
     while True:
-        wait_ms = max(0, round((due[0][0] - time.monotonic()) * 1000)) if due else None
-        for socket, _ in poller.poll(wait_ms):
-            if (message := pb.ToWorker.FromString(b"".join(socket.recv_multipart()))).HasField(
-                "step"
-            ):
-                end = busy_until[socket] = max(busy_until[socket], time.monotonic()) + step_seconds
-                reply = pb.ToScheduler(result=answer(message.step)).SerializeToString()
-                heapq.heappush(due, (end, id(socket), message.step.id, socket, reply))
-        while due and due[0][0] <= time.monotonic() + 0.0005:
-            *_, socket, reply = heapq.heappop(due)
-            socket.send(reply)
+        wait = min(due.values()) - time.monotonic() if due else 1
+        wait_ms = max(0, round(1000 * wait))
+        if link_seconds:  # ZeroMQ's timer counts whole milliseconds, which is too coarse here
+            time.sleep(min(max(0, wait), 0.0001))
+            wait_ms = 0
+        changed = [by_socket[socket] for socket, _ in poller.poll(wait_ms)]
+        for worker in changed:
+            worker.receive()
+        now = time.monotonic() + (0 if link_seconds else 0.0005)
+        for worker in changed + [each for each, when in due.items() if when <= now]:
+            while (when := worker.due) and when <= now:
+                worker.send_result()
+            if when:
+                due[worker] = when
+            else:
+                due.pop(worker, None)

@@ -12,6 +12,7 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.scheduler import Scheduler
+from octavo_scheduler.outputs import Finished
 from octavo_scheduler.params import Params, SamplingParams
 
 # The papers' setting: OPT-13B in 16 bits, and an A100 at the rates on its data sheet.
@@ -70,29 +71,31 @@ def simulate(
     core.add_worker(
         "w", Limits(slots // block_size, block_size, 256, 2048, 1, prefix_caching=False)
     )
-    planner = core.planners["w"]
+    state = core.workers["w"]
     coming = deque(enumerate(jobs))
     waiting = deque()
-    while coming or waiting or core.groups:
-        if not waiting and not core.groups:
+    while coming or waiting or core.requests:
+        if not waiting and not core.requests:
             outcome.seconds = max(outcome.seconds, arrivals[coming[0][0]])
         while coming and arrivals[coming[0][0]] <= outcome.seconds:
             waiting.append(coming.popleft())
-        for index, job in policy.admit(waiting, len(core.groups)):
+        for index, job in policy.admit(waiting, len(core.requests)):
             settings = Params(job.max_tokens, sampling=SamplingParams(0), **params)
-            core.add(str(index), job.prompt, settings, arrivals[index])
+            core.add(str(index), job.prompt, settings, range(settings.n), arrivals[index])
 
         ((_, step),) = core.plan()
-        sequences = [sequence for group in planner.running for sequence in group.sequences]
+        sequences = [sequence for each in state.running for sequence in each.sequences]
         if waiting or len(core.queue):
-            tokens = sum(sequence.num_computed_tokens for sequence in sequences)
+            tokens = sum(sequence.num_computed for sequence in sequences)
             outcome.full_steps.append((len(sequences), tokens))
-        outcome.blocks_used += planner.block_manager.pool.num_used
+        outcome.blocks_used += state.batch.blocks.pool.num_used
         outcome.blocks_unshared += sum(len(sequence.block_table) for sequence in sequences)
 
         message = step.message()
         outcome.seconds += step_seconds(message)
-        for index in map(int, core.apply("w", execute(message)).finished):
+        core.apply("w", execute(message))
+        events = core.outputs.take().events
+        for index in [int(each.request_id) for each in events if isinstance(each, Finished)]:
             policy.leave(index)
             latency = outcome.seconds - arrivals[index]
             outcome.normalized_latencies.append(latency / jobs[index].max_tokens)

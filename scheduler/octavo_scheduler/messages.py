@@ -244,6 +244,13 @@ class Outputs:
     failed_choices: list[FailedChoice] = field(default_factory=list)
     ended: list[Ended] = field(default_factory=list)
 
+    def add_tokens(self, more: Tokens) -> None:
+        if earlier := self.tokens:
+            count = len(earlier.ids) // 4
+            details = earlier.details | {count + i: each for i, each in more.details.items()}
+            more = Tokens(earlier.streams + more.streams, earlier.ids + more.ids, details)
+        self.tokens = more
+
     def __bool__(self) -> bool:
         return any(vars(self).values())
 

@@ -1,10 +1,13 @@
-"""What the core reports about a request: tokens, prompt logprobs, failures and masks to make."""
+"""What the core reports: tokens, and events such as a failure or the need for a mask."""
 
 import enum
 import struct
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from octavo_scheduler.transitions import Transition
 
 # One position's (token id, logprob) pairs: the token in question, then the likeliest tokens.
 # They stay packed until a caller reads them, since Python objects would take 12 times the memory.
@@ -45,18 +48,7 @@ class TokenDetails(NamedTuple):
     is_speculated: bool = False  # it follows an accepted draft token, and so took no step
 
 
-@dataclass(slots=True)  # quicker to make than a NamedTuple
-class Token:
-    """One generated token of one choice."""
-
-    request_id: str
-    choice: int
-    token_id: int
-    logprobs: Logprobs  # empty unless the request asked for them
-    finish: FinishReason | None
-    beam_score: float | None = None  # on a beam's last token
-    num_drafted: int = 0  # on the first token of a step that verified a draft
-    is_speculated: bool = False  # it follows an accepted draft token, and so took no step
+NO_DETAILS = TokenDetails()
 
 
 @dataclass(slots=True)
@@ -71,7 +63,7 @@ class PromptLogprobs:
 class Failure:
     """The end of one choice, or of the whole request if `choice` is None.
 
-    The other choices go on, because a stop string may turn out to have ended this one already.
+    The other choices go on, because a stop string may already have ended the failed choice.
     """
 
     request_id: str
@@ -88,4 +80,45 @@ class MaskWanted:
     token_id: int
 
 
-Output = Token | PromptLogprobs | Failure | MaskWanted
+@dataclass(slots=True)
+class Finished:
+    """A request will have no more outputs."""
+
+    request_id: str
+
+
+Event = Transition | PromptLogprobs | Failure | MaskWanted | Finished
+
+
+class CoreOutputs:
+    """What the core has to report. The tokens are arrays, and they come before the events."""
+
+    __slots__ = ("details", "events", "streams", "token_ids")
+
+    def __init__(self) -> None:
+        self.streams = array("i")  # for each token, its choice's number in `RequestState.streams`
+        self.token_ids = array("i")
+        self.details: dict[int, TokenDetails] = {}  # by the token's index, if it has any
+        self.events: list[Event] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.token_ids or self.events)
+
+    def add_tokens(self, streams: bytes, token_ids: bytes) -> None:
+        self.streams.frombytes(streams)
+        self.token_ids.frombytes(token_ids)
+
+    def add_token(self, stream: int, token_id: int, details: TokenDetails) -> None:
+        if any(details):
+            self.details[len(self.token_ids)] = details
+        self.streams.append(stream)
+        self.token_ids.append(token_id)
+
+    def take(self) -> "CoreOutputs":
+        """Returns all that has been reported so far, and starts afresh."""
+        taken = CoreOutputs()
+        taken.streams, self.streams = self.streams, taken.streams
+        taken.token_ids, self.token_ids = self.token_ids, taken.token_ids
+        taken.details, self.details = self.details, taken.details
+        taken.events, self.events = self.events, taken.events
+        return taken

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from octavo_common import wire
 from octavo_common.logprobs_mode import DEFAULT_MODE
 from octavo_common.positions import PositionPolicy
 from octavo_scheduler.teams import DEFAULT_TEAM
@@ -110,6 +111,13 @@ class Params:
         """All that two sequences must have in common, beside their tokens, to share blocks."""
         digest = self.adapter.digest if self.adapter else ""
         return f"{digest} {self.positions.offset(length)} {self.cache_scope!r} {self.cache_salt}"
+
+    @property
+    def sampled_top_logprobs(self) -> int:
+        """How many of the likeliest tokens each sample must list, or `wire.NO_LOGPROBS`."""
+        if self.beam:
+            return max(self.beam.num_candidates, self.top_logprobs)
+        return self.top_logprobs if self.logprobs else wire.NO_LOGPROBS
 
     @property
     def width(self) -> int:

@@ -36,7 +36,7 @@ class ReasoningBudget(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TokenRules:
-    """Everything that core/decoding/ruled_sampling.py enforces."""
+    """Everything that core/tasks/rules.py enforces."""
 
     vocab_size: int
     allowed: int = EVERY_TOKEN  # the request's `allowed_token_ids`

@@ -1,7 +1,6 @@
 """What the core reports as a request starts and stops running, for logs, traces and metrics."""
 
 import enum
-from collections.abc import Callable
 from typing import NamedTuple
 
 
@@ -32,4 +31,3 @@ class Interrupted(NamedTuple):
 
 
 Transition = Admitted | Interrupted
-Listener = Callable[[Transition], None]

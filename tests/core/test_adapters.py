@@ -3,7 +3,7 @@
 import pytest
 
 from octavo_common import wire
-from octavo_scheduler.core.policy.placement import LOOK_AHEAD
+from octavo_scheduler.core.placement import LOOK_AHEAD
 from octavo_scheduler.params import Adapter
 from tests.support.simulation import Simulation
 from tests.support.toy_worker import TOO_LARGE
@@ -47,7 +47,7 @@ def test_no_worker_idles_while_another_has_several_streams_of_an_adapter(max_lor
         simulation.add(f"stream{index}", [index], max_tokens=30, adapter=A)
         for _ in range(3):
             simulation.step()
-    assert [len(planner.running) for planner in simulation.core.planners.values()] == [2, 2]
+    assert [len(state.running) for state in simulation.core.workers.values()] == [2, 2]
     assert all("a" in held(worker) for worker in workers)
 
 
@@ -110,6 +110,6 @@ def test_then_another_worker_is_tried_and_the_first_is_not_sent_it_again():
     small = simulation.add_worker("small", max_num_seqs=1)
     simulation.add_worker("roomy", max_num_seqs=1).has_memory = True
     serve(simulation, large)
-    assert simulation.core.planners["small"].num_steps == 1
+    assert simulation.core.workers["small"].num_steps == 1
     serve(simulation, large, large, large)
-    assert simulation.core.planners["small"].num_steps == 1 and not small.adapters
+    assert simulation.core.workers["small"].num_steps == 1 and not small.adapters

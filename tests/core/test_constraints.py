@@ -4,9 +4,10 @@ from itertools import count
 
 import pytest
 
+from octavo_common import wire
 from octavo_scheduler.params import Params
 from tests.support.simulation import Simulation
-from tests.support.toy_model import GRAMMAR, continuation, expected_sample
+from tests.support.toy_model import GRAMMAR, RULES, continuation, expected_sample
 
 
 def long_prompt():
@@ -34,17 +35,37 @@ def test_forced_tokens_take_no_steps_of_their_own(constrained):
     assert len(constrained.sent) == num_samples < 0.8 * len(output)
 
 
-def test_beside_a_plain_stream_it_keeps_that_streams_pace(constrained):
-    """So it neither sits out every other step, nor makes the steps longer on the whole."""
+def test_beside_another_stream_two_steps_stay_in_flight_and_each_gives_both_a_token():
+    simulation = Simulation()
+    worker = simulation.add_worker()
+    simulation.add("plain", [1], max_tokens=40)
+    simulation.add("constrained", long_prompt(), max_tokens=20, grammar=GRAMMAR)
+    for length in range(1, 21):
+        simulation.step()
+        assert len(worker.inbox) == 1  # the step after the one that has just finished
+        assert [len(simulation.outputs[key, 0]) for key in simulation.requests] == [length] * 2
+    assert not worker.num_skipped
+    simulation.run_to_end()
+
+
+def test_on_a_slow_link_it_stops_sending_rows_that_would_be_skipped():
+    simulation = Simulation()
+    worker = simulation.add_worker(num_blocks=999)
+    worker.receive_masks = lambda _: None
+    simulation.add("plain", [1], max_tokens=900)
+    simulation.add("ruled", [1], max_tokens=300, rules=RULES[1])
+    while "ruled" in simulation.core.requests:
+        simulation.step()
+    assert 0 < worker.num_skipped < 30 and len(simulation.outputs["plain", 0]) < 650
+    simulation.run_to_end()
+
+
+def test_the_worker_is_told_not_to_wait_for_the_mask_of_a_cancelled_request(constrained):
     constrained.add("plain", [1], max_tokens=40)
-    leads = []
-    while "constrained" in constrained.core.groups:
-        constrained.step()
-        leads.append(
-            len(constrained.outputs["constrained", 0]) - len(constrained.outputs["plain", 0])
-        )
-    assert min(leads) == 0 < max(leads) and leads.count(0) > len(leads) / 3
-    constrained.run_to_end()
+    constrained.plan()
+    constrained.cancel("constrained")
+    ((_, masks),) = constrained.core.late_masks()
+    assert masks.step_id == 1 and wire.ints(masks.masked_samples)[1] == wire.NO_MASK
 
 
 def test_a_late_mask_holds_up_nobody_else(constrained):

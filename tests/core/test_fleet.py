@@ -12,7 +12,7 @@ def simulation():
 
 
 def places(simulation):
-    return {name: [g.request_id for g in p.running] for name, p in simulation.core.planners.items()}
+    return {name: [each.id for each in p.running] for name, p in simulation.core.workers.items()}
 
 
 def test_a_burst_is_spread_over_the_workers(simulation):

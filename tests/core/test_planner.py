@@ -1,7 +1,7 @@
 import pytest
 
 from octavo_common import wire
-from octavo_scheduler.core.draws import Draws
+from octavo_scheduler.core.request.draws import page_of_draws
 from tests.support.simulation import Simulation
 
 
@@ -35,7 +35,7 @@ def test_the_newest_is_preempted_and_finishes_last(simulation):
         simulation.add(key, [ord(key)] * 4, max_tokens=16)
     while not simulation.core.counts["preemptions"]:
         simulation.step()
-    assert [group.request_id for group in simulation.core.queue] == ["c"]
+    assert [each.id for each in simulation.core.queue] == ["c"]
     simulation.run_to_end()
     assert simulation.finished == ["a", "b", "c"]
 
@@ -81,9 +81,13 @@ def test_a_request_too_long_for_this_worker_does_not_block_the_queue(simulation)
 
 def test_draws_are_uniform_and_depend_on_each_argument():
     draws = [
-        Draws(seed, c).at(at) for seed in (-(2**63), 0, 1) for c in (0, 1) for at in range(500)
+        draw
+        for seed in (-(2**63), 0, 1)
+        for c in (0, 1)
+        for page in range(8)
+        for draw in page_of_draws(seed, c, page)
     ]
-    assert len(set(draws)) > 2990
+    assert len(set(draws)) > 3060
     for tenth in range(10):
         assert 240 < sum(int(value * 10) == tenth for value in draws) < 360
 

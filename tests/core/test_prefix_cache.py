@@ -54,7 +54,7 @@ def test_a_prompt_found_whole_computes_its_last_token_in_a_block_of_its_own(simu
     named = dict(simulation.pool().block_by_hash)
     simulation.add("again", A + B, max_tokens=1)
     simulation.plan()
-    first, last = simulation.core.groups["again"].sequences[0].block_table
+    first, last = simulation.core.requests["again"].sequences[0].block_table.entries()
     assert first in named.values() and last not in named.values()
     simulation.run_to_end()
     assert simulation.pool().block_by_hash == named

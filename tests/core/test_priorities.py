@@ -89,7 +89,7 @@ def test_a_higher_priority_takes_the_room_reserved_for_a_lower_one():
     simulation.plan()
     simulation.add("batch", [2], max_tokens=1, priority=1)
     simulation.plan()
-    assert [group.request_id for group in simulation.core.queue.placed] == ["batch"]
+    assert [each.id for each in simulation.core.queue.placed] == ["batch"]
     simulation.add("chat", [3], max_tokens=1)
     simulation.run_to_end()
     assert simulation.finished == ["chat", "batch", "running"]
@@ -98,6 +98,6 @@ def test_a_higher_priority_takes_the_room_reserved_for_a_lower_one():
 def test_the_prompts_of_one_call_are_queued_together_or_shed_nobody():
     core = Scheduler(max_queue=3)
     for key, priority in (("chat", 0), ("batch", 2), ("a", 1), ("b", 1), ("c", 1)):
-        core.add(key, [1], Params(1, priority=priority))
+        core.add(key, [1], Params(1, priority=priority), [0])
     assert core.shed(["a", "b", "c"]) == ["a", "b", "c"]
-    assert list(core.groups) == ["chat", "batch"]
+    assert list(core.requests) == ["chat", "batch"]

@@ -17,9 +17,9 @@ from hypothesis.stateful import (
 
 from octavo_common import wire
 from octavo_common.positions import PositionPolicy
-from octavo_scheduler.core import decode_fast_path
 from octavo_scheduler.core.limits import Speculation
-from octavo_scheduler.core.speculation.drafter import Draft, Drafter
+from octavo_scheduler.core.request.draft import Draft
+from octavo_scheduler.core.speculation.drafter import Drafter
 from octavo_scheduler.params import Adapter, LogitBias, SamplingParams
 from tests.support.simulation import Simulation
 from tests.support.toy_model import GRAMMAR, RULES, VOCAB_SIZE, expected_sample
@@ -56,20 +56,21 @@ class RandomlyWrong(Drafter):
     def __init__(self):
         self.rng = random.Random(0)
 
-    def propose(self, group, sequence, depth):
-        answer = expected_sample(group.prompt.tolist(), group.params, sequence.choice)
-        right = answer[len(sequence.tokens) - len(group.prompt) :] + [0] * depth
+    def propose(self, sequence, depth):
+        request = sequence.request
+        answer = expected_sample(request.prompt.tolist(), request.params, sequence.choice)
+        right = answer[sequence.length - len(request.prompt) :] + [0] * depth
         tokens = [
             token if token >= 0 and self.rng.random() < 0.75 else self.rng.randrange(VOCAB_SIZE)
             for token in right[: self.rng.randint(1, depth)]
         ]
-        return Draft(group, sequence, tokens, [0.75] * len(tokens))
+        return Draft(tokens, [0.75] * len(tokens))
 
 
 class Core(RuleBasedStateMachine):
     def __init__(self, steps_in_flight, totals, speculation="off", model="plain"):
         super().__init__()
-        self.windows, self.long_rope_threshold, self.adapters = MODELS[model]
+        self.windows, self.switch_len, self.adapters = MODELS[model]
         self.speculation = speculation
         self.simulation = Simulation(max_queue=10, priority_aging=5)
         self.steps_in_flight, self.totals = steps_in_flight, totals
@@ -88,8 +89,9 @@ class Core(RuleBasedStateMachine):
     def start(self, workers, stop_delay, **limits):
         self.simulation.stop_delay = stop_delay
         self.simulation.mask_delay = stop_delay % 3
+        self.simulation.link_delay = stop_delay // 3
         self.limits = limits | {"steps_in_flight": self.steps_in_flight, "max_waiting_steps": 3}
-        self.limits |= {"group_windows": self.windows, "max_loras": 2}
+        self.limits |= {"windows": self.windows, "max_loras": 2}
         for name in ("num_blocks", "num_swap_blocks"):
             self.limits[name] *= len(self.windows)
         for name in workers:
@@ -99,7 +101,7 @@ class Core(RuleBasedStateMachine):
         speculation = SPECULATIONS[self.speculation]
         self.simulation.add_worker(name, speculation=speculation, **self.limits, **limits)
         if self.speculation == "random":
-            self.simulation.core.planners[name].speculator.drafter = RandomlyWrong()
+            self.simulation.core.workers[name].speculator.drafter = RandomlyWrong()
 
     @rule(
         # Few different tokens, so that prefixes are often shared.
@@ -122,7 +124,7 @@ class Core(RuleBasedStateMachine):
         longest = 40 if any(self.windows) else 1000
         while (room := min(longest, limits.max_len(width, len(prompt))) - len(prompt)) < 1:
             prompt = prompt[:-1]
-        params["positions"] = PositionPolicy(self.long_rope_threshold)
+        params["positions"] = PositionPolicy(self.switch_len)
         params["adapter"] = random.Random(count + sum(prompt)).choice(self.adapters)
         params["team"] = "xyz"[(count + len(prompt)) % (1 + self.simulation.stop_delay % 3)]
         least = 0 if params["prompt_logprobs"] and not is_beam else 1
@@ -146,15 +148,15 @@ class Core(RuleBasedStateMachine):
                 params |= {"grammar": GRAMMAR, "logprobs": rng.random() < 0.5}
             self.arrive(prompt, width, is_beam, 0, rng.choice([None, 2, 5]), **params)
 
-    @precondition(lambda self: self.simulation.core.groups)
+    @precondition(lambda self: self.simulation.core.requests)
     @rule(data=st.data())
     def cancel(self, data):
-        self.simulation.cancel(data.draw(st.sampled_from(list(self.simulation.core.groups))))
+        self.simulation.cancel(data.draw(st.sampled_from(list(self.simulation.core.requests))))
 
     @rule(seed=st.integers(0, 1000))
     def break_streams(self, seed):
         rng = random.Random(seed)
-        for key in list(self.simulation.core.groups):
+        for key in list(self.simulation.core.requests):
             self.totals["resumes"] += rng.random() < 0.5 and self.simulation.resume(key, rng)
 
     @rule()
@@ -169,6 +171,7 @@ class Core(RuleBasedStateMachine):
 
     @rule(crashed=st.booleans(), fingerprint=st.sampled_from(["", "other"]))
     def replace_worker(self, crashed, fingerprint):
+        self.totals["skips"] += self.simulation.workers["a"].num_skipped
         self.simulation.remove_worker("a", crashed)
         self.add_worker("a", fingerprint=fingerprint)
 
@@ -199,7 +202,16 @@ def test_core(steps_in_flight):
     # Hypothesis draws on the source's constants, so its examples shift. These runs do not.
     for seed in range(60):
         scripted_run(seed, steps_in_flight, totals)
-    for kind in ("preemptions", "swaps", "migrations", "hits", "copies", "failures", "resumes"):
+    for kind in (
+        "preemptions",
+        "swaps",
+        "migrations",
+        "hits",
+        "copies",
+        "failures",
+        "resumes",
+        "skips",
+    ):
         assert totals[kind] > 20, f"the runs hardly met {kind}"
 
 
@@ -247,7 +259,6 @@ def test_windows_long_rope_and_adapters(model, speculation):
 
 
 def scripted_run(seed, steps_in_flight, totals, speculation="off", model="plain"):
-    """Returns every step that was sent."""
     machine = Core(steps_in_flight, totals, speculation, model)
     limits = {"block_size": 2, "num_blocks": 10 + seed % 3 * 10, "max_num_seqs": 12}
     budget = 12 if seed % 2 else 3
@@ -260,30 +271,3 @@ def scripted_run(seed, steps_in_flight, totals, speculation="off", model="plain"
             machine.step(2)
         machine.replace_worker(crashed=False, fingerprint="")
     machine.teardown()
-    return machine.simulation.sent
-
-
-@pytest.mark.parametrize(
-    "steps_in_flight, speculation, model",
-    [(1, "off", "plain"), (2, "off", "plain"), (2, "random", "plain"), (2, "off", "all at once")],
-)
-def test_the_fast_path_plans_the_general_paths_steps_byte_for_byte(
-    steps_in_flight, speculation, model, monkeypatch
-):
-    add_decodes, counts = decode_fast_path.add_decodes, []
-
-    def counted(*arguments):
-        counts.append(add_decodes(*arguments))
-        return counts[-1]
-
-    runs = []
-    for path in (counted, lambda *_: 0):
-        monkeypatch.setattr(decode_fast_path, "add_decodes", path)
-        runs.append(
-            [
-                scripted_run(seed, steps_in_flight, Counter(), speculation, model)
-                for seed in range(75)
-            ]
-        )
-    assert sum(counts) > 1000
-    assert runs[0] == runs[1]

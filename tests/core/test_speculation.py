@@ -8,9 +8,10 @@ import pytest
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step
 from octavo_scheduler.core.limits import Speculation
-from octavo_scheduler.core.sequence import Sequence
+from octavo_scheduler.core.request.draft import Draft
+from octavo_scheduler.core.request.state import RequestState, Sequence
 from octavo_scheduler.core.speculation.depth import StepCost
-from octavo_scheduler.core.speculation.drafter import Draft, Drafter
+from octavo_scheduler.core.speculation.drafter import Drafter
 from octavo_scheduler.core.speculation.ngrams import NgramDrafter, NgramIndex
 from octavo_scheduler.params import Params
 from tests.support.simulation import Simulation
@@ -44,10 +45,11 @@ def mean(values):
 
 
 def ngram_draft(tokens, depth=4, pending=0):
-    sequence = Sequence(tokens, Params(99), [])
+    tokens = array("i", tokens)
+    sequence = Sequence(RequestState("r", tokens, Params(99), [0], None, None), 0, tokens, [])
     for _ in range(pending):
-        sequence.add_pending_token(0)
-    return NgramDrafter().propose(None, sequence, depth)
+        sequence.add_pending()
+    return NgramDrafter().propose(sequence, depth)
 
 
 def test_ngrams_copy_what_followed_the_longest_match_and_are_surer_of_a_longer_one():
@@ -124,15 +126,16 @@ def test_the_depth_falls_to_none_and_comes_back():
 
 def test_each_sequence_has_a_depth_of_its_own():
     class OnlyOneRight(Drafter):
-        def propose(self, group, sequence, depth):
-            right = answer[len(sequence.tokens) - 1 :][:depth]
-            tokens = [(token + (group.request_id == "wrong")) % VOCAB_SIZE for token in right]
-            drafts[group.request_id].append(Draft(group, sequence, tokens, [0.7] * depth))
-            return drafts[group.request_id][-1]
+        def propose(self, sequence, depth):
+            key = sequence.request.id
+            right = answer[sequence.length - 1 :][:depth]
+            tokens = [(token + (key == "wrong")) % VOCAB_SIZE for token in right]
+            drafts[key].append(Draft(tokens, [0.7] * depth))
+            return drafts[key][-1]
 
     answer, drafts = expected_sample([1], Params(250), 0), {"right": [], "wrong": []}
     simulation = simulate(Speculation("ngram", 0, STEP_SECONDS))
-    simulation.core.planners["w"].speculator.drafter = OnlyOneRight()
+    simulation.core.workers["w"].speculator.drafter = OnlyOneRight()
     for key in drafts:
         simulation.add(key, [1], max_tokens=250)
     simulation.run_to_end()
@@ -241,5 +244,44 @@ def test_a_draft_that_waits_for_a_late_mask_holds_up_nobody_else():
     for _ in range(41):
         simulation.step()
     assert "plain" in simulation.finished
-    assert any(group.sequences[0].unverified for group in simulation.core.groups.values())
+    assert any(each.sequences[0].draft for each in simulation.core.requests.values())
     simulation.run_to_end()
+
+
+class OnlyFor(Drafter):
+    """Drafts the right tokens, for some requests alone."""
+
+    def __init__(self, *keys):
+        self.keys = keys
+
+    def propose(self, sequence, depth):
+        request = sequence.request
+        answer = expected_sample(request.prompt.tolist(), request.params, 0)
+        tokens = answer[sequence.length - len(request.prompt) :][:depth]
+        return Draft(tokens, [0.9] * len(tokens)) if request.id in self.keys else None
+
+
+@pytest.mark.parametrize("num_others", [1, 7])
+def test_one_drafting_request_leaves_the_others_two_steps_in_flight(num_others):
+    simulation = simulate(Speculation("ngram", 3))
+    simulation.core.workers["w"].speculator.drafter = OnlyFor("drafting")
+    for key in ["drafting", *range(num_others)]:
+        simulation.add(key, [1, 2], max_tokens=60)
+    for count in range(1, 21):
+        simulation.step()
+        assert len(simulation.workers["w"].inbox) == 1
+        assert len(simulation.outputs[0, 0]) == count
+    assert len(simulation.outputs["drafting", 0]) > 36
+    simulation.run_to_end()
+
+
+def test_several_drafting_requests_share_their_steps_and_do_not_take_turns():
+    simulation = simulate(Speculation("ngram", 3))
+    drafter = simulation.core.workers["w"].speculator.drafter = OnlyFor("early")
+    for key in ("early", "late"):
+        simulation.add(key, [1, 2], max_tokens=90)
+    simulation.step()
+    drafter.keys = "early", "late"
+    simulation.run_to_end()
+    steps = map(Step.FromString, simulation.sent[3:20])
+    assert {tuple(wire.ints(step.query_lens)) for step in steps} == {(4, 4)}

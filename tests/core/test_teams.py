@@ -30,7 +30,7 @@ class Callers:
         """Returns each team's prompt tokens and generated tokens in those steps."""
         before = self.tokens()
         for _ in range(num_steps):
-            counts = Counter(group.params.team for group in self.simulation.core.groups.values())
+            counts = Counter(each.params.team for each in self.simulation.core.requests.values())
             for team, (number, *shape) in shapes.items():
                 for _ in range(number - counts[team]):
                     self.add(team, *shape)
@@ -38,7 +38,7 @@ class Callers:
         return self.tokens() - before
 
     def running(self):
-        return Counter(each.params.team for each in self.simulation.core.planners["w"].running)
+        return Counter(each.params.team for each in self.simulation.core.workers["w"].running)
 
     def tokens(self):
         tokens = Counter()
@@ -94,7 +94,7 @@ def test_a_team_pays_for_the_slots_that_its_wide_requests_keep_empty_and_is_stil
     def run(n):
         callers = Callers(max_num_seqs=16, max_num_batched_tokens=64)
         for step in range(1500):
-            teams = Counter(group.params.team for group in callers.simulation.core.groups.values())
+            teams = Counter(each.params.team for each in callers.simulation.core.requests.values())
             if not teams["a"]:
                 callers.add("a", 1, n=n)
             for _ in range(6 - teams["b"]):
@@ -143,5 +143,5 @@ def test_a_full_queue_sheds_from_the_team_that_holds_most_of_it():
 def test_a_call_of_many_prompts_sheds_from_several_teams():
     core = Scheduler(max_queue=9)
     for key in ["a1", "a2", "a3", "a4", "a5", "b1", "b2", "b3", "b4", "c1", "c2", "c3"]:
-        core.add(key, [1], Params(1, team=key[0]))
+        core.add(key, [1], Params(1, team=key[0]), [0])
     assert sorted(core.shed(["c1", "c2", "c3"])) == ["a4", "a5", "b4"]

@@ -1,10 +1,12 @@
 """KV groups with sliding windows. test_properties.py mixes them with all else."""
 
+import math
+
 import pytest
 
 from octavo_common.cache_specs import FullAttention, SlidingWindow, group_layers
-from octavo_scheduler.core.kv.block_pool import NO_BLOCK
 from octavo_scheduler.core.limits import Speculation
+from octavo_scheduler.core.request.block_table import NO_BLOCK
 from tests.support.servers import random_prompt
 from tests.support.simulation import Simulation
 
@@ -22,8 +24,8 @@ def toy_prompt(length, seed=0):
 def test_layers_with_one_window_share_groups_of_one_size(sliding, full, windows):
     layers = [9] * sliding + [0] * full
     specs, groups = group_layers([SlidingWindow(w) if w else FullAttention() for w in layers])
-    group_windows = tuple(getattr(spec, "window", 0) for spec in specs)
-    assert group_windows == windows and [windows[group] for group in groups] == layers
+    assert specs == tuple(SlidingWindow(w) if w else FullAttention() for w in windows)
+    assert [windows[group] for group in groups] == layers
 
 
 @pytest.mark.parametrize("speculation", [Speculation(), Speculation("ngram", 3)])
@@ -35,33 +37,29 @@ def test_ten_windows_hold_no_more_blocks_than_one_and_a_step(windows, prompt_len
         num_blocks=999,
         block_size=BLOCK_SIZE,
         max_num_batched_tokens=budget,
-        group_windows=windows,
+        windows=windows,
         speculation=speculation,
     )
     simulation.add("r", toy_prompt(prompt_len), max_tokens=length - prompt_len)
-    (sequence,) = simulation.core.groups["r"].sequences
+    (sequence,) = simulation.core.requests["r"].sequences
     most = 0
-    while simulation.core.groups:
+    while simulation.core.requests:
         simulation.plan()
-        held = [
-            block
-            for block in sequence.block_table[len(windows) - 1 :: len(windows)]
-            if block != NO_BLOCK
-        ]
-        full = len(sequence.block_table) // len(windows) * windows.count(0)
+        held = [block for block in sequence.block_table.groups[-1] if block != NO_BLOCK]
+        full = len(sequence.block_table) * windows.count(0)
         assert simulation.pool().num_used == full + len(held) * windows.count(WINDOW)
         most = max(most, len(held))
         simulation.finish_step()
     simulation.run_to_end()
     # The blocks that the first token's window and the step's other tokens can touch.
     step = budget if prompt_len > 1 else 1 + speculation.fixed_depth
-    assert WINDOW // BLOCK_SIZE < most <= -(-(WINDOW + step - 1) // BLOCK_SIZE) + 1
+    assert WINDOW // BLOCK_SIZE < most <= math.ceil((WINDOW + step - 1) / BLOCK_SIZE) + 1
     assert worker.num_tokens_computed >= length - 1
 
 
 def test_a_pool_of_one_window_and_a_step_serves_any_length():
     simulation = Simulation()
-    worker = simulation.add_worker(num_blocks=13, group_windows=(WINDOW,))
+    worker = simulation.add_worker(num_blocks=13, windows=(WINDOW,))
     assert worker.limits.max_len() > 10**9
     simulation.add("r", toy_prompt(300), max_tokens=100)
     simulation.run_to_end()
@@ -70,7 +68,7 @@ def test_a_pool_of_one_window_and_a_step_serves_any_length():
 
 def test_blocks_behind_a_window_still_serve_the_prefix_cache_until_they_are_evicted():
     simulation, prompt = Simulation(), toy_prompt(200)
-    simulation.add_worker(num_blocks=130, group_windows=(0, WINDOW))
+    simulation.add_worker(num_blocks=130, windows=(0, WINDOW))
     prompts = {"first": prompt, "middle": [*prompt[:101], 0], "other": toy_prompt(100, 1)}
     for key, each in (prompts | {"end": [*prompt, 0], "start": [*prompt[:41], 0]}).items():
         simulation.add(key, each, max_tokens=1)
@@ -82,7 +80,7 @@ def test_blocks_behind_a_window_still_serve_the_prefix_cache_until_they_are_evic
 
 def test_a_prompt_waits_until_its_whole_window_fits_and_so_is_not_preempted():
     simulation = Simulation()
-    simulation.add_worker(num_blocks=17, group_windows=(WINDOW,))
+    simulation.add_worker(num_blocks=17, windows=(WINDOW,))
     simulation.add("first", toy_prompt(40), max_tokens=30)
     simulation.add("second", toy_prompt(100, 1), max_tokens=2)
     simulation.run_to_end()

@@ -178,10 +178,12 @@ def test_no_prompt_of_a_call_runs_if_another_does_not_fit(bare, worker):
 
 @pytest.mark.parametrize("faulty", ["plan", "apply", "add"])
 def test_an_exception_anywhere_in_the_loop_ends_the_scheduler(tiny_llama, tmp_path, faulty):
+    owner = {"add": "Scheduler", "plan": "Planner", "apply": "Results"}[faulty]
     (tmp_path / "sitecustomize.py").write_text(
         "from octavo_scheduler.core.planner import Planner\n"
+        "from octavo_scheduler.core.results import Results\n"
         "from octavo_scheduler.core.scheduler import Scheduler\n"
-        f"{'Scheduler' if faulty == 'add' else 'Planner'}.{faulty} = lambda *_: 1 / 0\n"
+        f"{owner}.{faulty} = lambda *_: 1 / 0\n"
     )
     with (
         scheduler(tiny_llama, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server,

@@ -130,8 +130,11 @@ class World:
         if self.to_engine:
             message = self.to_engine.popleft()
             if isinstance(message, messages.StopChoice):
-                group = self.engine._core.groups.get(message.request_id)
-                self.seen[group and ("swapped" if group.swapped else group.status.name)] += 1
+                shared = self.engine._core._shared
+                state = shared.requests.get(message.request_id)
+                self.seen[
+                    state and ("swapped" if state in shared.swapped else state.status.name)
+                ] += 1
             self.frontend.receive(message)
 
     def deliver_to_frontend(self):
@@ -192,9 +195,9 @@ async def check_world(seed):
     await world.run(calls)
     num_tokens, core = sum(calls.result()), world.engine._core
     assert world.last_messages == Counter(request.core.id for request in requests)
-    assert not core.groups and not world.engine._requests
-    for planner in core.planners.values():
-        assert planner.block_manager.pool.num_used == planner.swap_space.pool.num_used == 0
+    assert not core.requests and not world.engine._requests
+    for planner in core.workers.values():
+        assert planner.batch.blocks.pool.num_used == planner.swap_space.pool.num_used == 0
     counted = f'octavo:generation_tokens_total{{model_name="m"}} {num_tokens}.0\n'
     assert counted in world.engine._metrics.render().decode()
     return world.seen

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from octavo_scheduler.core.decoding.reasoning_budget import NEVER, Reasoning
+from octavo_scheduler.core.tasks.reasoning_budget import NEVER, Reasoning
 from octavo_scheduler.frontend.text import markers
 from octavo_scheduler.token_rules import ReasoningBudget
 from tests.support import oracle

@@ -17,28 +17,33 @@ class CoreDriver:
 
     def run(self, requests, budget=100, steps_in_flight=2, max_num_seqs=8):
         """Each step is started before the result of the one before it is read."""
-        transitions, started, answers = [], deque(), defaultdict(lambda: ([], []))
+        started, answers = deque(), defaultdict(lambda: ([], []))
         self.logprobs = []  # every generated token's pairs, in the order in which they came
-        core = Scheduler(notify=transitions.append)
+        core = Scheduler()
         limits = handshake.limits(self._scheduler, self.assignment, self.ready)
         own = {"steps_in_flight": steps_in_flight, "max_num_seqs": max_num_seqs}
         core.add_worker("w", replace(limits, max_num_batched_tokens=budget, **own))
         for index, (prompt, settings) in enumerate(requests):
-            core.add(index, prompt, replace(settings, positions=self.served.positions))
-        while core.groups:
+            settings = replace(settings, positions=self.served.positions)
+            core.add(index, prompt, settings, [index] * settings.n)
+        self.cached_tokens = []
+        while core.requests:
             for _, step in core.plan():
                 started.append(self.ranks.start(ToWorker(step=step.message())))
-            for output in core.apply("w", started.popleft().result()).outputs:
-                tokens, logprobs = answers[output.request_id]
-                if isinstance(output, Failure):
-                    tokens.append(wire.NO_TOKEN)
-                else:
-                    tokens.append(output.token_id)
-                    if requests[output.request_id][1].logprobs:
-                        self.logprobs.append(unpack_logprobs(output.logprobs))
-                        logprobs.append(self.logprobs[-1][0][1])
-        released = array("i", core.planners["w"].block_manager.released)
+            core.apply("w", started.popleft().result())
+            outputs = core.outputs.take()
+            for index, token in enumerate(outputs.token_ids):
+                tokens, logprobs = answers[outputs.streams[index]]
+                tokens.append(token)
+                if requests[outputs.streams[index]][1].logprobs:
+                    self.logprobs.append(unpack_logprobs(outputs.details[index].logprobs))
+                    logprobs.append(self.logprobs[-1][0][1])
+            for event in outputs.events:
+                if isinstance(event, Failure):
+                    answers[event.request_id][0].append(wire.NO_TOKEN)
+                elif isinstance(event, Admitted):
+                    self.cached_tokens.append(event.cached_tokens)
+        released = array("i", core.workers["w"].batch.released)
         self.ranks.start(ToWorker(step=Step(released=released.tobytes())))
-        self.cached_tokens = [t.cached_tokens for t in transitions if isinstance(t, Admitted)]
         self.counts = core.counts
         return [answers[index] for index in range(len(requests))]

@@ -5,15 +5,24 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from octavo_common import wire
+from octavo_common.cache_specs import FullAttention, SlidingWindow
 from octavo_scheduler.block_hashes import extend_hashes
-from octavo_scheduler.core.kv.block_pool import NO_BLOCK
 from octavo_scheduler.core.limits import Limits
+from octavo_scheduler.core.request.block_table import NO_BLOCK
+from octavo_scheduler.core.request.state import Status
 from octavo_scheduler.core.scheduler import Scheduler
-from octavo_scheduler.core.sequence_group import Status
-from octavo_scheduler.outputs import Failure, MaskWanted, PromptLogprobs, unpack_logprobs
+from octavo_scheduler.outputs import (
+    NO_DETAILS,
+    Failure,
+    FailureReason,
+    Finished,
+    MaskWanted,
+    PromptLogprobs,
+    unpack_logprobs,
+)
 from octavo_scheduler.params import BeamParams, Params
 from octavo_scheduler.request import History
-from octavo_scheduler.transitions import Admitted
+from octavo_scheduler.transitions import Admitted, Interrupted
 from tests.support.toy_model import (
     continuation,
     expected_beams,
@@ -26,7 +35,7 @@ from tests.support.toy_worker import ToyWorker
 
 class Simulation:
     def __init__(self, **settings):
-        self.core, self.workers, self.requests = Scheduler(**settings, notify=self._note), {}, {}
+        self.core, self.workers, self.requests = Scheduler(**settings), {}, {}
         self.outputs, self.scores = defaultdict(list), defaultdict(list)  # by (key, choice); by key
         self.ended = set()  # (key, choice)
         self.cut_short = set()  # by a cancel, a stop string or a full queue
@@ -38,10 +47,13 @@ class Simulation:
         self._clock = 0
         self.mask_delay = 0  # steps; a mask that takes any is reported to be late
         self._late_masks = []  # (when, key, choice, continuation)
+        self.link_delay, self._on_link = 0, []  # (when, worker, late masks)
+        self._streams, self._guilty = [], []
         self.logprobs = defaultdict(list)  # by (key, choice)
         self.num_speculated = Counter()  # likewise
 
-    def add_worker(self, name="w", **settings):
+    def add_worker(self, name="w", windows=(0,), **settings):
+        settings["kv_groups"] = tuple(SlidingWindow(w) if w else FullAttention() for w in windows)
         defaults = {"num_blocks": 64, "block_size": 4, "max_num_seqs": 8}
         self.workers[name] = ToyWorker(
             Limits(**defaults | {"max_num_batched_tokens": 16} | settings)
@@ -51,13 +63,15 @@ class Simulation:
 
     def remove_worker(self, name, crashed=False):
         del self.workers[name]
-        guilty = [each.request_id for each in self.core.remove_worker(name, crashed=crashed)]
+        self.core.remove_worker(name, crashed=crashed)
+        self._take()
+        guilty, self._guilty = self._guilty, []
         for key in guilty:
             self.cancel(key)
         return guilty
 
     def pool(self, name="w"):
-        return self.core.planners[name].block_manager.pool
+        return self.core.workers[name].batch.blocks.pool
 
     def add(self, key, prompt, arrival=0.0, beam_width=None, **settings):
         if beam_width:
@@ -66,7 +80,7 @@ class Simulation:
             )
         self.requests[key] = (prompt, Params(**settings))
         start = continuation(prompt, []) if settings.get("grammar") else None
-        self.core.add(key, *self.requests[key], arrival, start=start)
+        self.core.add(key, *self.requests[key], self._open_streams(key), arrival, start=start)
         for shed in self.core.shed([key]):
             self.cancel(shed)
             return shed
@@ -98,66 +112,101 @@ class Simulation:
             if each not in self.ended
         ]
         self.core.cancel(key)
+        self._take()
         self._is_running[key] = False
         self._late_masks = [each for each in self._late_masks if each[1] != key]
         start = params.grammar and continuation(prompt, [])
         params = replace(params, prompt_logprobs=False)
-        self.core.add(key, prompt, params, start=start, histories=histories)
+        self.core.add(
+            key, prompt, params, self._open_streams(key), start=start, histories=histories
+        )
         return True
 
     def plan(self):
+        """Half of the late masks take `link_delay` steps to reach their worker."""
+        for name, masks in self.core.late_masks():
+            delay = self.link_delay * (len(self.sent) % 2)
+            self._on_link.append((self._clock + delay, self.workers[name], masks))
         for name, step in self.core.plan():
             self.workers[name].inbox.append(step.message())
             self.sent.append(step.message().SerializeToString())
-
-    def _note(self, transition):
-        is_admitted = isinstance(transition, Admitted)
-        assert is_admitted != self._is_running.get(transition.request_id, False), "one was missed"
-        self._is_running[transition.request_id] = is_admitted
-        if is_admitted:
-            self.cached_tokens.setdefault(transition.request_id, transition.cached_tokens)
+        self._take()
 
     def finish_step(self, name="w"):
         worker = self.workers[name]
-        self._take(*self.core.apply(name, worker.run(worker.inbox.popleft())))
+        for each in [each for each in self._on_link if each[0] <= self._clock]:
+            self._on_link.remove(each)
+            if each[2].step_id in [step.id for step in each[1].inbox]:
+                each[1].receive_masks(each[2])
+        result = worker.run(worker.inbox.popleft())
+        assert self.core.workers[name].in_flight[0].is_answered_by(result, 128)
+        self.core.apply(name, result)
+        self._take()
         for stop in [stop for stop in self._late_stops if stop[0] <= self._clock]:
             self._late_stops.remove(stop)
             self.core.stop_choice(*stop[1:])
         self._clock += 1
 
-    def _take(self, outputs, finished):
-        for event in outputs:
-            if isinstance(event, PromptLogprobs):
-                self.scores[event.request_id] += [unpack_logprobs(e)[0] for e in event.entries]
-                continue
-            choice = event.request_id, event.choice
-            assert choice not in self.ended
-            if isinstance(event, MaskWanted):
-                following = continuation(self.requests[event.request_id][0], self.outputs[choice])
+    def _take(self):
+        outputs = self.core.outputs.take()
+        for index, (stream, token) in enumerate(
+            zip(outputs.streams, outputs.token_ids, strict=True)
+        ):
+            self._take_token(self._streams[stream], token, outputs.details.get(index, NO_DETAILS))
+        for event in outputs.events:
+            self._take_event(event.request_id, event)
+
+    def _take_token(self, choice, token, details):
+        self._check_open(choice)
+        self.outputs[choice].append(token)
+        self.logprobs[choice] += unpack_logprobs(details.logprobs)[:1]
+        self.num_speculated[choice] += details.is_speculated
+        if details.finish:
+            self.ended.add(choice)
+        elif self.stop_after.get(choice) == len(self.outputs[choice]):
+            self.cut_short.add(choice)
+            self._late_stops.append((self._clock + self.stop_delay, *choice))
+
+    def _take_event(self, key, event):
+        match event:
+            case Admitted() | Interrupted():
+                is_admitted = isinstance(event, Admitted)
+                assert is_admitted != self._is_running.get(key, False), "one was missed"
+                self._is_running[key] = is_admitted
+                if is_admitted:
+                    self.cached_tokens.setdefault(key, event.cached_tokens)
+            case PromptLogprobs():
+                self.scores[key] += [unpack_logprobs(entry)[0] for entry in event.entries]
+            case MaskWanted(choice=choice):
+                assert (key, choice) not in self.ended
+                following = continuation(self.requests[key][0], self.outputs[key, choice])
                 delay = self.mask_delay * (event.token_id % 2)
-                self._late_masks.append((self._clock + delay, *choice, following))
+                self._late_masks.append((self._clock + delay, key, choice, following))
                 if delay:
-                    self.core.set_continuation(*choice, None)
-                continue
-            assert choice not in self.cut_short or choice in [s[1:] for s in self._late_stops]
-            if isinstance(event, Failure):
-                self.outputs[choice].append(wire.NO_TOKEN)
-                self.ended.add(choice)
-                continue
-            self.outputs[choice].append(event.token_id)
-            self.logprobs[choice] += unpack_logprobs(event.logprobs)[:1]
-            self.num_speculated[choice] += event.is_speculated
-            if event.finish:
-                self.ended.add(choice)
-            elif self.stop_after.get(choice) == len(self.outputs[choice]):
-                self.cut_short.add(choice)
-                self._late_stops.append((self._clock + self.stop_delay, *choice))
-        self.finished += finished
+                    self.core.set_continuation(key, choice, None)
+            case Failure(reason=FailureReason.CRASHES_WORKERS):
+                self._guilty.append(key)
+            case Failure(choice=choice):
+                self._check_open((key, choice))
+                self.outputs[key, choice].append(wire.NO_TOKEN)
+                self.ended.add((key, choice))
+            case Finished():
+                self.finished.append(key)
+
+    def _check_open(self, choice):
+        assert choice not in self.ended
+        assert choice not in self.cut_short or choice in [stop[1:] for stop in self._late_stops]
+
+    def _open_streams(self, key):
+        first = len(self._streams)
+        self._streams += [(key, choice) for choice in range(self.requests[key][1].n)]
+        return range(first, len(self._streams))
 
     def step(self):
         for due in [each for each in self._late_masks if each[0] < self._clock]:
             self._late_masks.remove(due)
-            self._take(*self.core.set_continuation(*due[1:]))
+            self.core.set_continuation(*due[1:])
+            self._take()
         self.plan()
         busy = [name for name, worker in self.workers.items() if worker.inbox]
         for name in busy:
@@ -169,17 +218,17 @@ class Simulation:
         for _ in range(20_000):
             if not self.step():
                 break
-        assert not self.core.groups and not len(self.core.queue)
+        assert not self.core.requests and not len(self.core.queue)
         for key in self.requests:
             self._check_answer(key)
         assert not any(account.num_sequences for account in self.core.queue.accounts.values())
-        for planner in self.core.planners.values():
-            assert planner.block_manager.pool.num_used == planner.swap_space.pool.num_used == 0
-            assert not planner.block_manager.prefix_cache.promised
-            assert not (planner.num_seq_slots_taken or planner.admission.num_blocks)
-            assert not planner.adapters._users
+        for state in self.core.workers.values():
+            assert state.batch.blocks.pool.num_used == state.swap_space.pool.num_used == 0
+            assert not state.batch.blocks.prefix_cache.promised
+            assert not (state.num_seq_slots_taken or state.admission.num_blocks)
+            assert not state.adapters._users
         for name, worker in self.workers.items():
-            to_be_released = set(self.core.planners[name].block_manager.released)
+            to_be_released = set(self.core.workers[name].batch.released)
             assert worker.tables.keys() | worker.edits.keys() <= to_be_released
 
     def _check_answer(self, key):
@@ -204,9 +253,9 @@ class Simulation:
             if output:
                 assert self.scores[key] == (scores if params.prompt_logprobs else [])
 
-    def _check_published(self, worker, planner):
+    def _check_published(self, worker, state):
         """Each block of the prefix cache holds the tokens that its hash stands for."""
-        size = planner.limits.block_size
+        size = state.limits.block_size
         roots = defaultdict(set)  # by variant
         for _, params in self.requests.values():
             for length in (1, 10**6):
@@ -216,8 +265,8 @@ class Simulation:
                 )
         # A block that leaves a window is published as soon as its step has been sent.
         coming = {block for step in worker.inbox for block in _written_by(step)}
-        for key, block in planner.block_manager.pool.block_by_hash.items():
-            if any(planner.limits.group_windows) and block in coming:
+        for key, block in state.batch.blocks.pool.block_by_hash.items():
+            if any(worker.windows) and block in coming:
                 continue
             *_, context = slots = worker.blocks[block]
             assert slots == [context[: len(context) - size + 1 + i] for i in range(size)]
@@ -227,26 +276,29 @@ class Simulation:
             assert key in [each + bytes([group])[:group] for each in hashes]
 
     def check_blocks(self):
-        for name, planner in self.core.planners.items():
-            self._check_published(self.workers[name], planner)
-            pool, size = planner.block_manager.pool, planner.limits.block_size
+        for name, state in self.core.workers.items():
+            self._check_published(self.workers[name], state)
+            pool, size = state.batch.blocks.pool, state.limits.block_size
+            swapped = state.shared.swapped
+            sequences = [s for request in state.running for s in request.sequences]
+            assert state.batch.sequences == {s.row: s for s in sequences}
             holders = [0] * pool.num_blocks
-            for sequence in (s for group in planner.running for s in group.sequences):
-                assert planner.block_manager.capacity(sequence) < len(sequence.tokens) + size
-                for block in filter(NO_BLOCK.__ne__, sequence.block_table):
+            for sequence in sequences:
+                assert state.batch.blocks.capacity(sequence) < sequence.length + size
+                for block in filter(NO_BLOCK.__ne__, sequence.block_table.entries()):
                     holders[block] += 1
             assert holders == pool.ref_counts
             assert pool.num_free == holders.count(0)
-            swapped = [g.swapped for g in self.core.queue if g.swapped]
-            here = [s.tables.values() for s in swapped if s.space is planner.swap_space]
-            on_host = {block for tables in here for table in tables for block in table}
-            assert planner.swap_space.pool.num_used == len(on_host - {NO_BLOCK})
-            assert len(planner.in_flight) <= planner.limits.steps_in_flight
-            placed = [reservation.group for reservation in planner.admission.reservations]
-            assert all(group.planner is planner for group in planner.running + placed)
-            slots = sum(group.num_seq_slots for group in planner.running + placed)
-            assert slots == planner.num_seq_slots_taken <= planner.limits.max_num_seqs
-        waiting = {g for g in self.core.groups.values() if g.status is not Status.RUNNING}
+            assert swapped.keys() <= set(self.core.queue)
+            here = [s.tables.values() for s in swapped.values() if s.pool is state.swap_space.pool]
+            on_host = {block for tables in here for table in tables for block in table.entries()}
+            assert state.swap_space.pool.num_used == len(on_host - {NO_BLOCK})
+            assert len(state.in_flight) <= state.limits.steps_in_flight
+            placed = [reservation.request for reservation in state.admission.reservations]
+            assert all(each.worker_id == name for each in state.running + placed)
+            slots = sum(each.num_seq_slots for each in state.running + placed)
+            assert slots == state.num_seq_slots_taken <= state.limits.max_num_seqs
+        waiting = {g for g in self.core.requests.values() if g.status is not Status.RUNNING}
         assert waiting == set(self.core.queue) and len(waiting) == len(self.core.queue)
         unplaced = waiting - {*self.core.queue.placed, *self.core.queue.stranded}
         assert unplaced == set(self.core.queue.in_turn())

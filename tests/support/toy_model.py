@@ -1,17 +1,24 @@
 """A model and a grammar made of hashes, and the answers that they must give."""
 
+import hashlib
 import random
+import struct
 from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
 from octavo_common import wire
-from octavo_scheduler.core.draws import Draws
 from octavo_scheduler.grammar.messages import Continuation
 from octavo_scheduler.params import Grammar
 from octavo_scheduler.token_rules import Marker, ReasoningBudget, TokenRules
 
 VOCAB_SIZE = 11
 GRAMMAR = Grammar("", "", end_id=9)
+
+
+def draw_at(seed, choice, position):
+    """The released definition of the random numbers. Changing it would change seeded answers."""
+    digest = hashlib.blake2b(struct.pack("<3q", seed, choice, position // 16)).digest()
+    return (struct.unpack("<16I", digest)[position % 16] >> 8) / 2**24
 
 
 def overflows(context):
@@ -28,9 +35,9 @@ def best_tokens(context, count):
     return sorted(range(VOCAB_SIZE), key=lambda token: -logprob(context, token))[:count]
 
 
-def variant_of(adapter_data, uses_long_rope):
+def variant_of(adapter_data, has_switched):
     """What changes a sequence's keys and its logits, beside its tokens."""
-    return (*adapter_data, *[-1] * uses_long_rope)
+    return (*adapter_data, *[-1] * has_switched)
 
 
 def next_token(context, chance, edits, variant=()):
@@ -133,7 +140,7 @@ def expected_sample(prompt, params, choice):
         if sampling.has_penalty:
             edits = Edits(*edits[:2], sampling.presence_penalty, tuple(prompt), tuple(output))
         context = (*prompt, *output)
-        draw = Draws(sampling.seed, choice).at(len(context))
+        draw = draw_at(sampling.seed, choice, len(context))
         data = b"".join(params.adapter.pieces) if params.adapter else b""
         variant = variant_of(data, bool(params.positions.offset(len(context))))
         output.append(next_token(context, draw, edits, variant))

@@ -1,7 +1,7 @@
 """A worker for the toy model, which checks every read and write of its KV cache."""
 
 import random
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -30,9 +30,19 @@ class ToyWorker:
         self.draft_accuracy, self.rng, self.num_draft_rows = 0.7, random.Random(0), 0
         self.num_tokens_computed = self.num_copies = 0
         self.tables, self.edits = {}, {}  # by sequence id
-        self.variants = {}  # likewise: (adapter slot, whether it uses LongRoPE)
+        self.variants = {}  # likewise: (adapter slot, whether its positions have switched)
         self.adapters, self.pieces = {}, b""
         self.has_memory = False
+        self.late_masks = defaultdict(dict)  # the tokens that each allows, by step and by sample
+        self.windows = tuple(getattr(spec, "window", 0) for spec in limits.kv_groups)
+        self.num_skipped = 0
+
+    def receive_masks(self, message):
+        assert message.step_id in [step.id for step in self.inbox], "its step must come first"
+        for index, mask in wire.ints(message.masked_samples).reshape(-1, 2).tolist():
+            assert index not in self.late_masks[message.step_id], "sent twice"
+            bits = None if mask == wire.NO_MASK else wire.ints(message.masks)[mask]
+            self.late_masks[message.step_id][index] = bits
 
     def run(self, step):
         self._update_sequences(step)
@@ -45,15 +55,21 @@ class ToyWorker:
         samples = list(map(wire.Sample._make, wire.records(step.samples, wire.SAMPLE)))
         assert len(samples) <= wire.max_samples(self.limits.max_num_seqs)
         forbidden = [frozenset()] * len(samples)
-        for index, mask in wire.ints(step.masked_samples).reshape(-1, 2):
-            bits = wire.ints(step.masks)[mask]
-            forbidden[index] = frozenset(t for t in range(VOCAB_SIZE) if not bits >> t & 1)
+        masks = self.late_masks.pop(step.id, {})
+        skipped = [
+            each for each in wire.ints(step.late_samples).tolist() if masks.get(each) is None
+        ]
+        self.num_skipped += len(skipped)
+        for index, mask in wire.ints(step.masked_samples).reshape(-1, 2).tolist():
+            masks[index] = wire.ints(step.masks)[mask]
+        for index in masks.keys() - skipped:
+            forbidden[index] = frozenset(t for t in range(VOCAB_SIZE) if not masks[index] >> t & 1)
         chunks, tokens = list(self._chunk_tables(step)), self._resolved(step.token_ids)
         drafted = self._draft(step, samples, forbidden)
         for row, token in drafted.items():
             tokens[row] = token
         contexts, logprobs = (
-            self._forward(self.blocks, chunks, tokens, self.limits.group_windows),
+            self._forward(self.blocks, chunks, tokens, self.windows),
             [],
         )
         self.num_tokens_computed += len(tokens)
@@ -70,6 +86,9 @@ class ToyWorker:
             counted.setdefault(sample.sequence_id, (sample.row, self.sampled[-1]))
             if sample.top_logprobs != wire.NO_LOGPROBS:
                 logprobs += self._logprobs(context, max(0, self.sampled[-1]), sample.top_logprobs)
+        for index in skipped:
+            del counted[samples[index].sequence_id]
+            self.sampled[index] = self.rng.randrange(VOCAB_SIZE)
         for sequence_id, (_, token) in counted.items():
             if sequence_id in self.edits and self.edits[sequence_id][0].prompt:
                 self.edits[sequence_id][1].append(token)
@@ -80,6 +99,7 @@ class ToyWorker:
             logprobs=np.array([value for _, value in logprobs], "<f4").tobytes(),
             draft_token_ids=np.array([*drafted.values()], "<i4").tobytes(),
             adapter_failed=adapter_failed,
+            skipped_samples=np.array(skipped, "<i4").tobytes(),
         )
 
     def _receive(self, piece):
@@ -94,8 +114,8 @@ class ToyWorker:
         return True
 
     def _variant(self, sequence_id):
-        slot, uses_long_rope = self.variants[sequence_id]
-        return variant_of(self.adapters[slot] if slot else b"", uses_long_rope)
+        slot, has_switched = self.variants[sequence_id]
+        return variant_of(self.adapters[slot] if slot else b"", has_switched)
 
     def _update_sequences(self, step):
         for sequence_id in wire.ints(step.released).tolist():
@@ -159,7 +179,7 @@ class ToyWorker:
                 shared = self.tables[new.source_id][: new.num_shared] if new.num_shared else []
                 self.tables[sequence_id] = shared + wire.ints(new.blocks).tolist()
                 self.variants[sequence_id] = new.adapter_slot, bool(new.position_offset)
-            table, groups = self.tables[sequence_id], len(self.limits.group_windows)
+            table, groups = self.tables[sequence_id], len(self.windows)
             del table[(end - count) // size * groups :]
             assert len(table) == (end - count) // size * groups
             while len(table) // groups * size < end:
@@ -179,7 +199,7 @@ class ToyWorker:
 
     def _slot(self, table, position, group):
         index, offset = divmod(position, self.limits.block_size)
-        block = table[index * len(self.limits.group_windows) + group]
+        block = table[index * len(self.windows) + group]
         assert block >= 0, "no block"
         return block, offset
 

@@ -1,8 +1,9 @@
 """The metrics that are put together at each scrape, so that a step pays next to nothing."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 
+import numpy as np
+from numpy.typing import NDArray
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
@@ -27,8 +28,15 @@ class TokenCollector(Collector):
         self._model = model
         self.count = 0
         self._last_scraped = 0  # `count` may be corrected downwards, and a counter must not fall
-        self.gap_buckets = [0] * (len(BUCKET_SECONDS) + 1)
-        self.gap_seconds = 0.0
+        self._bounds = np.array(BUCKET_SECONDS)
+        self._gap_buckets = np.zeros(len(BUCKET_SECONDS) + 1, np.int64)
+        self._gap_seconds = 0.0
+
+    def add(self, num_tokens: int, gaps: NDArray[np.float64], num_without_gap: int) -> None:
+        self.count += num_tokens
+        np.add.at(self._gap_buckets, self._bounds.searchsorted(gaps), 1)
+        self._gap_buckets[0] += num_without_gap
+        self._gap_seconds += float(gaps.sum())
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model_name"]
@@ -43,8 +51,8 @@ class TokenCollector(Collector):
             labels=labels,
         )
         bounds = [*map(floatToGoString, BUCKET_SECONDS), "+Inf"]
-        buckets = list(zip(bounds, accumulate(self.gap_buckets), strict=True))
-        gaps.add_metric([self._model], buckets, self.gap_seconds)
+        buckets = list(zip(bounds, self._gap_buckets.cumsum().tolist(), strict=True))
+        gaps.add_metric([self._model], buckets, self._gap_seconds)
         yield from (count, gaps)
 
 
@@ -58,16 +66,16 @@ class CoreCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         core = self._core
         config = self._config
-        pools = {worker: each.block_manager.pool for worker, each in core.planners.items()}
+        pools = {worker: each.batch.blocks.pool for worker, each in core.workers.items()}
         num_blocks = sum(pool.num_blocks for pool in pools.values())
         total_usage = sum(pool.num_used for pool in pools.values()) / max(1, num_blocks)
-        limits = [each.limits for each in core.planners.values()]
-        running = {worker: len(each.running) for worker, each in core.planners.items()}
+        limits = [each.limits for each in core.workers.values()]
+        running = {worker: len(each.running) for worker, each in core.workers.items()}
         usage = {worker: pool.num_used / pool.num_blocks for worker, pool in pools.items()}
-        steps = {worker: each.num_steps for worker, each in core.planners.items()}
+        steps = {worker: each.num_steps for worker, each in core.workers.items()}
 
         yield self._metric("num_requests_waiting", "Requests in the queue.", len(core.queue))
-        yield self._metric("num_workers", "Workers that have loaded.", len(core.planners))
+        yield self._metric("num_workers", "Workers that have loaded.", len(core.workers))
         # vLLM's autoscalers read one series of these two from a server.
         is_total = config.metrics_prefix == "vllm"
         yield self._metric(

@@ -49,17 +49,13 @@ class Engine:
     ) -> None:
         self._config = config
         self._loop = asyncio.get_running_loop()
-        self._core = Scheduler(
-            config.max_queue,
-            config.priority_aging,
-            lambda each: self._requests.note_transition(each),
-        )
+        self._core = Scheduler(config.max_queue, config.priority_aging)
         self._context_length = ContextLength(model.spec.max_len)
         self._adapters = Adapters(config.max_lora_memory)
         self._keys = Keys()
         self._metrics = Metrics(config, self._core)
         no_worker_timers = Timers(config.worker_wait, self._give_up_waiting)
-        self._requests: OpenRequests = OpenRequests(
+        self._requests = OpenRequests(
             config,
             self._core,
             self._context_length,
@@ -117,7 +113,7 @@ class Engine:
         self._metrics.keys_file_refused.set(bool(keys.file_error))
         for team in {ANYONE} if keys.teams is None else set(keys.teams.values()):
             self._core.queue.follow(team)
-            self._requests.allowances[team.name].follow(team)
+            self._requests.allowance(team.name).follow(team)
             self._metrics.teams.add(team.name)
         for frontend in self._frontends:
             frontend.channel.send(keys)
@@ -127,6 +123,7 @@ class Engine:
     def frontend_joined(self, frontend: Frontend) -> None:
         frontend.receive = partial(self._receive, frontend)
         self._frontends.append(frontend)
+        self._requests.streams.set_frontends(self._frontends)
         frontend.channel.send(self._keys)
         frontend.channel.send(self._status())
 
@@ -134,6 +131,7 @@ class Engine:
         """Returns how many requests were lost with it."""
         self._frontends.remove(frontend)
         num_requests = self._requests.abandon(frontend)
+        self._requests.streams.set_frontends(self._frontends)
         self._metrics.count_frontend_exit()
         self._tick_soon()
         return num_requests
@@ -197,12 +195,11 @@ class Engine:
 
     def worker_left(self, worker: Worker, departure: Departure) -> None:
         self._drain_timers.discard(worker.id)
-        failures = self._core.remove_worker(
+        self._core.remove_worker(
             worker.id,
             crashed=departure is not Departure.RETIRED,
             process_id=worker.hello.process_id if departure is Departure.DISCONNECTED else "",
         )
-        self._requests.deliver(failures)
         self._fleet_changed()
 
     def worker_stalled(self, worker: Worker) -> None:
@@ -216,9 +213,7 @@ class Engine:
         self._fleet_changed()
 
     def step_finished(self, worker: Worker, result: StepResult) -> None:
-        outputs, finished = self._core.apply(worker.id, result)
-        self._requests.deliver(outputs)
-        self._requests.end_all(finished)
+        self._core.apply(worker.id, result)
         self._tick_soon()
 
     # The tick.
@@ -230,18 +225,23 @@ class Engine:
 
     def _tick(self) -> None:
         self._next_tick = None
+        if self._core.outputs.events:  # a grammar should hear of its token before the planning
+            self._requests.deliver()
         self._requests.grammars.flush()
         for worker_id in self._core.drained():
             self._retire(worker_id)
+        for worker_id, masks in self._core.late_masks():
+            self.fleet.send_masks(self.fleet.workers[worker_id], masks)
         for worker_id, step in self._core.plan():
             self.fleet.send_step(self.fleet.workers[worker_id], step)
+        self._requests.deliver()
         for frontend in self._frontends:
             is_behind = frontend.channel.num_unsent_bytes > self._config.max_unread_in_frontend
             if is_behind and frontend.outbox:
                 self._requests.end_all(self._requests.ids(frontend), _FRONTEND_BEHIND)
                 self._tick_soon()  # their blocks may let others start
             frontend.flush()
-        if self._refuses_requests and not (self._requests and self._core.planners):
+        if self._refuses_requests and not (self._requests and self._core.workers):
             self._nothing_to_finish.set()
 
     def _heartbeat(self) -> None:
@@ -263,8 +263,8 @@ class Engine:
             frontend.channel.send(self._status())
 
     def _fleet_changed(self) -> None:
-        planners = self._core.planners.values()
-        self._context_length.update(each.limits for each in planners if not each.is_draining)
+        workers = self._core.workers.values()
+        self._context_length.update(each.limits for each in workers if not each.is_draining)
         self._requests.fleet_changed(self.fleet.weights_id)
         self._send_status()
         for watcher in self.watchers:

@@ -1,7 +1,6 @@
 """Prometheus metrics, under vLLM's names. One registry serves all the front ends."""
 
 import time
-from bisect import bisect_left
 
 from prometheus_client import (
     CollectorRegistry,
@@ -49,9 +48,6 @@ class RequestProgress:
         self.started = 0.0  # when it first ran
         self.first_token_time = 0.0
         self.cached_tokens = 0
-        self.num_tokens = 0
-        self.is_streamed = not request.params.beam  # a beam's tokens all come at its end
-        self.last_token_times = [0.0] * request.params.n  # of each choice
 
 
 class Metrics:
@@ -62,8 +58,8 @@ class Metrics:
         prefix = config.metrics_prefix
         self._registry = registry = CollectorRegistry()
         registry.register(CoreCollector(config, core))
-        self._tokens = TokenCollector(prefix, model)
-        registry.register(self._tokens)
+        self.tokens = TokenCollector(prefix, model)
+        registry.register(self.tokens)
         self.teams = TeamUsage(config, core)
         registry.register(self.teams)
         self._num_prompt_tokens = self._num_ended = 0
@@ -116,7 +112,7 @@ class Metrics:
     @property
     def totals(self) -> tuple[int, int, int]:
         """The prompt tokens, the generated tokens and the ended requests so far."""
-        return self._num_prompt_tokens, self._tokens.count, self._num_ended
+        return self._num_prompt_tokens, self.tokens.count, self._num_ended
 
     def begin(self, request: Request) -> RequestProgress:
         self.teams.add(request.params.team, request.adapter_name)
@@ -138,20 +134,23 @@ class Metrics:
             progress.is_in_first_wait = False
             self._queue.observe(time.monotonic() - progress.request.arrival)
 
-    def count_token(self, progress: RequestProgress, choice: int, now: float) -> None:
-        tokens = self._tokens
-        if not progress.num_tokens:
-            self._count_prompt(progress, now)
-        elif (last := progress.last_token_times[choice]) and progress.is_streamed:
-            tokens.gap_buckets[bisect_left(BUCKET_SECONDS, now - last)] += 1
-            tokens.gap_seconds += now - last
-        progress.last_token_times[choice] = now
-        progress.num_tokens += 1
-        tokens.count += 1
+    def count_first_token(self, progress: RequestProgress, now: float) -> None:
+        """Hears of a choice's first token. Only the first of a request's choices counts."""
+        if progress.first_token_time:
+            return
+        request = progress.request
+        progress.first_token_time = now
+        self._first_token.observe(now - request.arrival)
+        self._prompt_tokens.inc(len(request.prompt))
+        self._num_prompt_tokens += len(request.prompt)
+        self._queries.inc(len(request.prompt))
+        self._hits.inc(progress.cached_tokens)
 
-    def count_outcome(self, progress: RequestProgress, report: Closed) -> None:
+    def count_outcome(
+        self, progress: RequestProgress, report: Closed, num_tokens: int, last_token_time: float
+    ) -> None:
         # The caller did not get the tokens past a stop string, or the one after a scored prompt.
-        self._tokens.count -= progress.num_tokens - sum(report.choice_lengths)
+        self.tokens.count -= num_tokens - sum(report.choice_lengths)
         self._count_usage(progress, report)
         if report.total_seconds is None:
             self._failures.labels(self._model, report.outcome).inc()
@@ -164,11 +163,11 @@ class Metrics:
         self._answer_length.observe(sum(report.choice_lengths))
         self._longest.observe(longest)
         prefill = progress.first_token_time - progress.started
-        decode = max(progress.last_token_times) - progress.first_token_time
+        decode = last_token_time - progress.first_token_time
         self._prefill.observe(prefill)
         self._decode.observe(decode)
         self._inference.observe(prefill + decode)
-        if longest > 1 and progress.is_streamed:
+        if longest > 1 and not progress.request.params.beam:  # a beam's tokens all come at its end
             self._per_token.observe(decode / (longest - 1))
 
     def count_error_reply(self, reason: Reason) -> None:
@@ -194,12 +193,3 @@ class Metrics:
             )
         elif report.outcome in ("rate_limited", "queue_full"):
             self.teams.add(*team, refusals=1)
-
-    def _count_prompt(self, progress: RequestProgress, now: float) -> None:
-        request = progress.request
-        progress.first_token_time = now
-        self._first_token.observe(now - request.arrival)
-        self._prompt_tokens.inc(len(request.prompt))
-        self._num_prompt_tokens += len(request.prompt)
-        self._queries.inc(len(request.prompt))
-        self._hits.inc(progress.cached_tokens)

@@ -16,21 +16,22 @@ from octavo_scheduler.engine.grammars.cache import GrammarCache
 from octavo_scheduler.engine.grammars.process import Outcome
 from octavo_scheduler.engine.grammars.starts import GrammarStarts, grammar_error
 from octavo_scheduler.engine.metrics import Metrics, RequestProgress
+from octavo_scheduler.engine.streams import Streams
 from octavo_scheduler.engine.team_limits import Allowance
 from octavo_scheduler.engine.timers import Timers
 from octavo_scheduler.errors import Reason, RequestError, cannot_resume
 from octavo_scheduler.grammar.messages import ChoiceKey, Continuation, TokenizerSpec
 from octavo_scheduler.outputs import (
+    CoreOutputs,
+    Event,
     Failure,
     FailureReason,
+    Finished,
     MaskWanted,
-    Output,
     PromptLogprobs,
-    Token,
-    TokenDetails,
 )
 from octavo_scheduler.request import Request
-from octavo_scheduler.transitions import Admitted, Transition
+from octavo_scheduler.transitions import Admitted, Interrupted
 
 _ERRORS = {
     FailureReason.NON_FINITE_LOGITS: RequestError(
@@ -53,6 +54,7 @@ class _Entry:
     frontend: Frontend
     progress: RequestProgress
     allowance: Allowance  # its team's
+    streams: list[int]  # each choice's row in `Streams`
     start: Continuation | None = None  # what its grammar allows first
     has_ended: bool = False  # whether its last message has been sent
 
@@ -75,7 +77,7 @@ class OpenRequests:
         tick_soon: Callable[[], None],
     ) -> None:
         self.grammars = GrammarCache(tokenizer, self)
-        self.weights_id = ""  # that of the ready workers
+        self.weights_id = ""  # of the ready workers
         self._tick_soon = tick_soon
         self._max_queue = config.max_queue
         self._core = core
@@ -85,21 +87,22 @@ class OpenRequests:
         self._no_worker_timers = no_worker_timers
         self._entries: dict[str, _Entry] = {}
         self._starts = GrammarStarts(self.grammars, config.max_queue, self._start, self.end)
-        self.allowances = defaultdict[str, Allowance](Allowance)  # by the team's name
+        self.streams = Streams()
+        self._allowances = defaultdict[str, Allowance](Allowance)  # by the team's name
         self._awaiting_length_check: set[str] = set()  # they came while there was no worker
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def ids(self, frontend: Frontend | None = None) -> list[str]:
-        """Those of one front end, or of all."""
+        """The ids of one front end's requests, or of all requests."""
         return [key for key, entry in self._entries.items() if frontend in (None, entry.frontend)]
 
     def submit(
         self, frontend: Frontend, requests: list[Request], refusal: RequestError | None = None
     ) -> None:
         """Queues the prompts of one call, or refuses them all."""
-        allowance = self.allowances[requests[0].params.team]
+        allowance = self.allowance(requests[0].params.team)
         try:
             requests = list(map(self._adapters.attach, requests))
             allowance.check(requests)
@@ -107,7 +110,8 @@ class OpenRequests:
             refusal = refusal or error
         for request in requests:
             allowance.take(request)
-            self._entries[request.id] = _Entry(frontend, self._metrics.begin(request), allowance)
+            progress, streams = self._metrics.begin(request), self.streams.open(request, frontend)
+            self._entries[request.id] = _Entry(frontend, progress, allowance, streams)
         try:
             if refusal:
                 raise RequestError(*refusal.args)
@@ -127,59 +131,30 @@ class OpenRequests:
                 self._enqueue([self._entries[request_id].progress.request])
         self._no_worker_timers.set_to(self._core.stranded())
 
-    def note_transition(self, transition: Transition) -> None:
-        entry = self._entries[transition.request_id]
-        if isinstance(transition, Admitted):
-            self._metrics.count_admission(entry.progress, transition.cached_tokens)
-            suffix = _adapter_suffix(entry.progress.request)
-            transition = transition._replace(
-                fingerprint=transition.fingerprint + suffix, weights=self.weights_id + suffix
-            )
-        entry.frontend.outbox.transitions.append(transition)
+    def allowance(self, team: str) -> Allowance:
+        """The team's allowance, less all the tokens that it has been given."""
+        allowance = self._allowances[team]
+        allowance.tokens -= self.streams.take_team_tokens(team)
+        return allowance
 
-    def deliver(self, outputs: Iterable[Output]) -> None:
-        now = time.monotonic()
-        for output in outputs:
-            entry = self._entries[request_id := output.request_id]
-            outbox = entry.frontend.outbox
-            match output:
-                case Token():
-                    self._metrics.count_token(entry.progress, output.choice, now)
-                    entry.allowance.tokens -= 1
-                    streams, ids, details = outbox.tokens or (b"", b"", {})
-                    detail = TokenDetails(
-                        output.logprobs,
-                        output.finish,
-                        output.beam_score,
-                        output.num_drafted,
-                        output.is_speculated,
-                    )
-                    if any(detail):
-                        details[len(ids) // 4] = detail
-                    streams += entry.progress.request.streams[output.choice].to_bytes(4, "little")
-                    ids += output.token_id.to_bytes(4, "little")
-                    outbox.tokens = messages.Tokens(streams, ids, details)
-                case MaskWanted():
-                    if not entry.has_ended:
-                        self.grammars.advance(request_id, output.choice, (output.token_id,))
-                case PromptLogprobs():
-                    outbox.prompt_logprobs.append(output)
-                case Failure(reason=reason, choice=choice):
-                    if choice is None:
-                        self.end(request_id, _ERRORS[reason])
-                    else:
-                        failed = messages.FailedChoice(request_id, choice, _ERRORS[reason])
-                        outbox.failed_choices.append(failed)
-                case _:
-                    assert_never(output)
+    def deliver(self) -> None:
+        """Passes on all that the core has reported."""
+        if not self._core.outputs:
+            return
+        outputs = self._core.outputs.take()
+        if outputs.token_ids:
+            self._deliver_tokens(outputs)
+        for event in outputs.events:
+            self._deliver_event(event)
 
     def stop_choice(self, request_id: str, choice: int) -> None:
         self._core.stop_choice(request_id, choice)
-        if request_id not in self._core.groups:
+        if request_id not in self._core.requests:
             self.end(request_id)
 
     def end(self, request_id: str, error: RequestError | None = None) -> None:
         """Frees whatever the request holds, and sends its last message, unless it has ended."""
+        self.deliver()  # which may end the request first
         if entry := self._open_entry(request_id):
             entry.has_ended = True
             self._metrics.end_first_wait(entry.progress)
@@ -195,13 +170,18 @@ class OpenRequests:
     def close(self, report: messages.Closed) -> None:
         """Forgets a request, and counts its outcome."""
         self.end(report.request_id)
-        self._metrics.count_outcome(self._entries.pop(report.request_id).progress, report)
+        entry = self._entries.pop(report.request_id)
+        num_tokens = sum(self.streams.num_tokens(entry.streams))
+        last_token_time = self.streams.last_token_time(entry.streams)
+        self._metrics.count_outcome(entry.progress, report, num_tokens, last_token_time)
+        self.streams.close(entry.streams)
 
     def abandon(self, frontend: Frontend) -> int:
         """Cancels and forgets the requests of a front end that has exited. Returns how many."""
+        self.deliver()
         request_ids = self.ids(frontend)
         for request_id in request_ids:
-            num_tokens = self._entries[request_id].progress.num_tokens
+            num_tokens = sum(self.streams.num_tokens(self._entries[request_id].streams))
             self.close(messages.Closed(request_id, "frontend_exited", [num_tokens], [], None))
         return len(request_ids)
 
@@ -216,9 +196,7 @@ class OpenRequests:
             if request_id in self._starts:
                 self._starts.advanced(request_id, choice, result)
             elif isinstance(result, Continuation):
-                outputs, finished = self._core.set_continuation(request_id, choice, result)
-                self.deliver(outputs)
-                self.end_all(finished)
+                self._core.set_continuation(request_id, choice, result)
             elif entry := self._open_entry(request_id):
                 error = grammar_error(entry.progress.request, result)
                 entry.frontend.outbox.failed_choices.append(
@@ -231,6 +209,43 @@ class OpenRequests:
         for request_id, choice in choices:
             self._core.set_continuation(request_id, choice, None)
         self._tick_soon()
+
+    def _deliver_tokens(self, outputs: CoreOutputs) -> None:
+        now = time.monotonic()
+        started, gaps, num_followers = self.streams.deliver(outputs, now)
+        for entry in map(self._entries.__getitem__, dict.fromkeys(started)):
+            self._metrics.count_first_token(entry.progress, now)
+            if entry.progress.request.params.beam:  # its tokens all come at its end, with no gaps
+                counts = self.streams.num_tokens(entry.streams)
+                num_followers -= sum(count - 1 for count in counts if count)
+        self._metrics.tokens.add(len(outputs.token_ids), gaps, num_followers)
+
+    def _deliver_event(self, event: Event) -> None:
+        entry = self._entries[request_id := event.request_id]
+        outbox = entry.frontend.outbox
+        match event:
+            case MaskWanted():
+                if not entry.has_ended:
+                    self.grammars.advance(request_id, event.choice, (event.token_id,))
+            case Finished():
+                self.end(request_id)
+            case Admitted():
+                self._metrics.count_admission(entry.progress, event.cached_tokens)
+                suffix = _adapter_suffix(entry.progress.request)
+                fingerprint, weights = event.fingerprint + suffix, self.weights_id + suffix
+                outbox.transitions.append(event._replace(fingerprint=fingerprint, weights=weights))
+            case Interrupted():
+                outbox.transitions.append(event)
+            case PromptLogprobs():
+                outbox.prompt_logprobs.append(event)
+            case Failure(reason=reason, choice=choice):
+                if choice is None:
+                    self.end(request_id, _ERRORS[reason])
+                else:
+                    failed = messages.FailedChoice(request_id, choice, _ERRORS[reason])
+                    outbox.failed_choices.append(failed)
+            case _:
+                assert_never(event)
 
     def _open_entry(self, request_id: str) -> _Entry | None:
         entry = self._entries.get(request_id)
@@ -256,14 +271,15 @@ class OpenRequests:
                 self._no_worker_timers.add(request_id)
         for each in requests:
             arrival = each.arrival - (each.resumption.age if each.resumption else 0)
-            start = self._entries[each.id].start
+            entry = self._entries[each.id]
             self._core.add(
                 each.id,
                 each.prompt,
                 each.params,
+                entry.streams,
                 arrival,
                 each.prompt_hashes,
-                start,
+                entry.start,
                 each.histories,
             )
         if shed := self._core.shed(ids):

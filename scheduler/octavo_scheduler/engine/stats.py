@@ -80,16 +80,16 @@ def _add_workers(
             backend=worker.ready.backend,
             state=pb.WORKER_STATE_LOADING,
         )
-        if planner := core.planners.get(worker.id):
-            row.state = pb.WORKER_STATE_DRAINING if planner.is_draining else pb.WORKER_STATE_READY
+        if state := core.workers.get(worker.id):
+            row.state = pb.WORKER_STATE_DRAINING if state.is_draining else pb.WORKER_STATE_READY
             row.speculation = worker.ready.speculation or "off"
-            row.num_steps = planner.num_steps
-            count = planner.limits.in_all_layers
-            row.num_blocks = count(planner.block_manager.pool.num_blocks)
-            row.num_used_blocks = count(planner.block_manager.pool.num_used)
-            row.num_swap_blocks = count(planner.swap_space.pool.num_blocks)
-            row.num_used_swap_blocks = count(planner.swap_space.pool.num_used)
-            for digest in planner.adapters.slots:
+            row.num_steps = state.num_steps
+            count = state.limits.in_all_layers
+            row.num_blocks = count(state.batch.blocks.pool.num_blocks)
+            row.num_used_blocks = count(state.batch.blocks.pool.num_used)
+            row.num_swap_blocks = count(state.swap_space.pool.num_blocks)
+            row.num_used_swap_blocks = count(state.swap_space.pool.num_used)
+            for digest in state.adapters.slots:
                 row.adapters.extend(name for name in adapters if adapters[name].digest == digest)
-            row.num_running = len(planner.running)
+            row.num_running = len(state.running)
             stats.num_running += row.num_running

@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 
 from octavo_common.protos.admin_pb2 import TeamStats
 from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.core.request.state import Status
 from octavo_scheduler.core.scheduler import Scheduler
-from octavo_scheduler.core.sequence_group import Status
 
 _COUNTERS = {
     "requests": "Requests that have ended, after they began to run.",
@@ -69,6 +69,6 @@ class TeamUsage(Collector):
     def _open_requests(self) -> tuple[Counter[str], Counter[str]]:
         """Those that run and those that wait, by team."""
         running, waiting = Counter[str](), Counter[str]()
-        for group in self._core.groups.values():
-            (running if group.status is Status.RUNNING else waiting)[group.params.team] += 1
+        for request in self._core.requests.values():
+            (running if request.status is Status.RUNNING else waiting)[request.params.team] += 1
         return running, waiting

@@ -1,1 +1,1 @@
-"""The KV cache's bookkeeping: blocks, block tables, the prefix cache and swap space."""
+"""The KV cache's bookkeeping: the pool of blocks, the prefix cache and swap space."""

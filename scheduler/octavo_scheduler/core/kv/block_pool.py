@@ -3,13 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-NO_BLOCK = -1  # in a block table, outside a sliding window. The pool passes over it
+from octavo_scheduler.core.request.block_table import NO_BLOCK
 
 
 class BlockPool:
     """Hands out block ids, and takes them back when their last holder lets go.
 
-    A free block that has a hash stays in the prefix cache, until no other block is free.
+    A free block that has a hash stays in the prefix cache until no other block is free. Every
+    method ignores `NO_BLOCK`.
     """
 
     def __init__(self, num_blocks: int) -> None:
@@ -63,7 +64,7 @@ class BlockPool:
                 self._empty.append(block)
 
     def set_hashes(self, blocks: Iterable[int], hashes: Iterable[bytes]) -> None:
-        """Puts blocks in the prefix cache, but for those whose hash is there already."""
+        """Puts blocks in the prefix cache, except those whose hash is there already."""
         for block, block_hash in zip(blocks, hashes, strict=True):
             if block != NO_BLOCK and self.block_by_hash.setdefault(block_hash, block) == block:
                 self._hashes[block] = block_hash

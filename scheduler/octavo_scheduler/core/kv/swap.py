@@ -1,71 +1,77 @@
 """Preemption by swapping: blocks wait in the worker's host memory, and need no recomputing."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from octavo_scheduler.core.kv.block_pool import NO_BLOCK, BlockPool
+from octavo_common.integers import cdiv
+from octavo_scheduler.core.kv.block_pool import BlockPool
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.sequence import Sequence
+from octavo_scheduler.core.request.block_table import NO_BLOCK, BlockTable
+from octavo_scheduler.core.request.state import RequestState, Sequence
 
 Moves = list[tuple[int, int]]  # (from, to)
 
 
-@dataclass(frozen=True)
-class SwappedBlocks:
-    """A preempted request's blocks in a swap space. One that its sequences share is there once."""
+class Swapped(NamedTuple):
+    """A preempted request's blocks in host memory. A block that siblings share is there once."""
 
-    space: "SwapSpace"
-    tables: dict[Sequence, list[int]]
+    pool: BlockPool
+    tables: dict[Sequence, BlockTable]
 
-    def discard(self) -> None:
-        self.space.pool.free({block for table in self.tables.values() for block in table})
+
+class SwappedRequests(dict[RequestState, Swapped]):
+    """The swapped requests of all workers. Any worker may admit one, and so discard its blocks."""
+
+    def discard(self, request: RequestState) -> None:
+        if swapped := self.pop(request, None):
+            swapped.pool.free({b for table in swapped.tables.values() for b in table.entries()})
 
 
 class SwapSpace:
     """The pool of blocks in one worker's host memory."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, swapped: SwappedRequests) -> None:
         self.pool = BlockPool(limits.num_swap_blocks)
         self._block_size = limits.block_size
-        self._num_groups = len(limits.group_windows)
+        self._swapped = swapped
 
-    def holds(self, swapped: SwappedBlocks | None) -> bool:
-        return swapped is not None and swapped.space is self
+    def holds(self, request: RequestState) -> bool:
+        return request in self._swapped and self._swapped[request].pool is self.pool
 
-    def swap_out(self, sequences: list[Sequence], moves: Moves) -> SwappedBlocks | None:
-        """Adds to `moves` the copies that save all but each sequence's last token.
+    def swap_out(self, request: RequestState, moves: Moves) -> bool:
+        """Adds to `moves` the copies that save all of each sequence's tokens except the last.
 
-        Returns None if a sequence is still in its prefill, or there is no room.
+        Returns False if the request is still in its prefill, or the pool has no room.
         """
-        if any(sequence.is_prefilling for sequence in sequences):
-            return None
-        tables = {
-            s: s.block_table[
-                : -(-(s.num_confirmed_tokens - 1) // self._block_size) * self._num_groups
-            ]
-            for s in sequences
-        }
-        blocks = dict.fromkeys(block for table in tables.values() for block in table)
+        if request.unscored or any(sequence.is_prefilling for sequence in request.sequences):
+            return False
+        ends = {s: cdiv(len(s.tokens) - 1, self._block_size) for s in request.sequences}
+        blocks = dict.fromkeys(b for s, end in ends.items() for b in s.block_table.entries(0, end))
         blocks.pop(NO_BLOCK, None)
         if not 0 < len(blocks) <= self.pool.num_free:
-            return None
+            return False
         on_host = {block: self.pool.allocate() for block in blocks}
         moves += on_host.items()
         on_host[NO_BLOCK] = NO_BLOCK
-        return SwappedBlocks(self, {s: [on_host[b] for b in table] for s, table in tables.items()})
+        tables = {
+            sequence: BlockTable(
+                [on_host[b] for b in each[:end]] for each in sequence.block_table.groups
+            )
+            for sequence, end in ends.items()
+        }
+        self._swapped[request] = Swapped(self.pool, tables)
+        return True
 
-    def swap_in(self, swapped: SwappedBlocks, sequences: list[Sequence], moves: Moves) -> None:
-        """Adds to `moves` the copies that fill the sequences' newly allocated blocks.
+    def swap_in(self, request: RequestState, moves: Moves) -> None:
+        """Adds to `moves` the copies that fill the request's newly allocated blocks.
 
-        Blocks that come from the prefix cache need no copy, and those that siblings share need one.
+        A block from the prefix cache needs no copy, and a block that siblings share needs one.
         """
         sources: dict[int, int] = {}
-        for sequence in sequences:
-            first = sequence.num_published_blocks * self._num_groups
-            pairs = zip(
-                sequence.block_table[first:], swapped.tables[sequence][first:], strict=False
-            )
-            for block, saved in pairs:
+        for sequence in request.sequences:
+            saved = self._swapped[request].tables[sequence].entries(sequence.num_published)
+            new = sequence.block_table.entries(sequence.num_published)
+            for block, source in zip(new, saved, strict=False):
                 if block != NO_BLOCK:
-                    sources.setdefault(block, saved)
-            sequence.skip_to(len(sequence.tokens) - 1)
-        moves += [(saved, block) for block, saved in sources.items()]
+                    sources.setdefault(block, source)
+            sequence.num_computed = sequence.length - 1
+        moves += [(source, block) for block, source in sources.items()]

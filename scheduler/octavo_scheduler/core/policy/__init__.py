@@ -1,1 +1,1 @@
-"""Who runs when and where: the queue, placement, admission and quarantine."""
+"""Who runs when: the queue, fairness, admission and quarantine."""

@@ -8,18 +8,18 @@ from octavo_scheduler.core.adapters import AdapterSlots
 from octavo_scheduler.core.kv.block_manager import Allocation, BlockManager
 from octavo_scheduler.core.kv.swap import SwapSpace
 from octavo_scheduler.core.policy.queue import WaitingQueue, by_turn
-from octavo_scheduler.core.sequence_group import SequenceGroup, Status
+from octavo_scheduler.core.request.state import RequestState, Status
 
 
 @dataclass(eq=False)
 class Reservation:
     """The room that a waiting request needs on a worker."""
 
-    group: SequenceGroup
+    request: RequestState
     num_seq_slots: int
     num_blocks: int
     num_tokens: int  # to compute before it can sample
-    free_hits: set[int]  # its cached blocks that nobody holds; the first to want one counts it
+    free_hits: set[int]  # its cached blocks that nobody holds; each counts in one reservation
     awaited_hash: bytes | None = None  # of the last block that another request computes for it
 
 
@@ -27,7 +27,7 @@ class Admission:
     """One worker's reservations, in the order of the queue.
 
     Looking a long prompt up in the prefix cache is slow. So a request that has to wait, for free
-    blocks or for a prefix, is not looked up again until what it waits for has happened.
+    blocks or for a prefix, is looked up again only once those blocks or that prefix are there.
     """
 
     def __init__(
@@ -49,60 +49,60 @@ class Admission:
         self._reserved_hits: set[int] = set()  # so that a common prefix is reserved once
         self._too_large: Reservation | None = None  # the last that found too few free blocks
 
-    def is_known_not_to_fit(self, group: SequenceGroup) -> bool:
+    def is_known_not_to_fit(self, request: RequestState) -> bool:
         """Whether `try_fit` has failed for the request, and too few blocks were freed since."""
         known = self._too_large
-        return known is not None and known.group is group and not self._fits(known)
+        return known is not None and known.request is request and not self._fits(known)
 
-    def try_fit(self, group: SequenceGroup, num_tokens: int) -> Reservation | None:
+    def try_fit(self, request: RequestState, num_tokens: int) -> Reservation | None:
         """A reservation to pass to `reserve`, if enough blocks are free. It reserves nothing."""
-        allocation, num_blocks = self._look_up(group)
+        allocation, num_blocks = self._look_up(request)
         hits = allocation.free_hits
         num_blocks -= len(hits & self._reserved_hits)
-        reservation = Reservation(group, group.num_seq_slots, num_blocks, num_tokens, hits)
+        reservation = Reservation(request, request.num_seq_slots, num_blocks, num_tokens, hits)
         self._too_large = None if self._fits(reservation) else reservation
         return None if self._too_large else reservation
 
     def reserve(self, reservation: Reservation) -> None:
-        group = reservation.group
-        group.adapter_slot = self._adapters.acquire(group.params.adapter)
-        self._queue.mark_placed(group)
-        insort(self.reservations, reservation, key=lambda each: by_turn(each.group))
+        request = reservation.request
+        request.adapter_slot = self._adapters.acquire(request.params.adapter)
+        self._queue.mark_placed(request)
+        insort(self.reservations, reservation, key=lambda each: by_turn(each.request))
         self._reserved_hits |= reservation.free_hits
         self._count(reservation, 1)
 
-    def withdraw(self, group: SequenceGroup) -> None:
+    def withdraw(self, request: RequestState) -> None:
         """Cancels the request's reservation, so that placement looks at it again."""
-        self._remove(next(each for each in self.reservations if each.group is group))
-        self._adapters.release(group.params.adapter)
-        self._queue.mark_unplaced(group)
-        group.planner = None
+        self._remove(next(each for each in self.reservations if each.request is request))
+        self._adapters.release(request.params.adapter)
+        self._queue.mark_unplaced(request)
+        request.worker_id = None
 
     def withdraw_all(self) -> None:
         while self.reservations:
-            self.withdraw(self.reservations[0].group)
+            self.withdraw(self.reservations[0].request)
 
-    def take_ready(self) -> Iterator[tuple[SequenceGroup, Allocation]]:
-        """Takes out of the queue each request that can start now. Allocate its blocks at once.
+    def take_ready(self) -> Iterator[tuple[RequestState, Allocation]]:
+        """Dequeues each request that can start now. The caller must allocate its blocks at once.
 
         A request that waits for its adapter or a promised prefix keeps its room. Others may pass.
         """
         blocks_kept = 0
         hits_kept: set[int] = set()  # so that a common prefix is kept once
         for reservation in self.reservations[:]:
-            group = reservation.group
+            request = reservation.request
             awaits_prefix = reservation.awaited_hash in self._block_manager.prefix_cache.promised
-            if self._adapters.is_ready(group.params.adapter) and not awaits_prefix:
-                allocation, num_blocks = self._look_up(group)
+            if self._adapters.is_ready(request.params.adapter) and not awaits_prefix:
+                allocation, num_blocks = self._look_up(request)
                 num_blocks -= len(allocation.free_hits & hits_kept)
                 if num_blocks > self._block_manager.pool.num_free - blocks_kept:
                     self.withdraw_all()  # running requests have grown into the reserved blocks
                     return
-                if not allocation.awaited:
+                if not allocation.prefill.awaited:
                     self._remove(reservation)
-                    self._queue.remove(group)
+                    self._queue.remove(request)
                     self._too_large = None  # it may share a prefix with this request
-                    yield group, allocation
+                    yield request, allocation
                     continue
                 self._await_prefix(reservation, allocation, num_blocks)
             blocks_kept += reservation.num_blocks
@@ -111,24 +111,23 @@ class Admission:
     def _await_prefix(
         self, reservation: Reservation, allocation: Allocation, num_blocks: int
     ) -> None:
-        sequence = reservation.group.sequences[0]
+        sequence = reservation.request.sequences[0]
         reusable = self._block_manager.prefix_cache.num_reusable_tokens(sequence)
         self._count(reservation, -1)
-        reservation.awaited_hash = allocation.awaited[-1]
+        reservation.awaited_hash = allocation.prefill.awaited[-1]
         reservation.free_hits = allocation.free_hits
         reservation.num_blocks = num_blocks
-        reservation.num_tokens = len(sequence.tokens) - reusable
+        reservation.num_tokens = sequence.length - reusable
         self._count(reservation, 1)
 
-    def _look_up(self, group: SequenceGroup) -> tuple[Allocation, int]:
+    def _look_up(self, request: RequestState) -> tuple[Allocation, int]:
         """The request's allocation, and how many blocks must be free for it to start."""
         manager = self._block_manager
-        is_swapped = self._swap_space.holds(group.swapped)
-        allocation = manager.plan_allocation(group.sequences, group.max_cached_tokens, is_swapped)
+        allocation = manager.plan_allocation(request, self._swap_space.holds(request))
         num_blocks = allocation.num_blocks
-        if group.status is Status.PREEMPTED:  # or its next token would preempt it again
-            num_blocks += manager.blocks_for_next_tokens(group.sequences)
-        # What a window will need is overestimated, and any request fits the empty pool.
+        if request.status is Status.PREEMPTED:  # or its next token would preempt it again
+            num_blocks += manager.blocks_for_next_tokens(request.sequences)
+        # A window's need is overestimated. The cap is safe, since any request fits the empty pool.
         return allocation, min(num_blocks, manager.pool.num_blocks)
 
     def _fits(self, reservation: Reservation) -> bool:

@@ -1,4 +1,4 @@
-"""Whose turn it is: teams take turns by the tokens that they have been served, over their weights.
+"""Fairness between teams, which take turns by their served tokens divided by their weights.
 
 This is the virtual token counter of Sheng et al., "Fairness in Serving Large Language Models".
 """
@@ -6,49 +6,21 @@ This is the virtual token counter of Sheng et al., "Fairness in Serving Large La
 from bisect import bisect_left, insort
 from collections import defaultdict
 
-from octavo_scheduler.teams import Team
-
-# A sequence counts as this many tokens more while it has a place on a worker. Its real tokens come
-# only later, and meanwhile its team would take every slot that became free.
-_ADVANCE_TOKENS = 256
-
-Turn = tuple[int, float]  # lower is admitted sooner, and preempted later
-
-
-class Account:
-    """What one team has been served."""
-
-    __slots__ = ("idle", "num_sequences", "priority", "served", "token_cost")
-
-    def __init__(self) -> None:
-        self.priority = 0
-        self.token_cost = 1.0  # one over the weight
-        self.served = 0.0  # the cost of its computed prompt tokens and its generated tokens
-        self.idle = 0.0  # the cost of the slots that stood empty for it while other teams waited
-        self.num_sequences = 0  # that are placed or running
-
-    @property
-    def turn(self) -> Turn:
-        advance = self.num_sequences * _ADVANCE_TOKENS * self.token_cost
-        return self.priority, self.served + self.idle + advance
-
-    def follow(self, team: Team) -> None:
-        self.priority = team.priority
-        self.token_cost = 1 / team.weight
+from octavo_scheduler.core.request.account import Account, Turn
 
 
 class Turns:
     """The teams that have a request to place, in order.
 
-    A generated token raises its account and leaves this order alone, so a token costs the same
-    with any number of teams. An entry is corrected only when it comes to the front.
+    Charging an account does not change this order, so a token costs the same with any number of
+    teams. An entry is corrected only when it comes to the front.
     """
 
     def __init__(self) -> None:
         self._order: list[tuple[Turn, int, Account]] = []
         self._entries: dict[Account, tuple[Turn, int, Account]] = {}
         self._num_added = 0
-        self._clocks = defaultdict[int, float](float)  # by priority: how far the turns have come
+        self._clocks = defaultdict[int, float](float)  # that level, for each priority
 
     def __len__(self) -> int:
         return len(self._order)
@@ -70,18 +42,18 @@ class Turns:
             del self._order[bisect_left(self._order, entry[:2])]
 
     def update(self, account: Account) -> None:
-        """Moves the team, if it is here. Its turn may have become earlier."""
+        """Moves a listed team whose turn may have become earlier."""
         if account in self._entries:
             self.add(account)
 
     def advance_to(self, account: Account) -> None:
-        """Makes what this team has been served the level at which others join."""
+        """Makes this team's served tokens the level at which other teams join."""
         self._clocks[account.priority] = max(self._clocks[account.priority], account.served)
 
     def catch_up(self, account: Account) -> None:
-        """Brings a team that had nothing waiting level with the others: a pause earns no credit.
+        """Raises an idle team to the level of the others, so that a pause earns no credit.
 
-        What the others were served meanwhile pays for any slots that it had kept empty.
+        The difference also pays off any slots that were kept empty for the team.
         """
         behind = max(0, self._clocks[account.priority] - account.served)
         account.served += behind

@@ -1,53 +1,60 @@
-"""Finds a request that crashes workers, so that it fails alone.
+"""Finds a request that crashes workers, so that only that request fails.
 
-Each request in a lost worker's steps gets a strike, and its strikes are cleared when it gets past
-that point. With two it is a suspect, and runs in steps of its own. With four it fails.
+Each request in a lost worker's steps gets a strike. Its strikes are cleared when it gets past the
+point of the crash. With two strikes it is a suspect, and runs alone. With four it fails.
 """
 
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
-if TYPE_CHECKING:
-    from octavo_scheduler.core.sequence_group import SequenceGroup
+from octavo_scheduler.core.request.state import RequestState
 
 _SUSPECT_STRIKES = 2
 _FATAL_STRIKES = 4
 
 
-class Strikes:
-    """The workers that were lost while they ran one request, since it last made progress."""
+@dataclass
+class _Record:
+    """One request's strikes, and how far the request had come at the last one."""
+
+    process_ids: list[str]  # of each lost worker, if it is known
+    num_generated: int
+    prefill_end: int | None  # of the chunks in flight, if the request was in a prefill
+
+
+class Quarantine:
+    """The strikes of every request that has any."""
 
     def __init__(self) -> None:
-        self._process_ids: list[str] = []  # one for each strike; empty if it cannot be withdrawn
-        # Where the request stood at the last strike.
-        self._num_generated = 0
-        self._prefill_end: int | None = None  # of the chunks in flight, if it was in a prefill
+        self._records: dict[RequestState, _Record] = {}
 
-    def add(self, group: "SequenceGroup", process_id: str) -> bool:
-        """Records a strike. Returns whether the request must now fail."""
-        self._clear_after_new_token(group)
-        self._process_ids.append(process_id)
-        first = group.sequences[0]
-        self._prefill_end = first.num_computed_tokens if first.is_prefilling else None
-        return len(self._process_ids) == _FATAL_STRIKES
+    def strike(self, request: RequestState, process_id: str) -> bool:
+        """Records a lost worker. Returns whether the request must now fail."""
+        process_ids = [*self._strikes(request), process_id]
+        first = request.sequences[0]
+        prefill_end = first.num_computed if first.is_prefilling else None
+        self._records[request] = _Record(process_ids, request.num_generated, prefill_end)
+        return len(process_ids) == _FATAL_STRIKES
 
     def withdraw(self, process_id: str) -> None:
         """Takes back the strikes for a worker that has joined again, and so had not crashed."""
-        self._process_ids = [each for each in self._process_ids if each != process_id]
+        for record in self._records.values():
+            record.process_ids = [each for each in record.process_ids if each != process_id]
 
-    def note_chunk(self, end: int) -> None:
+    def note_chunk(self, request: RequestState, end: int) -> None:
         """Clears the strikes if a prefill has now got past the chunks that were in flight."""
-        if self._prefill_end is not None and end >= self._prefill_end:
-            self._prefill_end = None
-            self._process_ids.clear()
+        record = self._records.get(request)
+        if record and record.prefill_end is not None and end >= record.prefill_end:
+            self.clear(request)
 
-    def is_suspect(self, group: "SequenceGroup") -> bool:
-        if self._process_ids:
-            self._clear_after_new_token(group)
-        return len(self._process_ids) >= _SUSPECT_STRIKES
+    def is_suspect(self, request: RequestState) -> bool:
+        return len(self._strikes(request)) >= _SUSPECT_STRIKES
 
-    def _clear_after_new_token(self, group: "SequenceGroup") -> None:
-        """Notices new tokens afterwards, so that a token of a healthy request costs nothing."""
-        num_generated = sum(s.num_confirmed_tokens - len(group.prompt) for s in group.sequences)
-        if num_generated != self._num_generated:
-            self._num_generated = num_generated
-            self._process_ids.clear()
+    def clear(self, request: RequestState) -> None:
+        self._records.pop(request, None)
+
+    def _strikes(self, request: RequestState) -> list[str]:
+        """A new token clears the strikes. Checking that here spares every token the work."""
+        record = self._records.get(request)
+        return (
+            record.process_ids if record and record.num_generated == request.num_generated else []
+        )

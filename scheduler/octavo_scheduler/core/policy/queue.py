@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from operator import attrgetter
 
-from octavo_scheduler.core.policy.fair_share import Account, Turns
-from octavo_scheduler.core.sequence_group import SequenceGroup, SortKey, Status
+from octavo_scheduler.core.policy.fair_share import Turns
+from octavo_scheduler.core.request.account import Account
+from octavo_scheduler.core.request.state import RequestState, SortKey, Status
 from octavo_scheduler.teams import Team
 
 by_turn = attrgetter("account.turn", "sort_key")
@@ -29,26 +30,26 @@ class WaitingQueue:
         self._priority_aging = priority_aging
         self.accounts = defaultdict[str, Account](Account)  # by the team's name
         self._turns = Turns()  # of the teams with unplaced requests
-        self._unplaced = defaultdict[Account, list[SequenceGroup]](list)  # each by sort key
+        self._unplaced = defaultdict[Account, list[RequestState]](list)  # each by sort key
         self.num_unplaced = 0
-        self.placed: dict[SequenceGroup, None] = {}  # dicts serve as sets with a repeatable order
-        self.stranded: dict[SequenceGroup, None] = {}
-        # Of each team's, the next to be shed comes last.
-        self._never_run = defaultdict[Account, list[SequenceGroup]](list)
+        self.placed: dict[RequestState, None] = {}  # dicts serve as sets with a repeatable order
+        self.stranded: dict[RequestState, None] = {}
+        # Each team's requests that have never run. The next to be shed comes last.
+        self._never_run = defaultdict[Account, list[RequestState]](list)
         self._num_never_run = 0
-        self._empty_slots = Counter[SequenceGroup]()  # that each has kept from other teams
+        self._empty_slots = Counter[RequestState]()  # the slots kept empty for each request
         self.num_arrivals = 0
 
     def __len__(self) -> int:
         return self.num_unplaced + len(self.placed) + len(self.stranded)
 
-    def __iter__(self) -> Iterator[SequenceGroup]:
+    def __iter__(self) -> Iterator[RequestState]:
         return chain(self.placed, *self._unplaced.values(), self.stranded)
 
     def sort_key(self, priority: int, arrival: float) -> SortKey:
         """The arrival time, plus a delay for each level of priority.
 
-        A request thus overtakes newer ones of any priority in the end, and its key never changes.
+        A request thus ends up ahead of newer ones of any priority, although its key never changes.
         """
         self.num_arrivals += 1
         return arrival + priority * self._priority_aging, self.num_arrivals
@@ -57,47 +58,47 @@ class WaitingQueue:
         """Takes the team's weight and priority, which may have changed."""
         account = self.accounts[team.name]
         has_moved = account.priority != team.priority
-        account.follow(team)
-        if has_moved:  # what it was served beside other teams says nothing of these
+        account.priority, account.token_cost = team.priority, 1 / team.weight
+        if has_moved:  # its count means nothing beside the teams of another priority
             account.served = account.idle = 0
             self._turns.catch_up(account)
         self._turns.update(account)
 
-    def add(self, group: SequenceGroup, *, is_stranded: bool = False) -> None:
-        account = group.account
-        if group.status is Status.WAITING:
+    def add(self, request: RequestState, *, is_stranded: bool = False) -> None:
+        account = request.account
+        if request.status is Status.WAITING:
             if not self._unplaced[account]:
                 self._turns.catch_up(account)
-            insort(self._never_run[account], group, key=_by_shedding_order)
+            insort(self._never_run[account], request, key=_by_shedding_order)
             self._num_never_run += 1
         if is_stranded:
-            self.stranded[group] = None
+            self.stranded[request] = None
         else:
-            self._add_unplaced(group)
+            self._add_unplaced(request)
 
-    def remove(self, group: SequenceGroup) -> None:
-        """A placed request must go on to run, and `note_stopped` must follow."""
-        group.account.idle += self._empty_slots.pop(group, 0) * group.account.token_cost
-        if group in self.placed:
-            del self.placed[group]
-        elif group in self.stranded:
-            del self.stranded[group]
+    def remove(self, request: RequestState) -> None:
+        """Removes a request. For a placed one, call `note_stopped` when it has stopped running."""
+        request.account.idle += self._empty_slots.pop(request, 0) * request.account.token_cost
+        if request in self.placed:
+            del self.placed[request]
+        elif request in self.stranded:
+            del self.stranded[request]
         else:
-            self._remove_unplaced(group)
-        if group.status is Status.WAITING:
-            _remove_sorted(self._never_run[group.account], group, _by_shedding_order)
+            self._remove_unplaced(request)
+        if request.status is Status.WAITING:
+            _remove_sorted(self._never_run[request.account], request, _by_shedding_order)
             self._num_never_run -= 1
 
-    def in_turn(self) -> Generator[SequenceGroup, None, None]:
-        """The unplaced requests. Placing one changes the order of the rest. Close it when done."""
+    def in_turn(self) -> Generator[RequestState, None, None]:
+        """The unplaced requests, in an order that follows each placement. Close it afterwards."""
         num_passed = Counter[Account]()
         try:
             while self._turns:
                 account = self._turns.first()
-                groups = self._unplaced[account]
-                while num_passed[account] < len(groups):
-                    yield (group := groups[num_passed[account]])
-                    if group in self.placed:
+                requests = self._unplaced[account]
+                while num_passed[account] < len(requests):
+                    yield (request := requests[num_passed[account]])
+                    if request in self.placed:
                         break
                     num_passed[account] += 1
                 else:
@@ -106,78 +107,78 @@ class WaitingQueue:
             for account in num_passed:
                 self._turns.add(account)
 
-    def mark_placed(self, group: SequenceGroup) -> None:
-        self._remove_unplaced(group)
-        self.placed[group] = None
-        self._turns.advance_to(group.account)
-        group.account.num_sequences += group.params.width
+    def mark_placed(self, request: RequestState) -> None:
+        self._remove_unplaced(request)
+        self.placed[request] = None
+        self._turns.advance_to(request.account)
+        request.account.num_sequences += request.params.width
 
-    def mark_unplaced(self, group: SequenceGroup) -> None:
-        del self.placed[group]
-        self.note_stopped(group)
-        self._add_unplaced(group)
+    def mark_unplaced(self, request: RequestState) -> None:
+        del self.placed[request]
+        self.note_stopped(request)
+        self._add_unplaced(request)
 
-    def note_empty_slots(self, group: SequenceGroup, count: int) -> None:
-        """Counts a step in which slots stood empty, until enough are free for this request.
+    def note_empty_slots(self, request: RequestState, count: int) -> None:
+        """Counts the slots that a step kept empty while this wide request waited for more.
 
-        Its team pays when the request leaves the queue, or the request would lose its turn.
+        The team pays when the request leaves the queue. Paying sooner would cost it its turn.
         """
         if len(self._turns) > 1:
-            self._empty_slots[group] += count
+            self._empty_slots[request] += count
 
-    def note_stopped(self, group: SequenceGroup) -> None:
-        """Counts that a request has lost its place on a worker."""
-        group.account.num_sequences -= group.params.width
-        self._turns.update(group.account)
+    def note_stopped(self, request: RequestState) -> None:
+        """Returns the advance of a request that has lost its place on a worker."""
+        request.account.num_sequences -= request.params.width
+        self._turns.update(request.account)
         if not self._turns:  # nobody waits, so its tokens were taken from no other team
-            self._turns.advance_to(group.account)
+            self._turns.advance_to(request.account)
 
-    def mark_stranded(self, is_stranded: Callable[[SequenceGroup], bool]) -> None:
+    def mark_stranded(self, is_stranded: Callable[[RequestState], bool]) -> None:
         """Decides anew which of the requests that are not placed are stranded."""
-        for group in [each for each in self if each not in self.placed]:
-            if is_stranded(group) == (group in self.stranded):
+        for request in [each for each in self if each not in self.placed]:
+            if is_stranded(request) == (request in self.stranded):
                 continue
-            if group in self.stranded:
-                del self.stranded[group]
-                self._add_unplaced(group)
+            if request in self.stranded:
+                del self.stranded[request]
+                self._add_unplaced(request)
             else:
-                self._remove_unplaced(group)
-                self.stranded[group] = None
+                self._remove_unplaced(request)
+                self.stranded[request] = None
 
-    def overflow(self) -> list[SequenceGroup]:
+    def overflow(self) -> list[RequestState]:
         """The requests to shed if too many wait. One that has run is neither counted nor shed.
 
-        Each comes from the team with the most left, and is its newest of the lowest priority.
+        Each is the newest, lowest-priority request of the team that then has the most waiting.
         """
         if (excess := self._num_never_run - self._max_size) <= 0:
             return []
         teams = heapq.nlargest(excess, self._never_run.values(), key=_place_of_last)
         ranked = (
-            ((count, groups[count - 1].sort_key[1]), groups[count - 1])
-            for groups in teams
-            for count in range(len(groups), max(0, len(groups) - excess), -1)
+            ((count, requests[count - 1].sort_key[1]), requests[count - 1])
+            for requests in teams
+            for count in range(len(requests), max(0, len(requests) - excess), -1)
         )
-        return [group for _, group in heapq.nlargest(excess, ranked)]
+        return [request for _, request in heapq.nlargest(excess, ranked)]
 
-    def _add_unplaced(self, group: SequenceGroup) -> None:
-        insort(groups := self._unplaced[group.account], group, key=_by_sort_key)
+    def _add_unplaced(self, request: RequestState) -> None:
+        insort(requests := self._unplaced[request.account], request, key=_by_sort_key)
         self.num_unplaced += 1
-        if len(groups) == 1:
-            self._turns.add(group.account)
+        if len(requests) == 1:
+            self._turns.add(request.account)
 
-    def _remove_unplaced(self, group: SequenceGroup) -> None:
-        _remove_sorted(groups := self._unplaced[group.account], group, _by_sort_key)
+    def _remove_unplaced(self, request: RequestState) -> None:
+        _remove_sorted(requests := self._unplaced[request.account], request, _by_sort_key)
         self.num_unplaced -= 1
-        if not groups:
-            self._turns.discard(group.account)
+        if not requests:
+            self._turns.discard(request.account)
 
 
-def _place_of_last(groups: list[SequenceGroup]) -> tuple[int, int]:
-    """Of two teams with as many waiting, the one whose last request came later gives way."""
-    return len(groups), groups[-1].sort_key[1] if groups else 0
+def _place_of_last(requests: list[RequestState]) -> tuple[int, int]:
+    """Ranks teams by their waiting requests, and then by how late their last request came."""
+    return len(requests), requests[-1].sort_key[1] if requests else 0
 
 
 def _remove_sorted(
-    groups: list[SequenceGroup], group: SequenceGroup, key: "attrgetter[SortKey]"
+    requests: list[RequestState], request: RequestState, key: "attrgetter[SortKey]"
 ) -> None:
-    del groups[bisect_left(groups, key(group), key=key)]
+    del requests[bisect_left(requests, key(request), key=key)]

@@ -2,16 +2,36 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from octavo_scheduler.core.limits import StepSeconds
-from octavo_scheduler.core.speculation.drafter import Draft
+from octavo_scheduler.core.request.draft import Draft
+from octavo_scheduler.core.request.state import RequestState, Sequence
 
-_ROUND_TRIP_SECONDS = 0.001  # for which a worker waits for the step after one with drafts
+_ROUND_TRIP_SECONDS = 0.001  # the worker's idle time, if its next step waits for a draft's result
+_SHARE_TO_WAIT_FOR = 0.25  # of a worker's requests
 _MIN_CHANCE = 0.15  # a row is never free, since it has attention to compute
 _LIKELY = 0.9  # if even a token with this chance would not pay, no drafter is asked
 _PRIOR_WEIGHT = 3.0  # the drafter's own estimates count as this many hits and as many misses
 _DECAY = 0.99  # of a sequence's record, at each step
+
+
+class Load(NamedTuple):
+    """What a worker is running."""
+
+    num_requests: int
+    num_rows: int  # of a step that decodes them all
+    drafting: set[RequestState]  # the requests that have a draft in flight
+
+    def waits_for(self, num_drafting: int) -> bool:
+        """Whether the worker's next step should wait for the drafts of that many requests.
+
+        A sequence cannot go on until its draft is verified. If the step does not wait, the sequence
+        sits it out. If many sat out, they would split into two half batches that take turns.
+        """
+        is_many = num_drafting > 1 and num_drafting >= _SHARE_TO_WAIT_FOR * self.num_requests
+        return is_many or num_drafting == self.num_requests
 
 
 class StepCost:
@@ -30,12 +50,12 @@ class StepCost:
         return low_seconds + (high_seconds - low_seconds) * (rows - low) / (high - low)
 
     def without_drafts(self, rows: int) -> float:
-        """Such a step takes faster paths. What they save shows between one row and two."""
+        """A step with no draft is replayed, as the timed step of one row was, and so is cheaper."""
         return self(1) + max(0.0, self(rows) - self(2))
 
 
 class Acceptance:
-    """How one sequence's drafts have fared against the drafter's estimates, which it corrects.
+    """Corrects the drafter's estimates by one sequence's record of hits and misses.
 
     The record fades, so a sequence whose depth has fallen to none is tried again after a while.
     """
@@ -55,7 +75,7 @@ class Acceptance:
         self._expected_hits *= _DECAY
         self._expected_misses *= _DECAY
 
-    def reaches(self, chances: Sequence[float]) -> Iterator[float]:
+    def reaches(self, chances: Iterable[float]) -> Iterator[float]:
         """For each token of a draft, the chance that it is accepted, with all before it."""
         hits = (self._hits + _PRIOR_WEIGHT) / (self._expected_hits + _PRIOR_WEIGHT)
         misses = (self._misses + _PRIOR_WEIGHT) / (self._expected_misses + _PRIOR_WEIGHT)
@@ -76,33 +96,46 @@ class DepthPolicy:
         """Whether even a likely draft would speed up a step that has this many rows already."""
         return self._least_chance(num_rows) < _LIKELY
 
-    def cut(self, drafts: list[tuple[Draft, Acceptance]], num_rows: int) -> None:
+    def cut(
+        self,
+        drafts: dict[Sequence, Draft],
+        acceptance: Callable[[Sequence], Acceptance],
+        load: Load,
+    ) -> None:
         """Keeps the likeliest tokens of all the drafts, for as long as they raise the rate."""
-        for _, acceptance in drafts:
-            acceptance.fade()
+        for sequence in drafts:
+            acceptance(sequence).fade()
+        num_rows = load.num_rows
         least = max(_MIN_CHANCE, self._least_chance(num_rows))
         candidates = [
-            (reach, position, draft)
-            for draft, acceptance in drafts
-            for position, reach in enumerate(acceptance.reaches(draft.chances))
+            (reach, position, sequence)
+            for sequence, draft in drafts.items()
+            for position, reach in enumerate(acceptance(sequence).reaches(draft.chances))
             if reach > least
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         best_rate = num_rows / self._cost.without_drafts(num_rows)
         best_count = 0
         num_tokens = float(num_rows)
-        overhead = _ROUND_TRIP_SECONDS
+        overhead = 0.0
+        drafting = set(load.drafting)
         pass_rows = Counter[int]()  # of the draft model's pass for each position
-        for count, (reach, position, draft) in enumerate(candidates, 1):
+        for count, (reach, position, sequence) in enumerate(candidates, 1):
+            drafting.add(sequence.request)
             num_tokens += reach
             rows = pass_rows[position] = pass_rows[position] + 1
             overhead += self._draft_cost(rows) - self._draft_cost(rows - 1)
-            overhead += 0 if position else draft.setup_seconds
-            if (rate := num_tokens / (self._cost(num_rows + count) + overhead)) > best_rate:
+            overhead += 0 if position else drafts[sequence].setup_seconds
+            seconds = self._cost(num_rows + count) + overhead
+            if load.waits_for(len(drafting)):
+                rate = num_tokens / (seconds + _ROUND_TRIP_SECONDS)
+            else:  # each drafted sequence loses its token of the next step
+                rate = (num_tokens - pass_rows[0]) / seconds
+            if rate > best_rate:
                 best_rate, best_count = rate, count
-        depths = Counter(draft for _, _, draft in candidates[:best_count])
-        for draft, _ in drafts:
-            draft.cut_to(depths[draft])
+        depths = Counter(sequence for _, _, sequence in candidates[:best_count])
+        for sequence, draft in drafts.items():
+            draft.cut_to(depths[sequence])
 
     def _least_chance(self, num_rows: int) -> float:
         """What one more row costs, as a share of what a token costs now."""

@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from octavo_scheduler.core.sequence import Sequence
-from octavo_scheduler.core.sequence_group import SequenceGroup
-from octavo_scheduler.core.speculation.drafter import Draft, Drafter
+from octavo_scheduler.core.request.draft import Draft
+from octavo_scheduler.core.request.state import Sequence
+from octavo_scheduler.core.speculation.drafter import Drafter
 
 _SIZES = (4, 2)  # of the n-grams in the index
 _LONGEST_MATCH = 32  # a match is followed back no further than this
@@ -23,27 +23,27 @@ class NgramDrafter(Drafter):
     def __init__(self) -> None:
         self._indexes = WeakKeyDictionary[Sequence, NgramIndex]()
 
-    def propose(self, group: SequenceGroup, sequence: Sequence, depth: int) -> Draft | None:
+    def propose(self, sequence: Sequence, depth: int) -> Draft | None:
         if not (index := self._indexes.get(sequence)):
             index = self._indexes[sequence] = NgramIndex(sequence.tokens)
-        length = sequence.num_confirmed_tokens
+        length = len(sequence.tokens)
         source, matched = index.best_match(length)
         if matched < min(_SIZES):
             return None
         # The copy covers a pending token too. Where it reaches the end, it repeats itself.
-        offsets = range(sequence.num_pending_tokens, sequence.num_pending_tokens + depth)
+        offsets = range(sequence.num_pending, sequence.num_pending + depth)
         tokens = [sequence.tokens[source + offset % (length - source)] for offset in offsets]
         chances = [_chance_after(matched + offset) for offset in offsets]
-        if sequence.num_pending_tokens:
+        if sequence.num_pending:
             chances[0] *= _chance_after(matched)
-        return Draft(group, sequence, tokens, chances)
+        return Draft(tokens, chances)
 
 
 class NgramIndex:
-    """A hash table from each n-gram of a growing list of tokens to the position after its latest.
+    """A hash table from each n-gram of a growing list to the position after its latest occurrence.
 
-    A collision only loses a match, since each is checked against the tokens. So the table is a
-    plain array, which numpy can fill for a long prompt without stalling the scheduler.
+    A collision only loses a match, since every match is checked against the tokens. So the table is
+    a flat array, which numpy can fill for a long prompt without stalling the scheduler.
     """
 
     def __init__(self, tokens: "array[int]") -> None:
@@ -53,7 +53,10 @@ class NgramIndex:
         self._distance = 0  # from the last match to the end of the tokens at that time
 
     def best_match(self, length: int) -> tuple[int, int]:
-        """The position that has most of the same tokens before it as `length` has, and how many."""
+        """The earlier position whose preceding tokens best match those before `length`.
+
+        Returns that position, and the length of the match.
+        """
         self._extend(length)
         keys = (_hash(self._tokens[length - size : length]) for size in _SIZES if size < length)
         found = [self._table[key % len(self._table)] for key in keys]
@@ -94,7 +97,7 @@ class NgramIndex:
 
 
 def _hash(ngram: Any) -> Any:
-    """Of one n-gram's tokens, or of many n-grams if each token is an array."""
+    """Hashes one n-gram, or many n-grams at once if each token is an array."""
     key = 0
     for token in ngram:
         key = (key + token + 1) * 1_000_000_007 & 0x7FFFFFFF

@@ -1,35 +1,45 @@
 """Puts drafts into a worker's steps, and keeps the tokens that the sampler agrees with."""
 
 from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from weakref import WeakKeyDictionary
 
 from octavo_common import wire
-from octavo_scheduler.core.kv.block_manager import BlockManager
+from octavo_scheduler.core.batch.persistent_batch import PersistentBatch
 from octavo_scheduler.core.limits import Limits
-from octavo_scheduler.core.sequence import Sequence
-from octavo_scheduler.core.sequence_group import SequenceGroup
-from octavo_scheduler.core.speculation.depth import Acceptance, DepthPolicy
+from octavo_scheduler.core.request.draft import Draft
+from octavo_scheduler.core.request.state import RequestState, Sequence
+from octavo_scheduler.core.speculation.depth import Acceptance, DepthPolicy, Load
 from octavo_scheduler.core.speculation.draft_model import ModelDrafter
-from octavo_scheduler.core.speculation.drafter import Draft, Drafter
+from octavo_scheduler.core.speculation.drafter import Drafter
 from octavo_scheduler.core.speculation.ngrams import NgramDrafter
-from octavo_scheduler.core.step import Step
-from octavo_scheduler.outputs import Output, Token
+from octavo_scheduler.core.step.step import Step
+from octavo_scheduler.core.tasks.task import Task
+from octavo_scheduler.outputs import TokenDetails
 
-_MAX_DEPTH = 15  # unless it is fixed
+_MAX_DEPTH = 15  # unless the depth is fixed
 
 
 class Speculator:
     """One worker's speculation. For each step: `choose`, `add_draft`, `complete`, and `verify`.
 
-    A drafted token is one more row of its sequence's chunk, and every row gets the ordinary sample.
-    The sample after a drafted token counts only if the sample before it chose that very token. It
-    is then what a step of its own would have given, so no draft can change an answer.
+    A drafted token is one more row of its sequence's chunk, and every row gets an ordinary sample.
+    The sample after a drafted token counts only if the sample before chose that same token. It then
+    equals what a step of its own would have given, so no draft can change an answer.
     """
 
-    def __init__(self, limits: Limits, block_manager: BlockManager, counts: Counter[str]) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        batch: PersistentBatch,
+        tasks: Mapping[RequestState, Task],
+        counts: Counter[str],
+    ) -> None:
         settings = limits.speculation
-        self._block_manager = block_manager
+        self._batch = batch
+        self._tasks = tasks
         self._counts = counts
+        self._block_size = limits.block_size
         self.drafter: Drafter | None = None
         if settings.method:
             is_model = settings.method == "draft"
@@ -40,105 +50,94 @@ class Speculator:
         if not settings.fixed_depth:
             self._policy = DepthPolicy(settings.step_seconds, settings.draft_step_seconds)
         self._acceptances = WeakKeyDictionary[Sequence, Acceptance]()
-        self._chosen: dict[Sequence, Draft] = {}  # for the step being planned
-        self._num_rows = 0  # of that step, without drafts
+        self.chosen: dict[Sequence, Draft] = {}  # for the step being planned
+        self._load = Load(0, 0, set())  # as that step's planning began
         self._spare_samples = 0
-        self._uncounted: list[tuple[Draft, int]] = []  # tokens that the worker's penalties lack
+        self._uncounted: list[tuple[int, int]] = []  # accepted tokens, for the worker's penalties
 
-    def choose(self, groups: list[SequenceGroup], num_rows: int) -> None:
-        """Decides the drafts for a step that decodes these requests, in about that many rows."""
-        if not self.drafter:
-            return
-        self._num_rows = num_rows
-        self._spare_samples = self._max_samples - num_rows
-        drafts = []
-        if groups and (not self._policy or self._policy.could_pay(num_rows)):
-            proposals = (self._propose(group, each) for group in groups for each in group.sequences)
-            drafts = list(filter(None, proposals))
+    def choose(self, requests: Collection[RequestState], load: Load) -> None:
+        """Decides the drafts of these requests for the next step."""
+        assert self.drafter
+        self._load = load
+        self._spare_samples = self._max_samples - load.num_rows
+        drafts: dict[Sequence, Draft] = {}
+        if requests and (not self._policy or self._policy.could_pay(load.num_rows)):
+            sequences = (sequence for request in requests for sequence in request.sequences)
+            drafts = {each: draft for each in sequences if (draft := self._propose(each))}
         if drafts and self._policy:
-            self._policy.cut([(each, self._acceptance(each.sequence)) for each in drafts], num_rows)
-        drafts = [draft for draft in drafts if draft.tokens]
-        self.drafter.prepare(drafts)
-        self._chosen = {draft.sequence: draft for draft in drafts if draft.tokens}
-        for draft in self._chosen.values():
-            draft.group.uses_fast_path = False
+            self._policy.cut(drafts, self._acceptance, load)
+        self.drafter.prepare({each: draft for each, draft in drafts.items() if draft.tokens})
+        self.chosen = {each: draft for each, draft in drafts.items() if draft.tokens}
+        for sequence in self.chosen:
+            self._batch.interrupt(sequence)
 
-    def add_draft(self, step: Step, sequence: Sequence, budget: int) -> None:
-        """After the sequence's sample, adds up to `budget` drafted tokens, each with a sample."""
-        if not (draft := self._chosen.pop(sequence, None)):
-            return
-        manager = self._block_manager
+    def add_draft(self, step: Step, sequence: Sequence, sample: int, budget: int) -> list[int]:
+        """Puts the sequence's draft, if any, into the step. Returns the tokens to add to its chunk.
+
+        `sample` is the sequence's own sample, which will check the first of those tokens.
+        """
+        if not (draft := self.chosen.get(sequence)):
+            return []
+        blocks = self._batch.blocks
         # Each sequence can still extend its table once, so that no draft causes a preemption.
-        spare = max(0, manager.pool.num_free // manager.num_groups - self._num_rows)
-        room = manager.capacity(sequence) + spare * step.block_size - sequence.num_computed_tokens
+        spare = max(0, blocks.num_free_indexes - self._load.num_rows) * self._block_size
+        room = blocks.capacity(sequence) + spare - sequence.num_computed
         draft.cut_to(max(0, min(budget, room, self._spare_samples)))
         self._spare_samples -= len(draft.tokens)
-        if not draft.tokens:
-            return
-        draft.epoch = sequence.epoch
-        draft.first_sample = len(step.samples) - 1
-        step.drafts[sequence] = draft
-        for token in draft.tokens:
-            if sequence.num_computed_tokens % step.block_size == 0:
-                manager.try_extend(sequence)
-            step.add_draft_token(sequence, token)
-            draft.group.sample(sequence, step, self._block_manager)
+        if draft.tokens:
+            draft.first_sample = sample
+            sequence.draft = step.drafts.by_sequence[sequence] = draft
+        return draft.tokens
 
     def complete(self, step: Step) -> None:
-        """Adds the last things to a step that is about to be sent."""
-        if self.drafter:
-            self.drafter.complete(step)
-        for draft, token in self._uncounted:
-            if draft.sequence.epoch == draft.epoch:
-                step.accepted_tokens.append((draft.sequence.id, token))
+        """Adds the drafter's work and the newly accepted tokens to a step that is full."""
+        assert self.drafter
+        self.drafter.complete(step)
+        if drafting := {sequence.request for sequence in step.drafts.by_sequence}:
+            step.drafts.is_awaited = self._load.waits_for(len(drafting | self._load.drafting))
+        step.edits.accepted_tokens += [
+            each for each in self._uncounted if each[0] not in step.released
+        ]
         self._uncounted.clear()
 
-    def verify(self, draft: Draft) -> list[Output]:
-        """Gives the sequence the draft's samples, up to the first that followed a wrong token.
+    def verify(
+        self, sequence: Sequence, take: Callable[[Sequence, int, TokenDetails], None]
+    ) -> None:
+        """Calls `take` with each sample of the sequence's draft, until one follows a wrong token.
 
-        If it stops to wait for a mask, it leaves the draft in `Sequence.unverified`.
+        If a mask is awaited, the rest of the draft stays with the sequence, for a later call.
         """
-        sequence = draft.sequence
-        sequence.unverified = None
-        outputs: list[Output] = []
-        if len(draft.samples) > len(draft.tokens):  # the first sample follows no drafted token
-            outputs += self._take_sample(draft, is_first=True)
-        while sequence.epoch == draft.epoch and draft.samples:
+        draft, task = sequence.draft, self._tasks[sequence.request]
+        while draft and sequence.draft is draft and draft.samples:
             index = len(draft.tokens) - len(draft.samples)  # of the token before the next sample
-            length = sequence.num_confirmed_tokens
-            is_right = sequence.tokens[length - 1] == draft.tokens[index]
-            if is_right and sequence.awaits_mask:
-                sequence.unverified = draft
-                break
-            is_accepted = is_right and draft.group.was_sampled_as_usual(sequence)
-            self._acceptance(sequence).note(draft.chances[index], is_accepted)
-            if not is_accepted:
-                self._block_manager.roll_back(sequence)
-                break
-            self._block_manager.prefix_cache.publish(sequence, length)
-            outputs += self._take_sample(draft, is_first=False)
-        return outputs
-
-    def _take_sample(self, draft: Draft, is_first: bool) -> list[Output]:
-        token, logprobs = draft.samples.popleft()
-        outputs = draft.group.take_sample(draft.sequence, token, logprobs, self._block_manager)
-        draft.group.account.served += draft.group.account.token_cost
-        if isinstance(output := outputs[0], Token):
-            if is_first:
-                output.num_drafted = len(draft.tokens)
-                self._counts.update(drafts=1, draft_tokens=len(draft.tokens))
+            token, logprobs = draft.samples[0]
+            if index < 0:
+                details = TokenDetails(logprobs, num_drafted=len(draft.tokens))
+                counts = {"drafts": 1, "draft_tokens": len(draft.tokens)}
             else:
-                output.is_speculated = True
-                self._counts["accepted_tokens"] += 1
-                if draft.group.params.sampling.has_penalty:
-                    self._uncounted.append((draft, token))
-        return outputs
+                is_right = sequence.tokens[-1] == draft.tokens[index]
+                if is_right and task.awaits_mask(sequence):
+                    return
+                is_accepted = is_right and task.keeps_mask(sequence)
+                self._acceptance(sequence).note(draft.chances[index], is_accepted)
+                if not is_accepted:
+                    self._batch.roll_back(sequence)
+                    return
+                details, counts = TokenDetails(logprobs, is_speculated=True), {"accepted_tokens": 1}
+                if sequence.request.params.sampling.has_penalty:
+                    self._uncounted.append((sequence.id, token))
+            draft.samples.popleft()
+            if not draft.samples:
+                sequence.draft = None
+            if token != wire.NO_TOKEN:
+                self._counts.update(counts)
+            take(sequence, token, details)
 
-    def _propose(self, group: SequenceGroup, sequence: Sequence) -> Draft | None:
+    def _propose(self, sequence: Sequence) -> Draft | None:
         assert self.drafter
-        depth = min(self._max_depth, sequence.max_len - len(sequence.tokens) - 1)
-        if depth > 0 and sequence.num_tokens_to_compute == 1 and group.may_draft(sequence):
-            return self.drafter.propose(group, sequence, depth)
+        if sequence.is_decoding and not sequence.draft:
+            depth = min(self._max_depth, self._tasks[sequence.request].max_draft(sequence))
+            return self.drafter.propose(sequence, depth) if depth > 0 else None
         return None
 
     def _acceptance(self, sequence: Sequence) -> Acceptance:

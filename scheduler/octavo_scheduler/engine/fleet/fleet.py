@@ -13,7 +13,7 @@ import structlog
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
-from octavo_scheduler.core.step import Step
+from octavo_scheduler.core.step.step import Step
 from octavo_scheduler.engine.fleet.router import Router
 from octavo_scheduler.engine.fleet.weights import ExpectedWeights, weights_id
 
@@ -94,9 +94,10 @@ class Fleet:
         if not worker.unanswered:
             worker.step_started = time.monotonic()
         worker.unanswered.append(step)
-        if not self._router.send(worker.peer, pb.ToWorker(step=step.message())):
-            # Not at once, because the caller may have more steps for this worker.
-            asyncio.get_running_loop().call_soon(self._drop_disconnected, worker)
+        self._send_work(worker, pb.ToWorker(step=step.message()))
+
+    def send_masks(self, worker: Worker, masks: pb.LateMasks) -> None:
+        self._send_work(worker, pb.ToWorker(late_masks=masks))
 
     def drain(self, worker: Worker) -> None:
         """Makes the worker leave, even if it loses its link first and then joins again."""
@@ -111,6 +112,11 @@ class Fleet:
         """Tells a drained worker to exit."""
         log.info("worker drained", worker=worker.id)
         self._remove(worker, pb.ToWorker(retirement=pb.Retirement()), Departure.RETIRED)
+
+    def _send_work(self, worker: Worker, message: pb.ToWorker) -> None:
+        if not self._router.send(worker.peer, message):
+            # The drop comes later, because the caller may have more to send to this worker.
+            asyncio.get_running_loop().call_soon(self._drop_disconnected, worker)
 
     def _receive(self, peer: bytes, message: pb.ToScheduler) -> None:
         kind = message.WhichOneof("kind")

@@ -2,7 +2,8 @@
 
 import uuid
 
-from octavo_common.protos.worker_pb2 import Assignment, Model, Ready
+from octavo_common import cache_specs
+from octavo_common.protos.worker_pb2 import Assignment, CacheSpec, Model, Ready
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.core.limits import Limits, Speculation
 
@@ -39,7 +40,7 @@ def limits(config: SchedulerConfig, assigned: Assignment, ready: Ready) -> Limit
         waiting_served_ratio=config.waiting_served_ratio,
         max_waiting_steps=config.max_waiting_steps,
         fingerprint=ready.fingerprint,
-        group_windows=tuple(each.sliding_window.window for each in ready.kv_groups) or (0,),
+        kv_groups=tuple(map(cache_specs.from_message, ready.kv_groups or [CacheSpec()])),
         max_loras=config.max_loras,
         speculation=Speculation(
             method=ready.speculation,

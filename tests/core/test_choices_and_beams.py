@@ -37,15 +37,25 @@ def test_beams_share_the_batch_with_a_stream_that_never_sits_out(simulation):
 def test_sharing_survives_preemption(simulation, num_swap_blocks):
     simulation.add_worker(num_blocks=14, num_swap_blocks=num_swap_blocks, prefix_caching=False)
     simulation.add("first", [2] * 4, max_tokens=40)
-    simulation.add("group", [1] * 17, max_tokens=11, n=3)
+    simulation.add("wide", [1] * 17, max_tokens=11, n=3)
     while not simulation.core.counts["preemptions"]:
         simulation.step()
-    group = simulation.core.groups["group"]
+    request = simulation.core.requests["wide"]
     if num_swap_blocks:
-        assert len({tuple(table[:4]) for table in group.swapped.tables.values()}) == 1
-    while group in simulation.core.queue:
+        assert (
+            len(
+                {
+                    tuple(table.entries(0, 4))
+                    for table in simulation.core.workers["w"]
+                    .shared.swapped[request]
+                    .tables.values()
+                }
+            )
+            == 1
+        )
+    while request in simulation.core.queue:
         simulation.step()
-    assert len({tuple(sequence.block_table[:4]) for sequence in group.sequences}) == 1
+    assert len({tuple(sequence.block_table.entries(0, 4)) for sequence in request.sequences}) == 1
     simulation.run_to_end()
 
 
@@ -84,17 +94,19 @@ def test_a_choice_that_has_ended_gives_up_its_slot(simulation):
 def test_a_stop_string_may_arrive_wherever_its_choice_is(simulation, where):
     simulation.add_worker(num_blocks=14, num_swap_blocks=20, prefix_caching=False)
     simulation.add("first", [2] * 4, max_tokens=40 if where == "swapped" else 1)
-    simulation.add("group", [1] * 17, max_tokens=11, n=3)
-    group = simulation.core.groups["group"]
-    while not (group.swapped if where == "swapped" else simulation.outputs["group", 0]):
+    simulation.add("wide", [1] * 17, max_tokens=11, n=3)
+    request = simulation.core.requests["wide"]
+    while not (
+        simulation.core.counts["swaps"] if where == "swapped" else simulation.outputs["wide", 0]
+    ):
         simulation.step()
     if where != "swapped":
         simulation.remove_worker("w")
         simulation.add_worker(max_num_batched_tokens=3)
     if where == "recomputing":  # the first choice computes the blocks that all three share
         simulation.step()
-        assert group.sequences[0].is_prefilling and not group.sequences[1].is_on_worker
-    simulation.cut_short.add(("group", 0))
-    simulation.core.stop_choice("group", 0)
+        assert request.sequences[0].is_prefilling and not request.sequences[1].is_on_worker
+    simulation.cut_short.add(("wide", 0))
+    simulation.core.stop_choice("wide", 0)
     simulation.run_to_end()
-    assert {("group", 1), ("group", 2)} <= simulation.ended
+    assert {("wide", 1), ("wide", 2)} <= simulation.ended

@@ -1,0 +1,189 @@
+"""One worker's running sequences, each as a row of a few arrays."""
+
+import heapq
+from array import array
+from collections import deque
+from copy import copy
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo_common import wire
+from octavo_scheduler.core.batch.sample_table import SampleTable
+from octavo_scheduler.core.batch.stop_tokens import StopTokens
+from octavo_scheduler.core.kv.block_manager import BlockManager
+from octavo_scheduler.core.limits import Limits
+from octavo_scheduler.core.request.state import NO_EPOCH, PROGRESS_FIELDS, Sequence
+from octavo_scheduler.outputs import CoreOutputs
+
+Rows = NDArray[np.intp]
+Ints = NDArray[np.int32]
+
+_epochs = count()  # shared by all workers, because a sequence may move while its step is in flight
+
+
+class Decodes(NamedTuple):
+    """One token of each of several rows, as the fields of worker.proto's `Step`."""
+
+    token_ids: Ints
+    context_lens: Ints
+    sequence_ids: Ints
+    written_blocks: Ints
+
+
+class Sampled(NamedTuple):
+    """Whose token each sample of a step is."""
+
+    rows: Rows
+    epochs: Ints  # of those rows, when the step was planned
+    positions: Ints
+
+
+class PersistentBatch:
+    """Advances all decodes at once, and says which rows have an event that needs their objects.
+
+    Each row has two thresholds. While its length is below its horizon, the row is steady: it has a
+    block for its next token, and its task has nothing to add to a sample. While a sample's position
+    is below the row's watch, the token is simply appended, unless it may be a stop token.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        size = limits.max_num_seqs
+        self._block_size = limits.block_size
+        self.blocks = BlockManager(limits)
+        self.samples = SampleTable(size)
+        self.sequences: dict[int, Sequence] = {}  # by row
+        self.released: list[int] = []  # the ids of removed sequences, until a step reports them
+        self._progress = np.zeros((len(PROGRESS_FIELDS), size), np.int32)
+        self._lengths, self._num_computed, self._last_tokens, self.epochs = self._progress
+        self._horizons, self._watches, self._ids, self._streams = np.zeros((4, size), np.int32)
+        self._is_taken = np.zeros(size, np.bool_)
+        self._last_blocks = np.zeros((size, len(limits.kv_groups)), np.int32)
+        self._tokens = np.empty(size, object)  # each sequence's own array
+        self._stop_tokens = StopTokens()
+        self._placeholders = np.array([wire.pending_token(i) for i in range(size)], np.int32)
+        self._free_rows = list(range(size))  # a heap
+        self._next_ids = count()
+
+    # One sequence at a time.
+
+    def add(self, sequence: Sequence) -> None:
+        """Gives a row and an id to a sequence that has just been given its blocks."""
+        row = sequence.row = heapq.heappop(self._free_rows)
+        self._ids[row] = sequence.id = next(self._next_ids) % 2**31
+        self._progress[:, row] = sequence.progress
+        sequence.progress = self._progress[:, row].data
+        self._start_epoch(row)
+        self._is_taken[row] = True
+        self._streams[row] = sequence.request.streams[sequence.choice]
+        self._tokens[row] = sequence.tokens
+        self.sequences[row] = sequence
+        self.samples.add(sequence)
+        self._stop_tokens.add(sequence.request.params.stop_ids)
+
+    def fork(self, parent: Sequence, choice: int) -> Sequence:
+        """Adds a copy of the sequence that shares all of its blocks."""
+        child = copy(parent)
+        child.choice, child.parent, child.is_on_worker = choice, parent, False
+        child.tokens, child.hashes = parent.tokens[:], parent.hashes[:]
+        child.block_table = self.blocks.fork(parent)
+        child.num_charged = len(child.tokens)
+        self.add(child)
+        return child
+
+    def remove(self, sequence: Sequence) -> None:
+        """Frees the sequence's row and blocks. Its results that are in flight will be ignored."""
+        row = sequence.row
+        self._charge(sequence)
+        self.blocks.free(sequence)
+        self.released.append(sequence.id)
+        self._stop_tokens.remove(sequence.request.params.stop_ids)
+        self.epochs[row], self._horizons[row], self._is_taken[row] = NO_EPOCH, 0, False
+        self._tokens[row] = None
+        del self.sequences[row]
+        heapq.heappush(self._free_rows, row)
+        sequence.reset()
+
+    def roll_back(self, sequence: Sequence) -> None:
+        """Drops the sequence's pending tokens, with any blocks that held only those."""
+        sequence.drop_pending()
+        self.blocks.roll_back(sequence)
+        self._start_epoch(sequence.row)
+
+    def set_horizon(self, sequence: Sequence, horizon: int) -> None:
+        """Lets the row decode alone below that length, or until its last block is full."""
+        self._horizons[sequence.row] = min(horizon, self.blocks.capacity(sequence) + 1)
+        self._last_blocks[sequence.row] = sequence.block_table.entries(-1)
+
+    def interrupt(self, sequence: Sequence) -> None:
+        """Makes the row due, so that the next step does not simply decode it."""
+        self._horizons[sequence.row] = 0
+
+    def note_event(self, sequence: Sequence, watch: int) -> None:
+        """Catches up on a row whose next sample has arrived, before that token is confirmed.
+
+        The row's next event is at the position `watch`, or when its block is full.
+        """
+        position = len(sequence.tokens)
+        self.blocks.prefix_cache.publish(sequence, position)
+        self._charge(sequence)
+        block_end = position + self._block_size - position % self._block_size
+        self._watches[sequence.row] = min(watch, block_end)
+
+    # All rows at once.
+
+    def sequence_of(self, sampled: Sampled, index: int) -> Sequence | None:
+        """A sample's sequence, or None if the sample's pending token has been dropped."""
+        sequence = self.sequences.get(sampled.rows.item(index))
+        return sequence if sequence and sequence.epoch == sampled.epochs.item(index) else None
+
+    def steady_rows(self) -> Rows:
+        rows: Rows = (self._lengths < self._horizons).nonzero()[0]
+        return rows
+
+    def due_sequences(self) -> list[Sequence]:
+        """The sequences whose rows are not steady."""
+        rows = ((self._lengths >= self._horizons) & self._is_taken).nonzero()[0]
+        return list(map(self.sequences.__getitem__, rows.tolist()))
+
+    def decode(self, rows: Rows) -> Decodes:
+        """Counts each row's last token as computed, and appends a pending token.
+
+        The rows must be the step's first chunks, and have the step's first samples.
+        """
+        lengths = self._lengths[rows]
+        decodes = Decodes(
+            self._last_tokens[rows], lengths, self._ids[rows], self._last_blocks.take(rows, 0)
+        )
+        self._num_computed[rows] = lengths
+        self._lengths[rows] = lengths + 1
+        self._last_tokens[rows] = self._placeholders[: len(rows)]
+        return decodes
+
+    def confirm(
+        self, sampled: Sampled, tokens: Ints, drafted: list[int], outputs: CoreOutputs
+    ) -> list[int]:
+        """Appends and reports each sampled token that has no event. Returns the others' indexes."""
+        rows, epochs, positions = sampled
+        is_event = (positions >= self._watches[rows]) | (epochs != self.epochs[rows])
+        if more := self._stop_tokens.find(tokens.tolist()) + drafted:
+            is_event[more] = True
+        if events := is_event.nonzero()[0].tolist():
+            is_usual = ~is_event
+            rows, positions, tokens = rows[is_usual], positions[is_usual], tokens[is_usual]
+        deque(map(array.append, self._tokens[rows].tolist(), tokens.tolist()), maxlen=0)
+        is_newest = self._lengths[rows] == positions + 1
+        self._last_tokens[rows[is_newest]] = tokens[is_newest]
+        outputs.add_tokens(self._streams[rows].tobytes(), tokens.tobytes())
+        return list(events)
+
+    def _start_epoch(self, row: int) -> None:
+        self.epochs[row] = next(_epochs) % 2**31
+        self._horizons[row] = self._watches[row] = 0
+
+    def _charge(self, sequence: Sequence) -> None:
+        """Charges the sequence's team for its new tokens. Events come at least once a block."""
+        sequence.request.account.charge(len(sequence.tokens) - sequence.num_charged)
+        sequence.num_charged = len(sequence.tokens)

@@ -1,1 +1,0 @@
-"""The ways of extending a request's sequences: sampling and beam search."""

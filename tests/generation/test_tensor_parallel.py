@@ -18,11 +18,10 @@ from tests.support.servers import (
     wait_until,
 )
 
-pytestmark = pytest.mark.slow
-
 OPTIONS = {"kv_cache_dtype": "float32", "num_blocks": 64}
 
 
+@pytest.mark.slow
 def test_two_ranks_of_gpt2_whose_vocabulary_is_odd():
     prompt = oracle.tokenizer(checkpoints.GPT2).encode("The capital of France is")
     with serve(checkpoints.GPT2, tensor_parallel_size=2, **OPTIONS) as server:
@@ -30,7 +29,10 @@ def test_two_ranks_of_gpt2_whose_vocabulary_is_odd():
     assert tokens == oracle.greedy(checkpoints.GPT2, prompt, 16)
 
 
-@pytest.mark.parametrize(("ranks", "kv_heads", "killed"), [(2, 2, "the first"), (3, 3, "another")])
+@pytest.mark.parametrize(
+    ("ranks", "kv_heads", "killed"),
+    [(2, 2, "the first"), pytest.param(3, 3, "another", marks=pytest.mark.slow)],
+)
 def test_ranks_of_a_grouped_query_llama_live_and_die_as_one(tmp_path, ranks, kv_heads, killed):
     (temporary := tmp_path / "temporary").mkdir()
     options = OPTIONS | {"env": os.environ | {"TMPDIR": str(temporary)}}
@@ -52,6 +54,7 @@ def test_ranks_of_a_grouped_query_llama_live_and_die_as_one(tmp_path, ranks, kv_
     assert not list(temporary.iterdir())
 
 
+@pytest.mark.slow
 def test_two_ranks_in_bfloat16_give_the_same_bits_in_any_batch(tmp_path):
     model = checkpoints.write_llama(tmp_path, hidden_size=96, intermediate_size=128, head_dim=32)
     prompts = [random_prompt(length, length) for length in (1, 17, 90)]
@@ -67,6 +70,7 @@ def test_two_ranks_in_bfloat16_give_the_same_bits_in_any_batch(tmp_path):
 
 
 @pytest.mark.parametrize(("is_interrupted", "exit_code"), [(False, 0), (True, -signal.SIGKILL)])
+@pytest.mark.slow
 def test_ranks_leave_in_order_unless_one_stops_within_a_step(tiny_llama, is_interrupted, exit_code):
     with suppress(KeyboardInterrupt), in_process.two_ranks() as ranks:
         (other,) = ranks.others
@@ -81,6 +85,7 @@ def test_ranks_leave_in_order_unless_one_stops_within_a_step(tiny_llama, is_inte
         distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_a_size_that_does_not_divide_the_heads(bare):
     with run("worker", scheduler=bare.worker_address, tensor_parallel_size=3) as worker:
         assert "--tensor-parallel-size 3 does not divide the model's 2 KV heads" in worker.failure()

@@ -267,7 +267,6 @@ def _run(command):
         site.execsitecustomize()
     if "-P" not in command[:2]:
         sys.path.insert(0, str(Path.cwd()))
-    atexit._clear()
     status = 0
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)

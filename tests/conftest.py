@@ -39,7 +39,7 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 
 
 def pytest_collection():
-    """Not in xdist's controller, which collects nothing. The template imports meanwhile."""
+    """Starts the template now, so that its imports overlap with collection."""
     if not HAS_GPU:  # warm starts have not been tried with CUDA
         warm_starts.install()
     gc.disable()
@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Or every full collection would walk torch, transformers and thousands of cases."""
+    """Hides torch, transformers and thousands of cases from each full garbage collection."""
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

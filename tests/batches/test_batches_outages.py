@@ -94,6 +94,8 @@ def test_a_batch_outlasts_two_restarts_of_which_one_is_long(tiny_llama, tmp_path
                 worker.answer(7)
                 wait_until(lambda: num_records(tmp_path) == count)  # noqa: B023
                 server.process.popen.kill()
+            if count < 3:  # or the next scheduler might be up before the batch notices
+                wait_until(lambda: batch.said().count(WAITING) == count)  # noqa: B023
             if count == 1:
                 with pytest.raises(subprocess.TimeoutExpired):
                     batch.wait(12)

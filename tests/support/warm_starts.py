@@ -1,11 +1,11 @@
 """Starts Octavo's processes by forking a template process that has imported their libraries.
 
 A cold server spends most of its start importing torch, transformers and the like. After `install`,
-`Popen` forks the template for `python -m octavo` and for a front end. The fork is still a child of
-the caller, with its own arguments, environment, files and signals. It imports Octavo's own modules
-afresh, so no two processes share any of Octavo's state.
+`Popen` forks the template for `python -m` with one of `_MODULES`. The fork is still a child of the
+caller, with its own arguments, environment, files and signals. The fork imports Octavo's own
+modules afresh, so no two processes share any of Octavo's state.
 
-A command starts cold if it has a prefix or a `preexec_fn`, or changes a variable that the template
+Such a command still starts cold if it has a `preexec_fn`, or changes a variable that the template
 has already read. `COLD` is such a change, for the tests of a start itself.
 """
 
@@ -34,7 +34,7 @@ from pathlib import Path
 
 COLD = {"COLD_START": "1"}
 
-_MODULES = ("octavo", "octavo_scheduler.frontend")
+_MODULES = ("octavo", "octavo_scheduler.frontend", "tests.support.emulation")
 _READ_EARLY = ("COLD_START", "HOME", "LD_", "OMP_", "PYTHON", "XDG_CACHE_HOME")
 _LIBRARIES = """
     aiohttp fastapi gguf grpc.aio grpc_health.v1.health grpc_reflection.v1alpha.reflection

@@ -1,10 +1,12 @@
-"""What each token adds to a text, as bytes, since a token may hold only part of a character."""
+"""What each token adds to a text, as bytes, since a token may hold only part of a character.
 
-import json
+llguidance has such a table too. But it takes 0.25 s to build for 50,000 tokens, gives nothing for
+the byte 0xFF, and refuses a SentencePiece decoder that has no byte fallback.
+"""
+
 import re
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -14,22 +16,19 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
-    """Looks single tokens up. `bytes_of(token)` is what it adds to a text: nothing, if special."""
+    """Looks single tokens up. `bytes_of(token)` is its bytes in a text: none, if special."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        steps = (
-            _step_types(json.loads(tokenizer.decoder.__getstate__())) if tokenizer.decoder else []
-        )
-        self._byte_level = "ByteLevel" in steps
-        self._byte_fallback = "ByteFallback" in steps
+        # A decoder does not list its steps, so these probes find them.
+        decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
+        self._byte_level = decode(["aĠa"]) == "a a"
+        self._byte_fallback = decode(["<0x61>"]) == "a"
         self.added_ids: dict[str, int] = {each.content: i for i, each in self._added.items()}
         self.special_ids = {name: i for name, i in self.added_ids.items() if self._added[i].special}
         # SentencePiece puts a space before a text, and takes it off again when it decodes.
-        self.strips_first_space = "Strip" in steps or (
-            "Metaspace" in steps and tokenizer.decoder.decode(["▁a"]) == "a"
-        )
+        self.strips_first_space = decode(["Ġa" if self._byte_level else "▁a"]) == "a"
         self.bytes_of = cache(self._bytes_of)
         self.spelling = cache(self._spelling)
         self.piece = tokenizer.id_to_token  # as tokenizer.json has it
@@ -63,9 +62,3 @@ class Vocabulary:
         # Decoded after another token, because a decoder strips the space from the start of a text.
         text: str = decoder.decode(["a", piece])
         return text.removeprefix("a").encode()
-
-
-def _step_types(decoder: dict[str, Any]) -> list[str]:
-    """The types of a decoder and of the steps in it, as tokenizer.json names them."""
-    inner = [kind for step in decoder.get("decoders", []) for kind in _step_types(step)]
-    return [decoder["type"], *inner]

@@ -26,7 +26,7 @@ def as_finished(
 ) -> Generator[tuple[int, Reply | Error], None, None]:
     """Yields each request's index, with its reply or its error, as soon as it has one.
 
-    An `Error` in `requests` is yielded unchanged. `client` is to retry without a limit, since
+    An `Error` in `requests` is yielded unchanged. `client` should retry without a limit, since
     `watch` raises `Outage`. Close `client` to cancel the requests that are still running.
     """
 

@@ -62,8 +62,9 @@ def run(words: list[str]) -> Any:
 
 def main() -> None:
     for stop in set(processes.stop_signals()) - {signal.SIGINT}:
-        signal.signal(stop, signal.default_int_handler)  # they too unwind, and so clean up
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it prints raw lines for errors that we report
+        signal.signal(stop, signal.default_int_handler)  # so that they too run the clean-up
+    # gRPC's own log lines are not JSON, are not rate-limited, and block when stderr is full.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         if any(0xD800 <= ord(c) < 0xE000 for c in "".join(sys.argv)):  # Python's mark for bad bytes
             raise FatalError("an argument is not valid UTF-8")

@@ -58,7 +58,7 @@ class _Connection:
         self._service: Any = GenerationServiceStub(self._channel)
 
     def _prepare(self, timeout: float | None, metadata: Metadata | None) -> tuple[Attempts, Any]:
-        """A call's attempts, and its metadata as gRPC takes that."""
+        """A call's attempts, and its metadata in gRPC's form."""
         attempts = Attempts(self._patience, self._timeout if timeout is None else timeout)
         return attempts, (*self._metadata, *headers(metadata or {}))
 

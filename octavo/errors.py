@@ -10,7 +10,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from octavo.replies import Reply
 
-# The likely cause of a connection's failure, by what gRPC says of it.
+# The likely cause of a failed connection, keyed by a regex for gRPC's message.
 _HINTS = {
     "WRONG_VERSION_NUMBER": "the server seems to have no TLS, so leave out --tls and --ca-file",
     "CERTIFICATE_VERIFY_FAILED": "give the CA of the server's certificate as --ca-file (ca_file)",
@@ -37,7 +37,7 @@ class Error(Exception):
         self.reason = reason  # such as "QUEUE_FULL"; empty if the server gave none
         self.field = field  # the request field at fault, if any
         self.retry_after = retry_after  # seconds to wait, if the server suggests a retry
-        self.metadata: dict[str, str] = {}  # all of the error's, such as "max_model_len"
+        self.metadata: dict[str, str] = {}  # the error's details, such as "max_model_len"
         self.outcomes: list[Reply | Error] = []  # set by `LLM`: each prompt's reply or error
 
 

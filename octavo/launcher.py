@@ -79,7 +79,7 @@ class LocalServer:
             self._scheduler.process.send_signal(processes.STOP_NOW)
             with suppress(KeyboardInterrupt, TimeoutExpired):
                 self._scheduler.process.wait(_EXIT_SECONDS)
-        # Workers hold nothing once it is gone, and would only complain that they lost it.
+        # Workers have no work without the scheduler, and would only log that they lost it.
         for child in (*self._workers, self._scheduler):
             child.process.end()
 
@@ -131,8 +131,8 @@ def environment_for(options: Mapping[str, object]) -> dict[str, str]:
                 settings[environment_name(name)] = as_text(value)
         except (TypeError, ValueError) as error:
             raise OptionError(name, str(error)) from None
-    settings["VLLM_API_KEY"] = ""  # any key is among the options
-    settings["OCTAVO_CONFIG"] = ""  # a file's options are among these, or are not for us
+    settings["VLLM_API_KEY"] = ""  # any key is already among the options
+    settings["OCTAVO_CONFIG"] = ""  # the config file is already applied
     inherited = {name: value for name, value in os.environ.items() if name not in settings}
     return inherited | {name: value for name, value in settings.items() if value}
 

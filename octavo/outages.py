@@ -1,6 +1,6 @@
 """Watches a batch's server, while the batch's client retries each call without a limit.
 
-The limit is on the outage and not on the call, since a call may have spent hours at a full queue.
+The time limit applies to each outage, not each call, since a call may queue for hours.
 """
 
 import sys
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 LIMIT_SECONDS = 30 * 60  # for each outage: long enough to replace a host and load a large model
 
-_QUIET_SECONDS = 1  # with no outcome, after which the server is probed
+_QUIET_SECONDS = 1  # the server is probed after this long with no outcome
 _PROBE_SECONDS = 5
 
 
@@ -34,7 +34,7 @@ class Outage(Error):
 
 
 class Watch:
-    """Reports each outage on stderr, and raises `Outage` once waiting is of no more use."""
+    """Reports each outage on stderr, and raises `Outage` once waiting is pointless."""
 
     def __init__(
         self, address: str, security: TlsConfig | None = None, private: LocalServer | None = None
@@ -80,7 +80,8 @@ class Watch:
         try:
             reply = self._health.Check(health_pb2.HealthCheckRequest(), timeout=_PROBE_SECONDS)
         except grpc.RpcError as error:
-            is_unrouted = error.code() is grpc.StatusCode.UNIMPLEMENTED  # by a proxy
+            # A proxy has no route to the server.
+            is_unrouted = error.code() is grpc.StatusCode.UNIMPLEMENTED
             return None if is_unrouted else "does not answer"
         is_serving = reply.status == health_pb2.HealthCheckResponse.SERVING
         return None if is_serving else "has no worker that is ready"

@@ -15,7 +15,7 @@ CONFIGS = (SchedulerConfig, WorkerConfig, LinkConfig)
 
 
 def check(options: Mapping[str, object]) -> None:
-    """Refuses what a child would, among these options and the variables that they leave."""
+    """Raises the errors that a child would raise for these options and its environment."""
     flags.check((*CONFIGS, CommonConfig), launcher.environment_for(options))
 
 

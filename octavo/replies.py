@@ -132,7 +132,7 @@ class ModelInfo:
 
 
 def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
-    """Converts a protobuf response to a `Reply`."""
+    """Converts a protobuf response to a `Reply`. Slicing a repeated field is the fastest copy."""
     usage = timings = None
     if message.HasField("usage"):
         counts = message.usage
@@ -152,11 +152,11 @@ def reply_of(message: pb.GenerateResponse | pb.StreamGenerateResponse) -> Reply:
         message.model,
         message.fingerprint,
         message.seed,
-        [_choice(choice) for choice in message.choices],
-        [_logprob(entry) for entry in message.prompt_logprobs],
+        [_choice(choice) for choice in message.choices[:]],
+        list(map(_logprob, message.prompt_logprobs[:])),
         usage,
         timings,
-        list(message.prompt_token_ids),
+        message.prompt_token_ids[:],
         message.weights,
     )
 
@@ -170,7 +170,7 @@ def model_info_of(message: pb.GetModelResponse) -> ModelInfo:
         message.vocab_size,
         list(message.eos_token_ids),
         message.has_chat_template,
-        list(message.served_names) or [message.model],  # an older server has only that
+        list(message.served_names) or [message.model],  # an older server sends only `model`
         message.root,
         message.version,
         {each.name: each.digest for each in message.adapters},
@@ -182,13 +182,13 @@ def _choice(choice: pb.Choice) -> Choice:
     return Choice(
         choice.index,
         choice.text,
-        list(choice.token_ids),
-        [_logprob(entry) for entry in choice.logprobs],
+        choice.token_ids[:],
+        list(map(_logprob, choice.logprobs[:])),
         _REASONS.get(choice.finish_reason, "other"),  # a newer server may add reasons
         choice.matched_stop,
         choice.beam_score if choice.HasField("beam_score") else None,
         choice.reasoning,
-        [ToolCall(each.index, each.id, each.name, each.arguments) for each in choice.tool_calls],
+        [ToolCall(each.index, each.id, each.name, each.arguments) for each in choice.tool_calls[:]],
     )
 
 

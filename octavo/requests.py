@@ -150,7 +150,7 @@ def _with_options(options: Mapping[str, Any]) -> pb.GenerateRequest:
         if value is None or (name == "json_object" and not value):
             continue
         path = _PATHS.get(name, (name,))
-        if name == "chat_template_kwargs" and _fits_a_struct(value):  # as older servers take it
+        if name == "chat_template_kwargs" and _fits_a_struct(value):  # older servers need this
             path = "chat", "template_kwargs"
         if name in _CONSTRAINTS and (other := request.constraint.WhichOneof("kind")):
             raise invalid(name, f"cannot be used together with {other}")
@@ -181,7 +181,7 @@ def _with_allowed_tools(options: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _fits_a_struct(variables: Any) -> bool:
-    """Whether the variables would arrive as they are, which numbers and mappings would not."""
+    """Whether a Struct would carry the variables unchanged. It changes numbers and mappings."""
     return isinstance(variables, Mapping) and all(
         isinstance(name, str) and isinstance(each, bool | str) for name, each in variables.items()
     )
@@ -198,7 +198,7 @@ def _merge(request: pb.GenerateRequest, name: str, path: tuple[str, ...], value:
         raise invalid(name, f"has a value of the wrong kind ({error})") from error
 
 
-# These turn an option's value into its field's, by the field's name.
+# Functions that convert an option's value to its field's, keyed by the field's name.
 # Tools and calls may also be in OpenAI's shape.
 
 
@@ -228,7 +228,7 @@ def _message(message: Any) -> dict[str, Any]:
 
 
 def _known(item: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """A message or a call without the caller's own keys. A slip for one of `names` is refused."""
+    """Drops the caller's own keys from a message or a call. Refuses a misspelling of `names`."""
     for key, value in item.items():
         if key not in names and value not in (None, []) and (meant := slips.meant(key, names)):
             raise invalid("messages", f"{key} is not supported; did you mean {meant}?")
@@ -248,7 +248,7 @@ def _strings(values: Any) -> Any:
 
 
 def _logit_bias(biases: Any) -> dict[Any, Any]:
-    """JSON's keys are strings."""
+    """Converts the keys to token ids, since JSON's keys are strings."""
     return {int(k) if re.fullmatch("[0-9]{1,10}", str(k)) else k: v for k, v in biases.items()}
 
 

@@ -1,4 +1,4 @@
-"""What a stream has delivered, so that the clients can have a server go on from there."""
+"""What a stream has delivered, so that a client can resume the stream from there."""
 
 from octavo.errors import Error
 from octavo.replies import Reply, reply_of
@@ -17,7 +17,7 @@ class StreamState:
         self._is_complete = False
 
     def goes_on_after(self, error: Error) -> bool:
-        """False if the last message had come. Raises the error if no checkpoint had."""
+        """Whether to resume: False if the stream was complete. Raises if it cannot resume."""
         if self._has_message and not (self._resume.checkpoint or self._is_complete):
             raise error
         return not self._is_complete
@@ -31,7 +31,7 @@ class StreamState:
         return request
 
     def take(self, message: pb.StreamGenerateResponse) -> Reply:
-        """Notes a message, and returns it without what the caller has had already."""
+        """Notes a message, and returns it without what the caller has already received."""
         self._has_message = True
         if message.checkpoint:
             self._resume.checkpoint = message.checkpoint
@@ -41,9 +41,9 @@ class StreamState:
             self._num_scores_to_skip -= skipped
             self._num_scores += len(scores)
         delivered = self._resume.choices
-        for choice in message.choices:
+        for choice in message.choices[:]:
             while len(delivered) <= choice.index:
                 delivered.add()
-            delivered[choice.index].token_ids.extend(choice.token_ids)
+            delivered[choice.index].token_ids.extend(choice.token_ids[:])
         self._is_complete = message.HasField("usage")
         return reply_of(message)

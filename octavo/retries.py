@@ -14,15 +14,15 @@ RETRY_SECONDS = 60.0
 
 _FIRST_DELAY = 0.05
 _LONGEST_DELAY = 1.0
-_SERVED_SECONDS = 30  # an attempt that lasts this long has had a server, so its outage is a new one
-_MAX_FRESH_STARTS = 5  # of those with no progress, since a proxy may cut off every long call
+_SERVED_SECONDS = 30  # an attempt this long reached a server, so its failure starts a new outage
+_MAX_FRESH_STARTS = 5  # new outages with no progress, since a proxy may cut off every long call
 # What gRPC says when it has made no connection.
 _NO_CONNECTION = re.compile("failed to connect|resol(ution|ving)|http1|parsing HTTP/2", re.I)
 
 
 @dataclass
 class Patience:
-    """How long a client goes on trying, and whether its server has ever been there."""
+    """How long a client keeps retrying, and whether it has ever reached its server."""
 
     seconds: float
     has_reached: bool = False
@@ -51,7 +51,7 @@ class Attempts:
         self._start_afresh()
 
     def delay_after(self, error: Error) -> float:
-        """The seconds to wait before the next attempt. Raises the error if there is to be none."""
+        """The seconds to wait before the next attempt. Raises `error` if there is none."""
         now = time.monotonic()
         is_outage = _is_outage(error)
         if error.reason or (is_outage and not _NO_CONNECTION.search(str(error))):
@@ -80,7 +80,7 @@ class Attempts:
 
 
 def _is_outage(error: Error) -> bool:
-    """An error with no reason comes from gRPC or a proxy, unless it is a fault in a handler."""
+    """Whether the server is unreachable. A handler's own exception does not count."""
     if error.code in ("UNKNOWN", "INTERNAL") and not error.reason:
         return "Unexpected <class" not in str(error)
     return error.code in ("UNAVAILABLE", "CANCELLED")

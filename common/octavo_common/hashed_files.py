@@ -1,6 +1,6 @@
 """Reads a model's files once, both for their SHA-256 hashes and for their tensors.
 
-A hash needs a file in order, and a model asks for its tensors in another. So a thread for each
+A hash reads a file in order, but a model asks for its tensors in any order. So a thread for each
 file reads ahead, and the pieces wait in memory until both the model and the hash have taken them.
 Hashing is slower than a fast disk, so the hash has a second thread, which the model never awaits.
 """
@@ -33,7 +33,7 @@ class _File:
     sha256: Future[str] = field(default_factory=Future)
     is_started: bool = False
     num_read: int = 0  # pieces
-    # By index: each piece that is held, and how many of its bytes the two takers have yet to take.
+    # By index: each held piece, and how many of its bytes the model and the hash have yet to take.
     held: dict[int, tuple[Piece, int]] = field(default_factory=dict)
 
 
@@ -53,7 +53,7 @@ class HashedFiles:
                 file.sha256.set_result(known)
 
     def take(self, path: Path, start: int, size: int) -> tuple[int, Piece | None]:
-        """How many of `size` bytes from `start` lie in one piece, and those bytes if held."""
+        """Returns how many of `size` bytes from `start` lie in one piece, and the bytes if held."""
         index = self._indices[path]
         self._start(self._files[index : index + _FILES_AHEAD])
         file = self._files[index]
@@ -129,7 +129,7 @@ class HashedFiles:
         return is_held
 
     def _release(self, file: _File, number: int, count: int) -> Piece | None:
-        """Counts that many of a piece's bytes as taken. Returns the piece, if that was held."""
+        """Marks `count` of a piece's bytes as taken. Returns the piece, if it was held."""
         with self._changed:
             if number not in file.held:
                 return None

@@ -24,7 +24,7 @@ from octavo_common.errors import FatalError, first_line
 
 
 def _with_bar(download: Callable[..., Any], *arguments: Any, **settings: Any) -> Path:
-    """Runs a download of huggingface_hub's, with one bar in place of its two."""
+    """Runs a huggingface_hub download, with one progress bar in place of its two."""
     meters: list[Any] = []  # of the bytes received, and of those written
 
     class Meter(tqdm):  # type: ignore[misc]
@@ -51,7 +51,7 @@ def fetch(
     """Returns the folder of a model's files. For a Hub model, downloads those in `patterns`.
 
     A Hub model's folder is named after its commit. It must have the file `anchor`. With
-    HF_HUB_OFFLINE it has whatever is in the cache.
+    HF_HUB_OFFLINE, the folder holds only what is already cached.
     """
     if Path(source).is_dir():
         return Path(source)
@@ -62,10 +62,10 @@ def fetch(
     if ":" in source:
         raise FatalError(f"give a GGUF model by its file, as {source.partition(':')[0]}/FILE.gguf")
     with _downloading(source, revision, anchor):
-        # The commit is that of one file, as in transformers. A mirror's API may name a newer one,
-        # whose files it does not have.
+        # As in transformers, the commit comes from one file's download. A mirror's API may name a
+        # newer commit, whose files the mirror lacks.
         folder = _with_bar(hf_hub_download, source, anchor, revision=revision).parent
-        # A * matches a slash too, so the patterns that name no subfolder go apart.
+        # A * also matches a slash, so top-level patterns are downloaded separately.
         top = [pattern for pattern in patterns if "/" not in pattern]
         nested = [pattern for pattern in patterns if "/" in pattern]
         for allowed, ignored in ((top, ["*/*"]), (nested, None)):
@@ -98,7 +98,7 @@ def fetch_gguf(source: str, revision: str | None) -> tuple[list[Path], str]:
 
 
 def _parts_of(name: str) -> list[str]:
-    """All the files of a GGUF model, which may be split, from any one's name."""
+    """The names of all the parts of a split GGUF model, given the name of any part."""
     if not (match := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", name, re.IGNORECASE)):
         return [name]
     return [f"{match[1]}-{index + 1:05}{match[2]}" for index in range(max(1, int(match[3])))]
@@ -155,7 +155,7 @@ def file_hashes(source: str, commit: str) -> dict[str, str]:
 
 
 def file_sizes(source: str, names: list[str]) -> dict[str, int]:
-    """The bytes of those files that a Hub repository has. It asks as a download would."""
+    """The size of each named file that a Hub repository has. It asks as a download would."""
     sizes = {}
     for name in names:
         try:

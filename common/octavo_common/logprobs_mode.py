@@ -7,7 +7,7 @@ DEFAULT_MODE: LogprobsMode = "raw_logprobs"
 
 
 def is_processed(mode: str) -> bool:
-    """Whether a sample's values are from after its edits, masks, temperature and filters."""
+    """Whether logprobs are taken after the logit edits, masks, temperature and filters."""
     return mode.startswith("processed")
 
 

@@ -93,7 +93,7 @@ class Throttle:
         self._suppressed = Counter[str]()
 
     def warning(self, event: str, reason: str, key: str = "", **details: object) -> None:
-        """Each reason and key has its own allowance, so they must be few."""
+        """Each pair of reason and key is throttled separately, so there must be few pairs."""
         key += reason
         if (now := time.monotonic()) < self._next_due.get(key, now):
             self._suppressed[key] += 1
@@ -107,10 +107,10 @@ class Throttle:
 def configure(process: str, level: str) -> None:
     """Sets up logging for a process. Libraries' own writes to `sys.stderr` cannot block either."""
     if not isinstance(sys.stderr, _LossyStderr):
-        sys.stderr = _LossyStderr(os.dup(sys.stderr.fileno()))  # descriptor 2 may be redirected
+        sys.stderr = _LossyStderr(os.dup(sys.stderr.fileno()))
         atexit.register(drain)
     diverters: list[Processor] = []
-    if progress.is_wanted():  # which it is only at the levels info and warning
+    if progress.is_wanted():  # only at the levels info and warning
         diverters = [partial(_to_the_display, level == "info")]
         level = "info"
         if can_redraw():  # a line may be written over the display's status
@@ -120,6 +120,7 @@ def configure(process: str, level: str) -> None:
         if sys.stderr.isatty()
         else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     )
+    writer = structlog.WriteLogger(sys.stderr)  # type: ignore[arg-type]
     structlog.configure(
         processors=[
             *diverters,
@@ -129,7 +130,7 @@ def configure(process: str, level: str) -> None:
             *renderers,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),  # type: ignore[arg-type]
+        logger_factory=lambda *_: writer,
     )
 
 

@@ -1,4 +1,4 @@
-"""Sends a start's progress and events to the one process that draws them on a terminal.
+"""Sends start-up's progress and events to the one process that draws them on a terminal.
 
 That process names its pipe in a variable, which its descendants inherit. It closes the pipe when
 the start is over, and from then on nothing can be sent.
@@ -35,7 +35,7 @@ def is_wanted() -> bool:
 
 
 def send(record: Mapping[str, Any]) -> bool:
-    """Never blocks. Returns whether the display has the record."""
+    """Sends without blocking. Returns whether the record reached the display."""
     if not is_wanted():
         return False
     line = json.dumps({**record, "sender": os.getpid()}, default=str)

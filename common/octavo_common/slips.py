@@ -1,4 +1,4 @@
-"""Tells a mistyped key from a key of the caller's own, which is safe to ignore."""
+"""Tells a mistyped key (a slip) from a key of the caller's own, which is safe to ignore."""
 
 import re
 from difflib import get_close_matches
@@ -17,7 +17,7 @@ def letters(key: str) -> str:
 
 
 def meant(key: str, names: tuple[str, ...]) -> str | None:
-    """The name that an unknown key is probably a slip for. A key such as `role_id` is no slip."""
+    """The name that `key` probably misspells, if any. A key such as `role_id` is not a slip."""
     return _meant(key.lower(), names) if len(key) <= _MAX_KEY_LENGTH else None
 
 
@@ -27,7 +27,7 @@ def _meant(key: str, names: tuple[str, ...]) -> str | None:
         return None
     typed, by_letters = letters(key), _by_letters(names)
     close = get_close_matches(typed, by_letters, 1, 0.85)
-    # Two swapped letters are too large a share of a short name to count as close.
+    # In a short name, two swapped letters fail the similarity test, so check for them here.
     swapped = (typed[:i] + typed[i + 1] + typed[i] + typed[i + 2 :] for i in range(len(typed) - 1))
     return next((by_letters[each] for each in (*close, *swapped) if each in by_letters), None)
 

@@ -17,7 +17,7 @@ from octavo_common.options import option
 DEFAULT_WORKER_ADDRESS = "tcp://127.0.0.1:50052"
 _SECRET_FILE_SECONDS = 10
 _FRAME_BYTES = 16 << 10
-# As plain numbers, because combining the library's flags takes microseconds.
+# Stored as ints, because combining the library's enum flags takes microseconds.
 DONTWAIT = int(zmq.DONTWAIT)
 DONTWAIT_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
@@ -120,7 +120,7 @@ def stated_secret(config: LinkConfig) -> str | None:
 
 
 def keys_for(address: str, config: LinkConfig) -> LinkKeys | None:
-    """Derives the CURVE keys from the shared secret. Only a socket's file may do without one."""
+    """Derives the CURVE keys from the shared secret. Only a Unix socket file needs no secret."""
     if not address.startswith(("tcp://", "ipc://")):
         raise FatalError(f"{address} must look like tcp://HOST:PORT or ipc://PATH")
     if not (secret := stated_secret(config)):

@@ -11,5 +11,5 @@ class TensorInfo(NamedTuple):
     file: Path
     type: str  # as its format names it, such as BF16 or Q4_K
     shape: tuple[int, ...]  # the slowest dimension first, as in torch
-    start: int  # in bytes, from the start of the file, or in a pickle from that of the tensor
-    size: int  # likewise
+    start: int  # a byte offset in the file, or for a pickle, in the tensor's own data
+    size: int  # in bytes

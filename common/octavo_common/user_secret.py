@@ -23,7 +23,7 @@ def state_folder() -> Path:
     stated = Path(os.environ.get("XDG_STATE_HOME", ""))
     try:
         home = Path.home()
-    except RuntimeError:  # a user with no home, for whom nothing can then be written
+    except RuntimeError:  # the user has no home folder, so nothing can be written
         home = Path(os.devnull)
     return (stated if stated.is_absolute() else home / ".local/state") / "octavo"
 
@@ -33,7 +33,7 @@ def path() -> Path:
 
 
 def create(file: Path) -> None:
-    """Writes a random secret, unless the file exists. Of several callers at once, one does."""
+    """Writes a random secret, unless the file exists. If several callers race, only one writes."""
     if file.exists():
         return
     with tempfile.NamedTemporaryFile("w", dir=file.parent, prefix=f".{file.name}.") as draft:
@@ -45,7 +45,7 @@ def create(file: Path) -> None:
 
 
 def get() -> str:
-    """Creates the secret if need be. Raises FatalError if it cannot be had, or is no secret."""
+    """Returns the secret, and creates it if needed. Raises FatalError if it is unusable."""
     file = path()
     try:
         file.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def get() -> str:
 
 
 def proof(secret: str, method: str, made: int | None = None) -> str:
-    """A key for one gRPC method and one minute. A wrong address thus learns nothing that lasts."""
+    """A key for one gRPC method and one minute, so a wrong server learns nothing lasting."""
     made = int(time.time()) if made is None else made
     return f"{made}.{hmac.new(secret.encode(), f'{method} {made}'.encode(), 'sha256').hexdigest()}"
 

@@ -22,7 +22,7 @@ _Loader.add_implicit_resolver(
 
 
 def root_of(file: Path, flag: str) -> yaml.Node:
-    """Raises FatalError, which quotes nothing of the file, since the file may hold keys.
+    """Parses the file. Raises FatalError, which quotes nothing, since the file may hold keys.
 
     An empty file is refused: a secret that failed to mount must not leave a server open.
     """
@@ -42,7 +42,7 @@ def root_of(file: Path, flag: str) -> yaml.Node:
 
 
 def as_json(node: yaml.Node) -> str:
-    """The node with its numbers and booleans, for a setting that is JSON."""
+    """The node as JSON text, with numbers and booleans parsed."""
     try:
         return json.dumps(_Loader("").construct_document(node), default=str)
     except (yaml.YAMLError, TypeError, ValueError) as error:

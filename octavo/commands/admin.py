@@ -121,7 +121,7 @@ class Admin:
         print(f"{worker} has left the fleet.")
 
     def load_adapter(self, name: str, path: str) -> None:
-        """It has no deadline, since the adapter may have to be downloaded."""
+        """The call has no deadline, since the adapter may have to be downloaded."""
         reply = self._call("LoadAdapter", pb.LoadAdapterRequest(name=name, path=path), timeout=None)
         print(f"{name} is served, with the digest {reply.digest}.")
 

@@ -18,7 +18,7 @@ _SERVER_COMMANDS = ("serve", "scheduler", "worker")
 def apply(context: typer.Context, file: Path | None) -> Path | None:
     """Makes the file's values the command's defaults, so that flags and variables win over them.
 
-    It may hold the options of any server command, so one file can serve a whole fleet.
+    The file may hold the options of any server command, so one file can serve a whole fleet.
     """
     if not file:
         return None

@@ -38,7 +38,7 @@ def joined(arguments: Sequence[str]) -> list[str]:
 
 
 def _put(target: dict[str, Any], path: list[str], text: str) -> None:
-    """A last key that ends in + adds items, which commas separate, to a list."""
+    """Sets the value at `path`. A last key that ends in + appends comma-separated items."""
     *outer, last = path
     for key in outer:
         if not isinstance(target.get(key), dict):

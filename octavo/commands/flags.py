@@ -45,7 +45,7 @@ def expand_configs(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def check(configs: Iterable[Any], environment: Mapping[str, str]) -> None:
-    """Builds the dataclasses from those variables as a command would, only to raise its errors."""
+    """Builds the dataclasses from `environment` as a command would, only to raise any error."""
     for config in configs:
 
         def takes(options: config) -> None: ...  # type: ignore[valid-type]

@@ -61,7 +61,7 @@ def serve(
 ) -> None:
     """Run a scheduler and local workers."""
     options = asdict(scheduler) | asdict(worker) | asdict(link) | {"log_level": common.log_level}
-    options["max_model_len"] = scheduler.max_model_len or "auto"  # None would yield to its variable
+    options["max_model_len"] = scheduler.max_model_len or "auto"  # or its variable would apply
     heading = f"starting {scheduler.model}" + (f" on {workers} workers" if workers > 1 else "")
     ready = f"Ready. {_listening(scheduler)}."
     with (
@@ -123,7 +123,7 @@ def run_worker(
 def _server_process(
     process: str, common: CommonConfig, supervised: bool, heading: str, **endings: str
 ) -> AbstractContextManager[Callable[[Any], None] | None]:
-    """Sets up the log. Under the launcher, the display of the start is the launcher's."""
+    """Sets up the log. Under the launcher, only the launcher draws the start-up display."""
     if not supervised:
         return display.for_this_process(process, common.log_level, heading, **endings)
     logs.configure(process, common.log_level)
@@ -131,7 +131,7 @@ def _server_process(
 
 
 def _listening(scheduler: SchedulerConfig) -> str:
-    """The format of the words that say where a server listens."""
+    """A format string that says where a server listens."""
     scheme = "https" if scheduler.ssl_certfile else "http"
     return f"Listening on {scheme}://{{http}}, and for gRPC on {{grpc}}"
 

@@ -16,7 +16,7 @@ _MAX_TEAMS = 20
 
 
 def as_json(stats: pb.GetStatsResponse) -> str:
-    """Every number is a number. Protobuf's own JSON would put one of 64 bits in a string."""
+    """Keeps 64-bit integers as numbers. Protobuf's own JSON would write them as strings."""
     return json.dumps(_fields(stats))
 
 
@@ -71,7 +71,7 @@ def _workers(stats: pb.GetStatsResponse) -> Table:
 
 
 def _teams(stats: pb.GetStatsResponse) -> list[Table | Text]:
-    """The busiest teams. A server without keys has only one, which says nothing new."""
+    """The busiest teams. A server without keys has only one team, which is not shown."""
     if [team.name for team in stats.teams] in ([], [DEFAULT_TEAM]):
         return []
     teams = sorted(stats.teams, key=lambda t: (-t.num_running - t.num_waiting, -t.prompt_tokens))
@@ -85,7 +85,7 @@ def _teams(stats: pb.GetStatsResponse) -> list[Table | Text]:
 
 
 def _table(titles: list[str], rows: Iterable[tuple[object, ...]]) -> Table:
-    """A cell that does not fit is folded. The first column's never is, since commands take it."""
+    """Long cells wrap, except in the first column, whose values are arguments for commands."""
     columns = (Column(title, overflow="fold") for title in titles)
     table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
     table.columns[0].no_wrap = True

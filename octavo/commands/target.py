@@ -65,7 +65,7 @@ def own_server(
     model = target.model or DEFAULT_MODEL
     options = launcher.private_options(model) | private_options
     private_server.check(options)
-    if not sys.stderr.isatty():  # where the start's display says as much
+    if not sys.stderr.isatty():  # on a terminal, the start-up display says this
         print(f"No --address given: starting a private server for {model}.", file=sys.stderr)
     with private_server.start(options) as server:
         if not sys.stderr.isatty():

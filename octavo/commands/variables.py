@@ -1,4 +1,4 @@
-"""Checks a server's environment, where a slip in a name would otherwise go unnoticed."""
+"""Checks a server's environment, where a mistyped name would otherwise go unnoticed."""
 
 import os
 import re
@@ -14,13 +14,13 @@ from octavo_scheduler.config import API_KEY_VARIABLES
 log = structlog.get_logger()
 
 _PREFIX = environment_name("")
-# Those that keep a server closed, or may. An empty one would count as unset.
+# Variables that can restrict access. An empty value would count as unset, and open the server.
 _GUARDS = [*API_KEY_VARIABLES, *map(environment_name, ("admin_key", "keys_file", "config"))]
 _GUARDED_WORDS = re.compile("KEY|TEAM|SECRET|PASS|AUTH|SSL|TLS|CERT|(?<!HF_)TOKEN(?!S|I[SZ])")
 
 
 def check(context: typer.Context, also_known: set[str], *, has_api: bool) -> None:
-    """Stops the start for a variable that may have been meant to close the server."""
+    """Refuses to start if a mistyped or empty variable may have been meant to restrict access."""
     commands = context.find_root().command.commands.values()  # type: ignore[attr-defined]
     names = [each.envvar for command in commands for each in command.params if each.envvar]
     known = {each for name in names for each in ([name] if isinstance(name, str) else name)}

@@ -38,7 +38,7 @@ _TAKE_SEVERAL = ("served-model-name", "api-key", "lora-modules")
 
 
 def is_ignored(name: str, value: str) -> bool:
-    """Whether this is an option of vLLM's that changes nothing. Raises if its value would."""
+    """Whether this is a vLLM option with no effect here. Raises if its value would have one."""
     if name in _SPECULATION:
         raise FatalError(
             f"vLLM's --{name} is not needed: n-gram drafts are on by default, "
@@ -50,7 +50,7 @@ def is_ignored(name: str, value: str) -> bool:
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
-    """Rewrites the arguments of `serve` or `scheduler`, so that vLLM's mean what they do there.
+    """Rewrites the arguments of `serve` or `scheduler`, so that vLLM's keep their meaning.
 
     `--model X` becomes MODEL. After MODEL, `--served-model-name a b` becomes a repeated flag.
     """

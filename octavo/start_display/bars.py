@@ -1,4 +1,4 @@
-"""A start's progress bars. Each joins the tasks of one title, from any number of processes."""
+"""Start-up's progress bars. A bar sums the tasks that share a title, across processes."""
 
 import time
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Draws a start on stderr, from what the server's processes send through a pipe."""
+"""Draws start-up on stderr, from the records that the server's processes send through a pipe."""
 
 import json
 import os
@@ -21,7 +21,7 @@ class Display:
     """Only the last line changes, and the cursor never moves up, so no warning is overwritten."""
 
     def __init__(self, heading: str, endings: Mapping[str, str]) -> None:
-        """`endings` has the last line's format, by event. The events' fields fill it."""
+        """`endings` maps an event to the format of the last line, which the event's fields fill."""
         self._endings = endings
         self._story = Story(is_ascii=not sys.getfilesystemencoding().startswith("utf"))
         self._can_redraw = logs.can_redraw()
@@ -34,7 +34,7 @@ class Display:
         self._reader.start()
 
     def end(self, event: str = _LAST_RECORD) -> None:
-        """Returns when all that was sent has been drawn, and then that event's ending."""
+        """Waits until every record sent so far has been drawn, followed by `event`'s ending."""
         if self._reader.is_alive():
             with suppress(BrokenPipeError):
                 os.write(self._writing, f"{json.dumps({'event': event})}\n".encode())
@@ -67,7 +67,7 @@ class Display:
             os.close(self._reading)  # so every process goes back to its log
 
     def _batches(self) -> Iterator[list[dict[str, Any]]]:
-        """The records that have arrived. It may be none, so that the clock keeps moving."""
+        """Yields the records that have arrived. A batch may be empty, so that the clock moves."""
         poller = select.poll()
         poller.register(self._reading, select.POLLIN)
         unread = b""

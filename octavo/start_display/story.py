@@ -1,4 +1,4 @@
-"""Turns a start's events and updates into the lines that stay, and the one line that changes."""
+"""Turns start-up's events and updates into permanent lines, and one status line that changes."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -31,7 +31,7 @@ _NOTES = {
 
 
 class Story:
-    """What has happened so far. A line is given once, however many workers have cause for it."""
+    """What has happened so far. Each line is shown once, however many workers report it."""
 
     def __init__(self, is_ascii: bool) -> None:
         self._is_ascii = is_ascii
@@ -55,7 +55,7 @@ class Story:
             yield _NOTES[event].format_map(record)
 
     def ended_bars(self, width: int) -> Iterator[str]:
-        """A bar becomes a line only when something else begins, so a model's files share one."""
+        """Makes finished bars permanent once something else begins. So model files share a bar."""
         for bar in [each for each in self._bars.values() if not each.running]:
             del self._bars[bar.title]
             if bar.is_complete and (bar.is_in_bytes or bar.title not in self._told):
@@ -73,7 +73,7 @@ class Story:
 
 
 def _update_in(record: Mapping[str, Any]) -> Update | None:
-    """The kernels cannot import `progress`, so their bar follows their log."""
+    """The record's progress. Tuning has only log events, as kernels cannot import `progress`."""
     task = f"{record['sender']} kernels"
     match record:
         case {"update": fields}:

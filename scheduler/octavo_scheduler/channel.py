@@ -54,7 +54,7 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
             self.receive(message)
 
     def connection_lost(self, error: Exception | None) -> None:
-        """asyncio stops reading at a failed send, though the other end's last words may wait."""
+        """Reads any last messages, since the event loop stops reading after a failed send."""
         if isinstance(error, ConnectionError):
             with suppress(OSError):
                 while self._is_reading and (data := self._end.recv(1 << 16)):

@@ -35,7 +35,7 @@ def _parse_unread_limit(text: object) -> int:
 
 
 def _parse_max_model_len(text: object) -> int | None:
-    if str(text).lower() in ("auto", "-1"):  # vLLM's ways to ask for what unset means here
+    if str(text).lower() in ("auto", "-1"):  # vLLM's spellings of our default
         return None
     if (length := parse_tokens(text)) < 2:
         raise ValueError("it must be at least 2")
@@ -80,7 +80,7 @@ class SchedulerConfig:
     )
     quantization: str | None = option(
         None,
-        "Has the workers quantise a plain checkpoint as it loads. A quantised one needs no option.",
+        "Quantises an unquantised checkpoint as it loads. A quantised one needs no option.",
         aliases=["-q"],
         parser=_parse_quantization,
         metavar="|".join(ON_LOAD),
@@ -100,13 +100,13 @@ class SchedulerConfig:
     )
     served_model_name: list[str] | None = option(
         None,
-        "A name that requests use. For several, repeat it; replies have the first. Unset: MODEL.",
+        "A name that requests use. Repeat it for several; replies use the first. Unset: MODEL.",
         one_per_line=True,
     )
     chat_template: Path | None = option(None, "A Jinja file to use in place of the model's.")
     default_chat_template_kwargs: dict[str, Any] | None = option(
         None,
-        """The chat template's variables, such as {"enable_thinking": false}. A request's win.""",
+        """Defaults for the chat template's variables, such as {"enable_thinking": false}.""",
         **_JSON_OBJECT,
     )
     trust_chat_control_tokens: bool = option(
@@ -160,7 +160,7 @@ class SchedulerConfig:
     ssl_certfile: Path | None = option(
         None, "A PEM certificate chain: turns TLS on for both ports."
     )
-    ssl_keyfile: Path | None = option(None, "Its private key.")
+    ssl_keyfile: Path | None = option(None, "The certificate's private key.")
     worker_bind: str | None = option(
         None,
         f"Where workers join: tcp://HOST:PORT or ipc://PATH. Unset: {DEFAULT_WORKER_ADDRESS}, "
@@ -202,7 +202,7 @@ class SchedulerConfig:
         "A small model with MODEL's vocabulary: a Hugging Face name, a folder, or a .gguf file.",
     )
     draft_quantization: Literal["auto", "none", "int8", "int4", "fp8"] = option(
-        "auto", "What to make of a plain draft model as it loads. auto is int8 on the cpu back end."
+        "auto", "How to quantise the draft model as it loads. auto is int8 on the cpu back end."
     )
     num_speculative_tokens: int | None = option(
         None,

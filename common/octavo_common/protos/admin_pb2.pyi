@@ -51,7 +51,7 @@ class LoadAdapterRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """What requests are to call it."""
+    """The model name by which requests select the adapter."""
     path: _builtins.str
     """A folder in peft's format on the scheduler's host, or a Hugging Face name."""
     def __init__(
@@ -74,7 +74,7 @@ class LoadAdapterResponse(_message.Message):
 
     DIGEST_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
-    """A digest of its weights and their scales."""
+    """A digest of the adapter's weights and their scales."""
     def __init__(
         self,
         *,
@@ -94,7 +94,7 @@ class UnloadAdapterRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """As it was loaded."""
+    """The name under which the adapter was loaded."""
     def __init__(
         self,
         *,
@@ -209,15 +209,15 @@ class GetStatsResponse(_message.Message):
     quantization: _builtins.str
     """How the weights are quantised, such as "int4" or "awq". Empty if they are not."""
     prompt_tokens_per_second: _builtins.float
-    """Prompt tokens taken in each second, over the last 10 s."""
+    """Prompt tokens per second, over the last 10 s."""
     generation_tokens_per_second: _builtins.float
-    """Tokens generated in each second, over the last 10 s."""
+    """Tokens generated per second, over the last 10 s."""
     requests_per_second: _builtins.float
-    """Requests that ended in each second, over the last 10 s."""
+    """Requests that ended per second, over the last 10 s."""
     state_dir: _builtins.str
     """Where admin changes are recorded, on the scheduler's host. Empty if they are not."""
     keys_file_error: _builtins.str
-    """Why the present --keys-file is not in force, if it is not. An earlier version then is."""
+    """Why the current --keys-file was refused, if it was. The last valid version stays in force."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStats]:
         """The workers that are connected."""
@@ -271,7 +271,7 @@ class TeamStats(_message.Message):
     prompt_tokens: _builtins.int
     """Prompt tokens of its ended requests, since start-up."""
     completion_tokens: _builtins.int
-    """Tokens that they generated."""
+    """Generated tokens of its ended requests, since start-up."""
     def __init__(
         self,
         *,
@@ -321,7 +321,7 @@ class WorkerStats(_message.Message):
     num_blocks: _builtins.int
     """Blocks in its KV cache."""
     num_used_blocks: _builtins.int
-    """Blocks that a live sequence holds. One kept only for the prefix cache is free."""
+    """Blocks that a live sequence holds. A block kept only for the prefix cache counts as free."""
     num_steps: _builtins.int
     """Steps that it has finished."""
     num_swap_blocks: _builtins.int

@@ -69,8 +69,8 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DrainWorker(self, request, context):
-        """Moves a worker's requests to the others, and has it exit. With no other worker to take them,
-        it first runs them itself, for up to --shutdown-timeout. The call does not wait for that.
+        """Moves a worker's requests to other workers, and tells it to exit. The last worker first finishes
+        its requests itself, for up to --shutdown-timeout. The call returns without waiting.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

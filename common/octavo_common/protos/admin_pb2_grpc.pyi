@@ -36,8 +36,8 @@ class AdminServiceStub:
     GetStats: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetStatsRequest, _admin_pb2.GetStatsResponse]
     """Reports the queue and the workers."""
     DrainWorker: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainWorkerRequest, _admin_pb2.DrainWorkerResponse]
-    """Moves a worker's requests to the others, and has it exit. With no other worker to take them,
-    it first runs them itself, for up to --shutdown-timeout. The call does not wait for that.
+    """Moves a worker's requests to other workers, and tells it to exit. The last worker first finishes
+    its requests itself, for up to --shutdown-timeout. The call returns without waiting.
     """
     LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.LoadAdapterResponse]
     """Reads and checks a LoRA adapter, which requests can then name as their model. It replaces any
@@ -54,8 +54,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     GetStats: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatsRequest, _admin_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Reports the queue and the workers."""
     DrainWorker: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainWorkerRequest, _admin_pb2.DrainWorkerResponse]  # type: ignore[assignment]
-    """Moves a worker's requests to the others, and has it exit. With no other worker to take them,
-    it first runs them itself, for up to --shutdown-timeout. The call does not wait for that.
+    """Moves a worker's requests to other workers, and tells it to exit. The last worker first finishes
+    its requests itself, for up to --shutdown-timeout. The call returns without waiting.
     """
     LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.LoadAdapterResponse]  # type: ignore[assignment]
     """Reads and checks a LoRA adapter, which requests can then name as their model. It replaces any
@@ -81,8 +81,8 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.DrainWorkerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.DrainWorkerResponse, _abc.Awaitable[_admin_pb2.DrainWorkerResponse]]:
-        """Moves a worker's requests to the others, and has it exit. With no other worker to take them,
-        it first runs them itself, for up to --shutdown-timeout. The call does not wait for that.
+        """Moves a worker's requests to other workers, and tells it to exit. The last worker first finishes
+        its requests itself, for up to --shutdown-timeout. The call returns without waiting.
         """
 
     @_abc_1.abstractmethod

@@ -98,9 +98,9 @@ class GenerateRequest(_message.Message):
     skip_special_tokens: _builtins.bool
     """Whether the text leaves special tokens out. Default true."""
     truncate_prompt_tokens: _builtins.int
-    """Keeps only so many of the prompt's tokens. -1 keeps as many as leave room for max_tokens."""
+    """Keeps at most this many prompt tokens. -1 keeps as many as leave room for max_tokens."""
     return_token_ids: _builtins.bool
-    """Whether to return the prompt's token ids. Those of the choices are always returned."""
+    """Whether to return the prompt's token ids. The choices' ids are always returned."""
     thinking_token_budget: _builtins.int
     """The most tokens of reasoning between its markers. The end marker is then forced, and the answer
     follows. Unset or -1 is no limit. It is ignored for an answer that cannot have reasoning.
@@ -138,7 +138,7 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def logprob_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Up to 256 tokens whose logprobs come beside each generated token, in place of the likeliest.
-        Needs logprobs, and is refused together with beam.
+        Needs logprobs, and cannot be combined with beam.
         """
 
     @_builtins.property
@@ -221,7 +221,7 @@ class Resume(_message.Message):
     """The last checkpoint that the stream delivered."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumedChoice]:
-        """One for each choice, by index, finished or not. Any that are left out had no tokens."""
+        """One for each choice, by index, finished or not. Trailing choices with no tokens may be omitted."""
 
     def __init__(
         self,
@@ -261,7 +261,7 @@ Global___ResumedChoice: _TypeAlias = ResumedChoice  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
-    """Refused together with beam, or allowed_token_ids."""
+    """Cannot be combined with beam or allowed_token_ids."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -329,7 +329,7 @@ Global___Alternatives: _TypeAlias = Alternatives  # noqa: Y015
 
 @_typing.final
 class Beam(_message.Message):
-    """As in transformers. Refused together with sampling values or stop strings."""
+    """As in transformers. Cannot be combined with sampling values or stop strings."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -402,13 +402,13 @@ class Chat(_message.Message):
     continue_final_message: _builtins.bool
     """Whether the answer continues the last message, in place of starting a new one."""
     template_kwargs_json: _builtins.str
-    """The template's variables as a JSON object, which it gets as sent. They win over template_kwargs."""
+    """Template variables as a JSON object, passed on unchanged. They override template_kwargs."""
     add_generation_prompt: _builtins.bool
     """Whether the prompt ends by opening the assistant's turn. Default: unless continue_final_message."""
     documents_json: _builtins.str
     """A JSON list of objects, for a template that takes documents."""
     reasoning_effort: _builtins.str
-    """Given to the template. It also sets enable_thinking and thinking: to false for "none"."""
+    """Given to the template. It also sets enable_thinking and thinking, which "none" makes false."""
     echo: _builtins.bool
     """Whether the text starts with the last message's content, if the answer has that message's role."""
     drop_oldest_messages: _builtins.bool
@@ -483,7 +483,7 @@ class ChatMessage(_message.Message):
     reasoning: _builtins.str
     """The assistant's reasoning. Most templates keep it only since the last user message."""
     tool_call_id: _builtins.str
-    """The call whose result this is."""
+    """For a tool's result: the id of the call that it answers."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The calls that the assistant made."""
@@ -602,7 +602,7 @@ class ToolCall(_message.Message):
     index: _builtins.int
     """Its place among the choice's calls. It is ignored in a request."""
     id: _builtins.str
-    """What the message with its result gives as tool_call_id."""
+    """The message that carries this call's result repeats this id as tool_call_id."""
     name: _builtins.str
     """The tool's name."""
     arguments: _builtins.str
@@ -688,7 +688,7 @@ class Sampling(_message.Message):
 
     @_builtins.property
     def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Words whose last token is not chosen after their other tokens, with or without a space before."""
+        """Words to ban, with or without a leading space. A word's last token cannot follow its others."""
 
     def __init__(
         self,
@@ -762,11 +762,11 @@ class Stopping(_message.Message):
     min_tokens: _builtins.int
     """No end token is chosen, and no stop string counts, until there are this many tokens."""
     ignore_eos: _builtins.bool
-    """Whether to go on past the model's own end tokens and stop strings. The request's still count."""
+    """Whether to ignore the model's end tokens and stop strings. The request's own still apply."""
     include_stop_str_in_output: _builtins.bool
     """Whether the text keeps the stop string or the stop token that ended it."""
     fit_max_tokens: _builtins.bool
-    """Whether a max_tokens that passes the end of the context is cut to fit, and not refused."""
+    """Whether to shorten a max_tokens that exceeds the context, instead of refusing the request."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Strings that end the answer. The text stops just before the first to appear."""
@@ -821,12 +821,12 @@ class GenerateResponse(_message.Message):
     """The served model's name, or that of the request's adapter."""
     fingerprint: _builtins.str
     """Identifies the weights and numerics. Seeded answers repeat while it stays the same.
-    An answer that has moved between workers of different numerics has theirs, joined by "+".
+    An answer from workers with different numerics lists all their fingerprints, joined by "+".
     """
     seed: _builtins.int
     """The seed that was used."""
     weights: _builtins.str
-    """Identifies the weight files, their quantisation and any adapter. Other hardware does not change it."""
+    """Identifies the weight files, their quantisation and any adapter. It is the same on any hardware."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """The answers, by index. Beams come best first."""
@@ -890,7 +890,7 @@ class StreamGenerateResponse(_message.Message):
     """The served model's name, or that of the request's adapter."""
     fingerprint: _builtins.str
     """Identifies the weights and numerics. Seeded answers repeat while it stays the same.
-    An answer that has moved between workers of different numerics has theirs, joined by "+".
+    An answer from workers with different numerics lists all their fingerprints, joined by "+".
     """
     seed: _builtins.int
     """The seed that was used."""
@@ -965,7 +965,7 @@ class Choice(_message.Message):
     matched_stop: _builtins.str
     """The stop string that ended it, or the spelling of the token that did."""
     beam_score: _builtins.float
-    """What a beam is ranked by. It comes with the finish reason."""
+    """The score by which beams are ranked. It comes with the finish reason."""
     reasoning: _builtins.str
     """What the model thought before it answered a chat."""
     @_builtins.property
@@ -978,7 +978,7 @@ class Choice(_message.Message):
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """The calls that it made."""
+        """The tool calls that the model made."""
 
     def __init__(
         self,
@@ -1015,7 +1015,7 @@ class TokenLogprob(_message.Message):
     token_id: _builtins.int
     """The token's id."""
     token: _builtins.str
-    """Its spelling, with U+FFFD for any part of a character."""
+    """The token's text, with U+FFFD for an incomplete character."""
     bytes: _builtins.bytes
     """What it adds to the text's UTF-8. Empty for a special token."""
     logprob: _builtins.float
@@ -1064,8 +1064,8 @@ class Usage(_message.Message):
     reasoning_tokens: _builtins.int
     """Those of completion_tokens that are reasoning, or its markers."""
     accepted_draft_tokens: _builtins.int
-    """Drafted tokens that were accepted. Each spared one of completion_tokens a step of its own.
-    Like cached_tokens, it depends on the server's load, whereas the answer does not.
+    """Drafted tokens that were accepted. Each one saved a step.
+    Like cached_tokens, this count depends on the server's load, whereas the answer does not.
     """
     draft_tokens: _builtins.int
     """Tokens that speculative decoding drafted, accepted or not."""
@@ -1098,7 +1098,7 @@ class Timings(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def queue(self) -> _duration_pb2.Duration:
-        """Until it first ran."""
+        """Until the request first ran."""
 
     @_builtins.property
     def first_token(self) -> _duration_pb2.Duration:
@@ -1224,7 +1224,7 @@ class DetokenizeResponse(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """What they spell."""
+    """The tokens' text."""
     def __init__(
         self,
         *,
@@ -1337,7 +1337,7 @@ class AdapterInfo(_message.Message):
     ROOT_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """What requests call it."""
+    """The model name by which requests select the adapter."""
     root: _builtins.str
     """Its Hub name, or its folder."""
     digest: _builtins.str

@@ -21,7 +21,7 @@ _WHOLE = re.compile(r"(\d{1,18})(\.0)?")  # a table tool may have saved 1 as 1.0
 
 
 def request_hash(value: Any, flags: dict[str, Any]) -> str:
-    """Identifies an input line under the flags that were set. Later releases must give the same.
+    """Hashes an input line and the flags that were set. Later releases must give the same hash.
 
     Spacing does not count, and nor does the order of the line's own keys.
     """
@@ -50,16 +50,16 @@ class AnswersFile:
             self._file = self._locked(self._path)
 
     def answers_to(self, hashes: dict[int, str]) -> dict[int, Record]:
-        """The file's answers to the input's lines. Both go by the input's line numbers.
+        """The file's answers, keyed like `hashes` by the input's line numbers.
 
-        An answer follows its line if that has moved. An error is left out, to be retried.
+        An answer follows its line if the line has moved. Errors are left out, to be retried.
         """
         kept: dict[int, Record] = {}
         moved = []
         for record in self._read():
             if record.get("error") is not None:
                 continue
-            # Of equal lines, each keeps its own answer if it has not moved.
+            # Among identical lines, each line that has not moved keeps its own answer.
             if (
                 hashes.get(number := record["line"]) == record["request_hash"]
                 and number not in kept
@@ -157,11 +157,11 @@ class AnswersFile:
 
 
 def _is_torn(line: str) -> bool:
-    """Whether it is the start of a record, and holds no whole one."""
+    """Whether the line is the start of a record that was cut off, and holds no whole record."""
     try:
         json.JSONDecoder().raw_decode(line)
     except (ValueError, RecursionError) as error:
-        # The fault of a cut is at the end or in an open string, and that of an edit is elsewhere.
+        # A cut line fails to parse at its end or in an open string. An edited one fails earlier.
         is_early = getattr(error, "pos", 0) < len(line) and "Unterminated" not in str(error)
         is_edited = is_early and line.endswith("}")
         return not is_edited and (line.startswith(_RECORD_START) or _RECORD_START.startswith(line))

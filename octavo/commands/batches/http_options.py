@@ -1,4 +1,4 @@
-"""What a line of Octavo's own format may spell as HTTP does, and not as Python does."""
+"""Lets a line in Octavo's own format use the HTTP API's spellings of options."""
 
 import json
 from typing import Any
@@ -28,7 +28,7 @@ def as_options(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_of(field: str, content: Any) -> Any:
-    """A content that is a list of parts, as one string."""
+    """Joins a content that is a list of parts into one string."""
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):

@@ -36,7 +36,7 @@ def id_of(value: Any) -> Any:
 def request_of(
     value: Any, defaults: dict[str, Any], as_chat: bool, ignore: Callable[[str], None]
 ) -> GenerateRequest | Error:
-    """The line's request, or what is wrong with it. `ignore` is told each key that is no option."""
+    """The line's request, or its error. `ignore` is called with each key that is not an option."""
     if isinstance(value, ValueError):
         return Error(str(value))
     line = {"prompt": value} if isinstance(value, str) else value
@@ -104,19 +104,19 @@ def _known_fields(line: dict[str, Any], ignore: Callable[[str], None]) -> dict[s
 
 @cache
 def _key_for(key: str) -> str | None:
-    """Our name for a key, whatever its case and whatever parts its words."""
+    """Our name for a key, ignoring its case and its word separators."""
     return _NAMES.get(slips.letters(key))
 
 
 def _mistyped_for(key: str) -> str | None:
-    # Apart, since a key that starts with "system_" is no slip for "system" itself.
+    # Two calls, since `meant` would not take a key that starts with "system_" for "system".
     if slips.meant(key, (*_SYSTEM_KEYS, "instruction")) or slips.meant(key, ("system",)):
         return "system"
     return slips.meant(key, _KEYS) or _ABBREVIATIONS.get(key.lower())
 
 
 def _typed(name: str, value: Any) -> Any:
-    """A number or a truth value in any of a spreadsheet's spellings. An empty cell is None."""
+    """Parses a spreadsheet's spelling of a number or a boolean. An empty cell is None."""
     kind = _TYPES.get("max_tokens" if name == "max_completion_tokens" else name)
     if value == "" and name != "prompt":
         return None

@@ -63,7 +63,7 @@ def is_batch_line(line: Any) -> TypeGuard[dict[str, Any]]:
         return False
     if isinstance(line.get("body"), dict):
         return "url" in line or "custom_id" in line
-    return line.keys() >= {"custom_id", "method", "url"}  # its body is at fault
+    return line.keys() >= {"custom_id", "method", "url"}  # Batch format, with a bad body
 
 
 def request_of(line: dict[str, Any], defaults: dict[str, Any]) -> pb.GenerateRequest:
@@ -78,7 +78,7 @@ def outcome_fields(
     if isinstance(outcome, Reply):
         return _answer_fields(line, defaults, record, outcome.id)
     fields = {"custom_id": line.get("custom_id", record["id"]), "response": None}
-    if outcome.reason not in Reason.__members__:  # so HTTP has no such error
+    if outcome.reason not in Reason.__members__:  # an error that HTTP never gives
         return fields
     try:
         names = _call_of(line, defaults).field_names
@@ -94,7 +94,7 @@ def outcome_fields(
 
 
 def completed(line: Any, defaults: dict[str, Any], record: Record) -> Record:
-    """A kept answer, with OpenAI's fields if the line calls for them and the record has none."""
+    """Adds OpenAI's fields to a kept answer, if its line needs them and the record lacks them."""
     if is_batch_line(line) and "response" not in record:
         # An answer is kept even if its body is now refused, or someone has trimmed its record.
         with suppress(RequestError, LookupError, TypeError, ValueError):
@@ -144,6 +144,6 @@ def _call_of(line: dict[str, Any], defaults: dict[str, Any]) -> Call:
     if others:
         raise invalid("prompt", "is a list of prompts: give each a line of its own")
     if isinstance(call, requests.CompletionCall) and call.echo:
-        # Only logprobs spell a prompt that is ids, or has been cut.
+        # The writer needs prompt logprobs to spell a prompt that is ids, or has been truncated.
         request.prompt_logprobs |= not request.prompt or request.HasField("truncate_prompt_tokens")
     return call

@@ -40,7 +40,7 @@ class _Printer:
             self._print(self._due.pop())
 
     def close(self) -> None:
-        """Prints those that were waiting for an earlier line, which will now never finish."""
+        """Prints the records that were waiting for an earlier line, which will never finish."""
         for number in sorted(self._early):
             self._print(number)
 

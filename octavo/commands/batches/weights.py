@@ -20,12 +20,12 @@ class WeightsChanged(FatalError):
 class BatchWeights:
     """The weights that a batch's answers come from.
 
-    An older server and an older file have no id of the weights. The root, the Hub's revision and
+    Older servers and older files have no id for the weights. The root, the Hub's revision and
     the adapters' digests are then all that can be compared.
     """
 
     def __init__(self, server: ModelInfo, adapter: str | None, kept: Iterable[Record]) -> None:
-        """`adapter` is any that --model names. Raises if `kept` has answers of other weights."""
+        """`adapter` is the one that --model names, if any. Raises if `kept` has other weights."""
         self._server = server
         self.root = _root_of(server)
         if adapter:
@@ -46,7 +46,7 @@ class BatchWeights:
             self._check_adapter(name, digest[:_DIGITS])
 
     def check_answer(self, record: Record, describe_server: Callable[[], ModelInfo]) -> None:
-        """A new fingerprint may be a restarted server's, so the server is then checked too."""
+        """Checks an answer. A new fingerprint may mean a restart, so it rechecks the server too."""
         if (source := (record["model"], record["fingerprint"])) not in self._fingerprints:
             self._fingerprints.add(source)
             self._check_server(describe_server())
@@ -55,7 +55,7 @@ class BatchWeights:
         self._check_adapter(record["model"], digest)
 
     def check_missing(self, name: str) -> None:
-        """For a name that the server does not know, which is a line's fault only if it is new."""
+        """Call this when the server does not know `name`. Raises if the server used to know it."""
         if name in (*self._server.served_names, *self._server.adapters):
             raise WeightsChanged(f"the server no longer has {name}")
 

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.5
 
 
 class KeySource:
-    """Holds the keys that are in force. Raises FatalError if the first are not valid."""
+    """Holds the keys that are in force. Raises FatalError if the initial keys are not valid."""
 
     def __init__(self, config: SchedulerConfig, link: sockets.LinkConfig) -> None:
         self._file = config.keys_file
@@ -41,7 +41,7 @@ class KeySource:
         self.keys = self._read()
 
     async def watch(self, take: Callable[[Keys], None]) -> None:
-        """Calls `take` after each change. A file that is still being written waits."""
+        """Calls `take` with the new keys, once a changed file has stayed the same for one poll."""
         last_seen = self._stamp
         while self._file:
             await asyncio.sleep(_POLL_SECONDS)
@@ -72,13 +72,13 @@ class KeySource:
 
 
 def _team_of(key: str, secret: str) -> Team:
-    """The hash in its name is keyed, so that a log gives no way to test guesses of a key."""
+    """The team's name holds a keyed hash, so that a log gives no way to test guesses of a key."""
     message = b"team " + key.encode(errors="replace")
     return Team("key-" + hmac.new(secret.encode(), message, "sha256").hexdigest()[:12])
 
 
 def _own_secret() -> str:
-    """Empty if there is none, as in a read-only home. That opens nothing, so the start goes on."""
+    """Empty if the user has no secret, as in a read-only home. An empty secret admits nobody."""
     try:
         return user_secret.get()
     except FatalError as error:

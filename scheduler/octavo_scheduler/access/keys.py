@@ -29,11 +29,11 @@ class Keys:
 
     teams: dict[bytes, Team] | None = None  # None if the API needs no key
     admin: frozenset[bytes] = frozenset()
-    own_secret: str = field(default="", repr=False)  # the user's; it serves if `admin` is empty
-    file_error: str = ""  # why the keys file as it is now was refused, if it was
+    own_secret: str = field(default="", repr=False)  # the user's; it applies if `admin` is empty
+    file_error: str = ""  # why the current keys file was refused, if it was
 
     def check(self, scope: Scope, route: str, authorization: str, api_key: str = "") -> Team:
-        """The caller's team. Raises unless `authorization`, or `x-api-key`, has a fitting key."""
+        """The caller's team. Raises unless `authorization` or `x-api-key` has a key for `scope`."""
         scheme, _, bearer = authorization.partition(" ")
         sent = [key.strip() for key in (bearer * (scheme.lower() == "bearer"), api_key) if key]
         if scope in (Scope.API, Scope.ANY):
@@ -64,5 +64,5 @@ class Keys:
 
 
 def digest(key: str) -> bytes:
-    """Keys are compared by their digests, so that the time taken reveals nothing of them."""
+    """Keys are compared by their digests, so that timing reveals nothing about a key."""
     return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -32,7 +32,7 @@ class _BadLineError(Exception):
 
 
 def read(file: Path) -> list[ListedKey]:
-    """Raises FatalError."""
+    """Returns every key in the file. Raises FatalError."""
     root = yaml_files.root_of(file, "--keys-file")
     try:
         teams = _settings(root, ["teams"])["teams"]
@@ -88,7 +88,7 @@ def _settings(node: yaml.Node, known: list[str]) -> dict[str, yaml.Node]:
 
 
 def _value(name: str, node: yaml.Node) -> Any:
-    """None for an empty value."""
+    """Parses and checks one setting. Returns None for an empty value."""
     meaning, parse = _SETTINGS[name]
     if name == "models":
         if names := frozenset(_text(each) for each in _items(node)) - {""}:
@@ -111,7 +111,7 @@ def _items(node: yaml.Node) -> list[yaml.Node]:
 
 
 def _keys_in(node: yaml.Node) -> list[str]:
-    """Commas part keys, as in `--api-key`."""
+    """Commas separate keys, as in `--api-key`."""
     keys = keys_in([_text(node)])
     if not keys:
         raise _BadLineError(node, "a key is empty")

@@ -1,6 +1,6 @@
 """Tells a frozen process from a slow one.
 
-No time limit can: a long compile runs only on an idle core, so it may take any time at all.
+A time limit cannot do that: a long compile runs only on an idle core, so it can take any time.
 """
 
 import asyncio
@@ -18,10 +18,11 @@ async def freezes(
     frozen_seconds: int = FROZEN_SECONDS,
     stuck_seconds: int | None = None,
 ) -> bool:
-    """Waits for the work, unless the process freezes. `owed` gives the answer that is due, if any.
+    """Awaits `work`, or returns True if the process freezes first.
 
-    A frozen process goes on owing the same answer, while it neither runs nor waits for a core.
-    After `stuck_seconds` with the same answer owed, it counts as frozen even if it does run.
+    `owed` identifies the answer that the process owes, if any. A process is frozen if it owes the
+    same answer for `frozen_seconds`, and meanwhile neither runs nor waits for a core. After
+    `stuck_seconds` with the same answer owed, it counts as frozen even if it does run.
     """
     task = asyncio.ensure_future(work)
     last: tuple[object, int | None] = None, None

@@ -44,7 +44,7 @@ def load(options: SchedulerConfig, served: ServedModel) -> worker_pb2.Model | No
 
 
 def _read(options: SchedulerConfig) -> model_files.ModelFiles:
-    """`--tokenizer` stands in only for an unreadable tokenizer, since it hides a mismatch."""
+    """Uses `--tokenizer` only if the draft model's own is unreadable: it could hide a mismatch."""
     try:
         return model_files.read(replace(options, tokenizer=None))
     except FatalError:

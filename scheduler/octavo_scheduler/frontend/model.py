@@ -31,20 +31,20 @@ class ServedModel:
     architecture: str
     spec: worker_pb2.Model  # what workers are told
     weights: ModelWeights
-    quantized_as: str  # in its files; empty if it is not
+    quantized_as: str  # how its files are quantised; empty if they are not
     tokenizer: Tokenizer
     prompt_escaper: Escaper  # of the added tokens that lie past the model's embeddings
     chat_templates: ChatTemplates
     eos_token_ids: frozenset[int]
-    end_id: int | None  # the one of those that a finished grammar ends an answer with
+    end_id: int | None  # the end token that follows a finished grammar
     default_sampling: generation_pb2.Sampling
     generation: GenerationDefaults
-    max_tokens_limit: int | None  # to which any request's `max_tokens` is cut
+    max_tokens_limit: int | None  # caps every request's `max_tokens`
     logprobs_mode: str
     positions: PositionPolicy
 
     def with_end_of(self, adapter: AdapterChat) -> "ServedModel":
-        """The model, whose answers also end with that adapter's own end token."""
+        """A copy of the model that also stops at the adapter's own end token."""
         token = self.tokenizer.vocabulary.added_ids.get(adapter.end, self.spec.vocab_size)
         if token >= self.spec.vocab_size or token in self.eos_token_ids:
             return self
@@ -123,7 +123,7 @@ def _defaults(
 
 
 def _quantization_on_load(options: SchedulerConfig, stored: str | None) -> str:
-    """What workers are to make of the weights. As in vLLM, the option may name what they are."""
+    """How workers must quantise the weights. As in vLLM, the option may name their format."""
     asked = options.quantization
     if asked in (None, stored) or (asked == "gguf" and gguf_header.is_gguf(options.model)):
         return ""

@@ -6,7 +6,7 @@ from typing import Any
 
 _SUB_CONFIGS = ("text_config", "vision_config")
 ROPE_SETTINGS = ("rope_parameters", "rope_scaling", "rope_theta")
-_ROPE_BASE = ("rope_theta", "partial_rotary_factor")  # which a new kind of scaling leaves as it is
+_ROPE_BASE = ("rope_theta", "partial_rotary_factor")  # kept when the kind of scaling changes
 
 
 def of_config(stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,15 +22,15 @@ def of_config(stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
 
 
 def _rope(stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """RoPE has an old spelling and a new one. An override in either must win over a file in either.
+    """Merges RoPE's old and new config keys, so that an override under either key wins.
 
-    Of a model with a RoPE for each kind of layer, a plain override changes the full attention's.
+    If each kind of layer has its own RoPE, an override that names no kind changes full attention.
     """
     old = stated.get("rope_scaling") or stated.get("rope_parameters") or {}
     is_given = overrides.keys() & {"rope_scaling", "rope_parameters"}
     new = overrides.get("rope_scaling") or overrides.get("rope_parameters") or {}
     if not (isinstance(old, dict) and isinstance(new, dict)):
-        return {"rope_parameters": new}  # for transformers to refuse
+        return {"rope_parameters": new}  # transformers will refuse this
     if _is_by_layer(new):
         by_layer = old if _is_by_layer(old) else {"full_attention": old}
         changed = {kind: _base_of(by_layer.get(kind) or {}) | new[kind] for kind in new}

@@ -48,7 +48,7 @@ class TextRequest:
     is_truncated: bool = False
     prompt_offsets: Sequence[int] = ()  # of each token in a text prompt that is scored whole
     circumstances: Circumstances = field(default_factory=Circumstances)
-    delivered: Delivered | None = None  # if it goes on from a broken stream
+    delivered: Delivered | None = None  # if it resumes a broken stream
 
     @property
     def prompt_digest(self) -> str:
@@ -56,7 +56,7 @@ class TextRequest:
 
     @property
     def settings_digest(self) -> str:
-        """Of the settings that a server can change under the same request, by its defaults.
+        """A digest of the settings that a change in the server's defaults could alter.
 
         The list is explicit, so that a later release with more settings gives the same digest.
         """

@@ -15,5 +15,5 @@ def target(reference: str, root: Json) -> Any:
     resolver = Registry().resolver_with_root(Specification.OPAQUE.create_resource(root))
     try:
         return resolver.lookup(reference).contents
-    except (Unresolvable, TypeError, ValueError):  # the last two: a path through a plain value
+    except (Unresolvable, TypeError, ValueError):  # the last two: a path through a scalar
         return None

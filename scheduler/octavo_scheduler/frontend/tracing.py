@@ -32,7 +32,7 @@ _LATENCY_NAMES = {"queue": "time_in_queue", "first_token": "time_to_first_token"
 
 
 class Tracer:
-    """Sends spans from a thread, and drops them if the receiver is slow or away."""
+    """Sends spans from a thread, and drops them if the receiver is slow or down."""
 
     def __init__(self, endpoint: str) -> None:
         identity = {"service.name": "octavo", "service.version": version("octavo")}
@@ -75,13 +75,13 @@ class Tracer:
         return trace.format_trace_id(span.get_span_context().trace_id)
 
     def flush(self) -> None:
-        """Sends the last spans. It does not wait long for a receiver that is away."""
+        """Sends the last spans. It waits only briefly for a receiver that is down."""
         sending = threading.Thread(target=self._provider.shutdown, daemon=True)
         sending.start()
         sending.join(_FLUSH_SECONDS)
 
     def _attributes(self, answer: Answer) -> dict[str, str | int | float]:
-        """Under gen_ai, OpenTelemetry's token counts and vLLM's names. None holds any text."""
+        """The gen_ai attributes: OpenTelemetry's token counts and vLLM's names. None has text."""
         params = answer.request.core.params
         usage = answer.usage
         return {
@@ -166,7 +166,7 @@ class _ExportErrors(logging.Handler):
 
 
 def _without_secrets(value: object) -> object:
-    """A status or an error's kind. The library's texts may quote a header or a password."""
+    """Keeps only a status or an error's type, since a message may quote a header or a password."""
     if isinstance(value, BaseException):
         return type(value).__name__
     return value if isinstance(value, int | float | Enum) else "(hidden)"

@@ -25,7 +25,7 @@ from octavo_scheduler.grammar import messages
 from octavo_scheduler.grammar.choices import Choices
 from octavo_scheduler.grammar.masks import MaskMaker
 
-_PROMPT_SECONDS = 0.1  # of compiling, after which it goes on only on an idle core
+_PROMPT_SECONDS = 0.1  # of compiling, after which a compile runs only on an idle core
 _TOKENS_FOR_LIMIT = 4096  # a run needs no masks, so it gets one mask's time for this many tokens
 _STACK_BYTES = 96 << 20  # llguidance compiles a chain of rules by recursion
 
@@ -66,7 +66,9 @@ def _run_child(pipe: Pipe, maker: MaskMaker | str) -> NoReturn:
 
 def _serve(pipe: Pipe, maker: MaskMaker, text: str) -> None:
     def compile_again() -> LLMatcher:
-        _limit_time(2 * messages.MAX_COMPILE_SECONDS)  # it has kept to the limit once
+        _limit_time(
+            2 * messages.MAX_COMPILE_SECONDS
+        )  # the first compile met the limit, so allow for noise
         matcher = maker.compile(text)
         assert isinstance(matcher, LLMatcher)
         maker.continuation(matcher)
@@ -94,7 +96,7 @@ def _serve(pipe: Pipe, maker: MaskMaker, text: str) -> None:
 
 
 def _compile(maker: MaskMaker, text: str) -> LLMatcher | str:
-    """It has a thread of its own, because a priority that is given up cannot be taken back."""
+    """Compiles in its own thread, because a thread cannot undo lowering its priority."""
     with ThreadPoolExecutor(1) as pool:
         thread_id = pool.submit(threading.get_native_id).result()
         compiling = pool.submit(maker.compile, text)
@@ -124,7 +126,7 @@ def _limit_memory() -> None:
     limit = pages * resource.getpagesize() + messages.MAX_MEMORY_BYTES
     with suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    with suppress(OSError):  # a host that runs out of memory is to kill this process first
+    with suppress(OSError):  # a host that runs out of memory should kill this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 

@@ -21,8 +21,8 @@ class _Choice:
 class Choices:
     """Keeps a matcher for each choice, so that no choice's result depends on another's.
 
-    Copies of a matcher share its lexer, which saves each the others' work. But the lexer's limits
-    add up, and its first error fails every copy. So a choice fails only if it also fails with a
+    Copies of a matcher share its lexer, and so share its cached work. But they also share its
+    limits, and its first error fails every copy. So a choice fails only if it also fails with a
     lexer that no other has used.
     """
 
@@ -40,7 +40,7 @@ class Choices:
             is_alone = not (choice or self._start)
             choice = self._choices[key] = choice or self._replay(tokens)
             matcher = choice.matcher
-            # A caller's own tokens come first. A misfit must not count against the shared lexer.
+            # A resumed run is the caller's. Check it first, or it could fail the shared lexer.
             if not tokens and matcher.validate_tokens(run) < len(run) and not matcher.is_error():
                 return MISFIT
             matcher.consume_tokens(run)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from octavo_common.integers import cdiv
 from octavo_scheduler.grammar.messages import (
     BARE_TEXT,
     LARK_OR_GBNF,
@@ -48,8 +49,8 @@ _PLAIN_WORDS = {
 class _RoundTripTokenizer:
     """Tokenizes the text that a grammar forces, in the shape that `TokenizerWrapper` takes.
 
-    The usual tokens are used only if they spell that very text. They do not if it is normalised,
-    or if it spells a control token, and llguidance would then force what its grammar forbids.
+    The tokenizer's own tokens are used only if they decode to that exact text. They do not if the
+    text is normalised or spells a control token, and llguidance would then force a forbidden token.
     """
 
     bos_token_id = None
@@ -82,14 +83,14 @@ class MaskMaker:
     def __init__(self, spec: TokenizerSpec) -> None:
         assert spec.end_id is not None
         self._tokenizer = _RoundTripTokenizer(spec).wrapped
-        self._mask_bytes = 4 * -(-spec.vocab_size // 32)
+        self._mask_bytes = 4 * cdiv(spec.vocab_size, 32)
         self._choosable = (1 << spec.vocab_size) - 1 & ~(1 << spec.end_id)
-        # Most masks repeat, as within any string. Equal ones are then one object, so a batch's
-        # message holds each once.
+        # Most masks repeat, as within any string. The cache makes equal masks one object, so that
+        # pickle writes each only once in a message.
         self._mask_of = lru_cache(64)(self._read_mask)
 
     def compile(self, text: str) -> LLMatcher | str:
-        """A matcher at the grammar's start, or a fault. Most show only in its continuation."""
+        """A matcher at the grammar's start, or an error. Most errors wait for `continuation`."""
         try:
             whole = json.loads(text)
             matcher = LLMatcher(self._tokenizer, _as_lark(whole), log_level=0, limits=_LIMITS)
@@ -104,7 +105,7 @@ class MaskMaker:
     def continuation(self, matcher: LLMatcher) -> Result:
         """What may follow. The matcher moves past the forced tokens.
 
-        A token is forced only if its mask holds no other, so sampling would give the same.
+        A token is forced only if the mask allows no other, so sampling would pick it too.
         """
         forced: list[int] = []
         while True:

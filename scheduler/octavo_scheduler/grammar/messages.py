@@ -1,4 +1,4 @@
-"""The messages between the scheduler and one grammar's process. channel.py carries them.
+"""The messages between the scheduler and one grammar's process. A pipe carries them.
 
 <- the process's id, as `PID`, from the fork server
 the grammar's text ->   <- Result   then, again and again:   Advance ->   <- Advanced
@@ -17,10 +17,10 @@ MAX_MEMORY_BYTES = 1 << 30
 # A grammar's text is llguidance's JSON, whose parts may have these keys of our own.
 LARK_OR_GBNF = "lark_or_gbnf"  # a caller's grammar; converting it to Lark can take seconds
 SCHEMA = "schema"  # the arguments of `schemas.writer.to_lark`, for a caller's JSON Schema
-BARE_TEXT = "bare_text"  # those of `schemas.bare_text.bare_to_lark`
-PREFILL = "prefill"  # beside the parts: the text's start, which is in the prompt already
+BARE_TEXT = "bare_text"  # the arguments of `schemas.bare_text.bare_to_lark`
+PREFILL = "prefill"  # top level: the start of the text, which is already in the prompt
 TOOL = "tool"  # the name of the tool whose arguments the part is for
-TOOLS = "tools"  # beside the parts: for each tool, more of those arguments, which its parts share
+TOOLS = "tools"  # top level: by tool, further arguments that all of the tool's parts share
 
 MISFIT = "the tokens to resume from do not fit it"
 
@@ -40,19 +40,19 @@ class TokenizerSpec(NamedTuple):
 
 
 class Continuation(NamedTuple):
-    """What a grammar allows next: some tokens that it leaves no choice of, and then a mask."""
+    """What a grammar allows next: any forced tokens, and then a mask."""
 
     forced: tuple[int, ...]
     mask: bytes  # a bit for each token, as in worker.proto; without the end token
     can_end: bool  # whether the text is a whole match after the forced tokens
 
 
-Result = Continuation | str  # or why there is none
+Result = Continuation | str  # a string says why the grammar has failed
 
 
 @dataclass
 class Advance:
-    """Gives some choices the tokens that they have sampled. An unknown one starts afresh."""
+    """Sends some choices' sampled tokens. An unknown choice starts at the grammar's start."""
 
     tokens: dict[ChoiceKey, list[Run]] = field(default_factory=dict)
     released: list[ChoiceKey] = field(default_factory=list)

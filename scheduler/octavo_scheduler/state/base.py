@@ -1,4 +1,4 @@
-"""What the scheduler asks of its state, and the state of a server that keeps none."""
+"""The interface of the scheduler's saved state, and the default that saves nothing."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,13 +16,13 @@ class AdapterSource(NamedTuple):
 
 
 class State:
-    """Keeps nothing. Each `record_` method blocks, and raises OSError if the change is not safe."""
+    """Saves nothing. A subclass's `record_` methods block, and raise OSError if saving fails."""
 
     path: Path | None = None
     incoming: Path | None = None  # where front ends copy the adapters that they load
 
     def __init__(self, config: SchedulerConfig, fault: OSError | None = None) -> None:
-        """With a `fault`, the server should have had a folder, and so takes no adapter."""
+        """`fault` is why the state folder could not be made. Loading an adapter then fails."""
         self._command_line = config.adapter_sources
         self._fault = fault
 
@@ -35,7 +35,7 @@ class State:
         return [AdapterSource(*each) for each in self._command_line.items()]
 
     def settle(self) -> None:
-        """Called once the start has succeeded, so that a failed one changes nothing."""
+        """Called after a successful start, so that a failed start changes nothing on disk."""
 
     def record_load(self, name: str, source: str, copy: Copy | None) -> None:
         if self._fault:

@@ -17,7 +17,7 @@ class Copy(NamedTuple):
 
 
 def copy(origin: Path, names: Collection[str], target: Path) -> Copy:
-    """Copies those of the files that exist into a new folder."""
+    """Copies the named files into a new folder. Missing files are skipped."""
     for name in names:
         if (origin / name).exists():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -28,7 +28,7 @@ def copy(origin: Path, names: Collection[str], target: Path) -> Copy:
 
 
 def digest(folder: Path, names: Collection[str]) -> str:
-    """The SHA-256 of what `sha256sum` prints for those of the files that exist, sorted by name."""
+    """The SHA-256 of what `sha256sum` prints for the named files that exist, sorted by name."""
     lines = []
     for name in sorted(each for each in names if (folder / each).exists()):
         with (folder / name).open("rb") as stream:
@@ -37,7 +37,7 @@ def digest(folder: Path, names: Collection[str]) -> str:
 
 
 def replace(file: Path, data: bytes) -> None:
-    """A reader, or the next start, finds either all of the old content or all of the new."""
+    """Writes atomically: a reader finds either all of the old content or all of the new."""
     draft = file.with_name(f".{file.name}.new")
     try:
         draft.write_bytes(data)

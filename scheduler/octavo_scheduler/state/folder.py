@@ -25,8 +25,8 @@ _MAX_DRAINED = 256
 
 
 def open_state(config: SchedulerConfig) -> State:
-    """Raises FatalError. A read-only home, though, must not stop a server that nobody changes."""
-    port = config.grpc_port or config.http_port  # on ports of 0, no later start is the same server
+    """Raises FatalError, except if the default folder is unwritable and holds no record yet."""
+    port = config.grpc_port or config.http_port  # on port 0, a restart cannot find its state
     if not config.state_dir and (config.private or not port):
         return State(config)
     path = config.state_dir or _default_path(config.model, port)
@@ -64,7 +64,7 @@ class StateFolder(State):
         return self._record.drained_workers
 
     def adapters(self) -> list[AdapterSource]:
-        """Those of `--lora-modules`, after the recorded changes."""
+        """The adapters of `--lora-modules`, with the recorded loads and unloads applied."""
         return [each for each in super().adapters() if each.name not in self._changes] + [
             AdapterSource(name, each.source or "", Copy(self._copies / each.files, each.files))
             for name, each in self._changes.items()
@@ -77,7 +77,7 @@ class StateFolder(State):
             self._save_changes(self._changes)
 
     def record_load(self, name: str, source: str, copy: Copy | None) -> None:
-        """Takes a copy that is in `incoming`."""
+        """Records a load, and moves `copy` out of `incoming`."""
         assert copy
         target = self._copies / copy.digest
         names = [str(each.relative_to(target)) for each in target.rglob("*") if each.is_file()]
@@ -105,7 +105,7 @@ class StateFolder(State):
         return self._record.models.get(self._model, ModelRecord({})).adapters
 
     def _changes_that_stand(self) -> dict[str, AdapterChange]:
-        """A change stands while the command line says of its name what it said then."""
+        """A change stands as long as `--lora-modules` gives its name the same path as back then."""
         for model, other in self._record.models.items():
             names = [name for name, change in other.adapters.items() if change.files]
             if model != self._model and names:
@@ -146,12 +146,12 @@ def _default_path(model: str, port: int) -> Path:
 
 
 def _source_of(model: str) -> str:
-    """A Hub name, or an absolute path. Links stay, so that `current` may point at new weights."""
+    """A Hub name, or an absolute path. Symlinks are kept, so that one may point at new weights."""
     return str(_as_one_spelling(model)) if os.path.lexists(model) else model
 
 
 def _as_one_spelling(path: str | None) -> str | None:
-    """`./a`, `a/` and a's absolute path are the same, whether or not the files are still there."""
+    """Normalises a path, so that `./a` equals `a/`. The files need not exist."""
     return path and os.path.normpath(Path(path).absolute())
 
 

@@ -14,7 +14,7 @@ class AdapterChange:
     """The last load or unload of one name."""
 
     source: str | None  # the path that was loaded; None after an unload
-    files: str | None  # the digest of the copy of its files; likewise
+    files: str | None  # the digest of the copied files; None after an unload
     command_line: str | None  # the path that --lora-modules then gave that name, if any
 
 

@@ -25,7 +25,7 @@ class Frontend:
         )
         self.outbox = messages.Outputs()  # what `flush` will send
         self.staged_pieces: list[bytes] = []  # of the adapter that it is sending
-        self.num_messages = 0  # that it has sent; the count rises while its event loop runs
+        self.num_messages = 0  # from the front end; it rises while that event loop runs
         self._start_up_messages: asyncio.Queue[messages.StartUpMessage] = asyncio.Queue()
 
     async def connect(self) -> None:

@@ -54,7 +54,7 @@ class ForkServer:
             self._process = None
 
     async def _ask(self, ours: socket.socket, theirs: socket.socket) -> int | None:
-        """The id of the process that now has their end, or None if the server has failed."""
+        """The id of the new process that holds `theirs`, or None if the server has failed."""
         process = self._process or self._start()
         try:
             socket.send_fds(process.pipe.socket, [b"."], [theirs.fileno()])

@@ -1,4 +1,4 @@
-"""Gets adapters to the scheduler: those that it starts with, and those of the admin service."""
+"""Sends adapters to the scheduler, both at start-up and when the admin service loads one."""
 
 import asyncio
 import secrets
@@ -17,7 +17,7 @@ from octavo_scheduler.state import files
 
 
 def at_start(setup: Setup, model: Model) -> list[LoadAdapter]:
-    """Those of `--lora-modules` and of the state folder. Raises FatalError."""
+    """Reads the adapters of `--lora-modules` and of the state folder. Raises FatalError."""
     loaded = []
     room = Room(setup.config.max_lora_memory)
     for name, source, copy in setup.adapters:
@@ -47,7 +47,7 @@ class Loader:
         self._turn = asyncio.Lock()
 
     async def load(self, name: str, source: str) -> str:
-        """Returns the adapter's digest. A load that has begun ends, even if its caller leaves."""
+        """Returns the adapter's digest. A load finishes even if its caller leaves."""
         try:
             reader.check_name(name, self._engine.config)
         except FatalError as error:
@@ -68,7 +68,7 @@ class Loader:
         except OSError as error:
             raise not_saved(error) from error
         finally:
-            if target:  # the scheduler has moved it, if it has any use for it
+            if target:  # the scheduler has already moved the copy, if it keeps the adapter
                 await asyncio.to_thread(shutil.rmtree, target, ignore_errors=True)
         return new.adapter.digest
 

@@ -13,7 +13,7 @@ MAX_TEMPLATE_LENGTH = 256 << 10
 
 
 def read(folder: Path) -> AdapterChat:
-    """As `save_pretrained` writes them, now or in the past. Raises FatalError."""
+    """Reads the files of any version of `save_pretrained`. Raises FatalError."""
     config_file, *files = (folder / name for name in FILES)
     config = read_json(config_file) if config_file.exists() else {}
     try:

@@ -9,7 +9,7 @@ from octavo_common.errors import FatalError
 
 MAX_RANK = 512
 
-# The settings that are followed below, and those that only matter in training or for the record.
+# Settings that the code below applies, or that matter only in training or as metadata.
 _ANY_VALUE = {
     "alpha_pattern", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_alpha", "r",
     "rank_pattern", "target_modules", "use_rslora",
@@ -29,7 +29,7 @@ _SOME_VALUES: dict[str, list[object]] = {
 def check(config: Mapping[str, Any]) -> None:
     if not config.get("peft_type"):
         raise FatalError("adapter_config.json names no peft_type")
-    if config.get("target_parameters"):  # peft sets it by itself, for a mixture of experts
+    if config.get("target_parameters"):  # peft adds this for a mixture of experts
         raise FatalError(
             "it changes experts or routers (target_parameters), which is not supported: "
             "train it with the target_modules q_proj, k_proj, v_proj and o_proj"
@@ -41,7 +41,7 @@ def check(config: Mapping[str, Any]) -> None:
 
 
 def is_target(config: Mapping[str, Any], module: str) -> bool:
-    """Whether peft would give the module an adapter, and so would use its weights."""
+    """Whether peft would attach an adapter to the module, and so use the module's LoRA weights."""
     targets = config.get("target_modules")
     if _matches(config.get("exclude_modules") or [], module):
         return False
@@ -65,7 +65,7 @@ def rank_and_scale(config: Mapping[str, Any], module: str) -> tuple[int, float]:
 
 
 def _matches(names: str | list[str], module: str) -> bool:
-    """A single string is a pattern for the whole name. A list has the ends of names."""
+    """A string is a regex for the module's whole name. A list holds suffixes of names."""
     if isinstance(names, str):
         return bool(re.fullmatch(names, module))
     return any(f".{module}".endswith(f".{name}") for name in names)

@@ -27,14 +27,14 @@ from octavo_scheduler.frontend.model_files import read_json
 from octavo_scheduler.frontend.request import MAX_LABEL_LENGTH
 from octavo_scheduler.params import Adapter
 
-PIECE_BYTES = 2 << 20  # a piece ends with the layer that brings it to this size
+PIECE_BYTES = 2 << 20  # a piece ends after the layer that takes it to this size
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
-FILES = [_CONFIG, _WEIGHTS, *own_chat.FILES]  # all that is read
-_MAX_TEXT_BYTES = 16 << 20  # for each of the others
+FILES = [_CONFIG, _WEIGHTS, *own_chat.FILES]  # no other file is read
+_MAX_TEXT_BYTES = 16 << 20  # for each file except the weights
 _TENSOR = re.compile(r"(.*)\.lora_([AB])\.weight")
-# Each type's integers of the same size, and the bits that are all set in an infinity or a NaN.
+# For each float type: the integer type of its size, and the bits that an infinity or a NaN sets.
 _EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
 
@@ -53,7 +53,7 @@ def check_name(name: str, config: SchedulerConfig) -> None:
 
 
 def read(folder: Path, model: pb.Model) -> Adapter:
-    """It is slow, and raises FatalError.
+    """Reads and checks an adapter. This is slow. Raises FatalError.
 
     It handles a tensor at a time, so that in a thread it never holds the GIL for long.
     """
@@ -81,7 +81,7 @@ def _naming_the_fault() -> Iterator[None]:
 
 
 def find(source: str, room: Room) -> Path:
-    """The adapter's folder, if its files are of a size that may be read. Raises FatalError."""
+    """Returns the adapter's folder. Raises FatalError if its files are too large to read."""
     folder = Path(source).expanduser() if source.startswith("~/") else Path(source)
     with _naming_the_fault():
         if not (source and folder.is_dir()):
@@ -135,7 +135,7 @@ def _header(file: Path) -> list[TensorInfo]:
 def _modules(
     tensors: list[TensorInfo], config: Mapping[str, Any], targets: Shapes
 ) -> dict[str, _Module]:
-    """Checks all that the header shows."""
+    """Makes every check that needs only the weight file's header."""
     modules: dict[str, _Module] = {}
     for info in sorted(tensors):
         if tensor_names.is_for_images(short := info.name.removeprefix("base_model.model.")):
@@ -165,7 +165,7 @@ def _modules(
 
 
 def _pieces(modules: dict[str, _Module], stream: BinaryIO) -> Iterator[bytes]:
-    """Serialised messages can be joined, and their repeated fields then add up."""
+    """Yields serialised pieces. Protobuf parses their concatenation as one message."""
     parts: list[bytes] = []
     for _, layer in groupby(sorted(modules), lambda name: re.findall(r"\.\d+\.", name)):
         if sum(map(len, parts)) >= PIECE_BYTES:

@@ -37,11 +37,11 @@ class BareValue:
     Under a grammar, a string that could also be another type's JSON has its quotes.
     """
 
-    reference: str  # of its subschema
-    spellings: dict[str, Any]  # the value of each
-    json_types: frozenset[str]  # those that the text may be JSON for
+    reference: str  # the `$ref` of the argument's subschema
+    spellings: dict[str, Any]  # each listed value, by its spelling
+    json_types: frozenset[str]  # the types whose values are written as JSON
     takes_text: bool
-    has_rules: bool = False  # such as a pattern, for the text
+    has_rules: bool = False  # whether a keyword such as `pattern` restricts the text
 
     @classmethod
     def of(cls, subschema: Subschema, tool: Tool) -> Self:
@@ -80,7 +80,7 @@ class BareValue:
         return self.is_text and not self.spellings
 
     def as_json(self, text: str) -> str:
-        """What cannot be read as a value of the schema's types is a string."""
+        """Converts the text to JSON. Text that fits none of the schema's types becomes a string."""
         for each in (text, text.strip()):
             if each in self.spellings:
                 return json.dumps(self.spellings[each], ensure_ascii=False)
@@ -91,7 +91,7 @@ class BareValue:
         return json.dumps(text, ensure_ascii=False)
 
     def grammar(self, lark: Lark, tool: Tool) -> str:
-        """An expression for the value, unless it `is_text`."""
+        """The grammar's expression for the value. Do not call this if `is_text`."""
         ways = list(map(literal, self.spellings))
         if self.json_types or not ways:
             ways.append(lark.json_of(tool, self.reference))
@@ -123,7 +123,7 @@ def _alternatives(schema: Any, tool: Tool) -> list[Json]:
 
 
 def _are_apart(branches: list[Any], root: Json) -> bool:
-    """Whether the branches plainly share no value, since each has a type or a word of its own."""
+    """Whether each branch has a distinct `type`, or each a distinct string `const`."""
     own = [parameters.resolved(each, root) for each in branches]
     tags = ([each.get(keyword) for each in own] for keyword in ("type", "const"))
     return any(

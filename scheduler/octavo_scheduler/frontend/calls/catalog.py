@@ -1,4 +1,4 @@
-"""Every format of calls, in the order in which a template is searched for them."""
+"""Every tool-call format, in the order in which detection tries them on a template."""
 
 from dataclasses import replace
 

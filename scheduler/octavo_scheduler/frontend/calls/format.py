@@ -11,14 +11,15 @@ from octavo_scheduler.frontend.calls.reader import Reader, Reading
 from octavo_scheduler.frontend.calls.tool import Tool
 from octavo_scheduler.json_values import Json
 
-Call = tuple[str, Json | str]  # a name, and arguments, which are text if they are no JSON object
+# A name and arguments; arguments that are not a JSON object stay text.
+Call = tuple[str, Json | str]
 
 
 class CallPlace(NamedTuple):
     """Where in an answer a parser looks for calls."""
 
     is_first: bool  # no text has come yet
-    is_expected: bool  # so the beginning of a call that max_tokens cuts off is not text
+    is_expected: bool  # if so, a call's start that max_tokens cuts off is dropped
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class CallFormat(ABC):
 
     name: str  # for --tool-call-parser
     start: str  # the marker that opens calls
-    # Text by which a prompt with tools shows this format, if its template writes no past calls.
+    # Text that identifies this format in a prompt with tools, for templates that omit past calls.
     sign: str = ""
 
     @abstractmethod
@@ -38,16 +39,16 @@ class CallFormat(ABC):
     def read(self, reader: Reader, tools: Mapping[str, Tool], place: CallPlace) -> Reading[bool]:
         """Gives the reader the calls that are next, each as its name and its arguments in JSON.
 
-        Returns False if none is next. The text of a false start then stays taken.
+        Returns False if no call is next. The text of a false start then stays in `reader.taken`.
         """
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
-        """An expression for one call of those tools, or `several`, perhaps `after_text`."""
+        """An expression for one call of `tools`, or `several`. `after_text` allows text first."""
 
     @property
     def free_text(self) -> str:
-        """A terminal for any answer that `read` would not take for a call at its very start."""
+        """A terminal for any answer whose start `read` would not parse as a call."""
         return Lark.ANY_TEXT
 
     def is_used_in(self, prompt: str, name: str, key: str) -> bool:

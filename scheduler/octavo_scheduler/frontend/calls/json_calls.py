@@ -17,7 +17,7 @@ class JsonCalls(CallFormat):
     """An answer's calls are `start`, `opening`, the calls with `separator` between, and `closing`.
 
     A call is `head` with its name filled in, its arguments, and `tail`. The parser also takes the
-    variations that models make: other whitespace, another order of keys, and a list or none.
+    variations that models make: other whitespace, another order of keys, and an optional list.
     """
 
     opening: str = ""
@@ -26,7 +26,7 @@ class JsonCalls(CallFormat):
     head: str = '{"name": "%s", "arguments": '
     tail: str = "}"
     end: str = ""  # the marker that `closing` ends with, if it has one
-    may_omit_start: bool = False  # before any text, and for a call of one of the request's tools
+    may_omit_start: bool = False  # allowed only before any text, and for a known tool
 
     def write(self, calls: Iterable[Call]) -> str:
         each = (self.head % name + _as_text(arguments) + self.tail for name, arguments in calls)
@@ -46,7 +46,7 @@ class JsonCalls(CallFormat):
         more = f"({tail} {lark.exactly(separator)} {call})*" if separator else ""
         ending = f"{tail} {lark.exactly(self.closing)}"
         if self.closing.startswith("]"):
-            # Small models end with `]}`. If denied that, they take a comma, and call once more.
+            # Small models end with `]}`. If the grammar forbids that, they make another call.
             ending = f'({ending} | "]" {tail} {lark.exactly(self.closing[1:])})'
         return f"{start} {lark.exactly(self.opening)} {call} {more} {ending}"
 
@@ -69,14 +69,14 @@ class JsonCalls(CallFormat):
                     yield from reader.drop_if_cut_off()
                 return False
             reader.taken.clear()
-            while self.end and (yield from reader.skip("}")):  # one too many
+            while self.end and (yield from reader.skip("}")):  # a surplus brace
                 pass
             if not (yield from reader.skip("," if is_list else ";")):
                 yield from reader.take_while(lambda char: self.end and char.isspace())
                 if not (self.end and (yield from reader.is_next("{"))):
                     break
         if is_list and (yield from reader.skip("]")):
-            yield from reader.skip("}")  # the last call's, out of order
+            yield from reader.skip("}")  # the last call's brace, misplaced after the list
         yield from reader.skip(self.end, or_cut_off=True)
         reader.taken.clear()
         return True
@@ -110,7 +110,7 @@ class JsonCalls(CallFormat):
             elif is_marked or has_begun:
                 has_other_keys = True
                 yield from self._value(reader)
-            else:  # an answer that is JSON, which must not be held back
+            else:  # a JSON answer and not a call, so it must be streamed
                 return False
             if not (yield from reader.skip(",")):
                 break
@@ -170,7 +170,7 @@ def _as_text(arguments: object) -> str:
 
 
 def _string_in(value: str) -> str:
-    """What a JSON string holds, or "" if the value is no string."""
+    """The contents of a JSON string, or "" if the value is not a string."""
     try:
         text = json.loads(value) if value.startswith('"') else ""
     except ValueError:

@@ -13,8 +13,8 @@ from octavo_scheduler.json_values import Json
 
 MAX_LENGTH = 1 << 20  # of all the rules and the parts
 
-# llguidance's lexer never backs up. So a call's JSON is cut where an answer's JSON would be, or
-# no answer could begin as a call does.
+# llguidance's lexer never backtracks. So a call's JSON is split into the same lexemes as an
+# answer's JSON. Otherwise an answer could not start with the same characters as a call.
 _JSON_LEXEMES = r'"[^"]*"|[:,] |[{}]'
 
 
@@ -24,17 +24,17 @@ class Lark:
     ANY_TEXT = "/(?s:.*)/"
 
     def __init__(self, marker_ids: Mapping[str, int], markers: Sequence[str]) -> None:
-        """`marker_ids` has those of the `markers` that are tokens."""
+        """`marker_ids` maps each marker that is a single token to its id."""
         self._marker_ids = marker_ids
         self._lexeme = re.compile(f"({'|'.join([*map(re.escape, markers), _JSON_LEXEMES])})")
-        self._names: dict[str, str] = {}  # by the text of the rule or the part, so none repeats
+        self._names: dict[str, str] = {}  # by a rule's or a part's text, so that none repeats
         self._rules: list[str] = []
         self._parts: list[Json] = []
         self._tools: Json = {}
         self._length = 0
 
     def grammars(self, start: str) -> Json:
-        """All the parts, as the grammar's process takes them."""
+        """The whole grammar, in the form that the grammar's process takes."""
         first = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
         return {"grammars": [first, *self._parts], TOOLS: self._tools}
 
@@ -56,7 +56,7 @@ class Lark:
         return f"@{self._names[text]}"
 
     def json_of(self, tool: Tool, reference: str = "#") -> str:
-        """Any JSON that fits the tool's schema, or a subschema of it. With no reference, any.
+        """JSON that fits the tool's subschema at `reference`. An empty reference allows any JSON.
 
         A tool that is not strict follows as much of the schema as can be enforced.
         """
@@ -77,7 +77,7 @@ class Lark:
         )
 
     def text_up_to(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Any `text`, up to and with the first `marker`."""
+        """Any `text`, up to and including the first `marker`."""
         if marker in self._marker_ids:
             return f"{text} {self.exactly(marker)}"
         return self.rule(f"{text} {literal(marker)}", "[lazy]")

@@ -1,6 +1,6 @@
 """Looks into a tool's JSON Schema, for the formats that write one argument at a time.
 
-Only the grammar's process compiles a schema. What is read here is bounded, and is never deep.
+Only the grammar's process compiles a schema. The look-ups here are shallow and bounded.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from octavo_scheduler.grammar.schemas.keywords import restricting
 from octavo_scheduler.json_values import Json
 
 _OF_PLAIN_OBJECTS = {"type", "properties", "required", "additionalProperties"}
-_MAX_REFERENCES = 16  # in a row; a longer chain is likely to be a circle
+_MAX_REFERENCES = 16  # in a row; a longer chain is probably a cycle
 
 
 class Subschema(NamedTuple):
@@ -31,11 +31,11 @@ class Arguments(NamedTuple):
 
     listed: dict[str, Subschema]
     required: set[str]
-    others: Subschema | None  # for any other name, if there may be one
+    others: Subschema | None  # the schema of unlisted arguments, or None if they are forbidden
 
 
 def resolved(schema: Any, root: Json) -> Json:
-    """The restricting keywords of the schema, or of the subschema that it only stands for."""
+    """The schema's restricting keywords. A schema that only wraps another is followed to it."""
     for _ in range(_MAX_REFERENCES):
         if not isinstance(schema, dict):
             return {} if schema is True else {"not": {}}
@@ -51,7 +51,7 @@ def resolved(schema: Any, root: Json) -> Json:
 
 
 def arguments_of(tool: Tool) -> Arguments:
-    """Raises if a strict tool's keyword would be lost."""
+    """Raises if one of a strict tool's keywords could not be enforced."""
     placed = _placed_keywords(tool)
     listed, place = placed.get("properties", Subschema({}, ""))
     required = placed.get("required", Subschema([], "")).schema

@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     TEXT = enum.auto()
     REASONING = enum.auto()
     NAME = enum.auto()  # begins a call
-    ARGUMENTS = enum.auto()  # of the last call
+    ARGUMENTS = enum.auto()  # belongs to the latest call
 
 
 Piece = tuple[Kind, str]
@@ -34,11 +34,12 @@ class Reader:
         self.chars: deque[str] = deque()
         self.has_ended = False
         self.is_cut_off = False  # by max_tokens
-        self.taken: list[str] = []  # all that has been read since this was last cleared
+        # Characters that have been read, and not yet given out or dropped.
+        self.taken: list[str] = []
         self.pieces: list[Piece] = []
 
     def peek(self, offset: int = 0) -> Reading[str]:
-        """A character that lies ahead, or "" past the end."""
+        """The unread character at `offset`, or "" past the end."""
         while len(self.chars) <= offset and not self.has_ended:
             yield
         return self.chars[offset] if offset < len(self.chars) else ""
@@ -56,14 +57,14 @@ class Reader:
         return text
 
     def put_back(self, text: str) -> None:
-        """Undoes the last `take_while`s and `skip`s, which gave this text."""
+        """Undoes the latest calls of `take_while` and `skip`, which together returned `text`."""
         self.chars.extendleft(reversed(text))
         count = len(text)
         while count > 0:
             count -= len(self.taken.pop())
 
     def is_next(self, text: str, *, or_cut_off: bool = False) -> Reading[bool]:
-        """`text` may be a marker. With `or_cut_off`, its start is enough if max_tokens ends it."""
+        """Whether `text` is next. With `or_cut_off`, a prefix that max_tokens cut off counts."""
         for offset, wanted in enumerate(self.symbols.get(text, text)):
             if (char := (yield from self.peek(offset))) != wanted:
                 return or_cut_off and self.is_cut_off and offset > 0 and not char
@@ -93,7 +94,7 @@ class Reader:
         return True
 
     def give(self, kind: Kind, text: str | None = None) -> None:
-        """Gives out all that has been taken, or else `text` in its place."""
+        """Emits a piece that holds the taken text, or `text` in its place, and clears `taken`."""
         if text := "".join(self.taken) if text is None else text:
             self.pieces.append((kind, text))
         self.taken.clear()

@@ -19,7 +19,7 @@ class Tool(NamedTuple):
 
     @property
     def schema(self) -> Json:
-        """The schema of the arguments. A tool that lists none takes none."""
+        """The schema of the arguments. A tool with no parameters takes no arguments."""
         schema: Json = (self.parameters or {}) | {"type": "object"}
         lists_none = not self.parameters or schema.get("properties") == {}
         if lists_none and restricting(schema).keys() <= {"type", "properties"}:

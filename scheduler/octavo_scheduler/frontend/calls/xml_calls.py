@@ -38,7 +38,7 @@ _ENDS_A_VALUE = (
 
 @dataclass(frozen=True)
 class XmlCalls(CallFormat):
-    """Models often leave out a tag. The parser needs `<function=`, and one more tag to be sure."""
+    """Models often omit a tag, so `<function=` and any one other tag are enough for a call."""
 
     def write(self, calls: Iterable[Call]) -> str:
         texts = []
@@ -108,7 +108,7 @@ def _is_more_of_call(reader: Reader) -> Reading[bool]:
 
 
 def _take_if_quoted(reader: Reader) -> Reading[bool]:
-    """Takes calls with no opening tag as text, if Markdown's closing mark of code follows them."""
+    """Treats calls with no opening tag as text, if they end a Markdown code span or block."""
     seen = []
     while (yield from reader.peek()) and not (yield from reader.is_next(_END)):
         seen.append(closing := (yield from reader.skip(_FUNCTION_END)))
@@ -124,7 +124,7 @@ def _take_if_quoted(reader: Reader) -> Reading[bool]:
 
 
 def _read_value(reader: Reader, value: BareValue, listed: Mapping[str, object]) -> Reading[None]:
-    """Gives the value as JSON. A string is given as it comes."""
+    """Emits the value as JSON. A string is streamed as it arrives."""
     if (yield from reader.is_next("\n")):
         reader.take()
     reader.give(Kind.ARGUMENTS, '"' * value.is_always_text)
@@ -143,14 +143,14 @@ def _read_value(reader: Reader, value: BareValue, listed: Mapping[str, object]) 
 
 
 def _take_rest_of_string(reader: Reader) -> Reading[None]:
-    """No tag counts within a JSON string, which has no line break."""
+    """Tags are ignored until the JSON string ends, at its quote or at a line break."""
     while (yield from reader.peek()) not in ("", "\n") and (char := reader.take()) != '"':
         if char == "\\" and (yield from reader.peek()) != "\n":
             reader.take()
 
 
 def _skip_end_of_value(reader: Reader, listed: Mapping[str, object]) -> Reading[bool]:
-    """A value may itself hold these tags. So a tag ends it only if the call goes on from there."""
+    """Values may contain closing tags, so a tag ends a value only if more of the call follows."""
     if (first := (yield from reader.peek())) not in ("\n", "<"):
         return first == reader.symbols.get(_END)
     seen = reader.take() if first == "\n" else ""
@@ -167,7 +167,10 @@ def _skip_end_of_value(reader: Reader, listed: Mapping[str, object]) -> Reading[
 
 
 def _is_rest_of_call(reader: Reader, listed: Mapping[str, object] | None) -> Reading[bool]:
-    """Whether an argument or the call's end is next. With `listed`, the signs must be clearer."""
+    """Whether an argument or the call's end is next.
+
+    With `listed`, the argument must be in that mapping, and `</function>` must end the call.
+    """
     if seen := (yield from reader.skip(_PARAMETER, or_cut_off=listed is None)):
         key = yield from reader.take_while(TOOL_NAME.fullmatch)
         is_rest = listed is None or key in listed
@@ -187,7 +190,7 @@ def _is_end_of_call(reader: Reader) -> Reading[bool]:
 
 
 def _arguments(lark: Lark, tool: Tool) -> str:
-    """A strict tool's arguments come in its schema's order, and any other's in any."""
+    """A strict tool's arguments follow its schema's order. Other tools allow any order."""
     listed, required, others = parameters.arguments_of(tool)
 
     if odd := next((name for name in listed if {*name} & {">", "\n"}), None):

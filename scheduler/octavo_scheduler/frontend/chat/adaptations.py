@@ -1,6 +1,6 @@
 """Ways to rewrite a conversation for a template that would drop, refuse or reorder a part of it.
 
-Each keeps every message's text, and changes no conversation that lacks what it is about.
+Each adaptation keeps every message's text, and leaves unrelated conversations unchanged.
 """
 
 import json
@@ -18,7 +18,7 @@ from octavo_scheduler.frontend.chat.conversation import (
 )
 from octavo_scheduler.json_values import Json
 
-_FILLER = "..."  # a turn that only a template needs; some templates refuse an empty one
+_FILLER = "..."  # the text of a turn added for a template, since some refuse an empty turn
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Draft:
         return replace(self, messages=messages)
 
     def numbered(self) -> Iterator[tuple[int, Json]]:
-        """The messages by the caller's own numbers, though Octavo may have put one first."""
+        """Each message with the caller's index for it, even if Octavo has prepended a message."""
         return enumerate(self.messages, len(self.chat.messages) - len(self.messages))
 
 
@@ -83,7 +83,7 @@ def results_as_user_messages(draft: Draft) -> Draft:
 
 
 def calls_as_text(draft: Draft) -> Draft:
-    """In the model's own format."""
+    """Writes past calls into the message's text, in the model's own format."""
 
     def adapted(message: Json) -> Json:
         calls = [(c["function"]["name"], c["function"]["arguments"]) for c in _calls(message)]
@@ -94,10 +94,10 @@ def calls_as_text(draft: Draft) -> Draft:
 
 
 def one_call_a_message(draft: Draft) -> Draft:
-    """Each call comes just before its own result."""
+    """Splits parallel calls, so that each call comes just before its own result."""
     adapted: list[Json] = []
     waiting: dict[str, list[Json]] = {}  # the calls that are not yet written, by id
-    head: Json = {}  # the text and the reasoning that go with the first of them
+    head: Json = {}  # the text and the reasoning that go with the first waiting call
 
     def add(calls: list[Json]) -> None:
         for call in calls:
@@ -136,7 +136,7 @@ def join_first_system_messages(draft: Draft) -> Draft:
 
 
 def later_system_messages_as_user(draft: Draft) -> Draft:
-    """They stay where they are, so that the prompt before them stays cached."""
+    """The messages keep their places, so that the prompt before them stays cached."""
     system, rest = _split_system(draft.messages)
     return draft.of(
         [*system, *(m | {"role": "user"} if m["role"] == "system" else m for m in rest)]
@@ -151,7 +151,7 @@ def describe_tools(draft: Draft) -> Draft:
 
 
 def tools_as_a_field_of_the_system_message(draft: Draft) -> Draft:
-    """As Phi-4-mini's template takes them."""
+    """Phi-4-mini's template expects the tools there."""
     if not draft.tools:
         return draft
     first, *rest = draft.messages
@@ -162,7 +162,7 @@ def tools_as_a_field_of_the_system_message(draft: Draft) -> Draft:
 
 
 def system_into_last_user_message(draft: Draft) -> Draft:
-    """Mistral's older templates do the same, but only if that is the very last message."""
+    """Mistral's older templates do this themselves, but only if the user's message is the last."""
     system, rest = _split_system(draft.messages)
     users = [index for index, each in enumerate(rest) if each["role"] == "user"]
     if not (system and users) or users[-1] == len(rest) - 1:
@@ -181,7 +181,7 @@ def system_into_first_user_message(draft: Draft) -> Draft:
 
 
 def system_into_first_user_message_to_reason(draft: Draft) -> Draft:
-    """Granite's template asks for reasoning only in its own system message, which ours replaces."""
+    """Granite's template asks for reasoning only when the chat has no system message."""
     reasons = draft.chat.variables.get("thinking") and not draft.tools
     return system_into_first_user_message(draft) if reasons else draft
 
@@ -199,7 +199,7 @@ def start_with_a_user_message(draft: Draft) -> Draft:
 
 
 def alternate_around_calls(draft: Draft) -> Draft:
-    """Adds turns, for a template whose rule of alternation skips calls and results."""
+    """Adds filler turns, for a template that checks alternation without counting tool turns."""
     adapted = []
     expected, other = "user", "assistant"
     for message in join_repeated_roles(draft).messages:
@@ -212,12 +212,12 @@ def alternate_around_calls(draft: Draft) -> Draft:
 
 
 def content_as_parts(draft: Draft) -> Draft:
-    """As templates for images take it."""
+    """Templates for vision models expect content as a list of parts."""
     parts = (m | {"content": [{"type": "text", "text": m["content"]}]} for m in draft.messages)
     return draft.of(list(parts))
 
 
-# Only for a template that is seen to take them.
+# These are used only if a template is detected to need them.
 PARTICULAR = {tools_as_a_field_of_the_system_message, system_into_first_user_message_to_reason}
 # In the order in which they are applied.
 ALL: list[Adaptation] = [
@@ -259,7 +259,7 @@ def _split_system(messages: list[Json]) -> tuple[list[Json], list[Json]]:
 
 
 def _join_repeats(messages: list[Json]) -> list[Json]:
-    """Results stay apart, and so do messages with calls."""
+    """Joins consecutive messages of one role, except results and messages with calls."""
     joined = []
     for role, run in groupby(messages, lambda m: m["role"] if not _calls(m) else "tool"):
         first, *others = run

@@ -1,4 +1,4 @@
-"""Has a template print a given time in place of the present, so that a prompt can be made again.
+"""Makes a template print a given time, not the present, so that a prompt can be reproduced.
 
 transformers gives a template its own `strftime_now`, and passes it only plain data. So each call
 with a literal format becomes a look-up in a variable. Any other call still reads the real clock.
@@ -13,7 +13,7 @@ _VARIABLE = "octavo_times"
 
 
 class Clock:
-    """The sources of one template with their calls replaced, and the variable that they read."""
+    """A template's sources with `strftime_now` calls replaced, and the variable that they read."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
         self._formats: list[str] = []

@@ -32,7 +32,7 @@ class Conversation:
     add_generation_prompt: bool
     continue_final_message: bool
     constraint: str = ""  # the kind of any constraint on the answer's text
-    schema: Json | None = None  # that constraint's, if it is a JSON Schema
+    schema: Json | None = None  # the constraint's JSON Schema, if it has one
     now: datetime = field(default_factory=datetime.now)  # for a template that prints the date
 
 
@@ -81,12 +81,12 @@ def conversation_of(chat: pb.Chat, constraint: pb.Constraint) -> Conversation:
 
 
 def paragraphs(texts: Iterable[str | None]) -> str:
-    """Several texts as one message's."""
+    """Joins several texts into one message's text."""
     return "\n\n".join(filter(None, texts))
 
 
 def with_system_text(messages: list[Json], text: str) -> list[Json]:
-    """The messages, with Octavo's text at the end of a first system message, new if need be."""
+    """Appends `text` to the first system message, which is created if there is none."""
     if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": f"{DEFAULT_SYSTEM} {text}"}, *messages]
     first, *rest = messages
@@ -139,7 +139,7 @@ def _message(message: pb.ChatMessage) -> Json:
 
 def _results_in_order(messages: Iterable[Json]) -> Iterator[Json]:
     """Most templates write no ids, so only the order of results tells which call each answers."""
-    places: dict[str, int] = {}  # of the last calls, by id
+    places: dict[str, int] = {}  # each latest call's position, by its id
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         own = list(run)
         if not is_result:
@@ -152,7 +152,7 @@ def _results_in_order(messages: Iterable[Json]) -> Iterator[Json]:
 
 
 def _function(call: pb.ToolCall) -> Json:
-    """Arguments that are no JSON object stay text: the model may be told that it got them wrong."""
+    """Arguments that are not a JSON object stay text, so that a history can show a bad call."""
     if not call.name:
         raise invalid("chat.messages", "each tool call needs a name")
     try:
@@ -176,7 +176,7 @@ def _variables(chat: pb.Chat) -> Json:
 
 
 def _settled(value: Any) -> Any:
-    """A Struct's value with sorted keys and whole numbers as integers, the same in any process."""
+    """Sorts a Struct's keys and makes whole numbers integers, so that all processes agree."""
     if isinstance(value, dict):
         return {key: _settled(value[key]) for key in sorted(value)}
     if isinstance(value, list):

@@ -18,7 +18,7 @@ _UNIONS = ("anyOf", "oneOf")
 
 
 def with_descriptions(chat: Conversation) -> list[Json]:
-    """The messages, with the list at the end of the first system message."""
+    """The messages, with the list of fields appended to the first system message."""
     if chat.must_call or not (text := description(chat.schema or {}, bool(chat.callable_tools))):
         return chat.messages
     end = len(chat.messages) - chat.continue_final_message  # a continued message must not grow
@@ -42,7 +42,7 @@ def description(root: Json, may_call: bool) -> str:
         return ""
     kind = "a JSON object that has" if "properties" in root else "JSON that has"
     head = f"Answer with {kind} these fields:" if lines else "Answer with JSON."
-    if may_call:  # told to answer with JSON, a small model leaves out its calls
+    if may_call:  # a small model that is told to answer with JSON omits its calls
         head = "The fields of your final answer mean:" * bool(lines)
     return "\n".join(filter(None, [about, head, *lines]))
 

@@ -1,4 +1,4 @@
-"""Octavo's own words to a model whose template knows no tools. docs/tools.md shows them."""
+"""Octavo's description of tools, for a template that has none. docs/tools.md shows the text."""
 
 import json
 
@@ -13,7 +13,10 @@ _ANSWERS = {"": " in plain words", "json_schema": " in plain JSON", "json_object
 
 
 def instructions(chat: Conversation, tools: list[Json], calls: CallFormat) -> str:
-    """Small models choose better among forms, but with only forms they seldom decide to call."""
+    """Shows fill-in forms if a call is required, and else the schemas.
+
+    Small models choose a tool better from forms, but then seldom decide to call one.
+    """
     if chat.must_call:
         listed = paragraphs(_form(tool, calls) for tool in tools)
         when = "Call the one that fits the request"

@@ -1,4 +1,4 @@
-"""What a template shows of its model: how the model writes calls and reasoning."""
+"""What a template reveals about its model: how the model writes calls and reasoning."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -28,7 +28,7 @@ class Dialect:
     """A model's formats, as its template and the server's options give them."""
 
     calls: CallFormat
-    required: frozenset[Adaptation]  # for any conversation
+    required: frozenset[Adaptation]  # applied to every conversation
     reasoning: ReasoningFormat | None
     efforts: dict[str, str]  # for each reasoning_effort, the nearest that the template takes
 
@@ -39,7 +39,7 @@ class Dialect:
 
     @classmethod
     def of(cls, render: Render, known: Iterable[str], config: SchedulerConfig) -> Self:
-        """`known` has the template's source, and the markers that are tokens."""
+        """`known` holds the template's source, and the markers that are tokens."""
 
         def probe(shape: str, *adapted: Adaptation, **variables: object) -> str:
             draft = Draft.first(samples.conversation(shape, **variables), catalog.OWN_FORMAT)

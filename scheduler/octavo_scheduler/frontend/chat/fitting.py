@@ -1,7 +1,7 @@
 """Fits conversations to a template, so that nothing which a caller sent is lost.
 
 At start, sample conversations show which adaptations the template needs. Each real conversation
-is then traced, and is adapted only if the template would lose something of it as it is.
+is then traced, and is adapted only if the template would otherwise lose part of it.
 """
 
 from collections.abc import Callable, Collection
@@ -16,7 +16,7 @@ from octavo_scheduler.frontend.chat.trace import Trace
 
 Render = Callable[[Draft], str]  # may raise RequestError
 
-# Where either would do, the milder adaptations are kept. So these are the first to be left out.
+# Fitting tries to drop these first, so that a milder adaptation is kept where either would do.
 _DRASTIC = [
     adaptations.content_as_parts,
     adaptations.results_as_user_messages,
@@ -53,7 +53,7 @@ class Fitter:
         every = max(every - {adaptations.content_as_parts}, every, key=lambda each: len(kept(each)))
         self.needed = every
         most = kept(every)
-        # The drastic ones are tried again at the end: another one may have been in their way.
+        # The drastic ones are tried twice, since dropping another may make them needless.
         for each in [*dict.fromkeys([*_DRASTIC, *adaptations.ALL]), *_DRASTIC]:
             fewer = self.needed - {each}
             if fewer == self.needed or each in required:
@@ -81,7 +81,7 @@ class Fitter:
         return self._render(_adapted(draft, chosen))
 
     def _choose(self, trace: Trace) -> set[Adaptation] | None:
-        """None if the template refuses the trace in every form."""
+        """The adaptations that keep the whole trace. None if the template refuses every form."""
         faults = []
         for attempt in self._attempts:
             if not (fault := self._fault(trace, attempt)):
@@ -92,9 +92,9 @@ class Fitter:
         return None
 
     def _untraceable(self, draft: Draft) -> str:
-        """Usually the template refuses the real conversation too, and says why.
+        """Renders the real conversation, after the template has refused its trace.
 
-        But a template may insist on certain words, which tracers lack.
+        That usually fails too, with a reason. But a template may need words that tracers lack.
         """
         try:
             prompt = self._render(_adapted(draft, self.needed))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from octavo_scheduler.frontend.calls.format import CallFormat
 from octavo_scheduler.frontend.calls.tool import Tool
 
-# A marker that the vocabulary has as an added token counts only as that token, and else as text.
+# If the vocabulary has a marker as an added token, only that token counts. Otherwise its text does.
 MARKERS = (
     *("<think>", "</think>", "[THINK]", "[/THINK]"),
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
@@ -15,7 +15,7 @@ MARKERS = (
 
 
 def marker_ids(added_ids: Mapping[str, int]) -> dict[str, int]:
-    """Of the markers that are among a vocabulary's added tokens."""
+    """The ids of the markers that are among a vocabulary's added tokens."""
     return {marker: added_ids[marker] for marker in MARKERS if marker in added_ids}
 
 
@@ -32,7 +32,7 @@ class ReasoningFormat:
 
 
 THINK = ReasoningFormat("<think>", "</think>", "\n\n")
-# In the order in which a template is searched for them.
+# Detection tries them on a template in this order.
 REASONING_FORMATS = {
     "granite": ReasoningFormat("<think>", "</think>", "", "<response>", "</response>"),
     "qwen3": THINK,
@@ -47,9 +47,9 @@ class Syntax:
 
     marker_ids: dict[str, int]  # of the markers that are tokens
     reasoning: ReasoningFormat | None = None
-    starts_in_reasoning: bool = False  # the prompt has opened it
+    starts_in_reasoning: bool = False  # the prompt has already opened the reasoning
     calls: CallFormat | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that may be called, by name
     must_call: bool = False
-    is_format_foreign: bool = False  # to the model, which then needs a grammar to keep to it
+    is_format_foreign: bool = False  # the model was not trained on it, so a grammar enforces it
     may_call_after_text: bool = True

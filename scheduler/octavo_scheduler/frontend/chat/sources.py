@@ -15,7 +15,7 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def from_option(tokenizer: TokenizersBackend, file: Path) -> dict[str, str]:
-    """That of `--chat-template`. Raises FatalError."""
+    """Reads `--chat-template`. Raises FatalError."""
     try:
         source = file.read_text(encoding="utf-8-sig")
         tokenizer.apply_chat_template(_HELLO, chat_template=source, tokenize=False)
@@ -25,7 +25,7 @@ def from_option(tokenizer: TokenizersBackend, file: Path) -> dict[str, str]:
 
 
 def of_model(tokenizer: TokenizersBackend) -> dict[str, str]:
-    """Those that can be parsed. Without a default one, the model still completes prompts."""
+    """The model's templates that parse. Without a default one, it can still complete prompts."""
     own = tokenizer.chat_template or {}
     sources = {}
     for name, source in (own if isinstance(own, dict) else {"default": own}).items():
@@ -38,7 +38,7 @@ def of_model(tokenizer: TokenizersBackend) -> dict[str, str]:
 
 
 def syntax_error(source: str) -> str:
-    """The fault, or ""."""
+    """The template's syntax error, or "" if it has none."""
     try:
         render_jinja_template([_HELLO], chat_template=source)
     except jinja2.TemplateSyntaxError as error:

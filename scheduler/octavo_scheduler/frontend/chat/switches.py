@@ -1,6 +1,6 @@
 """Words such as `/no_think`, which a template takes from a message and obeys.
 
-A template finds one by searching the text, and so would also cut `/think` out of a URL.
+A template finds a switch by searching the text, and so would also cut `/think` out of a URL.
 """
 
 import re
@@ -19,7 +19,7 @@ class Switches:
         self._any = re.compile(f"(?P<alone>{self._alone.pattern})|{words}")
 
     def escaped(self, text: str) -> str:
-        """Only a word that stands alone remains a switch."""
+        """Escapes each switch that is part of a longer word, so that the template ignores it."""
         return self._any.sub(lambda m: m["alone"] or f"/{BREAK}{m[0][1:]}", text)
 
     def found_in(self, text: str) -> str:

@@ -20,7 +20,7 @@ from octavo_scheduler.json_values import Json
 
 
 class ChatTemplate:
-    """A chat template, with all that is found out about it at start."""
+    """A chat template, and what probing it at start-up has found."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class ChatTemplate:
         in_template = {each for each in vocabulary.added_ids if each.strip() and each in source}
         control = {*vocabulary.special_ids, *self.marker_ids, *in_template}
         own = {each for f in formats.REASONING_FORMATS.values() for each in (f.start, f.end)}
-        # A template drops all that comes before the end of reasoning, in the assistant's words.
+        # Templates drop any text before the end-of-reasoning marker in an assistant's message.
         ends = {dialect.reasoning.end} if dialect.reasoning else set()
         if config.trust_chat_control_tokens:
             control = ends = set()
@@ -133,7 +133,7 @@ class ChatTemplate:
         return escaped
 
     def _escaped_answer(self, text: str, is_continued: bool) -> str:
-        """Reasoning's markers stay markers where they open an answer, or a caller prefills them."""
+        """Keeps reasoning markers unescaped where they open an answer, or are prefilled."""
         reasoning = self.dialect.reasoning
         if is_continued or not reasoning:
             return self._reasoning_escaper.text(text)

@@ -28,7 +28,7 @@ class ChatTemplates:
         self._of_adapters: dict[AdapterChat, ChatTemplate] = {}
 
     def of(self, adapter: AdapterChat) -> ChatTemplate:
-        """Raises if there is none. It may be slow: keep it off the event loop."""
+        """Raises if there is no template. This may be slow: keep it off the event loop."""
         if self._config.chat_template or not adapter.templates:
             if not self.own:
                 reason = "this model has no chat template: send a prompt, or set --chat-template"

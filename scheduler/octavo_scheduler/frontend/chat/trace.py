@@ -24,7 +24,8 @@ class Trace:
         self._switches = switches
         self._numbers = count()
         self._sources: dict[str, str] = {}  # what each tracer stands for
-        self._ordered: list[list[str]] = []  # the tracers of each turn; its results may swap
+        # Each turn's tracers; its results may come in any order.
+        self._ordered: list[list[str]] = []
         self._ids: dict[str, str] = {}
         messages = []
         is_first_system = True
@@ -37,7 +38,7 @@ class Trace:
             )
             if not (is_first_system or role == previous == "tool"):
                 self._ordered.append([])
-            if own["content"] and not is_first_system:  # which some templates rightly move
+            if own["content"] and not is_first_system:  # some templates rightly move that one
                 self._ordered[-1] += _TRACER.findall(own["content"])
             previous = role
         tools = []
@@ -49,7 +50,7 @@ class Trace:
         self.draft = Draft(messages, tools, chat, real.calls)
 
     def shape(self) -> str:
-        """All that the template's treatment of the trace can depend on. Other callers share it."""
+        """A cache key: all that can affect how the template treats this trace."""
         chat = self.draft.chat
         ending = chat.add_generation_prompt, chat.continue_final_message
         return repr((self.draft.messages, bool(chat.tools), chat.documents, chat.variables, ending))

@@ -9,9 +9,9 @@ from octavo_scheduler.frontend.chat.conversation import Conversation
 
 
 def without_oldest(chat: Conversation, fits: Callable[[Conversation], bool]) -> Conversation:
-    """Drops as few messages as will do. A message goes together with the results of its calls.
+    """Drops as few messages as possible. A message is dropped with the results of its calls.
 
-    System messages stay, and so do the last user message and the last of all.
+    System messages, the last user message and the final message are always kept.
     """
     roles = [message["role"] for message in chat.messages]
     turns = list(accumulate(role != "tool" for role in roles))  # each message's

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Metadata:
-    """Gives the value of a key that starts with `prefix`, or refuses the file by that key."""
+    """Reads the keys that start with `prefix`. An error about a bad value names its key."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str) -> None:
         self.values = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}

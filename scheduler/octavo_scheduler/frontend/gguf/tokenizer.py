@@ -1,7 +1,7 @@
 """Makes a tokenizer and its chat template out of a GGUF file's metadata.
 
 A file has the vocabulary, but only a name for the rules that cut a text into words. transformers'
-own converter takes a name that it does not know for GPT-2's, which gives wrong ids without a word.
+own converter treats an unknown name as GPT-2's, which silently gives wrong ids.
 """
 
 from collections.abc import Mapping
@@ -28,11 +28,11 @@ from octavo_scheduler.frontend.gguf.metadata import Metadata
 class _Rules(NamedTuple):
     """How a byte-level BPE tokenizer prepares a text."""
 
-    pattern: str | None = None  # of words; None is GPT-2's
+    pattern: str | None = None  # the regex that splits words; None is GPT-2's
     splits_digits: bool = False
     composes: bool = False  # whether it applies NFC
     takes_whole_words: bool = False  # whether a word that is a token skips the merges
-    adds_bos: bool = False  # unless the file says
+    adds_bos: bool = False  # the default, for a file that does not say
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

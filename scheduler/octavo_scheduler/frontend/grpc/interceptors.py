@@ -103,7 +103,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
             await self._drain(requests)
             await self._abort(context, _call_info(route, context), error)
 
-        return grpc.stream_stream_rpc_method_handler(refuse)  # the kind that reads no message first
+        return grpc.stream_stream_rpc_method_handler(refuse)  # this kind reads no message first
 
     async def _drain(self, requests: AsyncIterator[bytes]) -> None:
         """HAProxy turns a status into CANCELLED if the status comes before the request's end.
@@ -117,7 +117,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                         pass
 
     def _wrapped(self, route: str, handler: Any, team: Team) -> Any:
-        """The handler, made to refuse a bad message, and to turn our errors into statuses.
+        """Wraps the handler, to refuse a bad message and to turn our errors into statuses.
 
         Any x-request-id goes back in the trailers, because headers would stop a client's retries.
         """

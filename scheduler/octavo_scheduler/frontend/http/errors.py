@@ -39,7 +39,7 @@ _STATUSES = {
 
 
 def body(error: RequestError, path: str = "", status: int = 0) -> dict[str, Any]:
-    """In the shape of the API that has that path."""
+    """The error's JSON, in the shape of the API that serves `path`."""
     shaped = anthropic_errors.body if path.startswith(MESSAGES_PATH) else openai_errors.body
     return shaped(error, status or _STATUSES[error.reason])
 
@@ -58,7 +58,7 @@ def call_info(request: Request) -> CallInfo:
 
 
 def add_handlers(app: FastAPI, report_error: Callable[[RequestError, CallInfo], None]) -> None:
-    """Has the app answer our errors, and its own, in those shapes."""
+    """Makes the app answer both our errors and its own in the calling API's shape."""
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: RequestError) -> Response:
@@ -75,4 +75,4 @@ def add_handlers(app: FastAPI, report_error: Callable[[RequestError, CallInfo], 
 
     @app.exception_handler(ClientDisconnect)
     async def caller_left(_request: Request, _error: ClientDisconnect) -> Response:
-        return Response(status_code=400)  # which nobody reads
+        return Response(status_code=400)  # the caller has left, so nobody reads this

@@ -17,7 +17,7 @@ from octavo_scheduler.frontend.http import errors
 from octavo_scheduler.frontend.request import REQUEST_ID_HEADER, CallInfo
 
 _PROBES = ("/health", "/ready", "/version")
-_PRIVATE_NAME = re.compile(r"[^.]*|.*\.(internal|local)")  # which nobody can register
+_PRIVATE_NAME = re.compile(r"[^.]*|.*\.(internal|local)")  # nobody can register these
 
 
 def guarded(
@@ -41,7 +41,7 @@ def guarded(
     allowed_hosts = {_name_in(each.partition("://")[2]) for each in allowed}
 
     def objection(scope: Scope, origin: str | None, host: str) -> str | None:
-        """A page can point its own name at this server, and then has the same origin."""
+        """Why to refuse the call, if at all. DNS rebinding can give a page our own origin."""
         name = _name_in(host)
         if origin is not None:
             is_own = origin.partition("://")[2] == host and (has_keys or _is_fixed(name))
@@ -74,7 +74,7 @@ def _name_in(host: str) -> str:
 
 
 def _is_fixed(name: str) -> bool:
-    """Whether no DNS server decides where the name leads."""
+    """Whether the name is an IP address or localhost, which DNS cannot redirect."""
     with suppress(ValueError):
         return bool(ipaddress.ip_address(name))
     return name == "localhost" or name.endswith(".localhost")

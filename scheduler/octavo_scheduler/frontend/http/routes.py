@@ -149,7 +149,7 @@ async def _read(request: Request) -> bytes:
 
 
 def _with_body_schemas(document: dict[str, Any]) -> dict[str, Any]:
-    """Adds the bodies to the OpenAPI document. FastAPI does not parse them, so it lacks them."""
+    """Adds the bodies to the OpenAPI document. FastAPI omits bodies that it does not parse."""
     kinds = [(post.body, "validation") for post in _POSTS.values()]
     _, schemas = models_json_schema(kinds, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     document["components"]["schemas"] |= schemas["$defs"]

@@ -8,7 +8,7 @@ from octavo_common.protos import generation_pb2 as pb
 
 
 def joined_fingerprint(fingerprints: Iterable[str]) -> str:
-    """Several numerics show as "a+b", which is no worker's: none can repeat such an answer."""
+    """Joins distinct fingerprints as "a+b". No single worker can repeat such an answer."""
     return "+".join(dict.fromkeys("+".join(fingerprints).split("+")))
 
 

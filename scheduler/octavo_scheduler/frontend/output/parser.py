@@ -13,7 +13,7 @@ from octavo_scheduler.frontend.chat.formats import ReasoningFormat, Syntax
 class OutputParser:
     """One choice's parser. `symbols` has the character that stands for each marker token.
 
-    Whitespace around reasoning and calls is dropped. What begins as a call and is none is text.
+    Whitespace around reasoning and calls is dropped. A false start of a call is text.
     """
 
     def __init__(self, syntax: Syntax, symbols: Mapping[str, str]) -> None:
@@ -73,7 +73,7 @@ class OutputParser:
     def _calls_in_reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
         """Reads calls that end the answer, whose reasoning the model has forgotten to close.
 
-        Calls that anything follows are only a draft or a mention, and stay taken.
+        If anything follows the calls, they were only a draft or a mention, and stay reasoning.
         """
         reader = self._reader
         after_reasoning = replace(self._syntax, reasoning=None, starts_in_reasoning=False)

@@ -14,8 +14,8 @@ STALLED_SECONDS = 5
 def over_limit(answers: Collection[Answer], config: SchedulerConfig) -> list[Answer]:
     """The answers to end.
 
-    They are those over the limit whose reader has stalled, and then the largest, until all the rest
-    fit the front end's own limit.
+    An answer ends if it is over the limit and its reader has stalled. The largest answers also end,
+    until the rest fit the front end's overall limit.
     """
     total = sum(answer.num_unread_bytes for answer in answers)
     if total <= config.max_unread_output:

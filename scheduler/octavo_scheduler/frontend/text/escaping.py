@@ -7,15 +7,15 @@ from typing import Any
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-# Put inside such a spelling, it stops the tokenizer from matching it, and is removed afterwards.
-# It is all digits, which a template's filters and a normaliser leave alone. Nobody can guess it.
+# Placed inside a token's spelling, this stops the tokenizer from matching the token.
+# It is random and all digits, so no caller can guess it, and no filter or normaliser changes it.
 BREAK = str(10**19 + secrets.randbelow(10**19))
 
 
 def remove_breaks_in(tokenizer: Tokenizer) -> None:
-    """Has the tokenizer cut its text at each break, once it has looked for added tokens."""
+    """Makes the tokenizer split at each break and drop it, after it has matched added tokens."""
     steps = _steps_of(tokenizer.pre_tokenizer)
-    # The cut follows any step that puts a space before each piece, or the text would gain one.
+    # Split after any step that puts a space before each piece, or the text would gain a space.
     place = max((i for i, step in enumerate(steps, 1) if _adds_space(step)), default=0)
     steps.insert(place, pre_tokenizers.Split(BREAK, "removed"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)

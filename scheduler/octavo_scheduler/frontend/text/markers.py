@@ -47,7 +47,7 @@ def _spelled_end(marker: bytes, spellings: list[bytes]) -> Marker:
 
 
 def _num_written(marker: bytes, text: bytes) -> int:
-    """The marker's length if the text has the marker, or else how much of it the text ends with."""
+    """How many of the marker's bytes are written: all of them, or a prefix that ends the text."""
     if marker in text:
         return len(marker)
     written = text[max(0, text.rfind(marker[:1])) :]  # no marker repeats its first character

@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Scan(NamedTuple):
     """What `StopStrings.scan` has found."""
 
-    match: tuple[int, str] | None  # the first stop string that ends in the new text, and its start
+    match: tuple[int, str] | None  # the start and text of the first match that ends in the new text
     num_held: int  # the length of the longest ending that could still grow into a stop string
 
 
@@ -34,7 +34,7 @@ class StopStrings:
         return Scan(min(matches, default=None), len(held))
 
     def _could_grow(self, text: str) -> bool:
-        """Whether a longer stop string starts with the text. It would sort right after it."""
+        """Whether a longer stop string starts with the text. Such a string sorts right after it."""
         index = bisect_right(self._sorted, text)
         return index < len(self._sorted) and self._sorted[index].startswith(text)
 
@@ -49,7 +49,7 @@ class StopMatcher:
         self.matched: str | None = None
 
     def add(self, new: str, *, may_stop: bool = True, last: bool = False) -> str:
-        """Takes the next text, and returns that which is now certain.
+        """Takes the next text, and returns the part that is now certain.
 
         A stop string that ends while `may_stop` is false counts neither now nor later.
         """

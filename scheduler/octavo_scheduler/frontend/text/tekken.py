@@ -54,7 +54,7 @@ class Tekken:
         return tokenizer
 
     def set_rules(self, tokenizer: Tokenizer) -> None:
-        """Has a tokenizer of this vocabulary split words, and start a prompt, as Mistral does.
+        """Makes a tokenizer of this vocabulary split words, and start a prompt, as Mistral does.
 
         The tokenizer.json of many Mistral models was converted with Llama's pattern by mistake.
         """

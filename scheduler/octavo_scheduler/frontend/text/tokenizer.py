@@ -16,7 +16,7 @@ _PIECE_LENGTH = 1 << 16
 
 
 class Tokenizer:
-    """The model's tokenizer and chat template. It takes text that an `Escaper` has been over."""
+    """The model's tokenizer and chat template. Its input must have passed through an `Escaper`."""
 
     def __init__(self, tokenizer: TokenizersBackend) -> None:
         self._templates = tokenizer

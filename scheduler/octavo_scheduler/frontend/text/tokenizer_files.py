@@ -55,14 +55,14 @@ def _as_written(folder: Path) -> TokenizersBackend:
     tokenizer: TokenizersBackend = TokenizersBackend.from_pretrained(
         folder, fix_mistral_regex=False, split_special_tokens=False
     )
-    # tokenizer_config.json has replaced the file's own rules for matching each added token.
+    # Loading replaces tokenizer.json's matching rules for added tokens with the config's.
     configured = tokenizer.added_tokens_decoder
     for entry in json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]:
         if token := configured.get(entry.pop("id")):
             written = AddedToken(**entry | {"special": entry["special"] or token.special})
             if repr(written) != repr(token):
                 tokenizer.backend_tokenizer.add_tokens([written])
-    if tokenizer.eos_token is None:  # GPT-2's files leave the names to its class
+    if tokenizer.eos_token is None:  # GPT-2's files leave the special tokens to its class
         with suppress(Exception):
             for name, spelling in _by_class(folder).special_tokens_map.items():
                 if spelling in tokenizer.added_tokens_encoder:

@@ -32,7 +32,7 @@ def token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 
 def json_value(field: str, text: str, kind: type, what: str = "") -> Any:
-    """Parses a field that holds JSON text. `what` names a part of it, and ends in a space."""
+    """Parses a field that holds JSON text. `what` prefixes an error, and ends in a space."""
     try:
         value = from_json(text, allow_inf_nan=False)
     except ValueError as error:

@@ -25,7 +25,7 @@ def grammar_of(
     syntax: Syntax | None,
     end_id: int | None,
 ) -> Grammar | None:
-    """None if nothing is to be enforced. Only its process can tell whether it compiles."""
+    """None if nothing is to be enforced. Only the grammar's process can tell if it compiles."""
     answer = _answer(message.constraint) if message.HasField("constraint") else None
     if not (answer or (chat and syntax and _enforces_calls(chat, syntax))):
         return None
@@ -51,7 +51,7 @@ def _begun_json(chat: Conversation) -> str:
     """The start of an object or a list, if the answer continues one, perhaps in a code fence."""
     is_continued = chat.continue_final_message and not chat.must_call
     text = re.sub(r"\A\s*(```\w*\s+)?", "", chat.messages[-1]["content"] if is_continued else "")
-    return text if re.match(r"\{|\[(?![A-Z]+\])", text) else ""  # and not a marker, as [THINK] is
+    return text if re.match(r"\{|\[(?![A-Z]+\])", text) else ""  # excludes markers such as [THINK]
 
 
 def _enforces_calls(chat: Conversation, syntax: Syntax) -> bool:
@@ -77,7 +77,7 @@ def _answer(constraint: pb.Constraint) -> Json:
             return {SCHEMA: {"schema": {"type": "object"}, **style}}
         case "regex":
             if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
-                raise invalid(field, "ends in a lone backslash")  # which llguidance would drop
+                raise invalid(field, "ends in a lone backslash")  # llguidance would drop it
             pattern = regex_to_lark(constraint.regex, "d")
             return {"lark_grammar": f"start: /{pattern}/" if pattern else 'start: ""'}
         case "choice":

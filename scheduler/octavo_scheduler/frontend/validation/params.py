@@ -23,7 +23,7 @@ _INT32 = 2**31 - 1
 
 
 def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -> Params:
-    """An unset `max_tokens` may come out past the context, for `Request.fitted_to` to cut."""
+    """An unset `max_tokens` may exceed the context, and `Request.fitted_to` then cuts it."""
     stopping = message.stopping
     vocab_size = model.spec.vocab_size
     min_tokens, max_tokens = _length_limits(stopping, model)
@@ -78,7 +78,7 @@ def params_of(message: GenerateRequest, model: ServedModel, max_num_seqs: int) -
 
 
 def _length_limits(stopping: Stopping, model: ServedModel) -> tuple[int, int]:
-    """`min_tokens` and `max_tokens`. A model's default for one yields to the request's other."""
+    """`min_tokens` and `max_tokens`. A default gives way to the limit that the request sets."""
     defaults = model.generation
     max_tokens = max(defaults.max_new_tokens or _INT32, stopping.min_tokens)
     if stopping.HasField("max_tokens"):

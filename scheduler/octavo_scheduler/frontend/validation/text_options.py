@@ -15,7 +15,7 @@ def text_options(message: GenerateRequest, prompt: Prompt, model: ServedModel) -
         and not message.skip_special_tokens,
         strips_first_space=is_new_text
         and model.tokenizer.vocabulary.strips_first_space
-        and not message.HasField("constraint"),  # which counts every character
+        and not message.HasField("constraint"),  # a constraint counts every character
         syntax=prompt.syntax,
         hides_reasoning=message.HasField("include_reasoning") and not message.include_reasoning,
         echo=_echoed(message.chat) if message.chat.echo else "",
@@ -23,7 +23,7 @@ def text_options(message: GenerateRequest, prompt: Prompt, model: ServedModel) -
 
 
 def _models_stop_strings(message: GenerateRequest, model: ServedModel) -> tuple[str, ...]:
-    """They end an answer as the model's end tokens do, and so never cut a constrained value."""
+    """The model's own stop strings. Like its end tokens, they never cut a constrained value."""
     if message.stopping.ignore_eos or message.HasField("constraint") or message.HasField("beam"):
         return ()
     return model.generation.stop_strings

@@ -39,7 +39,7 @@ def with_rules(
 ) -> Params:
     """The settings with any rules that apply. It tokenizes: keep it off the event loop."""
     budget = _budget(message, prompt, model)
-    if params.beam:  # which takes no sampling values, the model's included
+    if params.beam:  # a beam search ignores all sampling values, even the model's defaults
         if budget:
             raise invalid("thinking_token_budget", "cannot be enforced in a beam search")
         return params
@@ -53,7 +53,8 @@ def with_rules(
     }
     banned_after: dict[tuple[int, ...], list[int]] = {}
     for word in sorted(word for word in words if max(word) < size):
-        if len(word) == 1 or word[-1:] not in words:  # a needless long word would cost speed
+        # Skip a long word whose last token is banned anyway.
+        if len(word) == 1 or word[-1:] not in words:
             banned_after.setdefault(word[:-1], []).append(word[-1])
     rules = TokenRules(
         vocab_size=size,
@@ -96,7 +97,7 @@ def _budget(message: GenerateRequest, prompt: Prompt, model: ServedModel) -> Rea
         raise invalid("thinking_token_budget", "must be at least 0, or -1")
     if not message.HasField("thinking_token_budget") or message.thinking_token_budget == _NO_LIMIT:
         return None
-    syntax = prompt.syntax if prompt.chat else _syntax_of_plain_prompt(message, prompt, model)
+    syntax = prompt.syntax if prompt.chat else _syntax_of_raw_prompt(message, prompt, model)
     if not (syntax and (reasoning := syntax.reasoning)):
         return None
     vocabulary = model.tokenizer.vocabulary
@@ -105,10 +106,10 @@ def _budget(message: GenerateRequest, prompt: Prompt, model: ServedModel) -> Rea
     return ReasoningBudget(message.thinking_token_budget, opening, end)
 
 
-def _syntax_of_plain_prompt(
+def _syntax_of_raw_prompt(
     message: GenerateRequest, prompt: Prompt, model: ServedModel
 ) -> Syntax | None:
-    """The caller has applied the template. A constraint then leaves no room for reasoning."""
+    """For a prompt that the caller has templated. None if a constraint rules out reasoning."""
     template = model.chat_templates.own
     reasoning = template and template.dialect.reasoning
     if not (template and reasoning) or message.HasField("constraint"):

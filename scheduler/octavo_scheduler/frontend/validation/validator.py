@@ -1,4 +1,4 @@
-"""Checks and tokenizes requests. One that passes cannot make another caller's request fail."""
+"""Checks and tokenizes requests. A valid request cannot make another caller's request fail."""
 
 import asyncio
 import uuid
@@ -34,7 +34,7 @@ from octavo_scheduler.teams import ANYONE, Team
 T = TypeVar("T")
 
 _LARGE_TEXT_BYTES = 64 << 10
-_MANY_TURNS = 200  # some templates take time by the square of their number
+_MANY_TURNS = 200  # some templates take quadratic time in the number of turns
 _TOKENIZE_AT_LEAST = 1 << 18  # tokens; callers use Tokenize on texts too long for the context
 _MAX_BACKLOG_BYTES = 32 << 20  # some tens of seconds of tokenizing
 
@@ -64,7 +64,7 @@ class Validator:
         pacer: Pacer,
         adapters: Mapping[str, AdapterInfo],
     ) -> None:
-        """`adapters` are those that are served, which may change at any time."""
+        """`adapters` is a live view of the served adapters."""
         self._adapters = adapters
         self._model = model
         self._config = config
@@ -164,7 +164,7 @@ class Validator:
         return await self._in_thread(message, team, decode)
 
     def names_for(self, team: Team) -> list[str]:
-        """The names that the team may use. One of the model's own names allows the others."""
+        """The names that the team may use. Any of the model's own names allows them all."""
         served = self._config.served_names
         return [each for each in (*served, *self._adapters) if self._allows(team, each)]
 

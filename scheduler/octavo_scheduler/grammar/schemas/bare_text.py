@@ -12,9 +12,9 @@ from octavo_scheduler.json_values import Json
 
 
 def bare_to_lark(frame: str, schema: Json, reference: str, is_lenient: bool) -> str:
-    """`frame` is a grammar that lacks only the terminal STRING: any string that the subschema has.
+    """Completes the grammar `frame` by defining STRING as any string that fits the subschema.
 
-    Exclusions are not followed, so a strict caller must not have one.
+    Exclusions are ignored, so a strict caller must not pass a subschema that has any.
     """
     shapes = Solver(is_lenient).shapes(Reader(schema, is_lenient).read(reference))
     own = [replace(shape, excluded=()) for shape in shapes if isinstance(shape, String)]

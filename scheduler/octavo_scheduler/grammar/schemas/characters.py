@@ -8,6 +8,8 @@ from functools import cache
 
 import regex
 
+from octavo_common.integers import cdiv
+
 CharSet = int  # a bit for each code point
 
 _NUM_CODE_POINTS = sys.maxunicode + 1
@@ -47,8 +49,8 @@ def spellings(members: CharSet, is_complete: bool, is_bare: bool = False) -> str
     """A regular expression for one member, as a JSON string holds it, or as bare text does.
 
     Unless `is_complete`, a set of printable ASCII gets no `\\u` escapes, so that a pattern's fixed
-    text stays forced. Any other set gets all of them: with only some, a model that began one
-    escape would be led to another.
+    text stays forced. Any other set gets every such escape. With only some, a model that began
+    one escape could be steered into a different character.
     """
     members &= ALL
     if is_bare:
@@ -70,7 +72,7 @@ def _unicode_escapes(members: CharSet) -> list[str]:
     basic = members & span(0, 0xFFFF)
     options = [rf"\\u{_hex(basic, 4)}"] if basic else []
     astral = members >> 0x10000
-    data = astral.to_bytes(-(-astral.bit_length() // 8), "little")
+    data = astral.to_bytes(cdiv(astral.bit_length(), 8), "little")
     highs_by_lows: dict[CharSet, CharSet] = defaultdict(int)
     for high, start in enumerate(range(0, len(data), 1024 // 8)):
         if lows := int.from_bytes(data[start : start + 1024 // 8], "little"):

@@ -1,4 +1,4 @@
-"""Reads the parts of a pattern that match one character: classes, escapes and plain characters.
+"""Reads the parts of a pattern that match one character: classes, escapes and literals.
 
 JSON Schema's patterns are ECMAScript's, where `\\w` and `\\d` are ASCII. Python's and Rust's
 validators take them as Unicode. An answer must pass either, so a class is read both ways.
@@ -13,7 +13,7 @@ import regex
 from octavo_scheduler.grammar.schemas.characters import ALL, CharSet, set_of, span, unicode_class
 from octavo_scheduler.grammar.schemas.errors import SchemaError, unenforceable
 
-# One escape, and one class in brackets. A class has no other in it, except in Rust's `&&[`, `--[`.
+# Regexes for one escape, and one class in brackets. Classes nest only in Rust's `&&[` and `--[`.
 ESCAPE = (
     r"\\(?:0[0-7]{1,2}|"
     r"[pPux]\{[^}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|U\w{8}|u\w{4}|x\w\w|[pPc]\w|(?s:.))"
@@ -65,7 +65,7 @@ def read_class(text: str) -> Class:
 
 
 def is_ambiguous(brackets: str, has_lone_bracket: bool) -> bool:
-    """Whether Rust would read a class within the class, or an operator. A lone `]` is the sign."""
+    """Whether Rust would read a nested class or an operator. A lone `]` suggests that."""
     items = _ITEM.findall(brackets[1:-1])
     if has_lone_bracket and ("[" in items or items in ([], ["^"])):
         return True

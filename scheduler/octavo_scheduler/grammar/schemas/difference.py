@@ -31,7 +31,10 @@ Differs = Callable[
 
 
 def subtract(a: Shape, b: Shape, differs: Differs) -> list[Shape]:
-    """For two shapes that overlap. Each way to break `b` is intersected with `a`."""
+    """The values of `a` that are not in `b`, for shapes that overlap.
+
+    Each way to violate `b` is intersected with `a`.
+    """
     ways: Iterator[Shape]
     match a, b:
         case Number(), Number():

@@ -41,12 +41,12 @@ _BYTE = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_BYTE}(?:\.{_BYTE}){{3}}"
 
 
-def _groups(most: int) -> str:
-    """Up to that many groups of an IPv6 address."""
+def _hextets(most: int) -> str:
+    """Up to `most` colon-separated fields of an IPv6 address."""
     return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{0,{most - 1}}})?" if most else ""
 
 
-_SHORTENED = "|".join(f"{_groups(count)}::{_groups(7 - count)}" for count in range(8))
+_SHORTENED = "|".join(f"{_hextets(count)}::{_hextets(7 - count)}" for count in range(8))
 _IPV6 = f"(?:(?:{_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|{_SHORTENED}|::(?:ffff:)?{_IPV4})"
 
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"

@@ -18,7 +18,7 @@ from octavo_scheduler.grammar.schemas.shapes import (
 
 
 def intersect(a: Shape, b: Shape) -> Shape | None:
-    """None if there are plainly no such values."""
+    """None if the shapes obviously share no value."""
     if type(a) is not type(b):
         return None
     if isinstance(a, Constant):
@@ -58,7 +58,7 @@ def _numbers(a: Number, b: Number) -> Number | None:
 
 
 def _strings(a: String, b: String) -> String | None:
-    """Patterns are not tried, since dialects differ on them, and a shape must lose no value."""
+    """Patterns are kept and not tested, since dialects differ, and no value may be lost here."""
     least, most = max(a.min_length, b.min_length), min(a.max_length, b.max_length)
     values = a.values if a.values is not None else b.values
     if values is not None:

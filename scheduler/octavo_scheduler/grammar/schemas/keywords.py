@@ -17,7 +17,7 @@ _RESTRICTING = {
 
 
 def restricting(schema: dict[str, Any]) -> dict[str, Any]:
-    """Without a keyword such as `then`, which only completes another."""
+    """The schema's restricting keywords, except those such as `then` that complete another."""
     return {
         name: value
         for name, value in schema.items()

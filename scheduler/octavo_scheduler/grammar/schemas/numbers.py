@@ -36,14 +36,14 @@ def is_empty(shape: Number) -> bool:
 
 
 def step_of(shape: Number) -> Fraction | None:
-    """The number of which each value is a multiple."""
+    """The number that every value must be a multiple of, if any."""
     if shape.is_integer:
         return Fraction(shape.multiple_of.numerator if shape.multiple_of else 1)
     return shape.multiple_of
 
 
 def has_term(shape: Number) -> bool:
-    """Whether the last digits tell a multiple. For other steps there is `multiples_rule`."""
+    """Whether the last digits decide if a number is a multiple. If not, use `multiples_rule`."""
     step = step_of(shape)
     if not step or shape.only_value is not None:
         return True
@@ -136,7 +136,7 @@ def _float_texts(shape: Number) -> Term:
 
 
 def _between(magnitudes: Term, low: Fraction | float, high: Fraction | float) -> Term:
-    """Those texts, with either sign, from `low` to `high`."""
+    """The texts of `magnitudes`, with either sign, from `low` to `high`."""
 
     def unsigned(least: Fraction | float, most: Fraction | float) -> Term:
         term = magnitudes

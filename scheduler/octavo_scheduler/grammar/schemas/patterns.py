@@ -30,7 +30,7 @@ def pattern_term(pattern: str, is_wide: bool, is_bare: bool = False) -> Term:
     """The texts in which the pattern is found.
 
     The narrow term has the texts that every validator matches. The wide term has every spelling of
-    those that any validator matches, so its complement is safe to write.
+    any text that some validator matches, so its complement is safe to generate.
     """
     anything = any_text(is_bare)
     whole = _Parser(pattern, is_wide, is_bare).parse()
@@ -80,7 +80,7 @@ _Part = _Plain | _Sequence | _Choice | _Start | _End | _LookAhead
 
 
 class _Rest(NamedTuple):
-    """What may remain of a text from some point on: if that is the text's start, and if not."""
+    """What may follow a point in the text. `^` makes that depend on whether it is the start."""
 
     at_start: Term
     later: Term
@@ -116,7 +116,7 @@ def _followed_by(part: _Part, rest: _Rest, anything: Term) -> _Rest:
 
 
 def _check_one_meaning(tokens: list[str]) -> None:
-    """Refuses what dialects read differently, where no reading is plainly the author's."""
+    """Refuses syntax that dialects read differently, unless the author's intent is clear."""
     has_lone_bracket = "]" in tokens
     for token in tokens:
         if token.startswith("[") and classes.is_ambiguous(token, has_lone_bracket):
@@ -127,7 +127,7 @@ def _check_one_meaning(tokens: list[str]) -> None:
 
 
 class _Parser:
-    """Reads what ECMAScript's, Python's and Rust's syntaxes have, except what is not regular."""
+    """Parses the regular parts of ECMAScript's, Python's and Rust's syntaxes."""
 
     def __init__(self, pattern: str, is_wide: bool, is_bare: bool) -> None:
         self._tokens = [token[0] for token in _TOKEN.finditer(pattern)][::-1]
@@ -167,7 +167,7 @@ class _Parser:
         return _Sequence(parts[1:] if parts[0] == _Plain("", True) else parts)
 
     def _skip_comments(self) -> list[str]:
-        """The remaining tokens, less the whitespace and comments that the flag `x` ignores."""
+        """The remaining tokens, without the whitespace and comments that the flag `x` ignores."""
         while "x" in self._flags and self._tokens and self._tokens[-1].strip() in ("", "#"):
             if self._tokens.pop() == "#":
                 while self._tokens and self._tokens.pop() != "\n":

@@ -68,7 +68,7 @@ class Reader:
         self._resolver: Resolver[Any] = Registry().resolver()
 
     def read(self, reference: str) -> Node:
-        """Works through a list, so that neither depth nor a chain of references needs a stack."""
+        """Reads from a work list, so that deep nesting or a chain of references cannot overflow."""
         resource = self._draft.create_resource(self._root)
         registry = Registry().with_resource("", resource)
         with suppress(Exception):  # a malformed schema still has its JSON pointers

@@ -27,10 +27,10 @@ def any_order(
     other: str = "",
     counts: tuple[int, int] = (1, MAX_MEMBERS),
 ) -> dict[str, list[str]]:
-    """The alternatives of two rules, by which `one::0x0` is one member or more, each at most once.
+    """The alternatives of two rules, in which `one::0x0` matches one or more distinct members.
 
-    `other` may come any number of times. It is not counted, so it cannot go with `counts`. Nor can
-    a required member. The parameter's bits say which members have come, the required ones lowest.
+    `other` may repeat and is not counted, so `counts` cannot be used with `other` or with required
+    members. The parameter has a bit for each member that has come. Required ones have the low bits.
     """
     firsts, laters = [f"{other} {rest}::_"] * bool(other), ['""']
     if num_required := sum(member.is_required for member in members):
@@ -49,7 +49,7 @@ def any_order(
 class Rules:
     """Names rules and terminals, and leaves out the rules that no text can finish.
 
-    llguidance would let an answer begin such a rule, and fail it later.
+    Otherwise llguidance would let an answer enter such a rule, and fail the answer later.
     """
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Rules:
         self._terminals: dict[Term, str] = {}
 
     def add(self, *alternatives: str) -> str:
-        """A new rule's name. More alternatives may be added later."""
+        """Adds a rule, and returns its name. More alternatives may be added later."""
         name = f"r{len(self.alternatives)}"
         self.alternatives[name] = list(alternatives)
         return name
@@ -67,7 +67,7 @@ class Rules:
     def in_any_order(
         self, members: Sequence[Member], other: str = "", counts: tuple[int, int] = (1, MAX_MEMBERS)
     ) -> str:
-        """An expression for one member or more, with commas. Every required one must come."""
+        """An expression for one or more members, with commas. Every required member must appear."""
         one, rest = self.add(), self.add()
         self._parametric |= {one, rest}
         self.alternatives |= any_order(one, rest, members, "COMMA", other, counts)
@@ -81,7 +81,7 @@ class Rules:
         return self._needs.get(name) or _RULE.findall(" ".join(self.alternatives[name]))
 
     def productive(self) -> dict[str, list[str]]:
-        """The rules that some text finishes, each with those of its alternatives."""
+        """The rules that some text can finish, each with only its alternatives that can finish."""
         missing: dict[tuple[str, str], set[str]] = {}
         waiting = defaultdict(list)
         for name, alternatives in self.alternatives.items():

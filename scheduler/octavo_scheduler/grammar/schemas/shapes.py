@@ -1,4 +1,4 @@
-"""What a schema is read into: nodes, which combine, and shapes, which are values of one type."""
+"""The parsed form of a schema. A node combines subschemas, and a shape is values of one type."""
 
 import math
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ NOTHING = Shapes(())
 
 
 def all_of(*nodes: Node) -> Node:
-    """Flat, and without repeats, so that a recursive schema has only so many combinations."""
+    """Flattens and deduplicates, so that a recursive schema has finitely many combinations."""
     if NOTHING in nodes:
         return NOTHING
     flat = (part for node in nodes for part in (node.parts if isinstance(node, AllOf) else [node]))
@@ -139,7 +139,7 @@ class Object:
     names: Node = ANYTHING
     min_properties: int = 0
     max_properties: float = math.inf
-    # These three ask nothing of a value. `_closed` in solver.py reads them.
+    # These three restrict no value. Only `_closed` in solver.py reads them.
     lists_properties: bool = False
     invites_others: bool = False
     tags: tuple[str, ...] = ()
@@ -149,7 +149,7 @@ class Object:
         return list(dict.fromkeys(key for each in self.unlisted for key, _ in each.by_pattern))
 
     def unlisted_value(self, matched: set[str]) -> Node:
-        """The node for an unlisted key that matches just those patterns."""
+        """The node for an unlisted key that matches exactly the patterns in `matched`."""
         return all_of(*(each.value(matched) for each in self.unlisted))
 
 

@@ -31,7 +31,7 @@ from octavo_scheduler.grammar.schemas.shapes import (
 )
 
 MAX_ALTERNATIVES = 256  # that combining subschemas may add, for one value
-_MAX_DEPTH = 4  # to which members are examined, in order to rule an alternative out
+_MAX_DEPTH = 4  # how deep to examine members, in order to rule out an alternative
 
 
 class _OtherBranches(NamedTuple):
@@ -43,9 +43,9 @@ class _OtherBranches(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Case:
-    """A shape, less what its conditions and its exclusions have yet to take from it.
+    """A shape, with the conditions and exclusions that are still to be applied to it.
 
-    The shape alone has every value that fits, so it is safe to subtract.
+    `shape` alone is a superset of the fitting values, so subtracting it is safe.
     """
 
     shape: Shape
@@ -68,7 +68,7 @@ class Solver:
         self._indexes: dict[tuple[OneOf, str | None], dict[Hashable, list[int]]] = {}
 
     def shapes(self, node: Node) -> list[Shape]:
-        """Every value of theirs fits the node."""
+        """Shapes whose values all fit the node. Some fitting values may be missing."""
         return [shape for case in self._cases_of(node) for shape in self._solve(case)]
 
     # Conjunctions and disjunctions.
@@ -220,7 +220,7 @@ class Solver:
     # A `oneOf` of many constants, or of tagged objects, would cost the square of its size.
 
     def _rivals(self, shape: Shape, others: _OtherBranches) -> list[Node]:
-        """The other branches, less those that a constant or a tag tells from the shape."""
+        """The other branches, except those that a constant or a tag separates from the shape."""
         branches = others.node.branches
         positions: Iterable[int] = range(len(branches))
         for key in shape.required if isinstance(shape, Object) else [None]:
@@ -231,7 +231,7 @@ class Solver:
         return [branches[position] for position in positions if position != others.position]
 
     def _index(self, node: OneOf, key: str | None) -> dict[Hashable, list[int]]:
-        """The branches by the values that they allow. `...` has those that list no values."""
+        """Maps each value to the branches that list it. `...` maps to those with no list."""
         if (node, key) not in self._indexes:
             index = self._indexes[node, key] = defaultdict(list)
             for position, branch in enumerate(node.branches):
@@ -267,7 +267,7 @@ def listed_values(shapes: Iterable[Shape]) -> list[Hashable] | None:
 
 
 def _closed(shape: Shape) -> Shape:
-    """An object as its schema's author means it, which is less than the schema allows.
+    """Narrows an object's shape to what the schema's author probably means.
 
     A union's tag is required even if it has a default, since a reader needs the tag to choose a
     branch. An object that lists its properties gets no others, since a model would invent some.
@@ -294,7 +294,7 @@ def _without_patterns(shape: Shape) -> Shape:
 
 
 def _only_a_test(case: _Case) -> _Case:
-    """The properties that a test looks at are not the list of an object's properties."""
+    """Marks a condition's `properties` as a test, so that they do not close the object."""
     if isinstance(case.shape, Object):
         return replace(case, shape=replace(case.shape, lists_properties=False))
     return case

@@ -42,7 +42,7 @@ def content_term(shape: String, is_wide: bool = False, is_bare: bool = False) ->
 
 
 def members(shape: String, values: tuple[str, ...], is_wide: bool = False) -> tuple[str, ...]:
-    """Those of the values that have the shape."""
+    """The `values` that fit the shape."""
     if shape.values is not None:
         listed = set(shape.values)
         values = tuple(value for value in values if value in listed)
@@ -54,7 +54,7 @@ def members(shape: String, values: tuple[str, ...], is_wide: bool = False) -> tu
 
 
 def narrowed(shape: String) -> String | None:
-    """The strings that can be written: a list with no pattern left, or a term that has texts."""
+    """Simplifies the shape to the strings that can be written. None if there are none."""
     if shape.values is not None:
         return String(values) if (values := members(shape, shape.values)) else None
     is_empty = (shape.patterns or shape.excluded) and terms.is_empty(content_term(shape))

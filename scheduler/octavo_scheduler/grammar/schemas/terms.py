@@ -15,7 +15,7 @@ Term = str
 NO_TEXT: Term = r"/[^\s\S]/"
 EMPTY_TEXT: Term = '""'
 
-_MAX_REPEATS = 2**31 - 2  # llguidance's, and far more than any answer's length
+_MAX_REPEATS = 2**31 - 2  # llguidance's limit, and far more than any answer's length
 _BYTES = LLTokenizer("byte", slices=[])  # a token for each byte
 
 
@@ -62,7 +62,7 @@ def is_empty(term: Term) -> bool:
 
 @cache
 def _matcher(term: Term) -> LLMatcher:
-    """Matches the term between line feeds, which no term holds, to tell a match from a prefix."""
+    """Matches the term between line feeds. No term holds one, so a prefix cannot match."""
     grammar = f'start: TEXT | "."\nTEXT: "\\n" {term} "\\n"'
     matcher = LLMatcher(_BYTES, grammar, log_level=0)
     if matcher.is_error():

@@ -28,8 +28,8 @@ from octavo_scheduler.json_values import Json
 MAX_OPTIONAL_PROPERTIES = 1000  # of one object; each is an alternative at every comma
 MAX_INDENT = 40
 
-# Whitespace belongs to the punctuation, since llguidance's lexer never backs up. Alone, a space
-# would be lost to any longer lexeme of a tool call that begins as the answer does.
+# Whitespace is part of the punctuation's lexeme, since llguidance's lexer never backtracks. A space
+# of its own would lose to any longer lexeme of a tool call that starts like the answer.
 _GAP = rf"(?: |\r?\n[ \t]{{0,{MAX_INDENT}}})?"
 _PUNCTUATION = {
     "OPEN_OBJECT": rf"\{{{_GAP}",
@@ -60,7 +60,7 @@ class _Writer:
         self._is_lenient = is_lenient
         self._solver = Solver(is_lenient)
         self._rules = Rules()
-        self._values: dict[Node, str] = {}  # the name of each one's rule
+        self._values: dict[Node, str] = {}  # the name of each node's rule
         self._containers: dict[Shape, str] = {}
         self._unwritten: list[Node] = []
 
@@ -84,7 +84,7 @@ class _Writer:
         return self._rules.productive()
 
     def _free_impossible_value(self, name: str, productive: dict[str, list[str]]) -> None:
-        """Lets the innermost value that keeps the rule from finishing be any value."""
+        """Allows any value in place of the innermost one that keeps the rule from finishing."""
         path = {name: None}
         while stuck := [
             part for part in self._rules.parts_of(name) if not (part in productive or part in path)
@@ -142,7 +142,7 @@ class _Writer:
             reason = f"except for items from an enum of up to {MAX_MEMBERS} plain values"
             self._refuse(unenforceable("uniqueItems", reason))
         count = int(min(len(shape.prefix), shape.max_items))
-        items = self._rules.add()  # those from some position on, of which there is at least one
+        items = self._rules.add()  # one or more items, from some position on
         if count < shape.max_items:
             least, most = shape.min_items - count, shape.max_items - count
             items = self._rules.add(_repeated(self._value(shape.items), least, most))
@@ -237,21 +237,21 @@ class _Writer:
             return
         legal = terms.union(*map(strings.content_term, names))
         unlisted = terms.difference(legal, strings.content_term(String(listed), is_wide=True))
-        groups: list[tuple[Term, set[str]]] = [(unlisted, set())]
+        key_sets: list[tuple[Term, set[str]]] = [(unlisted, set())]
         for pattern in shape.patterns:
             inside, outside = pattern_term(pattern, False), pattern_term(pattern, True)
-            groups = [
-                group
-                for keys, matched in groups
-                for group in (
+            key_sets = [
+                key_set
+                for keys, matched in key_sets
+                for key_set in (
                     (terms.intersection(keys, inside), matched | {pattern}),
                     (terms.difference(keys, outside), matched),
                 )
-                if not terms.is_empty(group[0])
+                if not terms.is_empty(key_set[0])
             ]
-            if len(groups) > MAX_ALTERNATIVES:
+            if len(key_sets) > MAX_ALTERNATIVES:
                 raise unenforceable("patternProperties", "with so many patterns that overlap")
-        for keys, matched in groups:
+        for keys, matched in key_sets:
             if not terms.is_empty(keys):
                 yield self._member(strings.quoted(keys), shape.unlisted_value(matched))
 

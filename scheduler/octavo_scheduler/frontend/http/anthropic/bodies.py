@@ -10,7 +10,7 @@ from octavo_scheduler.frontend.http.openai.bodies import GenerationBody
 from octavo_scheduler.frontend.validation.checks import MAX_MESSAGES
 from octavo_scheduler.json_values import Json
 
-# Tools that Anthropic's own servers run, by how their types start.
+# Prefixes of the types of tools that Anthropic's own servers run.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset", "advisor")
 
 
@@ -19,7 +19,7 @@ def _as_blocks(content: Any) -> Any:
 
 
 def _blocks(block: Any) -> Any:
-    """A list of those blocks, or a string for one block of text."""
+    """The type of a list of `block`, which also accepts a string as one text block."""
     return Annotated[list[block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
 
@@ -110,7 +110,7 @@ class HostedTool(BaseModel):
 _AnyTool: Any = by_type(
     {"custom": Tool, "(hosted)": HostedTool},
     default="custom",
-    group_of=lambda kind: "(hosted)" if kind.startswith(_HOSTED) else kind,
+    member_of=lambda kind: "(hosted)" if kind.startswith(_HOSTED) else kind,
 )
 
 

@@ -25,6 +25,6 @@ def body(error: RequestError, status: int) -> dict[str, Any]:
         sizes = ": {} tokens > {} maximum".format(*counts) if all(counts) else ""
         message = f"prompt is too long{sizes}. {message}"
     fields: dict[str, Any] = {"type": _TYPES.get(status, "api_error"), "message": message}
-    if error.field == "thread":  # on this code, Anthropic's tool runner goes on without a thread
+    if error.field == "thread":  # this code makes Anthropic's tool runner drop its thread
         fields["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": fields | {"code": error.reason.name}}

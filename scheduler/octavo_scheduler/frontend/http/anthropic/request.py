@@ -31,8 +31,8 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 class MessagesCall(Call):
     """A call to /v1/messages."""
 
-    eager_tools: frozenset[str]  # whose arguments are streamed before they are known to be JSON
-    omits_thinking: bool  # from its block, whose signature then carries it
+    eager_tools: frozenset[str]  # tools whose arguments are streamed before they are checked
+    omits_thinking: bool  # the signature then carries the reasoning, in place of the block
 
 
 def messages_call(body: bodies.MessagesBody) -> MessagesCall:

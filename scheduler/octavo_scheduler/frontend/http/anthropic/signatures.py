@@ -14,7 +14,7 @@ def carrying(reasoning: str) -> str:
 
 
 def reasoning_in(signature: str) -> str:
-    """Another server's signature has none that can be read."""
+    """The reasoning in one of our signatures. Empty for another server's signature."""
     with suppress(ValueError):
         if signature.startswith(_PREFIX):
             return base64.b64decode(signature.removeprefix(_PREFIX)).decode()

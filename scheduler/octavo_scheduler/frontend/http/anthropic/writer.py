@@ -120,7 +120,7 @@ class MessageWriter(Writer[MessagesCall]):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self) -> Json:
-        """Anthropic's three counts of input add up to the prompt. Writing the cache is not one."""
+        """Anthropic's three counts of input add up to the prompt. Cache writes count as 0."""
         counts = self._answer.usage
         return {
             "input_tokens": counts.prompt_tokens - counts.cached_tokens,
@@ -136,7 +136,7 @@ def _event(kind: str, **fields: object) -> Event:
 
 
 def _input_of(arguments: str, is_cut_off: bool) -> Json:
-    """This API has only objects. Other text is wrapped, so that the tool's error can show it."""
+    """A tool's input must be an object. Other text is wrapped, so that an error can show it."""
     with suppress(ValueError):
         if isinstance(value := finite_value(arguments, is_cut_off), dict):
             return value

@@ -35,17 +35,17 @@ class Strict(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
     ignored: ClassVar[set[str]] = set()  # fields that cannot change an answer
-    settled: ClassVar[dict[str, list[Any]]] = {}  # and those that cannot at these values
+    settled: ClassVar[dict[str, list[Any]]] = {}  # fields that change nothing at these values
 
     @model_validator(mode="before")
     @classmethod
     def _without_idle_fields(cls, data: Any, info: ValidationInfo) -> Any:
-        """Drops fields that ask for nothing. So does any null, and [] in an unknown field."""
+        """Drops fields that ask for nothing, such as any null, or [] in an unknown field."""
         if not isinstance(data, dict):
             return data
         known = _keys_of(cls)
         kept = {name: data[name] for name in known if data.get(name) is not None}
-        most = len(kept) + _MAX_FAULTS  # each costs an error
+        most = len(kept) + _MAX_FAULTS  # pydantic builds an error for each unknown key
         for name, value in data.items():
             is_idle = name in cls.ignored or value in (None, [], *cls.settled.get(name, ()))
             if not (is_idle or name in kept) and cls._refuses(name, info):

@@ -1,4 +1,4 @@
-"""Unions whose members a `type` field tells apart, so that a fault names only one member."""
+"""Unions that are discriminated by a `type` field, so that an error names only one member."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Union
@@ -7,13 +7,13 @@ from pydantic import Discriminator, Tag
 
 
 def by_type(
-    members: Mapping[str, Any], *, default: str = "", group_of: Callable[[str], str] = str
+    members: Mapping[str, Any], *, default: str = "", member_of: Callable[[str], str] = str
 ) -> Any:
-    """`group_of` gives the name of the member for a type. `default` is for an object with none."""
+    """`member_of` maps a type to its member's name. An object with no type gets `default`."""
 
     def tag_of(value: Any) -> str | None:
         kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
-        return group_of(str(kind or default))
+        return member_of(str(kind or default))
 
     tagged = tuple(Annotated[member, Tag(name)] for name, member in members.items())
     named = [name for name in members if not name.startswith("(")]

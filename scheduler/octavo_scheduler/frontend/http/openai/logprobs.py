@@ -10,7 +10,7 @@ from octavo_scheduler.json_values import Json
 
 
 def chat_entries(entries: Iterable[pb.TokenLogprob], top: int) -> list[Json]:
-    """For a chat, or a response."""
+    """The entries in the form of /v1/chat/completions and /v1/responses."""
 
     def one(entry: pb.TokenLogprob) -> Json:
         return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}
@@ -73,14 +73,14 @@ def add_completion_entries(
 
 
 def _key(entry: pb.TokenLogprob) -> str:
-    """The token's spelling, or as at OpenAI its bytes, if they hold part of a character."""
+    """The token's spelling. As at OpenAI, a token with part of a character shows its bytes."""
     if "\ufffd" in entry.token and entry.token.encode() != entry.bytes:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.bytes)
     return entry.token
 
 
 def _alternatives(entry: pb.TokenLogprob, top: int) -> dict[str, float] | None:
-    """The likeliest tokens and the chosen one. One that is spelled like another goes by its id."""
+    """The likeliest tokens and the chosen one. A clash of spellings falls back on an id."""
     if not entry.HasField("logprob"):
         return None
     owners = {_key(entry): entry.token_id}

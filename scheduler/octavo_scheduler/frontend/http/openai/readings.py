@@ -33,7 +33,7 @@ class Reading:
 
 
 def readings_of(answers: Sequence[Totals], model: Model) -> list[Reading]:
-    """A front end gives its answers and its model. A batch gives the reading of its one answer."""
+    """A front end passes its answers and its model. A batch passes a ready `Reading`."""
     if isinstance(model, Reading):
         return [model]
     return [

@@ -59,7 +59,7 @@ def completion_call(body: bodies.CompletionBody) -> CompletionCall:
 
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
-    # Each prompt gets a copy of the other fields, so their size counts once for each.
+    # Each prompt gets a copy of the other fields, so their size counts once for each prompt.
     most = min(MAX_PROMPTS // max(1, body.n), checks.MAX_MESSAGE_BYTES // shared.ByteSize())
     checks.at_most("prompt", prompts, max(1, most), "prompts, with these options")
     requests = [
@@ -100,7 +100,7 @@ def generation_request(body: bodies.GenerationBody, max_tokens: int | None) -> p
 
 
 def set_json_style(request: pb.GenerateRequest, is_one_line: bool) -> None:
-    """A style alone asks for no constraint."""
+    """Sets JSON's whitespace style, but only on a request that already has a constraint."""
     if is_one_line and request.HasField("constraint"):
         request.constraint.disable_any_whitespace = True
 
@@ -144,7 +144,7 @@ def text_of(content: str | list[Any]) -> str:
 
 
 def json_text(value: Any) -> str:
-    """A field that gRPC takes as JSON text. It may have been sent as that already."""
+    """Encodes a field that gRPC takes as JSON text, unless the caller already sent text."""
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False)
@@ -224,7 +224,7 @@ def constrain(
 def _ask_for_logprobs(
     request: pb.GenerateRequest, body: bodies.Body, logprobs: int | None, name: str
 ) -> None:
-    """gRPC has one number of alternatives for the prompt and the answer. The reply cuts it down."""
+    """gRPC has one count of alternatives for prompt and answer, so the writer trims the extras."""
     checks.in_range(name, logprobs or 0, 0, checks.MAX_TOP_LOGPROBS)
     checks.in_range("prompt_logprobs", body.prompt_logprobs or 0, 0, checks.MAX_TOP_LOGPROBS)
     if body.prompt_logprobs is not None and body.stream:

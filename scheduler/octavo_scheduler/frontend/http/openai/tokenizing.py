@@ -33,7 +33,7 @@ class TokenizeCall(NamedTuple):
 
     request: pb.TokenizeRequest
     returns_pieces: bool
-    field_names: dict[str, str]  # the caller's, by ours
+    field_names: dict[str, str]  # the caller's name for each of our fields
 
 
 def tokenize_call(body: TokenizeBody) -> TokenizeCall:

@@ -55,7 +55,7 @@ def parts_of(choice: pb.Choice) -> Iterator[Part]:
 
 
 class Writer(ABC, Generic[C]):
-    """Collects one call's messages. Call `add` and then `whole`, or else the other three."""
+    """Collects one call's messages. Use `add` and `whole`, or the `events` methods to stream."""
 
     def __init__(self, call: C, answers: Sequence[Totals]) -> None:
         self._call = call

@@ -72,7 +72,7 @@ class _Result(Lenient):
 
 
 class _MoreTools(Lenient):
-    """Tools that the model may call from here on. With a `call_id`, a search has found them."""
+    """Tools that the model may call from here on. A `call_id` marks them as a search's result."""
 
     call_id: str | None = None
     tools: list[AnyTool] = Field(fail_fast=True)
@@ -99,7 +99,7 @@ def added_tools(items: Iterable[BaseModel]) -> Iterator[BaseModel]:
 
 
 def messages_of(items: Iterable[BaseModel]) -> Iterator[pb.ChatMessage]:
-    """An answer's reasoning, text and calls are items of their own, and become one message."""
+    """Joins an answer's reasoning, text and calls, which are separate items, into one message."""
     answer: list[BaseModel] = []
     has_text = has_calls = False
     for item in items:

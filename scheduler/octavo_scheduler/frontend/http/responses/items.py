@@ -1,4 +1,4 @@
-"""The items of a response's output, and the changes by which a stream builds each."""
+"""The items of a response's output, and the stream events that build each item."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -40,7 +40,7 @@ class Item:
         yield from self._delta(text, logprobs)
 
     def close(self, status: str, logprobs: list[Json]) -> Iterator[Change]:
-        """`logprobs` are those of last tokens that gave no text."""
+        """`logprobs` belong to any final tokens that gave no text."""
         self._status = status
         self._texts = ["".join(self._texts)]
         yield from self._done(self._texts[0], logprobs)
@@ -126,7 +126,7 @@ class _FunctionCall(Item):
 
 
 class _CustomCall(Item):
-    """Its input is a string within the function's arguments, and so comes in one piece."""
+    """A custom tool's call. Its input is a string inside JSON, so it is sent in one piece."""
 
     type, id_prefix = "custom_tool_call", "ctc"
 
@@ -157,7 +157,7 @@ def new(
 ) -> Item:
     if not call:
         return (_Reasoning if kind is Kind.REASONING else _Message)(item_id, index, {})
-    origin = origins.get(call.name) or Origin("function", call.name)  # the model has made it up
+    origin = origins.get(call.name) or Origin("function", call.name)  # the model may invent a tool
     head = {"call_id": call.id, "name": origin.name}
     return _CALLS[origin.type](
         item_id, index, head | ({"namespace": origin.namespace} if origin.namespace else {})

@@ -87,7 +87,7 @@ class ResponsesBody(bodies.GenerationBody):
     reasoning: ReasoningSettings = ReasoningSettings()
     max_output_tokens: Int | None = Field(None, ge=1)
     top_logprobs: Int = 0
-    include: Texts = []  # all but logprobs are about what Octavo never gives
+    include: Texts = []  # every value except logprobs names something that Octavo never returns
     truncation: Literal["auto", "disabled"] = "disabled"
     chat_template_kwargs: Json = {}
     metadata: Json = {}
@@ -166,8 +166,8 @@ def _functions(body: ResponsesBody) -> list[tuple[pb.Tool, Origin]]:
     if unknown := names - {function.name for function, _ in found}:
         raise invalid("tool_choice", f"allows {min(unknown)[:200]!r}, and tools has none such")
     names |= {each.type for each in choice.tools if each.type == tools.SEARCH}
-    groups = {each.name for each in choice.tools if each.type == "namespace"}
-    return [each for each in found if each[0].name in names or each[1].namespace in groups]
+    namespaces = {each.name for each in choice.tools if each.type == "namespace"}
+    return [each for each in found if each[0].name in names or each[1].namespace in namespaces]
 
 
 def _tool_choice(choice: str | NamedTool | AllowedTools) -> pb.ToolChoice:

@@ -17,7 +17,7 @@ from octavo_scheduler.json_values import Json
 
 SEARCH = "tool_search"
 _INPUT = "input"  # the one argument of a custom tool's function
-# Tools that OpenAI's own servers run, by how their types start.
+# Prefixes of the types of tools that OpenAI's own servers run.
 _HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp"),
     *("programmatic_tool_calling", "clock"),
@@ -54,7 +54,7 @@ _GroupedTool: Any = by_type({"function": FunctionTool, "custom": CustomTool})
 
 
 class Namespace(Strict):
-    """A group of tools, such as those of one MCP server."""
+    """A set of tools, such as those of one MCP server."""
 
     type: Literal["namespace"]
     name: str
@@ -63,7 +63,7 @@ class Namespace(Strict):
 
 
 class SearchTool(Strict):
-    """A tool that finds more tools. Unless the client runs it, all are in the request already."""
+    """A tool that finds more tools. Unless the client runs it, the request already has them all."""
 
     type: Literal["tool_search"]
     execution: Literal["server", "client"] = "server"
@@ -85,7 +85,7 @@ AnyTool: Any = by_type(
         SEARCH: SearchTool,
         "(hosted)": HostedTool,
     },
-    group_of=lambda kind: "(hosted)" if kind.startswith(_HOSTED) else kind,
+    member_of=lambda kind: "(hosted)" if kind.startswith(_HOSTED) else kind,
 )
 
 
@@ -99,14 +99,14 @@ class Origin(NamedTuple):
 
 
 def function_name(name: str, namespace: str | None) -> str:
-    """With no dot, which not every model has seen in a name."""
+    """Joins the two names without a dot, since some models have never seen a dot in a name."""
     return f"{namespace.rstrip('_')}__{name.lstrip('_')}" if namespace else name
 
 
 def functions_of(
     tools: Iterable[BaseModel], namespace: Namespace | None = None
 ) -> Iterator[tuple[pb.Tool, Origin]]:
-    group, about = (namespace.name, namespace.description) if namespace else (None, "")
+    prefix, about = (namespace.name, namespace.description) if namespace else (None, "")
     for tool in tools:
         if isinstance(tool, Namespace):
             yield from functions_of(tool.tools, tool)
@@ -116,12 +116,12 @@ def functions_of(
             yield function, Origin(SEARCH, SEARCH)
         elif isinstance(tool, FunctionTool | CustomTool):
             function = tool_of(tool) if isinstance(tool, FunctionTool) else _custom_function(tool)
-            function.name = function_name(tool.name, group)
-            yield function, Origin(tool.type, tool.name, group, about)
+            function.name = function_name(tool.name, prefix)
+            yield function, Origin(tool.type, tool.name, prefix, about)
 
 
 def describe_namespaces(functions: Iterable[tuple[pb.Tool, Origin]]) -> None:
-    """Each in its first function alone, since a description may be long."""
+    """Adds each namespace's description to its first function only, since it may be long."""
     described = set()
     for function, origin in functions:
         if origin.about and origin.namespace not in described:

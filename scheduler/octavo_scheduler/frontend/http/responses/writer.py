@@ -56,7 +56,7 @@ class ResponseWriter(Writer[ResponsesCall]):
         yield from self._begin()
         self._status = "failed"
         details = http_errors.body(error)["error"]
-        # With `error`, OpenAI's client raises. It would pass the documented fields over.
+        # OpenAI's client raises only if there is an `error` key. It ignores the documented fields.
         flat = {"type": "error", "sequence_number": next(self._numbers), "error": details}
         yield Event(details | flat, "error")
         yield self._event("failed", response=self._response() | {"error": details})

@@ -9,14 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo_common.protos import generation_pb2 as pb
-from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.parser import OutputParser
-from octavo_scheduler.frontend.pacer import Pacer
-from octavo_scheduler.frontend.request import CallInfo
 from octavo_scheduler.outputs import FinishReason
 from tests.support import real_templates
 from tests.support.chat_models import FAMILIES, grpc_chat
 from tests.support.checkpoints import EOS
+from tests.support.frontend import FedAnswer
 from tests.support.servers import joined
 
 OSLO = '{"city": "Oslo"}'
@@ -151,11 +149,11 @@ def answer_to(frontend, request, tokens, finish=FinishReason.STOP, rng=None):
     """The joined choice and the usage. With `rng`, the reader takes messages as tokens come."""
 
     async def read():
-        answer = Answer(request, CallInfo(), frontend.model, Pacer())
+        answer = FedAnswer(request, frontend.model)
         stream, messages = answer.messages(eager=True), []
         said = [*tokens, EOS] if finish is FinishReason.STOP else tokens
         for count, token in enumerate(said, 1):
-            answer.add_token(0, token, b"", finish if count == len(said) else None, None)
+            answer.feed([token], finish if count == len(said) else None)
             if rng and rng.random() < 0.5 and not answer.is_complete:
                 messages.append(await anext(stream))
         messages += [message async for message in stream]

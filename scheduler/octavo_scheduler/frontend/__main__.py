@@ -1,8 +1,9 @@
 """A front end's entry point. Its one argument from the scheduler is `Setup`."""
 
-import asyncio
 import os
 import sys
+
+import uvloop
 
 from octavo_common import children
 from octavo_common.processes import follow_parent
@@ -16,4 +17,4 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 from octavo_scheduler.frontend.main import run  # noqa: E402
 
 pipe, (setup,) = children.connect()
-asyncio.run(run(pipe.socket, setup))
+uvloop.run(run(pipe.socket, setup))

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -21,9 +20,9 @@ from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output import unread_limit
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.resumed_answer import ResumedAnswer
+from octavo_scheduler.frontend.output.streams import StreamTable
 from octavo_scheduler.frontend.pacer import Pacer
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
-from octavo_scheduler.outputs import TokenDetails
 
 EngineChannel = Channel[messages.StartUpMessage | messages.ToEngine, messages.ToFrontend]
 
@@ -59,9 +58,7 @@ class EngineClient:
         self.watchers: list[Callable[[], None]] = []  # called when `is_ready` may have changed
         self._last_heard = time.monotonic()
         self._answers: dict[str, Answer] = {}
-        self._streams: dict[int, tuple[Answer, int]] = {}  # each with its choice
-        self._stream_numbers = count()
-        self._numbered: dict[str, list[int]] = {}
+        self._streams = StreamTable()
         self._queries: dict[int, asyncio.Future[Any]] = {}
         self._query_numbers = count()
         self._shutdown = asyncio.Event()
@@ -90,20 +87,20 @@ class EngineClient:
     ) -> AsyncIterator[list[Answer]]:
         """Runs the prompts of one call while the block lasts. Leaving it early cancels them."""
         answers = [
-            (ResumedAnswer if each.delivered else Answer)(each, call, self.model, self.pacer)
+            (ResumedAnswer if each.delivered else Answer)(
+                each, call, self.model, self.pacer, self._send
+            )
             for each in requests
         ]
-        submission = messages.Submit([await answer.for_scheduler() for answer in answers])
+        submitted = [await answer.for_scheduler() for answer in answers]
         if all(answer.is_complete for answer in answers):  # a stream that broke after its end
             yield answers
             return
-        self._answers |= {answer.id: answer for answer in answers}
         for index, answer in enumerate(answers):
-            numbers = [next(self._stream_numbers) % 2**31 for _ in answer.choices]
-            self._numbered[answer.id] = numbers
-            self._streams |= {number: (answer, choice) for choice, number in enumerate(numbers)}
-            submission.requests[index] = replace(submission.requests[index], streams=numbers)
-        self._send(submission)
+            self._answers[answer.id] = answer
+            numbers = self._streams.add(answer.id, answer.streams)
+            submitted[index] = replace(submitted[index], streams=numbers)
+        self._send(messages.Submit(submitted))
         try:
             yield answers
         finally:
@@ -137,9 +134,12 @@ class EngineClient:
     async def run(self) -> None:
         """Makes the periodic checks, until the scheduler says to shut down."""
         while not self._shutdown.is_set():
+            unattended = [each for each in self._answers.values() if not each.awaits_tokens]
             for answer in unread_limit.over_limit(self._answers.values(), self.config):
                 answer.discard_unread(unread_limit.error(self.config))
                 self._send(messages.Cancel(answer.id))
+            for answer in unattended:
+                answer.catch_up()
             self._report_dropped_log_lines()
             self._notify_watchers()
             self._send(messages.Alive())
@@ -175,13 +175,8 @@ class EngineClient:
         for scores in outputs.prompt_logprobs:
             if answer := find(scores.request_id):
                 answer.add_prompt_logprobs(scores.entries)
-        streams, ids, details = outputs.tokens or (b"", b"", {})
-        for index, (stream, token) in enumerate(
-            zip(array("i", streams), array("i", ids), strict=True)
-        ):
-            answer, choice = self._streams.get(stream, (None, 0))
-            if answer and answer.add_token(choice, token, *details.get(index, TokenDetails())):
-                self._send(messages.StopChoice(answer.id, choice))
+        if outputs.tokens:
+            self._streams.deliver(outputs.tokens)
         for transition in outputs.transitions:
             if answer := find(transition.request_id):
                 answer.note(transition)
@@ -190,14 +185,14 @@ class EngineClient:
                 answer.fail(failure)
                 self._send(messages.Cancel(request_id))
         for request_id, error in outputs.ended:
+            self._streams.remove(request_id)
             if error and (answer := find(request_id)):
                 answer.fail(error)
 
     def _close(self, answer: Answer) -> None:
         """Reports the request's final usage, and traces and logs it."""
         del self._answers[answer.id]
-        for number in self._numbered.pop(answer.id):
-            del self._streams[number]
+        answer.close()
         finishes = [choice.finish for choice in answer.choices if choice.finish]
         total = answer.timings.get("total")
         self._send(messages.Closed(answer.id, answer.outcome, answer.new_lengths, finishes, total))

@@ -4,8 +4,6 @@ import asyncio
 import os
 import pickle
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 import structlog
@@ -26,8 +24,10 @@ log = structlog.get_logger()
 
 async def run(end: socket.socket, setup: messages.Setup) -> NoReturn:
     """Serves, and then ends the process."""
-    with _exit_on_exception():
+    try:
         await _serve_until_closed(end, setup)
+    except Exception:
+        _crash()
     _exit(0)
 
 
@@ -41,13 +41,9 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-@contextmanager
-def _exit_on_exception() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        log.exception("internal error")
-        _exit(1)
+def _crash() -> NoReturn:
+    log.exception("internal error")
+    _exit(1)
 
 
 async def _serve_until_closed(end: socket.socket, setup: messages.Setup) -> None:
@@ -91,7 +87,7 @@ async def _serve(
             quantization=served.spec.quantization or served.quantized_as,
         )
         channel.send(loaded)
-        del loaded  # with its adapters
+        del loaded  # frees the adapters' weights
         if template := served.chat_templates.own:
             dialect = template.dialect
             log.info(
@@ -108,7 +104,14 @@ async def _serve(
 
         tracer = Tracer(config.otlp_traces_endpoint)
     engine = EngineClient(config, served, channel.send, pacer, tracer.record if tracer else None)
-    channel.receive = _exit_on_exception()(engine.receive)  # or asyncio would swallow it
+
+    def receive(message: messages.ToFrontend) -> None:
+        try:
+            engine.receive(message)
+        except Exception:  # the event loop would only log it
+            _crash()
+
+    channel.receive = receive
     while not first_messages.empty():
         engine.receive(first_messages.get_nowait())
     await engine.has_status.wait()

@@ -19,7 +19,8 @@ _UNIONS = ("anyOf", "oneOf")
 
 def with_descriptions(chat: Conversation) -> list[Json]:
     """The messages, with the list of fields appended to the first system message."""
-    if chat.must_call or not (text := description(chat.schema or {}, bool(chat.callable_tools))):
+    schema = None if chat.must_call else chat.schema
+    if not (schema and (text := description(schema, bool(chat.callable_tools)))):
         return chat.messages
     end = len(chat.messages) - chat.continue_final_message  # a continued message must not grow
     return [*with_system_text(chat.messages[:end], text), *chat.messages[end:]]

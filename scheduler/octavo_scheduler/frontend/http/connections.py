@@ -23,7 +23,7 @@ _READ_BUFFER = memoryview(bytearray(8 << 10))  # each read is copied out at once
 class Acceptor:
     """Holds each new connection until it sends something, and then passes it to `serve`.
 
-    `serve` also gets its first bytes, which are still to be read.
+    `serve` also gets a peek at the connection's first bytes.
 
     A probe goes first, and other connections wait for the pacer. A silent connection is closed
     after a while, or sooner if the process runs short of files.
@@ -116,11 +116,8 @@ class Acceptor:
         self._loop.call_later(1, self._close_expired)
 
 
-class HttpProtocol(H11Protocol, asyncio.BufferedProtocol):
-    """uvicorn's HTTP/1.1, with small reads and time limits on a silent request.
-
-    A body in tiny chunks costs microseconds for each byte, so a usual read could take a second.
-    """
+class HttpProtocol(H11Protocol):
+    """uvicorn's HTTP/1.1, with time limits on a silent request."""
 
     _timer: asyncio.TimerHandle | None = None
     on_malformed: Callable[[], object]
@@ -129,11 +126,8 @@ class HttpProtocol(H11Protocol, asyncio.BufferedProtocol):
         super().connection_made(transport)
         self._time_request()
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _READ_BUFFER
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self.data_received(bytes(_READ_BUFFER[:nbytes]))
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
         self._time_request()
 
     def send_400_response(self, msg: str) -> None:
@@ -149,3 +143,42 @@ class HttpProtocol(H11Protocol, asyncio.BufferedProtocol):
             self._timer = None
         if (is_awaiting_headers or is_awaiting_body) and not self._timer:
             self._timer = self.loop.call_later(MAX_SILENT_SECONDS, self.transport.close)
+
+
+class SmallReads(asyncio.BufferedProtocol):
+    """Gives an `HttpProtocol` at most one small read in each turn of the event loop.
+
+    A body in tiny chunks costs microseconds for each byte, so a usual read could take a second.
+    This is a separate class because uvloop ignores `get_buffer` in a subclass of `Protocol`.
+    """
+
+    def __init__(self, http: HttpProtocol) -> None:
+        self._http = http
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _READ_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        http = self._http
+        http.data_received(bytes(_READ_BUFFER[:nbytes]))
+        if nbytes == len(_READ_BUFFER) and not (
+            http.flow.read_paused or http.transport.is_closing()
+        ):
+            http.flow.pause_reading()  # or uvloop would read again at once
+            http.loop.call_soon(self._resume_reading)
+
+    def _resume_reading(self) -> None:
+        if not self._http.transport.is_closing():
+            self._http.flow.resume_reading()
+
+    def connection_made(self, transport: Any) -> None:
+        self._http.connection_made(transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._http.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()

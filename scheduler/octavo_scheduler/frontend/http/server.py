@@ -18,7 +18,7 @@ from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.errors import Reason, RequestError
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http import errors, origins
-from octavo_scheduler.frontend.http.connections import Acceptor, HttpProtocol
+from octavo_scheduler.frontend.http.connections import Acceptor, HttpProtocol, SmallReads
 from octavo_scheduler.frontend.http.routes import add_routes
 from octavo_scheduler.frontend.request import REQUEST_ID_HEADER, CallInfo
 from octavo_scheduler.frontend.validation.checks import MAX_SILENT_SECONDS
@@ -136,10 +136,10 @@ class HttpServer:
             ssl_handshake_timeout=MAX_SILENT_SECONDS if tls else None,
         )
 
-    def _make_protocol(self) -> HttpProtocol:
+    def _make_protocol(self) -> SmallReads:
         protocol = HttpProtocol(self._settings, self._uvicorn.server_state, app_state={})
         protocol.on_malformed = lambda: self._report_malformed("the request is not valid HTTP/1.1")
-        return protocol
+        return SmallReads(protocol)
 
     def _refuse(self, connection: socket.socket, message: str) -> None:
         """Answers in plain text, and closes the connection."""

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from array import array
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from datetime import timedelta
+from functools import partial
 from itertools import chain
 
 from octavo_common.protos import generation_pb2 as pb
@@ -13,11 +15,13 @@ from octavo_scheduler.frontend.checkpoint import Checkpoint
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.choice import Choice, fill_logprobs, fill_token
 from octavo_scheduler.frontend.output.joining import joined_fingerprint
+from octavo_scheduler.frontend.output.streams import NO_DETAILS, Stream
 from octavo_scheduler.frontend.output.text import TextRules
 from octavo_scheduler.frontend.output.timeline import Timeline
 from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
-from octavo_scheduler.outputs import LOGPROB_PAIR, FinishReason, Logprobs
+from octavo_scheduler.messages import Cancel, StopChoice
+from octavo_scheduler.outputs import LOGPROB_PAIR, Logprobs, TokenDetails
 from octavo_scheduler.request import Request
 from octavo_scheduler.transitions import Admitted, Transition
 
@@ -35,45 +39,64 @@ def _name_tokens_by_id(message: pb.StreamGenerateResponse) -> None:
 class Answer:
     """Holds a request's tokens until its caller reads them, so a slow reader delays nobody.
 
+    Tokens gather in `streams`, and are taken in runs: when the reader wants a message, or sooner if
+    a token has details or may complete a stop string.
+
     The scheduler hears of a stop string late, and runs past it. Whatever arrives for a choice that
     has ended is dropped here, so the text and the usage are exact.
     """
 
     def __init__(
-        self, request: TextRequest, call: CallInfo, model: ServedModel, pacer: Pacer
+        self,
+        request: TextRequest,
+        call: CallInfo,
+        model: ServedModel,
+        pacer: Pacer,
+        send: Callable[[StopChoice | Cancel], None],
     ) -> None:
+        # Keep to under 30 attributes. With more, CPython gives each answer a slower, larger dict.
         self.request = request
         self.call = call
-        self.correlation_id = request.correlation_id or call.request_id
         self.id = request.core.id
         self.model_name = request.core.adapter_name or model.name
         self._vocabulary = model.tokenizer.vocabulary
+        self._seed = request.core.params.sampling.seed
         self._pacer = pacer
+        self._send = send  # to the scheduler
         params = request.core.params
         rules = TextRules(request.text, self._vocabulary)
         self.choices = [Choice(i, request.core, rules, self._vocabulary) for i in range(params.n)]
+        self.streams = [Stream(partial(self._take, i)) for i in range(params.n)]
         self._num_open_choices = params.n
         self._unread_choices: dict[Choice, None] = {}  # in the order in which they will be read
         self._prompt_logprobs: deque[Logprobs] = deque()
-        self._owes_first_prompt_token = params.prompt_logprobs
         num_beside = max(params.top_logprobs, len(params.logprob_token_ids) // 4)
         num_logprobs = 1 + num_beside if params.logprobs or params.prompt_logprobs else 0
         self._token_bytes = 4 + num_logprobs * LOGPROB_PAIR.size + 64 * rules.needs_each_token
         self._message_tokens = min(_TOKENS_IN_MESSAGE, _LOGPROBS_IN_MESSAGE // max(1, num_logprobs))
         self._num_unread = 0  # tokens
-        self._wake_at = 1  # that many unread tokens wake the reader
-        self._readable = asyncio.Event()
-        self._last_read: float | None = None  # while the reader has yet to ask for more
-        self.fingerprint = ""  # of all the workers whose results it holds
+        self._wake_at = 1  # this many unread tokens wake the reader
+        self._reader: asyncio.Future[None] | None = None  # what `messages` waits for
+        self._reader_work: Work | None = None  # the pacer's line that `_reader` last joined
+        self._is_first = True  # until a message is read
+        self._last_read: float | None = None  # None while the reader waits for a message
+        self.fingerprint = ""  # joins those of all the workers that ran the request
         self._weights_id = ""
         self._max_tokens = params.max_tokens  # until the scheduler has fitted it
         self._owes_totals = True
         self.timeline = Timeline(request.core.arrival)
-        self._cached_tokens = 0
-        self._draft_tokens = 0
-        self._accepted_draft_tokens = 0
+        self._usage = pb.Usage(prompt_tokens=len(request.core.prompt))  # `usage` adds the rest
         self.timings: dict[str, float] = {}  # by the field names of `pb.Timings`
         self.error: RequestError | None = None
+
+    @property
+    def correlation_id(self) -> str:
+        return self.request.correlation_id or self.call.request_id
+
+    @property
+    def awaits_tokens(self) -> bool:
+        """Whether the reader is waiting, and will take new tokens as soon as it may."""
+        return self._last_read is None and self._wake_at == 1
 
     @property
     def is_complete(self) -> bool:
@@ -90,14 +113,12 @@ class Answer:
 
     @property
     def usage(self) -> pb.Usage:
-        return pb.Usage(
-            prompt_tokens=len(self.request.core.prompt),
+        usage = pb.Usage(
             completion_tokens=sum(choice.num_tokens for choice in self.choices),
-            cached_tokens=self._cached_tokens,
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
-            draft_tokens=self._draft_tokens,
-            accepted_draft_tokens=self._accepted_draft_tokens,
         )
+        usage.MergeFrom(self._usage)
+        return usage
 
     @property
     def new_lengths(self) -> list[int]:
@@ -125,7 +146,7 @@ class Answer:
         return Checkpoint(
             id=self.id,
             arrived=time.time() - (time.monotonic() - core.arrival),
-            seed=core.params.sampling.seed,
+            seed=self._seed,
             max_tokens=self._max_tokens,
             prompt=self.request.prompt_digest,
             settings=self.request.settings_digest,
@@ -142,56 +163,71 @@ class Answer:
     # What the scheduler has sent.
 
     def note(self, transition: Transition) -> None:
+        self.catch_up()
         if self.is_complete:
             return
         self.timeline.note(transition)
+        self._watch_streams()  # the next token begins a phase
         if isinstance(transition, Admitted):
             earlier = [self.fingerprint] if transition.has_output else []
             self.fingerprint = joined_fingerprint([*earlier, transition.fingerprint])
             self._weights_id, self._max_tokens = transition.weights, transition.max_tokens
-            if "queue" not in self.timings:  # after a preemption, the hits are on its own blocks
-                self._cached_tokens = min(transition.cached_tokens, len(self.request.core.prompt))
+            if (
+                "queue" not in self.timings
+            ):  # after a preemption, hits are on the request's own blocks
+                self._usage.cached_tokens = min(transition.cached_tokens, self._usage.prompt_tokens)
                 self._note_time("queue")
 
     def add_prompt_logprobs(self, entries: list[Logprobs]) -> None:
         if not self.error:
             self._prompt_logprobs += entries
 
-    def add_token(
-        self,
-        index: int,
-        token_id: int,
-        logprobs: Logprobs,
-        finish: FinishReason | None,
-        beam_score: float | None,
-        num_drafted: int = 0,
-        is_speculated: bool = False,
-        /,
-    ) -> bool:
-        """Takes a choice's next token. Returns whether the scheduler must be told to stop it."""
-        choice = self.choices[index]
-        if choice.finish or self.error:
-            return False
-        if "first_token" not in self.timings:
-            self._note_time("first_token")
-        self.timeline.note_token()
-        choice.add(token_id, logprobs, finish, beam_score)
-        self._draft_tokens += num_drafted
-        self._accepted_draft_tokens += is_speculated
-        self._unread_choices[choice] = None
-        self._num_unread += 1
-        if self._num_unread >= self._wake_at:
-            self._readable.set()
-        if not choice.finish:
-            return False
-        self._note_finish()
-        return finish is None
+    def catch_up(self) -> None:
+        """Takes the tokens that wait in the streams. Counts such as `usage` then include them."""
+        for index, stream in enumerate(self.streams):
+            if stream.ids:
+                self._take(index, NO_DETAILS)
 
     def fail(self, error: RequestError) -> None:
         """Ends the answer with an error after its unread tokens, unless it has ended already."""
+        self.catch_up()
         if not self.is_complete and not self.error:
             self.error = error
-            self._readable.set()
+            self._wake_reader()
+
+    def close(self) -> None:
+        self.catch_up()
+        for stream in self.streams:
+            stream.close()
+
+    def _take(self, index: int, details: TokenDetails) -> None:
+        """Moves a stream's tokens to its choice. `details` are those of the last token."""
+        stream, choice = self.streams[index], self.choices[index]
+        if not (ids := stream.ids):
+            return
+        stream.ids = array("i")
+        if choice.finish or self.error:
+            return
+        self._add(choice, ids, details)
+        if choice.finish:
+            self._note_finish()
+            if not details.finish:
+                self._send(StopChoice(self.id, index))
+        if self._reader and self._is_readable:
+            self._wake_reader()
+
+    def _add(self, choice: Choice, ids: "array[int]", details: TokenDetails) -> None:
+        if "first_token" not in self.timings:
+            self._note_time("first_token")
+        stream = self.streams[choice.index]
+        stream.is_watched = choice.reads_each_token
+        self.timeline.note_token(stream.last_arrival)
+        count = choice.add(ids, details)
+        if details is not NO_DETAILS and count == len(ids):
+            self._usage.draft_tokens += details.num_drafted
+            self._usage.accepted_draft_tokens += details.is_speculated
+        self._unread_choices[choice] = None
+        self._num_unread += count or 1
 
     def discard_unread(self, error: RequestError) -> None:
         """Frees the unread output, and ends the answer with an error in its place."""
@@ -202,7 +238,7 @@ class Answer:
         self._num_unread = 0
         self.timings.pop("total", None)
         self.error = error
-        self._readable.set()
+        self._wake_reader()
 
     # What the caller reads.
 
@@ -212,20 +248,14 @@ class Answer:
         If `eager`, each token is given as soon as it can be. If not, only full messages are.
         """
         self._wake_at = 1 if eager else self._message_tokens
-        is_first = True
         while True:
-            await self._readable.wait()
-            if self._unread_choices and not (is_first or self.is_complete):
-                await self._pacer.wait(Work.STREAMING)
-            if self._unread_choices and (is_first or self.is_complete):  # it may be so only now
-                await self._pacer.wait(Work.START_OR_END)
+            if not (self.error or self.is_complete) or self._unread_choices:
+                await self._wait_to_read()
+                self.catch_up()
             if self._unread_choices or (self.is_complete and self._owes_totals and not self.error):
                 message = self._next_message()
-                if is_first and self.request.returns_prompt_ids:
-                    message.prompt_token_ids.extend(self.request.core.prompt)
                 if self.request.returns_tokens_as_ids:
                     _name_tokens_by_id(message)
-                is_first = False
                 self._last_read = time.monotonic()
                 yield message
                 self._last_read = None
@@ -233,19 +263,50 @@ class Answer:
                 raise RequestError(*self.error.args)
             elif self.is_complete:
                 return
-            if self._num_unread < self._wake_at and not (self.error or self.is_complete):
-                self._readable.clear()
+
+    @property
+    def _is_readable(self) -> bool:
+        return self._num_unread >= self._wake_at or not self._num_open_choices or bool(self.error)
+
+    def _wait_to_read(self) -> asyncio.Future[None]:
+        """A future that is resolved once there is something to read, and the pacer allows it."""
+        self._reader = self._reader_work = None
+        self.catch_up()
+        self._reader = asyncio.get_running_loop().create_future()
+        if self._is_readable:
+            self._wake_reader()
+        elif self._wake_at == 1:
+            self._watch_streams()
+        return self._reader
+
+    def _wake_reader(self) -> None:
+        """Puts a waiting reader in the pacer's line, or moves it to a line that suits it better."""
+        if self._is_first or not self._num_open_choices or self.error:
+            work = Work.START_OR_END
+        else:
+            work = Work.NEW_TOKENS if self._num_unread < self._message_tokens else Work.NEXT_PIECE
+        if self._reader and work is not self._reader_work and not self._reader.done():
+            self._reader_work = work
+            self._pacer.enqueue(work, self._reader)
+
+    def _watch_streams(self) -> None:
+        for stream in self.streams:
+            stream.is_watched = True
 
     def _next_message(self) -> pb.StreamGenerateResponse:
         message = pb.StreamGenerateResponse(
             id=self.id,
             model=self.model_name,
             fingerprint=self.fingerprint,
-            seed=self.request.core.params.sampling.seed,
+            seed=self._seed,
         )
-        if self._owes_first_prompt_token:  # which follows nothing, and so has no logprob
-            self._owes_first_prompt_token = False
-            fill_token(message.prompt_logprobs.add(), self._vocabulary, self.request.core.prompt[0])
+        if self._is_first:
+            self._is_first = False
+            core = self.request.core
+            if self.request.returns_prompt_ids:
+                message.prompt_token_ids.extend(core.prompt)
+            if core.params.prompt_logprobs:  # the first token follows nothing, so it has no logprob
+                fill_token(message.prompt_logprobs.add(), self._vocabulary, core.prompt[0])
         while self._prompt_logprobs:
             if len(message.prompt_logprobs) == self._message_tokens:
                 return message
@@ -274,7 +335,6 @@ class Answer:
         self._num_open_choices -= 1
         if self.is_complete:
             self._note_time("total")
-            self._readable.set()
 
     def _note_time(self, name: str) -> None:
         self.timings[name] = time.monotonic() - self.request.core.arrival

@@ -9,7 +9,7 @@ from octavo_scheduler.frontend.calls.reader import Kind, Piece
 from octavo_scheduler.frontend.chat import call_ids
 from octavo_scheduler.frontend.output.text import ChoiceText, TextRules
 from octavo_scheduler.frontend.text.vocabulary import Vocabulary
-from octavo_scheduler.outputs import FinishReason, Logprobs, unpack_logprobs
+from octavo_scheduler.outputs import FinishReason, Logprobs, TokenDetails, unpack_logprobs
 from octavo_scheduler.request import Request
 
 _REASONS = {FinishReason.STOP: pb.FINISH_REASON_STOP, FinishReason.LENGTH: pb.FINISH_REASON_LENGTH}
@@ -25,14 +25,14 @@ class Choice:
     def __init__(
         self, index: int, request: Request, rules: TextRules, vocabulary: Vocabulary
     ) -> None:
-        self._index = index
+        self.index = index
         self._prompt = request.prompt
         self._params = request.params
         self._vocabulary = vocabulary
         self._text = ChoiceText(rules)
         self._hides_reasoning = rules.options.hides_reasoning
         self._unread_echo = rules.options.echo
-        self._reads_each_token = rules.needs_each_token
+        self.reads_each_token = rules.needs_each_token
         # The unread tokens. Either each has its pieces or none has, and likewise logprobs.
         self._ids = array("i")
         self._pieces: deque[list[Piece]] = deque()
@@ -47,41 +47,35 @@ class Choice:
     def has_unread(self) -> bool:
         return bool(self._ids) or self._ending is not None
 
-    def add(
-        self,
-        token_id: int,
-        logprobs: Logprobs,
-        finish: FinishReason | None,
-        beam_score: float | None,
-    ) -> None:
-        """Takes the next token. `self.finish` is then set if it is the last, for any reason."""
+    def add(self, ids: "array[int]", details: TokenDetails) -> int:
+        """Takes the next tokens, the last of which has `details`. Returns how many it kept.
+
+        A stop string drops the tokens after it. `finish` is set if the choice has ended.
+        """
         if not self._params.max_tokens:  # only the prompt's logprobs were wanted
             self._end(FinishReason.LENGTH)
-            return
-        self.num_tokens += 1
-        self._ids.append(token_id)
-        if logprobs:
-            self._logprobs.append(logprobs)
-        if self._reads_each_token:
-            was_reasoning = self._text.is_reasoning
-            may_stop = self.num_tokens >= self._params.min_tokens
-            self._pieces.append(self._text.add([token_id], finish, may_stop))
-            if was_reasoning or self._text.is_reasoning:
-                self.num_reasoning_tokens = self.num_tokens
-            if self._text.matched_stop:
-                self._end(FinishReason.STOP, self._text.matched_stop)
-                return
-        if finish:
-            matched = self._vocabulary.spelling(token_id) if finish is FinishReason.STOP else ""
-            self._end(finish, matched, beam_score)
+            return 0
+        finish = details.finish
+        if self.reads_each_token:
+            ids = ids[: self._read_each(ids, finish)]
+        self.num_tokens += len(ids)
+        self._ids += ids
+        if details.logprobs:  # then every token has details, and so comes alone
+            self._logprobs.append(details.logprobs)
+        if self._text.matched_stop:
+            self._end(FinishReason.STOP, self._text.matched_stop)
+        elif finish:
+            matched = self._vocabulary.spelling(ids[-1]) if finish is FinishReason.STOP else ""
+            self._end(finish, matched, details.beam_score)
+        return len(ids)
 
     def read(self, max_tokens: int, into: pb.Choice) -> int:
         """Moves up to `max_tokens` unread tokens into a message. Returns how many."""
-        ids = self._ids[: self._num_readable(max_tokens)].tolist()
+        ids = self._ids[: self._num_readable(max_tokens) if self._pieces else max_tokens].tolist()
         del self._ids[: len(ids)]
-        into.index = self._index
+        into.index = self.index
         into.token_ids.extend(ids)
-        if self._reads_each_token:
+        if self.reads_each_token:
             self._write([piece for _ in ids for piece in self._pieces.popleft()], into)
         else:
             ((_, into.text),) = self._text.add(ids, None if self._ids else self.finish, False)
@@ -102,6 +96,19 @@ class Choice:
         self._pieces.clear()
         self._logprobs.clear()
         self._ending = None
+
+    def _read_each(self, ids: "array[int]", finish: FinishReason | None) -> int:
+        """Makes each token's text, up to any stop string. Returns how many tokens that took."""
+        text = self._text
+        for count, token in enumerate(ids, 1):
+            was_reasoning, length = text.is_reasoning, self.num_tokens + count
+            may_stop = length >= self._params.min_tokens
+            self._pieces.append(text.add([token], finish if count == len(ids) else None, may_stop))
+            if was_reasoning or text.is_reasoning:
+                self.num_reasoning_tokens = length
+            if text.matched_stop:
+                break
+        return count
 
     def _num_readable(self, max_tokens: int) -> int:
         """Text after a call waits for the next message, since one message cannot show the order."""
@@ -128,7 +135,7 @@ class Choice:
 
     def _next_call_id(self) -> str:
         """The prompt's length tells a conversation's turns apart, and its end most others."""
-        place = self._params.sampling.seed, self._index, self._num_calls_read, len(self._prompt)
+        place = self._params.sampling.seed, self.index, self._num_calls_read, len(self._prompt)
         return call_ids.derived_from(repr(place).encode() + self._prompt[-256:].tobytes())
 
     def _end(

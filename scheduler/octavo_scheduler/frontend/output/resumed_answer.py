@@ -1,7 +1,7 @@
-"""An answer that goes on from a broken stream."""
+"""An answer that resumes a broken stream."""
 
 import time
-from collections import deque
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,8 @@ from octavo_scheduler.frontend.checkpoint import Checkpoint
 from octavo_scheduler.frontend.output.answer import Answer
 from octavo_scheduler.frontend.output.choice import Choice
 from octavo_scheduler.frontend.pacer import Work
-from octavo_scheduler.outputs import FinishReason, Logprobs
+from octavo_scheduler.messages import Cancel
+from octavo_scheduler.outputs import FinishReason, TokenDetails
 from octavo_scheduler.request import History, Request, Resumption
 from octavo_scheduler.transitions import Admitted, Transition
 
@@ -20,17 +21,17 @@ _TOKENS_IN_TURN = 256
 
 
 class ResumedAnswer(Answer):
-    """Passes the delivered tokens through each choice's text again, and gives the caller none.
+    """Replays the delivered tokens through each choice's text, without sending them again.
 
     Most of those tokens then go to the scheduler as history. The rest are generated again and
-    compared: all of a beam search's, and a last token that only the grammar can tell from an end.
+    compared: all of a beam search's, and a last token that may or may not end the grammar.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         assert self.request.delivered
         self._first, self._delivered = self.request.delivered
-        self._to_repeat = [deque[int]() for _ in self.choices]
+        self._to_repeat = [array("i") for _ in self.choices]
         self._num_known = [0] * len(self.choices)
         self.fingerprint, self._weights_id = self._first.fingerprint, self._first.weights
 
@@ -61,18 +62,21 @@ class ResumedAnswer(Answer):
             transition = transition._replace(has_output=True)
         super().note(transition)
 
-    def add_token(
-        self, index: int, token_id: int, logprobs: Logprobs, finish: FinishReason | None, *more: Any
-    ) -> bool:
-        choice, expected = self.choices[index], self._to_repeat[index]
-        if not expected or self.error:
-            return super().add_token(index, token_id, logprobs, finish, *more)
-        if token_id != expected.popleft() or (finish and expected):
-            self.fail(cannot_resume("this worker's numerics give other tokens than were delivered"))
-            return True
-        self._add_silently(choice, token_id, finish)
-        _drop_unread(choice)
-        return bool(choice.finish and not finish)
+    def _add(self, choice: Choice, ids: "array[int]", details: TokenDetails) -> None:
+        expected = self._to_repeat[choice.index]
+        if repeated := ids[: len(expected)]:
+            new = ids[len(repeated) :]
+            finish = None if new else details.finish
+            if repeated != expected[: len(repeated)] or (finish and len(expected) > len(repeated)):
+                message = "this worker's numerics give other tokens than were delivered"
+                self.fail(cannot_resume(message))
+                self._send(Cancel(self.id))
+                return
+            del expected[: len(repeated)]
+            _add_silently(choice, repeated, finish)
+            ids = new
+        if ids and not choice.finish:
+            super()._add(choice, ids, details)
 
     def _num_to_repeat(self, tokens: Sequence[int]) -> int:
         params = self.request.core.params
@@ -81,25 +85,26 @@ class ResumedAnswer(Answer):
         is_stop_id = tokens[-1] in params.stop_ids  # within a constrained value, that is only text
         return int(bool(params.grammar and is_stop_id and tokens[-1] != params.grammar.end_id))
 
-    async def _replay(self, choice: Choice, tokens: Sequence[int]) -> None:
+    async def _replay(self, choice: Choice, tokens: "array[int]") -> None:
         params = self.request.core.params
         end_ids = {params.grammar.end_id} if params.grammar else params.stop_ids
-        for count, token in enumerate(tokens, 1):
-            if choice.finish:
-                raise invalid("resume.choices", "a choice's tokens go on past its end")
-            finish = FinishReason.LENGTH if count == params.max_tokens else None
-            self._add_silently(choice, token, FinishReason.STOP if token in end_ids else finish)
-            if count % _TOKENS_IN_TURN == 0 or count == len(tokens):
-                _drop_unread(choice)
-                await self._pacer.wait(Work.STREAMING)
-
-    def _add_silently(self, choice: Choice, token: int, finish: FinishReason | None) -> None:
-        choice.add(token, b"", finish, None)
+        length = next((n for n, token in enumerate(tokens, 1) if token in end_ids), None)
+        finish = FinishReason.STOP
+        if length is None or length > params.max_tokens:
+            length, finish = params.max_tokens, FinishReason.LENGTH
+        for start in range(0, len(tokens), _TOKENS_IN_TURN):
+            run = tokens[start : min(start + _TOKENS_IN_TURN, length)]
+            if run and not choice.finish:
+                _add_silently(choice, run, finish if start + len(run) == length else None)
+            await self._pacer.wait(Work.NEXT_PIECE)
+        if choice.num_tokens < len(tokens):
+            raise invalid("resume.choices", "a choice's tokens go on past its end")
         if choice.finish:
             self._note_finish()
 
 
-def _drop_unread(choice: Choice) -> None:
-    """Reading, unlike discarding, moves the choice's text and its count of calls on."""
+def _add_silently(choice: Choice, ids: "array[int]", finish: FinishReason | None) -> None:
+    """Reads the tokens too. Unlike discarding, that advances the text and the count of calls."""
+    choice.add(ids, TokenDetails(finish=finish))
     while choice.has_unread:
         choice.read(_TOKENS_IN_TURN, pb.Choice())

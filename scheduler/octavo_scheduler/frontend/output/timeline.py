@@ -13,7 +13,7 @@ class Phase(NamedTuple):
     """A stretch of a request's life: queue, prefill, decode, preempted or moving."""
 
     name: str
-    worker_id: str  # empty in the queue; while preempted or moving, the one that it has left
+    worker_id: str  # empty in the queue; while preempted or moving, the worker that it left
     start: float
     end: float
 
@@ -29,7 +29,7 @@ class Timeline:
         self._starts = [("queue", "", arrival)]
         self._last_token = 0.0
         self._is_decoding = False
-        self.worker_id = ""  # the last that has run it
+        self.worker_id = ""  # the last worker that ran the request
         self.counts = Counter[str]()  # of phases, by name
 
     def note(self, transition: Transition) -> None:
@@ -42,8 +42,8 @@ class Timeline:
                 start = self._last_token if self._is_decoding else time.monotonic()
                 self._begin(transition.cause.value, start)
 
-    def note_token(self) -> None:
-        self._last_token = time.monotonic()
+    def note_token(self, arrival: float) -> None:
+        self._last_token = max(self._last_token, arrival)
         if not self._is_decoding:
             self._begin("decode", self._last_token)
 

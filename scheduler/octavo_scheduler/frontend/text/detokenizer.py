@@ -3,8 +3,6 @@
 import codecs
 from collections.abc import Callable, Mapping
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 def symbol(index: int) -> str:
     """A character that stands for one token, such as a marker, until the text is given out.
@@ -26,11 +24,11 @@ class Detokenizer:
         self._bytes_of = bytes_of
         self._symbols = symbols
         self._strips_first_space = strips_first_space
-        self._decoder = _Utf8Decoder("replace")
+        self._held = b""
 
     def add(self, tokens: list[int], *, last: bool = False) -> str:
         """Takes the next tokens, and returns the text that is now certain."""
-        decode = self._decoder.decode
+        decode = self._decode
         if self._symbols:
             text = "".join(
                 decode(b"", True) + self._symbols[token]
@@ -43,4 +41,10 @@ class Detokenizer:
         if self._strips_first_space and text:
             self._strips_first_space = False
             return text.removeprefix(" ")
+        return text
+
+    def _decode(self, data: bytes, is_final: bool = False) -> str:
+        data = self._held + data
+        text, num_used = codecs.utf_8_decode(data, "replace", is_final)
+        self._held = data[num_used:]
         return text

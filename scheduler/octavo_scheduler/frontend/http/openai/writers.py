@@ -3,8 +3,9 @@
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 from octavo_common.protos import generation_pb2 as pb
@@ -27,17 +28,18 @@ _REASONS = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+_new_lists: Callable[[], dict[str, JsonList]] = partial(defaultdict, JsonList)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Content:
     """What a choice has gained since it was last taken, or what a prompt adds to its choices."""
 
     texts: list[str] = field(default_factory=list)
     reasoning: str = ""
     calls: list[pb.ToolCall] = field(default_factory=list)
-    logprobs: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))
-    extras: dict[str, JsonList] = field(default_factory=lambda: defaultdict(JsonList))  # vLLM's
+    logprobs: dict[str, JsonList] = field(default_factory=_new_lists)
+    extras: dict[str, JsonList] = field(default_factory=_new_lists)  # vLLM's fields
     finish_reason: str | None = None
     stop_reason: str | int | None = None
 
@@ -56,6 +58,7 @@ class _ChoicesWriter(Writer[CompletionCall]):
         self._vocabulary = self._readings[0].vocabulary
         # As in vLLM, hidden reasoning cannot be read from the logprobs or the ids either.
         self._shows_tokens = not self._readings[0].hides_reasoning
+        self._shows_ids = self._shows_tokens and call.requests[0].return_token_ids
         self._head = head | {"created": int(time.time())}
         self._contents: dict[int, _Content] = defaultdict(_Content)
         self._prompts: dict[int, _Content] = defaultdict(_Content)  # encoded once for all choices
@@ -69,7 +72,7 @@ class _ChoicesWriter(Writer[CompletionCall]):
                 for entry in message.prompt_logprobs
             ]
             self._prompts[prompt].extras["prompt_logprobs"].extend(entries)
-        for choice in message.choices:
+        for choice in message.choices[:]:  # protobuf's own iteration ends by raising IndexError
             index = prompt * self._call.n + choice.index
             self._add_choice(prompt, index, choice)
             content = self._contents[index]
@@ -77,7 +80,7 @@ class _ChoicesWriter(Writer[CompletionCall]):
             content.finish_reason = _REASONS.get(choice.finish_reason)
             if choice.matched_stop:
                 content.stop_reason = self._stop_reason(choice)
-            if self._call.requests[prompt].return_token_ids and self._shows_tokens:
+            if self._shows_ids:
                 content.extras["token_ids"].extend(choice.token_ids[:])
 
     def whole(self) -> Json:
@@ -101,7 +104,7 @@ class _ChoicesWriter(Writer[CompletionCall]):
 
     def _envelope(self, choices: list[Json], fingerprint: str) -> Json:
         """A reply or a chunk, around its choices."""
-        return self._head | {"system_fingerprint": fingerprint, "choices": choices}
+        return {**self._head, "system_fingerprint": fingerprint, "choices": choices}
 
     def _opening_choices(self) -> list[Json]:
         """The choices of any chunks that are owed before a stream's first token."""
@@ -189,7 +192,7 @@ class ChatWriter(_ChoicesWriter):
     def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
         content = self._contents[index]
         content.reasoning += choice.reasoning
-        content.calls += choice.tool_calls
+        content.calls += choice.tool_calls[:]
         if self._call.logprobs is not None and self._shows_tokens:
             content.logprobs["content"].extend(logprobs.chat_entries(*self._logprobs_of(choice)))
 

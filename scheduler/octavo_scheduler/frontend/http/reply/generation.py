@@ -2,15 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import structlog
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.errors import RequestError
 from octavo_scheduler.frontend.engine_client import EngineClient
 from octavo_scheduler.frontend.http import errors as http_errors
@@ -24,7 +22,6 @@ from octavo_scheduler.frontend.pacer import Work
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
 from octavo_scheduler.frontend.validation import checks
 from octavo_scheduler.frontend.validation.validator import Validator
-from octavo_scheduler.json_values import Json
 
 log = structlog.get_logger()
 
@@ -55,6 +52,7 @@ class GeneratedReply(Response):
         self._call = call
         self._writer_type = writer_type
         self._info = info
+        self._has_large_events = call.requests[0].logprobs
         self._has_begun = False  # whether the status has been sent
         self._event_lock = asyncio.Lock()  # a large event takes several writes
         self._last_sent = time.monotonic()
@@ -79,7 +77,8 @@ class GeneratedReply(Response):
                     await self._stream(answers)
                     return
                 reply = WholeReply(self._engine.config, self._engine.pacer)
-                await reply.encode(await self._collect(answers))
+                await self._read_all(answers)
+                await reply.encode(self._writer.whole())
             if not await reply.send(self._send):  # uvicorn then closes the connection
                 log.warning("reply abandoned", id=answers[0].id, reason="it was not read in time")
         except RequestError as error:
@@ -108,49 +107,38 @@ class GeneratedReply(Response):
                 ) from None
         return valid
 
-    async def _collect(self, answers: list[Answer]) -> Json:
-        async def add(prompt: int, message: pb.StreamGenerateResponse) -> None:
-            self._writer.add(prompt, message)
-
-        await self._read_all(answers, add)
-        return self._writer.whole()
-
     async def _stream(self, answers: list[Answer]) -> None:
-        async def relay(prompt: int, message: pb.StreamGenerateResponse) -> None:
-            for event in self._writer.events(prompt, message):
-                await self._send_event(event)
-
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
-            await self._read_all(answers, relay)
+            await self._read_all(answers)
         finally:
             keeping_alive.cancel()
         await self._send_last(self._writer.last_events())
 
-    async def _read_all(
-        self,
-        answers: list[Answer],
-        handle: Callable[[int, pb.StreamGenerateResponse], Awaitable[None]],
-    ) -> None:
+    async def _read_all(self, answers: list[Answer]) -> None:
         """Reads all the prompts' answers at once, until one fails."""
-
-        async def read(prompt: int) -> None:
-            try:
-                async for message in answers[prompt].messages(eager=self._call.stream):
-                    await handle(prompt, message)
-            except RequestError:
-                async with self._event_lock:  # the others are cancelled now, so not in mid-event
-                    raise
-
         try:
             async with asyncio.TaskGroup() as tasks:
-                for prompt in range(len(answers)):
-                    tasks.create_task(read(prompt))
+                for prompt in range(1, len(answers)):
+                    tasks.create_task(self._read(prompt, answers[prompt]))
+                await self._read(0, answers[0])
         except* RequestError as failures:
             failure = failures.exceptions[0]
         else:
             return
         raise failure
+
+    async def _read(self, prompt: int, answer: Answer) -> None:
+        writer, is_stream = self._writer, self._call.stream
+        try:
+            async for message in answer.messages(eager=is_stream):
+                if is_stream:
+                    await self._write(self._text_of(writer.events(prompt, message)))
+                else:
+                    writer.add(prompt, message)
+        except RequestError:
+            async with self._event_lock:  # so that no other reader is cancelled in mid-event
+                raise
 
     async def _keep_alive(self) -> None:
         """Sends a comment, which clients ignore, while a stream waits in the queue or is moved.
@@ -160,40 +148,35 @@ class GeneratedReply(Response):
         while True:
             wait = self._last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()
             if wait <= 0 and (self._has_begun or self._engine.is_ready):
-                await self._write([": keep-alive"])
+                await self._write([": keep-alive\n\n"])
             else:
                 await asyncio.sleep(max(wait, 1))
 
     async def _send_last(self, events: Iterable[Event]) -> None:
-        *others, last = events
-        for event in others:
-            await self._send_event(event)
-        await self._send_event(last, is_last=True)
+        await self._write(self._text_of(events))
+        await self._send({"type": "http.response.body"})
 
-    async def _send_event(self, event: Event, *, is_last: bool = False) -> None:
-        pieces: Iterable[str]
-        if isinstance(event.data, str):
-            pieces = [event.data]
-        elif not self._call.requests[0].logprobs:  # it is small, and quicker to encode at once
-            pieces = [json_pieces.encode(event.data)]
-        else:
-            pieces = json_pieces.pieces(event.data)
-        head = f"event: {event.name}\ndata: " if event.name else "data: "
-        await self._write(chain([head], pieces), is_last)
+    def _text_of(self, events: Iterable[Event]) -> Iterator[str]:
+        for data, name in events:
+            yield f"event: {name}\ndata: " if name else "data: "
+            if isinstance(data, str):
+                yield data
+            elif self._has_large_events:
+                yield from json_pieces.pieces(data)
+            else:
+                yield json_pieces.encode(data)
+            yield "\n\n"
 
-    async def _write(self, pieces: Iterable[str], is_last: bool = False) -> None:
-        """Sends one server-sent event or comment."""
+    async def _write(self, pieces: Iterable[str]) -> None:
+        """Sends whole server-sent events or comments, in one write unless they are large."""
         async with self._event_lock:
-            self._last_sent = time.monotonic()
-            if not self._has_begun:  # only now, so that a refusal can still have its own status
-                self._has_begun = True
-                await self._send(
-                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                )
-            for data in json_pieces.joined(chain(pieces, ["\n\n"]), WRITE_BYTES):
-                has_more = not (is_last and data.endswith(b"\n\n"))
-                await self._send(
-                    {"type": "http.response.body", "body": data, "more_body": has_more}
-                )
+            for data in json_pieces.joined(pieces, WRITE_BYTES):
+                self._last_sent = time.monotonic()
+                if not self._has_begun:  # only now, so that a refusal can still have its own status
+                    self._has_begun = True
+                    await self._send(
+                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                    )
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
                 if len(data) >= WRITE_BYTES:
-                    await self._engine.pacer.wait(Work.STREAMING)
+                    await self._engine.pacer.wait(Work.NEXT_PIECE)

@@ -29,7 +29,7 @@ class WholeReply:
     async def encode(self, reply: Json) -> None:
         for data in json_pieces.joined(json_pieces.pieces(reply), WRITE_BYTES):
             if self._pieces:
-                await self._pacer.wait(Work.STREAMING)
+                await self._pacer.wait(Work.NEXT_PIECE)
             self._pieces.append(data)
 
     async def send(self, send: Send) -> bool:
@@ -65,7 +65,7 @@ class WholeReply:
             return False
         self._count(-len(self._pieces.popleft()))
         if has_more:
-            await self._pacer.wait(Work.STREAMING)
+            await self._pacer.wait(Work.NEXT_PIECE)
         return True
 
     def _count(self, num_bytes: int) -> None:

@@ -22,11 +22,15 @@ from octavo.bench.loads import LOADS, Job
 
 # A worker of any commit, which logs its kernels' seconds when it gets SIGURG.
 _WORKER = """
-import gc, signal, structlog
+import functools, gc, signal, structlog
 from octavo import cli
 
+@functools.cache
+def backend():
+    return next(each for each in gc.get_objects() if type(each).__name__ == "CpuBackend")
+
 def log_kernel_seconds(*_):
-    runtime = next(each for each in gc.get_objects() if type(each).__name__ == "CpuBackend").runtime
+    runtime = backend().runtime
     seconds = runtime.product_seconds + runtime.attention_seconds + runtime.sampling_seconds
     structlog.get_logger().info("kernels timed", seconds=seconds)
 

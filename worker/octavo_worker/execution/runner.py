@@ -13,6 +13,7 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Assignment, Step, StepResult
 from octavo_kernels.host_arrays import HostArray
 from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.sampling import sample_field
 from octavo_kernels.reference.cache import TorchCache
 from octavo_worker.device.shard import Shard
 from octavo_worker.device.staging import HostStaging, Staging
@@ -21,12 +22,19 @@ from octavo_worker.execution.block_moves import BlockMover, move_arrays
 from octavo_worker.execution.block_tables import BlockTables, Chunk
 from octavo_worker.execution.graphs import ForwardGraphs, SamplingGraphs, bucket_sizes
 from octavo_worker.heads.logit_edits import LogitEditor, resolve_drafts
-from octavo_worker.heads.sampler import GRAPH_TOP_LOGPROBS, Sampler, TokenChooser, padded
+from octavo_worker.heads.sampler import (
+    GRAPH_TOP_LOGPROBS,
+    Sampler,
+    TokenChooser,
+    padded,
+    samples_every_row,
+)
 from octavo_worker.models.base import Model
 
 log = structlog.get_logger()
 
 _STAGING_BYTES = 32 << 20  # a larger step gets a buffer of its own, and no graph
+_MAX_FUSED_ROWS = 32  # a recording that includes the head keeps the memory of its logits
 
 
 class StartedStep(NamedTuple):
@@ -55,6 +63,14 @@ def with_result_edit(
         return StartedStep(started.is_done, result)
 
     return start
+
+
+class _Output(NamedTuple):
+    """What a forward pass leaves for sampling: every row's hidden state, or every row's logits."""
+
+    hidden: Tensor | None = None
+    logits: Tensor | None = None
+    graphs: SamplingGraphs | None = None  # if `hidden` is the buffer that they read
 
 
 class Runner:
@@ -87,6 +103,12 @@ class Runner:
         self._chooser = TokenChooser(backend, self._vocab_size, self.logit_editor, shard)
         self._mover = BlockMover(self.cache, num_swap_blocks)
         self._forward = backend.compile(model.forward, self.cache)
+        # On a CPU, Python is slow after each stretch of kernels, whose weights evict its code. So a
+        # small step that samples every row runs the head in the same recording.
+        self._forward_and_head = backend.compile(
+            lambda inputs, context: model.head(model.forward(inputs, context)), self.cache
+        )
+        self._max_fused_rows = _MAX_FUSED_ROWS if backend.name == "cpu" and shard.size == 1 else 0
         self._staging: HostStaging | Staging = HostStaging()
         self._sample_staging: HostStaging | Staging = self._staging
         self.forward_graphs: ForwardGraphs | None = None
@@ -153,36 +175,43 @@ class Runner:
         self.num_steps += 1
         self._staging.resolve_pending(staged["token_ids"], token_ids, self.last_tokens)
         if graphs and bucket:
-            hidden = graphs.run(staged, bucket)["hidden"][: len(token_ids)]
+            output = _Output(
+                hidden=graphs.run(staged, bucket)["hidden"], graphs=self.sampling_graphs
+            )
+        elif len(token_ids) <= self._max_fused_rows and samples_every_row(step):
+            output = _Output(logits=self._forward_and_head(staged["token_ids"], batch_of(staged)))
         else:
-            hidden = self._forward(staged["token_ids"], batch_of(staged))
-        sampling_graphs = self.sampling_graphs if bucket else None
-        return partial(
-            self._sample, hidden, staged["token_ids"], arrays["positions"], sampling_graphs
-        )
+            output = _Output(hidden=self._forward(staged["token_ids"], batch_of(staged)))
+        return partial(self._sample, output, staged["token_ids"], arrays["positions"])
 
     def _sample(
-        self,
-        hidden: Tensor,
-        token_ids: Tensor,
-        positions: HostArray,
-        graphs: SamplingGraphs | None,
-        step: Step,
+        self, output: _Output, token_ids: Tensor, positions: HostArray, step: Step
     ) -> StartedStep:
-        """Prompt logprobs have no graph, since each of their launches keeps the device busy."""
         sampler = Sampler(self._chooser, step, positions)  # while the device runs the forward pass
-        bucket = None
+        graphs, bucket = output.graphs, None
         if graphs and sampler.top <= GRAPH_TOP_LOGPROBS:
             bucket = graphs.bucket_for(sampler.num_samples)
         arrays = padded(sampler.arrays, bucket, self._vocab_size) if bucket else sampler.arrays
         staged = self._sample_staging.upload(arrays)
-        resolve_drafts(arrays, staged, token_ids)
-        logits_of = partial(self.model.logits, hidden)
-        outputs = sampler.score(logits_of, staged)
+        if "drafted_tokens" in arrays:
+            resolve_drafts(arrays, staged, token_ids)
+        outputs = {}
+        # Prompt logprobs have no graph, since each of their launches keeps the device busy.
+        if step.scores or step.requested_logprobs:
+            outputs = sampler.score(partial(self._logits, output), staged)
         if graphs and bucket:
             outputs |= sampler.unpadded(graphs.run(staged, bucket))
-        else:
-            outputs |= sampler.sample(logits_of, staged)
+        elif output.logits is not None:
+            outputs |= sampler.sample(output.logits, staged)
+        elif sampler.num_samples:
+            rows = sample_field(staged["samples"], "row")
+            outputs |= sampler.sample(self._logits(output, rows), staged)
         self.last_tokens = outputs.get("tokens", self.last_tokens)
         download = self._staging.download(outputs)
         return StartedStep(download.is_done, lambda: sampler.result(download.arrays()))
+
+    def _logits(self, output: _Output, rows: Tensor) -> Tensor:
+        if output.hidden is not None:
+            return self.model.logits(output.hidden, rows)
+        assert output.logits is not None
+        return output.logits[rows]

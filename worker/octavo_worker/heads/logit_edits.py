@@ -194,14 +194,14 @@ class LogitEditor:
 
     def edit(self, logits: Tensor, staged: Tensors) -> None:
         """Applies the edits in place to the samples' logits."""
-        if (edited := staged.get("edited_samples")) is not None:
-            fields = {name: staged[name] for name in (*_Edit._fields, "drafted_tokens")}
-            tables = {"token_counts": self._token_counts.rows, "biases": self._biases.rows}
-            self._backend.edit_logits(logits, LogitEdits(edited, **fields, **tables))
+        fields = {name: staged[name] for name in (*_Edit._fields, "drafted_tokens")}
+        tables = {"token_counts": self._token_counts.rows, "biases": self._biases.rows}
+        self._backend.edit_logits(logits, LogitEdits(staged["edited_samples"], **fields, **tables))
 
     def count(self, tokens: Tensor, staged: Tensors) -> None:
         """Adds the token of each sequence's first sample to its counts."""
-        if self._counts_samples and (rows := staged.get("counted_rows")) is not None:
+        if self._counts_samples:
+            rows = staged["counted_rows"]
             chosen = tokens[staged["edited_samples"]].clamp(min=0)
             self._token_counts.rows[rows, chosen] += (rows > 0).int() * _GENERATED
 
@@ -254,6 +254,6 @@ class LogitEditor:
 
 def resolve_drafts(arrays: Arrays, staged: Tensors, token_ids: Tensor) -> None:
     """Replaces the rows in `drafted_tokens` with their tokens, which only the device may know."""
-    if "drafted_tokens" in arrays and np.max(arrays["drafted_tokens"]) > _NO_DRAFT:
+    if np.max(arrays["drafted_tokens"]) > _NO_DRAFT:
         rows = staged["drafted_tokens"]
         rows.copy_(torch.where(rows > _NO_DRAFT, token_ids[rows], rows))

@@ -14,7 +14,7 @@ from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Step, StepResult
 from octavo_kernels.host_arrays import HostArray
 from octavo_kernels.interface.backend import Backend
-from octavo_kernels.interface.sampling import NO_ROW, TokenMasks, sample_field
+from octavo_kernels.interface.sampling import NO_ROW, TokenMasks
 from octavo_kernels.reference.sampling import MIN_VALUE
 from octavo_worker.device.shard import Shard
 from octavo_worker.device.staging import Arrays, Tensors
@@ -37,7 +37,7 @@ _OTHER_INPUTS = EDIT_INPUTS | {"samples_with_logprobs": np.int32(0), "top_logpro
 # The masks come last, so their address tells a size's two graphs apart.
 GRAPH_INPUTS = (*_BASIC_INPUTS, "masks")
 
-LogitsOf = Callable[[Tensor | None], Tensor]  # the logits of some rows of the step, or of all
+LogitsOf = Callable[[Tensor], Tensor]  # from rows of the step to their logits
 
 
 class _LogprobBatch(NamedTuple):
@@ -74,16 +74,17 @@ class TokenChooser(NamedTuple):
         backend = self.backend
         wanting = staged.get("samples_with_logprobs")
         raw_logits = None if wanting is None else logits[wanting]  # logprobs ignore the edits
-        self.editor.edit(logits, staged)
+        if is_edited := "edited_samples" in staged:
+            self.editor.edit(logits, staged)
         if "masks" in staged:  # after the edits, so that no bias can undo a mask
             bits = staged["masks"].view(-1, wire.mask_words(self.vocab_size))
             masks = TokenMasks(staged["masked_samples"], staged["mask_rows"], bits)
             backend.mask_logits(logits, masks)
-        # Every rank takes rank 0's tokens, in case another rank has rounded differently.
-        tokens = self.shard.all_gather(backend.sample(logits, self.vocab_size, staged["samples"]))[
-            0
-        ]
-        self.editor.count(tokens, staged)
+        tokens = backend.sample(logits, self.vocab_size, staged["samples"])
+        if self.shard.size > 1:  # all take rank 0's tokens, in case another has rounded differently
+            tokens = self.shard.all_gather(tokens)[0]
+        if is_edited:
+            self.editor.count(tokens, staged)
         outputs = {"tokens": tokens}
         if raw_logits is not None:
             outputs[_SAMPLED.ids], outputs[_SAMPLED.values] = backend.logprobs(
@@ -113,9 +114,7 @@ class Sampler:
         self._chooser = chooser
         self._step = step
         words = array("i", step.samples)
-        rows = words[_ROW :: wire.SAMPLE_WORDS]
-        self.num_samples = len(rows)
-        self._samples_every_row = rows == array("i", range(len(step.token_ids) // 4))
+        self.num_samples = len(words) // wire.SAMPLE_WORDS
         self.arrays: dict[str, HostArray] = {"samples": words} if words else {}
         editor = chooser.editor
         if editor.has_edits() or step.masks:
@@ -180,14 +179,9 @@ class Sampler:
             )
         return outputs
 
-    def sample(self, logits_of: LogitsOf, staged: Tensors) -> dict[str, Tensor]:
-        """Chooses the tokens, and computes their logprobs. Returns outputs for `result`."""
-        if not self.num_samples:
-            return {}
+    def sample(self, logits: Tensor, staged: Tensors) -> dict[str, Tensor]:
+        """Chooses each sample's token, and computes logprobs. Returns outputs for `result`."""
         chooser = self._chooser
-        logits = logits_of(
-            None if self._samples_every_row else sample_field(staged["samples"], "row")
-        )
         if not (mode := self._mode_values):
             return chooser(logits, staged, self._top)
         source = mode.source(logits)
@@ -228,6 +222,12 @@ class Sampler:
                 self._requested.values(outputs).clip(min=MIN_VALUE).tobytes()
             )
         return result
+
+
+def samples_every_row(step: Step) -> bool:
+    """Whether the step samples each of its tokens once, in order."""
+    rows = array("i", step.samples)[_ROW :: wire.SAMPLE_WORDS]
+    return rows.tolist() == list(range(len(step.token_ids) // 4))
 
 
 def padded(arrays: Arrays, size: int, vocab_size: int) -> Arrays:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from octavo_common.positions import PositionPolicy
@@ -50,7 +49,6 @@ class Model(ABC):
             update = layer.mlp(layer.mlp_norm(residual, update))
         return self.final_norm(residual, update)
 
-    def logits(self, hidden: Tensor, rows: Tensor | None) -> Tensor:
-        """The float32 logits of some rows of `forward`'s result, or with None of all its rows."""
-        logits = self.head(hidden if rows is None else hidden[rows])
-        return logits if logits.dtype is torch.float32 else logits.float()
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """The float32 logits of some rows of `forward`'s result."""
+        return self.head(hidden[rows]).float()

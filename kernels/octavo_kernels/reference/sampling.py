@@ -47,7 +47,7 @@ def filtered(logits: Tensor, tokens: Tensor, samples: Tensor) -> Tensor:
     masses = (weights * is_kept * _WEIGHT_SCALE).long()
     sums = masses.cumsum(dim=1)
     is_kept &= (sums - masses < top_p.double() * sums[:, -1:]) | (top_p == 1)
-    is_kept &= _passes_thresholds(weights, samples)
+    is_kept &= _passes_thresholds(weights * is_kept, samples)
     least = ranked.gather(1, (is_kept.sum(dim=1, keepdim=True) - 1).clamp(min=0))
     least = least.minimum(logits.gather(1, tokens.long()[:, None]))
     is_sampled = _column(samples, "temperature") > 0
@@ -55,7 +55,7 @@ def filtered(logits: Tensor, tokens: Tensor, samples: Tensor) -> Tensor:
 
 
 def _passes_thresholds(weights: Tensor, samples: Tensor) -> Tensor:
-    """Applies the filters that judge a token by its own weight."""
+    """Applies the filters that follow top-k and top-p. Those have zeroed some of the weights."""
     return weights >= _column(samples, "min_p")
 
 

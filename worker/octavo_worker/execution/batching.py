@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from octavo_common.integers import cdiv
 from octavo_kernels.host_arrays import HostArray
 from octavo_kernels.interface.cache import NO_SLOT, Batch, KVCache
 from octavo_worker.device.staging import Tensors
@@ -31,7 +30,10 @@ def batch_arrays(
     positions, query_starts = array("i"), array("i", (0,))
     has_offsets = has_adapters = 0
     for table, start, end in chunks:
-        positions.extend(range(start, end))
+        if end - start == 1:
+            positions.append(start)
+        else:
+            positions.fromlist([*range(start, end)])
         query_starts.append(len(positions))
         has_offsets |= table.position_offset
         has_adapters |= table.adapter_slot
@@ -51,16 +53,15 @@ def batch_arrays(
     for group, spec in enumerate(cache.shape.kv_groups):
         for table, start, end in chunks:
             first = spec.first_block(start, size)
-            table_start = len(block_tables) - first
-            table_starts.append(table_start)
+            table_starts.append(len(block_tables) - first)
             block_tables += table.blocks(group, first, (end - 1) // size)
             if end - start == 1:
                 slots.append(block_tables[-1] * size + start % size)
-                continue
-            for index in range(start // size, cdiv(end, size)):
-                shift = (block_tables[table_start + index] - index) * size
-                own = range(max(start, index * size), min(end, (index + 1) * size))
-                slots.extend(range(own.start + shift, own.stop + shift))
+            else:
+                whole: list[int] = []  # every slot of the blocks that the chunk writes to
+                for block in block_tables[table_starts[-1] + start // size :]:
+                    whole += range(block * size, (block + 1) * size)
+                slots.fromlist(whole[start % size :][: end - start])
         slots.extend((NO_SLOT,) * padding)
     arrays["slot_mapping"] = slots
     if (plan := cache.plan(positions, query_starts, table_starts)) is not None:

@@ -55,8 +55,8 @@ class Planner:
         takes_turns = bool(worker.suspects) or worker.num_running_slots > budget
         due = self._due(takes_turns)
         moves = BlockMoves()
-        has_preempted = self._grow_or_preempt(due, moves)
-        decodes, chunks = self._sort_out(due)
+        has_preempted = bool(due) and self._grow_or_preempt(due, moves)
+        decodes, chunks = self._sort_out(due) if due else ([], [])
         steady = _NO_ROWS if takes_turns else worker.batch.steady_rows()
         builder = StepBuilder(worker, moves, steady, decodes[:budget])
         self._add_chunks(builder, chunks)
@@ -66,8 +66,7 @@ class Planner:
             worker.admission.withdraw_all()
         elif self._prefill_delay.allows(builder.step.id, len(self._shared.queue), num_running):
             chunks += self._admit_placed(builder)
-        left = (each.length - 1 - each.num_computed for each in chunks if each.is_prefilling)
-        worker.num_prefill_tokens = 0 if builder.budget else sum(left)
+        worker.num_prefill_tokens = sum([max(0, s.length - 1 - s.num_computed) for s in chunks])
         has_admitted = len(worker.running) > num_running
         if not (builder.step.forward or moves.swaps_out or has_admitted or adapter_piece):
             return None

@@ -24,6 +24,7 @@ class WorkerState:
     def __init__(self, worker_id: str, limits: Limits, shared: Shared) -> None:
         self.id = worker_id
         self.limits = limits
+        self._max_len = limits.max_len()
         self.shared = shared
         self.batch = PersistentBatch(limits)
         self.swap_space = SwapSpace(limits, shared.swapped)
@@ -83,6 +84,8 @@ class WorkerState:
 
     def could_hold(self, request: RequestState) -> bool:
         """Whether the request fits the worker's empty pool at its full length."""
+        if request.params.width == 1:
+            return request.max_len <= self._max_len
         shape = request.max_len, request.params.width, len(request.prompt)
         return self.limits.layout.blocks_needed(*shape) <= self.limits.num_blocks
 

@@ -21,6 +21,9 @@ from octavo_scheduler.outputs import CoreOutputs
 Rows = NDArray[np.intp]
 Ints = NDArray[np.int32]
 
+# A row publishes its new blocks, and its team is charged, about once in this many tokens.
+_CATCH_UP_TOKENS = 64
+
 _epochs = count()  # shared by all workers, because a sequence may move while its step is in flight
 
 
@@ -59,6 +62,7 @@ class PersistentBatch:
         self._progress = np.zeros((len(PROGRESS_FIELDS), size), np.int32)
         self._lengths, self._num_computed, self._last_tokens, self.epochs = self._progress
         self._horizons, self._watches, self._ids, self._streams = np.zeros((4, size), np.int32)
+        self._task_horizons = [0] * size  # what each horizon would be, given enough blocks
         self._is_taken = np.zeros(size, np.bool_)
         self._last_blocks = np.zeros((size, len(limits.kv_groups)), np.int32)
         self._tokens = np.empty(size, object)  # each sequence's own array
@@ -96,6 +100,8 @@ class PersistentBatch:
     def remove(self, sequence: Sequence) -> None:
         """Frees the sequence's row and blocks. Its results that are in flight will be ignored."""
         row = sequence.row
+        if self._watches[row]:  # so tokens may have come since its last event
+            self.blocks.prefix_cache.publish(sequence, len(sequence.tokens) - 1)
         self._charge(sequence)
         self.blocks.free(sequence)
         self.released.append(sequence.id)
@@ -114,23 +120,25 @@ class PersistentBatch:
 
     def set_horizon(self, sequence: Sequence, horizon: int) -> None:
         """Lets the row decode alone below that length, or until its last block is full."""
-        self._horizons[sequence.row] = min(horizon, self.blocks.capacity(sequence) + 1)
-        self._last_blocks[sequence.row] = sequence.block_table.entries(-1)
+        row, groups = sequence.row, sequence.block_table.groups
+        self._task_horizons[row] = horizon
+        self._horizons[row] = min(horizon, len(groups[0]) * self._block_size + 1)
+        for group, blocks in enumerate(groups):
+            self._last_blocks[row, group] = blocks[-1]
 
     def interrupt(self, sequence: Sequence) -> None:
         """Makes the row due, so that the next step does not simply decode it."""
-        self._horizons[sequence.row] = 0
+        self._horizons[sequence.row] = self._task_horizons[sequence.row] = 0
 
     def note_event(self, sequence: Sequence, watch: int) -> None:
         """Catches up on a row whose next sample has arrived, before that token is confirmed.
 
-        The row's next event is at the position `watch`, or when its block is full.
+        The row's next event is at the position `watch` at the latest.
         """
         position = len(sequence.tokens)
         self.blocks.prefix_cache.publish(sequence, position)
         self._charge(sequence)
-        block_end = position + self._block_size - position % self._block_size
-        self._watches[sequence.row] = min(watch, block_end)
+        self._watches[sequence.row] = min(watch, position + _CATCH_UP_TOKENS)
 
     # All rows at once.
 
@@ -144,9 +152,15 @@ class PersistentBatch:
         return rows
 
     def due_sequences(self) -> list[Sequence]:
-        """The sequences whose rows are not steady."""
-        rows = ((self._lengths >= self._horizons) & self._is_taken).nonzero()[0]
-        return list(map(self.sequences.__getitem__, rows.tolist()))
+        """The sequences that are not steady. One that only lacks a block gets it, if any is free."""
+        due = []
+        for row in ((self._lengths >= self._horizons) & self._is_taken).nonzero()[0].tolist():
+            sequence, horizon = self.sequences[row], self._task_horizons[row]
+            if sequence.length < horizon and self.blocks.try_advance(sequence):
+                self.set_horizon(sequence, horizon)
+            else:
+                due.append(sequence)
+        return due
 
     def decode(self, rows: Rows) -> Decodes:
         """Counts each row's last token as computed, and appends a pending token.
@@ -181,9 +195,8 @@ class PersistentBatch:
 
     def _start_epoch(self, row: int) -> None:
         self.epochs[row] = next(_epochs) % 2**31
-        self._horizons[row] = self._watches[row] = 0
+        self._horizons[row] = self._task_horizons[row] = self._watches[row] = 0
 
     def _charge(self, sequence: Sequence) -> None:
-        """Charges the sequence's team for its new tokens. Events come at least once a block."""
         sequence.request.account.charge(len(sequence.tokens) - sequence.num_charged)
         sequence.num_charged = len(sequence.tokens)

@@ -34,6 +34,7 @@ class BlockManager:
             MANAGERS[type(spec)](index, self.pool, limits)
             for index, spec in enumerate(limits.kv_groups)
         ]
+        self._releasing = [group for group in self._groups if not group.keeps_all]
         self.prefix_cache = PrefixCache(self._groups, limits)
 
     @property
@@ -98,12 +99,19 @@ class BlockManager:
 
     def try_extend(self, sequence: Sequence) -> bool:
         """Makes room for one more computed token, and returns False if the pool has none."""
-        if sequence.num_computed == self.capacity(sequence):
-            if not self.num_free_indexes:
+        groups = sequence.block_table.groups
+        if sequence.num_computed == len(groups[0]) * self._block_size:
+            if self.pool.num_free < len(groups):
                 return False
-            for blocks in sequence.block_table.groups:
+            for blocks in groups:
                 blocks.append(self.pool.allocate())
         return True
+
+    def try_advance(self, sequence: Sequence) -> bool:
+        """As `try_extend`, for a sequence that is not yet in the step, and so can free blocks."""
+        for group in self._releasing:
+            group.release_behind(sequence)
+        return self.try_extend(sequence)
 
     def fork(self, parent: Sequence) -> BlockTable:
         return BlockTable([group.fork(parent) for group in self._groups])
@@ -122,7 +130,7 @@ class BlockManager:
     ) -> int:
         """The most blocks that each of the request's sequences may take from the prefix cache."""
         max_hits = request.max_cached_tokens // self._block_size
-        if all(group.keeps_all for group in self._groups):
+        if not self._releasing:
             return max_hits
         if is_swapped:
             return 0  # a hit brings the window at the hit's end, and not the one at the last token

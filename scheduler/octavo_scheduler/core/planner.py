@@ -5,9 +5,6 @@ a budget of tokens on the rest: first on decodes, then on running prefills, then
 Most decodes are steady rows of the persistent batch, which the planner never looks at one by one.
 """
 
-import numpy as np
-
-from octavo_scheduler.core.batch.persistent_batch import Rows
 from octavo_scheduler.core.gates import GATES
 from octavo_scheduler.core.kv.block_manager import Allocation
 from octavo_scheduler.core.policy import position_switch
@@ -19,8 +16,6 @@ from octavo_scheduler.core.step.step import Step
 from octavo_scheduler.core.step_builder import StepBuilder
 from octavo_scheduler.core.worker_state import WorkerState
 from octavo_scheduler.transitions import Admitted
-
-_NO_ROWS: Rows = np.zeros(0, np.intp)
 
 
 class Planner:
@@ -52,13 +47,11 @@ class Planner:
 
         # A step that has no room for every running sequence must take them in their turns.
         budget = worker.limits.max_num_batched_tokens
-        takes_turns = bool(worker.suspects) or worker.num_running_slots > budget
-        due = self._due(takes_turns)
+        due = self._due(takes_turns=bool(worker.suspects) or worker.num_running_slots > budget)
         moves = BlockMoves()
         has_preempted = bool(due) and self._grow_or_preempt(due, moves)
         decodes, chunks = self._sort_out(due) if due else ([], [])
-        steady = _NO_ROWS if takes_turns else worker.batch.steady_rows()
-        builder = StepBuilder(worker, moves, steady, decodes[:budget])
+        builder = StepBuilder(worker, moves, decodes[:budget])
         self._add_chunks(builder, chunks)
 
         num_running = len(worker.running)
@@ -83,9 +76,11 @@ class Planner:
         return sequence.length - sequence.num_computed - (not can_sample)
 
     def _due(self, takes_turns: bool) -> dict[RequestState, list[Sequence]]:
-        """The sequences that have tokens ready, except steady ones unless `takes_turns`."""
+        """The sequences that are not steady, and have tokens ready."""
         worker = self._worker
         if takes_turns:
+            for sequence in worker.batch.sequences.values():
+                worker.batch.interrupt(sequence)
             requests = worker.suspects[:1] or worker.running
             sequences = [sequence for request in requests for sequence in request.sequences]
         else:

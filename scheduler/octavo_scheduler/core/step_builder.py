@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from octavo_scheduler.core.batch.persistent_batch import Rows
 from octavo_scheduler.core.request.state import Sequence
 from octavo_scheduler.core.step.block_moves import BlockMoves
 from octavo_scheduler.core.step.forward import Forward
@@ -18,15 +17,14 @@ class StepBuilder:
     Every sequence that it is given must have the blocks for its next chunk.
     """
 
-    def __init__(
-        self, worker: WorkerState, moves: BlockMoves, steady: Rows, due: list[Sequence]
-    ) -> None:
+    def __init__(self, worker: WorkerState, moves: BlockMoves, due: list[Sequence]) -> None:
         """Decodes the steady rows, and then the `due` sequences, whose tasks get a say."""
         self._worker = worker
         self._batch = batch = worker.batch
         self._tasks = tasks = worker.shared.tasks
+        steady = batch.steady_rows()
         for sequence in due:
-            batch.set_horizon(sequence, tasks[sequence.request].horizon(sequence))
+            batch.prepare_decode(sequence, tasks[sequence.request].horizon(sequence))
         rows = np.concatenate((steady, [sequence.row for sequence in due])) if due else steady
         decodes = batch.decode(rows)
         forward = Forward(worker.limits.block_size, decodes)

@@ -60,7 +60,7 @@ class PersistentBatch:
         self.sequences: dict[int, Sequence] = {}  # by row
         self.released: list[int] = []  # the ids of removed sequences, until a step reports them
         self._progress = np.zeros((len(PROGRESS_FIELDS), size), np.int32)
-        self._lengths, self._num_computed, self._last_tokens, self.epochs = self._progress
+        self._lengths, self._num_computed, self._input_tokens, self.epochs = self._progress
         self._horizons, self._watches, self._ids, self._streams = np.zeros((4, size), np.int32)
         self._task_horizons = [0] * size  # what each horizon would be, given enough blocks
         self._is_taken = np.zeros(size, np.bool_)
@@ -118,13 +118,11 @@ class PersistentBatch:
         self.blocks.roll_back(sequence)
         self._start_epoch(sequence.row)
 
-    def set_horizon(self, sequence: Sequence, horizon: int) -> None:
-        """Lets the row decode alone below that length, or until its last block is full."""
-        row, groups = sequence.row, sequence.block_table.groups
-        self._task_horizons[row] = horizon
-        self._horizons[row] = min(horizon, len(groups[0]) * self._block_size + 1)
-        for group, blocks in enumerate(groups):
-            self._last_blocks[row, group] = blocks[-1]
+    def prepare_decode(self, sequence: Sequence, horizon: int) -> None:
+        """Readies a due row for the next `decode`. It then stays steady below `horizon`."""
+        self._input_tokens[sequence.row] = sequence.last_token
+        self._task_horizons[sequence.row] = horizon
+        self._note_blocks(sequence)
 
     def interrupt(self, sequence: Sequence) -> None:
         """Makes the row due, so that the next step does not simply decode it."""
@@ -152,12 +150,12 @@ class PersistentBatch:
         return rows
 
     def due_sequences(self) -> list[Sequence]:
-        """The sequences that are not steady. One that only lacks a block gets it, if any is free."""
+        """The sequences that are not steady. One that only lacks a block gets it, if it can."""
         due = []
         for row in ((self._lengths >= self._horizons) & self._is_taken).nonzero()[0].tolist():
-            sequence, horizon = self.sequences[row], self._task_horizons[row]
-            if sequence.length < horizon and self.blocks.try_advance(sequence):
-                self.set_horizon(sequence, horizon)
+            sequence = self.sequences[row]
+            if sequence.length < self._task_horizons[row] and self.blocks.try_advance(sequence):
+                self._note_blocks(sequence)
             else:
                 due.append(sequence)
         return due
@@ -165,15 +163,16 @@ class PersistentBatch:
     def decode(self, rows: Rows) -> Decodes:
         """Counts each row's last token as computed, and appends a pending token.
 
-        The rows must be the step's first chunks, and have the step's first samples.
+        The rows must be the step's first chunks, and have the step's first samples. A steady row
+        must be in every step, because its input is the placeholder of the previous step's sample.
         """
         lengths = self._lengths[rows]
         decodes = Decodes(
-            self._last_tokens[rows], lengths, self._ids[rows], self._last_blocks.take(rows, 0)
+            self._input_tokens[rows], lengths, self._ids[rows], self._last_blocks.take(rows, 0)
         )
         self._num_computed[rows] = lengths
         self._lengths[rows] = lengths + 1
-        self._last_tokens[rows] = self._placeholders[: len(rows)]
+        self._input_tokens[rows] = self._placeholders[: len(rows)]
         return decodes
 
     def confirm(
@@ -182,16 +181,24 @@ class PersistentBatch:
         """Appends and reports each sampled token that has no event. Returns the others' indexes."""
         rows, epochs, positions = sampled
         is_event = (positions >= self._watches[rows]) | (epochs != self.epochs[rows])
-        if more := self._stop_tokens.find(tokens.tolist()) + drafted:
+        values = tokens.tolist()
+        if more := self._stop_tokens.find(values) + drafted:
             is_event[more] = True
-        if events := is_event.nonzero()[0].tolist():
+        events: list[int] = is_event.nonzero()[0].tolist()
+        if events:
             is_usual = ~is_event
-            rows, positions, tokens = rows[is_usual], positions[is_usual], tokens[is_usual]
-        deque(map(array.append, self._tokens[rows].tolist(), tokens.tolist()), maxlen=0)
-        is_newest = self._lengths[rows] == positions + 1
-        self._last_tokens[rows[is_newest]] = tokens[is_newest]
+            rows, tokens = rows[is_usual], tokens[is_usual]
+            values = tokens.tolist()
+        deque(map(array.append, self._tokens[rows].tolist(), values), maxlen=0)  # a loop in C
         outputs.add_tokens(self._streams[rows].tobytes(), tokens.tobytes())
-        return list(events)
+        return events
+
+    def _note_blocks(self, sequence: Sequence) -> None:
+        """Lowers the row's horizon to where its last block will be full."""
+        row, groups = sequence.row, sequence.block_table.groups
+        self._horizons[row] = min(self._task_horizons[row], len(groups[0]) * self._block_size + 1)
+        for group, blocks in enumerate(groups):
+            self._last_blocks[row, group] = blocks[-1]
 
     def _start_epoch(self, row: int) -> None:
         self.epochs[row] = next(_epochs) % 2**31

@@ -13,6 +13,7 @@ from octavo_scheduler.params import SamplingParams
 # A sample takes each field that `SamplingParams` also has from there.
 _SETTINGS = [each.name for each in fields(SamplingParams) if each.name in wire.Sample._fields]
 _NO_PAGE = -1
+_PAGE = np.array(PAGE, np.int32)  # numpy would convert an int at every call
 
 
 class SampleTable:
@@ -43,20 +44,20 @@ class SampleTable:
         self, rows: NDArray[np.intp], positions: NDArray[np.int32], token_rows: NDArray[np.int32]
     ) -> bytes:
         """The records that choose each row's token at a position, from a token row's logits."""
-        pages, offsets = np.divmod(positions, PAGE)
+        pages, offsets = np.divmod(positions, _PAGE)
         draws = self._draws[rows, offsets]
         for index in (self._pages[rows] != pages).nonzero()[0].tolist():
-            draws[index] = self._turn_to(rows.item(index), pages.item(index))[offsets.item(index)]
+            draws[index] = self._draw(rows.item(index), positions.item(index))
         records = self._records.take(rows)
         records["row"] = token_rows
         records["draw"] = draws
         return records.tobytes()
 
-    def _turn_to(self, row: int, page: int) -> NDArray[np.float32]:
-        """Makes `page` the row's page of draws, and returns it."""
-        if self._pages[row] != page:
+    def _draw(self, row: int, position: int) -> float:
+        """The draw for a position, whose page becomes the row's page."""
+        page, offset = divmod(position, PAGE)
+        if self._pages.item(row) != page:
             self._pages[row] = page
             key = self._keys[row]
             self._draws[row] = page_of_draws(*key, page) if key else 0
-        draws: NDArray[np.float32] = self._draws[row]
-        return draws
+        return self._draws.item(row, offset)

@@ -1,7 +1,6 @@
 """The sampled tokens that may end a running sequence."""
 
 from collections import Counter
-from collections.abc import Iterable
 from itertools import compress, count
 
 from octavo_common import wire
@@ -28,6 +27,8 @@ class StopTokens:
                 if not self._num_sets[token]:
                     del self._num_sets[token]
 
-    def find(self, tokens: Iterable[int]) -> list[int]:
+    def find(self, tokens: list[int]) -> list[int]:
         """The indexes of the tokens that failed, or that would stop some running sequence."""
+        if self._num_sets.keys().isdisjoint(tokens):
+            return []
         return list(compress(count(), map(self._num_sets.__contains__, tokens)))

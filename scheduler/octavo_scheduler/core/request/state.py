@@ -15,7 +15,7 @@ from octavo_scheduler.params import Params
 SortKey = tuple[float, int]  # within a team, lower is admitted sooner, and preempted later
 
 # The fields of `Sequence.progress`, which change with every token.
-LENGTH, NUM_COMPUTED, LAST_TOKEN, EPOCH = PROGRESS_FIELDS = range(4)
+LENGTH, NUM_COMPUTED, INPUT_TOKEN, EPOCH = PROGRESS_FIELDS = range(4)
 NO_EPOCH = -1
 
 
@@ -76,7 +76,8 @@ class Sequence:
 
     `tokens` holds the confirmed tokens. `length` and `num_computed` run ahead of the worker, and
     count the steps in flight as if they had run. So `length` includes pending tokens: samples whose
-    results have not arrived, and any forced or drafted tokens before those samples.
+    results have not arrived, and any forced or drafted tokens before those samples. Appending to
+    `tokens` confirms the oldest pending token.
 
     While the sequence runs, `progress` is a view of its row in the worker's `PersistentBatch`.
     Array operations there and the methods here thus change the same numbers.
@@ -107,9 +108,7 @@ class Sequence:
 
     def reset(self) -> None:
         """Keeps only the confirmed tokens, from which any worker can recompute the rest."""
-        self.progress: array[int] | memoryview = array(
-            "i", (len(self.tokens), 0, self.tokens[-1], NO_EPOCH)
-        )
+        self.progress: array[int] | memoryview = array("i", (len(self.tokens), 0, 0, NO_EPOCH))
         self.id = self.row = -1  # its name on its worker, and its row in that worker's batch
         self.block_table = BlockTable()
         self.num_published = 0  # the blocks that have been offered to the prefix cache
@@ -149,12 +148,10 @@ class Sequence:
         """Whether any token before the last is still to be computed."""
         return self.progress[NUM_COMPUTED] < self.progress[LENGTH] - 1
 
-    def token_ids(self, start: int, end: int) -> "array[int]":
-        """Uncomputed tokens, as a step names them. Only the last can be pending."""
-        ids = self.tokens[start:end]
-        if end > len(self.tokens):
-            ids.append(self.progress[LAST_TOKEN])
-        return ids
+    @property
+    def last_token(self) -> int:
+        """Its last token, or that token's placeholder while it is pending."""
+        return self.progress[INPUT_TOKEN] if self.num_pending else self.tokens[-1]
 
     def block_hashes(self, block_size: int) -> list[bytes]:
         """The prefix cache's key for each full block of confirmed tokens."""
@@ -165,17 +162,10 @@ class Sequence:
     def add_pending(self, sample_index: int = 0) -> None:
         """Appends a placeholder for the token that a sample of the step being planned will give."""
         self.progress[LENGTH] += 1
-        self.progress[LAST_TOKEN] = wire.pending_token(sample_index)
-
-    def confirm(self, token: int) -> None:
-        """Replaces the oldest pending token."""
-        self.tokens.append(token)
-        if len(self.tokens) == self.progress[LENGTH]:
-            self.progress[LAST_TOKEN] = token
+        self.progress[INPUT_TOKEN] = wire.pending_token(sample_index)
 
     def drop_pending(self) -> None:
         """Makes the last confirmed token the next to compute."""
         self.progress[LENGTH] = len(self.tokens)
         self.progress[NUM_COMPUTED] = len(self.tokens) - 1
-        self.progress[LAST_TOKEN] = self.tokens[-1]
         self.draft = None

@@ -8,7 +8,7 @@ from octavo_common import wire
 from octavo_common.integers import cdiv
 from octavo_scheduler.core.limits import Limits, Speculation
 from octavo_scheduler.core.request.draft import Draft
-from octavo_scheduler.core.request.state import LAST_TOKEN, Sequence
+from octavo_scheduler.core.request.state import Sequence
 from octavo_scheduler.core.speculation.depth import StepCost
 from octavo_scheduler.core.speculation.drafter import Drafter
 from octavo_scheduler.core.step.step import Step
@@ -64,7 +64,7 @@ class ModelDrafter(Drafter):
             budget -= end - start
             if end < length:
                 draft.cut_to(0)
-            self._catch_ups.append(_CatchUp(sequence, end, length, sequence.progress[LAST_TOKEN]))
+            self._catch_ups.append(_CatchUp(sequence, end, length, sequence.last_token))
 
     def complete(self, step: Step) -> None:
         self._cache.follow(step)

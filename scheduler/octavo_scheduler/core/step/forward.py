@@ -45,7 +45,9 @@ class Forward:
         end = sequence.num_computed = start + count
         if not sequence.is_on_worker:
             self.add_table(sequence, start)
-        self._token_ids += sequence.token_ids(start, end)
+        self._token_ids += sequence.tokens[start:end]
+        if end > len(sequence.tokens):
+            self._token_ids.append(sequence.last_token)
         self._query_lens.append(count)
         self._context_lens.append(end)
         self._sequence_ids.append(sequence.id)

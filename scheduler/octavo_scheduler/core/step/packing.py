@@ -10,5 +10,8 @@ def pack_records(records: Iterable[Iterable[int]]) -> bytes:
 
 
 def all_within(packed: bytes, low: int, end: int) -> bool:
+    """Whether every int32 is in [low, end). Reading them as unsigned usually saves a pass."""
+    if max(array("I", packed), default=0) < end:
+        return True
     values = array("i", packed)
-    return not values or (low <= min(values) and max(values) < end)
+    return low <= min(values) and max(values) < end

@@ -32,7 +32,11 @@ class Step:
         self.released: list[int] = []  # the ids of the sequences that the worker can forget
 
     def message(self) -> pb.Step:
-        message = pb.Step(id=self.id)
+        self.pack(message := pb.Step())
+        return message
+
+    def pack(self, message: pb.Step) -> None:
+        message.id = self.id
         parts = self.moves, self.forward, self.samples, self.edits, self.masks, self.logprobs
         for part in (*parts, self.drafts):
             part.pack(message)
@@ -40,7 +44,6 @@ class Step:
             message.released = array("i", self.released).tobytes()
         if self.adapter_piece:
             message.adapter_piece.CopyFrom(self.adapter_piece.message)
-        return message
 
     def is_answered_by(self, result: pb.StepResult, vocab_size: int) -> bool:
         """Whether the result has this step's id and sizes, and only tokens of the vocabulary."""

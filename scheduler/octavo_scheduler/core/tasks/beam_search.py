@@ -108,7 +108,7 @@ class BeamSearch(Task):
         for parent, path in survivors:
             self._paths[batch.fork(parent, 0) if parent in self._paths else parent] = path
         for beam, path in self._paths.items():
-            beam.confirm(path.token)
+            beam.tokens.append(path.token)
         self.request.sequences = list(self._paths)
         self._candidates.clear()
 

@@ -44,7 +44,7 @@ class Sampling(Task):
         self, sequence: Sequence, token: int, details: TokenDetails, batch: PersistentBatch
     ) -> None:
         is_stop = token in self._stop_ids(sequence)
-        sequence.confirm(token)
+        sequence.tokens.append(token)
         if is_stop or len(sequence.tokens) >= self.request.max_len:
             details = details._replace(finish=FinishReason.STOP if is_stop else FinishReason.LENGTH)
             self.end(sequence, batch)

@@ -94,7 +94,8 @@ class Fleet:
         if not worker.unanswered:
             worker.step_started = time.monotonic()
         worker.unanswered.append(step)
-        self._send_work(worker, pb.ToWorker(step=step.message()))
+        step.pack((message := pb.ToWorker()).step)
+        self._send_work(worker, message)
 
     def send_masks(self, worker: Worker, masks: pb.LateMasks) -> None:
         self._send_work(worker, pb.ToWorker(late_masks=masks))

@@ -28,7 +28,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -170,7 +170,9 @@ def _import_libraries():
 def _fork_on_request(link):
     """Returns only in each fork, once the caller has adopted it. Exits when the caller does."""
     while True:
-        message, files, *_ = socket.recv_fds(link, 1 << 20, 16)
+        message = None
+        with suppress(ConnectionResetError):  # the caller ended in the middle of a start
+            message, files, *_ = socket.recv_fds(link, 1 << 20, 16)
         if not message:
             os._exit(0)
         if not (go_between := os.fork()):
@@ -205,7 +207,7 @@ def _become_a_command(link):
             os.close(file)
         link = theirs
     _set_command_line(start.command)
-    with link:
+    with link, suppress(ConnectionError):
         link.send(b"%d" % os.getpid())
     _take_files(start.descriptors, files)
     _inherit(start)

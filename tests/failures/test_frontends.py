@@ -189,8 +189,10 @@ def test_an_exception_anywhere_in_the_loop_ends_the_scheduler(tiny_llama, tmp_pa
         scheduler(tiny_llama, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server,
         puppet.connect(server) as worker,
     ):
-        worker.enrol(server)
         call = server.start(PROMPT)
+        if faulty != "add":
+            wait_until(server.num_requests)
+            worker.enrol(server, is_ready=lambda: True)  # planning may begin, and fail, at once
         if faulty == "apply":
             worker.answer(5)
         assert server.process.popen.wait(30) == 1

@@ -9,7 +9,7 @@ MAX_ADAPTER_BYTES = 1 << 30
 
 
 class Room(NamedTuple):
-    """The limit on all adapters together, and what the others take of that."""
+    """The limit on all adapters together, and the bytes that other adapters take."""
 
     limit: int = MAX_ADAPTER_BYTES
     taken: int = 0
@@ -20,7 +20,7 @@ class Room(NamedTuple):
         return cls(limit, sum(each.num_bytes for other, each in served.items() if other != name))
 
     def objection(self, num_bytes: int) -> str | None:
-        """Why an adapter of that size is refused, if it is."""
+        """The reason to refuse an adapter of that size, or None if it fits."""
         if num_bytes > MAX_ADAPTER_BYTES:
             return f"its weights have {num_bytes} bytes, and the limit is {MAX_ADAPTER_BYTES}"
         if self.taken + num_bytes > self.limit:

@@ -41,8 +41,8 @@ class ModelLoaded:
     draft_spec: Model | None
     weights: ModelWeights
     tokenizer: TokenizerSpec
-    snapshot: bytes  # for later front ends, which so get the same tokenizer even if files change
-    adapters: list["LoadAdapter"] = field(default_factory=list)  # those of `Setup`
+    snapshot: bytes  # gives later front ends the same tokenizer, even if the files change
+    adapters: list["LoadAdapter"] = field(default_factory=list)  # the adapters named in `Setup`
     quantization: str = ""  # how the weights are stored, or are quantised as they load
 
 
@@ -96,7 +96,7 @@ class Closed:
 
 @dataclass
 class ErrorSent:
-    """A caller was given an error. It is only counted."""
+    """A caller was given an error, for the metrics to count."""
 
     reason: Reason
 
@@ -110,7 +110,7 @@ class LogLinesDropped:
 
 @dataclass
 class Alive:
-    """The front end's event loop runs. It is sent twice a second."""
+    """Sent twice a second, to show that the front end's event loop runs."""
 
 
 @dataclass

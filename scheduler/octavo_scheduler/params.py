@@ -48,7 +48,7 @@ class BeamParams:
     """The settings of a beam search."""
 
     width: int
-    num_candidates: int  # next tokens to consider for each beam: `width`, and one for each stop id
+    num_candidates: int  # next tokens to consider for each beam: `width`, plus the stop ids
     length_penalty: float = 1.0
     early_stopping: bool = False
 
@@ -63,7 +63,7 @@ class Grammar:
 
 
 class AdapterChat(NamedTuple):
-    """How an adapter chats, if its folder says so. Only front ends use this."""
+    """How an adapter chats, if its folder says so. Only front ends use it."""
 
     templates: tuple[tuple[str, str], ...] = ()  # each one's name and source
     end: str = ""  # the spelling of its end token
@@ -74,7 +74,7 @@ class Adapter:
     """A LoRA adapter's weights. A request keeps them, whatever becomes of the adapter's name."""
 
     digest: str  # of its pieces
-    # Each is the data of an AdapterPiece. It moves a piece at a time, so as to stall no process.
+    # The data of each AdapterPiece. An adapter moves a piece at a time, so that no process stalls.
     pieces: tuple[bytes, ...] = field(default=(), repr=False, compare=False)
     chat: AdapterChat = field(default=AdapterChat(), repr=False, compare=False)
 

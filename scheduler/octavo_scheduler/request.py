@@ -21,8 +21,8 @@ class History(NamedTuple):
 class Resumption(NamedTuple):
     """How a request goes on from a broken stream."""
 
-    weights: str  # those that it began with
-    age: float  # seconds since it first arrived, for it to keep its place in the queue
+    weights: str  # the id of the weights that the stream began with
+    age: float  # seconds since the first arrival, so that it keeps its place in the queue
     histories: list[History]  # of the unfinished choices; empty if it starts again
 
 

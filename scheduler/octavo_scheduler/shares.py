@@ -1,4 +1,4 @@
-"""A limit on something that teams hold, which no team can use up for the others."""
+"""A shared limit that no single team can use up."""
 
 from collections import Counter
 

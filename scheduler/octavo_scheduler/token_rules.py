@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-EVERY_TOKEN = -1  # as a set of tokens, which is an int with a bit for each
+EVERY_TOKEN = -1  # a set of tokens is an int with a bit for each token
 
 
 def token_set(token_ids: Collection[int]) -> int:
@@ -28,10 +28,10 @@ class ReasoningBudget(NamedTuple):
     """The most tokens between the markers of reasoning."""
 
     max_tokens: int
-    # A token that a table lacks means that the answer has no reasoning. A state past the last goes
-    # on into the end marker. None if the prompt has opened the reasoning.
+    # None if the prompt has opened the reasoning. A token that is in no table of `start` means that
+    # the answer has no reasoning. A state past the last one continues into the end marker.
     start: Marker | None
-    end: Marker  # a token that a table lacks acts as in the first table
+    end: Marker  # a token that is not in a state's table is looked up in the first table
 
 
 @dataclass(frozen=True, slots=True)

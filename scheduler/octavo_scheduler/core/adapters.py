@@ -1,4 +1,4 @@
-"""Which LoRA adapters one worker holds, and the sending of those that it lacks."""
+"""Which LoRA adapters one worker holds, and how missing adapters are sent to it."""
 
 from collections import Counter, OrderedDict, deque
 from typing import NamedTuple
@@ -15,10 +15,10 @@ class SentPiece(NamedTuple):
 
 
 class AdapterSlots:
-    """One worker's adapter slots. A new adapter takes that of the least recently used idle one.
+    """One worker's adapter slots. A new adapter evicts the least recently used idle adapter.
 
     A request uses its adapter from its reservation until it leaves the worker, and starts once the
-    worker has said that it is loaded. Steps run in order, so a slot can be reused at once.
+    worker has loaded the adapter. Steps run in order, so a slot can be reused at once.
     """
 
     def __init__(self, num_slots: int, counts: Counter[str]) -> None:
@@ -28,8 +28,8 @@ class AdapterSlots:
         self._users = Counter[str]()
         self._loading: set[str] = set()
         self._unsent: deque[Adapter] = deque()
-        self._num_sent_pieces = 0  # of the first of those
-        self.failed: set[str] = set()  # those that the worker had no memory for, when it last tried
+        self._num_sent_pieces = 0  # of the first unsent adapter
+        self.failed: set[str] = set()  # the adapters that the worker last had no memory for
 
     @property
     def has_empty_slot(self) -> bool:
@@ -42,7 +42,7 @@ class AdapterSlots:
         return adapter is None or adapter.digest not in self._loading
 
     def acquire(self, adapter: Adapter | None) -> int:
-        """Adds a user, if there is room for its adapter. Returns the slot, or 0 for no adapter."""
+        """Adds a user, after `has_room_for`. Returns the slot, or 0 for no adapter."""
         if not adapter:
             return 0
         if adapter.digest not in self.slots:
@@ -59,7 +59,7 @@ class AdapterSlots:
             self.slots.move_to_end(adapter.digest)
 
     def next_piece(self) -> SentPiece | None:
-        """What the step being planned is to carry, if any adapter is on its way."""
+        """The piece for the step being planned, if any adapter is being sent."""
         if not self._unsent:
             return None
         adapter = self._unsent[0]
@@ -77,7 +77,7 @@ class AdapterSlots:
         self._counts["adapter_loads"] += 1
 
     def note_failed(self, digest: str) -> None:
-        """Empties the slot of an adapter that the worker could not load, once it has no user."""
+        """Empties the slot of an adapter that the worker could not load. It must have no user."""
         self._loading.remove(digest)
         self.failed.add(digest)
         self._empty.append(self.slots.pop(digest))

@@ -58,7 +58,7 @@ def _place_in_order(
         ):
             if not chosen.can_start_more:
                 available.discard(chosen)
-        else:  # nothing may overtake it on these workers, or a large request would starve
+        else:  # no later request may take these workers, or a large request would starve
             for worker in available.intersection(eligible):
                 if request.num_seq_slots > worker.num_seq_slots_free:
                     holdups[worker] = request
@@ -82,7 +82,7 @@ def would_take(worker: WorkerState, request: RequestState) -> bool:
 def eligible_workers(request: RequestState, workers: Collection[WorkerState]) -> list[WorkerState]:
     """The workers that the request may go to. Draining ones are the last resort.
 
-    A request that has run keeps its numerics if it can, so that a move changes no bit.
+    A request that has run prefers workers with the same fingerprint, so that a move changes no bit.
     """
     eligible = [worker for worker in workers if would_take(worker, request)]
     if adapter := request.params.adapter:

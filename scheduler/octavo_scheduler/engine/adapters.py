@@ -16,7 +16,7 @@ MAX_ADAPTERS = 1024
 
 
 class Adapters:
-    """Holds each adapter's weights, so that no worker needs its files, which may since change."""
+    """Holds each adapter's weights, so that no worker needs its files, which may change."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -45,12 +45,12 @@ class Adapters:
         log.info("adapter unloaded", name=name)
 
     def attach(self, request: Request) -> Request:
-        """Gives the request the weights that its adapter has now. Raises if that has gone."""
+        """Gives the request the weights that its adapter has now. Raises if it is unloaded."""
         if not request.adapter_name:
             return request
         if not (adapter := self._weights.get(request.adapter_name)):
             raise _not_found(request.adapter_name, "model")
-        is_current = adapter == request.params.adapter  # the front end may have hashed with older
+        is_current = adapter == request.params.adapter  # or else the hashes are stale
         return replace(
             request,
             params=replace(request.params, adapter=adapter),

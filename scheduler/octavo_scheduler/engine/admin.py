@@ -19,7 +19,7 @@ Change = DrainWorker | LoadAdapter | UnloadAdapter
 
 
 class Admin:
-    """Makes one change at a time, and records each first. So a restart undoes none."""
+    """Makes one change at a time, and records each change first, so that a restart keeps it."""
 
     def __init__(self, state: State, adapters: Adapters, fleet: Fleet) -> None:
         self._state = state
@@ -28,7 +28,7 @@ class Admin:
         self._turn = asyncio.Lock()
 
     def load_at_start(self, loaded: list[LoadAdapter]) -> None:
-        """Empties the list, so that unloading an adapter frees its memory."""
+        """Loads the adapters and empties the list, so that unloading one frees its memory."""
         while loaded:
             new = loaded.pop(0)
             try:
@@ -69,7 +69,7 @@ class Admin:
                 assert_never(change)
 
     async def _drain(self, worker_id: str) -> None:
-        """A full disk must not keep a bad worker in the fleet, so this alone goes on unrecorded."""
+        """Drains even if the record fails, since a full disk must not keep a bad worker."""
         if not (worker := self._fleet.workers.get(worker_id)):
             raise RequestError(
                 Reason.WORKER_NOT_FOUND, f"there is no worker {worker_id[:200]}", "id"

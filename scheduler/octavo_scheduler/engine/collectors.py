@@ -21,7 +21,7 @@ _SPECULATION = {
 
 
 class TokenCollector(Collector):
-    """The metrics that change with each token, as plain numbers: the library's own take a lock."""
+    """The metrics that change with each token. The library's own would take a lock each time."""
 
     def __init__(self, prefix: str, model: str) -> None:
         self._prefix = prefix
@@ -105,7 +105,7 @@ class CoreCollector(Collector):
     def _metric(
         self, name: str, meaning: str, value: float | Mapping[str, float], **labels: str
     ) -> Metric:
-        """A counter if its name says so, or else a gauge. `value` may be one for each worker."""
+        """A counter if the name ends in _total, or else a gauge. `value` may be by worker."""
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         name = f"{self._config.metrics_prefix}:{name}"
         family = kind(name, meaning)

@@ -13,7 +13,7 @@ log = structlog.get_logger()
 class ContextLength:
     """The longest sequence that is served: the model's limit, cut to the smallest KV cache.
 
-    The smallest cache sets it so that any worker can take over any single sequence.
+    The smallest cache sets the limit, so that any worker can take over any single sequence.
     """
 
     def __init__(self, model_max_len: int) -> None:

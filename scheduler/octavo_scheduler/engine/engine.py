@@ -40,7 +40,7 @@ _FRONTEND_BEHIND = RequestError(
 class Engine:
     """The scheduler's event loop. It sees only token ids, and never waits for anyone.
 
-    Messages from front ends and workers update the core as they arrive. After all that were
+    Messages from front ends and workers update the core as they arrive. Once none is
     waiting, one tick plans and sends the next steps, and sends each front end its outputs.
     """
 
@@ -76,12 +76,12 @@ class Engine:
         self.watchers: list[Callable[[], None]] = []  # called when the fleet changes
         self._next_tick: asyncio.Handle | None = None
         self._is_stopping = False
-        self._refuses_requests = False  # from --shutdown-delay after that
+        self._refuses_requests = False  # set --shutdown-delay after `_is_stopping`
         self._nothing_to_finish = asyncio.Event()
         self._heartbeat()
 
     async def finish(self) -> None:
-        """Turns not-ready, then refuses new requests, and finishes the others. May be cancelled."""
+        """Reports not ready, then refuses new requests, and lets open ones finish."""
         self._is_stopping = True
         self._fleet_changed()
         try:
@@ -105,7 +105,7 @@ class Engine:
         self._next_heartbeat.cancel()
         self._tick_soon()
         assert self._next_tick
-        self._next_tick.cancel()  # it stays set, so no other tick is scheduled
+        self._next_tick.cancel()  # the handle stays set, so no other tick is scheduled
 
     def set_keys(self, keys: Keys) -> None:
         """Open requests go on, even if their key is gone."""
@@ -128,7 +128,7 @@ class Engine:
         frontend.channel.send(self._status())
 
     def frontend_left(self, frontend: Frontend) -> int:
-        """Returns how many requests were lost with it."""
+        """Returns how many requests were lost with the front end."""
         self._frontends.remove(frontend)
         num_requests = self._requests.abandon(frontend)
         self._requests.streams.set_frontends(self._frontends)
@@ -175,11 +175,11 @@ class Engine:
                     query.adapter = replace(query.adapter, pieces=tuple(frontend.staged_pieces))
                     frontend.staged_pieces.clear()
                 value = await self.admin.carry_out(query)
-                self._send_status()  # before the reply, so that the caller's next request finds it
+                self._send_status()  # first, so that the caller's next request sees the change
         frontend.channel.send(messages.Reply(number, value))
 
     def _refusal(self) -> RequestError | None:
-        """Why no new request is taken now, if none is."""
+        """The error for a new request, if new requests are being refused."""
         if self._refuses_requests:
             return _SHUTTING_DOWN
         if self._config.refuse_without_workers and not self._context_length.has_workers:
@@ -207,7 +207,7 @@ class Engine:
         self._tick_soon()
 
     def worker_draining(self, worker: Worker) -> None:
-        """Retires the worker as soon as others can take its requests. Until then it runs them."""
+        """Lets the worker run its requests until other workers can take them."""
         self._core.drain_worker(worker.id)
         self._drain_timers.add(worker.id)
         self._fleet_changed()

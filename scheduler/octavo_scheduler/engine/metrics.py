@@ -71,7 +71,7 @@ class Metrics:
 
         def counters(name: str, meaning: str, label: str, values: list[str]) -> Counter:
             family = Counter(f"{prefix}:{name}", meaning, ["model_name", label], registry=registry)
-            for value in values:  # Prometheus misses an increase in a series that is new to it
+            for value in values:  # Prometheus misses the first increase of a new series
                 family.labels(model, value.lower())
             return family
 
@@ -123,13 +123,13 @@ class Metrics:
         return generate_latest(self._registry)
 
     def count_admission(self, progress: RequestProgress, cached_tokens: int) -> None:
-        if progress.is_in_first_wait:  # after a preemption, the hits are on its own blocks
+        if progress.is_in_first_wait:  # a later admission would hit the request's own blocks
             self.end_first_wait(progress)
             progress.started = time.monotonic()
             progress.cached_tokens = min(cached_tokens, len(progress.request.prompt))
 
     def end_first_wait(self, progress: RequestProgress) -> None:
-        """The longest waits end without running, so they must be counted too."""
+        """Also counts a request that never runs, since those have the longest waits."""
         if progress.is_in_first_wait:
             progress.is_in_first_wait = False
             self._queue.observe(time.monotonic() - progress.request.arrival)

@@ -89,7 +89,7 @@ class OpenRequests:
         self._starts = GrammarStarts(self.grammars, config.max_queue, self._start, self.end)
         self.streams = Streams()
         self._allowances = defaultdict[str, Allowance](Allowance)  # by the team's name
-        self._awaiting_length_check: set[str] = set()  # they came while there was no worker
+        self._awaiting_length_check: set[str] = set()  # requests that came before any worker
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -123,7 +123,7 @@ class OpenRequests:
             self.end_all([request.id for request in requests], error)
 
     def fleet_changed(self, weights_id: str) -> None:
-        """Fits the requests that came before any worker, and times those that no worker takes."""
+        """Fits the requests that came before any worker, and starts timers for stranded ones."""
         self.weights_id = weights_id
         if self._context_length.has_workers:
             for request_id in list(self._awaiting_length_check):
@@ -289,7 +289,7 @@ class OpenRequests:
             entry.progress.is_in_first_wait = not entry.has_ended
 
     def _check_weights(self, request: Request) -> None:
-        """With no worker, the weights are not known yet. The request is then checked again."""
+        """Refuses to resume on other weights. With no worker, the check waits for one to join."""
         now = self.weights_id + _adapter_suffix(request)
         if self.weights_id and request.resumption and (then := request.resumption.weights) != now:
             raise cannot_resume(f"the stream began with the weights {then}, and these are {now}")

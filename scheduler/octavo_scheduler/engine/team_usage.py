@@ -31,7 +31,7 @@ class TeamUsage(Collector):
         self._counts = defaultdict[tuple[str, str], Counter[str]](Counter)  # by team and adapter
 
     def add(self, team: str, adapter: str = "", **counts: int) -> None:
-        """With no counts it starts the series at 0, since Prometheus misses a first increase."""
+        """Without counts, starts the series at 0, since Prometheus misses a first increase."""
         self._counts[team, adapter].update(counts)
 
     def stats(self) -> list[TeamStats]:
@@ -67,7 +67,7 @@ class TeamUsage(Collector):
             yield gauge
 
     def _open_requests(self) -> tuple[Counter[str], Counter[str]]:
-        """Those that run and those that wait, by team."""
+        """The numbers of running requests and of waiting requests, by team."""
         running, waiting = Counter[str](), Counter[str]()
         for request in self._core.requests.values():
             (running if request.status is Status.RUNNING else waiting)[request.params.team] += 1

@@ -13,7 +13,7 @@ class Timers:
         self._handles: dict[str, asyncio.TimerHandle] = {}
 
     def add(self, key: str) -> None:
-        """A key that is here already keeps its timer."""
+        """Starts the key's timer, unless it is already running."""
         if key not in self._handles:
             loop = asyncio.get_running_loop()
             self._handles[key] = loop.call_later(self._seconds, self._on_timeout, key)

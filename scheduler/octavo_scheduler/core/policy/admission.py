@@ -47,7 +47,7 @@ class Admission:
         self.num_blocks = 0
         self.num_tokens = 0
         self._reserved_hits: set[int] = set()  # so that a common prefix is reserved once
-        self._too_large: Reservation | None = None  # the last that found too few free blocks
+        self._too_large: Reservation | None = None  # the last try that lacked free blocks
 
     def is_known_not_to_fit(self, request: RequestState) -> bool:
         """Whether `try_fit` has failed for the request, and too few blocks were freed since."""
@@ -101,7 +101,7 @@ class Admission:
                 if not allocation.prefill.awaited:
                     self._remove(reservation)
                     self._queue.remove(request)
-                    self._too_large = None  # it may share a prefix with this request
+                    self._too_large = None  # that request may share a prefix with this one
                     yield request, allocation
                     continue
                 self._await_prefix(reservation, allocation, num_blocks)
@@ -125,7 +125,7 @@ class Admission:
         manager = self._block_manager
         allocation = manager.plan_allocation(request, self._swap_space.holds(request))
         num_blocks = allocation.num_blocks
-        if request.status is Status.PREEMPTED:  # or its next token would preempt it again
+        if request.status is Status.PREEMPTED:  # or else its next token would preempt it again
             num_blocks += manager.blocks_for_next_tokens(request.sequences)
         # A window's need is overestimated. The cap is safe, since any request fits the empty pool.
         return allocation, min(num_blocks, manager.pool.num_blocks)

@@ -35,7 +35,7 @@ class Load(NamedTuple):
 
 
 class StepCost:
-    """The seconds of a step of any number of rows, from those that the worker has timed."""
+    """The seconds of a step of any size, interpolated from the steps that the worker timed."""
 
     def __init__(self, timed: StepSeconds) -> None:
         self._timed = [(0, 0.0), *timed]
@@ -57,7 +57,7 @@ class StepCost:
 class Acceptance:
     """Corrects the drafter's estimates by one sequence's record of hits and misses.
 
-    The record fades, so a sequence whose depth has fallen to none is tried again after a while.
+    The record fades, so a sequence whose depth has fallen to 0 gets drafts again after a while.
     """
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Acceptance:
         self._expected_misses *= _DECAY
 
     def reaches(self, chances: Iterable[float]) -> Iterator[float]:
-        """For each token of a draft, the chance that it is accepted, with all before it."""
+        """For each token of a draft, the chance that it and all earlier ones are accepted."""
         hits = (self._hits + _PRIOR_WEIGHT) / (self._expected_hits + _PRIOR_WEIGHT)
         misses = (self._misses + _PRIOR_WEIGHT) / (self._expected_misses + _PRIOR_WEIGHT)
         reach = 1.0

@@ -12,8 +12,8 @@ class Reasoning:
 
     def __init__(self, budget: ReasoningBudget, prompt_len: int) -> None:
         self._budget = budget
-        self._start = budget.start  # until it has been written
-        self._state = 0  # in the marker that comes next
+        self._start = budget.start  # None once the start marker has been written
+        self._state = 0  # how much of the next marker has been written
         # The first position at which the end marker may have to be forced. It never falls.
         self.deadline = prompt_len + budget.max_tokens + (self._start is not None)
 
@@ -22,7 +22,7 @@ class Reasoning:
         return self._budget.end.next_ids[self._state] if position >= self.deadline else None
 
     def add(self, token: int, length: int) -> None:
-        """Takes the next confirmed token, which brings the sequence to that length."""
+        """Takes the next confirmed token, which brings the sequence to `length`."""
         if self.deadline == NEVER:
             return
         if self._start is None:

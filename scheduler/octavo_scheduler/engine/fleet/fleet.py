@@ -33,7 +33,7 @@ class Departure(enum.Enum):
 
 @dataclass
 class Worker:
-    """One connection of a worker. A worker that connects again is a new one, with a new id."""
+    """One connection of a worker. A worker that connects again gets a new id."""
 
     id: str
     peer: bytes  # ZeroMQ's name for the connection
@@ -83,7 +83,7 @@ class Fleet:
 
     @property
     def weights_id(self) -> str:
-        """What the ready workers' weights go by in replies. Empty if there is no such worker."""
+        """The id of the ready workers' weights, as replies give it. Empty with no such worker."""
         ready = next((each.ready for each in self.workers.values() if each.is_ready), None)
         return weights_id(ready.weights_digest, self._assignment.model) if ready else ""
 
@@ -173,7 +173,7 @@ class Fleet:
             self._router.send(peer, pb.ToWorker(assignment=self._assignment))
 
     def _admit(self, worker: Worker, ready: pb.Ready) -> None:
-        if worker.id not in self.workers:  # it has left while the weights were hashed
+        if worker.id not in self.workers:  # the worker left while the weights were hashed
             return
         if not self._weights.digest.done():
             self._weights.digest.add_done_callback(lambda _: self._admit(worker, ready))

@@ -106,7 +106,7 @@ class Router:
         if self._scheduled_read:
             self._scheduled_read.cancel()
             self._scheduled_read = None
-        # A stable sort, so one worker's results are applied together, which is kinder to the cache.
+        # The sort is stable. Applying one worker's results together saves cache misses.
         for peer, data in sorted(self._waiting_messages(), key=itemgetter(0)):
             try:
                 message = ToScheduler.FromString(data)

@@ -13,17 +13,17 @@ from octavo_scheduler.messages import ModelWeights
 
 
 class ExpectedWeights:
-    """The weights of the model that the scheduler started with, if it can know them.
+    """The weights of the model that the scheduler started with.
 
-    If it cannot, the workers that are present decide, and only while they are present.
+    If the scheduler cannot know their digest, a new worker must match the workers that are present.
     """
 
     def __init__(self, known: ModelWeights) -> None:
         self.digest: asyncio.Future[str]  # empty if it cannot be known
-        if known.files:  # they are hashed while the workers load them
+        if known.files:  # the files are hashed while the workers load them
             hashing: Future[str] = Future()
             self.digest = asyncio.wrap_future(hashing)
-            threading.Thread(  # not an executor's, which the process would wait for at its exit
+            threading.Thread(  # an executor's thread would delay the process's exit
                 target=lambda: hashing.set_result(_digest_of(known.files)), daemon=True
             ).start()
         else:
@@ -31,7 +31,7 @@ class ExpectedWeights:
             self.digest.set_result(known.digest)
 
     def objection(self, digest: str, present: Collection[str]) -> str | None:
-        """Why a worker with this digest may not join workers with those, if it may not."""
+        """Why a worker with `digest` may not join workers that have the `present` digests."""
         if digest and (expected := self.digest.result()) and digest != expected:
             return (
                 "its weights differ from those that the scheduler's model had at its start: "
@@ -45,13 +45,13 @@ class ExpectedWeights:
 def weights_id(digest: str, model: Model) -> str:
     """Identifies the files, their quantisation and any overrides of their config.
 
-    Batches store it, so it must never change.
+    Batch files store the id, so its definition must never change.
     """
     return weights.digest([digest, model.quantization, model.overrides_json])[:16]
 
 
 def _digest_of(files: list[Path]) -> str:
-    """Empty unless all are whole."""
+    """The files' digest. Empty if any file is missing or incomplete."""
     try:
         while True:
             stamp = weights.stamp(files)

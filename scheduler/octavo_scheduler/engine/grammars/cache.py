@@ -12,20 +12,20 @@ _MAX_IDLE_LENGTH = 1 << 20  # of their texts together; a long one can hold 70 MB
 
 
 class GrammarCache:
-    """The compiled grammars, by their text. Those used last stay compiled while they are idle."""
+    """The compiled grammars, by their text. The most recently used idle ones are kept."""
 
     def __init__(self, tokenizer: TokenizerSpec, listener: Listener) -> None:
         self._fork_server = ForkServer(tokenizer)
         self._listener = listener
         self._in_use: dict[str, GrammarProcess] = {}
         self._shares = Shares(MAX_IN_USE)
-        self._owners: dict[str, str] = {}  # the team that each of those counts against
+        self._owners: dict[str, str] = {}  # the team that each grammar in use counts against
         self._idle: dict[str, GrammarProcess] = {}  # least recently used first
         self._texts: dict[str, str] = {}  # by request id
         self._to_flush: set[GrammarProcess] = set()
 
     def compile(self, text: str, request_ids: list[str], team: str) -> None:
-        """Has the listener told once the grammar is compiled, which may be at once."""
+        """Calls the listener's `compiled` once the grammar is ready, which may be at once."""
         if text not in self._in_use:
             if not self._shares.try_take(team):
                 raise RequestError(Reason.QUEUE_FULL, f"{MAX_IN_USE} other constraints are in use")
@@ -56,7 +56,7 @@ class GrammarCache:
                 self._idle.pop(next(iter(self._idle))).close()
 
     def flush(self) -> None:
-        """Sends each process what has been asked of it since the last call."""
+        """Sends each process the tokens and releases that are queued for it."""
         while self._to_flush:
             self._to_flush.pop().flush()
 

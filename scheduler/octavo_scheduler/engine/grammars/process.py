@@ -31,7 +31,7 @@ log = structlog.get_logger()
 Outcome = Result | RequestError  # the error is the server's own, and no fault of the grammar's
 _Channel = Channel[str | Advance, Result | Advanced]
 
-_PATIENCE_SECONDS = 0.02  # for which a worker's next step waits for masks
+_PATIENCE_SECONDS = 0.02  # the longest that a worker's next step waits for masks
 _SLOW_MASK_SECONDS = 0.001  # while a grammar's masks average more, no step waits for them
 _OVER_LIMITS = (
     f"it needs more than the limit of {messages.MAX_COMPILE_SECONDS} s to compile, "
@@ -50,8 +50,8 @@ class Listener(Protocol):
 class GrammarProcess:
     """Asks for masks a batch at a time, and never waits for them.
 
-    It keeps every choice's sampled tokens. So if the process dies or freezes, a new one can catch
-    up. It does so one choice at a time, and a choice that it dies on twice fails alone.
+    Every choice's sampled tokens are kept here, so a new process can replace a dead or frozen one.
+    The new process catches up one choice at a time, and a choice that kills two processes fails.
     """
 
     def __init__(self, text: str, fork_server: ForkServer, listener: Listener) -> None:
@@ -64,7 +64,7 @@ class GrammarProcess:
         self._channel: _Channel | None = None  # once the present process has compiled
         self._outbox = Advance()
         self._behind: set[ChoiceKey] = set()  # the choices that only an earlier process has seen
-        self._suspects: set[ChoiceKey] = set()  # those that a process has died on
+        self._suspects: set[ChoiceKey] = set()  # the choices that a process has died on
         self._unanswered: deque[tuple[list[ChoiceKey], asyncio.TimerHandle]] = deque()
         self._mean_mask_seconds = 0.0
         self._task = spawn(self._run())
@@ -125,7 +125,7 @@ class GrammarProcess:
 
     async def _run(self) -> None:
         """Replaces the process for as long as a request needs one."""
-        may_retry = True  # a compile
+        may_retry = True  # whether a failed compile gets a second try
         while self.tokens and not self.has_failed:
             try:
                 child = await self._fork_server.fork()
@@ -166,7 +166,7 @@ class GrammarProcess:
         return self._unanswered[0] if self._unanswered else None
 
     def _take_back_unanswered(self) -> None:
-        """Keeps the questions for the next process, except one that has now ended two."""
+        """Queues the unanswered choices again, except one that has now killed two processes."""
         self._channel = None
         self._behind = {(key, choice) for key, choices in self.tokens.items() for choice in choices}
         last = self._unanswered[0][0] if self._unanswered else []

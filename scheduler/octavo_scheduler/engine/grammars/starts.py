@@ -78,7 +78,7 @@ class GrammarStarts:
             self._finish([replace(request, resumption=resumption)], waiting.start)
 
     def _catch_up(self, waiting: _Waiting, start: Continuation) -> None:
-        """The grammar's process is past the forced tokens that the grammar starts with."""
+        """Replays resumed tokens, except the first forced ones, which the process has passed."""
         waiting.start = start
         request_id, forced = waiting.request.id, start.forced
         for choice, tokens, _ in waiting.request.histories:

@@ -18,6 +18,7 @@ from octavo_common import progress
 ERASE_LINE = "\x1b[K"  # from the cursor on
 _MAX_QUEUED_BYTES = 1 << 20
 _DRAIN_SECONDS = 1
+_GATHER_SECONDS = 0.02  # after a write, so that a busy log does not wake its thread for each line
 
 
 class _LossyStderr(io.TextIOBase):
@@ -82,6 +83,8 @@ class _LossyStderr(io.TextIOBase):
                 self._num_dropped += unwritten.count(b"\n")
                 self._num_queued_bytes -= len(data)
                 self._changed.notify_all()
+            if not self._queue:
+                time.sleep(_GATHER_SECONDS)
 
 
 class Throttle:

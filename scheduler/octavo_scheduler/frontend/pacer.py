@@ -14,6 +14,7 @@ _MAX_TASKS_IN_ROUND = 32
 # Up to this many waiting streams get two thirds of the time, which keeps their gaps short. More
 # streams end more often, so the calls that replace them need a full half.
 _FEW_STREAMS = 500
+_REST_SECONDS = 0.02
 
 _seconds_of = attrgetter("seconds")
 
@@ -45,12 +46,17 @@ class Pacer:
 
     Each kind of work has a line and a share of the time, so a burst of calls cannot stall the open
     streams, and thousands of streams cannot keep new calls out.
+
+    With more than `_FEW_STREAMS` waiting, sending as fast as possible would use a whole core and
+    still not keep up. The pacer then rests for as long as it sends new tokens, if no other work
+    waits. That leaves the core to the scheduler and the workers, and makes messages larger.
     """
 
     def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
         self._clock = clock
         self._lines = [_Line(work) for work in Work]
         self._is_busy = False
+        self._rest_earned = 0.0
 
     async def wait(self, work: Work) -> None:
         """Waits for this task's round. Returns at once if no round is running."""
@@ -83,6 +89,14 @@ class Pacer:
             return
         now = self._clock()
         self._charge(line, count, now - start)
+        if self._rest_earned >= _REST_SECONDS and not any(e.waiters for e in self._lines[1:]):
+            self._rest_earned = 0
+            asyncio.get_running_loop().call_later(_REST_SECONDS, lambda: self._next(self._clock()))
+        else:
+            self._next(now)
+
+    def _next(self, now: float) -> None:
+        """Begins a round for the waiting line that has had the least time."""
         for line in sorted(self._lines, key=_seconds_of):
             if self._begin_round(line, now):
                 return
@@ -91,8 +105,10 @@ class Pacer:
 
     def _charge(self, line: _Line, count: int, seconds: float) -> None:
         """Charges a line for a round of `count` tasks, and sizes its next round."""
-        is_favoured = line.work is not Work.START_OR_END and len(line.waiters) <= _FEW_STREAMS
-        line.seconds += seconds / (2 if is_favoured else 1)
+        is_crowded = len(line.waiters) > _FEW_STREAMS
+        line.seconds += seconds if is_crowded or line.work is Work.START_OR_END else seconds / 2
+        if line.work is Work.NEW_TOKENS:
+            self._rest_earned = self._rest_earned + seconds if is_crowded else 0
         if line.work is not Work.NEXT_PIECE:  # one piece may fill a round
             fitting = int(count * _ROUND_SECONDS / max(seconds, 1e-6))
             line.round_size = max(1, min(fitting, 2 * count, _MAX_TASKS_IN_ROUND))

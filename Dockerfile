@@ -1,5 +1,5 @@
 # Two images: `--target scheduler`, which has no torch, and `--target worker`.
-# The source comes last in both, so a change to it installs no dependency again.
+# The source comes last in both, so a source change reinstalls no dependencies.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS base
@@ -33,7 +33,7 @@ FROM dependencies AS worker
 # Triton compiles its launchers when it first runs.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-# Where torch comes from. Unset, it is the CUDA build; PyTorch's index for CPUs has a far smaller one.
+# The index for torch. The default has the CUDA build; PyTorch's CPU index has a far smaller build.
 ARG TORCH_INDEX_URL
 RUN if [ -n "$TORCH_INDEX_URL" ]; then \
       pip install --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch; \
@@ -41,7 +41,7 @@ RUN if [ -n "$TORCH_INDEX_URL" ]; then \
     && pip install --constraint constraints.txt --group worker
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl
-# GKE mounts the driver's libraries there. The cache has the compiled kernels and their timings.
+# GKE mounts the driver's libraries in /usr/local/nvidia. Triton's cache has compiled and tuned kernels.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 TRITON_CACHE_DIR=/var/cache/triton
 USER 10001
 WORKDIR /home/octavo

@@ -1,5 +1,5 @@
 # GPUS=4 docker compose -f compose.yaml -f compose.gpu.yaml up
-# Every replica sees every GPU, and claims those that no other has.
+# Every replica sees every GPU, and claims GPUs that no other replica has claimed.
 # GPUS counts the replicas, so divide it by any OCTAVO_TENSOR_PARALLEL_SIZE.
 services:
   worker:

@@ -5,7 +5,7 @@ name: octavo
 x-service: &service
   pull_policy: build
   restart: unless-stopped  # `on-failure` would stay down after a reboot
-  init: true  # process 1 would ignore the alarm that ends a wedged worker, and would reap no orphan
+  init: true  # as PID 1, a hung worker would ignore its own alarm, and orphans would not be reaped
   stop_grace_period: 40s  # longer than --shutdown-timeout
 
 x-build: &build
@@ -42,14 +42,14 @@ services:
       OCTAVO_KEYS_FILE:
       OCTAVO_ADMIN_KEY:
       VLLM_API_KEY:
-      OCTAVO_APIKEY:  # two usual slips, which stop the start and so leave no open server
+      OCTAVO_APIKEY:  # two common typos, passed on so that they stop the start
       OCTAVO_API_KEYS:
       HF_TOKEN:
     ports:
       - ${BIND_ADDRESS:-127.0.0.1}:${GRPC_PORT:-50051}:50051
       - ${BIND_ADDRESS:-127.0.0.1}:${HTTP_PORT:-8000}:8000
     healthcheck:
-      # Not /ready, since a scheduler with no worker is sound. It uses no proxy.
+      # Not /ready, since a scheduler with no worker is healthy. http.client ignores proxy variables.
       test:
         - CMD
         - python
@@ -63,7 +63,7 @@ services:
       timeout: 5s
       start_period: 2m
 
-  # It has no `depends_on`, which would stop the workers while the scheduler still takes requests.
+  # No `depends_on`: compose would then stop the workers while the scheduler still takes requests.
   worker:
     <<: *service
     image: octavo-worker:${IMAGE_TAG:-latest}
@@ -74,7 +74,7 @@ services:
       OCTAVO_SCHEDULER: tcp://scheduler:50052
       OCTAVO_LINK_SECRET_FILE: /run/octavo/link-secret
       OCTAVO_READY_FILE: /dev/shm/octavo-ready  # unlike /tmp, this is emptied at each restart
-      # Each replica's budget. Set to nothing, they follow the container's limits, or take the host.
+      # Each replica's budget. If empty, both follow the container's limits, or else the host's.
       OCTAVO_THREADS: ${OCTAVO_THREADS-2}
       OCTAVO_KV_CACHE_SIZE: ${OCTAVO_KV_CACHE_SIZE-1GiB}
       OCTAVO_KV_CACHE_DTYPE:

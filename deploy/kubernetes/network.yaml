@@ -1,4 +1,4 @@
-# These apply only if the cluster's network plugin enforces NetworkPolicy.
+# These policies apply only if the cluster's network plugin enforces NetworkPolicy.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -19,7 +19,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: worker}
       ports: [{port: 50052}]
 ---
-# A worker serves nobody. Its ranks' ports are for one another, within its pod.
+# A worker needs no incoming connections. Its ranks talk only within the pod.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: octavo-scheduler
 spec:
-  # A worker joins one scheduler, so more capacity is another copy of all these manifests.
+  # A worker joins only one scheduler. To add a scheduler, deploy another copy of all the manifests.
   replicas: 1
   strategy: {type: Recreate}
   selector:
@@ -12,9 +12,9 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: scheduler}
     spec:
-      enableServiceLinks: false  # they would set variables such as OCTAVO_GRPC_PORT
+      enableServiceLinks: false  # service links would set variables such as OCTAVO_GRPC_PORT
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 45  # longer than the pause and --shutdown-timeout
+      terminationGracePeriodSeconds: 45  # longer than the preStop pause plus --shutdown-timeout
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: scheduler
@@ -25,7 +25,7 @@ spec:
             - {name: OCTAVO_WORKER_BIND, value: "tcp://0.0.0.0:50052"}
             - {name: OCTAVO_STATE_DIR, value: /var/lib/octavo}
             - {name: OCTAVO_MAX_LORA_MEMORY, value: 2GiB}  # within the memory limit below
-            # The pod does not start without both. For named teams, see patches/teams.yaml.
+            # The pod does not start without both keys. For named teams, see patches/teams.yaml.
             - name: OCTAVO_API_KEY
               valueFrom: {secretKeyRef: {name: octavo-keys, key: OCTAVO_API_KEY}}
             - name: OCTAVO_ADMIN_KEY
@@ -49,7 +49,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
           lifecycle:
-            preStop:  # until every node has stopped sending it new connections
+            preStop:  # waits until every node has stopped sending the pod new connections
               exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: "1", memory: 512Mi}
@@ -69,7 +69,7 @@ metadata:
 spec:
   accessModes: [ReadWriteOnce]
   resources:
-    requests: {storage: 4Gi}  # the adapters, and one more while it replaces another
+    requests: {storage: 4Gi}  # all the adapters, plus room to replace one
 ---
 # For callers.
 apiVersion: v1

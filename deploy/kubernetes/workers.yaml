@@ -12,10 +12,10 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: octavo, app.kubernetes.io/component: worker}
     spec:
-      enableServiceLinks: false  # they would set variables such as OCTAVO_GRPC_PORT
+      enableServiceLinks: false  # service links would set variables such as OCTAVO_GRPC_PORT
       automountServiceAccountToken: false
-      shareProcessNamespace: true  # process 1 would ignore the alarm that ends a wedged worker
-      terminationGracePeriodSeconds: 40  # SIGTERM drains it, within --shutdown-timeout
+      shareProcessNamespace: true  # as PID 1, a hung worker would ignore its own alarm
+      terminationGracePeriodSeconds: 40  # SIGTERM drains the worker, within --shutdown-timeout
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: worker
@@ -27,12 +27,12 @@ spec:
           envFrom:
             - secretRef: {name: octavo-link}
             - secretRef: {name: octavo-hub, optional: true}  # HF_TOKEN
-          # It needs no liveness probe: a worker ends itself when a step wedges.
+          # No liveness probe is needed: a worker exits when a step hangs.
           readinessProbe:
             exec: {command: [test, -e, /tmp/octavo-ready]}
             periodSeconds: 5
           resources:
-            # Threads and the KV cache follow these. For GPUs, see patches/gpu.yaml.
+            # Threads and the KV cache follow these limits. For GPUs, see patches/gpu.yaml.
             limits: {cpu: "2", memory: 4Gi}
           securityContext: {allowPrivilegeEscalation: false}
           volumeMounts:
@@ -45,7 +45,7 @@ spec:
         - {name: triton, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
 ---
-# Needs an adapter that offers octavo:num_requests_waiting as an external metric.
+# Needs a metrics adapter that offers octavo:num_requests_waiting as an external metric.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

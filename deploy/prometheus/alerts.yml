@@ -1,4 +1,4 @@
-# These fit the prefixes `octavo` and `vllm`. Suit the thresholds to your own targets.
+# The alerts match the prefixes `octavo` and `vllm`. Adjust the thresholds to your own targets.
 groups:
   - name: octavo
     rules:

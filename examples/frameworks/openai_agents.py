@@ -20,7 +20,7 @@ def get_weather(city: str) -> str:
     return f"It is foggy and 17 degrees in {city}."
 
 
-agents.set_tracing_disabled(True)  # or it would send traces to OpenAI
+agents.set_tracing_disabled(True)  # otherwise the SDK sends traces to OpenAI
 url = os.environ.get("OCTAVO_URL", "http://127.0.0.1:8000/v1")
 client = AsyncOpenAI(base_url=url, api_key="unused")
 for api in (agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel):

@@ -1,5 +1,5 @@
-// Streams an answer. It reads the details of an error, retries where that can help, and goes on
-// from where a broken stream stopped.
+// Streams an answer. It reads the details of an error, retries when a retry can help, and
+// resumes a broken stream.
 // Run stubs.sh first. An argument sets max_tokens.
 package main
 
@@ -53,7 +53,7 @@ func main() {
 			return
 		}
 		wait := explain(status.Convert(err))
-		// A server that was never there is a wrong address, more likely than an outage.
+		// If the server was never reached, a wrong address is more likely than an outage.
 		if wait == 0 || (attempt == 1 && strings.Contains(err.Error(), "while dialing")) {
 			os.Exit(1)
 		}
@@ -61,7 +61,7 @@ func main() {
 	}
 }
 
-// stream prints what arrives, and keeps that in the request's Resume for the next attempt.
+// stream prints what arrives, and records it in the request's Resume for the next attempt.
 func stream(ctx context.Context, client octavo.GenerationServiceClient, request *octavo.GenerateRequest) error {
 	replies, err := client.StreamGenerate(ctx, request)
 	if err != nil {
@@ -93,7 +93,7 @@ func stream(ctx context.Context, client octavo.GenerationServiceClient, request 
 	}
 }
 
-// explain logs a failure. It returns how long to wait before a retry, or 0 if none would help.
+// explain logs a failure. It returns how long to wait before a retry, or 0 if a retry is useless.
 func explain(failure *status.Status) (wait time.Duration) {
 	log.Printf("%s: %s", failure.Code(), failure.Message())
 	switch failure.Code() {

@@ -57,6 +57,12 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_runtest_logfinish():
+    """Likewise hides what a test has imported or cached. Each worker's start collects in full."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def emulated_gpu(monkeypatch):
     """Triton's interpreter, with a batch-invariant product and with graphs."""

@@ -175,9 +175,13 @@ def test_a_stream_that_breaks_again_and_again_gives_everything_once(tiny, kind, 
 
     prompt = random_prompt(120)  # its logprobs fill two messages
     expected = whole(call(kind, tiny.address, prompt, **OPTIONS))
-    with breaking(tiny, num_messages) as proxy:
-        assert whole(call(kind, proxy.address, prompt, **OPTIONS)) == expected
-    assert proxy.num_calls > 1
+
+    def has_broken():
+        with breaking(tiny, num_messages) as proxy:
+            assert whole(call(kind, proxy.address, prompt, **OPTIONS)) == expected
+        return proxy.num_calls > 1
+
+    wait_until(has_broken)  # a front end that lags may fit the answer in too few messages to break
 
 
 def test_a_break_within_the_prompts_logprobs_repeats_none_of_them(tiny):

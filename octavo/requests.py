@@ -127,7 +127,7 @@ def for_chat(messages: Conversation, options: Mapping[str, Any]) -> pb.GenerateR
 
 
 def for_tokenizing(text: Conversation, options: Mapping[str, Any]) -> pb.TokenizeRequest:
-    """Builds a request to tokenize a plain string, or messages with the chat template applied."""
+    """Builds a request to tokenize a string, or messages with the chat template applied."""
     whole = for_prompt(text, options) if isinstance(text, str) else for_chat(text, options)
     shared = pb.TokenizeRequest.DESCRIPTOR.fields_by_name
     return pb.TokenizeRequest(**{f.name: v for f, v in whole.ListFields() if f.name in shared})

@@ -3,6 +3,7 @@ import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
@@ -98,14 +99,13 @@ def test_commands_use_keys_and_tls_and_plain_text_gets_nowhere(locked):
         channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=10)
 
 
-def test_both_ends_say_once_that_plain_text_met_tls(locked, tiny):
+def test_a_caller_is_told_that_plain_text_met_tls_and_grpc_logs_no_raw_line(locked, tiny):
     for _ in range(2):
         assert b"if the server has TLS" in octavo("status", "--address", locked.address).stderr
         status, body = locked.http("/health")
         assert status == 400 and "use https://" in body
-    (line,) = wait_until(lambda: locked.process.events("a TLS handshake failed"))
-    assert "plain text" in line["reason"]
-    assert any("https://" in e.get("cause", "") for e in locked.process.events("call refused"))
+    refusals = partial(locked.process.events, "call refused")
+    wait_until(lambda: any("https://" in each.get("cause", "") for each in refusals()))
     assert all(line.startswith("{") for line in locked.process.output().splitlines())
     assert b"seems to have no TLS" in octavo("status", "--tls", "--address", tiny.address).stderr
     assert b"HTTP port" in octavo("status", "--address", tiny.http_address).stderr

@@ -16,7 +16,6 @@ from octavo_scheduler.channel import Channel
 from octavo_scheduler.frontend import draft_model, garbage_collection, model
 from octavo_scheduler.frontend.adapters import loading
 from octavo_scheduler.frontend.engine_client import EngineChannel, EngineClient
-from octavo_scheduler.frontend.grpc import handshake_log
 from octavo_scheduler.frontend.pacer import Pacer
 
 log = structlog.get_logger()
@@ -71,8 +70,6 @@ async def _serve(
 ) -> None:
     config = setup.config
     logs.configure("frontend", setup.log_level)
-    if config.ssl_certfile:
-        handshake_log.start()
     if setup.snapshot:
         served: model.ServedModel = pickle.loads(setup.snapshot)
     else:

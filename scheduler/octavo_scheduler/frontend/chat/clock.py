@@ -1,6 +1,6 @@
 """Makes a template print a given time, not the present, so that a prompt can be reproduced.
 
-transformers gives a template its own `strftime_now`, and passes it only plain data. So each call
+transformers gives a template its own `strftime_now`, and passes it only JSON data. So each call
 with a literal format becomes a look-up in a variable. Any other call still reads the real clock.
 """
 

@@ -40,6 +40,7 @@ class Link:
         self._socket = context.socket(zmq.DEALER)
         sockets.configure(self._socket, ipv6=ipv6)
         self._socket.rcvhwm = 0  # probes pile up during a download, and must not block heartbeats
+        self._socket.rcvtimeo = 0  # only `poll` waits
         if keys:
             keys.secure_worker(self._socket)
         self._disconnects = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
@@ -75,8 +76,12 @@ class Link:
 
     def receive(self) -> ToWorker:
         """Waits for the next assignment, step or late masks."""
-        while not (message := self.poll(timeout_ms=None)):
-            pass
+        try:  # the next step has usually arrived already, and a poll costs more than a read
+            message = None if self.is_leaving else self._read()
+        except zmq.Again:
+            message = None
+        while not message:
+            message = self.poll(timeout_ms=None)
         return message
 
     def poll(self, timeout_ms: int | None = 0) -> ToWorker | None:

@@ -48,7 +48,8 @@ class BlockTables:
         tables, size, stride = self._tables, self._block_size, self._num_groups
         for sequence_id in array("i", step.released):
             tables.pop(sequence_id, None)
-        new_tables = {new.sequence_id: new for new in step.new_tables}
+        # Iterating over a protobuf list ends in an exception, which is slow even if it is empty.
+        new_tables = {new.sequence_id: new for new in step.new_tables} if step.new_tables else {}
         written = array("i", step.written_blocks)
         taken = 0
         chunks = []

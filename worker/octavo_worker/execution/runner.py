@@ -65,14 +65,6 @@ def with_result_edit(
     return start
 
 
-class _Output(NamedTuple):
-    """What a forward pass leaves for sampling: every row's hidden state, or every row's logits."""
-
-    hidden: Tensor | None = None
-    logits: Tensor | None = None
-    graphs: SamplingGraphs | None = None  # if `hidden` is the buffer that they read
-
-
 class Runner:
     """Runs the scheduler's steps in order: block moves, a forward pass, and then sampling.
 
@@ -174,44 +166,46 @@ class Runner:
 
         self.num_steps += 1
         self._staging.resolve_pending(staged["token_ids"], token_ids, self.last_tokens)
+        is_fused = len(token_ids) <= self._max_fused_rows and samples_every_row(step)
         if graphs and bucket:
-            output = _Output(
-                hidden=graphs.run(staged, bucket)["hidden"], graphs=self.sampling_graphs
-            )
-        elif len(token_ids) <= self._max_fused_rows and samples_every_row(step):
-            output = _Output(logits=self._forward_and_head(staged["token_ids"], batch_of(staged)))
+            output = graphs.run(staged, bucket)["hidden"]
         else:
-            output = _Output(hidden=self._forward(staged["token_ids"], batch_of(staged)))
-        return partial(self._sample, output, staged["token_ids"], arrays["positions"])
+            forward = self._forward_and_head if is_fused else self._forward
+            output = forward(staged["token_ids"], batch_of(staged))
+        inputs = staged["token_ids"], arrays["positions"]
+        return partial(
+            self._sample, *inputs, output, is_fused, self.sampling_graphs if bucket else None
+        )
 
     def _sample(
-        self, output: _Output, token_ids: Tensor, positions: HostArray, step: Step
+        self,
+        token_ids: Tensor,
+        positions: HostArray,
+        output: Tensor,
+        is_fused: bool,
+        graphs: SamplingGraphs | None,
+        step: Step,
     ) -> StartedStep:
+        """`output` has each row's hidden state, or if `is_fused` each row's logits."""
+
+        def logits_of(rows: Tensor) -> Tensor:
+            return output[rows] if is_fused else self.model.logits(output, rows)
+
         sampler = Sampler(self._chooser, step, positions)  # while the device runs the forward pass
-        graphs, bucket = output.graphs, None
+        bucket = None
         if graphs and sampler.top <= GRAPH_TOP_LOGPROBS:
             bucket = graphs.bucket_for(sampler.num_samples)
         arrays = padded(sampler.arrays, bucket, self._vocab_size) if bucket else sampler.arrays
         staged = self._sample_staging.upload(arrays)
         if "drafted_tokens" in arrays:
             resolve_drafts(arrays, staged, token_ids)
-        outputs = {}
         # Prompt logprobs have no graph, since each of their launches keeps the device busy.
-        if step.scores or step.requested_logprobs:
-            outputs = sampler.score(partial(self._logits, output), staged)
+        outputs = sampler.score(logits_of, staged) if sampler.has_logprobs else {}
         if graphs and bucket:
             outputs |= sampler.unpadded(graphs.run(staged, bucket))
-        elif output.logits is not None:
-            outputs |= sampler.sample(output.logits, staged)
         elif sampler.num_samples:
-            rows = sample_field(staged["samples"], "row")
-            outputs |= sampler.sample(self._logits(output, rows), staged)
+            logits = output if is_fused else logits_of(sample_field(staged["samples"], "row"))
+            outputs |= sampler.sample(logits, staged)
         self.last_tokens = outputs.get("tokens", self.last_tokens)
         download = self._staging.download(outputs)
         return StartedStep(download.is_done, lambda: sampler.result(download.arrays()))
-
-    def _logits(self, output: _Output, rows: Tensor) -> Tensor:
-        if output.hidden is not None:
-            return self.model.logits(output.hidden, rows)
-        assert output.logits is not None
-        return output.logits[rows]

@@ -122,6 +122,8 @@ class LogitEditor:
 
     def update(self, step: Step) -> None:
         """Forgets released sequences, adds new ones, and counts forced and accepted tokens."""
+        if not (self._edits or self._bans or step.new_logit_edits):
+            return
         for sequence_id in array("i", step.released):
             self._bans.pop(sequence_id, None)
             if edit := self._edits.pop(sequence_id, None):

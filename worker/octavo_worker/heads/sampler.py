@@ -120,8 +120,11 @@ class Sampler:
         if editor.has_edits() or step.masks:
             self.arrays |= editor.arrays(step)
             self.arrays |= mask_arrays(step, editor.bans(step, positions), chooser.vocab_size)
-        top = max(words[_TOP_LOGPROBS :: wire.SAMPLE_WORDS], default=wire.NO_LOGPROBS)
-        if top != wire.NO_LOGPROBS or step.scores or step.requested_logprobs:
+        num_without = words[_TOP_LOGPROBS :: wire.SAMPLE_WORDS].count(wire.NO_LOGPROBS)
+        self.has_logprobs = num_without < self.num_samples or bool(
+            step.scores or step.requested_logprobs
+        )
+        if self.has_logprobs:
             self._plan_logprobs(step)
 
     def _plan_logprobs(self, step: Step) -> None:
@@ -211,7 +214,7 @@ class Sampler:
         result = StepResult(id=self._step.id, skipped_samples=self._step.late_samples)
         if self.num_samples:
             result.token_ids = outputs["tokens"].tobytes()
-        for batch in (*self._score_batches, self._sample_batch):
+        for batch in (*self._score_batches, self._sample_batch) if self.has_logprobs else ():
             if batch.ids in outputs:
                 wanted = np.arange(outputs[batch.ids].shape[1]) <= batch.top_logprobs[:, None]
                 result.logprob_ids += outputs[batch.ids][wanted].tobytes()

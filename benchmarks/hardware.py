@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 
 from octavo.bench.loads import Load
 from octavo_common import gguf_header
-from octavo_worker.loading.resources import usable_cores
+from octavo_worker.device.resources import usable_cores
 
 CORES = max(1, int(usable_cores()))
 

@@ -28,10 +28,6 @@ class WeightType:
     quantizes_inputs: bool = False  # made for 8-bit inputs, which a GPU then uses
 
     @property
-    def sub_group_size(self) -> int:
-        return 16 if self.bits in (2, 3, 6) else 32
-
-    @property
     def plane_widths(self) -> list[int]:
         """Splits a code's bits into parts whose widths divide 8, with the low bits first."""
         low = 1 << (self.bits.bit_length() - 1)

@@ -13,7 +13,7 @@ from octavo.connection import open_channel
 from octavo.private_folder import private_folder
 from octavo_common import wire
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
-from octavo_worker.loading import resources
+from octavo_worker.device import resources
 from tests.support import puppet, warm_starts
 from tests.support.servers import (
     fails,

@@ -26,9 +26,9 @@ from octavo_scheduler.frontend import model
 from octavo_scheduler.frontend.model_files import _TEXT_FILES
 from octavo_worker.config import WorkerConfig
 from octavo_worker.layers import mlp, rotary
-from octavo_worker.loading import devices
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.models.base import Model
+from octavo_worker.startup import devices
 from tests.quantization import samples
 from tests.support import in_process
 from tests.support.checkpoints import edit_json, write_llama

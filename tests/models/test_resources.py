@@ -8,7 +8,7 @@ from octavo_common.errors import FatalError
 from octavo_common.options import parse_size
 from octavo_common.protos.worker_pb2 import Assignment, Model
 from octavo_worker.config import WorkerConfig
-from octavo_worker.loading import resources
+from octavo_worker.device import resources
 from octavo_worker.startup import capacity
 from tests.support import backends
 

@@ -11,7 +11,7 @@ from openai import OpenAI
 from octavo import Client, Error
 from octavo_common.errors import FatalError
 from octavo_scheduler.errors import Reason
-from octavo_worker.loading import devices
+from octavo_worker.startup import devices
 from tests.support import puppet
 from tests.support.servers import octavo, random_prompt, request, scheduler, wait_until
 

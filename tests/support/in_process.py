@@ -17,9 +17,9 @@ from octavo_scheduler.params import LogitBias, Params, SamplingParams
 from octavo_worker import rank_group
 from octavo_worker.config import WorkerConfig
 from octavo_worker.device.shard import Shard
-from octavo_worker.loading import devices
 from octavo_worker.rank import Rank
 from octavo_worker.rank_group import RankGroup
+from octavo_worker.startup import devices
 from octavo_worker.step_queue import StepQueue
 from tests.support import emulation, quick_interpreter
 from tests.support.core_driver import CoreDriver

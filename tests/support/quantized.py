@@ -40,7 +40,7 @@ def stored(kind, outputs, inputs, seed=0):
     codes = integers(0, top, inputs)
     if weight_type.is_float8:
         codes[codes & 0x7F == 0x7F] = 0  # not NaN
-    num_subs = inputs // weight_type.sub_group_size
+    num_subs = inputs // (16 if weight_type.bits in (2, 3, 6) else 32)
     factor = inputs**-0.5 / (32 if "sub_scales" in fields else 1)
     optional = {
         "zeros": integers(0, top, num_groups),

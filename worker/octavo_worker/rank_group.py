@@ -27,8 +27,8 @@ from octavo_common.protos import worker_pb2 as pb
 from octavo_worker.config import WorkerConfig
 from octavo_worker.device.shard import Shard
 from octavo_worker.execution.runner import StartedStep
-from octavo_worker.loading import devices
 from octavo_worker.rank import Rank
+from octavo_worker.startup import devices
 
 log = structlog.get_logger()
 

@@ -8,8 +8,8 @@ from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Adapter, AdapterPiece, LoraMatrix
 from octavo_kernels.interface.backend import Backend
 from octavo_kernels.lora import LoraWeights
+from octavo_worker.device import resources
 from octavo_worker.device.shard import Shard
-from octavo_worker.loading import resources
 from octavo_worker.loading.formats.tensor_files import FLOATS
 
 log = structlog.get_logger()

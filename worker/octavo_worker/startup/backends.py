@@ -7,7 +7,7 @@ from octavo_common.errors import FatalError
 from octavo_kernels import selection
 from octavo_kernels.interface.backend import Backend, BackendUnavailableError
 from octavo_worker.config import WorkerConfig
-from octavo_worker.loading import resources
+from octavo_worker.device import resources
 
 log = structlog.get_logger()
 

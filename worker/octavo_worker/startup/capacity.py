@@ -11,8 +11,8 @@ from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_kernels.interface.cache import AttentionShape, window_of
 from octavo_worker.config import WorkerConfig
+from octavo_worker.device import resources
 from octavo_worker.device.shard import Shard
-from octavo_worker.loading import resources
 
 # Default sizes, as fractions of free host memory. The rest is for activations and other processes.
 _CPU_CACHE_FRACTION = 0.5

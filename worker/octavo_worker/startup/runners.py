@@ -6,9 +6,9 @@ import torch
 from octavo_common.cache_specs import KVLayout
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_worker.config import WorkerConfig
+from octavo_worker.device import resources
 from octavo_worker.device.shard import Shard
 from octavo_worker.execution.runner import Runner
-from octavo_worker.loading import resources
 from octavo_worker.startup import capacity, self_check
 from octavo_worker.startup.warm_up import warm_up_steps
 from octavo_worker.startup.weights import Weights

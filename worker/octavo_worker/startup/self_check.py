@@ -12,12 +12,12 @@ from octavo_common.errors import FatalError
 from octavo_common.protos.worker_pb2 import Assignment
 from octavo_kernels.interface.backend import Backend, KernelMismatchError
 from octavo_kernels.interface.graphs import ModelShapes, Workload
+from octavo_worker.device import resources
 from octavo_worker.device.staging import Arrays, Tensors
 from octavo_worker.execution.graphs import ForwardGraphs, Graphs
 from octavo_worker.execution.runner import Runner
 from octavo_worker.heads import sampler
 from octavo_worker.layers.attention import SelfAttention
-from octavo_worker.loading import resources
 from octavo_worker.models.base import Model
 from octavo_worker.startup.capacity import STEP_FIX
 

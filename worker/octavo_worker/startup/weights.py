@@ -14,8 +14,8 @@ from octavo_common.protos import worker_pb2 as pb
 from octavo_kernels.interface.backend import Backend
 from octavo_worker import models
 from octavo_worker.config import WorkerConfig
+from octavo_worker.device import resources
 from octavo_worker.device.shard import Shard
-from octavo_worker.loading import resources
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import Model

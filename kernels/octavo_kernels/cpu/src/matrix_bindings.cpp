@@ -80,9 +80,9 @@ Panels checked_panels(const Runtime& runtime, const Bytes& panels, size_t panel_
           outputs,       activation,         gated, nullptr};
 }
 
-void make_plain(PackedMatrix* self, Runtime& runtime, Bytes panels, std::optional<Floats> bias,
-                int inputs, int outputs, Activation activation, bool gated, DType dtype,
-                DType compute_dtype) {
+void make_unquantized(PackedMatrix* self, Runtime& runtime, Bytes panels,
+                      std::optional<Floats> bias, int inputs, int outputs, Activation activation,
+                      bool gated, DType dtype, DType compute_dtype) {
   const bool in_bfloat16 = compute_dtype == DType::bfloat16;
   require(in_bfloat16 ? dtype == compute_dtype
                       : compute_dtype == DType::float32 && dtype != DType::int8,
@@ -159,7 +159,7 @@ void bind_class(nb::module_& module, const char* name, Make make, Arguments... a
 void bind_matrices(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<MatrixSlicer>(module, "MatrixSlicer");
-  bind_class<PackedMatrix>(module, "PackedMatrix", make_plain, "dtype"_a, "compute_dtype"_a);
+  bind_class<PackedMatrix>(module, "PackedMatrix", make_unquantized, "dtype"_a, "compute_dtype"_a);
   bind_class<PackedQuantizedMatrix>(module, "PackedQuantizedMatrix", make_quantized, "bits"_a,
                                     "is_float8"_a, "scale_dtype"_a, "group_size"_a,
                                     "order"_a.none(), "has_zeros"_a, "has_mins"_a,

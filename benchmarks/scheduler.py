@@ -46,7 +46,7 @@ def core_steps(waiting: int, context: int, turnover: bool, num_teams: int = 1) -
     while len(core.queue):
         start = time.perf_counter()
         for _, step in core.plan():
-            sent.append((step, ToWorker(step=step.message()).SerializeToString()))
+            sent.append((step, step.message().SerializeToString()))
         planning = time.perf_counter() - start
         step, data = sent.popleft()
         result = simulated_workers.answer(ToWorker.FromString(data).step)

@@ -91,7 +91,7 @@ def simulate(
         outcome.blocks_used += state.batch.blocks.pool.num_used
         outcome.blocks_unshared += sum(len(sequence.block_table) for sequence in sequences)
 
-        message = step.message()
+        message = step.message().step
         outcome.seconds += step_seconds(message)
         core.apply("w", execute(message))
         events = core.outputs.take().events

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from octavo_common.integers import cdiv
 from octavo_common.protos import worker_pb2 as pb
@@ -69,9 +69,13 @@ class SlidingWindow(CacheSpec):
 
 
 def from_message(message: pb.CacheSpec) -> CacheSpec:
-    if message.HasField("sliding_window"):
-        return SlidingWindow(message.sliding_window.window)
-    return FullAttention()
+    match kind := message.WhichOneof("kind"):
+        case "full_attention" | None:
+            return FullAttention()
+        case "sliding_window":
+            return SlidingWindow(message.sliding_window.window)
+        case _:
+            assert_never(kind)
 
 
 def group_layers(specs: Sequence[CacheSpec]) -> tuple[tuple[CacheSpec, ...], tuple[int, ...]]:

@@ -1,10 +1,12 @@
 """How the core spends steps on constrained requests. test_properties.py checks their answers."""
 
 from itertools import count
+from unittest import mock
 
 import pytest
 
 from octavo_common import wire
+from octavo_scheduler.core.tasks.constrained import Constrained
 from octavo_scheduler.params import Params
 from tests.support.simulation import Simulation
 from tests.support.toy_model import GRAMMAR, RULES, continuation, expected_sample
@@ -58,6 +60,31 @@ def test_on_a_slow_link_it_stops_sending_rows_that_would_be_skipped():
         simulation.step()
     assert 0 < worker.num_skipped < 30 and len(simulation.outputs["plain", 0]) < 650
     simulation.run_to_end()
+
+
+def test_a_grammar_that_is_known_to_be_slow_gets_no_late_sample_for_the_worker_to_wait_for():
+    simulation = Simulation()
+    worker = simulation.add_worker()
+    simulation.add("plain", [1], max_tokens=40)
+    simulation.add("constrained", long_prompt(), max_tokens=20, grammar=GRAMMAR)
+    simulation.core.set_continuation("constrained", 0, None)
+    simulation.plan()
+    assert len(worker.inbox) == 2 and not any(step.late_samples for step in worker.inbox)
+    simulation.run_to_end()
+
+
+def test_one_grammars_answer_costs_no_look_at_the_other_requests():
+    simulation = Simulation()
+    simulation.add_worker(max_num_seqs=32, max_num_batched_tokens=256, num_blocks=256)
+    simulation.add("plain", [1], max_tokens=40)
+    for key in range(20):
+        simulation.add(key, long_prompt(), max_tokens=20, grammar=GRAMMAR)
+    simulation.step()
+    simulation.plan()
+    with mock.patch.object(Constrained, "late_mask", return_value=None) as looks:
+        simulation.core.set_continuation(7, 0, continuation(long_prompt(), []))
+        simulation.core.late_masks()
+    assert 0 < looks.call_count <= 2
 
 
 def test_the_worker_is_told_not_to_wait_for_the_mask_of_a_cancelled_request(constrained):

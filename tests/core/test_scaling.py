@@ -18,7 +18,7 @@ def run_steps(core, count):
     sizes = []
     for _ in range(count):
         for worker, step in core.plan():
-            sizes.append((message := step.message()).ByteSize())
+            sizes.append((message := step.message().step).ByteSize())
             core.apply(worker, simulated_workers.answer(message))
     return sizes
 

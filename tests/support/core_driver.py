@@ -29,7 +29,7 @@ class CoreDriver:
         self.cached_tokens = []
         while core.requests:
             for _, step in core.plan():
-                started.append(self.ranks.start(ToWorker(step=step.message())))
+                started.append(self.ranks.start(step.message()))
             core.apply("w", started.popleft().result())
             outputs = core.outputs.take()
             for index, token in enumerate(outputs.token_ids):

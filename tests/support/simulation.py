@@ -7,6 +7,7 @@ from dataclasses import replace
 from octavo_common import wire
 from octavo_common.cache_specs import FullAttention, SlidingWindow
 from octavo_scheduler.block_hashes import extend_hashes
+from octavo_scheduler.core import late_masks
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.request.block_table import NO_BLOCK
 from octavo_scheduler.core.request.state import Status
@@ -124,12 +125,16 @@ class Simulation:
 
     def plan(self):
         """Half of the late masks take `link_delay` steps to reach their worker."""
+        for name, step in self.core.plan():
+            self.workers[name].inbox.append(step.message().step)
+            self.sent.append(step.message().step.SerializeToString())
         for name, masks in self.core.late_masks():
             delay = self.link_delay * (len(self.sent) % 2)
             self._on_link.append((self._clock + delay, self.workers[name], masks))
-        for name, step in self.core.plan():
-            self.workers[name].inbox.append(step.message())
-            self.sent.append(step.message().SerializeToString())
+        for state in self.core.workers.values():
+            assert not late_masks.messages(
+                state, [s for t in state.in_flight for s in t.masks.owed]
+            )
         self._take()
 
     def finish_step(self, name="w"):
@@ -182,7 +187,7 @@ class Simulation:
                 following = continuation(self.requests[key][0], self.outputs[key, choice])
                 delay = self.mask_delay * (event.token_id % 2)
                 self._late_masks.append((self._clock + delay, key, choice, following))
-                if delay:
+                if delay and not self.link_delay:  # a slow link gives no warning
                     self.core.set_continuation(key, choice, None)
             case Failure(reason=FailureReason.CRASHES_WORKERS):
                 self._guilty.append(key)

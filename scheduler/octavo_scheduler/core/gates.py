@@ -9,13 +9,20 @@ def has_enough_steps(worker: WorkerState) -> bool:
 
 
 def awaits_drafts(worker: WorkerState) -> bool:
-    """See `Load.waits_for`."""
+    """A step waits for drafts only if many requests have them. `Load.waits_for` has the rule."""
     return bool(worker.in_flight) and worker.in_flight[-1].drafts.is_awaited
 
 
 def awaits_masks(worker: WorkerState) -> bool:
-    tasks = worker.shared.tasks
-    return worker.waits_for_masks and any(tasks[each].is_awaited for each in worker.running)
+    """Masks arrive one grammar at a time, so a list saves looking at every request each time."""
+    if not worker.waits_for_masks:
+        return False
+    tasks, awaited = worker.shared.tasks, worker.awaited
+    while awaited and not (awaited[-1].worker_id == worker.id and tasks[awaited[-1]].is_awaited):
+        awaited.pop()
+    if not awaited:
+        awaited += [request for request in worker.running if tasks[request].is_awaited]
+    return bool(awaited)
 
 
 GATES = (has_enough_steps, awaits_drafts, awaits_masks)

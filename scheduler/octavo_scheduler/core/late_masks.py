@@ -1,22 +1,29 @@
-"""Finds the masks that a worker's steps in flight are waiting for."""
+"""Finds the masks that steps in flight are waiting for."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 
 from octavo_common.protos.worker_pb2 import LateMasks
+from octavo_scheduler.core.request.state import Sequence
+from octavo_scheduler.core.step.step import Step
 from octavo_scheduler.core.worker_state import WorkerState
 
 
-def newly_known(worker: WorkerState) -> Iterator[LateMasks]:
-    """A message for each step that has news of a late sample: its mask, or that it is dropped."""
-    for step in worker.in_flight:
-        masks: dict[int, bytes] = {}
-        sampled = step.samples.sampled
-        for index in step.masks.owed:
-            if not (sequence := worker.batch.sequence_of(sampled, index)):
-                masks[index] = b""
-            elif mask := worker.shared.tasks[sequence.request].late_mask(
-                sequence, sampled.positions.item(index)
-            ):
-                masks[index] = mask
-        if masks:
-            yield step.masks.send_late(step.id, masks)
+def messages(worker: WorkerState, sequences: Iterable[Sequence]) -> list[LateMasks]:
+    """Tells each step what has become of those sequences' late samples: a mask, or a drop."""
+    news = defaultdict[Step, dict[Sequence, bytes]](dict)
+    for sequence in sequences:
+        for step in worker.in_flight:
+            if (mask := _mask(worker, step, sequence)) is not None:
+                news[step][sequence] = mask
+    return [step.masks.send_late(step.id, masks) for step, masks in news.items()]
+
+
+def _mask(worker: WorkerState, step: Step, sequence: Sequence) -> bytes | None:
+    """None if the step has nothing to hear yet, and empty if its sample has been dropped."""
+    if (index := step.masks.owed.get(sequence)) is None:
+        return None
+    sampled = step.samples.sampled
+    if not worker.batch.sequence_of(sampled, index):
+        return b""
+    return worker.shared.tasks[sequence.request].late_mask(sequence, sampled.positions.item(index))

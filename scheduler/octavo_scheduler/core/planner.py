@@ -8,7 +8,6 @@ Most decodes are steady rows of the persistent batch, which the planner never lo
 from octavo_scheduler.core.gates import GATES
 from octavo_scheduler.core.kv.block_manager import Allocation
 from octavo_scheduler.core.policy import position_switch
-from octavo_scheduler.core.policy.prefill_delay import PrefillDelay
 from octavo_scheduler.core.policy.queue import by_turn
 from octavo_scheduler.core.request.state import RequestState, Sequence, Status
 from octavo_scheduler.core.step.block_moves import BlockMoves
@@ -23,14 +22,13 @@ class Planner:
 
     Invariants:
     - Preemption takes the request whose turn is last, so the first request always advances.
-    - A running request has blocks for all of its tokens, except perhaps the newest.
+    - A full-attention group has blocks for all of a running request's tokens but the newest.
     """
 
     def __init__(self, worker: WorkerState) -> None:
         self._worker = worker
         self._shared = worker.shared
         self._blocks = worker.batch.blocks
-        self._prefill_delay = PrefillDelay(worker.limits)
 
     def plan(self) -> Step | None:
         """The next step, if the worker can take one and there is anything to do."""
@@ -45,9 +43,9 @@ class Planner:
             is_busy = worker.num_prefill_tokens or worker.admission.reservations or worker.suspects
             worker.speculator.choose([] if is_busy else worker.running, worker.load)
 
-        # A step that has no room for every running sequence must take them in their turns.
+        # If some running sequences must be left out, the earliest requests go first.
         budget = worker.limits.max_num_batched_tokens
-        due = self._due(takes_turns=bool(worker.suspects) or worker.num_running_slots > budget)
+        due = self._due(in_order=bool(worker.suspects) or worker.num_running_slots > budget)
         moves = BlockMoves()
         has_preempted = bool(due) and self._grow_or_preempt(due, moves)
         decodes, chunks = self._sort_out(due) if due else ([], [])
@@ -57,7 +55,7 @@ class Planner:
         num_running = len(worker.running)
         if has_preempted or worker.suspects:
             worker.admission.withdraw_all()
-        elif self._prefill_delay.allows(builder.step.id, len(self._shared.queue), num_running):
+        elif worker.prefill_delay.allows(builder.step.id, len(self._shared.queue), num_running):
             chunks += self._admit_placed(builder)
         worker.num_prefill_tokens = sum([max(0, s.length - 1 - s.num_computed) for s in chunks])
         has_admitted = len(worker.running) > num_running
@@ -75,10 +73,10 @@ class Planner:
         can_sample = task.can_sample(sequence, not self._worker.waits_for_masks)
         return sequence.length - sequence.num_computed - (not can_sample)
 
-    def _due(self, takes_turns: bool) -> dict[RequestState, list[Sequence]]:
+    def _due(self, in_order: bool) -> dict[RequestState, list[Sequence]]:
         """The sequences that are not steady, and have tokens ready."""
         worker = self._worker
-        if takes_turns:
+        if in_order:
             for sequence in worker.batch.sequences.values():
                 worker.batch.interrupt(sequence)
             requests = worker.suspects[:1] or worker.running
@@ -122,7 +120,7 @@ class Planner:
         for request, sequences in due.items():
             forced = self._shared.tasks[request].forced_tokens
             for sequence in sequences:
-                if not sequence.is_decoding:
+                if not sequence.has_sampled:
                     prefills.append(sequence)
                 elif sequence in worker.speculator.chosen or (
                     worker.waits_for_masks and forced(sequence)
@@ -135,9 +133,9 @@ class Planner:
         return decodes, extended + prefills
 
     def _add_chunks(self, builder: StepBuilder, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
+        for index, sequence in enumerate(sequences, 1):
             if count := min(builder.budget, self._num_ready(sequence)):
-                builder.add_chunk(sequence, count)
+                builder.add_chunk(sequence, count, num_behind=len(sequences) - index)
 
     def _admit_placed(self, builder: StepBuilder) -> list[Sequence]:
         """Starts the placed requests, while the budget lasts. Returns their sequences."""
@@ -167,4 +165,4 @@ class Planner:
             worker.swap_space.swap_in(request, step.moves.swaps_in)
         shared.swapped.discard(request)
         worker.add(request)
-        self._prefill_delay.note_admission(step.id)
+        worker.prefill_delay.note_admission(step.id)

@@ -1,4 +1,4 @@
-"""The core's entry point: one queue of requests, and a planner for each worker."""
+"""The core's entry point: one queue of requests, and the workers that run them."""
 
 from array import array
 from collections import abc
@@ -37,8 +37,6 @@ class Scheduler:
         self._shared = shared = Shared(self.queue)
         self.requests, self.outputs, self.counts = shared.requests, shared.outputs, shared.counts
         self.workers: dict[str, WorkerState] = {}  # by id
-        self._planners: dict[str, Planner] = {}
-        self._results: dict[str, Results] = {}
         self._available: set[WorkerState] = set()  # includes every worker that can start more
         self._draining: list[WorkerState] = []
         self._holdups: placement.Holdups = {}
@@ -124,14 +122,19 @@ class Scheduler:
             task.set_continuation(choice, continuation)
             if worker := self._running_on(sequence.request):
                 worker.note_change()
-                self._results[worker.id].verify(sequence)
+                worker.note_mask_news([sequence])
+                Results(worker).verify(sequence)
 
     # Steps.
 
     def late_masks(self) -> list[tuple[str, LateMasks]]:
-        """The masks that steps in flight can now be sent, by worker id. Call it before `plan`."""
-        changed = map(self.workers.__getitem__, self._shared.changed)
-        return [(each.id, masks) for each in changed for masks in late_masks.newly_known(each)]
+        """The masks that steps in flight can now be sent, each with its worker's id."""
+        messages = []
+        while self._shared.mask_news:
+            worker_id, sequences = self._shared.mask_news.popitem()
+            if worker := self.workers.get(worker_id):
+                messages += [(worker_id, each) for each in late_masks.messages(worker, sequences)]
+        return messages
 
     def plan(self) -> list[tuple[str, Step]]:
         """Every step that can be sent now, with its worker's id."""
@@ -146,7 +149,7 @@ class Scheduler:
             num_empty_rounds += 1
             for worker in [self.workers[each] for each in changed]:
                 del changed[worker.id]
-                if step := self._planners[worker.id].plan():
+                if step := Planner(worker).plan():
                     steps.append((worker.id, step))
                     num_empty_rounds = 0
                     if len(worker.in_flight) < worker.limits.steps_in_flight:
@@ -163,7 +166,9 @@ class Scheduler:
         worker.num_steps += 1
         worker.is_stalled = False
         worker.note_change()
-        self._results[worker_id].apply(step, result)
+        Results(worker).apply(step, result)
+        if worker.in_flight:
+            worker.note_mask_news(worker.in_flight[0].masks.owed)
         if (piece := step.adapter_piece) and piece.message.is_last:
             if result.adapter_failed:
                 self._fail_adapter(worker, piece.digest)
@@ -177,7 +182,6 @@ class Scheduler:
         if process_id:
             self._shared.quarantine.withdraw(process_id)
         worker = self.workers[worker_id] = WorkerState(worker_id, limits, self._shared)
-        self._planners[worker_id], self._results[worker_id] = Planner(worker), Results(worker)
         worker.note_change()
         self._fleet_changed()
 
@@ -196,7 +200,7 @@ class Scheduler:
         while worker.running:
             worker.requeue(worker.running[-1], Cause.MOVED)
         worker.admission.withdraw_all()
-        del self.workers[worker_id], self._planners[worker_id], self._results[worker_id]
+        del self.workers[worker_id]
         self._shared.changed.pop(worker_id, None)
         self._available.discard(worker)
         self._fleet_changed()

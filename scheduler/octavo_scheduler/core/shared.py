@@ -1,11 +1,11 @@
 """The state that all of the core's workers have in common."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from octavo_scheduler.core.kv.swap import SwappedRequests
 from octavo_scheduler.core.policy.quarantine import Quarantine
 from octavo_scheduler.core.policy.queue import WaitingQueue
-from octavo_scheduler.core.request.state import RequestState, Status
+from octavo_scheduler.core.request.state import RequestState, Sequence, Status
 from octavo_scheduler.core.tasks.task import Task
 from octavo_scheduler.outputs import CoreOutputs
 
@@ -23,6 +23,8 @@ class Shared:
         self.counts = Counter[str]()  # of preemptions, swaps, migrations, drafts and adapters
         # The ids of the workers that may have something new to do. No other worker is looked at.
         self.changed: dict[str, None] = {}
+        # By worker id, the sequences whose late masks may have become known, or needless.
+        self.mask_news = defaultdict[str, list[Sequence]](list)
 
     def forget(self, request: RequestState) -> None:
         """Drops a request that is neither on a worker nor in the queue."""

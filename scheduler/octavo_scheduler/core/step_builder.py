@@ -40,8 +40,11 @@ class StepBuilder:
         """How many more tokens the step may take."""
         return self._worker.limits.max_num_batched_tokens - len(self.step.forward)
 
-    def add_chunk(self, sequence: Sequence, count: int) -> None:
-        """Adds the sequence's next `count` tokens, and its samples if those are its last tokens."""
+    def add_chunk(self, sequence: Sequence, count: int, num_behind: int) -> None:
+        """Adds the sequence's next `count` tokens, and its samples if those are its last tokens.
+
+        Forced or drafted tokens may follow, but leave a token for each of `num_behind` sequences.
+        """
         step, request = self.step, sequence.request
         start, scores = sequence.num_computed, range(0)
         if (unscored := request.unscored) and sequence is request.sequences[0]:
@@ -53,10 +56,10 @@ class StepBuilder:
         if sequence.num_computed < sequence.length:
             return
         task, choices = self._tasks[request], [sequence]
-        if not sequence.is_decoding:
-            sequence.is_decoding = True
+        if not sequence.has_sampled:
+            sequence.has_sampled = True
             choices = task.begin(sequence, step, self._batch)
-        spare = self.budget - self._worker.num_running_slots
+        spare = self.budget - num_behind
         if len(choices) == 1 and self._worker.waits_for_masks:
             self._add_forced_tokens(sequence, task.forced_tokens(sequence)[: max(0, spare)])
         for choice in choices:

@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import deque
+from collections.abc import Iterable
 
 from octavo_scheduler.core.adapters import AdapterSlots
 from octavo_scheduler.core.batch.persistent_batch import PersistentBatch
@@ -9,6 +10,7 @@ from octavo_scheduler.core.kv.swap import SwapSpace
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.policy import position_switch
 from octavo_scheduler.core.policy.admission import Admission, Reservation
+from octavo_scheduler.core.policy.prefill_delay import PrefillDelay
 from octavo_scheduler.core.policy.queue import by_turn
 from octavo_scheduler.core.request.state import RequestState, Sequence, Status
 from octavo_scheduler.core.shared import Shared
@@ -31,14 +33,16 @@ class WorkerState:
         self.adapters = AdapterSlots(limits.max_loras, shared.counts)
         self.admission = Admission(self.batch.blocks, self.swap_space, self.adapters, shared.queue)
         self.speculator = Speculator(limits, self.batch, shared.tasks, shared.counts)
-        self.running: list[RequestState] = []  # by turn; preemption takes from the end
+        self.prefill_delay = PrefillDelay(limits)
+        self.running: list[RequestState] = []  # sorted by turn at admission, and before preemption
+        self.awaited: list[RequestState] = []  # see `gates.awaits_masks`
         self.suspects: list[RequestState] = []  # see quarantine.py; the first runs alone
         self.in_flight: deque[Step] = deque()  # results arrive in this order
         self.num_steps = 0  # that have finished
         self.num_prefill_tokens = 0  # that running requests have left after the steps in flight
         self.num_running_slots = 0
         self._slots: dict[RequestState, int] = {}  # what each running request adds to that
-        self._num_free_running = 0  # the running requests that need no last token for their masks
+        self._num_unconstrained = 0  # the running requests whose tasks need no last token
         self.is_draining = False
         self.last_arrival = 0  # if it is draining, the number of the last request before the drain
         self.is_stalled = False  # whether its step is taking so long that no request should wait
@@ -72,7 +76,7 @@ class WorkerState:
         Waiting lets a step take forced tokens too, which saves whole steps. Beside any other
         request, waiting would idle the worker, so masks follow their steps instead.
         """
-        return not self._num_free_running
+        return not self._num_unconstrained
 
     @property
     def load(self) -> Load:
@@ -101,6 +105,12 @@ class WorkerState:
     def note_change(self) -> None:
         self.shared.changed[self.id] = None
 
+    def note_mask_news(self, sequences: Iterable[Sequence]) -> None:
+        for step in self.in_flight:
+            if step.masks.owed:
+                self.shared.mask_news[self.id] += sequences
+                return
+
     def reserve(self, reservation: Reservation) -> None:
         """Takes a request that placement has chosen this worker for."""
         reservation.request.worker_id = self.id
@@ -115,7 +125,7 @@ class WorkerState:
         insort(self.running, request, key=by_turn)
         self._slots[request] = 0
         self.recount(request)
-        self._num_free_running += not self.shared.tasks[request].needs_last_token
+        self._num_unconstrained += not self.shared.tasks[request].needs_last_token
 
     def recount(self, request: RequestState) -> None:
         """Updates the slots of a running request, which may have lost sequences."""
@@ -128,6 +138,7 @@ class WorkerState:
         must_restart = sequence.is_prefilling
         self.shared.tasks[sequence.request].end(sequence, self.batch)
         self.recount(sequence.request)
+        self.note_mask_news([sequence])
         self.note_change()
         if must_restart:
             self.requeue(sequence.request)
@@ -138,11 +149,12 @@ class WorkerState:
         for sequence in request.sequences:
             self.batch.remove(sequence)
         task.note_interruption()
+        self.note_mask_news(request.sequences)
         self.running.remove(request)
         if request in self.suspects:
             self.suspects.remove(request)
         self.num_running_slots -= self._slots.pop(request)
-        self._num_free_running -= not task.needs_last_token
+        self._num_unconstrained -= not task.needs_last_token
         self.adapters.release(request.params.adapter)
         self.shared.queue.note_stopped(request)
         request.worker_id = None

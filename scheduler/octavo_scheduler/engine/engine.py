@@ -230,10 +230,10 @@ class Engine:
         self._requests.grammars.flush()
         for worker_id in self._core.drained():
             self._retire(worker_id)
-        for worker_id, masks in self._core.late_masks():
-            self.fleet.send_masks(self.fleet.workers[worker_id], masks)
+        self._send_late_masks()
         for worker_id, step in self._core.plan():
             self.fleet.send_step(self.fleet.workers[worker_id], step)
+        self._send_late_masks()  # planning may have preempted a sequence that has a late sample
         self._requests.deliver()
         for frontend in self._frontends:
             is_behind = frontend.channel.num_unsent_bytes > self._config.max_unread_in_frontend
@@ -243,6 +243,10 @@ class Engine:
             frontend.flush()
         if self._refuses_requests and not (self._requests and self._core.workers):
             self._nothing_to_finish.set()
+
+    def _send_late_masks(self) -> None:
+        for worker_id, masks in self._core.late_masks():
+            self.fleet.send_masks(self.fleet.workers[worker_id], masks)
 
     def _heartbeat(self) -> None:
         self._stats.sample()

@@ -20,7 +20,7 @@ class Turns:
         self._order: list[tuple[Turn, int, Account]] = []
         self._entries: dict[Account, tuple[Turn, int, Account]] = {}
         self._num_added = 0
-        self._clocks = defaultdict[int, float](float)  # that level, for each priority
+        self._clocks = defaultdict[int, float](float)  # by priority; see `advance_to`
 
     def __len__(self) -> int:
         return len(self._order)

@@ -84,9 +84,24 @@ class Sequence:
     """
 
     __slots__ = (
-        "__weakref__", "block_table", "cache_root", "choice", "draft", "hashes", "id",
-        "is_decoding", "is_on_worker", "num_charged", "num_published", "parent", "position_offset",
-        "progress", "request", "row", "stop_len", "tokens",
+        "__weakref__",
+        "block_table",
+        "cache_root",
+        "choice",
+        "draft",
+        "has_sampled",
+        "hashes",
+        "id",
+        "is_on_worker",
+        "num_charged",
+        "num_published",
+        "parent",
+        "position_offset",
+        "progress",
+        "request",
+        "row",
+        "stop_len",
+        "tokens",
     )  # fmt: skip
 
     def __init__(
@@ -113,7 +128,7 @@ class Sequence:
         self.block_table = BlockTable()
         self.num_published = 0  # the blocks that have been offered to the prefix cache
         self.is_on_worker = False  # whether a step has sent the worker its block table
-        self.is_decoding = False  # whether its prefill on this worker has been planned in full
+        self.has_sampled = False  # whether a step on this worker has been given a sample of it
         self.parent: Sequence | None = None  # what it was forked from, until its table is sent
         self.draft: Draft | None = None  # one that is in a step, or that is still being verified
 

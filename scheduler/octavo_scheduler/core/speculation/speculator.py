@@ -135,7 +135,7 @@ class Speculator:
 
     def _propose(self, sequence: Sequence) -> Draft | None:
         assert self.drafter
-        if sequence.is_decoding and not sequence.draft:
+        if sequence.has_sampled and not sequence.draft:
             depth = min(self._max_depth, self._tasks[sequence.request].max_draft(sequence))
             return self.drafter.propose(sequence, depth) if depth > 0 else None
         return None

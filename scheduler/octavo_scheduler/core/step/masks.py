@@ -4,6 +4,7 @@ from array import array
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
+from octavo_scheduler.core.request.state import Sequence
 from octavo_scheduler.core.step.packing import pack_records
 
 
@@ -13,24 +14,23 @@ class Masks:
     def __init__(self) -> None:
         self._known: dict[int, bytes] = {}
         self._late: list[int] = []
-        self.owed: list[int] = []  # the late samples that the worker has heard nothing about
+        self.owed: dict[Sequence, int] = {}  # the late samples that the worker has no news of
 
     def add(self, sample: int, mask: bytes) -> None:
         self._known[sample] = mask
 
-    def add_late(self, sample: int) -> None:
+    def add_late(self, sample: int, sequence: Sequence) -> None:
         self._late.append(sample)
-        self.owed.append(sample)
+        self.owed[sequence] = sample
 
     def pack(self, message: pb.Step) -> None:
         if self._known or self._late:
             message.masked_samples, message.masks = _pack(self._known)
             message.late_samples = array("i", self._late).tobytes()
 
-    def send_late(self, step_id: int, masks: dict[int, bytes]) -> pb.LateMasks:
+    def send_late(self, step_id: int, masks: dict[Sequence, bytes]) -> pb.LateMasks:
         """The message for some owed samples. An empty mask says that the sample will get none."""
-        self.owed = [sample for sample in self.owed if sample not in masks]
-        masked_samples, packed = _pack(masks)
+        masked_samples, packed = _pack({self.owed.pop(each): mask for each, mask in masks.items()})
         return pb.LateMasks(step_id=step_id, masked_samples=masked_samples, masks=packed)
 
     def fits(self, result: pb.StepResult) -> bool:
@@ -39,7 +39,7 @@ class Masks:
 
     def skipped(self, result: pb.StepResult) -> list[int]:
         """The samples that were chosen without their masks, and so do not count."""
-        return sorted({*self.owed, *array("i", result.skipped_samples)}) if self._late else []
+        return [*self.owed.values(), *array("i", result.skipped_samples)] if self._late else []
 
 
 def _pack(masks: dict[int, bytes]) -> tuple[bytes, bytes]:

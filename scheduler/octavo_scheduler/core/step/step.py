@@ -31,11 +31,8 @@ class Step:
         self.adapter_piece: SentPiece | None = None
         self.released: list[int] = []  # the ids of the sequences that the worker can forget
 
-    def message(self) -> pb.Step:
-        self.pack(message := pb.Step())
-        return message
-
-    def pack(self, message: pb.Step) -> None:
+    def message(self) -> pb.ToWorker:
+        message = (envelope := pb.ToWorker()).step
         message.id = self.id
         parts = self.moves, self.forward, self.samples, self.edits, self.masks, self.logprobs
         for part in (*parts, self.drafts):
@@ -44,6 +41,7 @@ class Step:
             message.released = array("i", self.released).tobytes()
         if self.adapter_piece:
             message.adapter_piece.CopyFrom(self.adapter_piece.message)
+        return envelope
 
     def is_answered_by(self, result: pb.StepResult, vocab_size: int) -> bool:
         """Whether the result has this step's id and sizes, and only tokens of the vocabulary."""

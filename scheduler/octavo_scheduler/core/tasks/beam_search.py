@@ -59,8 +59,8 @@ class BeamSearch(Task):
     def can_sample(self, sequence: Sequence, allows_late_masks: bool) -> bool:
         return not sequence.num_pending
 
-    def describe(self, sequence: Sequence, step: Step, sample: int, row: int) -> None:
-        step.logprobs.add_sample(sample, row, self._params)
+    def describe(self, sequence: Sequence, step: Step, sample: int, token_row: int) -> None:
+        step.logprobs.add_sample(sample, token_row, self._params)
 
     def receive(
         self, sequence: Sequence, token: int, details: TokenDetails, batch: PersistentBatch

@@ -65,8 +65,10 @@ class Constrained(Sampling):
     def can_sample(self, sequence: Sequence, allows_late_masks: bool) -> bool:
         if self._knows_mask(sequence, sequence.length):
             return True
-        may_be_late = allows_late_masks and self.needs_last_token and sequence.is_decoding
-        return may_be_late and sequence.length >= self._skips[sequence.choice].retry_at
+        if not (allows_late_masks and self.needs_last_token and sequence.has_sampled):
+            return False
+        is_slow = bool(self._cursors) and self._cursors[sequence.choice].is_overdue
+        return not is_slow and sequence.length >= self._skips[sequence.choice].retry_at
 
     @property
     def is_awaited(self) -> bool:
@@ -89,11 +91,11 @@ class Constrained(Sampling):
         can_draft = self._knows_mask(sequence, sequence.length) and self.keeps_mask(sequence)
         return self._room(sequence) if can_draft else 0
 
-    def describe(self, sequence: Sequence, step: Step, sample: int, row: int) -> None:
-        super().describe(sequence, step, sample, row)
+    def describe(self, sequence: Sequence, step: Step, sample: int, token_row: int) -> None:
+        super().describe(sequence, step, sample, token_row)
         position = sequence.length - 1
         if step.samples.is_decode(sample) and not self._knows_mask(sequence, position):
-            step.masks.add_late(sample)
+            step.masks.add_late(sample, sequence)
         elif mask := self._mask(sequence, position):
             step.masks.add(sample, mask)
 
@@ -128,8 +130,8 @@ class Constrained(Sampling):
     def _knows_mask(self, sequence: Sequence, position: int) -> bool:
         """Whether the confirmed tokens decide the position's mask.
 
-        A grammar's forced tokens would decide some later masks too. Using those is unsafe: if the
-        worker skipped the sample before, its penalties would count a sample that must be dropped.
+        A grammar's forced tokens would decide some later masks too. But worker.proto promises that
+        the sample after a skipped one gets no mask, so a mask waits for the previous result.
         """
         if self._cursors:
             return position == len(sequence.tokens) and not self.awaits_mask(sequence)

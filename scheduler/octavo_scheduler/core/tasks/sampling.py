@@ -36,9 +36,9 @@ class Sampling(Task):
     def max_draft(self, sequence: Sequence) -> int:
         return sequence.stop_len - sequence.length - 1
 
-    def describe(self, sequence: Sequence, step: Step, sample: int, row: int) -> None:
+    def describe(self, sequence: Sequence, step: Step, sample: int, token_row: int) -> None:
         if self.request.params.logprobs:
-            step.logprobs.add_sample(sample, row, self.request.params)
+            step.logprobs.add_sample(sample, token_row, self.request.params)
 
     def receive(
         self, sequence: Sequence, token: int, details: TokenDetails, batch: PersistentBatch

@@ -51,7 +51,7 @@ class Task(ABC):
         return 0
 
     @abstractmethod
-    def describe(self, sequence: Sequence, step: Step, sample: int, row: int) -> None:
+    def describe(self, sequence: Sequence, step: Step, sample: int, token_row: int) -> None:
         """Adds logprobs or a mask to the sample of the sequence's newest pending token."""
 
     def late_mask(self, sequence: Sequence, position: int) -> bytes | None:

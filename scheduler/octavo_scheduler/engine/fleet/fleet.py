@@ -94,8 +94,7 @@ class Fleet:
         if not worker.unanswered:
             worker.step_started = time.monotonic()
         worker.unanswered.append(step)
-        step.pack((message := pb.ToWorker()).step)
-        self._send_work(worker, message)
+        self._send_work(worker, step.message())
 
     def send_masks(self, worker: Worker, masks: pb.LateMasks) -> None:
         self._send_work(worker, pb.ToWorker(late_masks=masks))

@@ -77,7 +77,7 @@ def test_ranks_leave_in_order_unless_one_stops_within_a_step(tiny_llama, is_inte
         worker = in_process.Worker(tiny_llama, ranks=ranks)
         worker.generate([5], 2)
         if is_interrupted:
-            worker.rank.start = lambda _: processes.interrupt()
+            worker.rank.runner.forward = lambda _: processes.interrupt()
             worker.generate([5], 2)
     assert other.wait(60) == exit_code
     assert (worker.rank.runner is not None) == distributed.is_initialized() == is_interrupted

@@ -13,8 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import structlog
 import torch
@@ -32,6 +31,8 @@ from octavo_worker.startup import devices
 
 log = structlog.get_logger()
 
+Result = TypeVar("Result")
+
 _COMMAND = ["octavo_worker.rank_group"]
 _CLOSING_SECONDS = 5.0  # after which the other ranks are killed
 
@@ -43,10 +44,18 @@ class RankGroup:
         self.own = own
         self.others = others
         self._is_in_sync = True  # whether rank 0 has finished every call that the others were sent
-        self.prepare: Callable[[pb.Assignment], pb.Ready] = partial(self._call, "prepare")
-        self.start: Callable[[pb.Step], StartedStep] = partial(self._call, "start")
-        self.pause: Callable[[pb.Step], Callable[[], bool]] = partial(self._call, "pause")
-        self.resume: Callable[[pb.Step], StartedStep] = partial(self._call, "resume")
+
+    def prepare(self, assignment: pb.Assignment) -> pb.Ready:
+        return self._call(Rank.prepare, assignment)
+
+    def start(self, step: pb.Step) -> StartedStep:
+        return self._call(Rank.start, step)
+
+    def pause(self, step: pb.Step) -> Callable[[], bool]:
+        return self._call(Rank.pause, step)
+
+    def resume(self, step: pb.Step) -> StartedStep:
+        return self._call(Rank.resume, step)
 
     def close(self) -> None:
         """Has every rank leave in order, and waits a short while for the other processes to end.
@@ -64,11 +73,11 @@ class RankGroup:
             for wait in (own.join, *(other.wait for other in self.others)):
                 wait(max(0, deadline - time.monotonic()))
 
-    def _call(self, method: str, message: pb.Assignment | pb.Step) -> Any:
+    def _call(self, method: Callable[[Rank, Any], Result], message: object) -> Result:
         self._is_in_sync = False
         for other in self.others:
             other.pipe.send((method, message))
-        result = getattr(self.own, method)(message)
+        result = method(self.own, message)
         self._is_in_sync = True
         return result
 
@@ -109,7 +118,7 @@ def _run_other_rank() -> None:
     try:
         while True:
             method, message = pipe.receive()
-            getattr(rank, method)(message)
+            method(rank, message)
     except EOFError:
         _leave(rank, has_peers=True)
     except FatalError as error:

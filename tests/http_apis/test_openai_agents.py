@@ -90,6 +90,17 @@ def test_reasoning_text_and_two_calls_whole_and_streamed(scripted):
     assert ids[0] == ids[1]
 
 
+def test_a_finish_reason_comes_after_the_chunk_of_a_call_that_is_cut_off(agent):
+    asked = {"model": "", "messages": ASK, "tools": TOOLS, "reasoning_effort": "none", "seed": 1}
+    asked["tool_choice"] = {"type": "function", "function": {"name": "get_weather"}}
+    with connect(agent) as client:
+        length = client.chat.completions.create(**asked).usage.completion_tokens
+        chunks = client.chat.completions.create(**asked, stream=True, max_tokens=length - 6)
+        *_, call, last = (chunk.choices[0] for chunk in chunks)
+    assert call.delta.tool_calls and not call.finish_reason
+    assert last.finish_reason == "length" and not last.delta.tool_calls
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_choice_makes_the_named_call(agent, stream):
     asked = {"model": "", "messages": ASK, "tools": TOOLS, "reasoning_effort": "none", "n": 3}

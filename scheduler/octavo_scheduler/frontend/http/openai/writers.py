@@ -189,6 +189,19 @@ class ChatWriter(_ChoicesWriter):
             for index in unopened
         ]
 
+    def _take_choices(self) -> list[Json]:
+        """A finish reason never shares a chunk with a call.
+
+        OpenAI's client would not report that a call is done, if the call began in that chunk.
+        """
+        choices = super()._take_choices()
+        for choice in choices[:]:
+            if choice["finish_reason"] and "tool_calls" in choice.get("delta", ()):
+                ending = {name: choice.pop(name) for name in ("finish_reason", "stop_reason")}
+                choice["finish_reason"] = None
+                choices.append({"index": choice["index"], "delta": {}, "logprobs": None} | ending)
+        return choices
+
     def _add_choice(self, prompt: int, index: int, choice: pb.Choice) -> None:
         content = self._contents[index]
         content.reasoning += choice.reasoning

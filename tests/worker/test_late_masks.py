@@ -95,9 +95,9 @@ def assert_late_masks_change_nothing(worker):
 
     # Sequence 1 is skipped, its pending token is computed anyway, and then it starts again.
     steps = Steps(worker)
-    started = [steps.prefill(late=[1]), steps.decode(), steps.decode(late=[1])]
+    started = [steps.prefill(late=[1]), steps.decode(late=[1]), steps.decode(late=[1])]
     assert (answers(started)[:, ::2] == expected[:, ::2]).all()
-    assert [each.result().skipped_samples for each in started] == [ints([1]), b"", ints([1])]
+    assert [each.result().skipped_samples for each in started] == [ints([1])] * 3
     again = [steps.start({1: (PROMPTS[1], 1)})]
     again += [steps.start({1: ([wire.pending_token(0)], end)}) for end in (2, 3)]
     assert answers(again)[:, 0] == pytest.approx(expected[:, 1], abs=1e-4)

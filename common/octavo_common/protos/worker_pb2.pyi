@@ -685,7 +685,8 @@ class LateMasks(_message.Message):
     """A mask that depends on the previous step's token follows its own step, so that the step need not
     wait for it. The worker runs the forward pass, waits for wire.mask_wait_seconds at most, and then
     samples. It skips each late sample that still has no mask. A step may get several of these messages,
-    and the worker ignores one for a step that it has already sampled.
+    and the worker ignores one for a step that it has already sampled. If a sequence's sample is
+    skipped, any sample that it has in the next step is late too, and gets no mask.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -99,7 +99,6 @@ class LogitEditor:
         self._edits: dict[int, _Edit] = {}  # by sequence id
         self._bans: dict[int, _Ban] = {}
         self._counts_samples = True
-        self._skipped: set[int] = set()  # sequences whose last sample was not counted
 
     def for_drafts(self) -> "LogitEditor":
         """A view for a draft model, which applies the same edits but counts no token."""
@@ -129,7 +128,6 @@ class LogitEditor:
             if edit := self._edits.pop(sequence_id, None):
                 self._token_counts.release(edit.count_rows)
                 self._biases.release(edit.bias_rows)
-                self._skipped.discard(sequence_id)
         for new in step.new_logit_edits:
             self._add(new)
         if pairs := step.forced_tokens + step.accepted_tokens:
@@ -154,33 +152,14 @@ class LogitEditor:
         is_first = np.append(True, sequence_ids[1:] != sequence_ids[:-1])
         has_no_draft = is_first | (edits["count_rows"] == 0)
         is_counted = is_first
-        if self._counts_samples and (step.late_samples or self._skipped):
-            is_counted = is_first & ~self._note_skips(step, samples, edited, is_first)
+        if step.late_samples:  # those that are left have no mask, and will be skipped
+            is_counted = is_first & ~np.isin(edited, wire.ints(step.late_samples))
         return {
             "edited_samples": edited,
             **{name: edits[name] for name in _Edit._fields},
             "drafted_tokens": np.where(has_no_draft, np.int32(_NO_DRAFT), samples["row"][edited]),
             "counted_rows": edits["count_rows"] * is_counted,
         }
-
-    def _note_skips(
-        self,
-        step: Step,
-        samples: NDArray[np.void],
-        edited: NDArray[np.int32],
-        is_first: NDArray[np.bool_],
-    ) -> NDArray[np.bool_]:
-        """Marks the edited samples whose tokens the scheduler will drop, and remembers them.
-
-        Those are the skipped samples, and any whose pending input token is a dropped one.
-        """
-        sequence_ids = samples["sequence_id"][edited]
-        is_pending = wire.ints(step.token_ids)[samples["row"][edited]] < 0
-        is_dropped = np.isin(edited, wire.ints(step.late_samples))
-        is_dropped |= is_pending & np.isin(sequence_ids, list(self._skipped))
-        self._skipped.difference_update(sequence_ids.tolist())
-        self._skipped.update(sequence_ids[is_dropped & is_first].tolist())
-        return is_dropped
 
     def bans(self, step: Step, positions: HostArray) -> dict[int, bytes]:
         """The token ids that `min_tokens` still forbids, for each sample that has any."""

@@ -222,7 +222,10 @@ def main() -> None:
         for api in options.apis:
             rounds = [one_round(workers, api) for _ in range(options.rounds)]
             row = {"workers": workers}
-            row |= {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+            row |= {
+                name: round(statistics.median(each[name] for each in rounds), 2)
+                for name in rounds[0]
+            }
             words = "; ".join(f"{name.replace('_', ' ')}: {n:,}" for name, n in row.items())
             print(json.dumps({"api": api} | row) if options.json else f"{api}: {words}", flush=True)
 

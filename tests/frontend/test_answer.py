@@ -150,8 +150,11 @@ def test_cheap_tasks_share_a_turn_and_costly_ones_do_not_and_a_lone_task_never_w
     assert turns[0] == 0 and max(sizes) in (19, 20) and sizes[-20:] == [1] * 20
 
 
-@pytest.mark.parametrize(("count", "rests"), [(500, 0), (601, 4)])
-def test_the_pacer_rests_only_while_very_many_streams_wait(count, rests):
+@pytest.mark.parametrize(("count", "patience", "rests"), [(500, 60, 0), (601, 60, 4), (601, 0, 0)])
+def test_the_pacer_rests_only_while_very_many_streams_wait_and_none_for_long(
+    monkeypatch, count, patience, rests
+):
+    monkeypatch.setattr("octavo_scheduler.frontend.pacer._MAX_WAIT_FOR_REST", patience)
     done = []
 
     async def work(pacer):

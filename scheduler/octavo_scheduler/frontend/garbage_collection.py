@@ -4,7 +4,7 @@ import asyncio
 import gc
 
 _CHECK_SECONDS = 0.5
-_MAX_YOUNG_OBJECTS = 10_000  # this bounds the pause of a young or middle collection
+_MAX_YOUNG_OBJECTS = 10_000  # this bounds the pause of any but a full collection
 
 
 def start() -> None:
@@ -19,7 +19,7 @@ def start() -> None:
     def adjust() -> None:
         num_tasks = len(asyncio.all_tasks())  # each call has one, even before it is read
         new_young = min(young + 4 * num_tasks, _MAX_YOUNG_OBJECTS)
-        gc.set_threshold(new_young, middle, oldest + num_tasks)
+        gc.set_threshold(new_young, young * middle // new_young, oldest + num_tasks)
         asyncio.get_running_loop().call_later(_CHECK_SECONDS, adjust)
 
     adjust()

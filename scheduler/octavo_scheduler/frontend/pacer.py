@@ -15,6 +15,7 @@ _MAX_TASKS_IN_ROUND = 32
 # streams end more often, so the calls that replace them need a full half.
 _FEW_STREAMS = 500
 _REST_SECONDS = 0.02
+_MAX_WAIT_FOR_REST = 0.5  # seconds; there is no rest while a stream has waited longer
 
 _seconds_of = attrgetter("seconds")
 
@@ -32,7 +33,7 @@ class _Line:
     """The tasks that wait to do one kind of work."""
 
     work: Work
-    waiters: deque[asyncio.Future[None]] = field(default_factory=deque)
+    waiters: deque[tuple[float, asyncio.Future[None]]] = field(default_factory=deque)  # since when
     seconds: float = 0  # charged for its rounds
     round_size: int = 1
 
@@ -56,7 +57,7 @@ class Pacer:
         self._clock = clock
         self._lines = [_Line(work) for work in Work]
         self._is_busy = False
-        self._rest_earned = 0.0
+        self._rest_earned = 0.0  # seconds of sending, since the last rest, while crowded
 
     async def wait(self, work: Work) -> None:
         """Waits for this task's round. Returns at once if no round is running."""
@@ -66,7 +67,7 @@ class Pacer:
     def enqueue(self, work: Work, waiter: asyncio.Future[None]) -> None:
         """Resolves `waiter` in its round. A waiter may be in several lines, and the first wins."""
         line = self._lines[work]
-        line.waiters.append(waiter)
+        line.waiters.append((time.monotonic(), waiter))
         if not self._is_busy:
             self._is_busy = self._begin_round(line, self._clock())
 
@@ -74,7 +75,7 @@ class Pacer:
         """Returns False if no task waits in the line."""
         count = 0
         while line.waiters and count < line.round_size:
-            if not (waiter := line.waiters.popleft()).done():
+            if not (waiter := line.waiters.popleft()[1]).done():
                 waiter.set_result(None)
                 count += 1
         if count:
@@ -89,11 +90,15 @@ class Pacer:
             return
         now = self._clock()
         self._charge(line, count, now - start)
-        if self._rest_earned >= _REST_SECONDS and not any(e.waiters for e in self._lines[1:]):
+        if self._rest_earned >= _REST_SECONDS and self._may_rest():
             self._rest_earned = 0
             asyncio.get_running_loop().call_later(_REST_SECONDS, lambda: self._next(self._clock()))
         else:
             self._next(now)
+
+    def _may_rest(self) -> bool:
+        streams, *others = (line.waiters for line in self._lines)
+        return not any(others) and time.monotonic() - streams[0][0] < _MAX_WAIT_FOR_REST
 
     def _next(self, now: float) -> None:
         """Begins a round for the waiting line that has had the least time."""

@@ -1,7 +1,7 @@
 """Builds a forward pass's inputs from a step's chunks.
 
-It mostly avoids numpy. On a CPU, each step's weights evict all code from the processor's caches, and each
-distinct numpy function then costs more than these loops do for a small batch.
+It mostly avoids numpy. On a CPU, each step's weights evict all code from the processor's caches,
+and each distinct numpy function then costs more than these loops do for a small batch.
 """
 
 from array import array

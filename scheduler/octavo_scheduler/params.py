@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from octavo_common import wire
 from octavo_common.logprobs_mode import DEFAULT_MODE
@@ -37,6 +37,11 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: LogitBias = LogitBias()
     allowed_token_ids: bytes = b""  # int32
+
+    @property
+    def filters(self) -> dict[str, Any]:
+        """The temperature and the filters, which are the fields that `wire.Sample` has too."""
+        return {name: getattr(self, name) for name in wire.Sample._fields if hasattr(self, name)}
 
     @property
     def has_penalty(self) -> bool:

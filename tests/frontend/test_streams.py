@@ -6,9 +6,9 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo_scheduler.frontend.output.streams import NO_DETAILS, Stream, StreamTable
+from octavo_scheduler.frontend.output.streams import Stream, StreamTable
 from octavo_scheduler.messages import Tokens
-from octavo_scheduler.outputs import TokenDetails
+from octavo_scheduler.outputs import NO_DETAILS, TokenDetails
 
 
 def tokens(numbers, ids, details=()):

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from octavo_scheduler.frontend.chat.formats import Syntax
 from octavo_scheduler.frontend.checkpoint import Delivered
+from octavo_scheduler.params import SamplingParams
 from octavo_scheduler.request import Request
 from octavo_scheduler.teams import ANYONE, Team
 
@@ -58,12 +59,13 @@ class TextRequest:
     def settings_digest(self) -> str:
         """A digest of the settings that a change in the server's defaults could alter.
 
-        The list is explicit, so that a later release with more settings gives the same digest.
+        A later release with more settings must give the same digest. So the list is explicit, and
+        a filter counts only while it is on.
         """
         params, syntax = self.core.params, self.text.syntax
         sampling, rules = params.sampling, params.rules
         settings = (
-            (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p),
+            sorted(sampling.filters.items() - SamplingParams().filters.items()),
             (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty),
             (params.min_tokens, sorted(params.stop_ids), self.text.stop_strings),
             params.logprobs and params.logprobs_mode,

@@ -1,17 +1,12 @@
 """Each row's sampling settings and random numbers, from which a step's samples are made."""
 
-from dataclasses import fields
-
 import numpy as np
 from numpy.typing import NDArray
 
 from octavo_common import wire
 from octavo_scheduler.core.request.draws import PAGE, page_of_draws
 from octavo_scheduler.core.request.state import Sequence
-from octavo_scheduler.params import SamplingParams
 
-# A sample takes each field that `SamplingParams` also has from there.
-_SETTINGS = [each.name for each in fields(SamplingParams) if each.name in wire.Sample._fields]
 _NO_PAGE = -1
 _PAGE = np.array(PAGE, np.int32)  # numpy would convert an int at every call
 
@@ -33,7 +28,7 @@ class SampleTable:
             sequence_id=sequence.id,
             draw=0,
             top_logprobs=params.sampled_top_logprobs,
-            **{name: getattr(sampling, name) for name in _SETTINGS},
+            **sampling.filters,
         )
         self._pages[sequence.row] = _NO_PAGE
         self._keys[sequence.row] = (

@@ -15,13 +15,13 @@ from octavo_scheduler.frontend.checkpoint import Checkpoint
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.output.choice import Choice, fill_logprobs, fill_token
 from octavo_scheduler.frontend.output.joining import joined_fingerprint
-from octavo_scheduler.frontend.output.streams import NO_DETAILS, Stream
+from octavo_scheduler.frontend.output.streams import Stream
 from octavo_scheduler.frontend.output.text import TextRules
 from octavo_scheduler.frontend.output.timeline import Timeline
 from octavo_scheduler.frontend.pacer import Pacer, Work
 from octavo_scheduler.frontend.request import CallInfo, TextRequest
 from octavo_scheduler.messages import Cancel, StopChoice
-from octavo_scheduler.outputs import LOGPROB_PAIR, Logprobs, TokenDetails
+from octavo_scheduler.outputs import LOGPROB_PAIR, NO_DETAILS, Logprobs, TokenDetails
 from octavo_scheduler.request import Request
 from octavo_scheduler.transitions import Admitted, Transition
 

@@ -8,9 +8,7 @@ from itertools import islice, repeat
 from operator import attrgetter
 
 from octavo_scheduler.messages import Tokens
-from octavo_scheduler.outputs import TokenDetails
-
-NO_DETAILS = TokenDetails()
+from octavo_scheduler.outputs import NO_DETAILS, TokenDetails
 
 _exhaust = deque[object](maxlen=0).extend  # runs an iterator to its end
 _ids_of = attrgetter("ids")

@@ -14,8 +14,13 @@ from octavo_scheduler.frontend.validation import checks
 MAX_PROMPTS = 1024
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p", "seed")  # a beam search ignores them
 _NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+# A beam search ignores the seed, the temperature and the filters: every other single number.
+_SAMPLING_ONLY = [
+    each.name
+    for each in pb.Sampling.DESCRIPTOR.fields
+    if each.has_presence and each.name not in _NEUTRAL
+]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The messages between the scheduler and one of its front ends. channel.py carries them.
 
-A front end starts like this:     <- Setup   ModelLoaded ->   <- Keys, EngineStatus   Listening ->
+A front end starts like this:     ModelLoaded ->   <- Keys, EngineStatus   Listening ->
 A request goes like this:         Submit ->   <- Outputs ...   <- Outputs with `ended`   Closed ->
 
 `Closed` comes before `ended` if the caller leaves, or a stop string ends the answer.
@@ -178,7 +178,7 @@ ToEngine = Submit | StopChoice | Cancel | Closed | ErrorSent | LogLinesDropped |
 
 @dataclass
 class Setup:
-    """The first message: all that a front end needs in order to start."""
+    """A front end's argument: all that it needs in order to start."""
 
     config: SchedulerConfig
     log_level: str
@@ -268,4 +268,4 @@ class Shutdown:
     """The front end is to close its ports and exit."""
 
 
-ToFrontend = Setup | Keys | EngineStatus | Outputs | Reply | Shutdown
+ToFrontend = Keys | EngineStatus | Outputs | Reply | Shutdown

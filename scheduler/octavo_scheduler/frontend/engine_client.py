@@ -164,8 +164,6 @@ class EngineClient:
                     query.set_result(value)
             case messages.Shutdown():
                 self._shutdown.set()
-            case messages.Setup():
-                raise AssertionError("a second Setup")
             case _:
                 assert_never(message)
 

@@ -2,7 +2,7 @@ import asyncio
 import json
 from array import array
 from itertools import groupby
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import pytest
 
@@ -148,27 +148,6 @@ def test_cheap_tasks_share_a_turn_and_costly_ones_do_not_and_a_lone_task_never_w
     asyncio.run(run())
     sizes = [len(list(run)) for _, run in groupby(turns)]
     assert turns[0] == 0 and max(sizes) in (19, 20) and sizes[-20:] == [1] * 20
-
-
-@pytest.mark.parametrize(("count", "patience", "rests"), [(500, 60, 0), (601, 60, 4), (601, 0, 0)])
-def test_the_pacer_rests_only_while_very_many_streams_wait_and_none_for_long(
-    monkeypatch, count, patience, rests
-):
-    monkeypatch.setattr("octavo_scheduler.frontend.pacer._MAX_WAIT_FOR_REST", patience)
-    done = []
-
-    async def work(pacer):
-        await pacer.wait(Work.NEW_TOKENS)
-        done.append(None)
-
-    async def run():
-        pacer = Pacer(clock=lambda: len(done) / 1000)
-        loop = asyncio.get_running_loop()
-        with patch.object(loop, "call_later", wraps=loop.call_later) as timers:
-            await asyncio.gather(*(work(pacer) for _ in range(count)))
-        return timers.call_count
-
-    assert rests <= asyncio.run(run()) <= 1.25 * rests
 
 
 def test_stalled_whole_replies_are_given_up_until_the_rest_fit_the_front_ends_limit(monkeypatch):

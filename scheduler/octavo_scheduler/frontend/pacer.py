@@ -14,8 +14,6 @@ _MAX_TASKS_IN_ROUND = 32
 # Up to this many waiting streams get two thirds of the time, which keeps their gaps short. More
 # streams end more often, so the calls that replace them need a full half.
 _FEW_STREAMS = 500
-_REST_SECONDS = 0.02
-_MAX_WAIT_FOR_REST = 0.5  # seconds; there is no rest while a stream has waited longer
 
 _seconds_of = attrgetter("seconds")
 
@@ -33,7 +31,7 @@ class _Line:
     """The tasks that wait to do one kind of work."""
 
     work: Work
-    waiters: deque[tuple[float, asyncio.Future[None]]] = field(default_factory=deque)  # since when
+    waiters: deque[asyncio.Future[None]] = field(default_factory=deque)
     seconds: float = 0  # charged for its rounds
     round_size: int = 1
 
@@ -47,17 +45,12 @@ class Pacer:
 
     Each kind of work has a line and a share of the time, so a burst of calls cannot stall the open
     streams, and thousands of streams cannot keep new calls out.
-
-    With more than `_FEW_STREAMS` waiting, sending as fast as possible would use a whole core and
-    still not keep up. The pacer then rests for as long as it sends new tokens, if no other work
-    waits. That leaves the core to the scheduler and the workers, and makes messages larger.
     """
 
     def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
         self._clock = clock
         self._lines = [_Line(work) for work in Work]
         self._is_busy = False
-        self._rest_earned = 0.0  # seconds of sending, since the last rest, while crowded
 
     async def wait(self, work: Work) -> None:
         """Waits for this task's round. Returns at once if no round is running."""
@@ -67,7 +60,7 @@ class Pacer:
     def enqueue(self, work: Work, waiter: asyncio.Future[None]) -> None:
         """Resolves `waiter` in its round. A waiter may be in several lines, and the first wins."""
         line = self._lines[work]
-        line.waiters.append((time.monotonic(), waiter))
+        line.waiters.append(waiter)
         if not self._is_busy:
             self._is_busy = self._begin_round(line, self._clock())
 
@@ -75,7 +68,7 @@ class Pacer:
         """Returns False if no task waits in the line."""
         count = 0
         while line.waiters and count < line.round_size:
-            if not (waiter := line.waiters.popleft()[1]).done():
+            if not (waiter := line.waiters.popleft()).done():
                 waiter.set_result(None)
                 count += 1
         if count:
@@ -90,15 +83,7 @@ class Pacer:
             return
         now = self._clock()
         self._charge(line, count, now - start)
-        if self._rest_earned >= _REST_SECONDS and self._may_rest():
-            self._rest_earned = 0
-            asyncio.get_running_loop().call_later(_REST_SECONDS, lambda: self._next(self._clock()))
-        else:
-            self._next(now)
-
-    def _may_rest(self) -> bool:
-        streams, *others = (line.waiters for line in self._lines)
-        return not any(others) and time.monotonic() - streams[0][0] < _MAX_WAIT_FOR_REST
+        self._next(now)
 
     def _next(self, now: float) -> None:
         """Begins a round for the waiting line that has had the least time."""
@@ -112,8 +97,6 @@ class Pacer:
         """Charges a line for a round of `count` tasks, and sizes its next round."""
         is_crowded = len(line.waiters) > _FEW_STREAMS
         line.seconds += seconds if is_crowded or line.work is Work.START_OR_END else seconds / 2
-        if line.work is Work.NEW_TOKENS:
-            self._rest_earned = self._rest_earned + seconds if is_crowded else 0
         if line.work is not Work.NEXT_PIECE:  # one piece may fill a round
             fitting = int(count * _ROUND_SECONDS / max(seconds, 1e-6))
             line.round_size = max(1, min(fitting, 2 * count, _MAX_TASKS_IN_ROUND))

@@ -1,6 +1,5 @@
 """The commands that run servers."""
 
-import asyncio
 import importlib
 import resource
 from collections.abc import Callable
@@ -90,9 +89,11 @@ def run_scheduler(
     with _server_process("scheduler", common, supervised, heading, listening=ending) as report:
         if not supervised:
             start_up.announce(context, scheduler, link, common)
+        import uvloop
+
         from octavo_scheduler.main import run
 
-        asyncio.run(run(scheduler, link, common.log_level, report or (lambda _: None)))
+        uvloop.run(run(scheduler, link, common.log_level, report or (lambda _: None)))
 
 
 def run_worker(

@@ -104,9 +104,9 @@ class CoreOutputs:
     def __bool__(self) -> bool:
         return bool(self.token_ids or self.events)
 
-    def add_tokens(self, streams: bytes, token_ids: bytes) -> None:
+    def add_tokens(self, streams: bytes, token_ids: list[int]) -> None:
         self.streams.frombytes(streams)
-        self.token_ids.frombytes(token_ids)
+        self.token_ids.fromlist(token_ids)
 
     def add_token(self, stream: int, token_id: int, details: TokenDetails) -> None:
         if any(details):

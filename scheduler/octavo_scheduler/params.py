@@ -23,7 +23,7 @@ class LogitBias(NamedTuple):
         return cls(array("i", biases).tobytes(), array("f", biases.values()).tobytes())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SamplingParams:
     """How each token is chosen. The fields are those of `Sampling` in generation.proto."""
 
@@ -48,7 +48,7 @@ class SamplingParams:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class BeamParams:
     """The settings of a beam search."""
 
@@ -58,7 +58,7 @@ class BeamParams:
     early_stopping: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Grammar:
     """What constrains an answer: its form, its tool calls, and where its reasoning ends."""
 
@@ -74,7 +74,7 @@ class AdapterChat(NamedTuple):
     end: str = ""  # the spelling of its end token
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Adapter:
     """A LoRA adapter's weights. A request keeps them, whatever becomes of the adapter's name."""
 
@@ -88,7 +88,7 @@ class Adapter:
         return sum(map(len, self.pieces))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Params:
     """Everything that the core needs to know of a request, beside its prompt."""
 

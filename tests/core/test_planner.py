@@ -1,7 +1,7 @@
 import pytest
 
 from octavo_common import wire
-from octavo_scheduler.core.request.draws import page_of_draws
+from octavo_scheduler.core.request.draws import draws
 from tests.support.simulation import Simulation
 
 
@@ -80,16 +80,10 @@ def test_a_request_too_long_for_this_worker_does_not_block_the_queue(simulation)
 
 
 def test_draws_are_uniform_and_depend_on_each_argument():
-    draws = [
-        draw
-        for seed in (-(2**63), 0, 1)
-        for c in (0, 1)
-        for page in range(8)
-        for draw in page_of_draws(seed, c, page)
-    ]
-    assert len(set(draws)) > 3060
+    values = [each for seed in (-(2**63), 0, 1) for c in (0, 1) for each in draws(seed, c, 0, 512)]
+    assert len(set(values)) > 3060
     for tenth in range(10):
-        assert 240 < sum(int(value * 10) == tenth for value in draws) < 360
+        assert 240 < sum(int(value * 10) == tenth for value in values) < 360
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])

@@ -10,7 +10,8 @@ def has_enough_steps(worker: WorkerState) -> bool:
 
 def awaits_drafts(worker: WorkerState) -> bool:
     """A step waits for drafts only if many requests have them. `Load.waits_for` has the rule."""
-    return bool(worker.in_flight) and worker.in_flight[-1].drafts.is_awaited
+    steps = worker.in_flight
+    return bool(steps and steps[-1].extras and steps[-1].drafts.is_awaited)
 
 
 def awaits_masks(worker: WorkerState) -> bool:

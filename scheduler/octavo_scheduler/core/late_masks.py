@@ -23,7 +23,7 @@ def _mask(worker: WorkerState, step: Step, sequence: Sequence) -> bytes | None:
     """None if the step has nothing to hear yet, and empty if its sample has been dropped."""
     if (index := step.masks.owed.get(sequence)) is None:
         return None
-    sampled = step.samples.sampled
-    if not worker.batch.sequence_of(sampled, index):
+    if not worker.batch.sequence_of(step.samples.lineup, index):
         return b""
-    return worker.shared.tasks[sequence.request].late_mask(sequence, sampled.positions.item(index))
+    position = step.samples.positions.item(index)
+    return worker.shared.tasks[sequence.request].late_mask(sequence, position)

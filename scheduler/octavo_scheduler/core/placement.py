@@ -5,6 +5,7 @@ step. It goes to the cheapest worker. The cost is the worker's load plus the tok
 there, and is higher if the worker lacks the request's adapter.
 """
 
+import math
 from collections.abc import Collection, Iterable
 from contextlib import closing
 
@@ -41,20 +42,16 @@ def _place_in_order(
     num_passed = 0
     for request in requests:
         adapter = request.params.adapter
-        if (
-            adapter and available <= short_of_slots
-        ):  # so cheap a skip does not count towards LOOK_AHEAD
-            continue
+        if adapter and available <= short_of_slots:
+            continue  # this skip is cheap, so it does not count towards LOOK_AHEAD
         eligible = eligible_workers(request, workers)
-        without_slot = {
-            w
-            for w in eligible
-            if adapter and (w in short_of_slots or not w.adapters.has_room_for(adapter))
-        }
-        eligible = [w for w in eligible if w not in without_slot]
-        candidates = [w for w in eligible if w not in blocked and not w.is_stalled]
+        without_slot = set()
+        if adapter:
+            is_full = {w for w in eligible if not w.adapters.has_room_for(adapter)}
+            without_slot = is_full | short_of_slots.intersection(eligible)
+            eligible = [w for w in eligible if w not in without_slot]
         if not available.isdisjoint(eligible) and (
-            chosen := _reserve_cheapest(request, candidates)
+            chosen := _reserve_cheapest(request, eligible, blocked)
         ):
             if not chosen.can_start_more:
                 available.discard(chosen)
@@ -73,10 +70,11 @@ def _place_in_order(
 
 def would_take(worker: WorkerState, request: RequestState) -> bool:
     """Whether the worker could run the request alone. A draining worker takes no newcomer."""
-    _, arrival_number = request.sort_key
-    is_late = worker.is_draining and arrival_number > worker.last_arrival
-    is_refused = is_late and request.status is Status.WAITING
-    return not is_refused and worker.could_hold(request)
+    if worker.is_draining and request.status is Status.WAITING:
+        _, arrival_number = request.sort_key
+        if arrival_number > worker.last_arrival:
+            return False
+    return worker.could_hold(request)
 
 
 def eligible_workers(request: RequestState, workers: Collection[WorkerState]) -> list[WorkerState]:
@@ -84,7 +82,11 @@ def eligible_workers(request: RequestState, workers: Collection[WorkerState]) ->
 
     A request that has run prefers workers with the same fingerprint, so that a move changes no bit.
     """
-    eligible = [worker for worker in workers if would_take(worker, request)]
+    # The first test implies `would_take`, and spares a large fleet most of those calls.
+    length = request.max_len if request.params.width == 1 else math.inf
+    eligible = [
+        w for w in workers if (length <= w.max_len and not w.is_draining) or would_take(w, request)
+    ]
     if adapter := request.params.adapter:
         eligible = [w for w in eligible if adapter.digest not in w.adapters.failed] or eligible
     eligible = [w for w in eligible if not w.is_draining] or eligible
@@ -93,19 +95,22 @@ def eligible_workers(request: RequestState, workers: Collection[WorkerState]) ->
     return eligible
 
 
-def _reserve_cheapest(request: RequestState, candidates: list[WorkerState]) -> WorkerState | None:
-    """Places the request on the cheapest candidate that has room for it, if any has."""
+def _reserve_cheapest(
+    request: RequestState, eligible: list[WorkerState], blocked: set[WorkerState]
+) -> WorkerState | None:
+    """Places the request on the cheapest worker that has room for it, if any has."""
     num_seq_slots = request.num_seq_slots
     loads = {
         worker: worker.num_tokens_queued
         + _SEQ_SLOT_COST * worker.num_seq_slots_taken
         + _adapter_cost(worker, request)
-        for worker in candidates
+        for worker in eligible
         if num_seq_slots <= worker.num_seq_slots_free
+        and not (worker in blocked or worker.is_stalled)
         and not worker.admission.is_known_not_to_fit(request)
     }
     best = None
-    least_cost = float("inf")
+    least_cost = math.inf
     for worker in sorted(loads, key=loads.__getitem__):
         if loads[worker] >= least_cost:
             break

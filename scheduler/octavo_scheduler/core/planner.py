@@ -46,24 +46,24 @@ class Planner:
         # If some running sequences must be left out, the earliest requests go first.
         budget = worker.limits.max_num_batched_tokens
         due = self._due(in_order=bool(worker.suspects) or worker.num_running_slots > budget)
-        moves = BlockMoves()
-        has_preempted = bool(due) and self._grow_or_preempt(due, moves)
+        step = Step(worker.num_steps + len(worker.in_flight))
+        has_preempted = bool(due) and self._grow_or_preempt(due, step.moves)
         decodes, chunks = self._sort_out(due) if due else ([], [])
-        builder = StepBuilder(worker, moves, decodes[:budget])
+        builder = StepBuilder(worker, step, decodes[:budget])
         self._add_chunks(builder, chunks)
 
         num_running = len(worker.running)
         if has_preempted or worker.suspects:
             worker.admission.withdraw_all()
-        elif worker.prefill_delay.allows(builder.step.id, len(self._shared.queue), num_running):
+        elif worker.prefill_delay.allows(step.id, len(self._shared.queue), num_running):
             chunks += self._admit_placed(builder)
         worker.num_prefill_tokens = sum([max(0, s.length - 1 - s.num_computed) for s in chunks])
         has_admitted = len(worker.running) > num_running
-        if not (builder.step.forward or moves.swaps_out or has_admitted or adapter_piece):
+        if not (step.forward.num_tokens or has_admitted or adapter_piece or step.moves.swaps_out):
             return None
-        builder.step.adapter_piece = adapter_piece
+        step.adapter_piece = adapter_piece
         worker.in_flight.append(builder.close())
-        return builder.step
+        return step
 
     def _num_ready(self, sequence: Sequence) -> int:
         """How many of the sequence's tokens could be computed now. Its last one needs a sample."""

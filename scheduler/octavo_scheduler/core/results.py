@@ -1,11 +1,13 @@
 """Applies the results of one worker's steps to its requests."""
 
 import math
+from array import array
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
 from octavo_scheduler.core.request.state import RequestState, Sequence
 from octavo_scheduler.core.step.forward import Chunk
+from octavo_scheduler.core.step.logprobs import NO_LOGPROBS
 from octavo_scheduler.core.step.step import Step
 from octavo_scheduler.core.worker_state import WorkerState
 from octavo_scheduler.outputs import (
@@ -29,10 +31,10 @@ class Results:
         self._shared = worker.shared
 
     def apply(self, step: Step, result: pb.StepResult) -> None:
-        batch, sampled = self._batch, step.samples.sampled
-        scores, logprobs = step.logprobs.read(result)
-        for index in step.masks.skipped(result):
-            if sequence := batch.sequence_of(sampled, index):
+        batch, lineup = self._batch, step.samples.lineup
+        scores, logprobs = step.logprobs.read(result) if step.extras else NO_LOGPROBS
+        for index in step.masks.skipped(result) if step.extras else ():
+            if sequence := batch.sequence_of(lineup, index):
                 batch.roll_back(sequence)
                 self._shared.tasks[sequence.request].note_skip(sequence)
         for chunk in step.forward.chunks:
@@ -45,13 +47,13 @@ class Results:
                     sequence, token if _is_finite(entry) else wire.NO_TOKEN, TokenDetails(entry)
                 )
 
-        drafts = step.drafts.by_sequence
+        drafts = step.drafts.by_sequence if step.extras else {}
         drafted = step.drafts.read(result, logprobs) if drafts else []
-        tokens = wire.ints(result.token_ids)
-        for index in batch.confirm(sampled, tokens, drafted, self._shared.outputs):
-            if (sequence := batch.sequence_of(sampled, index)) and sequence not in drafts:
+        tokens, positions = array("i", result.token_ids).tolist(), step.samples.positions
+        for index in batch.confirm(lineup, positions, tokens, drafted, self._shared.outputs):
+            if (sequence := batch.sequence_of(lineup, index)) and sequence not in drafts:
                 details = TokenDetails(logprobs[index]) if index in logprobs else NO_DETAILS
-                self._take(sequence, tokens.item(index), details)
+                self._take(sequence, tokens[index], details)
         for sequence, draft in drafts.items():
             if sequence.draft is draft:
                 self.verify(sequence)

@@ -167,7 +167,7 @@ class Scheduler:
         worker.is_stalled = False
         worker.note_change()
         Results(worker).apply(step, result)
-        if worker.in_flight:
+        if worker.in_flight and worker.in_flight[0].extras:
             worker.note_mask_news(worker.in_flight[0].masks.owed)
         if (piece := step.adapter_piece) and piece.message.is_last:
             if result.adapter_failed:

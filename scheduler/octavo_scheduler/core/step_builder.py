@@ -3,7 +3,6 @@
 import numpy as np
 
 from octavo_scheduler.core.request.state import Sequence
-from octavo_scheduler.core.step.block_moves import BlockMoves
 from octavo_scheduler.core.step.forward import Forward
 from octavo_scheduler.core.step.samples import Forced, Samples
 from octavo_scheduler.core.step.step import Step
@@ -17,28 +16,28 @@ class StepBuilder:
     Every sequence that it is given must have the blocks for its next chunk.
     """
 
-    def __init__(self, worker: WorkerState, moves: BlockMoves, due: list[Sequence]) -> None:
+    def __init__(self, worker: WorkerState, step: Step, due: list[Sequence]) -> None:
         """Decodes the steady rows, and then the `due` sequences, whose tasks get a say."""
         self._worker = worker
+        self.step = step
         self._batch = batch = worker.batch
         self._tasks = tasks = worker.shared.tasks
         steady = batch.steady_rows()
         for sequence in due:
             batch.prepare_decode(sequence, tasks[sequence.request].horizon(sequence))
         rows = np.concatenate((steady, [sequence.row for sequence in due])) if due else steady
-        decodes = batch.decode(rows)
-        forward = Forward(worker.limits.block_size, decodes)
-        step_id = worker.num_steps + len(worker.in_flight)
-        self.step = step = Step(step_id, moves, forward, Samples(rows, decodes.context_lens))
+        decodes, positions = batch.decode(rows)
+        step.forward = Forward(worker.limits.block_size, decodes)
+        step.samples = Samples(rows, positions)
         for index, sequence in enumerate(due, len(steady)):
             if not sequence.is_on_worker:
-                forward.add_table(sequence, sequence.num_computed - 1)
+                step.forward.add_table(sequence, sequence.num_computed - 1)
             tasks[sequence.request].describe(sequence, step, index, index)
 
     @property
     def budget(self) -> int:
         """How many more tokens the step may take."""
-        return self._worker.limits.max_num_batched_tokens - len(self.step.forward)
+        return self._worker.limits.max_num_batched_tokens - self.step.forward.num_tokens
 
     def add_chunk(self, sequence: Sequence, count: int, num_behind: int) -> None:
         """Adds the sequence's next `count` tokens, and its samples if those are its last tokens.
@@ -50,7 +49,7 @@ class StepBuilder:
         if (unscored := request.unscored) and sequence is request.sequences[0]:
             first, end = max(start, unscored.start), min(start + count, unscored.stop)
             following = request.prompt[first + 1 : end + 1]
-            row = len(step.forward) + first - start
+            row = step.forward.num_tokens + first - start
             scores = step.logprobs.add_scores(row, following, request.params)
         step.forward.add_chunk(sequence, count, scores)
         if sequence.num_computed < sequence.length:
@@ -81,7 +80,7 @@ class StepBuilder:
         return step
 
     def _sample(self, sequence: Sequence, task: Task) -> None:
-        row = len(self.step.forward) - 1
+        row = self.step.forward.num_tokens - 1
         task.describe(sequence, self.step, self.step.samples.add(sequence, row), row)
 
     def _add_forced_tokens(self, sequence: Sequence, tokens: tuple[int, ...]) -> None:
@@ -90,7 +89,7 @@ class StepBuilder:
         for token in tokens:
             if not self._batch.blocks.try_extend(sequence):
                 break
-            row = len(step.forward) - 1
+            row = step.forward.num_tokens - 1
             score = step.logprobs.add_forced(row, token, params) if params.logprobs else None
             if params.sampling.has_penalty:
                 step.edits.forced_tokens.append((sequence.id, token))

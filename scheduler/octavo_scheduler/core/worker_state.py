@@ -26,7 +26,7 @@ class WorkerState:
     def __init__(self, worker_id: str, limits: Limits, shared: Shared) -> None:
         self.id = worker_id
         self.limits = limits
-        self._max_len = limits.max_len()
+        self.max_len = limits.max_len()  # of a sequence that has the pool to itself
         self.shared = shared
         self.batch = PersistentBatch(limits)
         self.swap_space = SwapSpace(limits, shared.swapped)
@@ -53,12 +53,14 @@ class WorkerState:
 
     @property
     def num_seq_slots_free(self) -> int:
-        return self.limits.max_num_seqs - self.num_seq_slots_taken
+        return self.limits.max_num_seqs - self.num_running_slots - self.admission.num_seq_slots
 
     @property
     def num_tokens_queued(self) -> int:
         """The tokens that the worker must compute before those of one more request."""
-        return self._num_tokens_unplanned + sum([len(step.forward) for step in self.in_flight])
+        return self._num_tokens_unplanned + sum(
+            [step.forward.num_tokens for step in self.in_flight]
+        )
 
     @property
     def can_start_more(self) -> bool:
@@ -80,7 +82,7 @@ class WorkerState:
 
     @property
     def load(self) -> Load:
-        steps = self.in_flight
+        steps = [step for step in self.in_flight if step.extras]
         drafting = {
             each.request for step in steps for each in step.drafts.by_sequence if each.draft
         }
@@ -89,16 +91,16 @@ class WorkerState:
     def could_hold(self, request: RequestState) -> bool:
         """Whether the request fits the worker's empty pool at its full length."""
         if request.params.width == 1:
-            return request.max_len <= self._max_len
+            return request.max_len <= self.max_len
         shape = request.max_len, request.params.width, len(request.prompt)
         return self.limits.layout.blocks_needed(*shape) <= self.limits.num_blocks
 
     def requests_in_flight(self) -> set[RequestState]:
         """The requests that have tokens in a step whose result has not come."""
         found = [chunk.sequence for step in self.in_flight for chunk in step.forward.chunks]
-        for sampled in (step.samples.sampled for step in self.in_flight):
+        for lineup in (step.samples.lineup for step in self.in_flight):
             found += filter(
-                None, (self.batch.sequence_of(sampled, i) for i in range(len(sampled.rows)))
+                None, (self.batch.sequence_of(lineup, i) for i in range(len(lineup.rows)))
             )
         return {sequence.request for sequence in found}
 
@@ -107,7 +109,7 @@ class WorkerState:
 
     def note_mask_news(self, sequences: Iterable[Sequence]) -> None:
         for step in self.in_flight:
-            if step.masks.owed:
+            if step.extras and step.masks.owed:
                 self.shared.mask_news[self.id] += sequences
                 return
 

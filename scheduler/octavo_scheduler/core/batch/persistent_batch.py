@@ -4,7 +4,7 @@ import heapq
 from array import array
 from collections import deque
 from copy import copy
-from itertools import count
+from itertools import compress, count
 from typing import NamedTuple
 
 import numpy as np
@@ -21,35 +21,36 @@ from octavo_scheduler.outputs import CoreOutputs
 Rows = NDArray[np.intp]
 Ints = NDArray[np.int32]
 
-# A row publishes its new blocks, and its team is charged, about once in this many tokens.
-_CATCH_UP_TOKENS = 64
-
+_NEVER = 2**31 - 1  # a free row's horizon, so that the row is not due
 _epochs = count()  # shared by all workers, because a sequence may move while its step is in flight
+_exhaust = deque[object](maxlen=0).extend  # runs an iterator to its end, in C
 
 
 class Decodes(NamedTuple):
     """One token of each of several rows, as the fields of worker.proto's `Step`."""
 
-    token_ids: Ints
-    context_lens: Ints
-    sequence_ids: Ints
-    written_blocks: Ints
+    token_ids: bytes
+    context_lens: bytes
+    sequence_ids: bytes
+    written_blocks: bytes
 
 
-class Sampled(NamedTuple):
-    """Whose token each sample of a step is."""
+class Lineup(NamedTuple):
+    """Whose token each sample of a step is. Steps share one lineup until a row comes or goes."""
 
     rows: Rows
     epochs: Ints  # of those rows, when the step was planned
-    positions: Ints
+    streams: Ints
+    tokens: list["array[int]"]  # each row's confirmed tokens
+    records: NDArray[np.void]  # a `wire.Sample` for each row; every step rewrites the draws
 
 
 class PersistentBatch:
     """Advances all decodes at once, and says which rows have an event that needs their objects.
 
     Each row has two thresholds. While its length is below its horizon, the row is steady: it has a
-    block for its next token, and its task has nothing to add to a sample. While a sample's position
-    is below the row's watch, the token is simply appended, unless it may be a stop token.
+    block and a draw for its next token, and its task has nothing to add to a sample. While a
+    sample's position is below the row's watch, the token is only appended, unless it may be a stop.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -62,7 +63,8 @@ class PersistentBatch:
         self._progress = np.zeros((len(PROGRESS_FIELDS), size), np.int32)
         self._lengths, self._num_computed, self._input_tokens, self.epochs = self._progress
         self._horizons, self._watches, self._ids, self._streams = np.zeros((4, size), np.int32)
-        self._task_horizons = [0] * size  # what each horizon would be, given enough blocks
+        self._horizons[:] = _NEVER
+        self._task_horizons = [0] * size  # what each horizon would be, given blocks and draws
         self._is_taken = np.zeros(size, np.bool_)
         self._last_blocks = np.zeros((size, len(limits.kv_groups)), np.int32)
         self._tokens = np.empty(size, object)  # each sequence's own array
@@ -70,6 +72,8 @@ class PersistentBatch:
         self._placeholders = np.array([wire.pending_token(i) for i in range(size)], np.int32)
         self._free_rows = list(range(size))  # a heap
         self._next_ids = count()
+        self._lineup: Lineup | None = None  # the last one, until any row's epoch changes
+        self._lineup_key: object = None
 
     # One sequence at a time.
 
@@ -100,14 +104,12 @@ class PersistentBatch:
     def remove(self, sequence: Sequence) -> None:
         """Frees the sequence's row and blocks. Its results that are in flight will be ignored."""
         row = sequence.row
-        if self._watches[row]:  # so tokens may have come since its last event
-            self.blocks.prefix_cache.publish(sequence, len(sequence.tokens) - 1)
-        self._charge(sequence)
+        self._catch_up(sequence)
         self.blocks.free(sequence)
         self.released.append(sequence.id)
         self._stop_tokens.remove(sequence.request.params.stop_ids)
-        self.epochs[row], self._horizons[row], self._is_taken[row] = NO_EPOCH, 0, False
-        self._tokens[row] = None
+        self.epochs[row], self._horizons[row], self._is_taken[row] = NO_EPOCH, _NEVER, False
+        self._tokens[row] = self._lineup = None
         del self.sequences[row]
         heapq.heappush(self._free_rows, row)
         sequence.reset()
@@ -122,7 +124,7 @@ class PersistentBatch:
         """Readies a due row for the next `decode`. It then stays steady below `horizon`."""
         self._input_tokens[sequence.row] = sequence.last_token
         self._task_horizons[sequence.row] = horizon
-        self._note_blocks(sequence)
+        self._renew(sequence, sequence.length)
 
     def interrupt(self, sequence: Sequence) -> None:
         """Makes the row due, so that the next step does not simply decode it."""
@@ -133,74 +135,104 @@ class PersistentBatch:
 
         The row's next event is at the position `watch` at the latest.
         """
-        position = len(sequence.tokens)
-        self.blocks.prefix_cache.publish(sequence, position)
+        self.blocks.prefix_cache.publish(sequence, len(sequence.tokens))
         self._charge(sequence)
-        self._watches[sequence.row] = min(watch, position + _CATCH_UP_TOKENS)
+        self._watches[sequence.row] = watch
 
     # All rows at once.
 
-    def sequence_of(self, sampled: Sampled, index: int) -> Sequence | None:
+    def sequence_of(self, lineup: Lineup, index: int) -> Sequence | None:
         """A sample's sequence, or None if the sample's pending token has been dropped."""
-        sequence = self.sequences.get(sampled.rows.item(index))
-        return sequence if sequence and sequence.epoch == sampled.epochs.item(index) else None
+        sequence = self.sequences.get(lineup.rows.item(index))
+        return sequence if sequence and sequence.epoch == lineup.epochs.item(index) else None
 
     def steady_rows(self) -> Rows:
-        rows: Rows = (self._lengths < self._horizons).nonzero()[0]
+        rows: Rows = ((self._lengths < self._horizons) & self._is_taken).nonzero()[0]
         return rows
 
     def due_sequences(self) -> list[Sequence]:
-        """The sequences that are not steady. One that only lacks a block gets it, if it can."""
+        """The sequences that are not steady. One that only lacks a block or draws gets them."""
         due = []
-        for row in ((self._lengths >= self._horizons) & self._is_taken).nonzero()[0].tolist():
-            sequence = self.sequences[row]
-            if sequence.length < self._task_horizons[row] and self.blocks.try_advance(sequence):
-                self._note_blocks(sequence)
+        for row in (self._lengths >= self._horizons).nonzero()[0].tolist():
+            sequence, length = self.sequences[row], self._lengths.item(row)
+            if length < self._task_horizons[row] and self.blocks.try_advance(sequence):
+                self._renew(sequence, length)
             else:
                 due.append(sequence)
         return due
 
-    def decode(self, rows: Rows) -> Decodes:
-        """Counts each row's last token as computed, and appends a pending token.
+    def decode(self, rows: Rows) -> tuple[Decodes, Ints]:
+        """Counts each row's last token as computed, and appends a pending token, at a position.
 
         The rows must be the step's first chunks, and have the step's first samples. A steady row
         must be in every step, because its input is the placeholder of the previous step's sample.
         """
         lengths = self._lengths[rows]
         decodes = Decodes(
-            self._input_tokens[rows], lengths, self._ids[rows], self._last_blocks.take(rows, 0)
+            self._input_tokens[rows].tobytes(),
+            lengths.tobytes(),
+            self._ids[rows].tobytes(),
+            self._last_blocks.take(rows, 0).tobytes(),
         )
         self._num_computed[rows] = lengths
         self._lengths[rows] = lengths + 1
         self._input_tokens[rows] = self._placeholders[: len(rows)]
-        return decodes
+        return decodes, lengths
+
+    def line_up(self, rows: Rows, last_token_rows: tuple[int, ...]) -> Lineup:
+        """A step's samples. The last ones read the given token rows, and the others their own."""
+        key = rows.tobytes(), last_token_rows
+        if not self._lineup or key != self._lineup_key:
+            records = self.samples.records.take(rows)
+            records["row"] = [*range(len(rows) - len(last_token_rows)), *last_token_rows]
+            tokens = self._tokens[rows].tolist()
+            self._lineup = Lineup(rows, self.epochs[rows], self._streams[rows], tokens, records)
+            self._lineup_key = key
+        return self._lineup
 
     def confirm(
-        self, sampled: Sampled, tokens: Ints, drafted: list[int], outputs: CoreOutputs
+        self,
+        lineup: Lineup,
+        positions: Ints,
+        tokens: list[int],
+        drafted: list[int],
+        outputs: CoreOutputs,
     ) -> list[int]:
         """Appends and reports each sampled token that has no event. Returns the others' indexes."""
-        rows, epochs, positions = sampled
-        is_event = (positions >= self._watches[rows]) | (epochs != self.epochs[rows])
-        values = tokens.tolist()
-        if more := self._stop_tokens.find(values) + drafted:
+        rows, epochs, streams, targets, _ = lineup
+        is_event = positions >= self._watches[rows]
+        if lineup is not self._lineup:
+            is_event |= epochs != self.epochs[rows]
+        if more := self._stop_tokens.find(tokens) + drafted:
             is_event[more] = True
         events: list[int] = is_event.nonzero()[0].tolist()
         if events:
-            is_usual = ~is_event
-            rows, tokens = rows[is_usual], tokens[is_usual]
-            values = tokens.tolist()
-        deque(map(array.append, self._tokens[rows].tolist(), values), maxlen=0)  # a loop in C
-        outputs.add_tokens(self._streams[rows].tobytes(), tokens.tobytes())
+            is_usual = (~is_event).tobytes()
+            targets, tokens = [*compress(targets, is_usual)], [*compress(tokens, is_usual)]
+            streams = streams[~is_event]
+        _exhaust(map(array.append, targets, tokens))
+        outputs.add_tokens(streams.tobytes(), tokens)
         return events
 
-    def _note_blocks(self, sequence: Sequence) -> None:
-        """Lowers the row's horizon to where its last block will be full."""
+    def _renew(self, sequence: Sequence, length: int) -> None:
+        """Sets the row's horizon to where its last block is full, or sooner. Gives it draws."""
         row, groups = sequence.row, sequence.block_table.groups
-        self._horizons[row] = min(self._task_horizons[row], len(groups[0]) * self._block_size + 1)
+        horizon = min(self._task_horizons[row], len(groups[0]) * self._block_size + 1)
+        if self.samples.cover(row, length, horizon):  # about once in 64 tokens
+            horizon = min(horizon, self.samples.window_ends[row])
+            self._catch_up(sequence)
+        self._horizons[row] = horizon
         for group, blocks in enumerate(groups):
             self._last_blocks[row, group] = blocks[-1]
 
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Publishes the blocks, and charges for the tokens, since the row's last event."""
+        if self._watches[sequence.row]:  # or else no token has come since then
+            self.blocks.prefix_cache.publish(sequence, len(sequence.tokens) - 1)
+        self._charge(sequence)
+
     def _start_epoch(self, row: int) -> None:
+        self._lineup = None
         self.epochs[row] = next(_epochs) % 2**31
         self._horizons[row] = self._task_horizons[row] = self._watches[row] = 0
 

@@ -10,14 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _KEY = struct.Struct("<3q")
-_WORDS_IN_DIGEST = 16
-_DIGESTS_IN_PAGE = 4
-PAGE = _WORDS_IN_DIGEST * _DIGESTS_IN_PAGE  # the positions whose draws are made together
+DRAWS_IN_DIGEST = 16
 
 
-def page_of_draws(seed: int, choice: int, page: int) -> NDArray[np.float32]:
-    """A uniform number in [0, 1) for each of the `PAGE` positions from `page * PAGE` on."""
-    indexes = range(page * _DIGESTS_IN_PAGE, (page + 1) * _DIGESTS_IN_PAGE)
+def draws(seed: int, choice: int, start: int, end: int) -> NDArray[np.float32]:
+    """A uniform number in [0, 1) for each position. Both bounds must be whole digests."""
+    indexes = range(start // DRAWS_IN_DIGEST, end // DRAWS_IN_DIGEST)
     digests = [blake2b(_KEY.pack(seed, choice, index)).digest() for index in indexes]
     words = np.frombuffer(b"".join(digests), "<u4")
     return np.asarray((words >> 8) * 2**-24, np.float32)

@@ -95,6 +95,7 @@ class DraftCache:
 
     def __init__(self, limits: Limits) -> None:
         self._block_size = limits.block_size
+        self._num_groups = len(limits.kv_groups)
         # How many of each block's first slots hold the same tokens as the target's slots.
         self._num_valid = np.zeros(limits.num_blocks, np.int32)
         self._num_valid_swapped = np.zeros(limits.num_swap_blocks, np.int32)
@@ -115,7 +116,7 @@ class DraftCache:
             valid[block] = self._num_valid_swapped[swap_block]
         for source, target in step.moves.copies:
             valid[target] = valid[source]
-        blocks, first_slots = step.forward.writes(group=0)
+        blocks, first_slots = step.forward.writes(0, self._num_groups)
         valid[blocks] = np.minimum(valid[blocks], first_slots)
 
     def note_written(self, sequence: Sequence, start: int, end: int) -> None:

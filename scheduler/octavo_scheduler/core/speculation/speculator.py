@@ -93,12 +93,11 @@ class Speculator:
         """Adds the drafter's work and the newly accepted tokens to a step that is full."""
         assert self.drafter
         self.drafter.complete(step)
-        if drafting := {sequence.request for sequence in step.drafts.by_sequence}:
+        if self.chosen and (drafting := {each.request for each in step.drafts.by_sequence}):
             step.drafts.is_awaited = self._load.waits_for(len(drafting | self._load.drafting))
-        step.edits.accepted_tokens += [
-            each for each in self._uncounted if each[0] not in step.released
-        ]
-        self._uncounted.clear()
+        if self._uncounted:
+            uncounted, self._uncounted = self._uncounted, []
+            step.edits.accepted_tokens += [e for e in uncounted if e[0] not in step.released]
 
     def verify(
         self, sequence: Sequence, take: Callable[[Sequence, int, TokenDetails], None]

@@ -1,10 +1,8 @@
 """A step's changes to the biases, penalties and bans that the worker keeps for its sequences."""
 
-from array import array
-
 from octavo_common.protos import worker_pb2 as pb
 from octavo_scheduler.core.request.state import RequestState
-from octavo_scheduler.core.step.packing import pack_records
+from octavo_scheduler.core.step.packing import pack_ints, pack_records
 
 
 class LogitEdits:
@@ -24,7 +22,7 @@ class LogitEdits:
         if not (has_bias or sampling.has_penalty or bans_stop_ids):
             return
         edits = pb.NewLogitEdits(
-            sequence_ids=array("i", [sequence.id for sequence in request.sequences]).tobytes(),
+            sequence_ids=pack_ints([sequence.id for sequence in request.sequences]),
             bias_ids=sampling.logit_bias.ids,
             bias_values=sampling.logit_bias.values,
             allowed_ids=sampling.allowed_token_ids,
@@ -37,7 +35,7 @@ class LogitEdits:
             edits.prompt = request.prompt.tobytes()
             edits.outputs.extend(each.tokens[prompt_len:].tobytes() for each in request.sequences)
         if bans_stop_ids:
-            edits.banned_ids = array("i", params.stop_ids).tobytes()
+            edits.banned_ids = pack_ints(params.stop_ids)
             edits.min_len = prompt_len + params.min_tokens
         self._new.append(edits)
 

@@ -9,7 +9,7 @@ import numpy as np
 from octavo_common import wire
 from octavo_common.logprobs_mode import DEFAULT_MODE
 from octavo_common.protos import worker_pb2 as pb
-from octavo_scheduler.core.step.packing import all_within, pack_records
+from octavo_scheduler.core.step.packing import all_within, pack_ints, pack_records
 from octavo_scheduler.outputs import LOGPROB_PAIR, Logprobs
 from octavo_scheduler.params import Params
 
@@ -61,7 +61,7 @@ class WantedLogprobs:
             message.requested_logprobs = _pairs(rows.tobytes(), self._requested_ids)
         if self._mode != DEFAULT_MODE:
             message.logprobs_mode = self._mode
-            message.raw_samples = array("i", self._beam_samples).tobytes()
+            message.raw_samples = pack_ints(self._beam_samples)
 
     def fits(self, result: pb.StepResult, vocab_size: int) -> bool:
         ids = result.logprob_ids
@@ -75,7 +75,7 @@ class WantedLogprobs:
 
     def read(self, result: pb.StepResult) -> StepLogprobs:
         if not (self._scores or self._samples):
-            return _NONE
+            return NO_LOGPROBS
         positions = self._positions()
         pairs = _pairs(result.logprob_ids, result.logprobs)
         entries = _split(pairs, [top + 1 for _, top in positions])
@@ -106,7 +106,7 @@ class WantedLogprobs:
         ]
 
 
-_NONE = StepLogprobs([], {})
+NO_LOGPROBS = StepLogprobs([], {})
 
 
 def _pairs(first: bytes, second: bytes) -> bytes:

@@ -5,7 +5,7 @@ from array import array
 from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
 from octavo_scheduler.core.request.state import Sequence
-from octavo_scheduler.core.step.packing import pack_records
+from octavo_scheduler.core.step.packing import pack_ints, pack_records
 
 
 class Masks:
@@ -26,7 +26,7 @@ class Masks:
     def pack(self, message: pb.Step) -> None:
         if self._known or self._late:
             message.masked_samples, message.masks = _pack(self._known)
-            message.late_samples = array("i", self._late).tobytes()
+            message.late_samples = pack_ints(self._late)
 
     def send_late(self, step_id: int, masks: dict[Sequence, bytes]) -> pb.LateMasks:
         """The message for some owed samples. An empty mask says that the sample will get none."""

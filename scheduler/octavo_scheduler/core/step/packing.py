@@ -5,8 +5,12 @@ from collections.abc import Iterable
 from itertools import chain
 
 
+def pack_ints(values: Iterable[int]) -> bytes:
+    return array("i", values).tobytes()
+
+
 def pack_records(records: Iterable[Iterable[int]]) -> bytes:
-    return array("i", chain.from_iterable(records)).tobytes()
+    return pack_ints(chain.from_iterable(records))
 
 
 def all_within(packed: bytes, low: int, end: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
-from octavo_scheduler.core.batch.persistent_batch import Ints, PersistentBatch, Rows, Sampled
+from octavo_scheduler.core.batch.persistent_batch import Ints, Lineup, PersistentBatch, Rows
 from octavo_scheduler.core.request.state import Sequence
 from octavo_scheduler.core.step.packing import all_within
 
@@ -23,10 +23,11 @@ class Forced(NamedTuple):
 class Samples:
     """A step's samples. Those of the decodes come first."""
 
-    sampled: Sampled  # once the step is closed
+    lineup: Lineup  # once the step is closed
 
     def __init__(self, rows: Rows, positions: Ints) -> None:
-        self._decodes = rows, positions, np.arange(len(rows), dtype=np.int32)
+        self._rows = rows
+        self.positions = positions  # of the tokens to choose
         self._num_decodes = len(rows)
         self._after_chunks: list[tuple[int, int, int]] = []  # (row, position, token row)
         self.forced: list[Forced] = []
@@ -46,14 +47,16 @@ class Samples:
 
     def close(self, batch: PersistentBatch) -> None:
         """Makes the records of all the samples. No sample may be added afterwards."""
-        rows, positions, token_rows = self._decodes
+        rows, token_rows = self._rows, ()
+        draws = batch.samples.draws(rows, self.positions)
         if self._after_chunks:
-            more = np.array(self._after_chunks, np.int32).T
-            rows = np.concatenate((rows, more[0]))
-            positions = np.concatenate((positions, more[1]))
-            token_rows = np.concatenate((token_rows, more[2]))
-        self._records = batch.samples.records(rows, positions, token_rows)
-        self.sampled = Sampled(rows, batch.epochs[rows], positions)
+            more_rows, positions, token_rows = zip(*self._after_chunks, strict=True)
+            draws = np.concatenate((draws, [*map(batch.samples.draw, more_rows, positions)]))
+            rows = np.concatenate((rows, more_rows))
+            self.positions = np.concatenate((self.positions, positions))
+        self.lineup = batch.line_up(rows, token_rows)
+        self.lineup.records["draw"] = draws
+        self._records = self.lineup.records.tobytes()
 
     def pack(self, message: pb.Step) -> None:
         message.samples = self._records

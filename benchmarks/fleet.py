@@ -24,10 +24,11 @@ from octavo_common.protos import generation_pb2 as pb
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 
 MAX_NUM_SEQS = 32
-STEP_SECONDS = 0.02
+STEP_MS = 20
 PROMPT_TOKENS = 100
 ANSWER_TOKENS = (200, 600)
 CALLERS_FOR_EACH_SLOT = 1.25  # so that some requests always wait
+BLOCKS_FOR_EACH_SLOT = 128  # so that no request is preempted
 CHANNELS = 8
 WARM_UP_SECONDS = 6
 WORDS = ["red", "blue", "river", "town", "one", "two", "old", "new"]  # of one token each
@@ -182,10 +183,12 @@ def measure(
     python: Path | None = None,
     api: str = "grpc",
     max_num_seqs: int = MAX_NUM_SEQS,
+    step_ms: float = STEP_MS,
     **options: object,
 ) -> dict[str, float]:
+    num_blocks = BLOCKS_FOR_EACH_SLOT * max_num_seqs
     with simulated_workers.fleet(
-        workers, STEP_SECONDS, 4096, python, max_num_seqs=max_num_seqs, **options
+        workers, step_ms / 1000, num_blocks, python, max_num_seqs=max_num_seqs, **options
     ) as server:
         num_callers = int(workers * max_num_seqs * CALLERS_FOR_EACH_SLOT)
         row = asyncio.run(drive(server, num_callers, seconds, PROMPT_TOKENS, api=api))
@@ -197,6 +200,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 4, 16, 64])
     parser.add_argument("--apis", nargs="+", choices=APIS, default=["grpc"])
     parser.add_argument("--max-num-seqs", type=int, default=MAX_NUM_SEQS, help="of each worker")
+    parser.add_argument("--step-ms", type=float, default=STEP_MS)
     parser.add_argument("--seconds", type=float, default=10, help="to measure each fleet for")
     parser.add_argument("--rounds", type=int, default=1, help="each figure is their median")
     parser.add_argument("--api-server-count", type=int, default=1)
@@ -210,7 +214,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 16384), hard_limit))
 
     def one_round(workers: int, api: str) -> dict[str, float]:
-        settings = {name: getattr(options, name) for name in ("max_num_seqs", "api_server_count")}
+        names = "max_num_seqs", "step_ms", "api_server_count"
+        settings = {name: getattr(options, name) for name in names}
         return {
             prefix + name: value
             for prefix, python in pythons.items()

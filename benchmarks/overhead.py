@@ -45,13 +45,13 @@ def timer(python: Path | None) -> Iterator[Timer]:
     """Starts a scheduler and a worker, linked as under `octavo serve`."""
     with ExitStack() as stack:
         link = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/link"
-        started = processes.octavo("scheduler", python=python, worker_bind=link)
-        address = stack.enter_context(started).events("listening")[0]["grpc"]
+        server = stack.enter_context(processes.octavo("scheduler", python=python, worker_bind=link))
+        address = server.events("listening")[0]["grpc"]
         flags = ["worker", f"--scheduler={link}", "--kv-cache-size=1GiB"]
         command = [python or sys.executable, "-P", "-c", _WORKER, *flags]
         worker = processes.Process(psutil.Popen(command, stderr=subprocess.PIPE))
         stack.callback(worker.popen.kill)
-        worker.events("serving")
+        server.events("worker joined")
         readings = count(1)
 
         def kernel_seconds() -> float:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+_EVENT_SECONDS = 1800  # the longest wait for one; a large model's download may come first
+
 
 class Process:
     """A running command, and its log."""
@@ -25,12 +27,13 @@ class Process:
 
     def events(self, name: str, count: int = 1) -> list[dict]:
         """Waits until the log has `count` events of that name, and returns them."""
+        deadline = time.monotonic() + _EVENT_SECONDS
         while True:
             lines = self._log.decode(errors="replace").split("\n")[:-1]
             found = [json.loads(line) for line in lines if f'"event": "{name}"' in line]
             if len(found) >= count:
                 return found
-            assert self.popen.poll() is None, "\n".join(lines)
+            assert self.popen.poll() is None and time.monotonic() < deadline, "\n".join(lines)
             time.sleep(0.02)
 
     def cpu_seconds(self) -> float:

@@ -26,7 +26,7 @@ def simulated(first: Axes, second: Axes) -> None:
     rates = {
         "streamed": [row["tokens_per_second"] for row in rows],
         "what the workers could make": [
-            count * fleet.MAX_NUM_SEQS / fleet.STEP_SECONDS for count in COUNTS
+            count * fleet.MAX_NUM_SEQS / (fleet.STEP_MS / 1000) for count in COUNTS
         ],
     }
     figures.lines(first, "A real scheduler, simulated workers", across, "tokens/s", rates)

@@ -32,10 +32,9 @@ class TokenCollector(Collector):
         self._gap_buckets = np.zeros(len(BUCKET_SECONDS) + 1, np.int64)
         self._gap_seconds = 0.0
 
-    def add(self, num_tokens: int, gaps: NDArray[np.float64], num_without_gap: int) -> None:
+    def add(self, num_tokens: int, gaps: NDArray[np.float64]) -> None:
         self.count += num_tokens
         np.add.at(self._gap_buckets, self._bounds.searchsorted(gaps), 1)
-        self._gap_buckets[0] += num_without_gap
         self._gap_seconds += float(gaps.sum())
 
     def collect(self) -> Iterator[Metric]:

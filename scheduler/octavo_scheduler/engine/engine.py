@@ -160,6 +160,7 @@ class Engine:
 
     async def _answer(self, frontend: Frontend, number: int, query: messages.Query) -> None:
         value: object = None
+        self._requests.streams.count()
         match query:
             case messages.GetStats():
                 value = stats = self._stats.report(
@@ -249,6 +250,7 @@ class Engine:
             self.fleet.send_masks(self.fleet.workers[worker_id], masks)
 
     def _heartbeat(self) -> None:
+        self._requests.streams.count()
         self._stats.sample()
         for frontend in self._frontends:
             if not frontend.channel.num_unsent_bytes:

@@ -16,13 +16,12 @@ from octavo_scheduler.engine.grammars.cache import GrammarCache
 from octavo_scheduler.engine.grammars.process import Outcome
 from octavo_scheduler.engine.grammars.starts import GrammarStarts, grammar_error
 from octavo_scheduler.engine.metrics import Metrics, RequestProgress
-from octavo_scheduler.engine.streams import Streams
+from octavo_scheduler.engine.streams import Arrivals, Streams
 from octavo_scheduler.engine.team_limits import Allowance
 from octavo_scheduler.engine.timers import Timers
 from octavo_scheduler.errors import Reason, RequestError, cannot_resume
 from octavo_scheduler.grammar.messages import ChoiceKey, Continuation, TokenizerSpec
 from octavo_scheduler.outputs import (
-    CoreOutputs,
     Event,
     Failure,
     FailureReason,
@@ -87,7 +86,7 @@ class OpenRequests:
         self._no_worker_timers = no_worker_timers
         self._entries: dict[str, _Entry] = {}
         self._starts = GrammarStarts(self.grammars, config.max_queue, self._start, self.end)
-        self.streams = Streams()
+        self.streams = Streams(self._count_arrivals)
         self._allowances = defaultdict[str, Allowance](Allowance)  # by the team's name
         self._awaiting_length_check: set[str] = set()  # requests that came before any worker
 
@@ -143,7 +142,7 @@ class OpenRequests:
             return
         outputs = self._core.outputs.take()
         if outputs.token_ids:
-            self._deliver_tokens(outputs)
+            self.streams.deliver(outputs, time.monotonic())
         for event in outputs.events:
             self._deliver_event(event)
 
@@ -170,11 +169,12 @@ class OpenRequests:
     def close(self, report: messages.Closed) -> None:
         """Forgets a request, and counts its outcome."""
         self.end(report.request_id)
-        entry = self._entries.pop(report.request_id)
+        entry = self._entries[report.request_id]
         num_tokens = sum(self.streams.num_tokens(entry.streams))
         last_token_time = self.streams.last_token_time(entry.streams)
         self._metrics.count_outcome(entry.progress, report, num_tokens, last_token_time)
         self.streams.close(entry.streams)
+        del self._entries[report.request_id]
 
     def abandon(self, frontend: Frontend) -> int:
         """Cancels and forgets the requests of a front end that has exited. Returns how many."""
@@ -210,15 +210,10 @@ class OpenRequests:
             self._core.set_continuation(request_id, choice, None)
         self._tick_soon()
 
-    def _deliver_tokens(self, outputs: CoreOutputs) -> None:
-        now = time.monotonic()
-        started, gaps, num_followers = self.streams.deliver(outputs, now)
-        for entry in map(self._entries.__getitem__, dict.fromkeys(started)):
-            self._metrics.count_first_token(entry.progress, now)
-            if entry.progress.request.params.beam:  # its tokens all come at its end, with no gaps
-                counts = self.streams.num_tokens(entry.streams)
-                num_followers -= sum(count - 1 for count in counts if count)
-        self._metrics.tokens.add(len(outputs.token_ids), gaps, num_followers)
+    def _count_arrivals(self, arrivals: Arrivals) -> None:
+        for first_time, request_id in arrivals.first_times:
+            self._metrics.count_first_token(self._entries[request_id].progress, first_time)
+        self._metrics.tokens.add(arrivals.num_tokens, arrivals.gaps)
 
     def _deliver_event(self, event: Event) -> None:
         entry = self._entries[request_id := event.request_id]

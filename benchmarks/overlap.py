@@ -57,14 +57,16 @@ def measure(options: argparse.Namespace, python: Path | None) -> str:
         1, options.step_ms / 1000, python=python, link_seconds=options.link_ms / 1000
     ) as server:
         load = server.events("listening")[0]["grpc"], options.streams, options.seconds
-        batch, own = [], []
+        busy, batch, own = [], [], []
         for _ in range(options.rounds):
             free = asyncio.run(rates(*load))
             constrained, *others = asyncio.run(rates(*load, json_schema=SCHEMA))
+            busy.append(statistics.mean(free) * options.step_ms / 1000)
             batch.append((constrained + sum(others)) / sum(free))
             own.append(constrained / statistics.mean(others))
     return (
-        f"the batch has {_spread(batch)} of its rate with no constraint; "
+        f"with no constraint, the worker is busy for {_spread(busy)} of the time; "
+        f"with one, the batch has {_spread(batch)} of that rate; "
         f"the constrained request has {_spread(own)} of its neighbours' rate"
     )
 

@@ -2,18 +2,20 @@
 
 import os
 import random
+import select
 import subprocess
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import zmq
+from numpy.typing import NDArray
 
 from benchmarks import processes
 from octavo_common import sockets, wire
@@ -79,11 +81,17 @@ class Worker:
         self._steps: deque[tuple[float, pb.Step]] = deque()  # each with the time that it arrives
         self._late_masks: dict[tuple[int, int], tuple[float, bytes]] = {}  # by step and sample
         self._idle_from = 0.0
+        self._results: deque[tuple[float, bytes]] = deque()  # each with the time that it arrives
 
-    @property
-    def due(self) -> float | None:
-        """The earliest time at which its next result can reach the scheduler."""
-        return self._sampling_time() + self._link_seconds if self._steps else None
+    def run_until(self, now: float) -> float | None:
+        """Samples the steps and delivers the results that are due. Returns when more will be."""
+        while self._steps and (sampling := self._sampling_time()) <= now:
+            self._idle_from = sampling
+            self._results.append((sampling + self._link_seconds, self._sample()))
+        while self._results and self._results[0][0] <= now:
+            self.socket.send(self._results.popleft()[1])
+        times = [sampling] if self._steps else []
+        return min([*times, *(arrival for arrival, _ in self._results)], default=None)
 
     def receive(self) -> None:
         message = pb.ToWorker.FromString(b"".join(self.socket.recv_multipart()))
@@ -94,8 +102,7 @@ class Worker:
             for sample, mask in _masks(message.late_masks).items():
                 self._late_masks[message.late_masks.step_id, sample] = arrival, mask
 
-    def send_result(self) -> None:
-        self._idle_from = self._sampling_time()
+    def _sample(self) -> bytes:
         _, step = self._steps.popleft()
         result, masks = answer(step), _masks(step)
         for sample in _late_samples(step):
@@ -107,10 +114,9 @@ class Worker:
         if masks:
             tokens = wire.ints(result.token_ids).copy()
             for sample, mask in masks.items():
-                allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-                tokens[sample] = random.choice(allowed.view(bool).nonzero()[0])
+                tokens[sample] = random.choice(_allowed_by(mask))
             result.token_ids = tokens.tobytes()
-        self.socket.send(pb.ToScheduler(result=result).SerializeToString())
+        return pb.ToScheduler(result=result).SerializeToString()
 
     def _sampling_time(self) -> float:
         """When the next step's forward pass ends, plus any wait for its late masks."""
@@ -123,6 +129,11 @@ class Worker:
         num_samples = len(step.samples) // wire.SAMPLE.itemsize
         patience = wire.mask_wait_seconds(self._step_seconds, num_missing, num_samples)
         return max(end, min(max(arrivals), end + patience))
+
+
+@lru_cache(256)
+def _allowed_by(mask: bytes) -> NDArray[np.intp]:
+    return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(bool).nonzero()[0]
 
 
 def _late_samples(step: pb.Step) -> list[int]:
@@ -175,16 +186,15 @@ def serve(
         wait = min(due.values()) - time.monotonic() if due else 1
         wait_ms = max(0, round(1000 * wait))
         if link_seconds:  # ZeroMQ's timer counts whole milliseconds, which is too coarse here
-            time.sleep(min(max(0, wait), 0.0001))
+            if not poller.poll(0):
+                select.select(list(by_socket), [], [], max(0, wait))
             wait_ms = 0
         changed = [by_socket[socket] for socket, _ in poller.poll(wait_ms)]
         for worker in changed:
             worker.receive()
         now = time.monotonic() + (0 if link_seconds else 0.0005)
         for worker in changed + [each for each, when in due.items() if when <= now]:
-            while (when := worker.due) and when <= now:
-                worker.send_result()
-            if when:
+            if when := worker.run_until(now):
                 due[worker] = when
             else:
                 due.pop(worker, None)

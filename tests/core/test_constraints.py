@@ -62,6 +62,21 @@ def test_on_a_slow_link_it_stops_sending_rows_that_would_be_skipped():
     simulation.run_to_end()
 
 
+def test_masks_that_each_take_a_step_to_arrive_give_a_token_in_every_other_step():
+    simulation = Simulation()
+    worker = simulation.add_worker(num_blocks=999)
+    receive = worker.receive_masks
+    # A mask is lost if its step is the next to run, and so has begun.
+    worker.receive_masks = lambda masks: masks.step_id == worker.inbox[0].id or receive(masks)
+    prompt = long_prompt()
+    simulation.add("plain", [1], max_tokens=900)
+    simulation.add("constrained", prompt, max_tokens=20, grammar=GRAMMAR)
+    while "constrained" in simulation.core.requests:
+        simulation.step()
+    assert worker.num_skipped and len(simulation.outputs["plain", 0]) < 50
+    simulation.run_to_end()
+
+
 def test_a_grammar_that_is_known_to_be_slow_gets_no_late_sample_for_the_worker_to_wait_for():
     simulation = Simulation()
     worker = simulation.add_worker()

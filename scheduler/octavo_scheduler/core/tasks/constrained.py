@@ -18,8 +18,8 @@ _LONGEST_PAUSE = 64  # tokens
 
 
 @dataclass
-class _Skips:
-    """Pauses a choice's late samples while they keep being skipped, since each wastes two rows."""
+class _Backoff:
+    """Pauses some of a choice's late samples while they keep being skipped, which wastes rows."""
 
     pause: int = 0  # in tokens; it doubles with each skip in a row
     retry_at: int = -2  # the position of the next late sample
@@ -28,6 +28,25 @@ class _Skips:
         is_in_a_row = position <= self.retry_at + 1
         self.pause = min(2 * self.pause + 2, _LONGEST_PAUSE) if is_in_a_row else 0
         self.retry_at = position + self.pause
+
+
+class _Skips:
+    """Slows a choice down until its masks come in time.
+
+    A mask has the least time if its sample follows a pending token, so such samples pause first.
+    The choice then runs in every other step. If those masks are late too, it waits for each mask.
+    """
+
+    def __init__(self) -> None:
+        self._after_pending, self._after_confirmed = _Backoff(), _Backoff()
+
+    def allow_late_sample(self, sequence: Sequence) -> bool:
+        backoff = self._after_pending if sequence.num_pending else self._after_confirmed
+        return sequence.length >= backoff.retry_at
+
+    def note(self, position: int) -> None:
+        is_slowed = position < self._after_pending.retry_at
+        (self._after_confirmed if is_slowed else self._after_pending).note(position)
 
 
 class Constrained(Sampling):
@@ -68,7 +87,7 @@ class Constrained(Sampling):
         if not (allows_late_masks and self.needs_last_token and sequence.has_sampled):
             return False
         is_slow = bool(self._cursors) and self._cursors[sequence.choice].is_overdue
-        return not is_slow and sequence.length >= self._skips[sequence.choice].retry_at
+        return not is_slow and self._skips[sequence.choice].allow_late_sample(sequence)
 
     @property
     def is_awaited(self) -> bool:

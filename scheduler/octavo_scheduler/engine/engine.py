@@ -226,9 +226,6 @@ class Engine:
 
     def _tick(self) -> None:
         self._next_tick = None
-        if self._core.outputs.events:  # a grammar should hear of its token before the planning
-            self._requests.deliver()
-        self._requests.grammars.flush()
         for worker_id in self._core.drained():
             self._retire(worker_id)
         self._send_late_masks()
@@ -236,6 +233,7 @@ class Engine:
             self.fleet.send_step(self.fleet.workers[worker_id], step)
         self._send_late_masks()  # planning may have preempted a sequence that has a late sample
         self._requests.deliver()
+        self._requests.grammars.flush()
         for frontend in self._frontends:
             is_behind = frontend.channel.num_unsent_bytes > self._config.max_unread_in_frontend
             if is_behind and frontend.outbox:

@@ -1,6 +1,7 @@
 """The share of a load's time that a CPU worker spends on Python, sockets and waiting.
 
 That share is all the time outside the products, attention and sampling, so it includes the norms.
+The scheduler and the front end take their processor time from the kernels, so that is given too.
 """
 
 import argparse
@@ -14,7 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 from benchmarks import baseline, engines, processes
@@ -37,7 +40,16 @@ def log_kernel_seconds(*_):
 signal.signal(signal.SIGURG, log_kernel_seconds)
 cli.main()
 """
-Timer = Callable[[Sequence[Job]], tuple[float, float]]  # gives all the seconds, and the kernels'
+
+
+class Seconds(NamedTuple):
+    total: float
+    outside_kernels: float
+    scheduler: float  # of processor time
+    frontend: float
+
+
+Timer = Callable[[Sequence[Job]], Seconds]
 
 
 @contextmanager
@@ -58,9 +70,15 @@ def timer(python: Path | None) -> Iterator[Timer]:
             worker.popen.send_signal(signal.SIGURG)
             return worker.events("kernels timed", next(readings))[-1]["seconds"]
 
-        def run(jobs: Sequence[Job]) -> tuple[float, float]:
-            before = kernel_seconds()
-            return engines.octavo(address)(jobs), kernel_seconds() - before
+        def clocks() -> np.ndarray:
+            others = server.popen, *server.popen.children()
+            return np.array([kernel_seconds(), *(sum(each.cpu_times()[:2]) for each in others)])
+
+        def run(jobs: Sequence[Job]) -> Seconds:
+            before = clocks()
+            total = engines.octavo(address)(jobs)
+            kernels, scheduler, frontend = clocks() - before
+            return Seconds(total, total - kernels, scheduler, frontend)
 
         run(engines.WARM_UP)
         yield run
@@ -80,11 +98,14 @@ def main() -> None:
         rounds = [[run(load.jobs(rng)) for run in timers] for _ in range(options.repeats)]
     tokens = sum(output for _, output in load.lengths)
     for name, runs in zip(pythons, zip(*rounds, strict=True), strict=True):
-        shares = sorted(1 - kernels / seconds for seconds, kernels in runs)
-        rate = tokens / statistics.median(seconds for seconds, _ in runs)
+        shares = sorted(each.outside_kernels / each.total for each in runs)
+        rate = tokens / statistics.median(each.total for each in runs)
+        micros = Seconds(*np.mean(runs, axis=0) / tokens * 1e6)
         print(
             f"{name}: {statistics.median(shares):.1%} outside the kernels "
-            f"(from {shares[0]:.1%} to {shares[-1]:.1%}), at {rate:.0f} tokens/s"
+            f"(from {shares[0]:.1%} to {shares[-1]:.1%}), at {rate:.0f} tokens/s; for each token, "
+            f"{micros.outside_kernels:.0f} µs outside them, {micros.scheduler:.0f} µs in the "
+            f"scheduler and {micros.frontend:.0f} µs in the front end"
         )
 
 

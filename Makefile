@@ -4,7 +4,7 @@ HOST_PYTHON ?= 3.12
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Files go in order: xdist would leave those with few tests for last, and some of them are the longest.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rsfE
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder -rsfE
 PACKAGES := octavo common kernels scheduler worker
 RECORD := protos/released.binpb
 CPP := $(wildcard kernels/octavo_kernels/cpu/src/*)
@@ -17,11 +17,12 @@ unexport PYTHONDONTWRITEBYTECODE
 run: setup ## Stream an answer from a private server
 	$(BIN)/octavo generate "Explain in two sentences what a compiler does." --temperature 0 --max-tokens 200
 
+# Three processes keep two cores busy, since these tests often wait for a server.
 test: setup ## Run the fast tests
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --numprocesses 3 -m "not slow"
 
 test-slow: setup ## Run the others: long waits, fuzzing, large models and whole cross products
-	$(PYTEST) -m slow
+	$(PYTEST) --numprocesses 2 -m slow
 
 test-compose: setup ## Build both images, and run compose.yaml on a Docker engine
 	$(BIN)/pytest tests/compose --verbose --capture=no -rsfE --timeout=1800

@@ -233,6 +233,17 @@ def test_a_constrained_answer_is_drafted_while_its_mask_stays_the_same(mask_dela
     assert simulation.num_speculated.total() > 50
 
 
+def test_a_constrained_answer_is_drafted_beside_an_unconstrained_one():
+    simulation = simulate(fixed(3))
+    simulation.add("plain", [1], max_tokens=60)
+    for key in range(2):
+        simulation.add(key, [1, key, 0], max_tokens=40, grammar=GRAMMAR)
+    while "plain" not in simulation.finished:
+        simulation.step()
+    assert simulation.num_speculated[0, 0] + simulation.num_speculated[1, 0] > 0
+    simulation.run_to_end()
+
+
 def test_a_draft_that_waits_for_a_late_mask_holds_up_nobody_else():
     simulation = simulate(fixed(3))
     for key in range(12):

@@ -235,8 +235,5 @@ def test_a_real_model_on_real_text_through_a_sigkill(real_text, name):
     with scheduler(SMOLLM, **options) as server, server.worker(num_blocks=256) as victim:
         replies = server.together(requests)
         assert choices(replies) == expected
-        # A constrained request gets drafts only while no unconstrained one runs beside it.
-        (alone,) = server.together(requests[2:3])
-        assert choices([alone]) == expected[2:3]
-        assert all(reply.usage.accepted_draft_tokens for reply in [*replies[:2], alone])
+        assert all(reply.usage.accepted_draft_tokens for reply in replies[:3])
         assert through_a_sigkill(server, victim, requests, num_blocks=256) == expected

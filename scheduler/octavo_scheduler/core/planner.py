@@ -69,8 +69,9 @@ class Planner:
         """How many of the sequence's tokens could be computed now. Its last one needs a sample."""
         if sequence.length >= sequence.stop_len or sequence.draft:
             return 0
-        task = self._shared.tasks[sequence.request]
-        can_sample = task.can_sample(sequence, not self._worker.waits_for_masks)
+        worker = self._worker
+        needs_mask_first = worker.waits_for_masks or sequence in worker.speculator.chosen
+        can_sample = self._shared.tasks[sequence.request].can_sample(sequence, not needs_mask_first)
         return sequence.length - sequence.num_computed - (not can_sample)
 
     def _due(self, in_order: bool) -> dict[RequestState, list[Sequence]]:

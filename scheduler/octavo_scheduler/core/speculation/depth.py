@@ -23,6 +23,7 @@ class Load(NamedTuple):
     num_requests: int
     num_rows: int  # of a step that decodes them all
     drafting: set[RequestState]  # the requests that have a draft in flight
+    waits_for_masks: bool = False
 
     def waits_for(self, num_drafting: int) -> bool:
         """Whether the worker's next step should wait for the drafts of that many requests.
@@ -122,7 +123,7 @@ class DepthPolicy:
         pass_rows = Counter[int]()  # of the draft model's pass for each position
         for count, (reach, position, sequence) in enumerate(candidates, 1):
             drafting.add(sequence.request)
-            num_tokens += reach
+            num_tokens += reach - (0 if position else drafts[sequence].mask_steps)
             rows = pass_rows[position] = pass_rows[position] + 1
             overhead += self._draft_cost(rows) - self._draft_cost(rows - 1)
             overhead += 0 if position else drafts[sequence].setup_seconds

@@ -18,6 +18,7 @@ from octavo_scheduler.core.tasks.task import Task
 from octavo_scheduler.outputs import TokenDetails
 
 _MAX_DEPTH = 15  # unless the depth is fixed
+_MASK_STEPS = 2  # a draft needs its mask first: one step for the pending token, one for its mask
 
 
 class Speculator:
@@ -134,10 +135,14 @@ class Speculator:
 
     def _propose(self, sequence: Sequence) -> Draft | None:
         assert self.drafter
-        if sequence.has_sampled and not sequence.draft:
-            depth = min(self._max_depth, self._tasks[sequence.request].max_draft(sequence))
-            return self.drafter.propose(sequence, depth) if depth > 0 else None
-        return None
+        if not sequence.has_sampled or sequence.draft:
+            return None
+        task = self._tasks[sequence.request]
+        depth = min(self._max_depth, task.max_draft(sequence))
+        draft = self.drafter.propose(sequence, depth) if depth > 0 else None
+        if draft and task.needs_last_token and not self._load.waits_for_masks:
+            draft.mask_steps = _MASK_STEPS
+        return draft
 
     def _acceptance(self, sequence: Sequence) -> Acceptance:
         if not (acceptance := self._acceptances.get(sequence)):

@@ -107,8 +107,7 @@ class Constrained(Sampling):
 
     def max_draft(self, sequence: Sequence) -> int:
         """A grammar allows a draft only while its mask stays the same."""
-        can_draft = self._knows_mask(sequence, sequence.length) and self.keeps_mask(sequence)
-        return self._room(sequence) if can_draft else 0
+        return self._room(sequence) if self.keeps_mask(sequence) else 0
 
     def describe(self, sequence: Sequence, step: Step, sample: int, token_row: int) -> None:
         super().describe(sequence, step, sample, token_row)

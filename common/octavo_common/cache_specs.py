@@ -3,8 +3,8 @@
 All blocks have one size and come from one pool. A KV group is a set of layers with equal specs, and
 a block holds the state of one group. A sequence has one list of blocks for each group.
 
-A new kind of layer state, such as a recurrent layer's, is one more `CacheSpec` here, one more case
-of `CacheSpec` in worker.proto, and one more manager in the scheduler's `core/kv/kinds/`.
+A new kind of layer state, such as a recurrent layer's, starts as one more `CacheSpec` here. "Kinds
+of cache" in docs/architecture.md lists the other places that it needs.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,7 @@
-"""A request's settings, after validation and with every default filled in."""
+"""A request's settings, after validation and with every default filled in.
+
+These dataclasses have no slots, because a frozen class with slots is pickled by slow Python code.
+"""
 
 from array import array
 from collections.abc import Mapping

@@ -1,7 +1,8 @@
 """The channel between the scheduler and its own processes, over a real socket pair."""
 
-import asyncio
 import socket
+
+import uvloop
 
 from octavo_common.pipes import Pipe
 from octavo_scheduler.channel import Channel
@@ -21,4 +22,4 @@ def test_the_last_messages_arrive_though_a_send_finds_the_other_end_closed():
         await channel.closed.wait()
         return messages
 
-    assert asyncio.run(received()) == ["x" * 100_000, "why it failed"]
+    assert uvloop.run(received()) == ["x" * 100_000, "why it failed"]

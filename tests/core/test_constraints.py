@@ -62,6 +62,23 @@ def test_on_a_slow_link_it_stops_sending_rows_that_would_be_skipped():
     simulation.run_to_end()
 
 
+def test_with_one_step_in_flight_it_also_stops_sending_rows_that_would_be_skipped():
+    simulation = Simulation()
+    worker = simulation.add_worker(num_blocks=999, steps_in_flight=1)
+    worker.receive_masks = lambda _: None
+    simulation.add("plain", [1], max_tokens=900)
+    prompts = (list(map(int, str(number))) for number in count(1))
+    prompt = next(
+        p for p in prompts if len(expected_sample(p, Params(60, grammar=GRAMMAR), 0)) == 60
+    )
+    simulation.add("constrained", prompt, max_tokens=60, grammar=GRAMMAR)
+    while "constrained" in simulation.core.requests:
+        simulation.step()
+        simulation.plan()  # before the grammar has answered
+    assert 0 < worker.num_skipped < 15
+    simulation.run_to_end()
+
+
 def test_masks_that_each_take_a_step_to_arrive_give_a_token_in_every_other_step():
     simulation = Simulation()
     worker = simulation.add_worker(num_blocks=999)
@@ -85,6 +102,11 @@ def test_a_grammar_that_is_known_to_be_slow_gets_no_late_sample_for_the_worker_t
     simulation.core.set_continuation("constrained", 0, None)
     simulation.plan()
     assert len(worker.inbox) == 2 and not any(step.late_samples for step in worker.inbox)
+    while "plain" not in simulation.finished:
+        assert not any(step.late_samples for step in worker.inbox)
+        simulation.step()
+        simulation.plan()  # as in the engine, planning comes before the grammar is asked
+        simulation.core.set_continuation("constrained", 0, None)
     simulation.run_to_end()
 
 

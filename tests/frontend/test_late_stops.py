@@ -12,6 +12,8 @@ from collections import Counter, deque
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import uvloop
+
 from octavo_common import wire
 from octavo_common.protos import generation_pb2 as pb
 from octavo_common.protos import worker_pb2
@@ -204,6 +206,6 @@ async def check_world(seed):
 
 
 def test_a_stop_string_gives_the_same_answer_however_late_it_arrives():
-    seen = sum((asyncio.run(check_world(seed)) for seed in range(200)), Counter())
+    seen = sum((uvloop.run(check_world(seed)) for seed in range(200)), Counter())
     for case in ("RUNNING", "PREEMPTED", "swapped", None, "failed after its stop"):
         assert seen[case] >= 3, (case, seen)

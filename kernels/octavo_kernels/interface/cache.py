@@ -16,7 +16,10 @@ NO_SLOT = -1  # the slot of a padding token. Only a back end that captures graph
 
 def window_of(spec: CacheSpec) -> int:
     """The spec's sliding window as the kernels take it, where 0 is full attention."""
-    return spec.window if isinstance(spec, SlidingWindow) else 0
+    if isinstance(spec, SlidingWindow):
+        return spec.window
+    assert isinstance(spec, FullAttention), f"attention cannot read {spec}"
+    return 0
 
 
 @dataclass(frozen=True)

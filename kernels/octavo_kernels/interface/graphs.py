@@ -23,7 +23,7 @@ class Context(NamedTuple):
     A recurrent layer's state would live in the same blocks as keys and values do. Its family would
     give it a new `CacheSpec`, which makes a KV group of such layers, with its own block tables in
     `Batch`. `KVCache` would get a sibling of `attention` that reads and updates those blocks, and
-    the layer's mixer would call that through a new field here.
+    the layer's mixer would call that through a new field here. See docs/kernels.md.
     """
 
     attention: Attention

@@ -41,7 +41,8 @@ class Planner:
         adapter_piece = worker.adapters.next_piece()
         if worker.speculator.drafter:  # prompts make better use of a step than drafts do
             is_busy = worker.num_prefill_tokens or worker.admission.reservations or worker.suspects
-            worker.speculator.choose([] if is_busy else worker.running, worker.load)
+            requests = [] if is_busy else worker.running
+            worker.speculator.choose(requests, worker.load, worker.waits_for_masks)
 
         # If some running sequences must be left out, the earliest requests go first.
         budget = worker.limits.max_num_batched_tokens

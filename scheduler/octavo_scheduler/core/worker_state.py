@@ -86,7 +86,7 @@ class WorkerState:
         drafting = {
             each.request for step in steps for each in step.drafts.by_sequence if each.draft
         }
-        return Load(len(self.running), self.num_running_slots, drafting, self.waits_for_masks)
+        return Load(len(self.running), self.num_running_slots, drafting)
 
     def could_hold(self, request: RequestState) -> bool:
         """Whether the request fits the worker's empty pool at its full length."""

@@ -39,7 +39,7 @@ class Streams:
     def __init__(self, report: Callable[[Arrivals], None]) -> None:
         self._report = report
         self._uncounted = array("i")  # each token's row
-        self._deliveries: list[tuple[float, int]] = []  # when they came, and how many at that time
+        self._deliveries: list[tuple[float, int]] = []  # each one's time and number of tokens
         self._use(np.zeros(0, _STREAM))
         self._free_rows: list[int] = []
         self._request_ids: dict[int, str] = {}  # by row

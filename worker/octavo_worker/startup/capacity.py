@@ -5,11 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from octavo_common.cache_specs import CacheSpec, FullAttention, KVLayout, group_layers
+from octavo_common.cache_specs import (
+    CacheSpec,
+    FullAttention,
+    KVLayout,
+    SlidingWindow,
+    group_layers,
+)
 from octavo_common.errors import FatalError
 from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Assignment
-from octavo_kernels.interface.cache import AttentionShape, window_of
+from octavo_kernels.interface.cache import AttentionShape
 from octavo_worker.config import WorkerConfig
 from octavo_worker.device import resources
 from octavo_worker.device.shard import Shard
@@ -47,7 +53,8 @@ def grouped(
 ) -> AttentionShape:
     """The model's shape, with its layers in KV groups by their cache specs."""
     full = FullAttention()
-    specs = [spec if window_of(spec) < assignment.model.max_len else full for spec in specs]
+    max_len = assignment.model.max_len
+    specs = [full if isinstance(s, SlidingWindow) and s.window >= max_len else s for s in specs]
     # A draft model may catch up on any token, and so needs a KV group that keeps all its blocks.
     if assignment.HasField("draft_model") and full not in specs:
         return shape

@@ -36,7 +36,7 @@ class Decodes(NamedTuple):
 
 
 class Lineup(NamedTuple):
-    """Whose token each sample of a step is. Steps share one lineup until a row comes or goes."""
+    """Whose token each sample of a step is. Successive steps with the same rows share a lineup."""
 
     rows: Rows
     epochs: Ints  # of those rows, when the step was planned
@@ -162,7 +162,9 @@ class PersistentBatch:
         return due
 
     def decode(self, rows: Rows) -> tuple[Decodes, Ints]:
-        """Counts each row's last token as computed, and appends a pending token, at a position.
+        """Counts each row's last token as computed, and appends a pending token.
+
+        Also returns the positions of the pending tokens.
 
         The rows must be the step's first chunks, and have the step's first samples. A steady row
         must be in every step, because its input is the placeholder of the previous step's sample.
@@ -180,7 +182,7 @@ class PersistentBatch:
         return decodes, lengths
 
     def line_up(self, rows: Rows, last_token_rows: tuple[int, ...]) -> Lineup:
-        """A step's samples. The last ones read the given token rows, and the others their own."""
+        """A step's samples. Decode `i` reads token row `i`; later samples, `last_token_rows`."""
         key = rows.tobytes(), last_token_rows
         if not self._lineup or key != self._lineup_key:
             records = self.samples.records.take(rows)
@@ -215,7 +217,10 @@ class PersistentBatch:
         return events
 
     def _renew(self, sequence: Sequence, length: int) -> None:
-        """Sets the row's horizon to where its last block is full, or sooner. Gives it draws."""
+        """Sets the row's horizon, which is at the latest where its last block is full.
+
+        When the row needs a new window of draws, it also publishes its blocks and pays its tokens.
+        """
         row, groups = sequence.row, sequence.block_table.groups
         horizon = min(self._task_horizons[row], len(groups[0]) * self._block_size + 1)
         if self.samples.cover(row, length, horizon):  # about once in 64 tokens

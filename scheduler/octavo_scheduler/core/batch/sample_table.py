@@ -7,7 +7,9 @@ from octavo_common import wire
 from octavo_scheduler.core.request.draws import DRAWS_IN_DIGEST, draws
 from octavo_scheduler.core.request.state import Sequence
 
-_WINDOW = 64 + DRAWS_IN_DIGEST  # a window starts at a digest, and so has 64 draws or more to come
+# A window starts at a whole digest, so at least 64 of its draws lie ahead. Its size also sets how
+# often a row publishes its blocks and charges its team, even if the row is greedy.
+_WINDOW = 64 + DRAWS_IN_DIGEST
 
 
 class SampleTable:
@@ -16,7 +18,7 @@ class SampleTable:
     def __init__(self, num_rows: int) -> None:
         self.records = np.zeros(num_rows, wire.SAMPLE)
         self._draws = np.zeros((num_rows, _WINDOW), np.float32)
-        self._origins = np.zeros(num_rows, np.intp)  # plus a position, an index into all the draws
+        self._origins = np.zeros(num_rows, np.intp)  # origin + position indexes the flat `_draws`
         self.window_ends = [0] * num_rows
         self._keys: list[tuple[int, int] | None] = [None] * num_rows  # (seed, choice), or greedy
 

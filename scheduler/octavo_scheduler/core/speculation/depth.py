@@ -23,7 +23,6 @@ class Load(NamedTuple):
     num_requests: int
     num_rows: int  # of a step that decodes them all
     drafting: set[RequestState]  # the requests that have a draft in flight
-    waits_for_masks: bool = False
 
     def waits_for(self, num_drafting: int) -> bool:
         """Whether the worker's next step should wait for the drafts of that many requests.
@@ -108,12 +107,11 @@ class DepthPolicy:
             acceptance(sequence).fade()
         num_rows = load.num_rows
         least = max(_MIN_CHANCE, self._least_chance(num_rows))
-        candidates = [
-            (reach, position, sequence)
-            for sequence, draft in drafts.items()
-            for position, reach in enumerate(acceptance(sequence).reaches(draft.chances))
-            if reach > least
-        ]
+        candidates: list[tuple[float, int, Sequence]] = []
+        for sequence, draft in drafts.items():
+            reaches = [each for each in acceptance(sequence).reaches(draft.chances) if each > least]
+            if sum(reaches) > draft.mask_steps:
+                candidates += [(each, position, sequence) for position, each in enumerate(reaches)]
         candidates.sort(key=lambda candidate: -candidate[0])
         best_rate = num_rows / self._cost.without_drafts(num_rows)
         best_count = 0

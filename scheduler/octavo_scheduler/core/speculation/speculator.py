@@ -56,18 +56,19 @@ class Speculator:
         self._spare_samples = 0
         self._uncounted: list[tuple[int, int]] = []  # accepted tokens, for the worker's penalties
 
-    def choose(self, requests: Collection[RequestState], load: Load) -> None:
-        """Decides the drafts of these requests for the next step."""
+    def choose(self, requests: Collection[RequestState], load: Load, waits_for_masks: bool) -> None:
+        """Decides the next step's drafts. A chosen sequence sits out until its mask is known."""
         assert self.drafter
         self._load = load
         self._spare_samples = self._max_samples - load.num_rows
         drafts: dict[Sequence, Draft] = {}
         if requests and (not self._policy or self._policy.could_pay(load.num_rows)):
             sequences = (sequence for request in requests for sequence in request.sequences)
-            drafts = {each: draft for each in sequences if (draft := self._propose(each))}
+            drafts = {s: draft for s in sequences if (draft := self._propose(s, waits_for_masks))}
         if drafts and self._policy:
             self._policy.cut(drafts, self._acceptance, load)
-        self.drafter.prepare({each: draft for each, draft in drafts.items() if draft.tokens})
+        ready = [s for s in drafts if self._tasks[s.request].can_sample(s, allows_late_masks=False)]
+        self.drafter.prepare({each: drafts[each] for each in ready if drafts[each].tokens})
         self.chosen = {each: draft for each, draft in drafts.items() if draft.tokens}
         for sequence in self.chosen:
             self._batch.interrupt(sequence)
@@ -133,14 +134,14 @@ class Speculator:
                 self._counts.update(counts)
             take(sequence, token, details)
 
-    def _propose(self, sequence: Sequence) -> Draft | None:
+    def _propose(self, sequence: Sequence, waits_for_masks: bool) -> Draft | None:
         assert self.drafter
         if not sequence.has_sampled or sequence.draft:
             return None
         task = self._tasks[sequence.request]
         depth = min(self._max_depth, task.max_draft(sequence))
         draft = self.drafter.propose(sequence, depth) if depth > 0 else None
-        if draft and task.needs_last_token and not self._load.waits_for_masks:
+        if draft and task.needs_last_token and not waits_for_masks:
             draft.mask_steps = _MASK_STEPS
         return draft
 

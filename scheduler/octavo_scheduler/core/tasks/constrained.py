@@ -39,14 +39,19 @@ class _Skips:
 
     def __init__(self) -> None:
         self._after_pending, self._after_confirmed = _Backoff(), _Backoff()
+        self._last_after_confirmed = -1  # the position of the last such late sample
 
     def allow_late_sample(self, sequence: Sequence) -> bool:
         backoff = self._after_pending if sequence.num_pending else self._after_confirmed
         return sequence.length >= backoff.retry_at
 
-    def note(self, position: int) -> None:
-        is_slowed = position < self._after_pending.retry_at
-        (self._after_confirmed if is_slowed else self._after_pending).note(position)
+    def note_late_sample(self, sequence: Sequence, position: int) -> None:
+        if position == len(sequence.tokens):
+            self._last_after_confirmed = position
+
+    def note_skip(self, position: int) -> None:
+        is_after_confirmed = position == self._last_after_confirmed
+        (self._after_confirmed if is_after_confirmed else self._after_pending).note(position)
 
 
 class Constrained(Sampling):
@@ -86,7 +91,7 @@ class Constrained(Sampling):
             return True
         if not (allows_late_masks and self.needs_last_token and sequence.has_sampled):
             return False
-        is_slow = bool(self._cursors) and self._cursors[sequence.choice].is_overdue
+        is_slow = bool(self._cursors) and self._cursors[sequence.choice].is_slow
         return not is_slow and self._skips[sequence.choice].allow_late_sample(sequence)
 
     @property
@@ -114,6 +119,7 @@ class Constrained(Sampling):
         position = sequence.length - 1
         if step.samples.is_decode(sample) and not self._knows_mask(sequence, position):
             step.masks.add_late(sample, sequence)
+            self._skips[sequence.choice].note_late_sample(sequence, position)
         elif mask := self._mask(sequence, position):
             step.masks.add(sample, mask)
 
@@ -138,7 +144,7 @@ class Constrained(Sampling):
         return not self._cursors or self._cursors[sequence.choice].is_repeating
 
     def note_skip(self, sequence: Sequence) -> None:
-        self._skips[sequence.choice].note(len(sequence.tokens))
+        self._skips[sequence.choice].note_skip(len(sequence.tokens))
 
     def _stop_ids(self, sequence: Sequence) -> frozenset[int]:
         if not (cursor := self._cursors.get(sequence.choice)):

@@ -15,17 +15,24 @@ class GrammarCursor:
         self._continuation = continuation
         self.is_known = True  # False from a sampled token until the grammar's answer to it
         self.is_overdue = False  # whether that answer is too slow for any step to wait for
+        self._was_overdue = False  # likewise, for the answer before
         self.is_repeating = False  # whether the last two masks were equal, as within a string
 
     @property
     def forced(self) -> tuple[int, ...]:
         return self._continuation.forced
 
+    @property
+    def is_slow(self) -> bool:
+        """A step may be planned before a new answer is asked for, so the last one counts too."""
+        return self.is_overdue or self._was_overdue
+
     def advance(self) -> None:
         """Passes one confirmed token. A token that was not forced needs a new answer."""
         if self.forced:
             self._continuation = self._continuation._replace(forced=self.forced[1:])
         else:
+            self._was_overdue = self.is_overdue
             self.is_known = self.is_overdue = False
 
     def set(self, continuation: Continuation) -> None:

@@ -1,4 +1,4 @@
-"""A manager for each kind of `CacheSpec`. A new kind of layer state adds one module here."""
+"""A manager for each kind of `CacheSpec`. docs/architecture.md lists all that a new kind needs."""
 
 from collections.abc import Callable, Mapping
 

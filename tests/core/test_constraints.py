@@ -12,10 +12,11 @@ from tests.support.simulation import Simulation
 from tests.support.toy_model import GRAMMAR, RULES, continuation, expected_sample
 
 
-def long_prompt():
-    """One whose constrained answer runs to its 20 tokens."""
+def long_prompt(length=20):
+    """One whose constrained answer runs to that length."""
+    params = Params(length, grammar=GRAMMAR)
     prompts = (list(map(int, str(number))) for number in count(1))
-    return next(p for p in prompts if len(expected_sample(p, Params(20, grammar=GRAMMAR), 0)) == 20)
+    return next(p for p in prompts if len(expected_sample(p, params, 0)) == length)
 
 
 @pytest.fixture
@@ -67,11 +68,7 @@ def test_with_one_step_in_flight_it_also_stops_sending_rows_that_would_be_skippe
     worker = simulation.add_worker(num_blocks=999, steps_in_flight=1)
     worker.receive_masks = lambda _: None
     simulation.add("plain", [1], max_tokens=900)
-    prompts = (list(map(int, str(number))) for number in count(1))
-    prompt = next(
-        p for p in prompts if len(expected_sample(p, Params(60, grammar=GRAMMAR), 0)) == 60
-    )
-    simulation.add("constrained", prompt, max_tokens=60, grammar=GRAMMAR)
+    simulation.add("constrained", long_prompt(60), max_tokens=60, grammar=GRAMMAR)
     while "constrained" in simulation.core.requests:
         simulation.step()
         simulation.plan()  # before the grammar has answered

@@ -147,7 +147,7 @@ def test_cheap_tasks_share_a_turn_and_costly_ones_do_not_and_a_lone_task_never_w
 
     asyncio.run(run())
     sizes = [len(list(run)) for _, run in groupby(turns)]
-    assert turns[0] == 0 and max(sizes) in (19, 20) and sizes[-20:] == [1] * 20
+    assert turns[0] == 0 and max(sizes) in (4, 5) and sizes[-20:] == [1] * 20
 
 
 def test_stalled_whole_replies_are_given_up_until_the_rest_fit_the_front_ends_limit(monkeypatch):

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-# Tasks run in rounds of about this long, since the same code runs faster the second time.
-_ROUND_SECONDS = 0.002
+# Tasks run in rounds of about this long, since the same code runs faster the second time. grpc.aio
+# accepts only about one new call between two rounds, so longer rounds would leave workers idle.
+_ROUND_SECONDS = 0.0005
 _MAX_TASKS_IN_ROUND = 32
 # Up to this many waiting streams get two thirds of the time, which keeps their gaps short. More
 # streams end more often, so the calls that replace them need a full half.

@@ -39,14 +39,13 @@ def test_a_worker_outlives_schedulers_and_reloads_only_for_another_model(
     address = f"ipc://{tmp_path}/link"
     with run("worker", scheduler=address, num_blocks=512) as worker:
         worker.await_event("waiting for the scheduler")
-        for model, block_size, loads in (
-            (tiny_llama, 16, 1),
-            (tiny_llama, 8, 1),
-            (tiny_gpt2, 8, 2),
-        ):
+        cases = (tiny_llama, 16, 1), (tiny_llama, 8, 1), (tiny_gpt2, 8, 2)
+        for joins, (model, block_size, loads) in enumerate(cases, 1):
             with scheduler(model, worker_bind=address, block_size=block_size) as server:
                 stream = server.stream(PROMPT, max_tokens=1000, n=4)
                 next(stream)
+                # A thread writes the log, so the token may come before the log's lines.
+                wait_until(lambda joins=joins: len(worker.events("serving")) == joins)
                 assert len(worker.events("model loaded")) == loads
                 server.process.popen.kill()
                 with pytest.raises(grpc.RpcError):

@@ -95,3 +95,19 @@ def test_a_preempted_request_returns_only_when_it_can_advance(simulation, steps_
     simulation.add("b", [2] * 159, max_tokens=10)
     simulation.run_to_end()
     assert simulation.core.counts["preemptions"] == 1
+
+
+@pytest.mark.parametrize(
+    "field", ["logprob_ids", "logprobs", "requested_logprobs", "skipped_samples", "draft_token_ids"]
+)
+def test_a_step_of_plain_decodes_refuses_a_result_with_a_field_that_it_did_not_ask_for(field):
+    simulation = Simulation()
+    worker = simulation.add_worker()
+    simulation.add("plain", [1], max_tokens=40)
+    for _ in range(3):
+        simulation.step()
+    step = simulation.core.workers["w"].in_flight[0]
+    result = worker.run(worker.inbox[0])
+    assert not step.extras and step.is_answered_by(result, 128)
+    setattr(result, field, bytes(4))
+    assert not step.is_answered_by(result, 128)

@@ -133,7 +133,7 @@ class Simulation:
             self._on_link.append((self._clock + delay, self.workers[name], masks))
         for state in self.core.workers.values():
             assert not late_masks.messages(
-                state, [s for t in state.in_flight for s in t.masks.owed]
+                state, [s for t in state.in_flight if t.extras for s in t.masks.owed]
             )
         self._take()
 

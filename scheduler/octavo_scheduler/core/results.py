@@ -7,7 +7,7 @@ from octavo_common import wire
 from octavo_common.protos import worker_pb2 as pb
 from octavo_scheduler.core.request.state import RequestState, Sequence
 from octavo_scheduler.core.step.forward import Chunk
-from octavo_scheduler.core.step.logprobs import NO_LOGPROBS
+from octavo_scheduler.core.step.logprobs import NONE_WANTED
 from octavo_scheduler.core.step.step import Step
 from octavo_scheduler.core.worker_state import WorkerState
 from octavo_scheduler.outputs import (
@@ -32,7 +32,7 @@ class Results:
 
     def apply(self, step: Step, result: pb.StepResult) -> None:
         batch, lineup = self._batch, step.samples.lineup
-        scores, logprobs = step.logprobs.read(result) if step.extras else NO_LOGPROBS
+        scores, logprobs = step.logprobs.read(result) if step.extras else NONE_WANTED
         for index in step.masks.skipped(result) if step.extras else ():
             if sequence := batch.sequence_of(lineup, index):
                 batch.roll_back(sequence)

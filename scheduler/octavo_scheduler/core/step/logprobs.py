@@ -75,7 +75,7 @@ class WantedLogprobs:
 
     def read(self, result: pb.StepResult) -> StepLogprobs:
         if not (self._scores or self._samples):
-            return NO_LOGPROBS
+            return NONE_WANTED
         positions = self._positions()
         pairs = _pairs(result.logprob_ids, result.logprobs)
         entries = _split(pairs, [top + 1 for _, top in positions])
@@ -106,7 +106,7 @@ class WantedLogprobs:
         ]
 
 
-NO_LOGPROBS = StepLogprobs([], {})
+NONE_WANTED = StepLogprobs([], {})
 
 
 def _pairs(first: bytes, second: bytes) -> bytes:

@@ -76,7 +76,10 @@ class Step:
         """Whether the result has this step's id and sizes, and only tokens of the vocabulary."""
         if result.id != self.id or not self.samples.fits(result, vocab_size):
             return False
-        return not self.extras or (
+        has_logprobs = result.logprob_ids or result.logprobs or result.requested_logprobs
+        if not (self.extras or has_logprobs or result.skipped_samples or result.draft_token_ids):
+            return True
+        return (
             self.logprobs.fits(result, vocab_size)
             and self.masks.fits(result)
             and self.drafts.fits(result)

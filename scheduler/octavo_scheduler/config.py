@@ -24,7 +24,13 @@ ToolCallParser = Literal[
     "mistral",
     "granite",
     "phi4_mini_json",
+    "gemma4",
+    "openai",
+    "olmo3",
     "json",
+]
+ReasoningParser = Literal[
+    "auto", "none", "qwen3", "deepseek_r1", "olmo3", "gemma4", "openai_gptoss", "mistral", "granite"
 ]
 
 
@@ -115,10 +121,8 @@ class SchedulerConfig:
     tool_call_parser: ToolCallParser = option(
         "auto", "The format of the model's tool calls. auto reads it from the chat template."
     )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral", "granite"] = (
-        option(
-            "auto", "How reasoning is marked. auto reads it from the template and the tokenizer."
-        )
+    reasoning_parser: ReasoningParser = option(
+        "auto", "How reasoning is marked. auto reads it from the template and the tokenizer."
     )
     host: str = option("127.0.0.1", "Where the API listens.")
     published_host: str | None = option(

@@ -117,6 +117,35 @@ def test_a_call_as_qwens_own_template_writes_it_is_allowed_and_read_back(fronten
     check()
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("family", "name", "start", "end"),
+    [
+        ("gemma", "gemma4_v10", "<|tool_call>", "<|tool_response>"),
+        ("gemma_as_text", "gemma4_v10", "<|tool_call>", "<|tool_response>"),
+        ("olmo", "olmo3_instruct", "<function_calls>g", "</s>"),
+    ],
+)
+def test_a_call_with_literals_as_its_template_writes_it_is_allowed_and_read_back(
+    frontend, family, name, start, end, strict
+):
+    schema = Edit.model_json_schema()
+    schema["properties"] = dict(sorted(schema["properties"].items()))  # as Gemma's template does
+    call = Required(frontend(family), {"name": "go", "parameters": schema, "strict": strict})
+
+    @given(EDITS)
+    def check(arguments):
+        arguments = dict(sorted(arguments.items()))
+        made = [{"type": "function", "function": {"name": "go", "arguments": arguments}}]
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": made}]
+        (prompt,), _ = render_jinja_template(
+            [messages], chat_template=real_templates.source(name), eos_token="</s>"
+        )
+        assert call.accepts(arguments, prompt[prompt.index(start) : prompt.rindex(end)])
+
+    check()
+
+
 def taking(served, strict=False, **parameters):
     return Required(served, {"name": "f", "parameters": parameters, "strict": strict})
 
@@ -148,6 +177,35 @@ def test_xml_enforces_a_values_schema_and_writes_a_string_bare(frontend, schema,
     assert not any(call.accepts({"a/~ %": value}) for value in bad)
 
 
+@pytest.mark.parametrize("family", ["gemma", "gemma_as_text", "olmo"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (TEXT | {"pattern": r'"\n'}, ['a "b"\n\\ <c>'], ['"', 1]),
+        (TEXT | {"maxLength": 3}, ["", 'é"\n'], ["four"]),
+        (TEXT | {"not": {"enum": ["no", "a\nb"]}}, ["yes", ""], ["no", "a\nb"]),
+        ({"items": {"enum": ["a", 1]}, "uniqueItems": True}, [["a", 1]], [["a", "a"]]),
+        ({"patternProperties": {"^x": INTEGER}}, [{"x1": 1, "y": "a"}], [{"x1": "a"}]),
+        ({"$ref": "#"}, [{"a": {}}], [{"b": 1}]),
+    ],
+)
+def test_literals_follow_a_strict_tools_schema(frontend, family, schema, good, bad):
+    call = taking(frontend(family), True, properties={"a": schema}, additionalProperties=False)
+    assert all(call.accepts({"a": value}) for value in good)
+    assert not any(call.accepts({"a": value}) for value in bad)
+
+
+@pytest.mark.parametrize(
+    ("family", "said"),
+    [
+        ("gemma", '<|tool_call>call:f{<|"|>a:=b<|"|>:1}<tool_call|>'),
+        ("olmo", '<function_calls>f("a:=b"=1)</function_calls>'),
+    ],
+)
+def test_a_key_that_cannot_be_bare_has_quotes(frontend, family, said):
+    assert taking(frontend(family), True, properties={"a:=b": INTEGER}).accepts({"a:=b": 1}, said)
+
+
 def test_xml_reads_an_unlisted_argument_by_its_schema(frontend):
     assert taking(frontend("xml"), True, additionalProperties=TEXT).accepts({"zip": "42"})
 
@@ -175,7 +233,7 @@ class Link(pydantic.BaseModel):
     more: list["Link"] = pydantic.Field([], max_length=2)
 
 
-@pytest.mark.parametrize("family", ["plain", "qwen", "xml"])
+@pytest.mark.parametrize("family", ["plain", "qwen", "xml", "olmo"])
 def test_a_recursive_tool_takes_any_order_at_every_depth(frontend, family):
     call = taking(frontend(family), **Link.model_json_schema())
     inner = {"città": 1, "size": 2}

@@ -36,6 +36,8 @@ def random_answer(served, request, rng):
                     "[THINK]",
                     "[/THINK]",
                     "<function=",
+                    "<channel|>",
+                    "<|end|>",
                     request.text.syntax.calls.start if request.text.syntax.calls else "<tool_call>",
                 ]
             )
@@ -65,7 +67,7 @@ def test_required_gives_calls_and_nothing_else(frontend, family):
     found = answers(frontend(family), tool_choice=REQUIRED)
     assert all(names and not text for _, text, names in found)
     assert {name for *_, names in found for name in names} == SCHEMAS.keys()
-    assert any(len(names) > 1 for *_, names in found) == (family != "llama")
+    assert any(len(names) > 1 for *_, names in found) == (family not in ("llama", "harmony"))
     can_reason = frontend(family).model.chat_templates.own.dialect.reasoning is not None
     assert any(reasoning for reasoning, *_ in found) == can_reason
 

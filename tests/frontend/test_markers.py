@@ -9,6 +9,7 @@ from octavo_scheduler.core.tasks.reasoning_budget import NEVER, Reasoning
 from octavo_scheduler.frontend.text import markers
 from octavo_scheduler.token_rules import ReasoningBudget
 from tests.support import oracle
+from tests.support.chat_models import grpc_chat
 from tests.support.checkpoints import SMOLLM
 from tests.support.frontend import Frontend
 
@@ -56,3 +57,22 @@ def test_spelled_markers_are_found_and_finished_however_they_are_cut_into_tokens
             assert whole.endswith("</think>") and whole.count("</think>") == 1
             assert reasoning.deadline == NEVER
     assert num_forced > 100
+
+
+@pytest.mark.parametrize(
+    ("family", "said", "forced"),
+    [
+        ("gemma", "<|channel>thought\nHm", "<channel|>"),
+        ("gemma", "Hm <|channel>thought", ""),
+        ("harmony", "<|channel|>analysis<|message|>Hm", "<|end|>"),
+        ("harmony", "<|channel|>final<|message|>Hm", ""),
+    ],
+)
+def test_a_marker_may_be_tokens_and_words(frontend, family, said, forced):
+    served = frontend(family)
+    request = served.validate(chat=grpc_chat(tools=[]), thinking_token_budget=1)
+    reasoning = Reasoning(request.core.params.rules.budget, prompt_len=0)
+    tokenizer = served.model.tokenizer
+    for length, token in enumerate(tokenizer.encode(said, add_special_tokens=False), 1):
+        reasoning.add(token, length)
+    assert reasoning.forced_token(length) == tokenizer.vocabulary.added_ids.get(forced)

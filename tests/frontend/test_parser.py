@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from octavo_common.protos import generation_pb2 as pb
 from octavo_scheduler.frontend.output.parser import OutputParser
+from octavo_scheduler.frontend.output.text import parser_of
 from octavo_scheduler.outputs import FinishReason
 from tests.support import real_templates
 from tests.support.chat_models import FAMILIES, grpc_chat
@@ -85,7 +86,49 @@ XML = [
     (f"```\n{IN_XML}", "```", [WEATHER]),
     ("Write <function=other> or <tool_call> tags, <function=now", None, []),
 ]
+Q = '<|"|>'
+IN_GEMMA = f"<|tool_call>call:get_weather{{city:{Q}Oslo{Q}}}<tool_call|>"
+NESTED = ("now", r'{"a b": [{"c": "\\n\"}, 1"}, -1.5e3, null, true], "d": {}}')
+GEMMA = [
+    (f"So.{IN_GEMMA}<|tool_call>call:now{{}}<tool_call|>", "So.", [WEATHER, NOW]),
+    (f"<|channel>thought\nHm\n<channel|>{IN_GEMMA}", "", [WEATHER]),
+    (rf'<|tool_call>call:now{{a b:[{{c:{Q}\n"}}, 1{Q}}},-1.5e3,None,true],d:{{}}}}', "", [NESTED]),
+    (IN_GEMMA.replace(Q, '"').replace("city:", f" {Q}city{Q}: "), "", [WEATHER]),
+    (IN_GEMMA.replace(Q, "").replace("}", ""), "", [WEATHER]),
+    ("Write <|tool_call> and {then} <tool_call|>.", None, []),
+]
+FINAL, NEXT = "<|channel|>final<|message|>", "<|end|><|start|>assistant"
+TO_WEATHER = f"<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{OSLO}"
 CASES = {
+    "gemma": GEMMA,
+    "gemma_as_text": GEMMA,
+    "harmony": [
+        (f"<|channel|>analysis<|message|>Hm{NEXT}{FINAL} So.\n", " So.\n", []),
+        (f"<|channel|>analysis<|message|>Hm{NEXT}{TO_WEATHER}", "", [WEATHER]),
+        (f"<|channel|>commentary<|message|>First:{NEXT}{TO_WEATHER}<|call|>", "First:", [WEATHER]),
+        (f" to=functions.get_weather<|channel|>commentary json<|message|>{OSLO}", "", [WEATHER]),
+        ("<|channel|>analysis to=now code<|message|>", "", [NOW]),
+        (f"<|channel|>analysis to=python<|message|>1 + 1{NEXT}{FINAL}2", "2", []),
+        ("<|channel|>final <|constrain|>JSON<|message|>{}", "{}", []),
+        (f"{FINAL}One{NEXT}{FINAL}Two<|end|>", "One\nTwo", []),
+        ("to=do: no header", None, []),
+    ],
+    "olmo": [
+        ('<function_calls>get_weather(city="Oslo")\nnow()</function_calls>', "", [WEATHER, NOW]),
+        ("Hm. <function_calls>\nget_weather(city = 'Oslo',)\n", "Hm.", [WEATHER]),
+        (
+            r"""<function_calls>now(a b=({'c': '\\n"}, 1'}, -1.5e3, None, True,), d={})""",
+            "",
+            [NESTED],
+        ),
+        (
+            r"""<function_calls>now(a='\'\x41\d\U0001F642', b="""
+            + '""")\n"\'""")</function_calls>',
+            "",
+            [("now", r"""{"a": "'A\\d\ud83d\ude42", "b": ")\n\"'"}""")],
+        ),
+        ("Use <function_calls> tags, then </function_calls>.", None, []),
+    ],
     "xml": XML,
     "xml_as_text": XML,
     "granite": [
@@ -188,14 +231,20 @@ FRAGMENTS += ['"arguments": {', '"parameters": {', tagged(*NOW), bare(*NOW)]
 FRAGMENTS += ["<function=now>", "<parameter=a>", "</parameter>", "</function>", "</response>"]
 FRAGMENTS += ["<|python_tag|>", "<|tool_call|>", "</think><response>", IN_XML]
 
+FRAGMENTS += [*"()='", Q, "<|tool_call>call:now{", "<tool_call|>", "<function_calls>now(", "to=now"]
+FRAGMENTS += ["<|channel|>analysis", "<|message|>", NEXT, FINAL, "<|channel>thought", "<channel|>"]
 
-@pytest.mark.parametrize("family", ["hermes", "llama", "mistral_small", "xml_as_text", "granite"])
+
+@pytest.mark.parametrize(
+    "family",
+    ["gemma", "harmony", "olmo", "hermes", "llama", "mistral_small", "xml_as_text", "granite"],
+)
 @given(fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=14), is_cut_off=st.booleans())
 def test_any_text_parses_the_same_wherever_it_is_split(frontend, family, fragments, is_cut_off):
     syntax, text = frontend(family).validate(chat=grpc_chat()).text.syntax, "".join(fragments)
 
     def parse(*pieces):
-        parser = OutputParser(syntax, {})
+        parser = parser_of(syntax, {})
         found = [each for piece in pieces[:-1] for each in parser.add(piece)]
         found += parser.add(pieces[-1], last=True, is_cut_off=is_cut_off)
         return [(kind, char) for kind, piece in found for char in piece]
@@ -300,6 +349,26 @@ def test_granites_switch_turns_its_reasoning_on_whatever_the_system_message(fron
     said = tokens_of(served, "<think>Hm.</think><response>So.</response>")
     choice, _ = answer_to(served, request, said)
     assert (choice.reasoning, choice.text) == ("Hm.", "So.")
+
+
+@pytest.mark.parametrize(
+    ("family", "thought", "rest"),
+    [
+        ("gemma", "<|channel>thought\nHm.\nWell.\n<channel|>", "So."),
+        ("gemma_as_text", "<|channel>thought\nHm.\nWell.<channel|>", "So."),
+        (
+            "harmony",
+            f"<|channel|>analysis<|message|>Hm.{NEXT}<|channel|>analysis<|message|>Well.<|end|>",
+            f"<|start|>assistant{FINAL}So.",
+        ),
+    ],
+)
+def test_reasoning_on_a_channel_is_split_and_counted(frontend, family, thought, rest):
+    served = frontend(family)
+    request, thinking = served.validate(chat=grpc_chat(tools=[])), tokens_of(served, thought)
+    choice, usage = answer_to(served, request, thinking + tokens_of(served, rest))
+    assert (choice.reasoning, choice.text) == ("Hm.\nWell.", "So.")
+    assert usage.reasoning_tokens == len(thinking)
 
 
 def test_mistrals_reasoning_comes_before_its_calls(frontend):

@@ -7,7 +7,9 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from itertools import count
+from typing import Literal
 
+import pydantic
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -20,6 +22,7 @@ from tests.support.chat_models import TOOLS, WEATHER, grpc_chat
 # One of each kind. `make test-slow` has the rest.
 KINDS = "deepseek_r1_distill gemma3 llama3_1 mistral_7b_v0_3 mistral_nemo phi4_mini qwen3"
 KINDS = [*KINDS.split(), "qwen3_5_think", "qwen3_coder", "smollm2", "smollm3", "smolvlm"]
+KINDS += ["gemma4_v10", "gptoss", "olmo3_instruct"]
 EVERY = [
     pytest.param(name, marks=[] if name in KINDS else [pytest.mark.slow])
     for name in real_templates.NAMES
@@ -171,6 +174,11 @@ def test_reasoning_that_opens_a_past_answer_may_go_and_a_mention_of_its_end_may_
         ("qwen3_5_nothink", "qwen3_xml"),
         ("qwen3_coder", "qwen3_xml"),
         ("smollm3", "hermes"),
+        ("mistral_medium_3_5", "mistral"),
+        ("gemma4_v2", "gemma4"),
+        ("gemma4_v10", "gemma4"),
+        ("gptoss", "openai"),
+        ("olmo3_instruct", "olmo3"),
         ("gemma3", "json"),
     ],
 )
@@ -181,11 +189,38 @@ def test_a_model_gets_the_format_that_it_was_trained_on(prompt_on, name, expecte
 
 @pytest.mark.parametrize(
     ("name", "effort", "taken"),
-    [("mistral_medium_3_5", "low", "high"), ("qwen3_8", "max", "xhigh"), ("gptoss", "max", "max")],
+    [("mistral_medium_3_5", "low", "high"), ("qwen3_8", "max", "xhigh"), ("gptoss", "none", "low")],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_takes(prompt_on, name, effort, taken):
     expected = by_transformers(name, chat("user"), reasoning_effort=taken, enable_thinking=True)
     assert prompt_on(name, chat("user"), reasoning_effort=effort) == expected
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "gptoss", "qwen3_5_think"])
+def test_the_reasoning_before_a_call_is_shown_to_the_model_after_the_result(prompt_on, name):
+    messages = chat("user") + with_calls("a")
+    messages[1]["reasoning"] = "Look it up."
+    assert "Look it up." in prompt_on(name, messages, [WEATHER])
+
+
+class Trip(pydantic.BaseModel):
+    legs: list["Trip"] | None = None
+    days: int | str = 1
+    notes: dict[str, list] = {}
+    mode: Literal["air", 2] = "air"
+
+
+@pytest.mark.parametrize("name", ["gemma4_v2", "gemma4_v10", "gptoss", "olmo3_instruct"])
+def test_any_tool_is_shown_by_a_template_that_reads_its_schema(prompt_on, name):
+    schemas = [
+        Trip.model_json_schema(),
+        Trip.model_json_schema()["$defs"]["Trip"],
+        {"properties": {"a": {"type": ["string", "null"]}, "b": {"type": "array"}, "c": True}},
+        {},
+    ]
+    tools = [{"name": f"tool{i}", "parameters": each} for i, each in enumerate(schemas)]
+    prompt = prompt_on(name, chat("user"), [*tools, {"name": "tool4"}])
+    assert re.findall(r"tool\d", prompt) == [f"tool{index}" for index in range(5)]
 
 
 def test_a_document_whose_text_the_template_would_not_read_is_refused(frontend):

@@ -71,6 +71,19 @@ _GRANITE = (
     "{{ 'Use <think></think> and <response></response>' if thinking }}" + template(None)
 )
 _PHI = "{{ '<|tool|>' + messages[0].tools + '<|/tool|>' if messages[0].tools }}" + template(None)
+_GEMMA = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{ '
+    "{{- '' }}{% for k in v %}{{ k }}:{{ value(v[k]) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}{# <|channel>thought <channel|> #}"
+) + template(_each(f"<|tool_call>call:{_NAME}{{{{ value(c.function.arguments) }}}}<tool_call|>"))
+_HARMONY = "{# <|end|> #}" + template(
+    _each(f" to=functions.{_NAME}<|channel|>commentary json<|message|>{_ARGUMENTS}<|call|>")
+)
+_KEYWORDS = (
+    "{% for key, value in c.function.arguments | items %}{{ key }}={{ value | tojson }}"
+    "{{ ', ' if not loop.last }}{% endfor %}"
+)
+_OLMO = template("<function_calls>" + _each(f"{_NAME}({_KEYWORDS})", "\n") + "</function_calls>")
 _TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 
 # By family: the template, the markers that are tokens, and whether those are special.
@@ -97,6 +110,14 @@ FAMILIES = {
     "xml_as_text": (template(_XML, _THINKING), [], False),
     "granite": (_GRANITE, ["<|tool_call|>"], True),
     "phi": (_PHI, ["<|tool_call|>", "<|/tool_call|>"], False),
+    "gemma": (_GEMMA, ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'], True),
+    "gemma_as_text": (_GEMMA, [], False),
+    "harmony": (
+        _HARMONY,
+        ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|constrain|>"],
+        True,
+    ),
+    "olmo": (_OLMO, ["<function_calls>", "</function_calls>"], False),
     "plain": (template(None), [], False),
 }
 

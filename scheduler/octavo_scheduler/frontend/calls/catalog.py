@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from octavo_scheduler.frontend.calls.format import CallFormat
+from octavo_scheduler.frontend.calls.harmony import CHANNEL, HarmonyCalls
 from octavo_scheduler.frontend.calls.json_calls import JsonCalls
+from octavo_scheduler.frontend.calls.literal_calls import GemmaCalls, PythonCalls
 from octavo_scheduler.frontend.calls.xml_calls import XmlCalls
 
 _MISTRAL = JsonCalls("mistral", "[TOOL_CALLS]", opening="[", separator=", ", closing="]")
@@ -22,6 +24,9 @@ FORMATS: tuple[CallFormat, ...] = (
         end="</tool_call>",
     ),
     XmlCalls("qwen3_xml", "<tool_call>", sign="<tool_call>\n<function="),
+    GemmaCalls("gemma4", "<|tool_call>"),
+    HarmonyCalls("openai", CHANNEL),
+    PythonCalls("olmo3", "<function_calls>"),
     _MISTRAL,
     replace(_MISTRAL, opening=" ["),
     JsonCalls("mistral", "[TOOL_CALLS]", separator="[TOOL_CALLS]", head="%s[ARGS]", tail=""),

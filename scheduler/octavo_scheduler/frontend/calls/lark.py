@@ -25,7 +25,7 @@ class Lark:
 
     def __init__(self, marker_ids: Mapping[str, int], markers: Sequence[str]) -> None:
         """`marker_ids` maps each marker that is a single token to its id."""
-        self._marker_ids = marker_ids
+        self.marker_ids = marker_ids
         self._lexeme = re.compile(f"({'|'.join([*map(re.escape, markers), _JSON_LEXEMES])})")
         self._names: dict[str, str] = {}  # by a rule's or a part's text, so that none repeats
         self._rules: list[str] = []
@@ -64,13 +64,17 @@ class Lark:
             return self.part({SCHEMA: {"schema": {}}})
         return self._part_of(tool, {SCHEMA: {"reference": reference}})
 
+    def arguments_of(self, tool: Tool, notation: str, **fields: object) -> str:
+        """The tool's arguments, in one of `notations.FOR_CALLS`, which has those `fields`."""
+        return self._part_of(tool, {SCHEMA: {"notation": (notation, fields)}})
+
     def bare_text_of(self, tool: Tool, reference: str, frame: str) -> str:
         """The grammar `frame`, in which STRING is the bare text of any string of the subschema."""
         return self._part_of(tool, {BARE_TEXT: {"reference": reference, "frame": frame}})
 
     def exactly(self, text: str, name: str = "") -> str:
         """That text, with `name` filled in, and each marker as its token if it has one."""
-        ids = self._marker_ids
+        ids = self.marker_ids
         return " ".join(
             f"<[{ids[piece]}]>" if piece in ids else literal(piece.replace("%s", name))
             for piece in filter(None, self._lexeme.split(text))
@@ -78,7 +82,7 @@ class Lark:
 
     def text_up_to(self, marker: str, text: str = ANY_TEXT) -> str:
         """Any `text`, up to and including the first `marker`."""
-        if marker in self._marker_ids:
+        if marker in self.marker_ids:
             return f"{text} {self.exactly(marker)}"
         return self.rule(f"{text} {literal(marker)}", "[lazy]")
 

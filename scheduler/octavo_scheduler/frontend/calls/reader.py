@@ -25,18 +25,30 @@ class Kind(enum.Enum):
 Piece = tuple[Kind, str]
 
 
+def with_symbols(text: str, symbols: Mapping[str, str]) -> str:
+    """The text, with each marker that is a token replaced by the marker's symbol."""
+    for marker, symbol in symbols.items():
+        text = text.replace(marker, symbol)
+    return text
+
+
 class Reader:
     """The text that has come and is not yet parsed, and the pieces that have been found."""
 
     def __init__(self, symbols: Mapping[str, str]) -> None:
-        """`symbols` has the character that stands for each marker that is a token."""
+        """`symbols` has the characters that stand for each marker that is, or holds, a token."""
         self.symbols = symbols
+        self._spellings = {ord(s): marker for marker, s in symbols.items() if len(s) == 1}
         self.chars: deque[str] = deque()
         self.has_ended = False
         self.is_cut_off = False  # by max_tokens
         # Characters that have been read, and not yet given out or dropped.
         self.taken: list[str] = []
         self.pieces: list[Piece] = []
+
+    def spelled(self, text: str) -> str:
+        """The text, with each symbol replaced by its marker."""
+        return text.translate(self._spellings)
 
     def peek(self, offset: int = 0) -> Reading[str]:
         """The unread character at `offset`, or "" past the end."""

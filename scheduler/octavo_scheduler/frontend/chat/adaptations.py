@@ -150,6 +150,27 @@ def describe_tools(draft: Draft) -> Draft:
     return replace(draft, messages=with_system_text(draft.messages, text), tools=[])
 
 
+def complete_tools(draft: Draft) -> Draft:
+    """Some templates fail on a tool that has no description or no parameters."""
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    tools = [
+        each | {"function": own | {name: value for name, value in empty.items() if name not in own}}
+        for each in draft.tools
+        if (own := each["function"])
+    ]
+    return replace(draft, tools=tools)
+
+
+def reasoning_as_thinking(draft: Draft) -> Draft:
+    """gpt-oss's template has this name for a message's reasoning."""
+    return draft.of(
+        [
+            each | {"thinking": each["reasoning_content"]} if "reasoning_content" in each else each
+            for each in draft.messages
+        ]
+    )
+
+
 def tools_as_a_field_of_the_system_message(draft: Draft) -> Draft:
     """Phi-4-mini's template expects the tools there."""
     if not draft.tools:
@@ -218,7 +239,12 @@ def content_as_parts(draft: Draft) -> Draft:
 
 
 # These are used only if a template is detected to need them.
-PARTICULAR = {tools_as_a_field_of_the_system_message, system_into_first_user_message_to_reason}
+PARTICULAR = {
+    complete_tools,
+    reasoning_as_thinking,
+    tools_as_a_field_of_the_system_message,
+    system_into_first_user_message_to_reason,
+}
 # In the order in which they are applied.
 ALL: list[Adaptation] = [
     drop_empty_messages,
@@ -228,8 +254,10 @@ ALL: list[Adaptation] = [
     text_apart_from_calls,
     join_first_system_messages,
     later_system_messages_as_user,
+    reasoning_as_thinking,
     tools_as_a_field_of_the_system_message,
     describe_tools,
+    complete_tools,
     system_into_first_user_message,
     system_into_first_user_message_to_reason,
     system_into_last_user_message,

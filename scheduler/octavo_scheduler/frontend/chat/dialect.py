@@ -13,9 +13,13 @@ from octavo_scheduler.frontend.chat import adaptations, samples
 from octavo_scheduler.frontend.chat.adaptations import Adaptation, Draft
 from octavo_scheduler.frontend.chat.conversation import thinking_switches
 from octavo_scheduler.frontend.chat.fitting import Render
-from octavo_scheduler.frontend.chat.formats import REASONING_FORMATS, ReasoningFormat
+from octavo_scheduler.frontend.chat.formats import (
+    EFFORTS,
+    HARMONY,
+    REASONING_FORMATS,
+    ReasoningFormat,
+)
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _FOR_NO_TOOLS = {
     adaptations.describe_tools,
     adaptations.calls_as_text,
@@ -62,9 +66,15 @@ class Dialect:
 
         if has_switch("U") and probe("SU") and not has_switch("SU"):
             required.add(adaptations.system_into_first_user_message_to_reason)
-        taken = [each for each in _EFFORTS if probe("U", reasoning_effort=each)]
-        efforts = {each: _nearest(each, taken) for each in _EFFORTS if taken}
+        if probe("U+") and not probe("U-"):
+            required.add(adaptations.complete_tools)
+        as_thinking = adaptations.reasoning_as_thinking
+        if samples.THOUGHT not in probe("UR+") and samples.THOUGHT in probe("UR+", as_thinking):
+            required.add(as_thinking)
         reasoning = _find_reasoning("\n".join(known), config.reasoning_parser)
+        possible = reasoning.efforts if reasoning else EFFORTS
+        taken = [each for each in possible if probe("U", reasoning_effort=each)]
+        efforts = {each: _nearest(each, taken) for each in EFFORTS if taken}
         return cls(calls, frozenset(required), reasoning, efforts)
 
 
@@ -89,7 +99,8 @@ def _find_reasoning(known: str, name: str) -> ReasoningFormat | None:
     if name != "auto":
         return REASONING_FORMATS.get(name)
     for each in REASONING_FORMATS.values():
-        if each.end in known and each.answer_start + each.answer_end in known:
+        signs = each.markers if each is HARMONY else {each.end, each.answer_start + each.answer_end}
+        if all(sign in known for sign in signs):
             return each
     return None
 
@@ -97,4 +108,4 @@ def _find_reasoning(known: str, name: str) -> ReasoningFormat | None:
 def _nearest(effort: str, taken: list[str]) -> str:
     """An effort that asks for some reasoning never becomes "none". A tie goes to the greater."""
     own = [each for each in taken if effort == "none" or each != "none"] or taken
-    return min(reversed(own), key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(effort)))
+    return min(reversed(own), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))

@@ -10,9 +10,11 @@ NAME = "probe"
 DESCRIPTION = "probe_description"
 KEY = "probe_key"
 VALUE = "probe_value"
+THOUGHT = "probe_thought"
 _SCHEMA = {"type": "object", "properties": {KEY: {"type": "string", "description": "Any."}}}
 _FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": _SCHEMA}
 TOOL = Tool(NAME, {"type": "function", "function": _FUNCTION}, _SCHEMA, strict=False)
+_BARE_TOOL = Tool(NAME, {"type": "function", "function": {"name": NAME}}, None, strict=False)
 
 _PLAIN = Conversation([], [], [], False, True, None, {}, True, False)
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "E": "assistant"}
@@ -21,11 +23,11 @@ _ROLES = {"S": "system", "U": "user", "A": "assistant", "E": "assistant"}
 def conversation(shape: str, **variables: object) -> Conversation:
     """Each letter of `shape` is a message. S, U and A are those of the system, user and assistant.
 
-    E is an empty answer. C is a call and its result, T the same with text before the call, and P
-    two calls in parallel. A + offers the tool.
+    E is an empty answer. C is a call and its result, T the same with text before the call, R with
+    reasoning, and P two calls in parallel. A + offers the tool, and a - offers only its name.
     """
     messages: list[Json] = []
-    for letter in shape.rstrip("+"):
+    for letter in shape.rstrip("+-"):
         if letter in _ROLES:
             messages.append({"role": _ROLES[letter], "content": "Hello" * (letter != "E")})
             continue
@@ -35,8 +37,10 @@ def conversation(shape: str, **variables: object) -> Conversation:
         messages.append(
             {"role": "assistant", "content": "So" * (letter == "T"), "tool_calls": calls}
         )
+        if letter == "R":
+            messages[-1]["reasoning_content"] = THOUGHT
         messages += [{"role": "tool", "content": "1", "tool_call_id": each} for each in ids]
-    tools = [TOOL] * shape.endswith("+")
+    tools = {"+": [TOOL], "-": [_BARE_TOOL]}.get(shape[-1], [])
     return replace(_PLAIN, messages=messages, tools=tools, variables=variables)
 
 

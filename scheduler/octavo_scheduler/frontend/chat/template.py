@@ -49,7 +49,9 @@ class ChatTemplate:
         vocabulary = tokenizer.vocabulary
         in_template = {each for each in vocabulary.added_ids if each.strip() and each in source}
         control = {*vocabulary.special_ids, *self.marker_ids, *in_template}
-        own = {each for f in formats.REASONING_FORMATS.values() for each in (f.start, f.end)}
+        # An assistant's message may open with reasoning, but Harmony's markers also part messages.
+        inline = set(formats.REASONING_FORMATS.values()) - {formats.HARMONY}
+        own = {marker for each in inline for marker in each.markers}
         # Templates drop any text before the end-of-reasoning marker in an assistant's message.
         ends = {dialect.reasoning.end} if dialect.reasoning else set()
         if config.trust_chat_control_tokens:

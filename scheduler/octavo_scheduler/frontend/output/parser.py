@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from octavo_scheduler.frontend.calls.format import CallPlace
-from octavo_scheduler.frontend.calls.reader import Kind, Piece, Reader, Reading
+from octavo_scheduler.frontend.calls.reader import Kind, Piece, Reader, Reading, with_symbols
 from octavo_scheduler.frontend.chat.formats import ReasoningFormat, Syntax
 
 
@@ -18,7 +18,8 @@ class OutputParser:
 
     def __init__(self, syntax: Syntax, symbols: Mapping[str, str]) -> None:
         self._syntax = syntax
-        self._reader = Reader(symbols)
+        starts = [syntax.reasoning.start] if syntax.reasoning else []  # a token and a word, perhaps
+        self._reader = Reader({**{each: with_symbols(each, symbols) for each in starts}, **symbols})
         self.is_reasoning = syntax.starts_in_reasoning
         self._answer_end = ""  # the marker that is to close the answer's text, if one opened it
         self._parsing = self._parse()

@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 
 from octavo_scheduler.frontend.calls.reader import Kind, Piece
+from octavo_scheduler.frontend.chat.formats import HARMONY, Syntax
+from octavo_scheduler.frontend.output.channels import ChannelParser
 from octavo_scheduler.frontend.output.parser import OutputParser
 from octavo_scheduler.frontend.request import TextOptions
 from octavo_scheduler.frontend.text.detokenizer import Detokenizer, symbol
@@ -20,6 +22,10 @@ def _special_tokens_in(stops: tuple[str, ...], vocabulary: Vocabulary) -> list[s
     text = "\0".join(stops)
     found = [each for each in vocabulary.special_ids if each in text] if stops else []
     return sorted(found, key=len, reverse=True)[:_MAX_SYMBOLS_IN_STOPS]
+
+
+def parser_of(syntax: Syntax, symbols: dict[str, str]) -> OutputParser:
+    return (ChannelParser if syntax.reasoning is HARMONY else OutputParser)(syntax, symbols)
 
 
 class TextRules:
@@ -62,7 +68,7 @@ class ChoiceText:
         self._detokenizer = Detokenizer(
             rules.bytes_of, rules.symbols_by_id, options.strips_first_space
         )
-        self._parser = OutputParser(options.syntax, rules.symbols) if options.syntax else None
+        self._parser = options.syntax and parser_of(options.syntax, rules.symbols)
         self._stops = rules.stop_strings and StopMatcher(rules.stop_strings, options.keeps_stop)
         self.matched_stop = ""
 

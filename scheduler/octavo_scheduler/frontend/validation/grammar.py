@@ -94,16 +94,18 @@ def _answer(constraint: pb.Constraint) -> Json:
 def _around(answer: Json | None, chat: Conversation, syntax: Syntax) -> Json:
     """Puts reasoning before an answer's grammar, and tool calls beside it."""
     lark = Lark(syntax.marker_ids, MARKERS)
-    alternatives = []
+    alternatives, texts = [], []
     if calls := syntax.calls:
         after_text = not (answer or chat.must_call)
         alternatives.append(
             calls.grammar(lark, chat.callable_tools, chat.may_call_several, after_text)
         )
         if after_text:
-            alternatives.append(calls.free_text)
+            texts.append(calls.free_text)
     if answer and not chat.must_call:
-        alternatives.append(lark.part(answer))
+        texts.append(lark.part(answer))
+    text_start = lark.exactly(syntax.reasoning.text_start) if syntax.reasoning else ""
+    alternatives += [f"{text_start} {each}".lstrip() for each in texts]
     start = rest = lark.rule(" | ".join(alternatives))
     if reasoning := syntax.reasoning:
         closing = f"({lark.exactly(reasoning.answer_end)})?" if reasoning.answer_end else ""

@@ -4,9 +4,10 @@ import json
 import math
 from collections.abc import Hashable, Iterator
 
-from octavo_scheduler.grammar.schemas import numbers, strings, terms
+from octavo_scheduler.grammar.schemas import notations, numbers, strings, terms
 from octavo_scheduler.grammar.schemas.errors import SchemaError, unenforceable
 from octavo_scheduler.grammar.schemas.intersection import value_of
+from octavo_scheduler.grammar.schemas.notations import Notation
 from octavo_scheduler.grammar.schemas.patterns import pattern_term
 from octavo_scheduler.grammar.schemas.reader import Reader
 from octavo_scheduler.grammar.schemas.rules import MAX_MEMBERS, Member, Rules
@@ -26,46 +27,40 @@ from octavo_scheduler.grammar.schemas.terms import Term
 from octavo_scheduler.json_values import Json
 
 MAX_OPTIONAL_PROPERTIES = 1000  # of one object; each is an alternative at every comma
-MAX_INDENT = 40
-
-# Whitespace is part of the punctuation's lexeme, since llguidance's lexer never backtracks. A space
-# of its own would lose to any longer lexeme of a tool call that starts like the answer.
-_GAP = rf"(?: |\r?\n[ \t]{{0,{MAX_INDENT}}})?"
-_PUNCTUATION = {
-    "OPEN_OBJECT": rf"\{{{_GAP}",
-    "CLOSE_OBJECT": rf"{_GAP}\}}",
-    "OPEN_ARRAY": rf"\[{_GAP}",
-    "CLOSE_ARRAY": rf"{_GAP}\]",
-    "COMMA": f" ?,{_GAP}",
-    "COLON": f" ?:{_GAP}",
-}
-_ON_ONE_LINE = dict(zip(_PUNCTUATION, (r"\{", r"\}", r"\[", r"\]", ", ", ": "), strict=True))
 
 
 def to_lark(
-    schema: Json, reference: str = "#", is_lenient: bool = False, is_one_line: bool = False
+    schema: Json,
+    reference: str = "#",
+    is_lenient: bool = False,
+    is_one_line: bool = False,
+    notation: tuple[str, Json] | None = None,
 ) -> str:
     """The grammar of the schema, or of the subschema that the `reference` leads to.
 
     If `is_lenient`, a keyword that cannot be enforced is dropped, and raises no SchemaError. Keys
     then come in any order: in a fixed one, an optional key is lost once a later one is written.
+    `notation` replaces JSON. It has a name from `notations.FOR_CALLS`, and that class's fields.
     """
-    rules = _Writer(is_lenient).grammar(Reader(schema, is_lenient).read(reference))
-    punctuation = _ON_ONE_LINE if is_one_line else _PUNCTUATION
-    return rules + "".join(f"\n{name}: /{source}/" for name, source in punctuation.items())
+    own = notations.ONE_LINE if is_one_line else notations.SPACED
+    if notation:
+        own = notations.FOR_CALLS[notation[0]](**notation[1])
+    root = Reader(schema, is_lenient).read(reference)
+    return _Writer(is_lenient, own).grammar(root) + own.terminals()
 
 
 class _Writer:
-    def __init__(self, is_lenient: bool) -> None:
+    def __init__(self, is_lenient: bool, notation: Notation) -> None:
         self._is_lenient = is_lenient
+        self._notation = notation  # of the value whose rule is being written
         self._solver = Solver(is_lenient)
         self._rules = Rules()
-        self._values: dict[Node, str] = {}  # the name of each node's rule
-        self._containers: dict[Shape, str] = {}
-        self._unwritten: list[Node] = []
+        self._values: dict[tuple[Node, Notation], str] = {}  # the name of each value's rule
+        self._containers: dict[tuple[Shape, Notation], str] = {}
+        self._unwritten: list[tuple[Node, Notation]] = []
 
     def grammar(self, root: Node) -> str:
-        start = self._value(root)
+        start = self._value(root, self._notation)
         while start not in (rules := self._finish()):
             if not self._is_lenient:
                 raise SchemaError(f"no value that satisfies it can be written{self._solver.hint}")
@@ -74,13 +69,13 @@ class _Writer:
 
     def _finish(self) -> dict[str, list[str]]:
         while self._unwritten:
-            node = self._unwritten.pop()
+            node, self._notation = key = self._unwritten.pop()
             try:
                 alternatives = self._alternatives(node)
             except SchemaError as error:
                 self._refuse(error)
-                alternatives = [self._value(ANYTHING)]
-            self._rules.alternatives[self._values[node]] = alternatives
+                alternatives = [self._value(ANYTHING, self._notation)]
+            self._rules.alternatives[self._values[key]] = alternatives
         return self._rules.productive()
 
     def _free_impossible_value(self, name: str, productive: dict[str, list[str]]) -> None:
@@ -91,33 +86,46 @@ class _Writer:
         ]:
             name = stuck[0]
             path[name] = None
-        values = set(self._values.values())
+        values = {name: notation for (_, notation), name in self._values.items()}
         innermost = next(each for each in reversed(path) if each in values)
-        self._rules.alternatives[innermost] = [self._value(ANYTHING)]
+        self._rules.alternatives[innermost] = [self._value(ANYTHING, values[innermost])]
 
     def _refuse(self, error: SchemaError) -> None:
         if not self._is_lenient:
             raise error
 
-    def _value(self, node: Node) -> str:
-        if node not in self._values:
-            self._values[node] = self._rules.add()
-            self._unwritten.append(node)
-        return self._values[node]
+    def _value(self, node: Node, notation: Notation | None = None) -> str:
+        """The name of a value's rule. By default, the value is within the one being written."""
+        if (key := (node, notation or self._notation.inner)) not in self._values:
+            self._values[key] = self._rules.add()
+            self._unwritten.append(key)
+        return self._values[key]
 
     def _alternatives(self, node: Node) -> list[str]:
-        alternatives, scalars = [], []
+        alternatives, scalars, texts = [], [], []
         for shape in self._solver.shapes(node):
+            if self._notation.is_arguments and not isinstance(shape, Object):
+                continue
             if isinstance(shape, Array | Object):
-                if shape not in self._containers:
+                if (key := (shape, self._notation)) not in self._containers:
                     ways = self._array(shape) if isinstance(shape, Array) else self._object(shape)
-                    self._containers[shape] = self._rules.add(*ways)
-                alternatives.append(self._containers[shape])
+                    self._containers[key] = self._rules.add(*ways)
+                alternatives.append(self._containers[key])
+            elif isinstance(shape, String):
+                texts.append(shape)
             elif isinstance(shape, Number) and not numbers.has_term(shape):
                 alternatives += self._multiples(shape)
             elif (term := _scalar_term(shape)) != terms.NO_TEXT:
                 scalars.append(term)
+        alternatives += self._notation.strings(self._rules, texts)
         return alternatives + ([self._rules.terminal(terms.union(*scalars))] if scalars else [])
+
+    def _listed_value(self, value: Hashable) -> str:
+        """An expression for one of `listed_values`."""
+        if isinstance(value, str):
+            return self._notation.string(self._rules, value)
+        text = value.text if isinstance(value, Constant) else json.dumps(value)
+        return self._rules.terminal(terms.literal(text))
 
     def _multiples(self, shape: Number) -> list[str]:
         rule = numbers.multiples_rule(shape)
@@ -135,7 +143,7 @@ class _Writer:
         if shape.is_unique and shape.max_items > 1:
             values = None if shape.prefix else listed_values(self._solver.shapes(shape.items))
             if values is not None and len(values) <= MAX_MEMBERS:
-                each = [self._rules.terminal(_value_term(value)) for value in values]
+                each = list(map(self._listed_value, values))
                 distinct = self._distinct(each, shape.min_items, shape.max_items)
                 yield f"OPEN_ARRAY {distinct} CLOSE_ARRAY"
                 return
@@ -168,12 +176,12 @@ class _Writer:
         if not legal >= shape.required.keys():
             return
         if not (shape.required or shape.min_properties):
-            yield "OPEN_OBJECT CLOSE_OBJECT"
+            yield self._notation.around_object % ""
         enum = None if keys or shape.patterns else listed_values(names)
         if enum and len(enum) <= MAX_MEMBERS:
-            members = [self._member(_value_term(key), value_of(shape, str(key))) for key in enum]
+            members = [self._listed_member(shape, str(key)) for key in enum]
             distinct = self._distinct(members, shape.min_properties, shape.max_properties)
-            yield f"OPEN_OBJECT {distinct} CLOSE_OBJECT"
+            yield self._notation.around_object % distinct
             return
         listed = [key for key in keys if key in legal]
         if (count := len(listed) - len(shape.required)) > MAX_OPTIONAL_PROPERTIES:
@@ -186,7 +194,7 @@ class _Writer:
         is_counted = shape.min_properties > 1 or shape.max_properties < math.inf
         is_ordered = not (self._is_lenient and 0 < len(listed) <= MAX_MEMBERS) or is_counted
         write = self._in_order if is_ordered else self._in_any_order
-        yield f"OPEN_OBJECT {write(shape, listed, other)} CLOSE_OBJECT"
+        yield self._notation.around_object % write(shape, listed, other)
 
     def _in_any_order(self, shape: Object, listed: list[str], other: str) -> str:
         members = [Member(self._listed_member(shape, k), k in shape.required) for k in listed]
@@ -224,10 +232,10 @@ class _Writer:
         return rest[0]
 
     def _listed_member(self, shape: Object, key: str) -> str:
-        return self._member(strings.literal_term(key), value_of(shape, key))
+        return self._member(self._notation.listed_key(self._rules, key), value_of(shape, key))
 
-    def _member(self, key: Term, value: Node) -> str:
-        return f"{self._rules.terminal(key)} COLON {self._value(value)}"
+    def _member(self, key: str, value: Node) -> str:
+        return f"{key} {self._notation.colon} {self._value(value)}"
 
     def _other_members(
         self, shape: Object, listed: tuple[str, ...], names: list[String]
@@ -253,7 +261,8 @@ class _Writer:
                 raise unenforceable("patternProperties", "with so many patterns that overlap")
         for keys, matched in key_sets:
             if not terms.is_empty(keys):
-                yield self._member(strings.quoted(keys), shape.unlisted_value(matched))
+                for key in self._notation.other_keys(self._rules, keys):
+                    yield self._member(key, shape.unlisted_value(matched))
 
 
 def _repeated(item: str, least: int, most: float) -> str:
@@ -263,20 +272,8 @@ def _repeated(item: str, least: int, most: float) -> str:
     return f"{item} (COMMA {item}){terms.quantifier(max(0, least - 1), most - 1)}"
 
 
-def _scalar_term(shape: Constant | Number | String) -> Term:
-    match shape:
-        case Constant(text):
-            return terms.literal(text)
-        case Number():
-            term = numbers.number_term(shape)
-            return terms.NO_TEXT if shape.is_not_integer and terms.is_empty(term) else term
-        case String(values=tuple(values)):
-            return terms.union(*map(strings.literal_term, values))
-    return strings.quoted(strings.content_term(shape))
-
-
-def _value_term(value: Hashable) -> Term:
-    """The term for one of `listed_values`."""
-    if isinstance(value, str):
-        return strings.literal_term(value)
-    return terms.literal(value.text if isinstance(value, Constant) else json.dumps(value))
+def _scalar_term(shape: Constant | Number) -> Term:
+    if isinstance(shape, Constant):
+        return terms.literal(shape.text)
+    term = numbers.number_term(shape)
+    return terms.NO_TEXT if shape.is_not_integer and terms.is_empty(term) else term

@@ -24,9 +24,9 @@ find_package(Threads REQUIRED)
 
 set(src kernels/octavo_kernels/cpu/src)
 nanobind_add_module(
-  _native ${src}/bindings.cpp ${src}/adapter_bindings.cpp ${src}/expert_bindings.cpp
-  ${src}/matrix_bindings.cpp ${src}/attention_plan.cpp ${src}/instruction_sets.cpp
-  ${src}/thread_pool.cpp)
+  _native ${src}/bindings.cpp ${src}/adapter_bindings.cpp ${src}/attention_bindings.cpp
+  ${src}/expert_bindings.cpp ${src}/matrix_bindings.cpp ${src}/recurrence_bindings.cpp
+  ${src}/attention_plan.cpp ${src}/instruction_sets.cpp ${src}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Compiles a kernel source for an instruction set, as the table octavo::<name>_kernels.

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from benchmarks import engines, hardware
 from octavo.bench.loads import LOADS, Load
-from octavo_common.families.family import head_size
+from octavo_common import families
 from octavo_kernels.cpu import numerics
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -23,7 +23,7 @@ def active_size(model: str, bits: int) -> hardware.ModelSize:
     config = AutoConfig.from_pretrained(model).to_dict()
     width, layers = config["hidden_size"], config["num_hidden_layers"]
     q_size, kv_size = (
-        config[heads] * head_size(config)
+        config[heads] * families.of(config).head_size(0)
         for heads in ("num_attention_heads", "num_key_value_heads")
     )
     inner = config.get("moe_intermediate_size", config["intermediate_size"])

@@ -58,9 +58,8 @@ def medians(*runs: Callable[[], object], repeats: int = 9) -> list[float]:
 def attend_in_every_layer(runner: Runner, batch: Batch) -> None:
     shape = runner.model.shape
     attend = runner.cache.attention(batch)
-    width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
-    qkv = torch.ones(len(batch.positions), width)
-    for index in range(shape.num_layers):
+    qkv = torch.ones(len(batch.positions), AttentionLayer(0, 0.1).columns(shape.layers[0]).width)
+    for index in range(len(shape.layers)):
         attend(AttentionLayer(index, 0.1), qkv)
 
 
@@ -132,7 +131,7 @@ def main() -> None:
     model, weights = options.pop("model"), options.pop("weights")
     gguf = engines.gguf_file(model, weights) if weights else None
     rank = load_rank(str(gguf or model), **options)
-    kv_bytes = rank.backend.block_bytes(rank.runner.model.shape, 1)
+    kv_bytes = rank.backend.block_layout(rank.runner.model.shape, 1).block_bytes
     size = hardware.ModelSize.of(model, gguf)._replace(kv_bytes=kv_bytes)
     best = hardware.measure_ceilings(rank.backend.instruction_set)
     print(f"{gguf or model} ({rank.backend.numerics}) on {best}")

@@ -4,11 +4,13 @@ from array import array
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from octavo_common import wire
 from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import NewBlockTable, Step
 from octavo_kernels.interface.cache import Batch, KVCache
+from octavo_kernels.interface.recurrence import DeltaLayer, Parts, StateShape
 from octavo_worker.device.staging import Staging
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_tables import BlockTables
@@ -18,6 +20,26 @@ def staged_batch(cache: KVCache, step: Step) -> Batch:
     """A step whose sequences are all new, as the attention kernels take it."""
     arrays = batch_arrays(cache, array("i"), BlockTables(cache.block_size, 1).update(step))
     return batch_of(Staging(cache.blocks.device, 0).upload(arrays))
+
+
+def with_states(step: Step, state_blocks: int, first_block: int) -> Step:
+    """Gives each of the step's sequences a recurrent state, in blocks from `first_block` on."""
+    columns = map(wire.ints, (step.sequence_ids, step.query_lens, step.context_lens))
+    for index, (sequence_id, count, end) in enumerate(zip(*columns, strict=True)):
+        blocks = first_block + index * state_blocks + np.arange(state_blocks, dtype=np.int32)
+        step.state_changes.add(
+            sequence_id=sequence_id, blocks=blocks.tobytes(), position=end - count, commit=end
+        )
+    return step
+
+
+def random_delta_layer(shape: StateShape, device: torch.device) -> tuple[DeltaLayer, int]:
+    """The first recurrent layer of a model, and the width of its inputs."""
+    sizes, heads = shape.part_sizes, shape.num_key_heads
+    parts = Parts._make((heads * sum(sizes[:index]), size) for index, size in enumerate(sizes))
+    shapes = (heads, shape.num_taps, sum(sizes[:3])), *[shape.num_value_heads] * 2, shape.value_size
+    weights = (torch.rand(each, device=device) for each in shapes)
+    return DeltaLayer(0, parts, *weights, 1e-6), heads * sum(sizes)
 
 
 class Steps:

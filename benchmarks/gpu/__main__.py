@@ -6,12 +6,12 @@ from functools import partial
 import structlog
 import torch
 
-from benchmarks.gpu import attention, layers, serve, steps, sweep
+from benchmarks.gpu import attention, layers, recurrence, serve, steps, sweep
 from benchmarks.gpu.bench import Bench
 
 PARTS = {
     each.__name__.rpartition(".")[2]: each.report
-    for each in (attention, layers, steps, serve, sweep)
+    for each in (attention, recurrence, layers, steps, serve, sweep)
 }
 
 

@@ -21,6 +21,10 @@ from octavo_kernels.triton.attention_tiles import Tiles
 PEERS = {"FlashAttention": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 LOADS = [loads.DECODE, loads.ONE_DECODE, loads.LONG_DECODE, loads.UNEVEN_DECODE, loads.DRAFTS]
 LOADS += [loads.PROMPT, loads.SHORT_PROMPTS, loads.LATE_CHUNK, loads.LONG_MIXED, loads.MIXED]
+LARGE_HEADS = [
+    Shape("Qwen3.5-9B, heads of 256", "", 0, 0, 0, 16, 4, 256, 0),
+    Shape("Gemma-4-31B, heads of 512", "", 0, 0, 0, 32, 4, 512, 0),
+]
 _LAYERS = 4  # run in turn, so that a long context is not found in the L2 cache
 
 
@@ -29,15 +33,16 @@ def our_attention(
 ) -> tuple[float, torch.Tensor]:
     """The seconds of one layer, and its output on inputs that are always the same."""
     torch.manual_seed(0)
-    heads = shape.attention(1 if bench.is_toy else _LAYERS)
-    cache = bench.backend.kv_cache(heads, load.num_blocks, BLOCK_SIZE)
-    cache.tiles = tiles or cache.tiles
+    whole = shape.attention(1 if bench.is_toy else _LAYERS)
+    cache = bench.backend.kv_cache(whole, load.num_blocks, BLOCK_SIZE)
+    ((heads, kernels),) = cache.kernels.items()
+    kernels.tiles = tiles or kernels.tiles
     cache.blocks.normal_()
     batch = staged_batch(cache, load.step())
     attend = cache.attention(batch)
     width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_size
     qkv = torch.randn(len(batch.positions), width, **bench.like)
-    layers = [AttentionLayer(index, heads.head_size**-0.5) for index in range(heads.num_layers)]
+    layers = [AttentionLayer(index, heads.head_size**-0.5) for index in range(len(whole.layers))]
     return _seconds_each(bench, [lambda each=each: attend(each, qkv) for each in layers]), attend(
         layers[0], qkv
     )
@@ -65,6 +70,19 @@ def _seconds_each(bench: Bench, runs: list[Callable[[], torch.Tensor]]) -> float
     return bench.replayed_seconds(lambda: [run() for run in runs][-1]) / len(runs)
 
 
+def report_large_heads(bench: Bench) -> None:
+    for shape in [] if bench.is_toy else LARGE_HEADS:
+        decode, prompt = (
+            our_attention(bench, shape, load)[0] for load in (loads.DECODE, loads.PROMPT)
+        )
+        print(
+            f"{shape.name}: {loads.DECODE.name} in {decode * 1e6:.0f}, "
+            f"{loads.DECODE.kv_bytes(shape) / decode / bench.bandwidth:.0%} of a copy; "
+            f"{loads.PROMPT.name} in {prompt * 1e6:.0f}, "
+            f"{loads.PROMPT.attention_flop(shape) / prompt / bench.flops:.0%} of products"
+        )
+
+
 def report(bench: Bench) -> None:
     shape = bench.shapes[0]
     print(f"One layer's attention of {shape.name}, in microseconds:")
@@ -81,6 +99,7 @@ def report(bench: Bench) -> None:
         cells = [f"{ours * 1e6:.1f}", f"{of_copy[load.name]:.0%}", f"{of_products:.0%}"]
         cells += [f"{each * 1e6:.1f}" if each else "-" for each in peers]
         print(f"{load.name:36}" + "".join(f"{cell:>16}" for cell in cells))
+    report_large_heads(bench)
     share = of_copy[loads.DECODE.name]
     bench.verdict("decode attention at 80% of a copy's bandwidth", f"{share:.0%}", share >= 0.8)
     rate = flops[loads.PROMPT.name] / 1e12

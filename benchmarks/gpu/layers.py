@@ -27,6 +27,7 @@ ROWS = [1, 16, 64, 256, 2048, 8192]
 FORMATS = {
     "int4, groups of 128": (WeightType(4), 128),
     "int4, groups of 32": (WeightType(4), 32),
+    "MXFP4": (WeightType(4, is_float4=True), 32),
     "int8 weights, groups of 32": (WeightType(8), 32),
     "W8A8 int8": (WeightType(8, quantizes_inputs=True), 0),
     "FP8": (WeightType(8, is_float8=True, quantizes_inputs=True), 0),
@@ -186,11 +187,13 @@ def report_experts(bench: Bench, name: str, count: int, top_k: int, width: int, 
         sizes = (inner, width), (inner, width), (width, inner)
         layers = []
         for _ in range(copies):
-            routing = Routing(random_weight(bench, count, width), top_k, normalize=True)
+            router = backend.linear(Projection(random_weight(bench, count, width)))
             experts = (
-                Expert(*(random_weight(bench, *s, form) for s in sizes)) for _ in range(count)
+                Expert(*(Projection(random_weight(bench, *s, form)) for s in sizes))
+                for _ in range(count)
             )
-            layers.append((backend.experts(routing, experts, "silu"), width))
+            mix = backend.experts(Routing(top_k, normalize=True), experts, "silu")
+            layers.append((lambda x, mix=mix, router=router: mix(x, router(x)), width))
         return layers
 
     def theirs() -> list[tuple[Layer, int]]:
@@ -207,8 +210,8 @@ def report_experts(bench: Bench, name: str, count: int, top_k: int, width: int, 
     table.time("16 bits", ready(bench, partial(ours, None)), copies)
     table.time_torch("  torch's grouped product", theirs, copies)
     floor(16)
-    form = next(iter(FORMATS))
-    table.time(form, ready(bench, partial(ours, form)), copies)
+    for form in (next(iter(FORMATS)), "MXFP4"):
+        table.time(form, ready(bench, partial(ours, form)), copies)
     floor(4)
 
 

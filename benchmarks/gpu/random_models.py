@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from octavo_common.protos.worker_pb2 import Assignment, Model
-from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.cache import CacheShape, Heads
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_worker import models
 from octavo_worker.device.shard import Shard
@@ -39,9 +39,9 @@ class Shape(NamedTuple):
             settings |= dict(zip(("num_experts", "num_experts_per_tok"), self.experts, strict=True))
         return transformers.AutoConfig.for_model(self.family, **settings)
 
-    def attention(self, num_layers: int) -> AttentionShape:
-        heads = self.num_attention_heads, self.num_key_value_heads
-        return AttentionShape(num_layers, *heads, self.head_dim)
+    def attention(self, num_layers: int) -> CacheShape:
+        heads = Heads(self.num_attention_heads, self.num_key_value_heads, self.head_dim)
+        return CacheShape((heads,) * num_layers)
 
     @property
     def layer_weights(self) -> int:

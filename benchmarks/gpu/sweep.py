@@ -74,7 +74,8 @@ def compare(
 
 def report(bench: Bench) -> None:
     shape = bench.shapes[0]
-    defaults = bench.backend.kv_cache(shape.attention(1), 1, 1).tiles
+    (kernels,) = bench.backend.kv_cache(shape.attention(1), 1, 1).kernels.values()
+    defaults = kernels.tiles
     expected: dict[str, torch.Tensor] = {}
 
     def time_tile(kind: str, tile: Tile) -> dict[str, float]:

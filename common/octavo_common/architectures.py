@@ -4,10 +4,11 @@ import re
 
 from octavo_common import families
 from octavo_common.errors import FatalError, check_one_of
-from octavo_common.families.family import Config, Family, head_size
+from octavo_common.families.family import Config, Family
+from octavo_common.families.llama import LlamaFamily
 from octavo_common.positions import PositionPolicy
 
-ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 
 _FOLLOWED_BY_ALL = {
     "architectures",
@@ -47,31 +48,33 @@ def check_settings(config: Config, defaults: Config) -> None:
         check_one_of("activation", config[name], family.activations)
     if "layer_types" in defaults:
         for kind in config["layer_types"]:
-            check_one_of("kind of layer", kind, ["full_attention", "sliding_attention"])
+            check_one_of("kind of layer", kind, family.layer_types)
     if "sliding_window" in defaults and (config["sliding_window"] or 0) < 0:
         raise FatalError("the setting sliding_window is negative")
-    if "rope_parameters" in defaults:
-        for rope in _ropes(config):
-            _check_rope(rope, family)
-    count = "num_local_experts" in defaults and config["num_local_experts"]
-    if count and not 1 <= (active := config["num_experts_per_tok"]) <= count:
-        raise FatalError(f"num_experts_per_tok is {active}, and there are {count} experts")
     family.check()
+    for layer in range(family.num_layers):
+        if rope := family.rope(layer):
+            _check_rope(rope, family.head_size(layer), family)
+        experts = isinstance(family, LlamaFamily) and family.experts(layer)
+        if experts and not 1 <= experts.top_k <= experts.count:
+            raise FatalError(
+                f"a token takes {experts.top_k} experts, and there are {experts.count}"
+            )
 
 
-def _check_rope(rope: Config, family: Family) -> None:
+def _check_rope(rope: Config, head_size: int, family: Family) -> None:
     config = family.config
     check_one_of("RoPE kind", rope["rope_type"], ROPE_TYPES)
-    if rope.get("partial_rotary_factor", 1) != 1 and not family.has_partial_rope:
+    size = rotary_size(rope, head_size)
+    if size != head_size and not family.has_partial_rope:
         names = ", ".join(
             n for n, each in families.by_model_type().items() if each.has_partial_rope
         )
         raise FatalError(
             f"RoPE on part of a head (partial_rotary_factor) is supported only in {names}"
         )
-    size = rotary_size(rope, config)
-    if size % 2 or not 0 < size <= head_size(config):
-        raise FatalError(f"RoPE cannot rotate {size} of a head's {head_size(config)} dimensions")
+    if size % 2 or not 0 < size <= head_size:
+        raise FatalError(f"RoPE cannot rotate {size} of a head's {head_size} dimensions")
     if rope["rope_type"] == "longrope":
         if not PositionPolicy.of(config).switch_len:
             raise FatalError("the RoPE kind longrope is not supported for only some layers")
@@ -80,9 +83,11 @@ def _check_rope(rope: Config, family: Family) -> None:
                 raise FatalError(f"RoPE's {name} has {len(rope[name])} values, not {size // 2}")
 
 
-def rotary_size(rope: Config, config: Config) -> int:
-    """How many of a head's first dimensions RoPE rotates."""
-    return int(head_size(config) * rope.get("partial_rotary_factor", 1))
+def rotary_size(rope: Config, head_size: int) -> int:
+    """How many of a head's first dimensions RoPE rotates. Proportional RoPE turns some by 0."""
+    if rope["rope_type"] == "proportional":
+        return head_size
+    return int(head_size * rope.get("partial_rotary_factor", 1))
 
 
 def max_positions(config: Config) -> int:

@@ -3,8 +3,7 @@
 All blocks have one size and come from one pool. A KV group is a set of layers with equal specs, and
 a block holds the state of one group. A sequence has one list of blocks for each group.
 
-A new kind of layer state, such as a recurrent layer's, starts as one more `CacheSpec` here. "Kinds
-of cache" in docs/architecture.md lists the other places that it needs.
+Recurrent layers are in no group. Their state takes a fixed number of blocks for each sequence.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +15,7 @@ from typing import NamedTuple, assert_never
 from octavo_common.integers import cdiv
 from octavo_common.protos import worker_pb2 as pb
 
-_MAX_GROUPS_OF_A_SPEC = 7  # each group adds a block table to every step
+_MAX_GROUPS_OF_A_SPEC = 10  # each group adds a block table to every step
 _MAX_LEN = 2**31
 
 
@@ -78,17 +77,22 @@ def from_message(message: pb.CacheSpec) -> CacheSpec:
             assert_never(kind)
 
 
-def group_layers(specs: Sequence[CacheSpec]) -> tuple[tuple[CacheSpec, ...], tuple[int, ...]]:
-    """Forms the KV groups from each layer's spec. Returns each group's spec and each layer's group.
+def group_layers(
+    specs: Sequence[CacheSpec], sizes: Sequence[int]
+) -> tuple[tuple[CacheSpec, ...], tuple[int, ...]]:
+    """Forms the KV groups. Returns each group's spec and each layer's group.
 
-    A group has about as many layers as the rarest spec, so that little of a block is padding.
-    Groups of full attention come first.
+    `sizes` has what each layer keeps of a token. A group keeps about as much as all the layers of
+    the smallest spec, so that little of a block is padding. Groups of full attention come first.
     """
     distinct = sorted(dict.fromkeys(specs), key=lambda spec: spec != FullAttention())
     by_spec = [[layer for layer, own in enumerate(specs) if own == spec] for spec in distinct]
-    counts = [len(layers) for layers in by_spec]
-    size = max(min(counts), cdiv(max(counts), _MAX_GROUPS_OF_A_SPEC))
-    groups = [layers[i : i + size] for layers in by_spec for i in range(0, len(layers), size)]
+    totals = [sum(sizes[layer] for layer in layers) for layers in by_spec]
+    target = max(min(totals), cdiv(max(totals), _MAX_GROUPS_OF_A_SPEC))
+    groups = []
+    for layers, total in zip(by_spec, totals, strict=True):
+        count = cdiv(target * len(layers), total)
+        groups += [layers[i : i + count] for i in range(0, len(layers), count)]
     group_of = {layer: group for group, layers in enumerate(groups) for layer in layers}
     return tuple(specs[layers[0]] for layers in groups), tuple(
         map(group_of.__getitem__, range(len(specs)))
@@ -101,6 +105,7 @@ class KVLayout(NamedTuple):
     groups: tuple[CacheSpec, ...]
     block_size: int
     token_budget: int  # of a step
+    state_blocks: int = 0  # of one sequence's recurrent state
 
     def blocks_needed(self, length: int, width: int = 1, prompt_len: int = 1) -> int:
         """The most blocks that `width` sequences with one prompt hold on their way to `length`."""
@@ -108,7 +113,7 @@ class KVLayout(NamedTuple):
         shared = min(count, (prompt_len - 1) // self.block_size)
         every_token = shared + width * (count - shared)
         limits = [spec.max_blocks(self.block_size, self.token_budget) for spec in self.groups]
-        return sum([min(every_token, width * limit) for limit in limits])
+        return sum([min(every_token, width * limit) for limit in limits], width * self.state_blocks)
 
     def max_len(self, num_blocks: int, width: int = 1, prompt_len: int = 1) -> int:
         """The length that `width` sequences with one prompt can reach in `num_blocks`."""

@@ -17,16 +17,16 @@ from octavo_common.errors import FatalError
 from octavo_common.integers import cdiv
 from octavo_common.tensor_info import TensorInfo
 
+FLOAT_TYPES = ("F32", "F16", "BF16")
 TYPES = (
-    "F32",
-    "F16",
-    "BF16",
+    *FLOAT_TYPES,
     "Q8_0",
     "Q4_0",
     "Q4_1",
     "Q5_0",
     "Q5_1",
     *(f"Q{n}_K" for n in range(2, 7)),
+    "MXFP4",
 )
 _MAX_HEADER_BYTES = 128 << 20  # ten times the header for a vocabulary of 260,000 tokens
 _SCALARS: dict[int, str] = {

@@ -81,6 +81,16 @@ def _fp8(settings: Mapping[str, Any]) -> Scheme:
     )
 
 
+def _modelopt(settings: Mapping[str, Any]) -> Scheme:
+    algorithm = (settings.get("quantization") or settings).get("quant_algo")
+    check_one_of("ModelOpt quantisation", algorithm, ["FP8", "FP8_PER_CHANNEL_PER_TOKEN"])
+    return Scheme("fp8", quantizes_inputs=True)
+
+
+def _mxfp4(settings: Mapping[str, Any]) -> Scheme:
+    return Scheme("mxfp4")
+
+
 def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     _refuse_if_set(settings, "transform_config")
     sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
@@ -103,4 +113,11 @@ def _refuse_if_set(settings: Mapping[str, Any], *keys: str) -> None:
         raise FatalError(f"the quantization_config has a {key}, which is not supported")
 
 
-METHODS = {"awq": _awq, "compressed-tensors": _compressed_tensors, "fp8": _fp8, "gptq": _gptq}
+METHODS = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}

@@ -8,6 +8,10 @@ _RENAMES = [
     (r"^(model\.)?language_model\.(model\.)?", ""),  # the text model of a multimodal checkpoint
     *dict.fromkeys(each for record in families.by_model_type().values() for each in record.renames),
 ]
+_UNLOADED = re.compile(
+    r"(model\.)?((vision|audio)_tower|multi_modal_projector|visual|embed_(vision|audio)"
+    r"|vision_embedder|mtp)\."
+)
 
 
 def canonical(name: str) -> str:
@@ -17,6 +21,6 @@ def canonical(name: str) -> str:
     return name
 
 
-def is_for_images(name: str) -> bool:
-    """Whether the tensor is in a multimodal model's vision tower, which no text passes through."""
-    return bool(re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name))
+def is_unloaded(name: str) -> bool:
+    """Whether the tensor is for images, for audio, or in a head that predicts further tokens."""
+    return bool(_UNLOADED.match(name))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from octavo_common.integers import cdiv
 
-PROTOCOL_VERSION = 13
+PROTOCOL_VERSION = 14
 
 NO_LOGPROBS = -1
 NO_TOKEN = -1  # the result of a sample whose logits were not finite

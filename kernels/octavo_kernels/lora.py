@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
+from torch.nn import functional
 
 MAX_RANK = 512
+HEAD = "lm_head"
 
 
 class Target(NamedTuple):
@@ -30,7 +32,10 @@ class LoraWeights(NamedTuple):
 
     def part(self, target: Target) -> "LoraWeights":
         a = self.a[:, target.inputs.start : target.inputs.stop]
-        return LoraWeights(a, self.b[target.outputs.start : target.outputs.stop], self.scale)
+        b = self.b[target.outputs.start : target.outputs.stop]
+        if padding := len(target.outputs) - len(b):  # of the last rank's part of the head
+            b = functional.pad(b, (0, 0, 0, padding))
+        return LoraWeights(a, b, self.scale)
 
 
 class MatrixAdapters(Protocol):
@@ -50,6 +55,7 @@ class Adapters(ABC, Generic[Matrix]):
 
     def __init__(self) -> None:
         self.num_slots = 0
+        self.head_slots: set[int] = set()  # those whose adapters change the LM head
         self._matrices: list[tuple[Sequence[Target], MatrixAdapters]] = []
 
     @property
@@ -72,12 +78,15 @@ class Adapters(ABC, Generic[Matrix]):
 
     def load(self, slot: int, modules: Mapping[str, LoraWeights]) -> None:
         """Adds some whole layers' modules to a slot's adapter."""
+        if HEAD in modules:
+            self.head_slots.add(slot)
         for targets, matrix in self._matrices:
             sections = [modules[t.module].part(t) if t.module in modules else None for t in targets]
             if any(sections):
                 matrix.load(slot, sections)
 
     def unload(self, slot: int) -> None:
+        self.head_slots.discard(slot)
         for _, matrix in self._matrices:
             matrix.unload(slot)
 

@@ -17,6 +17,7 @@ from torch.nn import functional
 UNIT = 32  # a group is a multiple of this many inputs
 _CHUNK_WEIGHTS = 1 << 20  # unpacked at a time
 _GPU_CHUNK_WEIGHTS = 1 << 24  # the same on a GPU, where each operation is a launch
+_FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class WeightType:
     bits: int  # 2 to 6, or 8
     is_float8: bool = False  # if set, a code is an E4M3 number, with no zero point
     quantizes_inputs: bool = False  # made for 8-bit inputs, which a GPU then uses
+    is_float4: bool = False  # if set, a code is an E2M1 number, with no zero point
 
     @property
     def plane_widths(self) -> list[int]:
@@ -116,6 +118,8 @@ def _dequantize(kind: WeightType, rows: QuantizedRows) -> Tensor:
     scales = spread(rows.scales, 1) * spread(rows.sub_scales, 1)
     if kind.is_float8:
         return rows.codes.view(torch.float8_e4m3fn).float() * scales
+    if kind.is_float4:
+        return _FLOAT4.to(rows.codes.device)[rows.codes.int()] * scales
     zeros = spread(rows.zeros, 2 ** (kind.bits - 1) if rows.mins is None else 0)
     return (rows.codes.float() - zeros) * scales + spread(rows.mins, 0) * spread(rows.sub_mins, 1)
 

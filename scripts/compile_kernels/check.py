@@ -13,13 +13,15 @@ from multiprocessing import get_context
 
 import torch
 
-from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.cache import CacheShape, Heads
 from octavo_kernels.interface.layers import Projection
 from octavo_kernels.triton import product_tiles
 from octavo_kernels.triton.attention_tiles import Tile, Tiles
 from octavo_kernels.triton.tuning import trial_inputs
 from scripts.compile_kernels import faults, products, variants
 from scripts.compile_kernels.cards import CARDS, backend_for, compiling_for
+
+_8B = Heads(32, 8, 128)
 
 
 def check(arch: int, every_layer: bool) -> list[str]:
@@ -101,10 +103,11 @@ def check_the_checks() -> list[str]:
 def _attention_of_8b(arch: int, tiles: Tiles | None = None) -> tuple[Tiles, list]:
     with compiling_for(arch) as kernels:
         backend = backend_for(torch.bfloat16)
-        cache = backend.kv_cache(AttentionShape(1, 32, 8, 128), 8, 16)
-        cache.tiles = tiles or cache.tiles
+        cache = backend.kv_cache(CacheShape((_8B,)), 8, 16)
+        own = cache.kernels[_8B]
+        own.tiles = tiles or own.tiles
         variants.attend(cache, backend.dtype)
-    return cache.tiles, [each for each in kernels.values() if each.name == "paged_attention"]
+    return own.tiles, [each for each in kernels.values() if each.name == "paged_attention"]
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def faults_of(kernel: CompiledKernel, usage: dict[str, int], card: Card) -> Iter
         is_exempt = is_float32 and constants(kernel)["HEAD_TILE"] > 128  # see `choose`
         if key_buffers(kernel) < 2 and not is_exempt:
             yield "does not double-buffer its keys and values"
-        if warps_repeat_scores(kernel):
+        if warps_repeat_scores(kernel) and constants(kernel)["HEAD_TILE"] <= 256:
             yield "has warps that compute the same scores"
 
 

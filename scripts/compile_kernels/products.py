@@ -23,7 +23,7 @@ def weights() -> dict[str, Weight]:
         kind = ggml_types.TYPES[name]
         blocks = INPUTS // (256 if name.endswith("K") else 32)
         data = torch.zeros(OUTPUTS, blocks * sum(kind.field_bytes), dtype=torch.uint8)
-        samples[name] = WeightType(kind.bits), kind.rows(data)
+        samples[name] = kind.type, kind.rows(data)
     codes = torch.zeros(OUTPUTS, INPUTS, dtype=torch.uint8)
     by_groups = QuantizedRows(codes, torch.ones(OUTPUTS, INPUTS // 128))
     by_rows = QuantizedRows(codes, torch.ones(OUTPUTS, 1))
@@ -52,7 +52,7 @@ def use_tiles(backend: TritonBackend, which: slice = slice(None)) -> None:
 
 
 def add_experts(backend: TritonBackend, weight: Weight) -> None:
-    Projections(backend.launcher, 8, [[weight] * 128] * 2, "silu")
+    Projections(backend.launcher, 8, [[Projection(weight)] * 128] * 2, "silu")
 
 
 def use_every_layer() -> None:
@@ -64,7 +64,7 @@ def use_every_layer() -> None:
             backend.linear(Projection(weight), "silu", Projection(weight))
             backend.linear(Projection(weight, torch.empty(OUTPUTS)), "gelu_tanh")
             add_experts(backend, weight)
-            Projections(backend.launcher, 8, [[weight] * 128])
+            Projections(backend.launcher, 8, [[Projection(weight)] * 128])
         use_tiles(backend)
 
 

@@ -4,9 +4,10 @@ from itertools import product
 
 import torch
 
-from benchmarks.steps import Steps
-from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from benchmarks.steps import Steps, random_delta_layer
+from octavo_kernels.interface.cache import AttentionLayer, CacheShape, Heads
 from octavo_kernels.interface.layers import Expert, Projection, Routing
+from octavo_kernels.interface.recurrence import StateShape
 from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
 from octavo_kernels.lora import Target
 from octavo_kernels.reference.backend import ACTIVATIONS
@@ -30,6 +31,20 @@ WIDE = [  # weights, cache, head size
     (torch.bfloat16, torch.int8, 128),
 ]
 
+_NORMS = {
+    "head_norms": torch.empty(2, 512),
+    "rotary": torch.empty(2, 512),
+    "normalizes_values": True,
+}
+FAMILIES = [  # the attention of Qwen3.5, gpt-oss, Ministral 3 and Gemma 4
+    (Heads(16, 4, 256), {"is_gated": True, "rotary": torch.empty(2, 64)}),
+    (Heads(64, 8, 64), {"sinks": torch.empty(64)}),
+    (Heads(32, 8, 128), {"growth": 0.1, "growth_period": 16384}),
+    (Heads(32, 4, 512), {"projections": "qk", **_NORMS}),
+    (Heads(8, 1, 512), {"projections": "q", **_NORMS}),
+]
+STATES = [StateShape(24, 16, count, 128, 128, 4, 8) for count in (16, 48)]
+
 
 def use_all() -> None:
     products.use_all()
@@ -40,6 +55,9 @@ def use_all() -> None:
         use_attention(backend_for(torch.bfloat16, deterministic=deterministic), HEADS)
         for dtype, kv_dtype, size in WIDE:
             use_attention(backend_for(dtype, kv_dtype, deterministic=deterministic), {size: (8, 2)})
+        for heads, settings in FAMILIES:
+            backend = backend_for(torch.bfloat16, deterministic=deterministic)
+            attend(backend.kv_cache(CacheShape((heads,)), 8, 16), backend.dtype, **settings)
 
 
 def use_small_kernels(backend: TritonBackend) -> None:
@@ -48,6 +66,12 @@ def use_small_kernels(backend: TritonBackend) -> None:
         backend.norm(torch.empty(4096), bias, 1e-5)(x, update)
     for activation, is_gated in product(ACTIVATIONS, (False, True)):
         backend.launcher.activate(x, activation, is_gated)
+    backend.pointwise("sigmoid")(x[:, :1], x, x)
+    backend.pointwise(scale=0.5)(x, addend=x)
+    for size in (256, 4096):
+        backend.section_norm([torch.empty(size)], 1e-5)(x)
+    for state in STATES:
+        use_recurrence(backend, state)
     ints = torch.zeros(3, dtype=torch.int32)
     for ids in (None, ints):
         reorder(backend.launcher, x, torch.zeros(4096, dtype=torch.int32), ids)
@@ -67,10 +91,18 @@ def use_small_kernels(backend: TritonBackend) -> None:
     use_adapters(backend)
 
 
+def use_recurrence(backend: TritonBackend, state: StateShape) -> None:
+    cache = backend.kv_cache(CacheShape((Heads(16, 4, 256),), state=state), 8, 16)
+    layer, width = random_delta_layer(state, backend.device)
+    cache.recurrence(Steps(1, 3, 16).batch(cache, 3))(
+        layer, torch.empty(3, width, dtype=backend.dtype)
+    )
+
+
 def use_routing(backend: TritonBackend) -> None:
-    weight = torch.empty(16, 16)
+    weight = Projection(torch.empty(16, 16))
     for count, top_k in ((8, 2), (128, 8)):
-        routing = Routing(torch.empty(count, 16), top_k, normalize=count == 8)
+        routing = Routing(top_k, count == 8, torch.empty(count) if count == 8 else None)
         layer = backend.experts(routing, [Expert(weight, weight, weight)] * count, "silu")
         _, weights = layer.route(torch.empty(3, count, dtype=backend.dtype))
         layer.add(torch.empty(3 * top_k, 4096, dtype=backend.dtype), weights)
@@ -90,7 +122,7 @@ def use_adapters(backend: TritonBackend) -> None:
 def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) -> None:
     ints = torch.zeros(3, dtype=torch.int32)
     for size, (heads, kv_heads) in shapes.items():
-        cache = backend.kv_cache(AttentionShape(1, heads, kv_heads, size), 8, 16)
+        cache = backend.kv_cache(CacheShape((Heads(heads, kv_heads, size),)), 8, 16)
         cache.copy_blocks(ints, ints)
         table = torch.empty(2, size)
         part = torch.empty(2, size * 3 // 4)
@@ -99,10 +131,8 @@ def use_attention(backend: TritonBackend, shapes: dict[int, tuple[int, int]]) ->
             attend(cache, backend.dtype, rotary=rotary, head_norms=norms)
 
 
-def attend(cache: TritonCache, dtype: torch.dtype, **layer: torch.Tensor | None) -> None:
+def attend(cache: TritonCache, dtype: torch.dtype, **settings: object) -> None:
     """A prompt, whose step has the launch for decodes too."""
-    shape = cache.shape
-    qkv = torch.empty(
-        100, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size, dtype=dtype
-    )
-    cache.attention(Steps(1, 100, 16).batch(cache, 100))(AttentionLayer(0, 0.1, **layer), qkv)
+    layer = AttentionLayer(0, 0.1, **settings)
+    qkv = torch.empty(100, layer.columns(cache.shape.layers[0]).width, dtype=dtype)
+    cache.attention(Steps(1, 100, 16).batch(cache, 100))(layer, qkv)

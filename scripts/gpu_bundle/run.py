@@ -25,7 +25,7 @@ _SERVERS = ("bfloat16", "deterministic", "fp8", "int4", "small", "experts")  # o
 _JOBS = min(8, _CORES)  # compiling kernels is most of a check's time
 _PYTEST = "-m pytest -q -rfEs --tb=short -p no:cacheprovider --disable-warnings"
 _KERNELS = "attention experts layers logit_edits non_finite_cache quantized_layers sampling"
-_KERNELS += " triton_products"
+_KERNELS += " recurrence rowwise triton_products"
 _WORKER = "graphs staging memory tuning self_check"
 _MODELS = "models/test_adapters models/test_families models/test_two_ranks worker/test_drafts "
 _MODELS += "worker/test_runner quantization/test_gguf quantization/test_safetensors"
@@ -50,6 +50,7 @@ STAGES = {
         f"{_PYTEST} " + " ".join(f"tests/gpu/test_{name}.py" for name in _WORKER.split()),
     ),
     "attention": ("attention beside torch's own", "-m benchmarks.gpu --only attention"),
+    "recurrence": ("the gated delta rule beside its floor", "-m benchmarks.gpu --only recurrence"),
     "layers": ("products and experts beside torch's own", "-m benchmarks.gpu --only layers"),
     "steps": ("whole steps beside the card's ceilings", "-m benchmarks.gpu --only steps"),
     "serve": (

@@ -1,10 +1,13 @@
 """The mixture-of-experts operation, on each back end."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch.nn import functional
 
-from octavo_kernels.interface.layers import Expert, Routing
+from octavo_kernels.interface.layers import Expert, Projection, Routing
+from octavo_kernels.quantized import QuantizedRows, QuantizedWeight, WeightType
 from octavo_worker.loading.formats.stored_weight import StoredWeight
 from octavo_worker.loading.quantize import quantize
 from tests.support import backends
@@ -14,11 +17,17 @@ WIDTH, INNER, COUNT = 96, 72, 6
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from Triton's interpreter
 
 
+class Router(NamedTuple):
+    router: torch.Tensor
+    top_k: int
+    normalize: bool
+
+
 def random_layer(top_k=2, normalize=True):
     torch.manual_seed(0)
     shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
     experts = [Expert(*(torch.randn(shape) / 8 for shape in shapes)) for _ in range(COUNT)]
-    return Routing(torch.randn(COUNT, WIDTH) / 8, top_k, normalize), experts
+    return Router(torch.randn(COUNT, WIDTH) / 8, top_k, normalize), experts
 
 
 def expected_output(routing, experts, x):
@@ -34,8 +43,20 @@ def expected_output(routing, experts, x):
 
 def build(name, routing, experts, **settings):
     backend = backends.make(name, **settings)
-    layer = backend.experts(routing, experts, "silu")
-    return lambda x: layer(backends.activations(backend, x)).cpu()
+    return routed(backend, routing, experts)[0]
+
+
+def routed(backend, routing, experts):
+    """The layer behind its router, and the layer alone."""
+    router = backend.linear(Projection(routing.router))
+    projections = [Expert(*map(Projection, each)) for each in experts]
+    layer = backend.experts(Routing(*routing[1:]), projections, "silu")
+
+    def run(x):
+        x = backends.activations(backend, x)
+        return layer(x, router(x)).cpu()
+
+    return run, layer
 
 
 def quantized(weight, kind, is_shuffled=False):
@@ -110,3 +131,35 @@ def test_ties_go_to_the_lowest_ids(name):
     tied = routing._replace(router=torch.zeros(COUNT, WIDTH))
     expected = expected_output(tied._replace(router=tied.router[:2]), experts[:2], x)
     torch.testing.assert_close(build(name, tied, experts)(x), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+@pytest.mark.parametrize("is_mxfp4", [False, True])
+def test_biases_scales_and_the_clamped_activation(name, is_mxfp4):
+    torch.manual_seed(0)
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def projection(outputs, inputs):
+        codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+        scales = 2.0 ** torch.randint(-4, 0, (outputs, inputs // 32))
+        exact = values[codes.int() % 8] * (1 - codes // 8 * 2.0) * scales.repeat_interleave(32, 1)
+        rows = QuantizedRows(codes, scales.bfloat16())
+        kind = WeightType(4, is_float4=True)
+        packed = QuantizedWeight(kind, codes.shape, lambda part: rows.map(lambda f: f[part]))
+        bias = torch.randn(outputs)
+        return Projection(packed if is_mxfp4 else exact, bias), lambda x: x @ exact.T + bias
+
+    pairs = [[projection(*shape) for shape in [(64, 96)] * 2 + [(96, 64)]] for _ in range(3)]
+    x, logits, scales = torch.randn(7, 96), torch.randn(7, 3), torch.rand(3)
+    weights = logits.where(logits > logits.amin(1, keepdim=True), -torch.inf).softmax(1) * scales
+    expected = 0
+    for index, ((_, gate), (_, up), (_, down)) in enumerate(pairs):
+        clamped = gate(x).clamp(max=7)
+        hidden = clamped * (1.702 * clamped).sigmoid() * (up(x).clamp(-7, 7) + 1)
+        expected += weights[:, index, None] * down(hidden)
+    backend = backends.make(name)
+    experts = [Expert(*(layer for layer, _ in each)) for each in pairs]
+    layer = backend.experts(Routing(2, True, scales), experts, "clamped_silu")
+    actual = layer(*(backends.activations(backend, each) for each in (x, logits))).cpu()
+    tolerance = 0.02 if is_mxfp4 and name in backends.CPU else 1e-5
+    assert (actual - expected).norm() < tolerance * expected.norm()

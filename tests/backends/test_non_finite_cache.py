@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer
 from tests.support import backends
+from tests.support.attention import cache_shape
 
 HEADS = 4
 KV_HEADS = 2
@@ -31,7 +32,7 @@ def random_qkv():
 
 def attend(backend, qkv, ends, window):
     """Runs one sequence in chunks that end at `ends`. Gives [tokens, heads, head size]."""
-    cache = backend.kv_cache(AttentionShape(1, HEADS, KV_HEADS, HEAD_SIZE), 3, BLOCK_SIZE)
+    cache = backend.kv_cache(cache_shape(1, HEADS, KV_HEADS, HEAD_SIZE), 3, BLOCK_SIZE)
     outputs = []
     for start, end in zip([0, *ends], ends, strict=False):
         attention = cache.attention(backends.batch(cache, [([2, 0, 1], start, end)]))

@@ -5,10 +5,10 @@ import mmap
 
 import torch
 
-from octavo_kernels.interface.cache import AttentionShape
 from tests.support import backends
+from tests.support.attention import cache_shape
 
-SHAPE = AttentionShape(3, 2, 2, 64)
+SHAPE = cache_shape(3, 2, 2, 64)
 BLOCK_SIZE = 16
 
 

@@ -7,9 +7,10 @@ import torch
 
 from octavo_kernels.cpu.tape import Tape
 from octavo_kernels.interface.backend import Backend
-from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer
 from octavo_kernels.interface.layers import Projection
 from tests.support import backends
+from tests.support.attention import cache_shape
 
 WIDTH = 32
 VOCAB_SIZE = 100
@@ -28,7 +29,7 @@ class Model:
         self.norm = backend.norm(torch.randn(WIDTH), None, 1e-5)
         self.qkv = backend.linear(Projection(torch.randn(2 * WIDTH, WIDTH) / 6))
         self.out = backend.linear(Projection(torch.randn(WIDTH, WIDTH) / 6))
-        self.cache = backend.kv_cache(AttentionShape(2, 4, 2, 8), 4 * BLOCKS_PER_SEQUENCE, 16)
+        self.cache = backend.kv_cache(cache_shape(2, 4, 2, 8), 4 * BLOCKS_PER_SEQUENCE, 16)
         self.compiled = backend.compile(self.forward, self.cache) if replay else self.eager
         self.num_forwards = 0
         self.fails = False

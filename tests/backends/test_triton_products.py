@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from octavo_kernels.interface.layers import Expert, Projection, Routing
+from octavo_kernels.interface.layers import Expert, Projection
 from octavo_kernels.quantized import WeightType
 from octavo_kernels.triton import card
 from octavo_kernels.triton.products import BATCH_SIZES
 from octavo_kernels.triton.tuning import trial_inputs
-from tests.backends.test_experts import expected_output
+from tests.backends.test_experts import Router, expected_output, routed
 from tests.support import backends, quantized
 
 pytestmark = [
@@ -108,13 +108,13 @@ def test_triton_gives_uneven_experts_the_same_bits_in_every_tile(kind, dtype):
     router = torch.zeros(4, 64)
     router[:, 0] = torch.tensor([0, 4, -9, 0])
     router[:, 2] = torch.tensor([1, 0, 0, -1])
-    routing = Routing(router, 2, normalize=True)
-    layer = backend.experts(routing, experts, "silu")
+    routing = Router(router, 2, normalize=True)
+    run, layer = routed(backend, routing, experts)
     results = []
     for tile in layer.products[0].tiles:
         for product in layer.products:
             backend.launcher.shapes[product.name].choices.update(dict.fromkeys(BATCH_SIZES, tile))
-        results.append(layer(backends.activations(backend, x)).cpu())
+        results.append(run(x))
     expected = expected_output(routing, exact, x)
     assert (results[0] - expected).norm() < 2 * torch.finfo(dtype).eps * expected.norm()
     assert all(each.equal(results[0]) for each in results)

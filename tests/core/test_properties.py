@@ -38,7 +38,10 @@ MODELS = {
     "mixed": ((0, 2, 5, 5), 0, [None]),
     "long rope and adapters": ((0,), 6, ADAPTERS),
     "all at once": ((0, 3), 9, ADAPTERS),
+    "hybrid": ((0,), 0, [None]),
+    "hybrid, and all at once": ((0, 3), 9, ADAPTERS),
 }
+STATE_BLOCKS = {"hybrid": 3, "hybrid, and all at once": 1}
 
 STEP_SECONDS = ((1, 1.0), (8, 1.1), (16, 2.5))
 SPECULATIONS = {
@@ -71,6 +74,7 @@ class Core(RuleBasedStateMachine):
     def __init__(self, steps_in_flight, totals, speculation="off", model="plain"):
         super().__init__()
         self.windows, self.switch_len, self.adapters = MODELS[model]
+        self.state_blocks = STATE_BLOCKS.get(model, 0)
         self.speculation = speculation
         self.simulation = Simulation(max_queue=10, priority_aging=5)
         self.steps_in_flight, self.totals = steps_in_flight, totals
@@ -94,6 +98,9 @@ class Core(RuleBasedStateMachine):
         self.limits |= {"windows": self.windows, "max_loras": 2}
         for name in ("num_blocks", "num_swap_blocks"):
             self.limits[name] *= len(self.windows)
+            self.limits[name] += 3 * self.state_blocks * bool(self.limits[name])
+        lag = 1 if self.speculation == "off" else 3
+        self.limits |= {"state_blocks": self.state_blocks, "max_state_lag": lag}
         for name in workers:
             self.add_worker(name)
 
@@ -172,6 +179,7 @@ class Core(RuleBasedStateMachine):
     @rule(crashed=st.booleans(), fingerprint=st.sampled_from(["", "other"]))
     def replace_worker(self, crashed, fingerprint):
         self.totals["skips"] += self.simulation.workers["a"].num_skipped
+        self.totals.update(self.simulation.workers["a"].counts)
         self.simulation.remove_worker("a", crashed)
         self.add_worker("a", fingerprint=fingerprint)
 
@@ -240,20 +248,25 @@ def test_no_draft_changes_an_answer_leaks_a_block_or_publishes_a_rejected_token(
         ("mixed", "draft"),
         ("long rope and adapters", "off"),
         ("all at once", "random"),
+        ("hybrid", "off"),
+        ("hybrid", "random"),
+        ("hybrid", "draft"),
+        ("hybrid, and all at once", "off"),
     ],
 )
-def test_windows_long_rope_and_adapters(model, speculation):
+def test_windows_recurrent_states_long_rope_and_adapters(model, speculation):
     totals = Counter()
     run_state_machine_as_test(
         lambda: Core(2, totals, speculation, model),
         settings=settings(max_examples=25, stateful_step_count=30),
     )
-    for seed in range(90):
+    for seed in range(180 if model == "hybrid, and all at once" else 90):  # there hits are rare
         scripted_run(seed, 2 - seed % 4 // 3, totals, speculation, model)
     kinds = ["preemptions", "swaps", "migrations", "hits", "copies", "resumes"]
     kinds += ["accepted_tokens"] * (speculation != "off") + ["adapter_loads"] * any(
         MODELS[model][2]
     )
+    kinds += ["replays", "resamples", "snapshots"] * (model in STATE_BLOCKS)
     for kind in kinds:
         assert totals[kind] > 10, f"the runs hardly met {kind}"
 

@@ -19,11 +19,13 @@ def toy_prompt(length, seed=0):
 
 @pytest.mark.parametrize(
     ("sliding", "full", "windows"),
-    [(32, 0, (9,)), (15, 3, (0, *[9] * 5)), (52, 10, (0, *[9] * 6)), (1, 27, (*[0] * 7, 9))],
+    [(32, 0, (9,)), (15, 3, (0, *[9] * 5)), (52, 10, (0, *[9] * 6)), (1, 27, (*[0] * 9, 9))],
 )
 def test_layers_with_one_window_share_groups_of_one_size(sliding, full, windows):
     layers = [9] * sliding + [0] * full
-    specs, groups = group_layers([SlidingWindow(w) if w else FullAttention() for w in layers])
+    specs, groups = group_layers(
+        [SlidingWindow(w) if w else FullAttention() for w in layers], [1] * len(layers)
+    )
     assert specs == tuple(SlidingWindow(w) if w else FullAttention() for w in windows)
     assert [windows[group] for group in groups] == layers
 

@@ -174,10 +174,16 @@ def test_speculation(llama):
 # Rounding gives a few tokens other experts, in transformers too, and their errors are then large.
 @pytest.mark.parametrize(
     ("family", "quantiles"),
-    [("mixtral", [0.5]), ("ministral", [0.5, 1])],
-    ids=["experts", "windows"],
+    [
+        ("mixtral", [0.5]),
+        ("ministral", [0.5, 1]),
+        ("qwen3_5", [0.5, 1]),
+        ("gemma4", [0.5, 1]),
+        ("gemma4_moe", [0.5]),
+        ("gpt_oss", [0.5]),
+    ],
 )
-def test_experts_and_windows(tmp_path, family, quantiles):
+def test_kinds_of_layer(tmp_path, family, quantiles):
     model = families.write(tmp_path, family, dtype=DTYPE, **SIZES)
     prompts = [random_prompt(length, length) for length in (3, LONG // 3)]
     with serving(model, greedy(prompts, logprobs=True)) as served:
@@ -209,6 +215,24 @@ def test_deterministic_gives_the_same_bits_alone_and_in_a_batch(llama, monkeypat
         alone = [served.server.api.Generate(each, timeout=240).choices[0] for each in requests]
     assert alone == served.choices
     assert_follows_transformers(llama, prompts[0], alone[-1], is_greedy=False)
+
+
+def test_a_deterministic_hybrid_gives_the_same_bits_in_a_batch_alone_and_from_a_snapshot(tmp_path):
+    """Prompts of two tokens repeat themselves, so they get drafts, most of which are rejected."""
+    sizes = SIZES | {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if HAS_GPU else {}
+    model = families.write(tmp_path, "qwen3_5", dtype=DTYPE, **sizes)
+    lengths = [LONG // 3, 9, *(range(5, 400, 21) if HAS_GPU else [])]
+    prompts = [[5 + token % 2 for token in random_prompt(n, n)] for n in lengths]
+    sampling = {"temperature": 1, "seed": 1, "logprobs": True, "logit_bias": {5: 6, 6: 6}}
+    requests = greedy(prompts, **sampling)
+    options = {"num_speculative_tokens": 3, "preemption_mode": "swap"}
+    worker = {"deterministic": True, "num_blocks": 400}
+    with serving(model, requests, worker, **options) as served:
+        alone = [served.server.api.Generate(each, timeout=240) for each in requests * 2]
+    assert [reply.choices[0] for reply in alone] == served.choices * 2
+    assert any(reply.usage.cached_tokens for reply in alone)
+    assert any(r.usage.draft_tokens > r.usage.accepted_draft_tokens for r in served.replies)
+    assert_follows_transformers(model, prompts[0], served.choices[0], is_greedy=False)
 
 
 def test_failover_between_two_workers_on_one_card(llama):

@@ -14,7 +14,7 @@ from filelock import FileLock
 from structlog.testing import capture_logs
 
 from octavo_kernels.interface.backend import KernelMismatchError
-from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer
 from octavo_kernels.interface.graphs import ModelShapes, Workload
 from octavo_kernels.interface.layers import Projection
 from octavo_kernels.triton import backend as backend_module
@@ -24,6 +24,7 @@ from octavo_kernels.triton.products import Inputs, Product
 from octavo_kernels.triton.stopwatch import is_card_shared
 from octavo_kernels.triton.tuning_record import TuningRecord
 from tests.support import backends
+from tests.support.attention import cache_shape
 from tests.support.quantized import random_weight
 from tests.support.servers import wait_until
 
@@ -296,6 +297,7 @@ def test_deterministic_prompts_keep_the_large_tile_only_if_the_card_agrees(monke
     backend = backends.make(
         "triton", dtype=torch.float16, kv_dtype=torch.float16, deterministic=True
     )
-    shape = AttentionShape(1, 2, 1, 64)
+    shape = cache_shape(1, 2, 1, 64)
     backend.tune(WORKLOAD._replace(models=[ModelShapes(shape, [AttentionLayer(0, 1.0)], 0)]))
-    assert (backend.kv_cache(shape, 1, 16).tiles.prefill is not None) == agree
+    (kernel,) = backend.kv_cache(shape, 1, 16).kernels.values()
+    assert (kernel.tiles.prefill is not None) == agree

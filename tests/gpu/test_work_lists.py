@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo_common.integers import cdiv
-from octavo_kernels.interface.cache import AttentionShape
 from octavo_kernels.triton import card, work_lists
 from octavo_kernels.triton.backend import TritonBackend
 from octavo_kernels.triton.work_lists import (
@@ -21,6 +20,7 @@ from octavo_kernels.triton.work_lists import (
     LongestSegmentsFirst,
 )
 from tests.support import backends, dry_run
+from tests.support.attention import cache_shape
 
 SEGMENT_STARTS = [128 * i * i for i in range(32)]
 
@@ -91,7 +91,7 @@ def plan_for_8b(monkeypatch):
     """Gives the items of each program of each launch, on an H100, for (query length, context)."""
     monkeypatch.setattr(card, "open_card", lambda _: dry_run.H100)
     backend = TritonBackend(torch.device("cpu"), torch.bfloat16, torch.bfloat16, False)
-    cache = backend.kv_cache(AttentionShape(1, 32, 8, 128), 1, 16)
+    cache = backend.kv_cache(cache_shape(1, 32, 8, 128), 1, 16)
 
     def plan(lengths):
         batch = backends.batch(cache, [([0] * 2048, end - n, end) for n, end in lengths])

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -180,7 +181,6 @@ def adapter(three, tmp_path):
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
-        ({"use_next_years_trick": 3}, "use_next_years_trick"),
         ({"target_parameters": ["gate.weight"]}, "experts or routers"),
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"peft_type": None}, "no peft_type"),
@@ -212,6 +212,7 @@ def test_a_setting_that_would_not_be_followed_is_refused_by_name(read, adapter, 
         (f"{Q_PROJ}.lora_magnitude_vector", torch.ones(96), "lora_magnitude_vector"),
         (f"{Q_PROJ.replace('0', '2')}.lora_A.weight", torch.ones(4, 72), r"layers\.2"),
         ("base_model.model.lm_head.lora_A.weight", torch.ones(4, 72), "lm_head"),
+        ("base_model.model.lm_head.base_layer.weight", torch.ones(999, 72), "resizes the vocab"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_refused_by_name(read, adapter, name, tensor, message):
@@ -228,6 +229,37 @@ def test_a_missing_or_damaged_file_is_named(read, adapter, name, size):
     (adapter / name).unlink() if size is None else os.truncate(adapter / name, size)
     with pytest.raises(FatalError, match=name):
         read(adapter)
+
+
+def test_only_a_setting_that_peft_acts_on_is_refused(read, adapter):
+    expected = read(adapter).digest
+    edit_json(adapter / "adapter_config.json", unsloth_training_method="lora", unsloth_fixed=True)
+    assert read(adapter).digest == expected
+    followed_or_harmless = {
+        *("alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "eva_config", "r"),
+        *("ensure_weight_tying", "exclude_modules", "fan_in_fan_out", "inference_mode"),
+        *("init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha", "revision"),
+        *("lora_dropout", "megatron_core", "peft_type", "peft_version", "qalora_group_size"),
+        *("rank_pattern", "runtime_config", "target_modules", "task_type", "use_rslora"),
+    }
+    assert vars(peft.LoraConfig()).keys() - {"_custom_modules"} == (
+        followed_or_harmless | peft_config.UNFOLLOWED
+    )
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_adapter_on_the_head(tmp_path, name, is_tied):
+    """Merging would change a tied embedding too, so the oracle is peft's unmerged model."""
+    base = write_llama(tmp_path / "base", tie_word_embeddings=is_tied)
+    folder = adapters.write(tmp_path / "adapter", base, target_modules=["lm_head", "q_proj"])
+    worker, prompt = in_process.Worker(base, **backends.options(name)), random_prompt(40)
+    requests = [(prompt, params(3, adapter=each)) for each in (worker.adapter(folder), None)]
+    adapted = peft.PeftModel.from_pretrained(oracle.load(base, torch.float32), folder)
+    models = adapted, oracle.model(base, torch.float32)
+    for (tokens, logprobs), model in zip(worker.run(requests), models, strict=True):
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        assert logprobs == pytest.approx(logits.log_softmax(1).amax(1).tolist(), abs=1e-4)
 
 
 def test_the_limits(read, adapter):

@@ -65,7 +65,7 @@ def test_a_tied_config_whose_head_is_stored_too(tmp_path, change):
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
-        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok is 6, and there are 5"),
+        ("mixtral", {"num_experts_per_tok": 6}, "a token takes 6 experts, and there are 5"),
         ("granite", {"residual_multiplier": 0.0}, "residual_multiplier"),
     ],
 )

@@ -31,6 +31,7 @@ PLACES = {
 PROGRAM = """
 import json, sys, time
 from octavo_common.errors import FatalError
+from octavo_common.protos.worker_pb2 import Model
 from octavo_scheduler.adapter_room import Room
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model_files
@@ -42,7 +43,7 @@ said = {}
 for name in sys.argv[1:]:
     try:
         if name.endswith("adapter"):
-            reader.find(name, Room())
+            reader.find(name, Room(), Model())
         model = name + "/model.gguf" * name.endswith("gguf")
         files = model_files.read(SchedulerConfig(model=model))
         Checkpoint(files.source, files.revision, files.settings)

@@ -1,5 +1,7 @@
 """Each family under tensor parallelism. One pair of ranks loads them all in turn."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 
@@ -12,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 
 # The interpreter is slow, and the ranks split these in each way that there is.
-ON_TRITON = ["gemma3", "mixtral", "phi3"]
+ON_TRITON = ["gemma3", "mixtral", "phi3", "qwen3_5_moe", "gemma4", "gpt_oss"]
+ADAPTED = ["llama", "phi3", "gpt2", "qwen3_5", "qwen3_next", "gemma4", "gpt_oss", "olmo2"]
 
 
 @pytest.fixture(scope="module", params=[backends.CPU[0], "reference", "triton"])
@@ -30,8 +33,24 @@ def test_each_family_equals_transformers(ranks, folder_of, request):
 
 
 def test_an_adapter_equals_pefts_merged_model(ranks, folder_of, tmp_path, request):
-    for name in ["phi3"] if "triton" in request.node.name else ["llama", "phi3", "gpt2"]:
+    for name in ["phi3"] if "triton" in request.node.name else ADAPTED:
         assert_equals_peft(folder_of(name), tmp_path / name, ranks=ranks)
+
+
+def test_an_adapter_on_a_head_that_the_ranks_do_not_divide(ranks, tmp_path):
+    base = families.write(tmp_path / "base", "llama", vocab_size=301, tie_word_embeddings=False)
+    assert_equals_peft(base, tmp_path, {"target_modules": ["lm_head"]}, ranks=ranks)
+
+
+def test_more_ranks_than_kv_heads(ranks, tmp_path):
+    folder = families.write(tmp_path, "qwen3", num_key_value_heads=1)
+    families.assert_equals_transformers(folder, 24, ranks=ranks)
+    assert_equals_peft(folder, tmp_path / "adapted", ranks=ranks)
+
+
+def test_ranks_outwait_the_hashing_of_any_folder(ranks):
+    backend = torch.distributed.group.WORLD._get_backend(ranks.own._device)
+    assert backend.options._timeout > timedelta(days=1)
 
 
 def test_quantised_experts_whose_groups_the_ranks_cut(ranks, folder_of):

@@ -14,14 +14,17 @@ from tests.support.in_process import params
 
 def test_each_family_quantised_as_it_loads(family, tmp_path):
     tensors = load_file(family / "model.safetensors")
-    left_alone = ("wpe", "positions", ".gate.", "router", "vision", "projector")
+    left_alone = ("wpe", "positions", ".gate.", "router", "vision", "projector", "visual", "conv1d")
+    left_alone += ("expert_gate", "_bias")
     for name, weight in tensors.items():
         if weight.ndim > 1 and not any(word in name for word in left_alone):
-            matrix = weight.T if ".h." in name else weight.flatten(0, -2)  # GPT-2's are transposed
-            rounded = support.rounded("int8", matrix)
-            tensors[name] = rounded.T if ".h." in name else rounded.view_as(weight)
+            is_transposed = ".h." in name or f"{name}_bias" in tensors  # in GPT-2 and gpt-oss
+            matrices = weight.mT if is_transposed else weight
+            rounded = support.rounded("int8", matrices.flatten(0, -2)).view(matrices.shape)
+            tensors[name] = rounded.mT if is_transposed else rounded
     support.replace_weights(exact := shutil.copytree(family, tmp_path / "exact"), tensors)
-    assert support.errors(family, exact, quantization="int8", backend="reference").max() < 1e-4
+    options = {"quantization": "int8", "backend": "reference"}
+    assert support.errors(family, exact, support.PROMPT[:30], **options).max() < 1e-4
 
 
 def test_each_family_from_an_fp8_checkpoint(family, tmp_path):

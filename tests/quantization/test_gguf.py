@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from octavo_common import gguf_header, gguf_names
 from octavo_common.errors import FatalError
+from octavo_scheduler.frontend.gguf import config as gguf_config
 from octavo_worker.loading.formats import ggml_types
 from tests.quantization import samples, support
 from tests.quantization.gguf_writing import rewrite
@@ -134,6 +135,7 @@ def test_end_tokens_and_defaults_come_from_the_file(tmp_path):
         ({"general.architecture": "mamba"}, "GGUF architecture mamba is not supported"),
         ({"general.type": "adapter"}, "kind of GGUF file adapter is not supported"),
         ({"qwen2.pooling_type": 3}, "an embedding model"),
+        ({"qwen2.attn_logit_softcapping": 50.0}, "sets qwen2.attn_logit_softcapping"),
         ({"qwen2.block_count": None}, "qwen2.block_count is missing"),
         ({"qwen2.attention.head_count": 0}, "qwen2.attention.head_count is 0"),
         ({"qwen2.attention.head_count_kv": [2, 1]}, "head_count_kv is missing, or is not one int"),
@@ -149,6 +151,26 @@ def test_the_scheduler_refuses_what_is_not_supported_by_name(changes, message, t
         support.load(rewrite(FILE, tmp_path / "a.gguf", changes))
 
 
+@pytest.mark.parametrize(
+    ("spellings", "kinds", "ends"),
+    [
+        (["<|end|>", "<end_of_turn>", "</s>"], [3, 1, 3], {0, 1, 2}),
+        (["<|end|>", "<|return|>", "<|call|>"], [3, 3, 3], {1, 2}),  # Harmony
+        (["</s>", "<turn|>", "<|tool_response>"], [4, 3, 4], {1, 2}),  # Gemma has an HTML tag
+    ],
+)
+def test_a_turn_ends_with_a_token_that_is_known_by_its_spelling(spellings, kinds, ends):
+    metadata = {"tokenizer.ggml.tokens": spellings, "tokenizer.ggml.token_type": kinds}
+    settings = gguf_config.generation_settings(gguf_header.Header(metadata, {}))
+    assert set(settings["eos_token_id"]) - {None} == ends
+
+
+def test_yarn_attn_factor_is_ignored_as_llama_cpp_ignores_it(tmp_path):
+    file, changes = file_of("qwen3-BF16"), {"qwen3.rope.scaling.yarn_attn_factor": 0.878}
+    changed = rewrite(file, tmp_path / "a.gguf", changes)
+    assert support.load(changed).spec.config_json == support.load(file).spec.config_json
+
+
 def test_a_tensor_that_the_model_would_not_use_is_refused(tmp_path):
     content = FILE.read_bytes().replace(b"blk.1.ffn_gate.weight", b"blk.1.ffn_exps.weight")
     (tmp_path / "a.gguf").write_bytes(content)
@@ -161,7 +183,7 @@ def test_a_layer_beyond_the_block_count_is_refused(tmp_path):
         support.load(rewrite(FILE, tmp_path / "a.gguf", {"qwen2.block_count": 1}))
 
 
-@pytest.mark.parametrize(("number", "name"), [(20, "IQ4_NL"), (39, "MXFP4"), (200, "200")])
+@pytest.mark.parametrize(("number", "name"), [(20, "IQ4_NL"), (34, "TQ1_0"), (200, "200")])
 def test_an_unsupported_type_is_named(number, name, tmp_path):
     content, tensor = bytearray(FILE.read_bytes()), b"blk.0.ffn_up.weight"
     struct.pack_into("<I", content, content.index(tensor) + len(tensor) + 4 + 2 * 8, number)

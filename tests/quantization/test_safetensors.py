@@ -26,7 +26,7 @@ def source(tmp_path_factory):
 
 def test_there_is_a_sample_of_each_recipe_and_a_reader_for_each_method():
     assert set(samples.SAFETENSORS) == set(write.RECIPES)
-    assert set(folder_files.READERS) == set(quantization.METHODS)
+    assert {*folder_files.READERS, "modelopt"} == set(quantization.METHODS)  # which is read as fp8
 
 
 @pytest.mark.parametrize("name", samples.SAFETENSORS)
@@ -142,3 +142,30 @@ def test_the_older_name_of_the_config_is_read_but_plain_sparsity_is_no_quantisat
     sparse = shutil.copytree(source, tmp_path / "sparse")
     edit_json(sparse / "config.json", compression_config={"sparsity_config": {"format": "dense"}})
     assert in_process.Worker(sparse).generate([5], 4) == in_process.Worker(source).generate([5], 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content", "weights"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32}, "model"),
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32}, "gptq_model-4bit-32g"),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}, "model"),
+        ("ct-fp8", "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "model"),
+    ],
+)
+def test_settings_in_a_file_of_their_own(name, file, content, weights, source, tmp_path):
+    def answer(folder):
+        return in_process.Worker(folder, scheduler={"tokenizer": str(source)}).generate([5, 6], 4)
+
+    folder = shutil.copytree(samples.FOLDER / name, tmp_path / name)
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / file).write_text(json.dumps(content))
+    (folder / "model.safetensors").rename(folder / f"{weights}.safetensors")
+    assert answer(folder) == answer(samples.FOLDER / name)
+
+
+def test_modelopts_other_formats_are_refused_before_any_weight_is_read(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "a", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(FatalError, match="ModelOpt quantisation NVFP4 is not supported"):
+        support.load(folder)

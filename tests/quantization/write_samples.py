@@ -43,6 +43,7 @@ def write_gguf(name, scratch):
         subprocess.run([python, "-c", SENTENCEPIECE], cwd=source, check=True)
     plain = scratch / "plain.gguf"
     command = [python, "-c", CONVERT, sample.pre_tokenizer, source]
+    command += ["--no-mtp"] * name.startswith("qwen3_5")  # transformers saves no such head
     subprocess.run([*command, "--outtype", "f32", "--outfile", plain], check=True)
     *flags, kind = sample.quantize.split()
     target = samples.FOLDER / f"{name}.gguf"

@@ -1,5 +1,7 @@
 """Random LoRA adapters, written by peft, and the models that peft makes by merging them."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -12,7 +14,7 @@ from tests.support.servers import random_prompt
 
 def write(folder, base, seed=0, dtype=torch.float32, std=0.1, **settings):
     """It is for all the linear layers of attention and of dense MLPs, unless told otherwise."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = oracle.load(base, torch.float32)
     names = {
         name.rpartition(".")[2]
         for name, module in model.named_modules()
@@ -20,8 +22,10 @@ def write(folder, base, seed=0, dtype=torch.float32, std=0.1, **settings):
     }
     targets = sorted(names - {"lm_head", "project_in", "project_out"})
     if any("experts" in name for name, _ in model.named_modules()):  # peft would take those too
-        targets = [name for name in targets if name in ("q_proj", "k_proj", "v_proj", "o_proj")]
+        targets = [name for name in targets if re.match(r"\w_proj|in_proj|out_proj", name)]
     defaults = {"r": 4, "lora_alpha": 6, "target_modules": targets, "task_type": "CAUSAL_LM"}
+    if model.config.model_type == "gemma4":  # peft refuses the layers of its towers
+        defaults["exclude_modules"] = r".*(vision|audio).*"
     defaults["fan_in_fan_out"] = model.config.model_type == "gpt2"
     adapted = peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
     torch.manual_seed(seed)
@@ -33,7 +37,7 @@ def write(folder, base, seed=0, dtype=torch.float32, std=0.1, **settings):
 
 
 def merged(folder, base, adapter):
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = oracle.load(base, torch.float32)
     peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(folder)
     return folder
 

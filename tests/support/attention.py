@@ -5,8 +5,12 @@ import random
 import torch
 
 from octavo_common.integers import cdiv
-from octavo_kernels.interface.cache import AttentionLayer, window_of
+from octavo_kernels.interface.cache import AttentionLayer, CacheShape, Heads, window_of
 from tests.support import backends
+
+
+def cache_shape(num_layers, num_heads, num_kv_heads, head_size, *kv_groups):
+    return CacheShape((Heads(num_heads, num_kv_heads, head_size),) * num_layers, *kv_groups)
 
 
 def fill_with_nans(cache):
@@ -15,17 +19,27 @@ def fill_with_nans(cache):
 
 
 def attend(
-    backend, shape, block_size, ends, *, rotate=True, window=0, norms=False, num_blocks=None
+    backend,
+    shape,
+    block_size,
+    ends,
+    *,
+    rotate=True,
+    window=0,
+    norms=False,
+    num_blocks=None,
+    **settings,
 ):
     """Runs the same sequences in the given chunks, over shuffled blocks that start as NaN."""
     generator, lengths = torch.Generator().manual_seed(0), ends[-1]
-    width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
+    heads = shape.layers[-1]
+    width = AttentionLayer(0, 1, **settings).columns(heads).width
     qkv = [torch.randn(length, width, generator=generator) for length in lengths]
-    angles = torch.rand(max(lengths), shape.head_size // 2, generator=generator) * 6
+    angles = torch.rand(max(lengths), heads.head_size // 2, generator=generator) * 6
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device) if rotate else None
-    weights = torch.randn(2, shape.head_size, generator=generator).to(backend.device)
+    weights = torch.randn(2, heads.head_size, generator=generator).to(backend.device)
     layer = AttentionLayer(
-        shape.num_layers - 1, 0.2, rotary, window, weights if norms else None, 1e-6
+        len(shape.layers) - 1, 0.2, rotary, window, weights if norms else None, 1e-6, **settings
     )
 
     each = cdiv(max(lengths), block_size)
@@ -57,16 +71,17 @@ def attend_over_random_cache(backend, shape, chunks, *, in_float32=False, one_ti
     generator = torch.Generator().manual_seed(0)
     each = cdiv(max(end for _, end in chunks), 16)
     cache = backend.kv_cache(shape, each * len(chunks), 16)
+    heads = shape.layers[0]
     if one_tile:
-        cache.tiles = cache.tiles._replace(prefill=None)
+        cache.kernels[heads].tiles = cache.kernels[heads].tiles._replace(prefill=None)
     fill_with_nans(cache)
     tables = torch.randperm(each * len(chunks), generator=generator).view(len(chunks), -1)
     for table, (start, _) in zip(tables, chunks, strict=True):
         slots = (16 * table[:, None] + torch.arange(16)).flatten()[:start]
-        both = torch.randn(2, start, shape.num_kv_heads, shape.head_size, generator=generator)
+        both = torch.randn(2, start, heads.num_kv_heads, heads.head_size, generator=generator)
         cache.write(0, slots.to(backend.device), *both.to(backend.device))
     batch = backends.batch(cache, [(t, *c) for t, c in zip(tables.tolist(), chunks, strict=True)])
-    width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
+    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_size
     qkv = backends.activations(
         backend, torch.randn(len(batch.positions), width, generator=generator)
     )

@@ -9,6 +9,7 @@ from octavo_kernels import selection
 from octavo_worker.device.staging import Staging
 from octavo_worker.execution.batching import batch_arrays, batch_of
 from octavo_worker.execution.block_tables import BlockTable
+from octavo_worker.execution.states import State
 
 if selection.why_missing("cpu"):  # as in the GPU bundle, which selects no test of it
     INSTRUCTION_SETS = ["portable"]
@@ -64,5 +65,8 @@ def activations(backend, x):
 
 def batch(cache, chunks):
     """From (block table, start, end) for each sequence."""
-    chunks = [(BlockTable(array("i", table), 1, 0, 0), start, end) for table, start, end in chunks]
+    chunks = [
+        (BlockTable(array("i", table), 1, 0, 0, State()), start, end)
+        for table, start, end in chunks
+    ]
     return batch_of(Staging(cache.blocks.device, 0).upload(batch_arrays(cache, array("i"), chunks)))

@@ -1,6 +1,7 @@
 """Small random checkpoints, written by transformers, with real kinds of tokenizer."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
@@ -24,6 +25,28 @@ _SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 16,
     "max_position_embeddings": MAX_LEN,
+}
+_TOWER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+_PATCHES = {"image_size": 28, "patch_size": 14}
+_QWEN_TOWER = {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}}
+# The text model's type, and the rest of the config.
+_MULTIMODAL = {
+    "gemma3": ("gemma3_text", {"vision_config": _TOWER | _PATCHES, "mm_tokens_per_image": 4}),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "vision_config": _TOWER | {"num_key_value_heads": 1, "position_embedding_size": 4},
+            "audio_config": _TOWER | {"output_proj_dims": 8},
+        },
+    ),
+    "mistral3": ("ministral3", {"vision_config": _TOWER | _PATCHES, "image_token_index": 999}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
 }
 _SPECIAL = ["<unk>", "<s>", "</s>"]
 _WORDS = ["one", "two", "three", "four", "five", "green"]
@@ -76,14 +99,15 @@ def write_llama(
     return _write(folder, config, tokenizer, TEMPLATE, dtype, max_shard_size, seed)
 
 
-def write_multimodal_gemma(folder, **settings):
-    text = transformers.Gemma3TextConfig(**_common() | _SIZES | settings)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 28, "patch_size": 14}
-    vision = transformers.SiglipVisionConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    return _write(folder, config, sentencepiece_tokenizer(), TEMPLATE, torch.float32, "1GB")
+def write_multimodal(folder, *, family, dtype=torch.float32, seed=0, **settings):
+    """`settings` are the text model's."""
+    text_type, towers = _MULTIMODAL[family]
+    text = {"model_type": text_type} | _common() | _SIZES | settings
+    tied = {name: settings[name] for name in settings.keys() & {"tie_word_embeddings"}}
+    config = transformers.AutoConfig.for_model(family, text_config=text, **deepcopy(towers), **tied)
+    tokenizer = byte_level_tokenizer() if "qwen" in family else sentencepiece_tokenizer()
+    kind = transformers.AutoModelForImageTextToText
+    return _write(folder, config, tokenizer, TEMPLATE, dtype, "1GB", seed, kind)
 
 
 def write_gpt2(folder, *, dtype=torch.float32, **settings):
@@ -108,13 +132,18 @@ def _common():
     return {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS}
 
 
-def _write(folder, config, tokenizer, template, dtype, max_shard_size, seed=0):
+def _write(folder, config, tokenizer, template, dtype, max_shard_size, seed=0, kind=None):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = (kind or transformers.AutoModelForCausalLM).from_config(config)
     with torch.no_grad():  # the usual initial values would hide a dropped bias or norm weight
         for name, parameter in model.named_parameters():
-            is_scale = parameter.ndim == 1 and name.endswith("weight")
+            is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale"))
             parameter.normal_(mean=1.0 if is_scale else 0.0, std=0.15)
+            if name.endswith("A_log"):  # so that some heads remember for hundreds of tokens
+                parameter += torch.linspace(-6, 0, len(parameter))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     transformers.TokenizersBackend(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template

@@ -6,7 +6,13 @@ import pytest
 import torch
 
 from tests.support import in_process, oracle
-from tests.support.checkpoints import write_gpt2, write_llama, write_multimodal_gemma, write_opt
+from tests.support.checkpoints import (
+    VOCAB_SIZE,
+    write_gpt2,
+    write_llama,
+    write_multimodal,
+    write_opt,
+)
 from tests.support.servers import random_prompt
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
@@ -33,6 +39,36 @@ LONG_ROPE = {
 _PHI = {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 100, "pad_token_id": 0}
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 104}
 _QWEN3_MOE = {"moe_intermediate_size": 40, "norm_topk_prob": True, "mlp_only_layers": [0]}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_SHARED_EXPERT = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_SHARED_EXPERT |= {"shared_expert_intermediate_size": 56}
+_GEMMA4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *2 * ["sliding_attention", "full_attention"]],
+    "sliding_window": 20,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+}
+_PER_LAYER = {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB_SIZE}
+_PER_LAYER |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+_GEMMA4_MOE |= {"moe_intermediate_size": 40, "hidden_size_per_layer_input": 0}
+_GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
+_GEMMA4_MOE |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
+_YARN |= {"rope_theta": 500.0}
+_MINISTRAL3 = {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}}
+_OLMO3 = {
+    "full_attention": _YARN,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
 FAMILIES = {
     "llama": (write_llama, {}),
     "gpt2": (write_gpt2, {}),
@@ -43,10 +79,23 @@ FAMILIES = {
     "qwen3": (write_llama, {"family": "qwen3", "tie_word_embeddings": True}),
     "qwen3_moe": (write_llama, {"family": "qwen3_moe", **_EXPERTS, **_QWEN3_MOE}),
     "gemma3_text": (write_llama, {"family": "gemma3_text", "head_dim": 256, **GEMMA}),
-    "gemma3": (write_multimodal_gemma, GEMMA),
+    "gemma3": (write_multimodal, {"family": "gemma3", **GEMMA}),
     "phi3": (write_llama, {"family": "phi3", "hidden_size": 96, **_PHI}),
     "granite": (write_llama, {"family": "granite", **_GRANITE}),
     "granitemoe": (write_llama, {"family": "granitemoe", **_GRANITE, **_EXPERTS}),
+    "qwen3_5": (write_llama, {"family": "qwen3_5_text", **HYBRID}),
+    "qwen3_5_moe": (write_multimodal, {"family": "qwen3_5_moe", **HYBRID, **_SHARED_EXPERT}),
+    "qwen3_next": (
+        write_llama,
+        {"family": "qwen3_next", **HYBRID, **_SHARED_EXPERT, "mlp_only_layers": [1]},
+    ),
+    "gemma4": (write_multimodal, {"family": "gemma4", **_GEMMA4, **_PER_LAYER}),
+    "gemma4_moe": (write_llama, {"family": "gemma4_text", **_GEMMA4 | _GEMMA4_MOE}),
+    "gpt_oss": (write_llama, {"family": "gpt_oss", **_EXPERTS, "sliding_window": 20}),
+    "smollm3": (write_llama, {"family": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "olmo2": (write_llama, {"family": "olmo2"}),
+    "olmo3": (write_llama, {"family": "olmo3", **_MIXED, "rope_parameters": _OLMO3}),
+    "ministral3": (write_multimodal, {"family": "mistral3", **_MINISTRAL3}),
     "opt": (write_opt, {}),
     "opt-350m": (write_opt, {"do_layer_norm_before": False, "word_embed_proj_dim": 24}),
 }

@@ -104,7 +104,8 @@ class Worker(CoreDriver):
         self.ranks = StepLoop(group, self.assignment.model.vocab_size)
 
     def adapter(self, folder):
-        return reader.read(reader.find(str(folder), Room()), self.served.spec)
+        spec = self.served.spec
+        return reader.read(reader.find(str(folder), Room(), spec), spec)
 
     def generate(self, prompt, count):
         """Greedy tokens, and their logprobs."""

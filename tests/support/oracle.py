@@ -4,13 +4,24 @@ from functools import cache
 
 import tokenizers
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    TokenizersBackend,
+)
 from transformers.utils import cached_file
 
 
-@cache
-def model(source, dtype):
-    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+def load(source, dtype):
+    is_causal = type(AutoConfig.from_pretrained(source)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+    return kind.from_pretrained(source, dtype=dtype)
+
+
+model = cache(load)
 
 
 def tokenizer_json(source):

@@ -230,6 +230,7 @@ class Simulation:
         for state in self.core.workers.values():
             assert state.batch.blocks.pool.num_used == state.swap_space.pool.num_used == 0
             assert not state.batch.blocks.prefix_cache.promised
+            assert not state.swap_space.pool.bundles
             assert not (state.num_seq_slots_taken or state.admission.num_blocks)
             assert not state.adapters._users
         for name, worker in self.workers.items():
@@ -270,8 +271,16 @@ class Simulation:
                 )
         # A block that leaves a window is published as soon as its step has been sent.
         coming = {block for step in worker.inbox for block in _written_by(step)}
+        bundles = state.batch.blocks.pool.bundles
         for key, block in state.batch.blocks.pool.block_by_hash.items():
-            if any(worker.windows) and block in coming:
+            if (any(worker.windows) or block in bundles) and block in coming:
+                continue
+            if block in bundles:
+                pieces = [worker.blocks[each][0] for each in bundles[block]]
+                assert pieces == [pieces[0]._replace(index=i) for i in range(len(pieces))]
+                tokens, own = array("i", pieces[0].taken), roots[pieces[0].variant]
+                hashes = [extend_hashes([], tokens, len(tokens), size, r)[-1] for r in own]
+                assert len(tokens) % size == 0 and key.removesuffix(b"state") in hashes
                 continue
             *_, context = slots = worker.blocks[block]
             assert slots == [context[: len(context) - size + 1 + i] for i in range(size)]
@@ -292,12 +301,22 @@ class Simulation:
                 assert state.batch.blocks.capacity(sequence) < sequence.length + size
                 for block in filter(NO_BLOCK.__ne__, sequence.block_table.entries()):
                     holders[block] += 1
+                if sequence.state:
+                    holders[sequence.state.bundle] += 1
             assert holders == pool.ref_counts
-            assert pool.num_free == holders.count(0)
+            held = {each.state.bundle for each in sequences if each.state}
+            bundled = [block for bundle in pool.bundles.values() for block in bundle[1:]]
+            assert len(set(bundled)) == len(bundled) and not any(holders[b] for b in bundled)
+            snapshots = pool.bundles.keys() - held
+            assert snapshots <= set(pool.block_by_hash.values())
+            state_blocks = state.limits.state_blocks
+            assert len(snapshots) * state_blocks <= pool.num_blocks // 2
+            assert pool.num_free == holders.count(0) - len(held) * (state_blocks - 1)
             assert swapped.keys() <= set(self.core.queue)
             here = [s.tables.values() for s in swapped.values() if s.pool is state.swap_space.pool]
             on_host = {block for tables in here for table in tables for block in table.entries()}
-            assert state.swap_space.pool.num_used == len(on_host - {NO_BLOCK})
+            of_states = state_blocks * sum(map(len, here))
+            assert state.swap_space.pool.num_used == len(on_host - {NO_BLOCK}) + of_states
             assert len(state.in_flight) <= state.limits.steps_in_flight
             placed = [reservation.request for reservation in state.admission.reservations]
             assert all(each.worker_id == name for each in state.running + placed)
@@ -310,4 +329,5 @@ class Simulation:
 
 
 def _written_by(step):
-    return [*wire.ints(step.written_blocks), *wire.ints(step.swaps_in)[1::2]]
+    snapshots = b"".join(each.blocks for change in step.state_changes for each in change.snapshots)
+    return [*wire.ints(step.written_blocks + snapshots), *wire.ints(step.swaps_in)[1::2]]

@@ -1,12 +1,13 @@
 """A worker for the toy model, which checks every read and write of its KV cache."""
 
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
 
 import numpy as np
 
 from octavo_common import wire
-from octavo_common.protos.worker_pb2 import StepResult
+from octavo_common.protos.worker_pb2 import StateChange, StepResult
 from tests.support.toy_model import VOCAB_SIZE, Edits, best_tokens, logprob, next_token, variant_of
 
 TOO_LARGE = b"too large"  # an adapter that only a worker that `has_memory` can load
@@ -16,6 +17,16 @@ class Slot(tuple):
     """The tokens that a KV slot was computed from. `origin` is its KV group and its variant."""
 
     origin = None
+
+
+class StatePiece(NamedTuple):
+    """One block of a recurrent state."""
+
+    index: int
+    taken: tuple  # the tokens that the matrices have taken
+    seen: tuple  # those of the last chunk's sequence, of which the ring holds the latest
+    reach: int  # the most tokens that any chunk has seen, which decides what the ring has lost
+    variant: object
 
 
 class ToyWorker:
@@ -36,6 +47,7 @@ class ToyWorker:
         self.late_masks = defaultdict(dict)  # the tokens that each allows, by step and by sample
         self.windows = tuple(getattr(spec, "window", 0) for spec in limits.kv_groups)
         self.num_skipped = 0
+        self.states, self.counts = {}, Counter()  # each sequence's blocks; what states went through
 
     def receive_masks(self, message):
         assert message.step_id in [step.id for step in self.inbox], "its step must come first"
@@ -73,6 +85,8 @@ class ToyWorker:
             [],
         )
         self.num_tokens_computed += len(tokens)
+        if self.limits.state_blocks:
+            self._recur(step, chunks, contexts)
         for sequence_id, _, end, *_ in wire.records(step.draft_chunks, wire.DRAFT_CHUNK):
             slot = self._slot(self.tables[sequence_id], end - 1, 0)
             assert _read(self.draft_blocks, slot) == _read(self.blocks, slot), "a stale draft cache"
@@ -102,6 +116,50 @@ class ToyWorker:
             skipped_samples=np.array(skipped, "<i4").tobytes(),
         )
 
+    def _recur(self, step, chunks, contexts):
+        """Checks that each chunk starts from the state of its own tokens, and writes its saves."""
+        changes = {change.sequence_id: change for change in step.state_changes}
+        assert len(changes) == len(step.state_changes)
+        touched, row = [*set(wire.ints(step.written_blocks).tolist())], 0
+        for sequence_id, count, end in chunks:
+            row += count
+            context, start, variant = (
+                tuple(contexts[row - 1]),
+                end - count,
+                self._variant(sequence_id),
+            )
+            change = changes.pop(sequence_id, StateChange(position=start, commit=end))
+            if change.blocks:
+                self.states[sequence_id] = wire.ints(change.blocks).tolist()
+            own, reach = self.states[sequence_id], end
+            assert change.position <= start + 1 and change.position <= change.commit <= end
+            assert end - change.commit <= self.limits.max_state_lag
+            for index, block in enumerate(own if change.position else ()):
+                (piece,) = self.blocks[block]
+                assert piece[:2] == (index, context[: change.position]), "a foreign state"
+                assert piece.variant == variant and piece.seen[:start] == context[:start]
+                assert piece.reach - change.position <= self.limits.max_state_lag, "a lost input"
+                reach = max(end, piece.reach)
+            self.counts.update(
+                replays=change.position < start,
+                resamples=change.position > start,
+                snapshots=len(change.snapshots),
+            )
+            saves = [(own, change.commit, context, reach)]
+            positions = [change.position, *(each.position for each in change.snapshots)]
+            assert [*positions, change.commit] == sorted([*positions, change.commit])
+            for each in change.snapshots:
+                blocks = wire.ints(each.blocks).tolist()
+                saves.append((blocks, each.position, context[: each.position], each.position))
+            for blocks, position, seen, reach in saves:
+                assert len(blocks) == self.limits.state_blocks
+                touched += blocks
+                for index, block in enumerate(blocks):
+                    self.blocks[block] = [
+                        StatePiece(index, context[:position], seen, reach, variant)
+                    ]
+        assert not changes and len(set(touched)) == len(touched), "two writers"
+
     def _receive(self, piece):
         assert 1 <= piece.slot <= self.limits.max_loras
         self.adapters.pop(piece.slot, None)
@@ -121,6 +179,7 @@ class ToyWorker:
         for sequence_id in wire.ints(step.released).tolist():
             self.tables.pop(sequence_id, None)
             self.edits.pop(sequence_id, None)
+            self.states.pop(sequence_id, None)
         for new in step.new_logit_edits:
             for index, sequence_id in enumerate(wire.ints(new.sequence_ids).tolist()):
                 assert sequence_id not in self.edits, "sent twice"
@@ -228,6 +287,8 @@ class ToyWorker:
             for block, offset in slots[-count:]:
                 assert (block, offset) not in written, "two writers"
                 written.add((block, offset))
+                if len(blocks[block]) != self.limits.block_size:  # it held a state
+                    blocks[block] = [None] * self.limits.block_size
                 context = blocks[block][offset] = Slot((*context, tokens.pop(0)))
                 context.origin = origin
                 contexts.append(context)

@@ -11,11 +11,12 @@ from octavo_common import wire
 from octavo_common.cache_specs import FullAttention, SlidingWindow
 from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Step
-from octavo_kernels.interface.cache import NO_SLOT, AttentionShape
+from octavo_kernels.interface.cache import NO_SLOT
 from octavo_worker.execution.batching import batch_arrays
 from octavo_worker.execution.block_tables import BlockTables
 from octavo_worker.startup.warm_up import warm_up_steps
 from tests.support import backends, checkpoints, in_process
+from tests.support.attention import cache_shape
 from tests.support.in_process import params
 from tests.support.servers import random_prompt
 
@@ -42,7 +43,7 @@ def test_a_batch_addresses_each_token_through_its_sequences_table(block_size, wi
         step.query_lens += np.int32(end - start).tobytes()
         step.context_lens += np.int32(end).tobytes()
     specs = tuple(SlidingWindow(window) if window else FullAttention() for window in windows)
-    cache = backends.make("reference").kv_cache(AttentionShape(1, 1, 1, 8, specs), 1, block_size)
+    cache = backends.make("reference").kv_cache(cache_shape(1, 1, 1, 8, specs), 1, block_size)
     chunks = BlockTables(block_size, len(windows)).update(step)
     batch = {n: list(a) for n, a in batch_arrays(cache, array("i"), chunks, padding=1).items()}
 

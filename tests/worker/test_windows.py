@@ -29,7 +29,7 @@ def answers(worker):
 def test_through_the_prefix_cache_forks_swaps_preemption_and_drafts(folder_of, name, monkeypatch):
     folder = folder_of(name)
     with monkeypatch.context() as patch:
-        patch.setattr(capacity, "grouped", lambda shape, *_: shape)
+        patch.setattr(capacity, "arranged", lambda shape, *_, **__: shape)
         keeping = in_process.Worker(
             folder, scheduler={"enable_prefix_caching": False, "speculation": "off"}
         )

@@ -49,6 +49,11 @@ class Rank:
             self.weights = None  # so that the old weights are freed first
             self.weights = weights.load(assignment, config, device, shard)
         self.assignment = assignment
+        model = self.weights.models[0]
+        has_drafts = bool(capacity.speculation_method(assignment, self.backend))
+        model.shape = capacity.arranged(
+            model.shape, model.cache_specs, assignment, has_drafts=has_drafts
+        )
         self.backend.adapters.reset(assignment.max_loras)
         self._adapters = AdapterReceiver(self.backend, shard)
         self_check.tune_and_check_kernels(self.backend, self.weights.models, assignment)

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 import structlog
@@ -35,6 +36,9 @@ Result = TypeVar("Result")
 
 _COMMAND = ["octavo_worker.rank_group"]
 _CLOSING_SECONDS = 5.0  # after which the other ranks are killed
+# Ranks wait in a collective while the first one hashes the weights, which may outlast NCCL's usual
+# 10 minutes. No time-out is needed: the pipes show a dead rank, and the scheduler ends a hung step.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 class RankGroup:
@@ -137,6 +141,7 @@ def _join(config: WorkerConfig, device: torch.device, index: int, store: str) ->
         init_method=f"file://{store}",
         rank=index,
         world_size=size,
+        timeout=_COLLECTIVE_TIMEOUT,
     )
     return Rank(config, device, Shard(index, size, config.deterministic))
 

@@ -16,6 +16,7 @@ class LinearShape(NamedTuple):
     sections: Sequence[int]  # its outputs. A module that fuses Q, K and V, say, has three sections
     bias: bool = False
     transposed: bool = False  # whether an unquantised weight is stored as [inputs, outputs]
+    head_size: int = 1  # ranks take whole heads of its outputs, and may have copies of one
 
     @property
     def outputs(self) -> int:
@@ -29,16 +30,9 @@ class ExpertsShape(NamedTuple):
     inner: int
     top_k: int
     normalize: bool  # whether the softmax is over the chosen experts only
-
-
-class Gguf(NamedTuple):
-    """How a GGUF file stores the family. GGUF's name for the architecture is the `model_type`."""
-
-    modules: Mapping[str, str]  # transformers' name for each module. {} stands for the layer
-    sizes: Mapping[str, str]  # the header's key for each of these settings of config.json
-    floats: Mapping[str, str]  # the same, for settings that are floats
-    interleaves_rope: bool = False  # whether queries and keys have RoPE's pairs side by side
-    windowed_type: str | None = None  # the `model_type` of a file that has a sliding window
+    bias: bool = False  # of the router, and of each of the experts' projections
+    # Whether stacked experts are [inputs, outputs], with gate and up columns in turn.
+    is_interleaved: bool = False
 
 
 class Family(ABC):
@@ -50,11 +44,11 @@ class Family(ABC):
     activations: ClassVar[Sequence[str]] = (
         "relu", "silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh",
     )  # fmt: skip
+    layer_types: ClassVar[Sequence[str]] = ("full_attention", "sliding_attention")
     has_partial_rope = False  # whether it follows `partial_rotary_factor`
     layers_name: ClassVar[str]  # of the list of decoder layers, in a checkpoint
     # Patterns and replacements that turn a checkpoint's tensor names into the model's.
     renames: ClassVar[Sequence[tuple[str, str]]] = ()
-    gguf: ClassVar[Gguf]  # a subclass does not inherit it
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -68,25 +62,41 @@ class Family(ABC):
     def num_layers(self) -> int:
         return int(self.config["num_hidden_layers"])
 
+    @property
+    def embedding_size(self) -> int:
+        return int(self.config["hidden_size"])
+
     @abstractmethod
     def layer_linears(self, layer: int) -> dict[str, LinearShape]:
-        """A layer's linear modules by their names within it, except for routers and experts."""
+        """A layer's linear modules by their names in it, except for experts and most routers."""
+
+    def outer_linears(self) -> dict[str, LinearShape]:
+        """The linear modules that are in no layer, by their full names, except for the head."""
+        return {}
+
+    def rope(self, layer: int) -> Config | None:
+        """A layer's RoPE settings, if it has RoPE."""
+        return None
+
+    def head_size(self, layer: int) -> int:
+        config = self.config
+        return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+    def is_unused(self, tensor: str) -> bool:
+        """Whether a checkpoint may have the tensor, though the model has no use for it."""
+        return False
 
     def cache_spec(self, layer: int) -> CacheSpec:
-        """The state that a layer keeps for each sequence."""
+        """What a layer with attention keeps for each sequence."""
         return FullAttention()
 
     def check(self) -> None:  # noqa: B027
         """Raises FatalError if a setting that the family follows has an unsupported value."""
 
     def linears(self) -> dict[str, LinearShape]:
-        """Every layer's linear modules, by their full names. Adapters may change only these."""
-        return {
+        """The linear modules by their full names. Adapters may change only these, and the head."""
+        return self.outer_linears() | {
             f"{self.layers_name}.{layer}.{name}": shape
             for layer in range(self.num_layers)
             for name, shape in self.layer_linears(layer).items()
         }
-
-
-def head_size(config: Config) -> int:
-    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from octavo_common.families.family import Family, Gguf, LinearShape
+from octavo_common.families.family import Family, LinearShape
 
 
 class GPT2Family(Family):
@@ -15,26 +15,14 @@ class GPT2Family(Family):
     })  # fmt: skip
     layers_name = "transformer.h"
     renames = ((r"^(wte|wpe|h|ln_f)\.", r"transformer.\1."),)
-    gguf = Gguf(
-        modules={
-            "token_embd": "transformer.wte",
-            "position_embd": "transformer.wpe",
-            "output_norm": "transformer.ln_f",
-            "output": "lm_head",
-            "blk.{}.attn_norm": "transformer.h.{}.ln_1",
-            "blk.{}.attn_qkv": "transformer.h.{}.attn.c_attn",
-            "blk.{}.attn_output": "transformer.h.{}.attn.c_proj",
-            "blk.{}.ffn_norm": "transformer.h.{}.ln_2",
-            "blk.{}.ffn_up": "transformer.h.{}.mlp.c_fc",
-            "blk.{}.ffn_down": "transformer.h.{}.mlp.c_proj",
-        },
-        sizes={"n_inner": "feed_forward_length"},
-        floats={"layer_norm_epsilon": "attention.layer_norm_epsilon"},
-    )
 
     @property
     def num_layers(self) -> int:
         return int(self.config["n_layer"])
+
+    @property
+    def embedding_size(self) -> int:
+        return int(self.config["n_embd"])
 
     def layer_linears(self, layer: int) -> dict[str, LinearShape]:
         width = self.config["n_embd"]

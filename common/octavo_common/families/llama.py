@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from octavo_common.cache_specs import CacheSpec, FullAttention, SlidingWindow
-from octavo_common.families.family import Config, ExpertsShape, Family, Gguf, LinearShape, head_size
+from octavo_common.families.family import Config, ExpertsShape, Family, LinearShape
 
 EXPERT_SETTINGS = {"num_experts_per_tok", "num_local_experts"}
 
@@ -20,28 +20,8 @@ class LlamaFamily(Family):
     })  # fmt: skip
     layers_name = "model.layers"
     renames: ClassVar[Sequence[tuple[str, str]]] = [
-        (r"^(embed_tokens|layers|norm)\.", r"model.\1.")
+        (r"^(embed_tokens\w*|layers|norm|per_layer_\w+)\.", r"model.\1.")
     ]
-    gguf = Gguf(
-        modules={
-            "token_embd": "model.embed_tokens",
-            "output_norm": "model.norm",
-            "output": "lm_head",
-            "blk.{}.attn_norm": "model.layers.{}.input_layernorm",
-            "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",
-            "blk.{}.attn_k": "model.layers.{}.self_attn.k_proj",
-            "blk.{}.attn_v": "model.layers.{}.self_attn.v_proj",
-            "blk.{}.attn_output": "model.layers.{}.self_attn.o_proj",
-            "blk.{}.ffn_norm": "model.layers.{}.post_attention_layernorm",
-            "blk.{}.ffn_gate": "model.layers.{}.mlp.gate_proj",
-            "blk.{}.ffn_up": "model.layers.{}.mlp.up_proj",
-            "blk.{}.ffn_down": "model.layers.{}.mlp.down_proj",
-        },
-        sizes={"intermediate_size": "feed_forward_length"},
-        floats={"rms_norm_eps": "attention.layer_norm_rms_epsilon"},
-        interleaves_rope=True,
-        windowed_type="mistral",
-    )
     has_qk_norm = False  # whether each query and key head has an RMSNorm
 
     def has_bias(self, kind: str) -> bool:
@@ -53,12 +33,22 @@ class LlamaFamily(Family):
         return None
 
     def layer_linears(self, layer: int) -> dict[str, LinearShape]:
-        return self.attention_linears() | ({} if self.experts(layer) else self.mlp_linears())
+        return self.mixer_linears(layer) | ({} if self.experts(layer) else self.mlp_linears())
 
-    def attention_linears(self) -> dict[str, LinearShape]:
-        width, size = self.config["hidden_size"], head_size(self.config)
+    def rope(self, layer: int) -> Config | None:
+        """Some families have settings for each kind of layer."""
+        rope: Config = self.config["rope_parameters"]
+        return rope if "rope_type" in rope else dict(rope[self.config["layer_types"][layer]])
+
+    def num_kv_heads(self, layer: int) -> int:
+        return int(self.config["num_key_value_heads"])
+
+    def mixer_linears(self, layer: int) -> dict[str, LinearShape]:
+        width, size = self.config["hidden_size"], self.head_size(layer)
         q_size = self.config["num_attention_heads"] * size
-        kv = LinearShape(width, [self.config["num_key_value_heads"] * size], self.has_bias("qkv"))
+        kv = LinearShape(
+            width, [self.num_kv_heads(layer) * size], self.has_bias("qkv"), head_size=size
+        )
         return {
             "self_attn.q_proj": kv._replace(sections=[q_size]),
             "self_attn.k_proj": kv,
@@ -66,11 +56,11 @@ class LlamaFamily(Family):
             "self_attn.o_proj": LinearShape(q_size, [width], self.has_bias("output")),
         }
 
-    def mlp_linears(self) -> dict[str, LinearShape]:
-        width, inner = self.config["hidden_size"], self.config["intermediate_size"]
+    def mlp_linears(self, name: str = "mlp", inner: int = 0) -> dict[str, LinearShape]:
+        width, inner = self.config["hidden_size"], inner or self.config["intermediate_size"]
         up = LinearShape(width, [inner], self.has_bias("mlp"))
         down = LinearShape(inner, [width], up.bias)
-        return {"mlp.gate_proj": up, "mlp.up_proj": up, "mlp.down_proj": down}
+        return {f"{name}.gate_proj": up, f"{name}.up_proj": up, f"{name}.down_proj": down}
 
 
 def window_spec(config: Config) -> CacheSpec:

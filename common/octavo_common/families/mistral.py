@@ -1,6 +1,7 @@
-"""Mistral, Ministral and Mixtral."""
+"""Mistral, the Ministrals and Mixtral."""
 
 from octavo_common.cache_specs import CacheSpec
+from octavo_common.errors import FatalError
 from octavo_common.families.family import Config, ExpertsShape
 from octavo_common.families.llama import (
     EXPERT_SETTINGS,
@@ -35,6 +36,17 @@ class MinistralFamily(MistralFamily):
 
     def cache_spec(self, layer: int) -> CacheSpec:
         return spec_by_layer_type(self.config, layer)
+
+
+class Ministral3Family(MistralFamily):
+    """Mistral with queries that grow with their position."""
+
+    model = "mistral:Ministral3"
+
+    def check(self) -> None:
+        for name in ("llama_4_scaling_beta", "original_max_position_embeddings"):
+            if not isinstance(self.config["rope_parameters"].get(name), int | float):
+                raise FatalError(f"the setting rope_parameters has no {name}")
 
 
 class MixtralFamily(MistralFamily):

@@ -18,11 +18,24 @@ class OPTFamily(Family):
     layers_name = "model.decoder.layers"
     renames = ((r"^decoder\.", "model.decoder."),)
 
+    @property
+    def embedding_size(self) -> int:
+        return int(self.config["word_embed_proj_dim"])
+
     def layer_linears(self, layer: int) -> dict[str, LinearShape]:
         width, inner = self.config["hidden_size"], self.config["ffn_dim"]
         shape = partial(LinearShape, bias=self.config["enable_bias"])
         attention = {f"self_attn.{k}_proj": shape(width, [width]) for k in ("q", "k", "v", "out")}
         return attention | {"fc1": shape(width, [inner]), "fc2": shape(inner, [width])}
+
+    def outer_linears(self) -> dict[str, LinearShape]:
+        width, embed_width = self.config["hidden_size"], self.config["word_embed_proj_dim"]
+        if width == embed_width:
+            return {}
+        return {
+            "model.decoder.project_in": LinearShape(embed_width, [width]),
+            "model.decoder.project_out": LinearShape(width, [embed_width]),
+        }
 
     def check(self) -> None:
         if self.config["do_layer_norm_before"] and self.config.get("_remove_final_layer_norm"):

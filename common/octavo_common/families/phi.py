@@ -11,12 +11,12 @@ class Phi3Family(MistralFamily):
     settings = MistralFamily.settings | {"original_max_position_embeddings"}
     has_partial_rope = True
 
-    def attention_linears(self) -> dict[str, LinearShape]:
-        q, k, v, output = super().attention_linears().values()
-        qkv = LinearShape(q.inputs, [q.outputs, k.outputs, v.outputs])
+    def mixer_linears(self, layer: int) -> dict[str, LinearShape]:
+        q, k, v, output = super().mixer_linears(layer).values()
+        qkv = q._replace(sections=[q.outputs, k.outputs, v.outputs])
         return {"self_attn.qkv_proj": qkv, "self_attn.o_proj": output}
 
-    def mlp_linears(self) -> dict[str, LinearShape]:
-        gate, up, down = super().mlp_linears().values()
+    def mlp_linears(self, name: str = "mlp", inner: int = 0) -> dict[str, LinearShape]:
+        gate, up, down = super().mlp_linears(name, inner).values()
         gate_up = LinearShape(up.inputs, [gate.outputs, up.outputs])
-        return {"mlp.gate_up_proj": gate_up, "mlp.down_proj": down}
+        return {f"{name}.gate_up_proj": gate_up, f"{name}.down_proj": down}

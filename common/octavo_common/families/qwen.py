@@ -1,7 +1,7 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
 from octavo_common.cache_specs import CacheSpec
-from octavo_common.families.family import ExpertsShape
+from octavo_common.families.family import Config, ExpertsShape
 from octavo_common.families.llama import (
     EXPERT_SETTINGS,
     LlamaFamily,
@@ -16,7 +16,6 @@ class Qwen2Family(LlamaFamily):
 
     settings = LlamaFamily.settings | {"layer_types", "sliding_window"}
     settings |= {"max_window_layers", "use_sliding_window"}  # transformers puts these in those two
-    gguf = LlamaFamily.gguf._replace(interleaves_rope=False, windowed_type=None)
 
     def has_bias(self, kind: str) -> bool:
         return kind == "qkv"
@@ -28,13 +27,6 @@ class Qwen2Family(LlamaFamily):
 class Qwen3Family(Qwen2Family):
     """Qwen2 with QK-norm, and usually no biases."""
 
-    gguf = Qwen2Family.gguf._replace(
-        modules={
-            **Qwen2Family.gguf.modules,
-            "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
-            "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
-        }
-    )
     has_qk_norm = True
 
     def has_bias(self, kind: str) -> bool:
@@ -57,7 +49,11 @@ class Qwen3MoeFamily(Qwen3Family):
 
     def experts(self, layer: int) -> ExpertsShape | None:
         config = self.config
-        is_dense = layer in config["mlp_only_layers"] or (layer + 1) % config["decoder_sparse_step"]
-        if is_dense or not config["num_local_experts"]:
+        if is_dense(config, layer) or not config["num_local_experts"]:
             return None
         return experts_of(config, "moe_intermediate_size", config["norm_topk_prob"])
+
+
+def is_dense(config: Config, layer: int) -> bool:
+    """Whether a layer keeps its MLP, in a model that has experts."""
+    return bool(layer in config["mlp_only_layers"] or (layer + 1) % config["decoder_sparse_step"])

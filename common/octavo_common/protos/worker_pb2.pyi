@@ -419,6 +419,8 @@ class Ready(_message.Message):
     DRAFT_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     KV_GROUPS_FIELD_NUMBER: _builtins.int
+    STATE_BLOCKS_FIELD_NUMBER: _builtins.int
+    MAX_STATE_LAG_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
     """The back end's name."""
     num_blocks: _builtins.int
@@ -435,6 +437,10 @@ class Ready(_message.Message):
     """How drafts are to be made for this worker: ngram or draft. Empty for none."""
     max_num_seqs: _builtins.int
     """The most sequences in a step."""
+    state_blocks: _builtins.int
+    """Blocks in one sequence's recurrent state. 0 if the model has none."""
+    max_state_lag: _builtins.int
+    """The most tokens that a state may stay behind its sequence."""
     @_builtins.property
     def step_seconds(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """If the depth adapts: the seconds of a step that samples each of its rows, by their number."""
@@ -461,10 +467,12 @@ class Ready(_message.Message):
         draft_step_seconds: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         max_num_seqs: _builtins.int = ...,
         kv_groups: _abc.Iterable[Global___CacheSpec] | None = ...,
+        state_blocks: _builtins.int = ...,
+        max_state_lag: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "kv_groups", b"kv_groups", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_step_seconds", b"draft_step_seconds", "fingerprint", b"fingerprint", "kv_groups", b"kv_groups", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_state_lag", b"max_state_lag", "num_blocks", b"num_blocks", "num_swap_blocks", b"num_swap_blocks", "speculation", b"speculation", "state_blocks", b"state_blocks", "step_seconds", b"step_seconds", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -581,6 +589,7 @@ class Step(_message.Message):
     LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
     RAW_SAMPLES_FIELD_NUMBER: _builtins.int
     LATE_SAMPLES_FIELD_NUMBER: _builtins.int
+    STATE_CHANGES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts up from 0 on each link."""
     token_ids: _builtins.bytes
@@ -643,6 +652,10 @@ class Step(_message.Message):
     def adapter_piece(self) -> Global___AdapterPiece:
         """Part of an adapter. No sequence uses it until the step with its last piece has been answered."""
 
+    @_builtins.property
+    def state_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateChange]:
+        """At most one for each chunk. Any other chunk takes its recurrent state from its start to its end."""
+
     def __init__(
         self,
         *,
@@ -671,14 +684,83 @@ class Step(_message.Message):
         logprobs_mode: _builtins.str = ...,
         raw_samples: _builtins.bytes = ...,
         late_samples: _builtins.bytes = ...,
+        state_changes: _abc.Iterable[Global___StateChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_piece", b"adapter_piece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_piece", b"adapter_piece", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "late_samples", b"late_samples", "logprobs_mode", b"logprobs_mode", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "raw_samples", b"raw_samples", "released", b"released", "requested_logprobs", b"requested_logprobs", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_piece", b"adapter_piece", "context_lens", b"context_lens", "copies", b"copies", "draft_chunks", b"draft_chunks", "draft_input_ids", b"draft_input_ids", "forced_tokens", b"forced_tokens", "id", b"id", "late_samples", b"late_samples", "logprobs_mode", b"logprobs_mode", "masked_samples", b"masked_samples", "masks", b"masks", "new_logit_edits", b"new_logit_edits", "new_tables", b"new_tables", "query_lens", b"query_lens", "raw_samples", b"raw_samples", "released", b"released", "requested_logprobs", b"requested_logprobs", "samples", b"samples", "scores", b"scores", "sequence_ids", b"sequence_ids", "state_changes", b"state_changes", "swaps_in", b"swaps_in", "swaps_out", b"swaps_out", "token_ids", b"token_ids", "written_blocks", b"written_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class StateChange(_message.Message):
+    """What a chunk does with its sequence's recurrent state. A position counts the tokens that a state
+    has taken. interface/recurrence.py in the kernels says how a state can lag.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_ID_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    sequence_id: _builtins.int
+    """The chunk's sequence."""
+    blocks: _builtins.bytes
+    """int32: the state's blocks, if those are new."""
+    position: _builtins.int
+    """The state's position before the chunk. At 0, its blocks may hold anything."""
+    commit: _builtins.int
+    """Its position afterwards."""
+    @_builtins.property
+    def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Snapshot]:
+        """By rising position, from `position` up to `commit`."""
+
+    def __init__(
+        self,
+        *,
+        sequence_id: _builtins.int = ...,
+        blocks: _builtins.bytes = ...,
+        position: _builtins.int = ...,
+        commit: _builtins.int = ...,
+        snapshots: _abc.Iterable[Global___Snapshot] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "commit", b"commit", "position", b"position", "sequence_id", b"sequence_id", "snapshots", b"snapshots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateChange: _TypeAlias = StateChange  # noqa: Y015
+
+@_typing.final
+class Snapshot(_message.Message):
+    """A copy of a state that a chunk writes on its way. No other chunk of the step uses its blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    """The copy's position."""
+    blocks: _builtins.bytes
+    """int32: its blocks."""
+    def __init__(
+        self,
+        *,
+        position: _builtins.int = ...,
+        blocks: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "position", b"position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
 
 @_typing.final
 class LateMasks(_message.Message):

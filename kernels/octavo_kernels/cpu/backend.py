@@ -10,32 +10,29 @@ from torch import Tensor
 
 from octavo_kernels.cpu import _native, memory
 from octavo_kernels.cpu.adapters import CpuAdapters
+from octavo_kernels.cpu.cache import PagedCache
 from octavo_kernels.cpu.numerics import Numerics
-from octavo_kernels.cpu.packing import DTYPES, Packed, Packer
+from octavo_kernels.cpu.packing import Packed, Packer
 from octavo_kernels.cpu.tape import Replayer, Tape
 from octavo_kernels.host_arrays import array_of, tensor_of
 from octavo_kernels.interface.backend import Backend, BackendUnavailableError, build_id
-from octavo_kernels.interface.cache import (
-    Attention,
-    AttentionLayer,
-    AttentionShape,
-    Batch,
-    KVCache,
-    window_of,
-)
+from octavo_kernels.interface.cache import Batch, CacheShape, Heads, KVCache
 from octavo_kernels.interface.graphs import Forward
 from octavo_kernels.interface.layers import (
     Activation,
     Expert,
     Linear,
+    Mixture,
     Norm,
     Op,
+    Pointwise,
     Projection,
     Routing,
     Table,
     Weight,
 )
 from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
+from octavo_kernels.lora import Target
 
 
 class CpuBackend(Backend):
@@ -91,29 +88,28 @@ class CpuBackend(Backend):
 
     def experts(
         self, routing: Routing, experts: Iterable[Expert], activation: Activation
-    ) -> Linear:
+    ) -> Mixture:
         def pack(parts: list[Projection], kind: Activation = "none") -> _native.MatrixSlicer:
             return self._packer.pack(parts, kind).matrix.slicer()
 
-        width = routing.router.shape[1]
-        router = self.linear(Projection(routing.router))
-        native = _native.Experts(self.runtime, width, routing.top_k, routing.normalize)
-        for gate, up, down in (map(Projection, expert) for expert in experts):
+        scales = None if routing.scales is None else routing.scales.numpy()
+        kind = _native.Activation[activation]
+        native = _native.Experts(self.runtime, kind, routing.top_k, routing.normalize, scales)
+        for gate, up, down in experts:
             if gate.layout() == up.layout():
                 native.add(None, pack([gate, up], activation), pack([down]))
             else:
-                native.add(pack([gate], activation), pack([up]), pack([down]))
+                native.add(pack([gate]), pack([up]), pack([down]))
 
-        def mix(x: Tensor) -> Tensor:
-            y = self._tape.output(x.shape[0], width)
-            logits = router(x)
+        def mix(x: Tensor, logits: Tensor) -> Tensor:
+            y = self._tape.output(x.shape[0], x.shape[1])
             self._tape.call(native.multiply(array_of(x), array_of(logits), array_of(y)))
             return y
 
         return mix
 
-    def table(self, weight: Weight) -> Table:
-        return self._side_by_side([Projection(weight)])
+    def table(self, weight: Weight, targets: tuple[Target, ...] = ()) -> Table:
+        return self._side_by_side([Projection(weight, targets=targets)])
 
     def _input_dtype(self, width: int) -> torch.dtype:
         """The type of a tensor that only feeds linear layers: bfloat16, if they would round it."""
@@ -135,9 +131,38 @@ class CpuBackend(Backend):
 
         return normalise
 
-    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
-        output_dtype = self._input_dtype(shape.num_heads * shape.head_size)
-        return _PagedCache(self, self._tape, shape, num_blocks, block_size, output_dtype)
+    def section_norm(self, weights: Sequence[Tensor], epsilon: float) -> Linear:
+        scales = self._arena.copy(torch.cat(list(weights)).float()).numpy()
+        sizes = list(map(len, weights))
+
+        def normalise(x: Tensor) -> Tensor:
+            self._tape.call(self.runtime.section_norm(scales, sizes, epsilon, x.numpy()))
+            return x
+
+        return normalise
+
+    def pointwise(
+        self, activation: Activation = "none", scale: float = 1, first_factor: int = 0
+    ) -> Pointwise:
+        bind = partial(self.runtime.pointwise, _native.Activation[activation], scale, first_factor)
+
+        def run(x: Tensor, factors: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
+            like = factors if factors is not None and x.shape[1] == 1 else x
+            y = self._tape.output(len(x), like.shape[1]) if addend is None else addend
+            others = None if factors is None else factors.numpy()
+            self._tape.call(bind(x.numpy(), others, addend is not None, y.numpy()))
+            return y
+
+        return run
+
+    def kv_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> KVCache:
+        layout = self.block_layout(shape, block_size)
+        sizes = shape, layout, num_blocks, block_size
+        return PagedCache(self.runtime, self._tape, self.kv_dtype, self._input_dtype, *sizes)
+
+    def layer_parts(self, heads: Heads, block_size: int) -> tuple[int, int]:
+        """A part is one KV head's keys and values."""
+        return heads.num_kv_heads, 2 * block_size * self._head_bytes(heads)
 
     def compile(self, forward: Forward, cache: KVCache) -> Callable[[Tensor, Batch], Tensor]:
         return Replayer(self._tape, forward, cache, self.adapters)
@@ -207,58 +232,4 @@ class _PackedLinear:
         (table,) = self._sections
         y = self._tape.output(len(ids), table.inputs)
         self._tape.call(table.matrix.gather(ids.numpy(), y.numpy()))
-        return y
-
-
-class _PagedCache(KVCache):
-    """The C++ KV cache: [layers, KV heads, blocks, one head's keys and values for a block]."""
-
-    def __init__(
-        self,
-        backend: CpuBackend,
-        tape: Tape,
-        shape: AttentionShape,
-        num_blocks: int,
-        block_size: int,
-        output_dtype: torch.dtype,
-    ) -> None:
-        self._tape = tape
-        self.shape = shape
-        self.block_size = block_size
-        self._output_dtype = output_dtype
-        dtype = backend.kv_dtype
-        size = num_blocks * backend.block_bytes(shape, block_size)
-        data = memory.allocate(size + _native.CACHE_PADDING)
-        sizes = num_blocks, block_size, *shape.heads, list(map(window_of, shape.kv_groups))
-        self._paged = _native.PagedCache(backend.runtime, data.numpy(), DTYPES[dtype], *sizes)
-        self.blocks = (
-            data[:size]
-            .view(dtype)
-            .view(shape.layers_per_block, shape.num_kv_heads, num_blocks, -1)
-            .movedim(2, 0)
-        )
-
-    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        # numpy copies contiguous spans, where torch goes value by value. numpy has no bfloat16.
-        blocks = self.blocks.view(torch.uint8).numpy()
-        blocks[targets.numpy()] = blocks[sources.numpy()]
-
-    def attention(self, batch: Batch) -> Attention:
-        self._paged.set_batch(
-            array_of(batch.positions),
-            array_of(batch.rope_rows),
-            array_of(batch.slot_mapping),
-            array_of(batch.query_starts),
-            array_of(batch.table_starts),
-            array_of(batch.block_tables),
-        )
-        return self._attend
-
-    def _attend(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        width = self.shape.num_heads * self.shape.head_size
-        y = self._tape.output(len(qkv), width, self._output_dtype)
-        rotary, norms = (None if t is None else t.numpy() for t in (layer.rotary, layer.head_norms))
-        group, index = self.shape.places[layer.index]
-        settings = (group, index, layer.scale, rotary, layer.window, norms, layer.norm_epsilon)
-        self._tape.call(self._paged.attend(*settings, qkv.numpy(), array_of(y)))
         return y

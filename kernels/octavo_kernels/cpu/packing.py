@@ -108,7 +108,7 @@ class Packer:
             panels.flatten().numpy(),
             *common,
             bits=first.type.bits,
-            is_float8=first.type.is_float8,
+            is_float=first.type.is_float8 or first.type.is_float4,
             scale_dtype=DTYPES[sample.scales.dtype],
             group_size=sample.codes.shape[1] // sample.scales.shape[1],
             order=None if first.order is None else first.order.numpy(),

@@ -3,20 +3,24 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from octavo_kernels.interface.cache import AttentionShape, Batch, KVCache
+from octavo_kernels.interface.block_layout import BlockLayout
+from octavo_kernels.interface.cache import Batch, CacheShape, Heads, KVCache
 from octavo_kernels.interface.graphs import Context, Forward, Inputs, Result, Workload
 from octavo_kernels.interface.layers import (
     Activation,
     Expert,
     Linear,
+    Mixture,
     Norm,
     Op,
+    Pointwise,
     Projection,
     Routing,
     Table,
@@ -24,7 +28,7 @@ from octavo_kernels.interface.layers import (
     fuse,
 )
 from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
-from octavo_kernels.lora import Adapters, MatrixAdapters
+from octavo_kernels.lora import Adapters, MatrixAdapters, Target
 
 
 def build_id(*files: Path) -> str:
@@ -81,23 +85,23 @@ class Backend(ABC):
         self, projection: Projection, activation: Activation, gate: Projection
     ) -> Linear:
         """A gated layer as two matrix products, so that their weight types may differ."""
-        gate_layer = self.linear(gate, activation)
+        gate_layer = self.linear(gate)
         layer = self.linear(projection)
-        multiply = self.op(Tensor.mul_)
+        multiply = self.pointwise(activation)
         return lambda x: multiply(gate_layer(x), layer(x))
 
     @abstractmethod
     def experts(
         self, routing: Routing, experts: Iterable[Expert], activation: Activation
-    ) -> Linear:
+    ) -> Mixture:
         """A mixture of experts. A row's expert outputs are added in the order of the experts' ids.
 
         A step reads only the experts that its rows choose, and reads each of those once.
         """
 
     @abstractmethod
-    def table(self, weight: Weight) -> Table:
-        """An embedding table, from a `[vocab size, width]` weight."""
+    def table(self, weight: Weight, targets: tuple[Target, ...] = ()) -> Table:
+        """An embedding table, from a `[vocab size, width]` weight. Look-ups ignore adapters."""
 
     @abstractmethod
     def norm(
@@ -109,7 +113,17 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
+    def section_norm(self, weights: Sequence[Tensor], epsilon: float) -> Linear:
+        """RMS norms of a row's first sections, in place. Each weight has its section's width."""
+
+    @abstractmethod
+    def pointwise(
+        self, activation: Activation = "none", scale: float = 1, first_factor: int = 0
+    ) -> Pointwise:
+        """The factors are the columns from `first_factor` on."""
+
+    @abstractmethod
+    def kv_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> KVCache:
         """Allocates a KV cache. It may start as garbage: unwritten slots never reach an output."""
 
     @abstractmethod
@@ -191,8 +205,14 @@ class Backend(ABC):
         """Counts this process's compilations so far. Each one stalls a step for seconds."""
         return 0
 
-    def block_bytes(self, shape: AttentionShape, block_size: int) -> int:
-        """The size of one KV cache block, over all its layers."""
-        scale_bytes = 4 if self.kv_dtype == torch.int8 else 0
-        head_bytes = shape.head_size * self.kv_dtype.itemsize + scale_bytes
-        return 2 * shape.layers_per_block * shape.num_kv_heads * block_size * head_bytes
+    def block_layout(self, shape: CacheShape, block_size: int) -> BlockLayout:
+        return BlockLayout(shape, partial(self.layer_parts, block_size=block_size))
+
+    def layer_parts(self, heads: Heads, block_size: int) -> tuple[int, int]:
+        """The number and the bytes of a layer's parts of a block: its keys, and its values."""
+        size = block_size * heads.num_kv_heads * self._head_bytes(heads)
+        return 2, size + -size % 16  # so that every part is aligned
+
+    def _head_bytes(self, heads: Heads) -> int:
+        """One key or one value, with any scale."""
+        return heads.head_size * self.kv_dtype.itemsize + 4 * (self.kv_dtype == torch.int8)

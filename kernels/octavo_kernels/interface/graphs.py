@@ -5,7 +5,8 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape, Batch, KVCache
+from octavo_kernels.interface.cache import Attention, AttentionLayer, Batch, CacheShape, KVCache
+from octavo_kernels.interface.recurrence import DeltaLayer, Recurrence
 
 Result = TypeVar("Result")
 
@@ -18,20 +19,21 @@ class Inputs(NamedTuple):
 
 
 class Context(NamedTuple):
-    """How a forward pass reaches the batch's state in the cache: one operation for each kind.
-
-    A recurrent layer's state would live in the same blocks as keys and values do. Its family would
-    give it a new `CacheSpec`, which makes a KV group of such layers, with its own block tables in
-    `Batch`. `KVCache` would get a sibling of `attention` that reads and updates those blocks, and
-    the layer's mixer would call that through a new field here. See docs/kernels.md.
-    """
+    """How a forward pass reaches the batch's state in the cache: one operation for each kind."""
 
     attention: Attention
+    recurrence: Recurrence
 
     @classmethod
     def of(cls, cache: KVCache, batch: Batch) -> "Context":
         """Prepares a batch once for all layers. The result is valid until the next call."""
-        return cls(cache.attention(batch))
+        return cls(
+            cache.attention(batch), cache.recurrence(batch) if cache.state_blocks else _absent
+        )
+
+
+def _absent(layer: DeltaLayer, inputs: Tensor) -> Tensor:
+    raise ValueError("the cache has no recurrent state")
 
 
 Forward = Callable[[Inputs, Context], Tensor]  # returns each token's final hidden state
@@ -40,8 +42,8 @@ Forward = Callable[[Inputs, Context], Tensor]  # returns each token's final hidd
 class ModelShapes(NamedTuple):
     """The sizes of a model that a back end cannot learn from building its layers."""
 
-    attention: AttentionShape
-    layers: Sequence[AttentionLayer]
+    cache: CacheShape
+    layers: Sequence[AttentionLayer | DeltaLayer]
     logits_width: int
 
 

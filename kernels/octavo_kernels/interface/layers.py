@@ -17,7 +17,9 @@ from octavo_kernels.quantized import QuantizedWeight, concatenate
 Weight = Tensor | QuantizedWeight  # [outputs, inputs]
 
 
-Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+# "clamped_silu" is gpt-oss's: x * sigmoid(1.702 * x), with x at most 7. As a gate, it multiplies
+# one more than the up projection, which is clamped to within 7 of 0.
+Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "clamped_silu"]
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,19 @@ def fuse(parts: Sequence[Projection]) -> Projection:
 
 
 class Expert(NamedTuple):
-    """One expert's gated MLP, which has no biases."""
+    """One expert's gated MLP."""
 
-    gate: Weight
-    up: Weight
-    down: Weight
+    gate: Projection
+    up: Projection
+    down: Projection
 
 
 class Routing(NamedTuple):
     """A token takes the `top_k` experts with the greatest logits, weighted by their softmax."""
 
-    router: Tensor  # [experts, inputs]
     top_k: int
     normalize: bool  # whether the softmax is over the chosen experts only
+    scales: Tensor | None = None  # float32 [experts], which multiply those weights
 
 
 Op = Callable[..., Tensor]  # from tensors with a row for each token, to one such tensor
@@ -72,6 +74,22 @@ class Linear(Protocol):
     """A linear layer, with its bias, activation and gate if it has them."""
 
     def __call__(self, x: Tensor, /) -> Tensor: ...
+
+
+class Mixture(Protocol):
+    """A mixture of experts."""
+
+    def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
+        """`logits` are the router's: [tokens, experts]."""
+
+
+class Pointwise(Protocol):
+    """`scale * (activation(x) * factors + addend)`, for what a linear layer cannot fuse."""
+
+    def __call__(
+        self, x: Tensor, factors: Tensor | None = None, addend: Tensor | None = None
+    ) -> Tensor:
+        """The result overwrites any addend. With factors, `x` may have a single column."""
 
 
 class Table(Linear, Protocol):

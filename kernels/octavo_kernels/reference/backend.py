@@ -1,6 +1,6 @@
 """Builds layers in torch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -8,21 +8,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo_kernels.interface.backend import Backend
-from octavo_kernels.interface.cache import AttentionShape, KVCache
+from octavo_kernels.interface.cache import CacheShape, KVCache
 from octavo_kernels.interface.layers import (
     Activation,
     Expert,
     Linear,
+    Mixture,
     Norm,
+    Pointwise,
     Projection,
     Routing,
     Table,
     Weight,
 )
 from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
+from octavo_kernels.lora import Target
 from octavo_kernels.reference import logit_edits, sampling
 from octavo_kernels.reference.cache import TorchCache
-from octavo_kernels.reference.lora import TorchAdapters
+from octavo_kernels.reference.lora import TorchAdapters, TorchMatrixAdapters
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -30,7 +33,18 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "clamped_silu": lambda x: functional.silu(1.702 * x.clamp(max=7)) / 1.702,
 }
+
+
+def activated(activation: Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
+    """The activation of `x`, times any up projection."""
+    y = ACTIVATIONS[activation](x)
+    if up is None:
+        return y
+    return y * (up.clamp(-7, 7) + 1 if activation == "clamped_silu" else up)
 
 
 class ReferenceBackend(Backend):
@@ -67,24 +81,19 @@ class ReferenceBackend(Backend):
             y = functional.linear(x, weight, bias)
             if adapters:
                 adapters.add_to(y, x)
-            return ACTIVATIONS[activation](y)
+            return activated(activation, y)
 
         return multiply
 
     def experts(
         self, routing: Routing, experts: Iterable[Expert], activation: Activation
-    ) -> Linear:
-        router = self.linear(Projection(routing.router))
+    ) -> Mixture:
         layers = [
-            (
-                self.linear(Projection(up), activation, Projection(gate)),
-                self.linear(Projection(down)),
-            )
-            for gate, up, down in experts
+            (self.linear(up, activation, gate), self.linear(down)) for gate, up, down in experts
         ]
 
-        def mix(x: Tensor) -> Tensor:
-            ids, weights = route(router(x).float(), routing)
+        def mix(x: Tensor, logits: Tensor) -> Tensor:
+            ids, weights = route(logits.float(), routing)
             y = torch.zeros_like(x, dtype=torch.float32)
             for expert in sorted(set(ids.flatten().tolist())):
                 rows, places = (ids == expert).nonzero(as_tuple=True)
@@ -94,8 +103,8 @@ class ReferenceBackend(Backend):
 
         return mix
 
-    def table(self, weight: Weight) -> Table:
-        return _EmbeddingTable(self._to_device(weight))
+    def table(self, weight: Weight, targets: tuple[Target, ...] = ()) -> Table:
+        return _EmbeddingTable(self._to_device(weight), self.adapters.of(targets))
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
@@ -113,7 +122,29 @@ class ReferenceBackend(Backend):
 
         return normalise
 
-    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> KVCache:
+    def section_norm(self, weights: Sequence[Tensor], epsilon: float) -> Linear:
+        norms = [self.norm(weight, None, epsilon) for weight in weights]
+        sizes = list(map(len, weights))
+
+        def normalise(x: Tensor) -> Tensor:
+            for norm, section in zip(norms, torch.split(x[:, : sum(sizes)], sizes, 1), strict=True):
+                section.copy_(norm(section, None))
+            return x
+
+        return normalise
+
+    def pointwise(
+        self, activation: Activation = "none", scale: float = 1, first_factor: int = 0
+    ) -> Pointwise:
+        def run(x: Tensor, factors: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
+            if factors is not None and x.shape[1] > 1:
+                factors = factors[:, first_factor:][:, : x.shape[1]]
+            y = activated(activation, x.float(), factors)
+            return (scale * y).to(x.dtype) if addend is None else addend.copy_(scale * (y + addend))
+
+        return run
+
+    def kv_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> KVCache:
         return TorchCache(self, shape, num_blocks, block_size)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> None:
@@ -141,17 +172,23 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Each row's experts, the likeliest first, and their weights."""
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
     weights = logits.softmax(dim=1).gather(1, ids)
-    return ids, weights / weights.sum(dim=1, keepdim=True) if routing.normalize else weights
+    if routing.normalize:
+        weights /= weights.sum(dim=1, keepdim=True)
+    return ids, weights if routing.scales is None else weights * routing.scales.to(weights)[ids]
 
 
 class _EmbeddingTable:
     """An embedding table, which can also serve as a tied output head."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, adapters: TorchMatrixAdapters | None) -> None:
         self.weight = weight
+        self._adapters = adapters
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight)
+        y = functional.linear(x, self.weight)
+        if self._adapters:
+            self._adapters.add_to(y, x)
+        return y
 
     def lookup(self, ids: Tensor) -> Tensor:
         return self.weight[ids]

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo_kernels.interface.backend import Backend
-from octavo_kernels.interface.cache import Attention, AttentionLayer, AttentionShape, Batch, KVCache
+from octavo_kernels.interface.cache import Attention, AttentionLayer, Batch, CacheShape, KVCache
+from octavo_kernels.interface.recurrence import Recurrence
+from octavo_kernels.reference.recurrence import TorchRecurrence
 
 
 class TorchCache(KVCache):
-    """A KV cache in one tensor: [layers, keys and values, blocks, slots, KV heads, head size].
+    """A cache in one tensor. A layer's keys and its values are each [slots, KV heads, head size].
 
-    In an int8 cache, a block's codes are followed by their scales: [slots, KV heads].
+    In an int8 cache, the codes are followed by their scales: [slots, KV heads].
 
     A value that is not finite is stored as zeros, and its key as NaNs. Rows that attend to the key
     still come out NaN, and other rows mask its score. Stored unchanged, the value would spoil those
@@ -22,46 +24,50 @@ class TorchCache(KVCache):
     """
 
     def __init__(
-        self, backend: Backend, shape: AttentionShape, num_blocks: int, block_size: int
+        self, backend: Backend, shape: CacheShape, num_blocks: int, block_size: int
     ) -> None:
         self.shape = shape
         self.block_size = block_size
-        self._like = torch.empty(0, dtype=backend.kv_dtype, device=backend.device)
+        self._backend = backend
+        self._layout = backend.block_layout(shape, block_size)
+        self.state_blocks = self._layout.state_blocks
         self.resize(num_blocks)
 
     def resize(self, num_blocks: int) -> None:
         """Replaces the blocks with new ones. A GPU sizes its cache after capturing graphs."""
-        shape = self.shape
-        heads = (self.block_size, shape.num_kv_heads)
-        length = num_codes = self.block_size * shape.num_kv_heads * shape.head_size
-        is_scaled = self._like.dtype == torch.int8
-        if is_scaled:
-            scale_bytes = 4 * self.block_size * shape.num_kv_heads
-            length = (num_codes + scale_bytes + 15) // 16 * 16  # so that blocks stay aligned
-        self._storage = self._like.new_empty((shape.layers_per_block, 2, num_blocks, length))
-        self.blocks = self._storage.movedim(2, 0)
-        self._slots = torch.unflatten(self._storage[..., :num_codes], 3, (*heads, -1))
-        self._scales = None
-        if is_scaled:
-            scales = self._storage[..., -scale_bytes:].view(torch.float32)
-            self._scales = torch.unflatten(scales, 3, (*heads, 1))
+        backend, layout = self._backend, self._layout
+        sizes = layout.num_planes, num_blocks, layout.piece_bytes
+        self._storage = torch.empty(sizes, dtype=torch.uint8, device=backend.device)
+        self.blocks = self._storage.view(backend.kv_dtype).movedim(1, 0)
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        self.blocks[targets] = self.blocks[sources]
+        self._storage[:, targets] = self._storage[:, sources]
 
     def attention(self, batch: Batch) -> Attention:
         return partial(self._attend, batch)
 
+    def recurrence(self, batch: Batch) -> Recurrence:
+        assert self.shape.state
+        pieces = self._storage.view(torch.float32)
+        return TorchRecurrence(self.shape.state, pieces, batch)
+
     def _attend(self, batch: Batch, layer: AttentionLayer, qkv: Tensor) -> Tensor:
-        heads = [self.shape.num_heads, self.shape.num_kv_heads, self.shape.num_kv_heads]
-        q, k, v = torch.split(qkv.float().view(len(qkv), -1, self.shape.head_size), heads, dim=1)
-        if layer.head_norms is not None:
-            q = functional.rms_norm(q, [q.shape[2]], layer.head_norms[0], layer.norm_epsilon)
-            k = functional.rms_norm(k, [k.shape[2]], layer.head_norms[1], layer.norm_epsilon)
-        if layer.rotary is not None:
-            q, k = (_apply_rope(each, layer.rotary[batch.rope_rows]) for each in (q, k))
-        group, index = self.shape.places[layer.index]
-        self.write(index, batch.slots_of(group), k, v)
+        heads = self.shape.layers[layer.index]
+        columns, size = layer.columns(heads), heads.head_size
+        rows = qkv.float()
+        queries = torch.unflatten(rows[:, : columns.keys], 1, (heads.num_heads, -1))
+        q = _prepared(layer, queries[..., :size], 0, batch)
+        growth = torch.log1p(batch.positions // layer.growth_period)
+        q = q * (1 + layer.growth * growth[:, None, None])
+        group = self.shape.group_of(layer.index)
+        if layer.projections != "q":
+            k, v = (
+                torch.unflatten(rows[:, start:], 1, (-1, size))[:, : heads.num_kv_heads]
+                for start in (columns.keys, columns.values)
+            )
+            if layer.normalizes_values:
+                v = functional.rms_norm(v, [size], None, layer.norm_epsilon)
+            self.write(layer.index, batch.slots_of(group), _prepared(layer, k, 1, batch), v)
         table_starts = batch.table_starts.view(len(self.shape.kv_groups), -1)[group]
 
         outputs = []
@@ -69,32 +75,63 @@ class TorchCache(KVCache):
             first = max(0, int(batch.positions[start]) + 1 - layer.window) if layer.window else 0
             context = torch.arange(first, int(batch.positions[end - 1]) + 1, device=qkv.device)
             blocks = batch.block_tables[table_starts[sequence] + context // self.block_size]
-            cached = self.read(index, blocks, context % self.block_size)
-            keys, values = cached.repeat_interleave(heads[0] // heads[1], dim=2)
+            cached = self.read(layer.index, blocks, context % self.block_size)
+            keys, values = cached.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=2)
             scores = torch.einsum("qhd,khd->hqk", q[start:end], keys) * layer.scale
             distance = batch.positions[start:end, None] - context
             scores.masked_fill_(
                 (distance < 0) | (distance >= (layer.window or len(context))), -torch.inf
             )
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), values))
-        return torch.cat(outputs).flatten(1).to(qkv.dtype)
+            if layer.sinks is not None:
+                sinks = layer.sinks[:, None, None].expand(-1, end - start, 1)
+                scores = torch.cat([scores, sinks], dim=2)
+            weights = scores.softmax(dim=2)[..., : len(context)]
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
+        gates = queries[..., size:].sigmoid() if layer.is_gated else 1
+        return (torch.cat(outputs) * gates).flatten(1).to(qkv.dtype)
 
     def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
         """Stores float32 keys and values, each [tokens, KV heads, head size]."""
-        where = layer, slice(None), slots // self.block_size, slots % self.block_size
-        stored = v.to(self._slots.dtype) if self._scales is None else v
+        codes, scales = self._views(layer)
+        where = slice(None), slots // self.block_size, slots % self.block_size
+        stored = v.to(codes.dtype) if scales is None else v
         is_finite = stored.isfinite().all(dim=2, keepdim=True)
         both = torch.stack([torch.where(is_finite, k, torch.nan), torch.where(is_finite, v, 0.0)])
-        if self._scales is not None:
-            scales = both.abs().amax(dim=3, keepdim=True).clamp(min=1e-30) / 127
-            self._scales[where] = torch.where(scales.isfinite(), scales, torch.nan)
-            both = (both / scales).round()
-        self._slots[where] = both.to(self._slots.dtype)
+        if scales is not None:
+            own = both.abs().amax(dim=3, keepdim=True).clamp(min=1e-30) / 127
+            scales[where] = torch.where(own.isfinite(), own, torch.nan)
+            both = (both / own).round()
+        codes[where] = both.to(codes.dtype)
 
     def read(self, layer: int, blocks: Tensor, offsets: Tensor) -> Tensor:
         """The keys and then the values of those slots, in float32."""
-        both = self._slots[layer][:, blocks, offsets].float()
-        return both if self._scales is None else both * self._scales[layer][:, blocks, offsets]
+        codes, scales = self._views(layer)
+        both = codes[:, blocks, offsets].float()
+        return both if scales is None else both * scales[:, blocks, offsets]
+
+    def _parts(self, layer: int) -> Tensor:
+        """A layer's bytes: [keys and values, blocks, part]."""
+        plane, offset = self._layout.places[layer]
+        _, size = self._backend.layer_parts(self.shape.layers[layer], self.block_size)
+        return self._storage[plane : plane + 2, :, offset : offset + size]
+
+    def _views(self, layer: int) -> tuple[Tensor, Tensor | None]:
+        """Any scales follow the codes: [keys and values, blocks, slots, KV heads, head size]."""
+        _, kv_heads, size = self.shape.layers[layer]
+        parts, count = self._parts(layer), self.block_size * kv_heads
+        sizes = self.block_size, kv_heads, -1
+        codes = torch.unflatten(parts.view(self.blocks.dtype)[..., : count * size], 2, sizes)
+        if codes.dtype != torch.int8:
+            return codes, None
+        return codes, torch.unflatten(parts.view(torch.float32)[..., -count:], 2, sizes)
+
+
+def _prepared(layer: AttentionLayer, heads: Tensor, norm_row: int, batch: Batch) -> Tensor:
+    """Queries or keys, after any norm and RoPE."""
+    if layer.head_norms is not None:
+        weight = layer.head_norms[norm_row]
+        heads = functional.rms_norm(heads, [len(weight)], weight, layer.norm_epsilon)
+    return heads if layer.rotary is None else _apply_rope(heads, layer.rotary[batch.rope_rows])
 
 
 def _apply_rope(heads: Tensor, angles: Tensor) -> Tensor:

@@ -62,7 +62,9 @@ def choose(
         if width > 128 and kv_dtype != dtype:  # widening such keys ahead of their use would spill
             tile = tile._replace(num_stages=1)
         return Tiles(within_shared_memory(tile), None)
-    if width > 128 or kv_dtype not in (dtype, torch.int8):
+    if width > 256:  # four warps would spill, so pairs of warps compute the same scores
+        decode, prefill = Tile(DECODE_ROWS, 32, 8, 1), Tile(32, 32, 8, 1)
+    elif width > 128 or kv_dtype not in (dtype, torch.int8):
         decode, prefill = Tile(DECODE_ROWS, 32, 4, 2), Tile(32, 32, 4, 2)
     else:
         decode = Tile(DECODE_ROWS, 64, 4, 2)

@@ -1,7 +1,7 @@
 """Builds layers on the Triton kernels, tunes them for the card, and checks them there."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,15 @@ import triton
 from torch import Tensor
 
 from octavo_kernels.interface.backend import Backend, BackendUnavailableError, build_id
-from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.cache import CacheShape, Heads
 from octavo_kernels.interface.graphs import Result, Workload
 from octavo_kernels.interface.layers import (
     Activation,
     Expert,
     Linear,
+    Mixture,
     Norm,
+    Pointwise,
     Projection,
     Routing,
     Table,
@@ -26,14 +28,16 @@ from octavo_kernels.interface.layers import (
     fuse,
 )
 from octavo_kernels.interface.sampling import LogitEdits, TokenMasks
+from octavo_kernels.lora import Target
 from octavo_kernels.triton import attention_tiles, card
 from octavo_kernels.triton.adapters import TritonAdapters
 from octavo_kernels.triton.cache import TritonCache
 from octavo_kernels.triton.checks.suite import CheckSuite
 from octavo_kernels.triton.experts import Experts
-from octavo_kernels.triton.kernels import layers, logit_edits, sampling
+from octavo_kernels.triton.kernels import logit_edits, sampling
 from octavo_kernels.triton.linear import TritonLinear
 from octavo_kernels.triton.products import Launcher
+from octavo_kernels.triton.rowwise import SectionNorm, TritonNorm, TritonPointwise
 from octavo_kernels.triton.stopwatch import stopwatch
 from octavo_kernels.triton.tuning import Tuner
 from octavo_kernels.triton.tuning_record import TuningRecord
@@ -73,7 +77,7 @@ class TritonBackend(Backend):
         self.launcher = Launcher(self.card, like, deterministic)
         self.adapters = TritonAdapters(self.card, like)
         self._checks = CheckSuite(self, self.launcher)
-        self._one_tile_heads: set[tuple[int, int, int]] = set()  # see `tune`
+        self._one_tile_heads: set[Heads] = set()  # see `tune`
         build = build_id(*sorted(Path(__file__).parent.rglob("*.py")))
         self.numerics = (
             f"{self.card.name}, torch {torch.__version__}, triton {triton.__version__}, {dtype}, "
@@ -88,8 +92,7 @@ class TritonBackend(Backend):
     ) -> Linear:
         if gate and gate.layout() != projection.layout():
             return self._gated_apart(projection, activation, gate)
-        fused = fuse([gate, projection]) if gate else projection
-        fused = replace(fused, weight=fused.weight.to(self.device))
+        fused = self._on_device(fuse([gate, projection]) if gate else projection)
         adapters = self.adapters.of(fused.targets)
         layer = TritonLinear(self.launcher, fused, activation, gate is not None, adapters)
         self._checks.add_linear(layer, fused)
@@ -97,63 +100,61 @@ class TritonBackend(Backend):
 
     def experts(
         self, routing: Routing, experts: Iterable[Expert], activation: Activation
-    ) -> Linear:
-        router = self.linear(Projection(routing.router))
-        held = [Expert(*(weight.to(self.device) for weight in each)) for each in experts]
-        layer = Experts(self.launcher, routing, router, held, activation)
+    ) -> Mixture:
+        held = [Expert._make(map(self._on_device, each)) for each in experts]
+        layer = Experts(self.launcher, routing, held, activation)
         self._checks.add_experts(layer, routing, held, activation)
         return layer
 
-    def table(self, weight: Weight) -> Table:
-        projection = Projection(weight.to(self.device))
-        table = TritonLinear(self.launcher, projection, is_table=True)
+    def _on_device(self, projection: Projection) -> Projection:
+        return replace(projection, weight=projection.weight.to(self.device))
+
+    def table(self, weight: Weight, targets: tuple[Target, ...] = ()) -> Table:
+        projection = Projection(weight.to(self.device), targets=targets)
+        adapters = self.adapters.of(targets)
+        table = TritonLinear(self.launcher, projection, adapters=adapters, is_table=True)
         self._checks.add_linear(table, projection)
         return table
 
     def norm(
         self, weight: Tensor, bias: Tensor | None, epsilon: float, *, feeds_linear: bool = False
     ) -> Norm:
-        scale = weight.to(self.device, torch.float32, copy=True)  # Gemma's weights need float32
+        scale = weight.to(self.device, torch.float32, copy=True)
         shift = None if bias is None else bias.to(scale, copy=True)
-        tile = triton.next_power_of_2(len(scale))
-        early_launch = self.card.early_launch
+        layer = TritonNorm(self.card, scale, shift, epsilon)
+        self._checks.add_norm(layer, weight, bias, epsilon)
+        return layer
 
-        def normalise(residual: Tensor, update: Tensor | None) -> Tensor:
-            output = torch.empty_like(residual)
-            layers.add_and_norm[(len(residual),)](
-                output,
-                residual,
-                update,
-                scale,
-                shift,
-                epsilon,
-                len(scale),
-                tile,
-                num_warps=8,
-                **early_launch,
-            )
-            return output
+    def section_norm(self, weights: Sequence[Tensor], epsilon: float) -> Linear:
+        layer = SectionNorm(self.card, weights, epsilon, self.device)
+        self._checks.add_section_norm(layer, weights, epsilon)
+        return layer
 
-        self._checks.add_norm(normalise, weight, bias, epsilon)
-        return normalise
+    def pointwise(
+        self, activation: Activation = "none", scale: float = 1, first_factor: int = 0
+    ) -> Pointwise:
+        self._checks.add_pointwise(activation)
+        return TritonPointwise(self.card, activation, scale, first_factor)
 
-    def kv_cache(self, shape: AttentionShape, num_blocks: int, block_size: int) -> TritonCache:
-        dtypes = self.dtype, self.kv_dtype
-        tiles = attention_tiles.choose(self.card, shape.head_size, *dtypes, self.is_batch_invariant)
-        if shape.heads in self._one_tile_heads:
-            tiles = tiles._replace(prefill=None)
+    def kv_cache(self, shape: CacheShape, num_blocks: int, block_size: int) -> TritonCache:
+        tiles = {heads: self._attention_tiles(heads) for heads in shape.layers}
         return TritonCache(self, shape, num_blocks, block_size, self.card, tiles)
+
+    def _attention_tiles(self, heads: Heads) -> attention_tiles.Tiles:
+        dtypes = self.dtype, self.kv_dtype
+        tiles = attention_tiles.choose(self.card, heads.head_size, *dtypes, self.is_batch_invariant)
+        return tiles._replace(prefill=None) if heads in self._one_tile_heads else tiles
 
     def tune(self, workload: Workload) -> None:
         record = TuningRecord(f"{self.numerics}, driver {self.card.driver}")
         Tuner(self.launcher, workload, partial(stopwatch, self.capture)).tune(record)
         # The decode tile defines deterministic attention. Test whether the prefill tile agrees.
-        for shape, check in self._checks.attention(workload) if self.is_batch_invariant else ():
-            if shape.heads not in self._one_tile_heads and not check.tiles_agree():
+        for heads, check in self._checks.attention(workload) if self.is_batch_invariant else ():
+            if heads not in self._one_tile_heads and not check.tiles_agree():
                 log.warning(
                     "attention's large tile gives other bits, so prompts take the small one"
                 )
-                self._one_tile_heads.add(shape.heads)
+                self._one_tile_heads.add(heads)
 
     def check(self, workload: Workload) -> None:
         self._checks.run(workload)

@@ -8,12 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
-from octavo_kernels.interface.layers import Activation, Expert, Linear, Projection, Routing, Weight
+from octavo_kernels.interface.layers import Activation, Expert, Projection, Routing
 from octavo_kernels.triton.kernels import experts as kernels
 from octavo_kernels.triton.linear import order_of, reorder
 from octavo_kernels.triton.packing import pack
 from octavo_kernels.triton.products import Inputs, Launcher, Product, Stack
 from octavo_kernels.triton.row_lists import RowLists, list_by_id
+from octavo_kernels.triton.rowwise import TritonPointwise
 
 _SUM_TILE = 1024
 
@@ -25,7 +26,6 @@ class Experts:
         self,
         launcher: Launcher,
         routing: Routing,
-        router: Linear,
         experts: Sequence[Expert],
         activation: Activation,
     ) -> None:
@@ -33,23 +33,24 @@ class Experts:
         self.num_experts = len(experts)
         self.top_k = routing.top_k
         self._normalize = routing.normalize
-        self._router = router
-        self._activation = activation
+        self._scales = None
+        if routing.scales is not None:
+            self._scales = routing.scales.to(launcher.like.device, torch.float32, copy=True)
+        self._multiply = TritonPointwise(launcher.card, activation)
         gates, ups, downs = zip(*experts, strict=True)
         self._down = Projections(launcher, self.top_k, [downs])
-        if all(Projection(gate).layout() == Projection(up).layout() for gate, up, _ in experts):
+        if all(gate.layout() == up.layout() for gate, up, _ in experts):
             self._widening = [Projections(launcher, self.top_k, [gates, ups], activation)]
         else:
             self._widening = [Projections(launcher, self.top_k, [each]) for each in (gates, ups)]
         self.products = [each for part in (*self._widening, self._down) for each, _ in part.stacks]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        ids, weights = self.route(self._router(x))
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        ids, weights = self.route(logits)
         row_lists = list_by_id(self._launcher.card, ids, self.num_experts, len(x))
         hidden, *ups = [each(x, ids, row_lists) for each in self._widening]
         if ups:
-            both = torch.cat([hidden, *ups], dim=1)
-            hidden = self._launcher.activate(both, self._activation, is_gated=True)
+            hidden = self._multiply(hidden, *ups)
         return self.add(self._down(hidden, ids, row_lists), weights)
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,6 +61,7 @@ class Experts:
             ids,
             weights,
             logits,
+            self._scales,
             self.num_experts,
             self.top_k,
             self._normalize,
@@ -89,11 +91,11 @@ class Projections:
         self,
         launcher: Launcher,
         top_k: int,
-        parts: Sequence[Sequence[Weight]],
+        parts: Sequence[Sequence[Projection]],
         activation: Activation = "none",
     ) -> None:
         self._launcher = launcher
-        weights = parts[0]
+        weights = [each.weight for each in parts[0]]
         by_layout = defaultdict[str, list[int]](list)
         for expert, weight in enumerate(weights):
             layout = None
@@ -102,9 +104,12 @@ class Projections:
             by_layout[repr(layout)].append(expert)
         self.stacks: list[tuple[Product, Tensor | None]] = []  # each with its experts' input orders
         for experts in by_layout.values():
-            matrix = pack([part[expert] for expert in experts for part in parts], launcher.like)
+            stacked = [part[expert] for expert in experts for part in parts]
+            matrix = pack([each.weight for each in stacked], launcher.like)
+            biases = [each.bias.to(launcher.like) for each in stacked if each.bias is not None]
+            bias = torch.cat(biases) if biases else None
             stack = Stack(experts, len(weights), top_k)
-            product = Product(launcher, matrix, None, activation, len(parts) > 1, stack)
+            product = Product(launcher, matrix, bias, activation, len(parts) > 1, stack)
             orders = None
             if own := [order for i in experts if (order := order_of(weights[i])) is not None]:
                 orders = own[0].new_full((len(weights), matrix.num_inputs), -1)

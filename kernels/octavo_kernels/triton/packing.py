@@ -91,9 +91,11 @@ class _Packer:
             groups = max(groups, 2)  # so that a span's 16-bit scales fill a word
         # The values that `unpack` gives a code of 0, and the middle code.
         self._base = -128 if kind.bits == 8 else 128 if like.dtype == torch.bfloat16 else 1024
-        zero = 0 if has_zeros else self._base + 2 ** (kind.bits - 1)
+        zero = 0 if has_zeros or kind.is_float4 else self._base + 2 ** (kind.bits - 1)
         widths = [0] if kind.bits == 8 else kind.plane_widths
-        self._layout = Layout(widths[0], sum(widths[1:]), groups, has_zeros, has_offsets, zero)
+        self._layout = Layout(
+            widths[0], sum(widths[1:]), groups, has_zeros, has_offsets, zero, kind.is_float4
+        )
 
     def matrix(self) -> Matrix:
         weight = self._weight
@@ -118,7 +120,7 @@ class _Packer:
 
     def _format(self) -> str:
         kind = self._type
-        parts = ["fp8" if kind.is_float8 else f"int{kind.bits}"]
+        parts = [f"{'fp' if kind.is_float8 or kind.is_float4 else 'int'}{kind.bits}"]
         parts += ["by rows" if self._has_row_scales else f"in groups of {self._group_size}"]
         parts += ["with zero points"] * self._layout.has_zeros
         parts += ["with offsets"] * self._layout.has_offsets

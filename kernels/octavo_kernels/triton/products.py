@@ -13,16 +13,16 @@ from octavo_kernels.interface.graphs import Workload
 from octavo_kernels.interface.layers import Activation
 from octavo_kernels.triton import product_tiles
 from octavo_kernels.triton.card import MAX_REGISTERS, Card
-from octavo_kernels.triton.kernels import layers, product
+from octavo_kernels.triton.kernels import product
 from octavo_kernels.triton.packing import Matrix
 from octavo_kernels.triton.product_tiles import Tile
 from octavo_kernels.triton.row_lists import RowLists
+from octavo_kernels.triton.rowwise import TritonPointwise
 
 # A batch uses the choice for the smallest of these sizes that holds it, or else for the largest.
 BATCH_SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 Choice = Tile | Literal["torch"]  # "torch" is cuBLAS, or another of torch's own products
 
-_ACTIVATION_TILE = 1024
 _PREFETCHED_BYTES = 3 << 20  # of a matrix. Prefetching more would slow the previous kernel
 _NUM_COUNTERS = 1 << 13  # one for each tile of the largest product that is split
 
@@ -64,19 +64,7 @@ class Launcher:
         """If `is_gated`, a row of `y` is a gate and then an up projection."""
         if activation == "none" and not is_gated:
             return y
-        width = y.shape[1] // (1 + is_gated)
-        output = y.new_empty((len(y), width))
-        layers.activate[len(y), triton.cdiv(width, _ACTIVATION_TILE)](
-            output,
-            y,
-            width,
-            activation,
-            is_gated,
-            _ACTIVATION_TILE,
-            enable_fp_fusion=False,  # as in the product, so that both round an activation alike
-            **self.card.early_launch,
-        )
-        return output
+        return TritonPointwise(self.card, activation)(*y.chunk(1 + is_gated, dim=1))
 
 
 @dataclass

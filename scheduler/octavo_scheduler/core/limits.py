@@ -36,11 +36,15 @@ class Limits:
     fingerprint: str = ""  # of the worker's weights and numerics
     speculation: Speculation = Speculation()
     kv_groups: tuple[CacheSpec, ...] = (FullAttention(),)
+    state_blocks: int = 0  # this and the next are as in worker.proto's Ready
+    max_state_lag: int = 0
     max_loras: int = 8
 
     @cached_property
     def layout(self) -> KVLayout:
-        return KVLayout(self.kv_groups, self.block_size, self.max_num_batched_tokens)
+        return KVLayout(
+            self.kv_groups, self.block_size, self.max_num_batched_tokens, self.state_blocks
+        )
 
     def max_len(self, width: int = 1, prompt_len: int = 1) -> int:
         """How long `width` sequences can grow in an empty pool, if they share only the prompt."""

@@ -70,6 +70,8 @@ class Planner:
         """How many of the sequence's tokens could be computed now. Its last one needs a sample."""
         if sequence.length >= sequence.stop_len or sequence.draft:
             return 0
+        if sequence.state and sequence.state.is_awaited:
+            return 0
         worker = self._worker
         needs_mask_first = worker.waits_for_masks or sequence in worker.speculator.chosen
         can_sample = self._shared.tasks[sequence.request].can_sample(sequence, not needs_mask_first)
@@ -99,7 +101,7 @@ class Planner:
         """Gets the blocks for the due sequences' next chunks. Returns whether that preempted."""
         worker, blocks = self._worker, self._blocks
         growth = {request: blocks.plan_growth(sequences) for request, sequences in due.items()}
-        needed = sum(map(len, growth.values()))
+        needed = sum([each.num_blocks for each in growth.values()])
         if is_short := needed > blocks.pool.num_free:
             worker.running.sort(key=by_turn)
         while needed > blocks.pool.num_free:
@@ -107,10 +109,10 @@ class Planner:
             is_swapped = worker.swap_space.swap_out(victim, moves.swaps_out)
             self._shared.counts.update(preemptions=1, swaps=int(is_swapped))
             worker.requeue(victim)
-            needed -= len(growth.pop(victim, ()))
+            needed -= growth.pop(victim).num_blocks if victim in growth else 0
             due.pop(victim, None)
-        for entries in growth.values():
-            blocks.grow(entries, moves.copies)
+        for each in growth.values():
+            blocks.grow(each, moves.copies)
         return is_short
 
     def _sort_out(
@@ -156,7 +158,7 @@ class Planner:
 
     def _admit(self, request: RequestState, allocation: Allocation, step: Step) -> None:
         worker, shared = self._worker, self._shared
-        self._blocks.allocate(allocation.prefill)
+        self._blocks.allocate(allocation.prefill, step.moves.copies)
         request.fingerprint = fingerprint = worker.limits.fingerprint
         has_output = bool(request.num_scored or request.num_generated)
         progress = request.sequences[0].num_computed, has_output, request.params.max_tokens

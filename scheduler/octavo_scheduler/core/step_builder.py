@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from octavo_scheduler.core.kv.states import StateManager
 from octavo_scheduler.core.request.state import Sequence
 from octavo_scheduler.core.step.forward import Forward
 from octavo_scheduler.core.step.samples import Forced, Samples
@@ -29,6 +30,11 @@ class StepBuilder:
         decodes, positions = batch.decode(rows)
         step.forward = Forward(worker.limits.block_size, decodes)
         step.samples = Samples(rows, positions)
+        self._starts: dict[Sequence, int] = {}  # of the chunks whose states may need a say
+        if batch.blocks.states:
+            at_boundary = rows[(positions - 1) % worker.limits.block_size == 0].tolist()
+            for sequence in (*map(batch.sequences.__getitem__, at_boundary), *due):
+                self._starts[sequence] = sequence.num_computed - 1
         for index, sequence in enumerate(due, len(steady)):
             if not sequence.is_on_worker:
                 step.forward.add_table(sequence, sequence.num_computed - 1)
@@ -46,6 +52,7 @@ class StepBuilder:
         """
         step, request = self.step, sequence.request
         start, scores = sequence.num_computed, range(0)
+        self._starts[sequence] = start
         if (unscored := request.unscored) and sequence is request.sequences[0]:
             first, end = max(start, unscored.start), min(start + count, unscored.stop)
             following = request.prompt[first + 1 : end + 1]
@@ -73,11 +80,25 @@ class StepBuilder:
     def close(self) -> Step:
         step, batch = self.step, self._batch
         step.samples.close(batch)
+        if batch.blocks.states:
+            self._advance_states(batch.blocks.states)
         if batch.released:
             step.released, batch.released = batch.released, []
         if self._worker.speculator.drafter:
             self._worker.speculator.complete(step)
         return step
+
+    def _advance_states(self, states: StateManager) -> None:
+        """A drafted token may be dropped, and so may a pending token before a late sample."""
+        step = self.step
+        for sequence, start in self._starts.items():
+            is_late = bool(step.extras) and sequence in step.masks.owed
+            num_unsure = len(sequence.draft.tokens) if sequence.draft else int(is_late)
+            if change := states.advance(sequence, start, num_unsure):
+                step.state_changes.append(change)
+            if num_unsure:  # a steady row's state must not lag
+                self._batch.interrupt(sequence)
+        states.snapshots.unpin_all()
 
     def _sample(self, sequence: Sequence, task: Task) -> None:
         row = self.step.forward.num_tokens - 1

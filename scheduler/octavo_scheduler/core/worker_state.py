@@ -29,7 +29,7 @@ class WorkerState:
         self.max_len = limits.max_len()  # of a sequence that has the pool to itself
         self.shared = shared
         self.batch = PersistentBatch(limits)
-        self.swap_space = SwapSpace(limits, shared.swapped)
+        self.swap_space = SwapSpace(limits, self.batch.blocks.pool, shared.swapped)
         self.adapters = AdapterSlots(limits.max_loras, shared.counts)
         self.admission = Admission(self.batch.blocks, self.swap_space, self.adapters, shared.queue)
         self.speculator = Speculator(limits, self.batch, shared.tasks, shared.counts)

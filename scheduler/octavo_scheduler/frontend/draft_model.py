@@ -27,6 +27,8 @@ def load(options: SchedulerConfig, served: ServedModel) -> worker_pb2.Model | No
     try:
         files = _read(replace(options, model=options.draft_model, revision=None, hf_overrides=None))
         _check_vocabulary(files, served)
+        if "linear_attention" in (files.settings.get("layer_types") or ()):
+            raise FatalError("a draft model with recurrent layers is not supported")
         if files.quantized_as and asked not in ("auto", "none"):
             raise FatalError(
                 f"it is quantised, as {files.quantized_as}: leave --draft-quantization unset"

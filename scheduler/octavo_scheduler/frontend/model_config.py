@@ -51,11 +51,12 @@ def complete(stated: Mapping[str, Any], origin: object) -> dict[str, Any]:
         config = config.text_config
         settings = config.to_dict() | whole
     try:
+        check_one_of("architecture", settings["model_type"], sorted(families.RECORDS))
         architectures.check_classes(stated.get("architectures"), prefix)
         architectures.check_settings(settings, type(config)().to_dict())
     except FatalError as error:
         raise FatalError(f"{origin}: {error}") from error
-    except (KeyError, TypeError) as error:
+    except (IndexError, KeyError, TypeError) as error:
         raise FatalError(f"{origin} is not valid: {error!r}") from error
     # The writer's version and the path would make equal models look different to a worker.
     return settings | {"transformers_version": None, "_name_or_path": None}

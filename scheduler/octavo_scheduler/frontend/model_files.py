@@ -13,7 +13,7 @@ from transformers import TokenizersBackend
 from octavo_common import architectures, gguf_header, hub, quantization, weights
 from octavo_common.errors import FatalError, first_line
 from octavo_scheduler.config import SchedulerConfig
-from octavo_scheduler.frontend import model_config
+from octavo_scheduler.frontend import model_config, quantization_files
 from octavo_scheduler.frontend.gguf import config as gguf_config
 from octavo_scheduler.frontend.gguf import tokenizer as gguf_tokenizer
 from octavo_scheduler.frontend.text import tokenizer_files
@@ -91,7 +91,8 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
             raise FatalError(f"{folder} is a LoRA adapter: serve its base model, and {advice}")
         # transformers would apply the adapter, even to weights that it has been merged into.
         log.warning(f"the model's folder also has a LoRA adapter, which is not applied: {advice}")
-    stated, settings = model_config.overridden(read_json(file), options.hf_overrides, file)
+    stated = quantization_files.with_settings(read_json(file), folder, read_json)
+    stated, settings = model_config.overridden(stated, options.hf_overrides, file)
     scheme = quantization.scheme_of(settings)
     generation_file = folder / "generation_config.json"
     revision = "" if is_local else folder.name
@@ -124,8 +125,7 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
     try:
         own = gguf_config.model_settings(header)
         _, settings = model_config.overridden(own, options.hf_overrides, "its config")
-        if factors := gguf_config.rope_factors(header, settings.get("head_dim", 0)):
-            settings["rope_parameters"]["frequency_factors"] = factors
+        gguf_config.add_rope_factors(header, settings)
         generation = gguf_config.generation_settings(header)
         if tokenizer is None:
             tokenizer = gguf_tokenizer.build(header.metadata)
@@ -137,7 +137,7 @@ def _read_gguf(options: SchedulerConfig, tokenizer: TokenizersBackend | None) ->
         )
     except FatalError as error:
         raise FatalError(f"{files[0]}: {error}") from error
-    is_quantized = any(info.type.startswith("Q") for info in header.tensors.values())
+    is_quantized = any(info.type not in gguf_header.FLOAT_TYPES for info in header.tensors.values())
     return ModelFiles(
         # Not resolved, since a link's target may have any name.
         source=options.model if revision else str(files[0].absolute()),

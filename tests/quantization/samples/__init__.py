@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 
 FOLDER = Path(__file__).parent
 SAFETENSORS = sorted(file.parent.name for file in FOLDER.glob("*/dequantized.json"))
@@ -36,6 +36,18 @@ _EACH_TYPE = {
     "ffn_up": "q2_k",
     "ffn_down": "q5_k",
 }
+_NARROW = {"hidden_size": 32, "intermediate_size": 32}
+_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], **_NARROW}
+_SMALL_EXPERTS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+
+
+def _of_family(name, **changes):
+    sizes = {"dtype": torch.float16, "hidden_size": 64, "head_dim": 16, "num_attention_heads": 4}
+    return partial(families.write, name=name, **sizes | changes)
+
+
+def _heads_of(size):
+    return {"linear_key_head_dim": size, "linear_value_head_dim": size}
 
 
 class Gguf(NamedTuple):
@@ -76,6 +88,33 @@ GGUF = {
         "BF16",
         "qwen2",
     ),
+    "qwen3_moe-Q4_0": Gguf(
+        _of_family("qwen3_moe", moe_intermediate_size=32, mlp_only_layers=[], num_hidden_layers=1),
+        "Q4_0",
+        "qwen2",
+    ),
+    # Its output projection has one K-quant block, in which the converter has moved the heads.
+    "qwen3_5-Q4_K_M": Gguf(_of_family("qwen3_5", **_HYBRID, **_heads_of(64)), "Q4_K_M", "qwen35"),
+    "qwen3_5_moe-Q8_0": Gguf(
+        _of_family("qwen3_5_moe", **_HYBRID, **_heads_of(32), **_SMALL_EXPERTS), "Q8_0", "qwen35"
+    ),
+    "gemma3-F16": Gguf(
+        _of_family(
+            "gemma3_text",
+            **_NARROW,
+            head_dim=16,
+            query_pre_attn_scalar=16,
+            num_hidden_layers=6,
+            layer_types=None,
+            rope_scaling={"rope_type": "linear", "factor": 8.0},
+        ),
+        "F16",
+    ),
+    "gemma4-Q8_0": Gguf(_of_family("gemma4", **_NARROW, hidden_size_per_layer_input=32), "Q8_0"),
+    "gemma4_moe-Q8_0": Gguf(
+        _of_family("gemma4_moe", **_NARROW, moe_intermediate_size=32, global_head_dim=32), "Q8_0"
+    ),
+    "gpt_oss-MXFP4": Gguf(_of_family("gpt_oss", **_NARROW, head_dim=16), "MXFP4_MOE", "gpt-4o"),
     "gpt2-Q8_0": Gguf(
         partial(checkpoints.write_gpt2, n_embd=32, n_layer=1, n_positions=256), "Q8_0", "gpt-2"
     ),

@@ -16,9 +16,14 @@ class Shard:
     size: int = 1
     deterministic: bool = False
 
-    def part(self, total: int) -> slice:
-        """Returns this rank's slice of a dimension of length `total`."""
-        return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
+    def part(self, total: int, unit: int = 1) -> slice:
+        """Returns this rank's slice of a dimension, in whole units. Ranks may share a unit."""
+        start, stop = (total // unit * rank // self.size for rank in (self.rank, self.rank + 1))
+        return slice(start * unit, max(stop, start + 1) * unit)
+
+    def kv_heads(self, total: int) -> int:
+        """As `heads`. With more ranks than KV heads, each rank has a copy of one."""
+        return 1 if self.size % total == 0 else self.heads(total, "KV heads")
 
     def heads(self, total: int, kind: str) -> int:
         """Returns this rank's number of heads. `kind` names them in the error message."""

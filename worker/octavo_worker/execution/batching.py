@@ -13,6 +13,7 @@ from octavo_kernels.host_arrays import HostArray
 from octavo_kernels.interface.cache import NO_SLOT, Batch, KVCache
 from octavo_worker.device.staging import Tensors
 from octavo_worker.execution.block_tables import Chunk
+from octavo_worker.execution.states import state_records
 
 # A CUDA graph reads only these. Among the steps of one graph, all except the last keep their sizes,
 # so all keep their addresses in the staging buffer.
@@ -66,6 +67,9 @@ def batch_arrays(
     arrays["slot_mapping"] = slots
     if (plan := cache.plan(positions, query_starts, table_starts)) is not None:
         arrays["plan"] = plan
+    if cache.state_blocks:
+        states = [(table.state, start, end) for table, start, end in chunks]
+        arrays["states"] = cache.plan_states(*state_records(states, block_tables), len(positions))
     arrays.update(block_tables=block_tables, query_starts=query_starts, table_starts=table_starts)
     return arrays
 

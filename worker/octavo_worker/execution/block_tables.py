@@ -7,6 +7,7 @@ from array import array
 from typing import NamedTuple
 
 from octavo_common.protos.worker_pb2 import NewBlockTable, Step
+from octavo_worker.execution.states import State
 
 
 class BlockTable(NamedTuple):
@@ -16,10 +17,11 @@ class BlockTable(NamedTuple):
     num_groups: int
     adapter_slot: int
     position_offset: int  # added to a position to give its row of the RoPE table
+    state: State
 
     def blocks(self, group: int, first: int, last: int) -> "array[int]":
         """One KV group's blocks, from the table's `first` to its `last` inclusive."""
-        entries, stride, _, _ = self
+        entries, stride, _, _, _ = self
         return entries[first * stride + group : (last + 1) * stride : stride]
 
 
@@ -67,10 +69,12 @@ class BlockTables:
             table.entries[first * stride :] = written[taken : taken + count]
             taken += count
             chunks.append((table, start, end))
+        for change in step.state_changes or ():
+            tables[change.sequence_id].state.update(change)
         return chunks
 
     def _new_table(self, new: NewBlockTable) -> BlockTable:
         entries = array("i", new.blocks)
         if new.num_shared:
             entries[:0] = self._tables[new.source_id].entries[: new.num_shared]
-        return BlockTable(entries, self._num_groups, new.adapter_slot, new.position_offset)
+        return BlockTable(entries, self._num_groups, new.adapter_slot, new.position_offset, State())

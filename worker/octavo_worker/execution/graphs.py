@@ -4,6 +4,7 @@ A step is padded up to a bucket of each. The two have separate graphs because a 
 tokens and one sample, and the head is too large to run on every token.
 """
 
+from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from octavo_kernels.interface.cache import NO_SLOT, Batch, KVCache
 from octavo_kernels.interface.sampling import sample_field
 from octavo_worker.device.staging import Staging, Tensors
 from octavo_worker.execution.batching import GRAPH_INPUTS, batch_of
+from octavo_worker.execution.states import State, state_records
 from octavo_worker.heads import sampler
 from octavo_worker.heads.sampler import TokenChooser
 from octavo_worker.models.base import Model
@@ -126,7 +128,12 @@ class ForwardGraphs(Graphs):
         zeros = np.zeros(size, np.int32)
         query_starts = np.arange(0, size + 1, query_len, dtype=np.int32)
         table_starts = np.zeros(num_groups * size // query_len, np.int32)
+        states = None
+        if self._cache.state_blocks:
+            records = state_records([(State(), 0, query_len)] * (size // query_len), array("i"))
+            states = np.asarray(self._cache.plan_states(*records, size))
         arrays = dict.fromkeys(("token_ids", *Batch._fields), zeros) | {
+            "states": states,
             "adapter_slots": zeros if with_adapters else None,
             "slot_mapping": np.full(num_groups * size, NO_SLOT, np.int64),
             "plan": self._cache.plan(zeros, query_starts, table_starts),

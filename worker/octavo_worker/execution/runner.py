@@ -172,7 +172,10 @@ class Runner:
         else:
             forward = self._forward_and_head if is_fused else self._forward
             output = forward(staged["token_ids"], batch_of(staged))
-        inputs = staged["token_ids"], arrays["positions"]
+        slots, of_head = None, self._backend.adapters.head_slots
+        if of_head and not of_head.isdisjoint(arrays.get("adapter_slots", ())):
+            slots, bucket = staged["adapter_slots"], None  # the head's graphs have no adapters
+        inputs = staged["token_ids"], arrays["positions"], slots
         return partial(
             self._sample, *inputs, output, is_fused, self.sampling_graphs if bucket else None
         )
@@ -181,6 +184,7 @@ class Runner:
         self,
         token_ids: Tensor,
         positions: HostArray,
+        slots: Tensor | None,
         output: Tensor,
         is_fused: bool,
         graphs: SamplingGraphs | None,
@@ -189,7 +193,7 @@ class Runner:
         """`output` has each row's hidden state, or if `is_fused` each row's logits."""
 
         def logits_of(rows: Tensor) -> Tensor:
-            return output[rows] if is_fused else self.model.logits(output, rows)
+            return output[rows] if is_fused else self.model.logits(output, rows, slots)
 
         sampler = Sampler(self._chooser, step, positions)  # while the device runs the forward pass
         bucket = None

@@ -9,8 +9,7 @@ from octavo_kernels.interface.graphs import Context
 from octavo_kernels.interface.layers import Linear, Norm
 
 # A mixer is the sublayer that carries information between tokens, and so the only one with state.
-# It reaches that state through the context. Attention is the only mixer so far. A recurrent one
-# would be a sibling of `SelfAttention`: see `Context` for where its state goes.
+# It reaches that state through the context. It is a `SelfAttention` or a `DeltaNet`.
 Mixer = Callable[[Tensor, Context], Tensor]
 
 

@@ -19,7 +19,14 @@ ACTIVATIONS: dict[str, Activation] = {
 
 def load_mlp(loader: LayerLoader, widening: Iterable[str], down: str, activation: str) -> Linear:
     """`widening` names the modules that hold any gate and then the up projection."""
+    return loader.summed_over_ranks(load_mlp_shard(loader, widening, down, activation))
+
+
+def load_mlp_shard(
+    loader: LayerLoader, widening: Iterable[str], down: str, activation: str
+) -> Linear:
+    """This rank's share of an MLP, whose output is still to be summed over the ranks."""
     *gate, up = loader.column_parallel(widening)
     widen = loader.backend.linear(up, ACTIVATIONS[activation], *gate)  # [tokens, inner]
-    narrow = loader.row_parallel(down)
+    narrow = loader.row_shard(down)
     return lambda x: narrow(widen(x))

@@ -27,8 +27,9 @@ class RotaryTables:
         self._device = device
         self._tables: list[tuple[Config, Tensor]] = []
 
-    def table(self, rope: Config) -> Tensor:
+    def table(self, rope: Config, head_size: int) -> Tensor:
         """The table for these settings. It is empty until `fill`."""
+        rope = {**rope, "size": architectures.rotary_size(rope, head_size)}
         if all(known != rope for known, _ in self._tables):
             self._tables.append((rope, torch.empty(0, device=self._device)))
         return next(table for known, table in self._tables if known == rope)
@@ -43,11 +44,13 @@ def _table(rope: dict[str, Any], config: Config, max_len: int) -> Tensor:
     kind = rope["rope_type"]
     if kind == "default":
         rope["factor"] = 1
+    elif kind == "proportional":
+        rope.setdefault("factor", 1)
     elif rope.get("factor") is None:
         rope["factor"] = (
             config["max_position_embeddings"] / rope["original_max_position_embeddings"]
         )
-    size = architectures.rotary_size(rope, config)
+    size = rope["size"]
     periods = rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
     if kind == "longrope":
         lengths = {
@@ -64,6 +67,8 @@ def _table(rope: dict[str, Any], config: Config, max_len: int) -> Tensor:
     inv_freq /= torch.tensor(rope.get("frequency_factors", 1.0))  # Llama 3's scaling, in GGUF
     weights = EXTRAPOLATION_WEIGHTS[kind](rope, inv_freq).clamp(0, 1)
     frequencies = weights * inv_freq + (1 - weights) * inv_freq / rope["factor"]
+    if kind == "proportional":
+        frequencies[int(rope.get("partial_rotary_factor", 1) * size // 2) :] = 0
     return _rows(frequencies, max_len, _yarn_attention_factor(rope) if kind == "yarn" else 1)
 
 
@@ -130,5 +135,6 @@ EXTRAPOLATION_WEIGHTS: dict[str, Callable[[Config, Tensor], Tensor]] = {
     "default": lambda _, frequencies: torch.ones_like(frequencies),
     "linear": lambda _, frequencies: torch.zeros_like(frequencies),
     "llama3": _llama3_weights,
+    "proportional": lambda _, frequencies: torch.zeros_like(frequencies),
     "yarn": _yarn_weights,
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from octavo_common import gguf_header, hub, quantization, weights
+from octavo_common import families, gguf_header, hub, quantization, weights
 from octavo_common.errors import FatalError
 from octavo_common.families.family import Config
 from octavo_common.hashed_files import HashedFiles
@@ -18,7 +18,7 @@ from octavo_worker.loading.formats.tensor_files import ALL, FLOATS, TensorFiles
 # have fixed scales for inputs and the KV cache, whereas Octavo computes scales for each token.
 _NEEDLESS = re.compile(
     r".*\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape"
-    r"|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point))"
+    r"|(input|output|(weight_)?activation|q|k|v|kv|prob)_(scale|zero_point))"
 )
 _COMPARED_ROWS = 4096
 
@@ -50,7 +50,7 @@ class Checkpoint:
 
     def has_weight(self, module: str) -> bool:
         """Whether the module's weight is there, unquantised or quantised."""
-        kinds = ("weight", "qweight", "weight_packed")
+        kinds = ("weight", "qweight", "weight_packed", "weight_blocks")
         return any(f"{module}.{kind}" in self._tensors.infos for kind in kinds)
 
     def is_copy(self, module: str, original: str, rows: int, width: int) -> bool:
@@ -78,11 +78,12 @@ class Checkpoint:
 
     def check_all_used(self) -> None:
         """Refuses a tensor that the model has not asked for, unless it can change no result."""
-        files = self._tensors
+        files, family = self._tensors, families.of(self.config)
         unused = [
             info.name
             for name, info in files.infos.items()
-            if not (name in files.used or _NEEDLESS.fullmatch(name) or self._is_zero_offset(name))
+            if not (name in files.used or _NEEDLESS.fullmatch(name) or family.is_unused(name))
+            and not self._is_zero_offset(name)
         ]
         if unused:
             others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
+from octavo_common.cache_specs import CacheSpec
 from octavo_common.positions import PositionPolicy
-from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.cache import CacheShape, Heads
 from octavo_kernels.interface.graphs import Context, Inputs
 from octavo_kernels.interface.layers import Linear, Norm, Table
 from octavo_worker.layers.decoder import DecoderLayer
@@ -23,7 +25,6 @@ class Model(ABC):
     """
 
     # A subclass's constructor builds these.
-    shape: AttentionShape  # with this rank's heads only
     embedding: Table
     layers: Sequence[DecoderLayer]
     final_norm: Norm
@@ -33,9 +34,16 @@ class Model(ABC):
         self.loader = loader
         self.family = family = loader.family
         self.config = family.config
-        self.cache_specs = [family.cache_spec(layer) for layer in range(family.num_layers)]
+        self.shape = CacheShape()  # with this rank's heads only. It grows as layers are built
+        self.cache_specs: list[CacheSpec] = []  # for each of `shape.layers`
         self.positions = PositionPolicy.of(self.config)
         self.rotary = RotaryTables(self.config, loader.backend.device)
+
+    def keep_keys(self, layer: int, heads: Heads) -> int:
+        """Makes room in the cache for a layer's keys and values. Returns their index there."""
+        self.shape = replace(self.shape, layers=(*self.shape.layers, heads))
+        self.cache_specs.append(self.family.cache_spec(layer))
+        return len(self.cache_specs) - 1
 
     @abstractmethod
     def embed(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
@@ -49,6 +57,10 @@ class Model(ABC):
             update = layer.mlp(layer.mlp_norm(residual, update))
         return self.final_norm(residual, update)
 
-    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        """The float32 logits of some rows of `forward`'s result."""
+    def logits(self, hidden: Tensor, rows: Tensor, slots: Tensor | None = None) -> Tensor:
+        """The float32 logits of some rows of `forward`'s result.
+
+        `slots` has every row's adapter, and is needed only if one of those changes the head.
+        """
+        self.loader.backend.adapters.select(None if slots is None else slots[rows])
         return self.head(hidden[rows]).float()

@@ -4,20 +4,20 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from octavo_common.families.family import Config
 from octavo_kernels.interface.layers import Linear
 from octavo_worker.layers.attention import SelfAttention
 from octavo_worker.models.llama import Llama
 
 
 class Gemma3(Llama):
-    """Llama with a norm after each sublayer too, and RoPE settings for each kind of layer."""
+    """Llama with a norm after each sublayer too."""
 
     mlp_norm_module = "pre_feedforward_layernorm"
     activation_setting = "hidden_activation"
 
     def mixer(self, layer: str, index: int) -> SelfAttention:
         attention = super().mixer(layer, index)
+        assert isinstance(attention, SelfAttention)
         output = self._with_norm(attention.output, f"{layer}.post_attention_layernorm")
         return replace(attention, output=output)
 
@@ -27,13 +27,10 @@ class Gemma3(Llama):
     def norm_weight(self, name: str, size: int) -> Tensor:
         return 1 + super().norm_weight(name, size)
 
-    def rope(self, index: int) -> Config:
-        return dict(self.config["rope_parameters"][self.config["layer_types"][index]])
-
     def embedding_scale(self) -> float:
         return float(self.width**0.5)
 
-    def attention_scale(self) -> float:
+    def attention_scale(self, head_size: int) -> float:
         return float(self.config["query_pre_attn_scalar"] ** -0.5)
 
     def _with_norm(self, sublayer: Linear, name: str) -> Linear:

@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer, Heads
 from octavo_kernels.interface.graphs import Inputs
 from octavo_worker.layers.attention import SelfAttention
 from octavo_worker.layers.decoder import DecoderLayer
@@ -21,7 +21,7 @@ class GPT2(Model):
         config, count = self.config, self.family.num_layers
         width = config["n_embd"]
         heads = loader.shard.heads(config["n_head"], "heads")
-        self.shape = AttentionShape(count, heads, heads, width // config["n_head"])
+        self._heads = Heads(heads, heads, width // config["n_head"])
         self.embedding, self.head = loader.embedding_and_head("transformer.wte", width)
         positions = loader.checkpoint.tensor("transformer.wpe.weight", config["n_positions"], width)
         self._position_embedding = loader.backend.table(positions)
@@ -35,14 +35,14 @@ class GPT2(Model):
 
     def _layer(self, name: str, index: int) -> DecoderLayer:
         config, loader = self.config, self.loader
-        scale = self.shape.head_size**-0.5 if config["scale_attn_weights"] else 1.0
+        scale = self._heads.head_size**-0.5 if config["scale_attn_weights"] else 1.0
         if config["scale_attn_by_inverse_layer_idx"]:
             scale /= index + 1
         return DecoderLayer(
             self._norm(f"{name}.ln_1", feeds_linear=True),
             SelfAttention(
                 loader.fused_linear([f"{name}.attn.c_attn"]),
-                AttentionLayer(index, scale),
+                AttentionLayer(self.keep_keys(index, self._heads), scale),
                 loader.row_parallel(f"{name}.attn.c_proj"),
             ),
             self._norm(f"{name}.ln_2", feeds_linear=True),

@@ -19,7 +19,7 @@ class Granite(Llama):
     def norm_epsilon(self) -> float:
         return float(super().norm_epsilon() / self.config["residual_multiplier"] ** 2)
 
-    def attention_scale(self) -> float:
+    def attention_scale(self, head_size: int) -> float:
         return float(self.config["attention_multiplier"])
 
     def norm_weight(self, name: str, size: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from octavo_kernels.interface.cache import AttentionLayer, AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer, Heads
 from octavo_kernels.interface.graphs import Context, Inputs
 from octavo_kernels.interface.layers import Linear, Norm
 from octavo_worker.layers.attention import SelfAttention
@@ -25,7 +25,7 @@ class OPT(Model):
         config, count = self.config, self.family.num_layers
         width, embed_width = config["hidden_size"], config["word_embed_proj_dim"]
         heads = loader.shard.heads(config["num_attention_heads"], "heads")
-        self.shape = AttentionShape(count, heads, heads, width // config["num_attention_heads"])
+        self._heads = Heads(heads, heads, width // config["num_attention_heads"])
         self.embedding, self.head = loader.embedding_and_head(
             f"{_PREFIX}.embed_tokens", embed_width
         )
@@ -33,14 +33,14 @@ class OPT(Model):
         positions = loader.checkpoint.tensor(f"{_PREFIX}.embed_positions.weight", rows, width)
         self._position_embedding = loader.backend.table(positions[_UNUSED_POSITIONS:])
 
-        def projection(name: str, outputs: int, inputs: int) -> Linear:
+        def projection(name: str) -> Linear:
             """Maps between the embedding and hidden widths. The identity if they are equal."""
             if embed_width == width:
                 return lambda x: x
-            return loader.replicated(f"{_PREFIX}.{name}", outputs, inputs)
+            return loader.replicated(f"{_PREFIX}.{name}")
 
-        self._project_in = projection("project_in", width, embed_width)
-        self._project_out = projection("project_out", embed_width, width)
+        self._project_in = projection("project_in")
+        self._project_out = projection("project_out")
         self._add = loader.backend.op(Tensor.add_)
         self._is_pre_norm = config["do_layer_norm_before"]
         self.layers = [self._layer(f"{_PREFIX}.layers.{index}", index) for index in range(count)]
@@ -67,7 +67,7 @@ class OPT(Model):
             self._norm(f"{name}.self_attn_layer_norm", self._is_pre_norm),
             SelfAttention(
                 loader.fused_linear(f"{name}.self_attn.{kind}_proj" for kind in "qkv"),
-                AttentionLayer(index, self.shape.head_size**-0.5),
+                AttentionLayer(self.keep_keys(index, self._heads), self._heads.head_size**-0.5),
                 loader.row_parallel(f"{name}.self_attn.out_proj"),
             ),
             self._norm(f"{name}.final_layer_norm", self._is_pre_norm),

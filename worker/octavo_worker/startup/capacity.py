@@ -15,7 +15,8 @@ from octavo_common.cache_specs import (
 from octavo_common.errors import FatalError
 from octavo_common.integers import cdiv
 from octavo_common.protos.worker_pb2 import Assignment
-from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.backend import Backend
+from octavo_kernels.interface.cache import CacheShape
 from octavo_worker.config import WorkerConfig
 from octavo_worker.device import resources
 from octavo_worker.device.shard import Shard
@@ -24,6 +25,8 @@ from octavo_worker.device.shard import Shard
 _CPU_CACHE_FRACTION = 0.5
 _SWAP_FRACTION = 0.25
 _LARGE_GPU_BYTES = 70 << 30
+_USABLE_STATES = 4  # for each sequence: its own, and snapshots
+_DRAFT_LAG = 8  # the deepest draft on a recurrent state. Each token adds about 3% to a state
 STEP_FIX = "lower --max-num-batched-tokens or --max-num-seqs"
 
 
@@ -48,18 +51,28 @@ def with_defaults(assignment: Assignment, gpu_bytes: int) -> Assignment:
     return filled
 
 
-def grouped(
-    shape: AttentionShape, specs: Sequence[CacheSpec], assignment: Assignment
-) -> AttentionShape:
-    """The model's shape, with its layers in KV groups by their cache specs."""
+def arranged(
+    shape: CacheShape, specs: Sequence[CacheSpec], assignment: Assignment, *, has_drafts: bool
+) -> CacheShape:
+    """The model's shape, with its layers in KV groups, and room in any state for drafts."""
+    if shape.state:
+        shape = replace(shape, state=shape.state._replace(max_lag=_DRAFT_LAG if has_drafts else 1))
     full = FullAttention()
     max_len = assignment.model.max_len
     specs = [full if isinstance(s, SlidingWindow) and s.window >= max_len else s for s in specs]
     # A draft model may catch up on any token, and so needs a KV group that keeps all its blocks.
     if assignment.HasField("draft_model") and full not in specs:
         return shape
-    kv_groups, layer_groups = group_layers(specs)
+    sizes = [heads.num_kv_heads * heads.head_size for heads in shape.layers]
+    kv_groups, layer_groups = group_layers(specs, sizes)
     return replace(shape, kv_groups=kv_groups, layer_groups=layer_groups)
+
+
+def speculation_method(assignment: Assignment, backend: Backend) -> str:
+    """Returns ngram, draft, or an empty string for none."""
+    if assignment.speculation == "auto":
+        return "ngram" if backend.is_batch_invariant else ""
+    return "" if assignment.speculation == "off" else assignment.speculation
 
 
 def count_blocks(
@@ -90,14 +103,18 @@ def count_blocks(
         else:
             budget = resources.free_memory() * _CPU_CACHE_FRACTION / config.ranks_on_host
             fix = "free some memory or set --kv-cache-size"
-        max_usable = assignment.max_num_seqs * cdiv(assignment.model.max_len, layout.block_size)
+        of_states = cdiv(_USABLE_STATES * layout.state_blocks, num_groups)
+        of_tokens = cdiv(assignment.model.max_len, layout.block_size)
+        max_usable = assignment.max_num_seqs * (of_tokens + of_states)
         count = max(0, min(int(budget // block_bytes), max_usable))
 
     needed = max(assignment.required_len, 2)  # at least one prompt token and one output token
     if (held := layout.max_len(count * num_groups)) < needed:
+        states = f", of which a recurrent state takes {cdiv(layout.state_blocks, num_groups)}"
+        states *= bool(layout.state_blocks)
         raise FatalError(
             f"the KV cache holds {held} tokens ({count} blocks of {block_bytes} "
-            f"bytes), and one sequence needs {needed}: {fix}"
+            f"bytes{states}), and one sequence needs {needed}: {fix}"
             + (", or lower the scheduler's --max-model-len" if assignment.required_len else "")
         )
     return count * num_groups

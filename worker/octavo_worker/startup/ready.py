@@ -9,8 +9,8 @@ import structlog
 
 from octavo_common import wire
 from octavo_common.protos.worker_pb2 import Assignment, Ready
-from octavo_kernels.interface.backend import Backend
 from octavo_worker.execution.runner import Runner
+from octavo_worker.startup import capacity
 from octavo_worker.startup.step_timing import time_steps
 from octavo_worker.startup.weights import Weights
 
@@ -41,22 +41,15 @@ def describe(
         max_num_batched_tokens=assignment.max_num_batched_tokens,
         max_num_seqs=assignment.max_num_seqs,
         kv_groups=[spec.message() for spec in target.model.shape.kv_groups],
-        speculation=_speculation_method(assignment, backend),
+        speculation=capacity.speculation_method(assignment, backend),
+        state_blocks=target.cache.state_blocks,
+        max_state_lag=state.max_lag if (state := target.model.shape.state) else 0,
     )
+    if ready.speculation and not backend.is_batch_invariant:
+        log.warning("this back end is not batch-invariant, so drafts may change how sums round")
     if ready.speculation and assignment.adapts_depth:
         _add_timings(ready, assignment, runners)
     return ready
-
-
-def _speculation_method(assignment: Assignment, backend: Backend) -> str:
-    """Returns ngram, draft, or an empty string for none."""
-    if assignment.speculation == "auto":
-        return "ngram" if backend.is_batch_invariant else ""
-    if assignment.speculation == "off":
-        return ""
-    if not backend.is_batch_invariant:
-        log.warning("this back end is not batch-invariant, so drafts may change how sums round")
-    return assignment.speculation
 
 
 def _add_timings(ready: Ready, assignment: Assignment, runners: Sequence[Runner]) -> None:

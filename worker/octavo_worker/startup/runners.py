@@ -26,11 +26,11 @@ def make(
     """
     backend, models = weights.backend, weights.models
     device = backend.device
-    layout = KVLayout(
-        models[0].shape.kv_groups, assignment.block_size, assignment.max_num_batched_tokens
-    )
+    blocks = [backend.block_layout(model.shape, assignment.block_size) for model in models]
+    sizes = assignment.block_size, assignment.max_num_batched_tokens, blocks[0].state_blocks
+    layout = KVLayout(models[0].shape.kv_groups, *sizes)
     num_groups = len(layout.groups)
-    block_bytes = sum(backend.block_bytes(model.shape, layout.block_size) for model in models)
+    block_bytes = sum(each.block_bytes for each in blocks)
     runners: list[Runner] = []
 
     def add_runners(num_blocks: int, num_swap_blocks: int, most_blocks: int) -> None:

@@ -18,6 +18,7 @@ from octavo_worker.execution.graphs import ForwardGraphs, Graphs
 from octavo_worker.execution.runner import Runner
 from octavo_worker.heads import sampler
 from octavo_worker.layers.attention import SelfAttention
+from octavo_worker.layers.delta_net import DeltaNet
 from octavo_worker.models.base import Model
 from octavo_worker.startup.capacity import STEP_FIX
 
@@ -32,7 +33,7 @@ def workload_of(models: Sequence[Model], assignment: Assignment) -> Workload:
     for model in models:
         model.rotary.fill(1)  # which gives the RoPE tables their widths
         mixers = [layer.mixer for layer in model.layers]
-        layers = [mixer.settings for mixer in mixers if isinstance(mixer, SelfAttention)]
+        layers = [mixer.settings for mixer in mixers if isinstance(mixer, SelfAttention | DeltaNet)]
         shapes.append(ModelShapes(model.shape, layers, model.config["vocab_size"]))
     max_tokens = assignment.max_num_batched_tokens
     return Workload(

@@ -17,12 +17,15 @@ _TOO_LONG_SECONDS = 10.0  # after which no larger step starts
 
 
 def time_steps(runner: Runner, max_rows: int, block_size: int, vocab_size: int) -> dict[int, float]:
-    """Returns a step's best time in seconds, by its number of rows. The steps use only block 0."""
+    """Returns a step's best time in seconds, by its number of rows. The KV cache must be empty."""
     spent = 0.0
 
     def run(rows: int) -> float:
         nonlocal spent
         step = _step(rows, block_size, runner.num_groups, vocab_size)
+        if count := runner.cache.state_blocks:
+            blocks = np.arange(1, 1 + count, dtype=np.int32).tobytes()
+            step.state_changes.add(blocks=blocks, commit=1)  # the other rows are a draft's
         began = time.perf_counter_ns()
         runner.start(step).result()
         nanoseconds = time.perf_counter_ns() - began

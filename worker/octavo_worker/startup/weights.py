@@ -19,7 +19,7 @@ from octavo_worker.device.shard import Shard
 from octavo_worker.loading.checkpoint import Checkpoint
 from octavo_worker.loading.layer_loader import LayerLoader
 from octavo_worker.models.base import Model
-from octavo_worker.startup import backends, capacity
+from octavo_worker.startup import backends
 
 log = structlog.get_logger()
 
@@ -50,8 +50,6 @@ def load(
 ) -> Weights:
     with resources.out_of_memory("the weights", _MEMORY_FIX):
         weights = _load_served(assignment.model, config, device, shard)
-        (model,) = weights.models
-        model.shape = capacity.grouped(model.shape, model.cache_specs, assignment)
         if assignment.HasField("draft_model"):
             weights.models.append(_load_draft(assignment.draft_model, config, weights.backend))
         elif config.draft_model_path:

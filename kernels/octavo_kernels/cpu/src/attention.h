@@ -6,6 +6,7 @@
 // tiling or the block size.
 #pragma once
 
+#include "activations.h"
 #include "kv_cache.h"
 #include "packed_span.h"
 #include "paged_span.h"
@@ -60,12 +61,13 @@ class TileAttention {
         attend_to_span(span, start, first, minimum(Span::kRows, rows - first));
     }
     prefetcher.catch_up();
-    return write_outputs(y);
+    return write_outputs(qkv, y);
   }
 
  private:
   using Input = typename Span::Input;
   static constexpr int kPer = kValuesIn<Input>;
+  static constexpr float kLog2E = 1.44269504f;
   static constexpr int kRowsAhead = 8;  // for prefetching queries and outputs
 
   // For row r: its token in the batch, and its query head.
@@ -81,11 +83,13 @@ class TileAttention {
   }
 
   void load_queries(const float* qkv) {
-    const float scale = a.scale * 1.44269504f;  // for a softmax in base 2
     const int size = a.head_size;
     for (int r = 0; r < tile.num_rows; ++r) {
       if (r + kRowsAhead < tile.num_rows)
         prefetch(qkv_head(a, qkv, token(r + kRowsAhead), head(r + kRowsAhead)), size * 4);
+      float scale = a.scale * kLog2E;  // for a softmax in base 2
+      if (a.growth)
+        scale *= 1 + a.growth * logf(1 + (softmax[r].visible.end - 1) / a.growth_period);
       float* query = outputs + r * width;  // `outputs` is unused until the first span
       prepare_head(a, qkv, token(r), head(r), query);
       for (int i = 0; i < round_up(size, kBFloat16Depth); i += 2 * kLanes) {
@@ -108,20 +112,25 @@ class TileAttention {
     span.add_values(s.weights, s.kWeightStride, rows, range, outputs + first * width, width);
   }
 
-  bool write_outputs(HiddenStates y) const {
+  bool write_outputs(const float* qkv, HiddenStates y) const {
     const int size = a.head_size;
     bool is_unspoiled = true;
     for (int r = 0; r < tile.num_rows; ++r) {
       if (r + kRowsAhead < tile.num_rows)
         prefetch(address_of(y, output_index(r + kRowsAhead)), size * item_size(y.dtype));
       const float* output = outputs + r * width;
-      const float sum = sum_lanes(softmax[r].sums);
+      float sum = sum_lanes(softmax[r].sums);
+      if (a.sinks) sum += exp2f(a.sinks[head(r)] * kLog2E - softmax[r].max);
       // A NaN sum comes from a key that the row does attend to, so that row is rightly NaN.
       if (sum == sum && !all_finite(output, size)) is_unspoiled = false;
       const size_t start = output_index(r);
       const float scale = 1 / sum;
-      for (int i = 0; i < size; i += kLanes)
-        store(y, start + i, load(output + i) * scale, size - i);
+      const float* gates = qkv_head(a, qkv, token(r), head(r)) + size;
+      for (int i = 0; i < size; i += kLanes) {
+        Vec result = load(output + i) * scale;
+        if (a.query_stride > size) result *= sigmoid(load(gates + i, size - i, 0));
+        store(y, start + i, result, size - i);
+      }
     }
     return is_unspoiled;
   }
@@ -151,7 +160,7 @@ bool attend_tile(const Attention& a, const AttentionTile& tile, const float* qkv
 // Writes the whole batch to the cache, and then runs one task for each tile.
 template <class Cached>
 void write_and_attend(ThreadPool& pool, const Attention& a, const float* qkv, HiddenStates y) {
-  write_to_cache<Cached>(pool, a, qkv);
+  if (a.width > a.keys) write_to_cache<Cached>(pool, a, qkv);
   pool.run(a.num_tiles, [&](int index) {
     const AttentionTile& tile = a.tiles[index];
     if (attend_tile<Cached>(a, tile, qkv, y)) return;

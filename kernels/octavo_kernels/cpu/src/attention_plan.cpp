@@ -46,9 +46,9 @@ void AttentionPlan::plan(Attention& a, const std::vector<Chunk>& chunks, size_t 
 void AttentionPlan::add_pages(const Attention& a, const Chunk& chunk, int kv_head) {
   for (int i = chunk.first_block; i <= (chunk.first_position + chunk.num_tokens - 1) / a.block_size;
        ++i) {
-    const size_t block = size_t(kv_head) * a.num_blocks + chunk.block_table[i];
+    const size_t block = kv_head * a.head_stride + chunk.block_table[i] * a.block_stride;
     for (size_t page = 0; page < a.pages.per_block; ++page)
-      page_offsets_.push_back(block * block_bytes(a) + page * a.pages.bytes);
+      page_offsets_.push_back(block + page * a.pages.bytes);
   }
 }
 

@@ -4,9 +4,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "attention_plan.h"
-#include "prefault.h"
-
 namespace octavo {
 namespace {
 
@@ -41,119 +38,37 @@ BoundKernel norm(Runtime& runtime, Floats weight, std::optional<Floats> bias, fl
   return bind_kernel(run, x.shape(0), weight, bias, x, update, y);
 }
 
-// A KV cache and its current batch, which is checked and tiled once for each KV group.
-class PagedCache {
- public:
-  PagedCache(Runtime& runtime, Bytes cache, DType dtype, int num_blocks, int block_size,
-             int num_heads, int num_kv_heads, int head_size, std::vector<int> windows)
-      : runtime(runtime), cache(cache), prefaulter(cache.data(), cache.size(), num_blocks) {
-    shape.dtype = dtype;
-    shape.num_blocks = num_blocks;
-    shape.block_size = block_size;
-    shape.num_heads = num_heads;
-    shape.num_kv_heads = num_kv_heads;
-    shape.head_size = head_size;
-    for (int window : windows) groups.push_back({window, {}, shape});
+BoundKernel section_norm(Runtime& runtime, Floats weights, std::vector<int> sizes, float epsilon,
+                         Rows x) {
+  std::vector<Norm> sections;
+  size_t end = 0;
+  for (int size : sizes) {
+    require(size > 0, "a section is empty");
+    sections.push_back({weights.data() + end, nullptr, size, epsilon});
+    end += size;
   }
-
-  // Checks a batch, and cuts it into attention tiles. See Batch in interface/cache.py.
-  void set_batch(Ints positions, Ints rope_rows, Slots slot_mapping, Ints query_starts,
-                 Ints table_starts, Ints block_tables) {
-    const size_t tokens = positions.size();
-    const size_t sequences = query_starts.size() - 1;
-    num_tokens = -1;  // if a check below throws, attend refuses to run
-    batch = {rope_rows, slot_mapping, block_tables};
-    require(rope_rows.size() == tokens && slot_mapping.size() == groups.size() * tokens,
-            "each token needs one slot in each group");
-    require(table_starts.size() == groups.size() * sequences,
-            "each sequence needs one block table in each group");
-    require_in_range(slot_mapping, int64_t(shape.num_blocks) * shape.block_size,
-                     "a slot is outside the cache");
-    require_in_range(block_tables, shape.num_blocks, "a block is outside the cache");
-    require_in_range(query_starts, tokens + 1, "a sequence is outside the batch");
-    num_rope_rows = 0;
-    for (size_t i = 0; i < tokens; ++i) {
-      require(positions(i) >= 0 && rope_rows(i) >= 0, "a position is negative");
-      num_rope_rows = std::max<size_t>(num_rope_rows, rope_rows(i) + size_t{1});
-    }
-    std::vector<Chunk> chunks(sequences);
-    for (size_t g = 0; g < groups.size(); ++g) {
-      auto& [window, plan, arguments] = groups[g];
-      for (size_t s = 0; s < sequences; ++s) {
-        const int first = query_starts(s);
-        const int count = query_starts(s + 1) - first;
-        require(count > 0, "a sequence has no tokens");
-        const int64_t position = positions(first);
-        const int64_t start = table_starts(g * sequences + s);
-        const int first_block =
-            window ? std::max<int64_t>(0, position + 1 - window) / shape.block_size : 0;
-        const int64_t last_block = (position + count - 1) / shape.block_size;
-        require(start + first_block >= 0 && start + last_block < int64_t(block_tables.size()),
-                "a block table is too short for its sequence");
-        chunks[s] = {block_tables.data() + start, first_block, first, int(position), count};
-      }
-      arguments.num_tokens = tokens;
-      arguments.rope_rows = rope_rows.data();
-      arguments.slot_mapping = slot_mapping.data() + g * tokens;
-      plan.plan(arguments, chunks, runtime.pool.size());
-      prefaulter.fault(runtime.pool, arguments);
-    }
-    num_tokens = tokens;
-  }
-
-  // Binds one layer's attention. It runs on whichever batch is set when it is called.
-  BoundKernel attend(size_t group, size_t layer, float scale, std::optional<ConstRows> rotary,
-                     int window, std::optional<ConstRows> head_norms, float norm_epsilon, Rows qkv,
-                     AnyRows y) {
-    const Attention& s = shape;
-    require_shape(qkv, y.shape(0), (s.num_heads + 2 * s.num_kv_heads) * s.head_size);
-    const HiddenStates outputs = hidden_states(y, qkv.shape(0), s.num_heads * s.head_size);
-    require(window >= 0, "the window is negative");
-    const int kept = groups.at(group).window;
-    require(!kept || (window && window <= kept), "the layer reads past its group's window");
-    if (head_norms) require_shape(*head_norms, 2, s.head_size);
-    const int rotary_size = rotary ? rotary->shape(1) : 0;
-    require(rotary_size <= s.head_size, "the rotary table is wider than a head");
-    const size_t bytes = block_bytes(s) * s.num_kv_heads * s.num_blocks;
-    require((layer + 1) * bytes + kCachePadding <= cache.size(), "a layer is outside the cache");
-    const auto run = [=, data = cache.data() + layer * bytes, table = data_or_null(rotary),
-                      table_rows = rotary ? rotary->shape(0) : SIZE_MAX,
-                      norms = data_or_null(head_norms), inputs = qkv.data()](size_t rows) {
-      require(num_tokens == int(rows), "the batch has another number of tokens");
-      require(num_rope_rows <= table_rows, "a position is past the rotary table");
-      Attention a = groups[group].arguments;
-      a.cache = data;
-      a.rotary = table;
-      a.rotary_size = rotary_size;
-      a.head_norms = norms;
-      a.scale = scale;
-      a.norm_epsilon = norm_epsilon;
-      a.window = window;
-      runtime.run(runtime.attention_seconds, runtime.table->attend, a, inputs, outputs);
-    };
-    return bind_kernel(run, y.shape(0), rotary, head_norms, qkv, y);
-  }
-
- private:
-  struct KVGroup {
-    int window;
-    AttentionPlan plan;
-    Attention arguments;  // the arguments that all the KV group's layers share
+  require(end == weights.size() && end <= x.shape(1), "the sections do not fit");
+  const auto run = [&runtime, sections, data = x.data(), width = x.shape(1)](size_t rows) {
+    runtime.table->section_norm(runtime.pool, sections.data(), sections.size(), data, width, rows);
   };
+  return bind_kernel(run, x.shape(0), weights, x);
+}
 
-  Runtime& runtime;
-  Bytes cache;
-  Prefaulter prefaulter;
-  Attention shape{};
-  std::vector<KVGroup> groups;
-  struct {
-    Ints rope_rows;
-    Slots slot_mapping;
-    Ints block_tables;
-  } batch;  // keeps alive the memory that the KV groups point to
-  int num_tokens = -1;
-  size_t num_rope_rows = 0;  // the rows of the RoPE table that the batch needs
-};
+BoundKernel pointwise(Runtime& runtime, Activation activation, float scale, size_t first_factor,
+                      Rows x, std::optional<Rows> factors, bool adds, Rows y) {
+  const int width = y.shape(1);
+  require_shape(x, y.shape(0), x.shape(1) == 1 ? 1 : width);
+  require(
+      !factors || (factors->shape(0) == y.shape(0) && first_factor + width <= factors->shape(1)),
+      "the factors do not fit");
+  const Pointwise p{x.data(),        factors ? factors->data() + first_factor : nullptr,
+                    y.data(),        width,
+                    int(x.shape(1)), factors ? int(factors->shape(1)) : 0,
+                    width,           activation,
+                    scale,           adds};
+  const auto run = [&runtime, p](size_t rows) { runtime.table->pointwise(runtime.pool, p, rows); };
+  return bind_kernel(run, y.shape(0), x, factors, y);
+}
 
 Logits checked_logits(const Rows& logits, int vocab_size) {
   require(vocab_size > 0 && size_t(vocab_size) <= logits.shape(1), "too few logits");
@@ -249,7 +164,10 @@ NB_MODULE(_native, module) {
       .value("relu", Activation::relu)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh)
+      .value("clamped_silu", Activation::clamped_silu);
   nb::class_<BoundKernel>(module, "BoundKernel")
       .def("__call__", &BoundKernel::operator(), "rows"_a);
   const auto keep_self_alive = nb::keep_alive<0, 1>();
@@ -261,9 +179,14 @@ NB_MODULE(_native, module) {
                    [](const Runtime& runtime) { return runtime.quantized_table->byte_depth; })
       .def_ro("product_seconds", &Runtime::product_seconds)
       .def_ro("attention_seconds", &Runtime::attention_seconds)
+      .def_ro("recurrence_seconds", &Runtime::recurrence_seconds)
       .def_ro("sampling_seconds", &Runtime::sampling_seconds)
       .def("norm", octavo::norm, "weight"_a, "bias"_a.none(), "epsilon"_a, no_copy("x"),
            no_copy("update").none(), no_copy("y"), keep_self_alive)
+      .def("section_norm", octavo::section_norm, "weights"_a, "sizes"_a, "epsilon"_a, no_copy("x"),
+           keep_self_alive)
+      .def("pointwise", octavo::pointwise, "activation"_a, "scale"_a, "first_factor"_a,
+           no_copy("x"), no_copy("factors").none(), "adds"_a, no_copy("y"), keep_self_alive)
       .def("edit_logits", edit_logits, no_copy("logits"), "rows"_a, "count_rows"_a, "bias_rows"_a,
            "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "drafted_tokens"_a,
            "token_counts"_a, "biases"_a)
@@ -274,13 +197,6 @@ NB_MODULE(_native, module) {
   bind_adapters(module);
   bind_matrices(module);
   bind_experts(module);
-  nb::class_<PagedCache>(module, "PagedCache")
-      .def(nb::init<Runtime&, Bytes, DType, int, int, int, int, int, std::vector<int>>(),
-           "runtime"_a, no_copy("cache"), "dtype"_a, "num_blocks"_a, "block_size"_a, "num_heads"_a,
-           "num_kv_heads"_a, "head_size"_a, "windows"_a, nb::keep_alive<1, 2>())
-      .def("set_batch", &PagedCache::set_batch, "positions"_a, "rope_rows"_a, "slot_mapping"_a,
-           "query_starts"_a, "table_starts"_a, "block_tables"_a)
-      .def("attend", &PagedCache::attend, "group"_a, "layer"_a, "scale"_a, "rotary"_a.none(),
-           "window"_a, "head_norms"_a.none(), "norm_epsilon"_a, no_copy("qkv"), no_copy("y"),
-           keep_self_alive);
+  bind_attention(module);
+  bind_recurrence(module);
 }

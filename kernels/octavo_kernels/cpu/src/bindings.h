@@ -91,7 +91,7 @@ struct Runtime {
   const QuantizedKernelTable* quantized_table;
   ThreadPool pool;
   ThreadPool serial{1};  // for a kernel that runs within one of `pool`'s tasks
-  double product_seconds = 0, attention_seconds = 0, sampling_seconds = 0;
+  double product_seconds = 0, attention_seconds = 0, recurrence_seconds = 0, sampling_seconds = 0;
 };
 
 // A kernel with its arguments bound, which Python can call repeatedly. Such a call skips the
@@ -123,7 +123,7 @@ struct Slice {
 
 constexpr int kWhole = 1 << 12;
 
-// An unquantised or quantised matrix without a bias. One task can compute a slice of its outputs.
+// An unquantised or quantised matrix. One task can compute a slice of its outputs.
 struct MatrixSlicer {
   // Computes the `share` of y's columns, in units of 1 / kWhole. Returns the columns computed.
   std::function<Slice(HiddenStates x, int rows, Slice share, float* y)> multiply;
@@ -131,9 +131,10 @@ struct MatrixSlicer {
   bool takes_bfloat16;
 };
 
-// These add the classes of adapter_bindings.cpp, expert_bindings.cpp and matrix_bindings.cpp to the
-// module.
+// Each of these adds the classes of one *_bindings.cpp to the module.
 void bind_adapters(nb::module_& module);
+void bind_attention(nb::module_& module);
+void bind_recurrence(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_matrices(nb::module_& module);
 

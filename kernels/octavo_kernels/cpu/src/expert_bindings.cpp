@@ -36,12 +36,16 @@ struct Dispatch {
 
 class Experts {
  public:
-  Experts(Runtime& runtime, int width, int top_k, bool normalize)
-      : runtime_(runtime), width_(width), routing_{0, top_k, normalize} {}
+  Experts(Runtime& runtime, Activation activation, int top_k, bool normalize,
+          std::optional<Floats> scales)
+      : runtime_(runtime),
+        activation_(activation),
+        scales_(scales),
+        routing_{0, top_k, normalize, data_or_null(scales)} {}
 
   void add(const std::optional<MatrixSlicer>& gate, const MatrixSlicer& up,
            const MatrixSlicer& down) {
-    if (experts_.empty()) inner_ = up.outputs;
+    if (experts_.empty()) width_ = up.inputs, inner_ = up.outputs;
     for (const MatrixSlicer& each : {gate.value_or(up), up})
       require(each.inputs == width_ && each.outputs == inner_, "an expert has the wrong shape");
     require(down.inputs == inner_ && down.outputs == width_, "an expert has the wrong shape");
@@ -56,6 +60,7 @@ class Experts {
     require_shape(y, x.shape(0), width_);
     require_shape(logits, x.shape(0), experts_.size());
     require(routing_.top_k > 0 && routing_.top_k <= routing_.num_experts, "too few experts");
+    require(!scales_ || scales_->size() == experts_.size(), "each expert needs one scale");
     require(inputs.dtype == DType::float32 || takes_bfloat16_, "the experts take no bfloat16");
     const auto run = [this, inputs, scores = logits.data(), outputs = y.data()](size_t rows) {
       runtime_.run(runtime_.product_seconds,
@@ -103,10 +108,12 @@ class Experts {
     if (!task.expert->gate) return;
     float* const gates = scratch_array<float>(Scratch::expert_gates, size_t(task.rows) * inner_);
     task.expert->gate->multiply(x, task.rows, task.slice, gates);
-    for (size_t row = 0; row < size_t(task.rows); ++row) {
-      for (int i = columns.begin; i < columns.end; ++i)
-        y[row * inner_ + i] *= gates[row * inner_ + i];
-    }
+    if (columns.begin >= columns.end) return;
+    float* const ups = y + columns.begin;
+    const Pointwise gating{
+        gates + columns.begin, ups, ups,  columns.end - columns.begin, inner_, inner_, inner_,
+        activation_,           1,   false};
+    runtime_.table->pointwise(runtime_.serial, gating, task.rows);
   }
 
   // Routes the rows, sorts their places by expert, and cuts each expert's work into tasks.
@@ -139,8 +146,9 @@ class Experts {
   }
 
   Runtime& runtime_;
-  const int width_;
-  int inner_ = 0;
+  const Activation activation_;  // for an expert whose gate is a matrix of its own
+  const std::optional<Floats> scales_;
+  int width_ = 0, inner_ = 0;
   Routing routing_;
   std::vector<Expert> experts_;
   bool takes_bfloat16_ = true;
@@ -151,8 +159,8 @@ class Experts {
 void bind_experts(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Experts>(module, "Experts")
-      .def(nb::init<Runtime&, int, int, bool>(), "runtime"_a, "width"_a, "top_k"_a, "normalize"_a,
-           nb::keep_alive<1, 2>())
+      .def(nb::init<Runtime&, Activation, int, bool, std::optional<Floats>>(), "runtime"_a,
+           "activation"_a, "top_k"_a, "normalize"_a, "scales"_a.none(), nb::keep_alive<1, 2>())
       .def("add", &Experts::add, "gate"_a.none(), "up"_a, "down"_a, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("multiply", &Experts::multiply, no_copy("x"), no_copy("logits"), no_copy("y"),

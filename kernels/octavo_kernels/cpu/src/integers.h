@@ -54,6 +54,24 @@ OCTAVO_INLINE Vec max_magnitude(Vec x, Vec so_far = broadcast(1e-30f)) {
   return maximum(so_far, (Vec)((IntVec)x & 0x7fffffff));
 }
 
+// Replaces each byte, which is below 16, with its entry in the table.
+OCTAVO_INLINE IntVec look_up_bytes(const uint8_t (&table)[16], IntVec x) {
+#if defined(__AVX512BW__)
+  return (IntVec)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, read_as<__m128i>(table)),
+                                     (__m512i)x);
+#elif defined(__AVX2__)
+  return (IntVec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(table)),
+                                     (__m256i)x);
+#elif defined(__aarch64__)
+  return (IntVec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x);
+#else
+  uint8_t bytes[sizeof x];
+  memcpy(bytes, &x, sizeof x);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read_as<IntVec>(bytes);
+#endif
+}
+
 // Adds to each lane the dot product of its two 16-bit values in `a` and in `b`.
 OCTAVO_INLINE IntVec dot_pairs(IntVec sums, IntVec a, IntVec b) {
 #if defined(__AVX512VNNI__)

@@ -9,13 +9,15 @@
 #include "logit_edits.h"
 #include "lora.h"
 #include "norm.h"
+#include "pointwise.h"
+#include "recurrence.h"
 #include "routing.h"
 #include "sampling.h"
 
 namespace octavo {
 
-const KernelTable OCTAVO_TABLE = {kLanes,      sizeof(Sample), linear,  gather, lora,
-                                  route,       add_experts,    norm,    attend, edit_logits,
-                                  mask_logits, sample,         logprobs};
+const KernelTable OCTAVO_TABLE = {
+    kLanes,       sizeof(Sample), linear, gather, lora,        route,       add_experts, norm,
+    section_norm, pointwise,      recur,  attend, edit_logits, mask_logits, sample,      logprobs};
 
 }  // namespace octavo

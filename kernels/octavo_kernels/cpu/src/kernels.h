@@ -9,7 +9,7 @@
 namespace octavo {
 
 enum class DType { float32, float16, bfloat16, int8 };
-enum class Activation { none, relu, silu, gelu, gelu_tanh };
+enum class Activation { none, relu, silu, gelu, gelu_tanh, sigmoid, tanh, clamped_silu };
 
 static constexpr size_t item_size(DType dtype) {
   return dtype == DType::float32 ? 4 : dtype == DType::int8 ? 1 : 2;
@@ -61,7 +61,7 @@ static constexpr int sub_group_size(int bits) { return bits <= 3 || bits == 6 ? 
 // layout.
 struct QuantizedMatrix : Panels {
   int bits;
-  bool is_float8;
+  bool is_float;      // whether a code is an E4M3 or an E2M1 number
   DType scale_dtype;  // of the scales and the mins
   int stored_inputs, group_size;
   const int32_t* order;  // the input for each stored column, or -1 for padding; null if in order
@@ -98,6 +98,7 @@ struct LoraTile {
 struct Routing {
   int num_experts, top_k;
   bool normalize;
+  const float* scales;  // [experts], or null
 };
 
 // The outputs of the chosen experts. A place is one (row, chosen expert) pair.
@@ -110,10 +111,20 @@ struct ExpertOutputs {
 
 // The parameters of a layer norm or an RMS norm.
 struct Norm {
-  const float* weight;
-  const float* bias;  // null for an RMS norm, which does not subtract the mean
+  const float* weight;  // null for weights of 1
+  const float* bias;    // null for an RMS norm, which does not subtract the mean
   int width;
   float epsilon;
+};
+
+// See Pointwise in interface/layers.py. Each matrix has a stride, and `x` may have a stride of 1.
+struct Pointwise {
+  const float *x, *factors;  // `factors` may be null
+  float* y;
+  int width, x_stride, factor_stride, y_stride;
+  Activation activation;
+  float scale;
+  bool adds;  // whether `y` holds an addend
 };
 
 constexpr int kAttentionRows = 192;  // in a tile, at most
@@ -140,25 +151,33 @@ struct CachePages {
 // Spare bytes after the KV cache, because vector loads may read past its last block.
 constexpr size_t kCachePadding = 4096;
 
-// One layer's attention over one batch.
-struct Attention {
-  // [kv heads][blocks][keys, values], so that a block's keys and values share a memory page. Keys
-  // are [head size][block size], so that scores vectorise across tokens. Values are
-  // [block size][head size]. In an int8 cache, each key's float32 scale follows, and then each
-  // value's.
-  void* cache;
-  DType dtype;  // a bfloat16 cache is multiplied in bfloat16, and the others in float32
-  int num_blocks, block_size, num_heads, num_kv_heads, head_size;
+// The part of attention's arguments that changes with each batch.
+struct AttentionBatch {
   int num_tokens;
   const int32_t* rope_rows;
   const int64_t* slot_mapping;
   const AttentionTile* tiles;
   int num_tiles;
   CachePages pages;
-  const float* rotary;      // [rows][cosines, sines][rotary size / 2], or null
-  const float* head_norms;  // [queries, keys][head size], or null
-  float scale, norm_epsilon;
-  int rotary_size;
+};
+
+// One layer's attention over one batch.
+struct Attention : AttentionBatch {
+  // [kv heads][blocks][keys, values], with the two strides below, so that a block's keys and values
+  // share a memory page. Keys are [head size][block size], so that scores vectorise across tokens.
+  // Values are [block size][head size]. In an int8 cache, each key's float32 scale follows, and
+  // then each value's.
+  void* cache;
+  DType dtype;  // a bfloat16 cache is multiplied in bfloat16, and the others in float32
+  int num_blocks, block_size, num_heads, num_kv_heads, head_size;
+  size_t head_stride, block_stride;       // in bytes
+  int query_stride, keys, values, width;  // see Columns in interface/cache.py
+  const float* rotary;                    // [rows][cosines, sines][rotary size / 2], or null
+  const float* head_norms;                // [queries, keys][head size], or null
+  const float* sinks;                     // [heads], or null
+  float scale, norm_epsilon, growth;
+  bool normalizes_values;
+  int rotary_size, growth_period;
   int window;  // 0 for none
 };
 
@@ -167,6 +186,45 @@ static constexpr size_t block_bytes(const Attention& a) {
   const size_t scale_bytes = a.dtype == DType::int8 ? sizeof(float) : 0;
   return 2 * (item_size(a.dtype) * a.head_size + scale_bytes) * a.block_size;
 }
+
+constexpr int kGranule = 32;  // see GRANULE in interface/recurrence.py
+
+// The records and sizes of the same names in interface/recurrence.py.
+struct StateChunk {
+  int32_t first_token, start, end, table, position, first_save, end_save;
+};
+struct Save {
+  int32_t position, table;
+};
+struct StateShape {
+  int num_key_heads, heads_per_key, key_size, value_size, num_taps;
+  int num_slots, slot_floats, matrix_floats;
+  size_t layer_floats;
+};
+struct StateBatch {
+  const int32_t* block_tables;
+  const StateChunk* chunks;
+  const Save* saves;
+  int num_chunks;
+};
+enum Part { kQueries, kKeys, kValues, kBetas, kDecaySteps, kGates, kNumParts };
+
+// The columns that one key head has of a part.
+static constexpr int part_size(const StateShape& s, int part) {
+  return part <= kKeys ? s.key_size
+                       : s.heads_per_key * (part == kValues || part == kGates ? s.value_size : 1);
+}
+
+// One layer's gated delta rule over one batch. See DeltaLayer in interface/recurrence.py.
+struct Recurrence : StateShape, StateBatch {
+  float* cache;  // [planes][blocks][piece]
+  size_t num_planes, num_blocks, piece_floats;
+  size_t layer;
+  int width;  // of a row of inputs
+  int starts[kNumParts], strides[kNumParts];
+  const float *taps, *rates, *biases, *norm;
+  float norm_epsilon;
+};
 
 // A [rows][width] matrix of logits.
 struct Logits {
@@ -205,6 +263,9 @@ struct KernelTable {
                 float* weights);
   void (*add_experts)(ThreadPool&, const ExpertOutputs&, int rows, float* y);
   void (*norm)(ThreadPool&, const Norm&, float* x, const float* update, int rows, HiddenStates y);
+  void (*section_norm)(ThreadPool&, const Norm* sections, int count, float* x, int width, int rows);
+  void (*pointwise)(ThreadPool&, const Pointwise&, int rows);
+  void (*recur)(ThreadPool&, const Recurrence&, const float* inputs, HiddenStates y);
   void (*attend)(ThreadPool&, const Attention&, const float* qkv, HiddenStates y);
   void (*edit_logits)(ThreadPool&, const LogitEdits&, float* logits, int width);
   void (*mask_logits)(ThreadPool&, const TokenMasks&, float* logits, int width);

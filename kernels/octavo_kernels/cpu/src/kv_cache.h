@@ -21,13 +21,14 @@ struct Range {
 // The keys of one KV head in one block. That head's values follow them.
 template <class Cached>
 OCTAVO_INLINE Cached* block_keys(const Attention& a, int kv_head, size_t block) {
-  const size_t index = size_t(kv_head) * a.num_blocks + block;
-  return reinterpret_cast<Cached*>(static_cast<char*>(a.cache) + index * block_bytes(a));
+  const size_t offset = kv_head * a.head_stride + block * a.block_stride;
+  return reinterpret_cast<Cached*>(static_cast<char*>(a.cache) + offset);
 }
 
-// One of a token's heads in `qkv`. Query heads come first, then key heads, and then value heads.
+// One of a token's heads in `qkv`. Query heads come first, and then key heads.
 OCTAVO_INLINE const float* qkv_head(const Attention& a, const float* qkv, size_t token, int index) {
-  return qkv + (token * (a.num_heads + 2 * a.num_kv_heads) + index) * a.head_size;
+  const int key = index - a.num_heads;
+  return qkv + token * a.width + (key < 0 ? index * a.query_stride : a.keys + key * a.head_size);
 }
 
 // Copies a query or key head to `to`, and applies its norm and RoPE there.
@@ -112,17 +113,24 @@ void write_to_cache(ThreadPool& pool, const Attention& a, const float* qkv) {
   constexpr int kTaskTokens = 4;
   const int size = a.head_size;
   pool.run(ceil_div(a.num_tokens, kTaskTokens), [&](int task) {
-    float* const key = scratch<float>(Scratch::keys, round_up(size, kLanes));
+    float* const key = scratch<float>(Scratch::keys, 2 * round_up(size, kLanes));
+    float* const normalised = key + round_up(size, kLanes);
     const int end = minimum(a.num_tokens, (task + 1) * kTaskTokens);
     for (int token = task * kTaskTokens; token < end; ++token) {
-      prefetch(qkv_head(a, qkv, token, a.num_heads), 2 * a.num_kv_heads * size * sizeof(float));
+      prefetch(qkv_head(a, qkv, token, a.num_heads), (a.width - a.keys) * sizeof(float));
     }
     for (int token = task * kTaskTokens; token < end; ++token) {
       const size_t block = a.slot_mapping[token] / a.block_size;
       const size_t offset = a.slot_mapping[token] % a.block_size;
       for (int head = 0; head < a.num_kv_heads; ++head) {
         prepare_head(a, qkv, token, a.num_heads + head, key);
-        const float* value = qkv_head(a, qkv, token, a.num_heads + a.num_kv_heads + head);
+        const float* value = qkv_head(a, qkv, token, a.num_heads + head) + a.values - a.keys;
+        if (a.normalizes_values) {
+          memcpy(normalised, value, size * sizeof(float));
+          norm_row({nullptr, nullptr, size, a.norm_epsilon}, normalised, nullptr,
+                   {normalised, DType::float32}, 0);
+          value = normalised;
+        }
         write_slot(a, key, value, block_keys<Cached>(a, head, block), offset);
       }
     }

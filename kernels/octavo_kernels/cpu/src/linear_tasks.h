@@ -1,6 +1,7 @@
 // What unquantised and quantised linear layers share: their tasks, the bias and the activation.
 #pragma once
 
+#include "activations.h"
 #include "kernels.h"
 #include "prefetch.h"
 #include "tile.h"
@@ -9,24 +10,6 @@ namespace octavo {
 namespace {
 
 constexpr int kBlockBytes = 256 << 10;  // of input rows for each task, to fit in L2
-
-OCTAVO_INLINE Vec activate(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::none:
-      break;
-    case Activation::relu:
-      return maximum(x, Vec{});
-    case Activation::silu:
-      return x / (1.0f + vector_exp(-x));
-    case Activation::gelu:
-      for (int lane = 0; lane < kLanes; ++lane)
-        x[lane] *= 0.5f + 0.5f * erff(x[lane] * 0.70710678f);
-      break;
-    case Activation::gelu_tanh:  // (1 + tanh u) / 2 is the sigmoid of 2u
-      return x / (1.0f + vector_exp(-1.59576912f * (x + 0.044715f * x * x * x)));
-  }
-  return x;
-}
 
 // Adds the bias and any adapter's addend to one panel's sums, activates them, and writes them to y.
 void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum_stride,
@@ -46,11 +29,10 @@ void finish_panel(const Panels& matrix, int panel, const float* sums, size_t sum
       second += load(addend + column + apart, matrix.gated ? count : count - kLanes, 0);
     }
     const size_t index = (first_row + row) * matrix.output_stride + column;
-    first = activate(matrix.activation, first);
     if (matrix.gated) {
-      store(y, index, first * second, count);
+      store(y, index, activate(matrix.activation, first, second), count);
     } else {
-      store(y, index, first, count);
+      store(y, index, activate(matrix.activation, first), count);
       store(y, index + kLanes, activate(matrix.activation, second), count - kLanes);
     }
   }

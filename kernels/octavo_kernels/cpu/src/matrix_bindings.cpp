@@ -30,10 +30,10 @@ struct Packed {
   }
 
   MatrixSlicer slicer() {
-    require(!matrix.bias, "a matrix with a bias cannot be sliced");
     const int64_t pairs = matrix.num_panels / 2;
     const size_t pair_bytes = std::get<Bytes>(arrays).size() / pairs;
-    const int pair_outputs = runtime.table->lanes * (matrix.gated ? 2 : 4);
+    const int pair_biases = 4 * runtime.table->lanes;
+    const int pair_outputs = pair_biases / (matrix.gated ? 2 : 1);
     const auto run = [=, &serial = runtime.serial, kernel = table->linear, whole = matrix](
                          HiddenStates x, int rows, Slice share, float* y) {
       const int first = pairs * share.begin / kWhole;
@@ -41,6 +41,7 @@ struct Packed {
       const Slice columns{first * pair_outputs, std::min(end * pair_outputs, whole.outputs)};
       Kind part = whole;
       part.panels = static_cast<const char*>(whole.panels) + first * pair_bytes;
+      if (whole.bias) part.bias += first * pair_biases;
       part.num_panels = 2 * (end - first);
       part.outputs = columns.end - columns.begin;
       if (first < end) kernel(serial, part, x, rows, {y + columns.begin, DType::float32});
@@ -100,14 +101,16 @@ void make_unquantized(PackedMatrix* self, Runtime& runtime, Bytes panels,
 // Each `has_` argument says whether the panels have that field. Each field starts on a cache line.
 void make_quantized(PackedQuantizedMatrix* self, Runtime& runtime, Bytes panels,
                     std::optional<Floats> bias, int inputs, int outputs, Activation activation,
-                    bool gated, int bits, bool is_float8, DType scale_dtype, int group_size,
+                    bool gated, int bits, bool is_float, DType scale_dtype, int group_size,
                     std::optional<Ints> order, bool has_zeros, bool has_mins, bool has_sub_scales,
                     bool has_sub_mins) {
   const int stored = order ? order->size() : inputs;
-  require(bits == 8 || (bits >= 2 && bits <= 6 && !is_float8), "no kernel has that many bits");
+  require(bits == 8 || bits == 4 || (bits >= 2 && bits <= 6 && !is_float),
+          "no kernel has that many bits");
   require(has_mins ? !has_zeros && has_sub_scales == has_sub_mins
                    : !has_sub_mins && !(has_zeros && has_sub_scales),
           "no kernel has those fields together");
+  require(!is_float || !(has_zeros || has_mins), "floats have no zero points");
   require(scale_dtype != DType::int8, "the scales are not floats");
   require(group_size > 0 && group_size % kUnit == 0 && stored % group_size == 0,
           "the groups are not whole");
@@ -130,7 +133,7 @@ void make_quantized(PackedQuantizedMatrix* self, Runtime& runtime, Bytes panels,
   matrix.codes = add_field(true, stored / 8 * bits);
   matrix.panel_bytes = end;
   matrix.bits = bits;
-  matrix.is_float8 = is_float8;
+  matrix.is_float = is_float;
   matrix.scale_dtype = scale_dtype;
   matrix.stored_inputs = stored;
   matrix.group_size = group_size;
@@ -161,9 +164,9 @@ void bind_matrices(nb::module_& module) {
   nb::class_<MatrixSlicer>(module, "MatrixSlicer");
   bind_class<PackedMatrix>(module, "PackedMatrix", make_unquantized, "dtype"_a, "compute_dtype"_a);
   bind_class<PackedQuantizedMatrix>(module, "PackedQuantizedMatrix", make_quantized, "bits"_a,
-                                    "is_float8"_a, "scale_dtype"_a, "group_size"_a,
-                                    "order"_a.none(), "has_zeros"_a, "has_mins"_a,
-                                    "has_sub_scales"_a, "has_sub_mins"_a);
+                                    "is_float"_a, "scale_dtype"_a, "group_size"_a, "order"_a.none(),
+                                    "has_zeros"_a, "has_mins"_a, "has_sub_scales"_a,
+                                    "has_sub_mins"_a);
 }
 
 }  // namespace octavo

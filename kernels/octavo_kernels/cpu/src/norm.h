@@ -29,7 +29,8 @@ void norm_row(const Norm& norm, float* x, const float* update, HiddenStates y, s
   const float scale = 1 / sqrtf(sum_lanes(squares) / width + norm.epsilon);
   for (int i = 0; i < width; i += kLanes) {
     const int count = width - i;
-    const Vec scaled = (load(x + i, count, 0) - mean) * scale * load(norm.weight + i, count, 0);
+    const Vec scaled = (load(x + i, count, 0) - mean) * scale *
+                       (norm.weight ? load(norm.weight + i, count, 0) : broadcast(1));
     store(y, offset + i, norm.bias ? scaled + load(norm.bias + i, count, 0) : scaled, count);
   }
 }
@@ -47,6 +48,19 @@ void norm(ThreadPool& pool, const Norm& norm, float* x, const float* update, int
     for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row) {
       const size_t offset = size_t(row) * norm.width;
       norm_row(norm, x + offset, update ? update + offset : nullptr, y, offset);
+    }
+  });
+}
+
+// Normalises the first `count` sections of each row in place.
+void section_norm(ThreadPool& pool, const Norm* sections, int count, float* x, int width,
+                  int rows) {
+  constexpr int kTaskRows = 8;
+  pool.run(ceil_div(rows, kTaskRows), [&](int task) {
+    for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row) {
+      float* section = x + size_t(row) * width;
+      for (int i = 0; i < count; section += sections[i++].width)
+        norm_row(sections[i], section, nullptr, {section, DType::float32}, 0);
     }
   });
 }

@@ -20,16 +20,15 @@ class Prefaulter {
     std::vector<size_t> offsets;
     for (int token = 0; token < a.num_tokens; ++token) {
       const size_t block = a.slot_mapping[token] / a.block_size;
-      if (!is_faulted_[block]) offsets.push_back(block * block_bytes(a));
+      if (!is_faulted_[block]) offsets.push_back(block * a.block_stride);
       is_faulted_[block] = true;
     }
     if (offsets.empty()) return;
-    const size_t head_bytes = a.num_blocks * block_bytes(a);
-    pool.run(bytes_ / head_bytes, [&](int head) {
+    pool.run(bytes_ / a.head_stride, [&](int head) {
       for (size_t offset : offsets) {
         // An atomic OR reads and writes in one access, where a separate read would fault by itself.
         // Without volatile, the compiler could reduce it to a read.
-        volatile uint8_t* byte = cache_ + head * head_bytes + offset;
+        volatile uint8_t* byte = cache_ + head * a.head_stride + offset;
         __atomic_fetch_or(byte, 0, __ATOMIC_RELAXED);
       }
     });

@@ -92,6 +92,30 @@ struct NarrowFormat {
   }
 };
 
+// FP4 (E2M1) codes, stored as other codes of 4 bits are. Twice a code's value is an integer, so a
+// table turns a code into a symmetric one of 5 bits.
+struct Float4Format : NarrowFormat<4> {
+  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
+    NarrowFormat::prepare(x, unit);
+    unit.scale /= 2;  // the sums stay, since the middle code doubles too
+  }
+
+  static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
+    constexpr uint8_t kCodes[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+    return look_up_bytes(kCodes, NarrowFormat::weights(codes, step, v));
+  }
+
+  static OCTAVO_INLINE IntVec add(int, IntVec sums, IntVec weights, IntVec x) {
+    return ByteDot<5>::add(sums, weights, x);
+  }
+
+  static OCTAVO_INLINE Vec total(IntVec sums) { return to_floats(sums); }
+
+  static Vec codes_at(const char* codes, int input, int v) {
+    return to_floats(weights(codes, input / 4, v) >> input % 4 * 8 & 0xff) / 2;
+  }
+};
+
 // 8-bit codes, times 16-bit inputs: 8-bit inputs would add more error than the weights do. A unit's
 // codes are signed, and lie as [32 / kDepth][2 vectors][kDepth].
 //
@@ -192,7 +216,7 @@ struct Float8Format {
 // Calls body(format) with a value of the matrix's format.
 template <class Body>
 OCTAVO_INLINE void dispatch_format(const QuantizedMatrix& matrix, const Body& body) {
-  if (matrix.is_float8) return body(Float8Format{});
+  if (matrix.is_float) return matrix.bits == 8 ? body(Float8Format{}) : body(Float4Format{});
   if (matrix.bits == 8) return body(ByteFormat{});
   dispatch_constant<5>(matrix.bits - 1, [&](auto n) { body(NarrowFormat<n.value + 1>{}); });
 }

@@ -31,7 +31,7 @@ void route_row(const Routing& routing, const float* logits, int32_t* ids, float*
   for (int i = 0; i < count; ++i) {
     if (!is_chosen[i]) continue;
     *ids++ = i;
-    *weights++ = chances[i] / sum;
+    *weights++ = chances[i] / sum * (routing.scales ? routing.scales[i] : 1);
   }
 }
 

@@ -1,5 +1,7 @@
 """Checks of attention and of the writes to the KV cache."""
 
+from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -10,7 +12,7 @@ from torch import Tensor
 from octavo_common.cache_specs import FullAttention, SlidingWindow
 from octavo_common.integers import cdiv
 from octavo_kernels.interface.backend import Backend
-from octavo_kernels.interface.cache import AttentionLayer, AttentionShape, Batch
+from octavo_kernels.interface.cache import AttentionLayer, Batch, CacheShape, Heads
 from octavo_kernels.reference.cache import TorchCache
 from octavo_kernels.triton.cache import TritonCache
 from octavo_kernels.triton.card import Card
@@ -21,6 +23,14 @@ _INTERPRETED_CONTEXT = 140  # just over one fixed segment
 _CHUNK = 18  # tokens: more than a decode's tile holds
 
 Chunk = tuple[int, int, int]  # a sequence, and the start and end of a range of its positions
+
+
+def variant_of(layer: AttentionLayer) -> tuple[Hashable, ...]:
+    """A value that is equal for layers that launch the same kernels, if their heads are equal."""
+    shapes = [
+        getattr(each, "shape", None) for each in (layer.rotary, layer.head_norms, layer.sinks)
+    ]
+    return *shapes, layer.window > 0, layer.projections
 
 
 class AttentionCheck:
@@ -34,7 +44,7 @@ class AttentionCheck:
         self,
         compare: Comparison,
         card: Card,
-        shape: AttentionShape,
+        heads: Heads,
         layer: AttentionLayer,
         block_size: int,
     ) -> None:
@@ -43,21 +53,31 @@ class AttentionCheck:
         self._context = context = _INTERPRETED_CONTEXT if card.is_interpreter else _CONTEXT
         window = min(layer.window, context * 2 // 3)
         spec = SlidingWindow(window) if window else FullAttention()
-        self._shape = AttentionShape(1, *shape.heads, (spec,))
-        rotary = norms = None
+        self._shape = CacheShape((heads,), (spec,))
+        rotary = norms = sinks = None
         if layer.rotary is not None:
             angles = 3 * compare.random(context, layer.rotary.shape[1] // 2).float()
             rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
         if layer.head_norms is not None:
-            norms = 1 + compare.random(2, shape.head_size).float() / 4
-        self._layer = AttentionLayer(0, 2 / shape.head_size**0.5, rotary, window, norms, 1e-6)
-        self._case = f"{shape.num_heads} heads of {shape.head_size}, {shape.num_kv_heads} KV heads"
+            norms = 1 + compare.random(2, heads.head_size).float() / 4
+        if layer.sinks is not None:
+            sinks = 5 + compare.random(heads.num_heads).float()
+        self._layer = replace(
+            layer,
+            index=0,
+            scale=2 / heads.head_size**0.5,
+            rotary=rotary,
+            window=window,
+            head_norms=norms,
+            sinks=sinks,
+            growth_period=min(layer.growth_period, context // 3),
+        )
+        self._case = f"{heads.num_heads} heads of {heads.head_size}, {heads.num_kv_heads} KV heads"
         self._case += ", a window" * bool(window)
         count = cdiv(context, block_size)
         self._tables = np.random.default_rng(0).permutation(3 * count).reshape(3, count)
         self._chunks = [(0, context - _CHUNK, context), (1, context - 1, context), (2, 0, 2)]
-        width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
-        self._qkv = compare.random(_CHUNK + 3, width)
+        self._qkv = compare.random(_CHUNK + 3, layer.columns(heads).width)
 
     def __call__(self) -> None:
         compare = self._compare
@@ -112,7 +132,7 @@ class AttentionCheck:
         assert isinstance(cache, TorchCache)
         cache.blocks.zero_()
         count = self._tables.size * self._block_size
-        both = self._compare.random(2, count, shape.num_kv_heads, shape.head_size, seed=1)
+        both = self._compare.random(2, count, *shape.layers[0][1:], seed=1)
         cache.write(0, torch.arange(count, device=backend.device), *both.float())
         return cache
 
@@ -129,6 +149,7 @@ class AttentionCheck:
             positions=ints(positions),
             rope_rows=ints(positions),
             adapter_slots=None,
+            states=None,
             slot_mapping=ints(slots).long(),
             query_starts=ints(starts),
             table_starts=ints(table_starts),

@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.interface.graphs import Workload
-from octavo_kernels.interface.layers import Activation, Expert, Projection, Routing
+from octavo_kernels.interface.layers import Activation, Expert, Routing
 from octavo_kernels.reference.backend import route
 from octavo_kernels.triton.card import Card
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.checks.layers import NUM_ROWS, batches
 from octavo_kernels.triton.experts import Experts
 from octavo_kernels.triton.row_lists import list_by_id, list_by_torch
-
-_CANDIDATE_ROWS = 512
-_LARGEST_LOGIT = 2.0  # a larger logit's rounding error would visibly change the experts' weights
 
 
 class ExpertsCheck:
@@ -33,16 +30,10 @@ class ExpertsCheck:
         self._compare = compare
         self._layer = layer
         self._routing = routing
-        router = compare.reference.linear(Projection(routing.router))
-        x = compare.random(_CANDIDATE_ROWS, routing.router.shape[1])
-        x *= (_LARGEST_LOGIT / router(x.float()).abs().max()).clamp(max=1)
-        # Near a tie, rounding may rightly choose another expert. So keep the rows furthest from
-        # one.
-        ranked = router(x.float()).sort(dim=1, descending=True).values[:, routing.top_k - 1 :]
-        margins = ranked[:, 0] - ranked[:, :2][:, -1]
-        self._x = x[margins.topk(NUM_ROWS).indices]
-        self._logits = router(self._x.float()).to(x.dtype)
-        self._expected = compare.reference.experts(routing, experts, activation)(self._x.float())
+        self._x = compare.random(NUM_ROWS, experts[0].up.weight.shape[1])
+        self._logits = compare.random(NUM_ROWS, len(experts), seed=1)
+        reference = compare.reference.experts(routing, experts, activation)
+        self._expected = reference(self._x.float(), self._logits.float())
 
     def __call__(self, workload: Workload) -> None:
         compare = self._compare
@@ -62,7 +53,8 @@ class ExpertsCheck:
         for count, rows in sorted(by_count.items()):
             tiles = "; ".join(f"{each.name}, {each.choice(count)}" for each in layer.products)
             named = "multiply", f"{count} rows, in one of: {tiles}"
-            result = compare.close(*named, partial(layer, self._x[rows]), self._expected, rows=rows)
+            run = partial(layer, self._x[rows], self._logits[rows])
+            result = compare.close(*named, run, self._expected, rows=rows)
             alone = result if alone is None else alone
             compare.invariant(*named, alone, result[::NUM_ROWS])
 

@@ -1,4 +1,4 @@
-"""Checks of linear layers, tables, adapters and norms.
+"""Checks of linear layers, tables and adapters.
 
 A check is created when its layer is built, while the checkpoint's weights are at hand. The check
 keeps only the reference's results, and runs after the tuning.
@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo_kernels.interface.graphs import Workload
-from octavo_kernels.interface.layers import Norm, Projection
+from octavo_kernels.interface.layers import Projection
 from octavo_kernels.lora import LoraWeights
-from octavo_kernels.reference.backend import ACTIVATIONS
+from octavo_kernels.reference.backend import activated
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.linear import TritonLinear
 from octavo_kernels.triton.product_tiles import Tile
@@ -70,7 +70,7 @@ class LinearCheck:
         if product.activation != "none" or product.is_gated:
             y = self._before_activation.to(compare.dtype)
             run = partial(product.launcher.activate, y, product.activation, product.is_gated)
-            compare.close("activate", product.name, run, expected)
+            compare.close("pointwise", product.name, run, expected)
         alone = self._check_product(workload, expected)
         if product.is_table:
             run = partial(layer.lookup, self._ids)
@@ -82,8 +82,7 @@ class LinearCheck:
 
     def _activated(self, y: Tensor) -> Tensor:
         product = self._layer.product
-        gate, *up = y.chunk(1 + product.is_gated, dim=1)
-        return ACTIVATIONS[product.activation](gate) * (up[0] if up else 1)
+        return activated(product.activation, *y.chunk(1 + product.is_gated, dim=1))
 
     def _check_inputs(self) -> None:
         compare = self._compare
@@ -172,19 +171,3 @@ class LinearCheck:
         compare.invariant("lora_expand", name, added(x[:1]), in_batch[:1])
         adapters.unload(1)
         reference.unload(1)
-
-
-def check_norm(compare: Comparison, norm: Norm, reference: Norm, width: int) -> None:
-    """Compares both the norm's output and the residual that the update has been added to."""
-
-    def both(layer: Norm, x: Tensor, update: Tensor | None) -> Tensor:
-        residual = x.clone()
-        return torch.cat([layer(residual, update), residual], dim=1)
-
-    x = compare.random(3, width)
-    for update in (None, compare.random(3, width, seed=1)):
-        named = "add_and_norm", f"a width of {width}"
-        expected = both(reference, x.float(), None if update is None else update.float())
-        in_batch = compare.close(*named, partial(both, norm, x, update), expected)
-        alone = both(norm, x[:1], None if update is None else update[:1])
-        compare.invariant(*named, alone, in_batch[:1])

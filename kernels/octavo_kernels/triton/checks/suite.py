@@ -7,17 +7,21 @@ import structlog
 from torch import Tensor
 
 from octavo_kernels.interface.backend import Backend
-from octavo_kernels.interface.cache import AttentionShape
+from octavo_kernels.interface.cache import AttentionLayer, Heads
 from octavo_kernels.interface.graphs import Workload
-from octavo_kernels.interface.layers import Activation, Expert, Norm, Projection, Routing
-from octavo_kernels.triton.checks.attention import AttentionCheck
+from octavo_kernels.interface.layers import Activation, Expert, Linear, Norm, Projection, Routing
+from octavo_kernels.interface.recurrence import DeltaLayer
+from octavo_kernels.triton.checks.attention import AttentionCheck, variant_of
 from octavo_kernels.triton.checks.comparison import Comparison
 from octavo_kernels.triton.checks.experts import ExpertsCheck, check_row_lists
-from octavo_kernels.triton.checks.layers import LinearCheck, check_norm
+from octavo_kernels.triton.checks.layers import LinearCheck
+from octavo_kernels.triton.checks.recurrence import check_recurrence
+from octavo_kernels.triton.checks.rowwise import check_norm, check_pointwise, check_section_norm
 from octavo_kernels.triton.checks.sampling import check_sampling
 from octavo_kernels.triton.experts import Experts
 from octavo_kernels.triton.linear import TritonLinear
 from octavo_kernels.triton.products import Launcher
+from octavo_kernels.triton.rowwise import TritonPointwise
 
 log = structlog.get_logger()
 
@@ -47,19 +51,28 @@ class CheckSuite:
             reference = compare.reference.norm(weight, bias, epsilon)
             self._of_layers[key] = lambda _: check_norm(compare, norm, reference, key[0])
 
-    def attention(self, workload: Workload) -> Iterator[tuple[AttentionShape, AttentionCheck]]:
+    def add_section_norm(self, norm: Linear, weights: Sequence[Tensor], epsilon: float) -> None:
+        compare = self._compare
+        if (key := ("sections", *map(len, weights))) not in self._of_layers:
+            reference = compare.reference.section_norm(weights, epsilon)
+            width = sum(map(len, weights))
+            self._of_layers[key] = lambda _: check_section_norm(compare, norm, reference, width)
+
+    def add_pointwise(self, activation: Activation) -> None:
+        layer = TritonPointwise(self._card, activation, 0.5)
+        reference = self._compare.reference.pointwise(activation, 0.5)
+        self._of_layers[activation] = lambda _: check_pointwise(self._compare, layer, reference)
+
+    def attention(self, workload: Workload) -> Iterator[tuple[Heads, AttentionCheck]]:
         for shape, layers, _ in workload.models:
             kinds = {
-                (
-                    each.window > 0,
-                    each.head_norms is None,
-                    getattr(each.rotary, "shape", None),
-                ): each
+                (shape.layers[each.index], variant_of(each)): each
                 for each in layers
+                if isinstance(each, AttentionLayer)
             }
-            for layer in kinds.values():
+            for (heads, _), layer in kinds.items():
                 block_size = workload.block_size
-                yield shape, AttentionCheck(self._compare, self._card, shape, layer, block_size)
+                yield heads, AttentionCheck(self._compare, self._card, heads, layer, block_size)
 
     def run(self, workload: Workload) -> None:
         began = time.monotonic()
@@ -69,6 +82,9 @@ class CheckSuite:
             check(workload)
         for _, check_attention in self.attention(workload):
             check_attention()
+        for shape, layers, _ in workload.models:
+            if layer := next((each for each in layers if isinstance(each, DeltaLayer)), None):
+                check_recurrence(self._compare, shape, layer, workload.block_size)
         for width in {model.logits_width for model in workload.models}:
             check_sampling(self._compare, workload.vocab_size, width)
         log.info("kernels checked", seconds=round(time.monotonic() - began, 1))

@@ -10,14 +10,13 @@ def load_pointer(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNMENT: tl.constexpr 
 
 
 @triton.jit
-def load_cache(addresses: tl.tensor, DTYPE: tl.constexpr, BLOCK_STRIDE: tl.constexpr) -> tl.tuple:
+def load_cache(addresses: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """One layer's keys, and its values."""
-    block_bytes: tl.constexpr = BLOCK_STRIDE * DTYPE.primitive_bitwidth // 8
-    alignment: tl.constexpr = min(block_bytes & -block_bytes, 16)
-    return load_pointer(addresses, DTYPE, alignment), load_pointer(addresses + 1, DTYPE, alignment)
+    return load_pointer(addresses, DTYPE), load_pointer(addresses + 1, DTYPE)
 
 
 @triton.jit
-def scales_of(cache: tl.tensor, BLOCK_HEADS: tl.constexpr, BLOCK_STRIDE: tl.constexpr) -> tl.tensor:
-    """The first block's scales in an int8 cache. A block's scales lie at its end."""
-    return (cache + (BLOCK_STRIDE - 4 * BLOCK_HEADS)).to(tl.pointer_type(tl.float32))
+def scales_of(cache: tl.tensor, BLOCK_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    """The first block's scales in an int8 cache. The scales end a layer's part of a block."""
+    part_bytes: tl.constexpr = (BLOCK_HEADS * (HEAD_SIZE + 4) + 15) // 16 * 16
+    return (cache + (part_bytes - 4 * BLOCK_HEADS)).to(tl.pointer_type(tl.float32))

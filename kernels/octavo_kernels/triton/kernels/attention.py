@@ -11,6 +11,8 @@ do not depend on the tile's height either: key tiles come in order, and every su
 whose order is the same for any number of warps.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -23,6 +25,7 @@ _NO_PARTIAL = tl.constexpr(work_lists.NO_PARTIAL)
 _NUM_SEGMENTS = tl.constexpr(work_lists.NUM_SEGMENTS)
 _FIRST_SEGMENT_LENGTH = tl.constexpr(work_lists.FIRST_SEGMENT_LENGTH)
 _DECODE_ROWS = tl.constexpr(attention_tiles.DECODE_ROWS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a fully masked range gives no NaN
 
 
@@ -33,6 +36,7 @@ def paged_attention(
     partial_stats: tl.tensor,  # [partials, KV heads, ROW_TILE, 2]: row_max and row_sum
     counters: tl.tensor,  # [partials, KV heads]
     qkv: tl.tensor,
+    sinks: tl.tensor,
     addresses: tl.tensor,
     block_tables: tl.tensor,
     item_starts: tl.tensor,
@@ -42,6 +46,7 @@ def paged_attention(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KV_DTYPE: tl.constexpr,
@@ -54,10 +59,12 @@ def paged_attention(
     """Runs one program's items for one KV head. A split tile's last program merges its parts."""
     await_previous_kernel()
     kv_head = tl.program_id(0)
-    keys, values = load_cache(addresses, KV_DTYPE, BLOCK_STRIDE)
+    keys, values = load_cache(addresses, KV_DTYPE)
     own_starts = item_starts + tl.program_id(1)
     group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     layout: tl.constexpr = (NUM_KV_HEADS, HEAD_SIZE, BLOCK_SIZE, BLOCK_STRIDE, ANY_HEIGHT)
+    heads: tl.constexpr = (NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, HEAD_TILE, COLUMNS)
+    ends = output, qkv, sinks
     column = tl.arange(0, HEAD_TILE)[None, :]
     # Values that the compiler hoisted out of these loops would hold registers, and cause spills.
     for index in tl.range(tl.load(own_starts), tl.load(own_starts + 1), disable_licm=True):
@@ -67,7 +74,7 @@ def paged_attention(
         table = block_tables + tl.load(item + 3)
         # Padding rows repeat the last row, and are not stored.
         row = first_row + tl.minimum(tl.arange(0, ROW_TILE), tl.load(item + 1) - 1)
-        offsets = _head_of(row, kv_head, group_size, NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_SIZE
+        offsets = _head_start(row, group_size, COLUMNS.width, COLUMNS.query_stride)
         query = tl.load(qkv + offsets[:, None] + column, column < HEAD_SIZE, other=0.0)
         position = first_position + row // group_size - first_row // group_size
         reach = tl.where(window > 0, window, 1 << 30)
@@ -97,8 +104,7 @@ def paged_attention(
         store_mask = is_row[:, None] & (column < HEAD_SIZE)
         partial = tl.load(item + 6)
         if partial == _NO_PARTIAL:
-            offsets = _head_of(row, kv_head, group_size, NUM_HEADS) * HEAD_SIZE
-            tl.store(output + offsets[:, None] + column, acc / row_sum[:, None], store_mask)
+            _store_outputs(ends, (row_max, row_sum, acc), row, store_mask, heads)
         else:
             place = (partial * NUM_KV_HEADS + kv_head) * ROW_TILE + tl.arange(0, ROW_TILE)
             tl.store(partial_acc + place[:, None] * HEAD_SIZE + column, acc, store_mask)
@@ -107,19 +113,18 @@ def paged_attention(
             first_partial = tl.load(item + 7)
             num_partials = tl.load(item + 8)
             if arrives_last(counters + first_partial * NUM_KV_HEADS + kv_head, num_partials):
-                heads: tl.constexpr = (NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, HEAD_TILE)
                 # A decode has few rows and many parts, and a prompt's tile has the reverse. Fixed
                 # segments are merged one by one, to match a program that computes all the segments
                 # itself.
                 most: tl.constexpr = 2 if ROW_TILE > _DECODE_ROWS else min(16, 2048 // HEAD_TILE)
                 at_once: tl.constexpr = 1 if FIXED_SEGMENTS else most
                 tile = first_row, num_rows, first_partial, num_partials
-                _merge_partials(output, partial_acc, partial_stats, tile, heads, ROW_TILE, at_once)
+                _merge_partials(ends, partial_acc, partial_stats, tile, heads, ROW_TILE, at_once)
 
 
 @triton.jit
 def _merge_partials(
-    output: tl.tensor,
+    ends: tl.tuple,
     partial_acc: tl.tensor,
     partial_stats: tl.tensor,
     tile: tl.tuple,
@@ -127,14 +132,12 @@ def _merge_partials(
     ROW_TILE: tl.constexpr,
     PARTIALS: tl.constexpr,
 ) -> None:
-    """Merges a split tile's softmax states into `output`, reading PARTIALS of them at a time."""
-    NUM_HEADS: tl.constexpr = HEADS[0]
+    """Merges a split tile's softmax states into its outputs, reading PARTIALS at a time."""
     NUM_KV_HEADS: tl.constexpr = HEADS[1]
     HEAD_SIZE: tl.constexpr = HEADS[2]
     HEAD_TILE: tl.constexpr = HEADS[3]
     ROWS: tl.constexpr = max(ROW_TILE // 2 // PARTIALS, 4)  # at a time
     kv_head = tl.program_id(0)
-    group_size: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     first_row, num_rows, first_partial, num_partials = tile
     column = tl.arange(0, HEAD_TILE)[None, :]
     for first in range(0, num_rows, ROWS):
@@ -157,17 +160,39 @@ def _merge_partials(
                 accs *= rescale[:, :, None]
             other = other_max, tl.sum(sums, axis=0), tl.sum(accs, axis=0)
             row_max, row_sum, acc = _merge((row_max, row_sum, acc), other)
-        targets = _head_of(first_row + row, kv_head, group_size, NUM_HEADS) * HEAD_SIZE
         store_mask = is_row[:, None] & (column < HEAD_SIZE)
-        tl.store(output + targets[:, None] + column, acc / row_sum[:, None], store_mask)
+        _store_outputs(ends, (row_max, row_sum, acc), first_row + row, store_mask, HEADS)
 
 
 @triton.jit
-def _head_of(
-    row: tl.tensor, kv_head: tl.tensor, GROUP_SIZE: tl.constexpr, TOKEN_HEADS: tl.constexpr
+def _store_outputs(
+    ends: tl.tuple, state: tl.tuple, row: tl.tensor, mask: tl.tensor, HEADS: tl.constexpr
+) -> None:
+    """Finishes the rows' softmax, with any sinks and gates."""
+    output, qkv, sinks = ends
+    row_max, row_sum, acc = state
+    group_size: tl.constexpr = HEADS[0] // HEADS[1]
+    HEAD_SIZE: tl.constexpr = HEADS[2]
+    COLUMNS: tl.constexpr = HEADS[4]
+    column = tl.arange(0, HEADS[3])[None, :]
+    if sinks is not None:
+        sink = tl.load(sinks + tl.program_id(0) * group_size + row % group_size)
+        row_sum += tl.exp2(sink * _LOG2_E - row_max)
+    results = acc / row_sum[:, None]
+    if COLUMNS.query_stride > HEAD_SIZE:
+        gates = qkv + _head_start(row, group_size, COLUMNS.width, COLUMNS.query_stride) + HEAD_SIZE
+        results *= tl.sigmoid(tl.load(gates[:, None] + column, mask, 0.0).to(tl.float32))
+    targets = output + _head_start(row, group_size, HEADS[0] * HEAD_SIZE, HEAD_SIZE)
+    tl.store(targets[:, None] + column, results, mask)
+
+
+@triton.jit
+def _head_start(
+    row: tl.tensor, GROUP_SIZE: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    """A row's index among all the heads of a tensor that has TOKEN_HEADS for each token."""
-    return (row // GROUP_SIZE).to(tl.int64) * TOKEN_HEADS + kv_head * GROUP_SIZE + row % GROUP_SIZE
+    """Where a row's head starts, in a tensor with WIDTH for each token and STRIDE for each head."""
+    head = tl.program_id(0) * GROUP_SIZE + row % GROUP_SIZE
+    return (row // GROUP_SIZE).to(tl.int64) * WIDTH + head * STRIDE
 
 
 @triton.jit
@@ -257,8 +282,8 @@ def _update(
 
     scores = tl.dot(query, tl.trans(key), input_precision="ieee")
     if keys.dtype.element_ty.is_int8():
-        key_scales = scales_of(keys, BLOCK_SIZE * NUM_KV_HEADS, BLOCK_STRIDE)
-        value_scales = scales_of(values, BLOCK_SIZE * NUM_KV_HEADS, BLOCK_STRIDE)
+        key_scales = scales_of(keys, BLOCK_SIZE * NUM_KV_HEADS, HEAD_SIZE)
+        value_scales = scales_of(values, BLOCK_SIZE * NUM_KV_HEADS, HEAD_SIZE)
         scale_offsets = block * (BLOCK_STRIDE // 4) + head
         scores *= tl.load(key_scales + scale_offsets, is_loaded, other=0.0)[None, :]
         value_scale = tl.load(value_scales + scale_offsets, is_loaded, other=0.0)

@@ -14,6 +14,7 @@ def route(
     ids: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
+    scales: tl.tensor,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -36,7 +37,10 @@ def route(
     counted = tl.where(is_chosen, chances, 0.0) if NORMALIZE else chances
     place = token * TOP_K + tl.cumsum(is_chosen.to(tl.int32), axis=0) - 1
     tl.store(ids + place, expert, is_chosen)
-    tl.store(weights + place, chances / tl.sum(counted + scores * 0.0), is_chosen)
+    chances /= tl.sum(counted + scores * 0.0)
+    if scales is not None:
+        chances *= tl.load(scales + expert, is_chosen)
+    tl.store(weights + place, chances, is_chosen)
 
 
 @triton.jit(do_not_specialize=["num_ids", "capacity"])

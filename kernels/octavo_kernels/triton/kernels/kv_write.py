@@ -16,11 +16,16 @@ def rope_and_write(
     rotary: tl.tensor,
     norm_weights: tl.tensor,
     rope_rows: tl.tensor,
+    positions: tl.tensor,
     slot_mapping: tl.tensor,
     epsilon: float,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NORMALIZES_VALUES: tl.constexpr,
+    GROWTH: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KV_DTYPE: tl.constexpr,
@@ -36,13 +41,12 @@ def rope_and_write(
     experts, whose weights the step would then read.
     """
     await_previous_kernel()
-    keys, values = load_cache(addresses, KV_DTYPE, BLOCK_STRIDE)
+    keys, values = load_cache(addresses, KV_DTYPE)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS_TILE + tl.arange(0, HEADS_TILE)[:, None]
     column = tl.arange(0, HALF_TILE)[None, :]
     half: tl.constexpr = (HEAD_SIZE + 1) // 2
-    first_value: tl.constexpr = NUM_HEADS + NUM_KV_HEADS  # queries, then keys, then values
-    all_heads: tl.constexpr = first_value + NUM_KV_HEADS
+    num_rotated: tl.constexpr = NUM_HEADS + NUM_KV_HEADS * (COLUMNS.width > COLUMNS.keys)
     in_low = column < half
     in_high = column < HEAD_SIZE - half
 
@@ -55,12 +59,13 @@ def rope_and_write(
         low_column = tl.where(column < pairs, column, column + pairs)
         high_column = tl.where(column < pairs, column + pairs, column + half)
 
-    source = qkv + (token * all_heads + head) * HEAD_SIZE
-    low = tl.load(source + low_column, (head < first_value) & in_low, other=0.0).to(tl.float32)
-    high = tl.load(source + high_column, (head < first_value) & in_high, other=0.0).to(tl.float32)
+    gates_before = tl.minimum(head, NUM_HEADS) * (COLUMNS.query_stride - HEAD_SIZE)
+    source = qkv + token * COLUMNS.width + head * HEAD_SIZE + gates_before
+    low = tl.load(source + low_column, (head < num_rotated) & in_low, other=0.0).to(tl.float32)
+    high = tl.load(source + high_column, (head < num_rotated) & in_high, other=0.0).to(tl.float32)
     # Every load comes before the first store, so that the loads wait for memory together.
-    is_key = (head >= NUM_HEADS) & (head < first_value)
-    value_source = source + NUM_KV_HEADS * HEAD_SIZE
+    is_key = (head >= NUM_HEADS) & (head < num_rotated)
+    value_source = source + (COLUMNS.values - COLUMNS.keys)
     value_low = tl.load(value_source + low_column, is_key & in_low, other=0.0).to(tl.float32)
     value_high = tl.load(value_source + high_column, is_key & in_high, other=0.0).to(tl.float32)
     slot = tl.load(slot_mapping + token)
@@ -72,10 +77,14 @@ def rope_and_write(
         weight = norm_weights + tl.where(head < NUM_HEADS, 0, HEAD_SIZE)
         low_weight = tl.load(weight + low_column, in_low)
         high_weight = tl.load(weight + high_column, in_high)
-        mean_square = tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_SIZE
-        scale = tl.rsqrt(mean_square + epsilon)
-        low = low * scale * low_weight
-        high = high * scale * high_weight
+        low, high = _normalized(low, high, epsilon, HEAD_SIZE)
+        low, high = low * low_weight, high * high_weight
+    if NORMALIZES_VALUES:
+        value_low, value_high = _normalized(value_low, value_high, epsilon, HEAD_SIZE)
+    if GROWTH != 0:
+        periods = (tl.load(positions + token) // GROWTH_PERIOD).to(tl.float32)
+        factor = tl.where(head < NUM_HEADS, 1 + GROWTH * tl.log(1 + periods), 1.0)
+        low, high = low * factor, high * factor
     if rotary is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(source + low_column, low, (head < NUM_HEADS) & in_low)
@@ -95,10 +104,18 @@ def rope_and_write(
     offsets = (start + low_column, start + high_column, block * (BLOCK_STRIDE // 4) + index)
     where = (offsets, is_key, in_low, in_high)
     block_heads: tl.constexpr = BLOCK_SIZE * NUM_KV_HEADS
-    key_scales = scales_of(keys, block_heads, BLOCK_STRIDE)
-    value_scales = scales_of(values, block_heads, BLOCK_STRIDE)
+    key_scales = scales_of(keys, block_heads, HEAD_SIZE)
+    value_scales = scales_of(values, block_heads, HEAD_SIZE)
     _store_heads(keys, key_scales, where, low, high, is_finite, float("nan"))
     _store_heads(values, value_scales, where, value_low, value_high, is_finite, 0.0)
+
+
+@triton.jit
+def _normalized(
+    low: tl.tensor, high: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr
+) -> tl.tuple:
+    scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / SIZE + epsilon)
+    return low * scale, high * scale
 
 
 @triton.jit
@@ -142,15 +159,15 @@ def copy_blocks(
     sources: tl.tensor,
     targets: tl.tensor,
     num_blocks: int,
-    BLOCK_VALUES: tl.constexpr,
+    PIECE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Copies one block's keys, or its values, in one layer."""
+    """Copies one block's piece of one plane."""
     pair = tl.program_id(0)
     first_block = tl.program_id(1).to(tl.int64) * num_blocks
-    source = cache + (first_block + tl.load(sources + pair)) * BLOCK_VALUES
-    target = cache + (first_block + tl.load(targets + pair)) * BLOCK_VALUES
-    for start in range(0, BLOCK_VALUES, TILE):
+    source = cache + (first_block + tl.load(sources + pair)) * PIECE
+    target = cache + (first_block + tl.load(targets + pair)) * PIECE
+    for start in range(0, PIECE, TILE):
         offsets = start + tl.arange(0, TILE)
-        mask = offsets < BLOCK_VALUES
+        mask = offsets < PIECE
         tl.store(target + offsets, tl.load(source + offsets, mask), mask)

@@ -44,22 +44,49 @@ def add_and_norm(
 
 
 @triton.jit
-def activate(
-    output: tl.tensor,
-    inputs: tl.tensor,  # if GATED, a row is the gate and then the up projection
+def norm_section(
+    x: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,  # int32 [sections + 1]
+    epsilon: float,
     WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Activates a tile of one row, for a product that could not fuse its activation."""
+    """Replaces one section of one row with its RMS norm."""
+    await_previous_kernel()
+    start = tl.load(starts + tl.program_id(1))
+    size = tl.load(starts + tl.program_id(1) + 1) - start
+    mask = tl.arange(0, TILE) < size
+    column = start + tl.arange(0, TILE)
+    section = x + tl.program_id(0).to(tl.int64) * WIDTH + column
+    values = tl.load(section, mask, other=0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / size + epsilon)
+    tl.store(section, values * scale * tl.load(weights + column, mask), mask)
+
+
+@triton.jit
+def pointwise(
+    output: tl.tensor,
+    x: tl.tensor,
+    factors: tl.tensor,
+    scale: float,
+    WIDTH: tl.constexpr,
+    STRIDES: tl.constexpr,  # of the rows of `x`, of its columns, and of the rows of `factors`
+    ACTIVATION: tl.constexpr,
+    ADDS: tl.constexpr,  # whether `output` holds an addend
+    TILE: tl.constexpr,
+) -> None:
+    """Computes a tile of one row of a `Pointwise` layer."""
     await_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    source = inputs + row * WIDTH * (1 + GATED) + column
-    up = tl.load(source + WIDTH, column < WIDTH, other=0.0) if GATED else None
-    results = activated(tl.load(source, column < WIDTH, other=0.0), up, ACTIVATION)
-    tl.store(output + row * WIDTH + column, results, column < WIDTH)
+    mask = column < WIDTH
+    values = tl.load(x + row * STRIDES[0] + column * STRIDES[1], mask, other=0.0)
+    up = None if factors is None else tl.load(factors + row * STRIDES[2] + column, mask, other=0.0)
+    results = activated(values, up, ACTIVATION).to(tl.float32)
+    if ADDS:
+        results += tl.load(output + row * WIDTH + column, mask, other=0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + column, scale * results, mask)
 
 
 @triton.jit
@@ -74,6 +101,16 @@ def activated(values: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.
         x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u
         x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "tanh":
+        x = 2 * tl.sigmoid(2 * x) - 1
+    elif ACTIVATION == "clamped_silu":
+        x = tl.where(x > 7.0, 7.0, x)
+        x *= tl.sigmoid(1.702 * x)
     if up is not None:
-        x *= up.to(tl.float32)
+        factor = up.to(tl.float32)
+        if ACTIVATION == "clamped_silu":
+            factor = 1 + tl.where(factor > 7.0, 7.0, tl.where(factor < -7.0, -7.0, factor))
+        x *= factor
     return x.to(values.dtype)

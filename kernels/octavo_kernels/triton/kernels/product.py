@@ -131,7 +131,7 @@ def multiply(
     if x_scales is not None:
         sums *= tl.load(x_scales + source, is_read, 0.0)[None, :]
     if bias is not None:
-        sums += tl.load(bias + stored).to(tl.float32)[:, None]
+        sums += tl.load(bias + weight_row).to(tl.float32)[:, None]
     # Round first, to match a batch with adapters, where the activation is a separate kernel.
     results = sums.to(output.dtype.element_ty)
     if GATED:

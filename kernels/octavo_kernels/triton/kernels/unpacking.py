@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     has_zeros: bool = False
     has_offsets: bool = False
     zero: int = 0  # the zero point as unpacked, unless each group has its own
+    is_float4: bool = False
 
 
 @triton.jit
@@ -66,6 +67,8 @@ def unpack(
             wide = stored.to(tl.uint16)
             stored = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
         weights = stored.to(DTYPE)
+    elif LAYOUT.is_float4:
+        weights = _float4(_bit_plane(fields.codes, place, LOW), DTYPE)
     else:
         # A code becomes the low bits of a float, which is cheaper than a conversion.
         pairs = fields.base_bits | _bit_plane(fields.codes, place, LOW)
@@ -96,6 +99,18 @@ def prefetch_span(
         words: tl.constexpr = SPAN * LAYOUT.low_width // 32
         row += tl.cast(start // SPAN, tl.int64) * num_rows
         prefetch(fields.codes + row * words, words, words)
+
+
+@triton.jit
+def _float4(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Moves each code's sign, exponent and mantissa into a 16-bit float, and corrects the bias."""
+    if DTYPE.is_bf16():
+        bits = pairs.to(tl.uint32) * 0x1040 & 0x81C081C0
+        weights = _fma(_halves(bits, DTYPE), 2.0**126, 0.0)
+    else:
+        bits = (pairs << 9 | pairs << 12).to(tl.uint32) & 0x8E008E00
+        weights = _fma(_halves(bits, tl.float16).to(DTYPE), 2.0**14, 0.0)
+    return weights
 
 
 @triton.jit

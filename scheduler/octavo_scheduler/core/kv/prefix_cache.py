@@ -1,6 +1,7 @@
 """Finds the blocks that already hold a prefix."""
 
 from octavo_scheduler.core.kv.kinds.manager import GroupManager
+from octavo_scheduler.core.kv.snapshots import Snapshots
 from octavo_scheduler.core.limits import Limits
 from octavo_scheduler.core.request.block_table import BlockTable
 from octavo_scheduler.core.request.state import Sequence
@@ -13,24 +14,33 @@ class PrefixCache:
     step has run. Other requests wait for promised blocks, so a burst computes its prefix once.
     """
 
-    def __init__(self, groups: list[GroupManager], limits: Limits) -> None:
+    def __init__(
+        self, groups: list[GroupManager], snapshots: Snapshots | None, limits: Limits
+    ) -> None:
+        self._snapshots = snapshots
         self._groups = groups
         self._block_size = limits.block_size
         self._enabled = limits.prefix_caching
         self.promised: dict[bytes, Sequence] = {}
 
-    def find(self, hashes: list[bytes], limit: int) -> BlockTable:
-        """The blocks of the longest cached prefix, which has at most `limit` indexes."""
-        count = self._longest_hit(hashes, min(limit, len(hashes)))
-        return BlockTable([group.cached_blocks(hashes, count) for group in self._groups])
+    def find(self, hashes: list[bytes], limit: int) -> tuple[BlockTable, list[bytes]]:
+        """The blocks of the longest cached prefix, and the promised hashes that would lengthen it.
+
+        Together they have at most `limit` indexes.
+        """
+        limit = min(limit, len(hashes))
+        count, num_shared = self._reach(hashes, limit)
+        if self._snapshots:
+            self._snapshots.note_parting(hashes, count, num_shared)
+        hits = BlockTable([group.cached_blocks(hashes, count) for group in self._groups])
+        return hits, [each for each in hashes[count:num_shared] if each in self.promised]
 
     def num_reusable_tokens(self, sequence: Sequence) -> int:
         """The length of the sequence's longest prefix that is cached or promised."""
         hashes = sequence.block_hashes(self._block_size)
-        count = self._longest_hit(hashes, len(hashes))
-        while count < len(hashes) and hashes[count] in self.promised:
-            count += 1
-        return count * self._block_size
+        count, num_shared = self._reach(hashes, len(hashes))
+        is_promised = num_shared > count and hashes[num_shared - 1] in self.promised
+        return (num_shared if is_promised else count) * self._block_size
 
     def promise(self, sequence: Sequence) -> None:
         for block_hash in self._unpublished(sequence):
@@ -53,6 +63,15 @@ class PrefixCache:
             for block_hash in sequence.hashes[start:end] if self.promised else ():
                 self.promised.pop(block_hash, None)
             sequence.num_published = end
+
+    def _reach(self, hashes: list[bytes], limit: int) -> tuple[int, int]:
+        """The blocks that can be skipped, and those whose keys are cached or promised."""
+        count = num_shared = self._longest_hit(hashes, limit)
+        while num_shared < limit and hashes[num_shared] in self.promised:
+            num_shared += 1
+        while self._snapshots and count != (fewer := self._snapshots.longest_hit(hashes, count)):
+            count = self._longest_hit(hashes, fewer)
+        return count, num_shared
 
     def _longest_hit(self, hashes: list[bytes], count: int) -> int:
         """The most blocks that every group can skip.

@@ -10,6 +10,7 @@ from octavo_scheduler.block_hashes import extend_hashes
 from octavo_scheduler.core.request.account import Account
 from octavo_scheduler.core.request.block_table import BlockTable
 from octavo_scheduler.core.request.draft import Draft
+from octavo_scheduler.core.request.recurrent_state import RecurrentState
 from octavo_scheduler.params import Params
 
 SortKey = tuple[float, int]  # within a team, lower is admitted sooner, and preempted later
@@ -100,6 +101,7 @@ class Sequence:
         "progress",
         "request",
         "row",
+        "state",
         "stop_len",
         "tokens",
     )  # fmt: skip
@@ -126,6 +128,7 @@ class Sequence:
         self.progress: array[int] | memoryview = array("i", (len(self.tokens), 0, 0, NO_EPOCH))
         self.id = self.row = -1  # its name on its worker, and its row in that worker's batch
         self.block_table = BlockTable()
+        self.state: RecurrentState | None = None
         self.num_published = 0  # the blocks that have been offered to the prefix cache
         self.is_on_worker = False  # whether a step has sent the worker its block table
         self.has_sampled = False  # whether a step on this worker has been given a sample of it
@@ -144,6 +147,12 @@ class Sequence:
     @num_computed.setter
     def num_computed(self, count: int) -> None:
         self.progress[NUM_COMPUTED] = count
+
+    @property
+    def state_position(self) -> int:
+        """The tokens that its recurrent state has taken."""
+        position = self.state.position if self.state else None
+        return self.num_computed if position is None else position
 
     @property
     def num_pending(self) -> int:
@@ -181,6 +190,8 @@ class Sequence:
 
     def drop_pending(self) -> None:
         """Makes the last confirmed token the next to compute."""
+        if self.state:
+            self.state.position = self.state_position
         self.progress[LENGTH] = len(self.tokens)
         self.progress[NUM_COMPUTED] = len(self.tokens) - 1
         self.draft = None

@@ -46,6 +46,8 @@ class Speculator:
             is_model = settings.method == "draft"
             self.drafter = ModelDrafter(limits, settings) if is_model else NgramDrafter()
         self._max_depth = settings.fixed_depth or _MAX_DEPTH
+        if limits.state_blocks:
+            self._max_depth = min(self._max_depth, limits.max_state_lag)
         self._max_samples = wire.max_samples(limits.max_num_seqs)
         self._policy = None
         if not settings.fixed_depth:

@@ -1,7 +1,7 @@
 """The blocks that a worker moves before a step's forward pass."""
 
 from octavo_common.protos import worker_pb2 as pb
-from octavo_scheduler.core.kv.swap import Moves
+from octavo_scheduler.core.kv.block_pool import Moves
 from octavo_scheduler.core.step.packing import pack_records
 
 

@@ -14,6 +14,7 @@ from octavo_scheduler.core.step.logprobs import WantedLogprobs
 from octavo_scheduler.core.step.masks import Masks
 from octavo_scheduler.core.step.packing import pack_ints
 from octavo_scheduler.core.step.samples import Samples
+from octavo_scheduler.core.step.state_changes import StateChanges
 
 
 class _Part(Protocol):
@@ -58,6 +59,10 @@ class Step:
     @cached_property
     def drafts(self) -> Drafts:
         return self._add(Drafts())
+
+    @cached_property
+    def state_changes(self) -> StateChanges:
+        return self._add(StateChanges())
 
     def message(self) -> pb.ToWorker:
         message = (envelope := pb.ToWorker()).step

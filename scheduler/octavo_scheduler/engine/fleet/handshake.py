@@ -41,6 +41,8 @@ def limits(config: SchedulerConfig, assigned: Assignment, ready: Ready) -> Limit
         max_waiting_steps=config.max_waiting_steps,
         fingerprint=ready.fingerprint,
         kv_groups=tuple(map(cache_specs.from_message, ready.kv_groups or [CacheSpec()])),
+        state_blocks=ready.state_blocks,
+        max_state_lag=ready.max_state_lag,
         max_loras=config.max_loras,
         speculation=Speculation(
             method=ready.speculation,

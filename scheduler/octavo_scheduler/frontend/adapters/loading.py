@@ -25,7 +25,7 @@ def at_start(setup: Setup, model: Model) -> list[LoadAdapter]:
             reader.check_name(name, setup.config)
             if copy and files.digest(copy.folder, reader.FILES) != copy.digest:
                 raise FatalError(f"its files in {copy.folder} are damaged or missing")
-            folder = reader.find(str(copy.folder) if copy else source, room)
+            folder = reader.find(str(copy.folder) if copy else source, room, model)
             loaded.append(LoadAdapter(name, source, reader.read(folder, model)))
         except (FatalError, OSError) as error:
             if not copy:
@@ -73,7 +73,7 @@ class Loader:
         return new.adapter.digest
 
     def _read(self, name: str, source: str, room: Room, target: Path | None) -> LoadAdapter:
-        folder = reader.find(source, room)
+        folder = reader.find(source, room, self._engine.model.spec)
         stamp = weights.stamp(paths := [folder / each for each in reader.FILES])
         adapter = reader.read(folder, self._engine.model.spec)
         copy = files.copy(folder, reader.FILES, target) if target else None

@@ -1,4 +1,4 @@
-"""What an adapter_config.json says. A setting that Octavo would not follow is refused by name."""
+"""What an adapter_config.json says. A setting that only peft would follow is refused by name."""
 
 import math
 import re
@@ -9,15 +9,14 @@ from octavo_common.errors import FatalError
 
 MAX_RANK = 512
 
-# Settings that the code below applies, or that matter only in training or as metadata.
-_ANY_VALUE = {
-    "alpha_pattern", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_alpha", "r",
-    "rank_pattern", "target_modules", "use_rslora",
-    "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config",
-    "fan_in_fan_out", "inference_mode", "lora_dropout", "megatron_core", "peft_version",
-    "qalora_group_size", "revision", "runtime_config",
+# peft's settings that would change the result, and that must be unset, empty or false. peft ignores
+# a setting that it does not know, such as those that training tools add.
+UNFOLLOWED = {
+    "alora_invocation_tokens", "arrow_config", "astra_config", "corda_config", "kasa_config",
+    "layer_replication", "loftq_config", "lora_bias", "lora_ga_config", "megatron_config",
+    "modules_to_save", "monteclora_config", "target_parameters", "trainable_token_indices",
+    "use_bdlora", "use_dora", "use_qalora", "velora_config",
 }  # fmt: skip
-# Any other setting must be unset, empty or false, or else be listed here.
 _SOME_VALUES: dict[str, list[object]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],  # the others change the model
@@ -35,7 +34,7 @@ def check(config: Mapping[str, Any]) -> None:
             "train it with the target_modules q_proj, k_proj, v_proj and o_proj"
         )
     for name, value in config.items():
-        if value and name not in _ANY_VALUE and value not in _SOME_VALUES.get(name, []):
+        if value and (name in UNFOLLOWED or value not in _SOME_VALUES.get(name, [value])):
             allowed = " or ".join(map(repr, _SOME_VALUES.get(name, []))) or "unset"
             raise FatalError(f"its setting {name} is {value!r:.80}, and can only be {allowed}")
 
@@ -50,7 +49,7 @@ def is_target(config: Mapping[str, Any], module: str) -> bool:
     layers = config.get("layers_to_transform")
     if isinstance(targets, str) or module in targets or layers in (None, []):
         return _matches(targets, module)
-    layer = next(int(part) for part in module.split(".") if part.isdecimal())
+    layer = next((int(part) for part in module.split(".") if part.isdecimal()), None)
     return _matches(targets, module) and layer in ([layers] if isinstance(layers, int) else layers)
 
 

@@ -5,6 +5,7 @@ Every check is made here, so a bad adapter reaches no worker.
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,14 +16,14 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from safetensors import SafetensorError
 
-from octavo_common import hub, tensor_names, weights
+from octavo_common import families, hub, tensor_names, weights
 from octavo_common.errors import FatalError, check_one_of, first_line
 from octavo_common.protos import worker_pb2 as pb
 from octavo_common.tensor_info import TensorInfo
 from octavo_scheduler.adapter_room import Room
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend.adapters import own_chat, peft_config
-from octavo_scheduler.frontend.adapters.targets import Shapes, targets_of
+from octavo_scheduler.frontend.adapters.targets import HEAD, targets_of
 from octavo_scheduler.frontend.model_files import read_json
 from octavo_scheduler.frontend.request import MAX_LABEL_LENGTH
 from octavo_scheduler.params import Adapter
@@ -61,7 +62,7 @@ def read(folder: Path, model: pb.Model) -> Adapter:
         config = _checked_config(folder)
         chat = own_chat.read(folder)
         stamp = weights.stamp([file := folder / _WEIGHTS])
-        modules = _modules(_header(file), config, targets_of(json.loads(model.config_json)))
+        modules = _modules(_header(file), config, json.loads(model.config_json))
         with file.open("rb") as stream:
             pieces = tuple(_pieces(modules, stream))
     if weights.stamp([file]) != stamp:
@@ -80,7 +81,7 @@ def _naming_the_fault() -> Iterator[None]:
         raise FatalError(f"{_CONFIG} is not valid: {first_line(error)}") from error
 
 
-def find(source: str, room: Room) -> Path:
+def find(source: str, room: Room, model: pb.Model) -> Path:
     """Returns the adapter's folder. Raises FatalError if its files are too large to read."""
     folder = Path(source).expanduser() if source.startswith("~/") else Path(source)
     with _naming_the_fault():
@@ -89,7 +90,7 @@ def find(source: str, room: Room) -> Path:
                 raise FatalError(
                     f"{source!r} is neither a folder on the scheduler's host nor a Hub name"
                 )
-            folder = _download(source, room)
+            folder = _download(source, room, model)
         if not (folder / _CONFIG).is_file():
             raise FatalError(f"{source} has no {_CONFIG}, which peft's save_pretrained writes")
         if not (folder / _WEIGHTS).is_file():
@@ -97,26 +98,35 @@ def find(source: str, room: Room) -> Path:
                 raise FatalError(
                     f"{source} has no {_WEIGHTS}; save a .bin again with safe_serialization=True"
                 )
-        _check_sizes({n: (folder / n).stat().st_size for n in FILES if (folder / n).exists()}, room)
+        sizes = {name: (folder / name).stat().st_size for name in FILES if (folder / name).exists()}
+        _check_text_sizes(sizes)
+        _check_room(sizes[_WEIGHTS], folder, room, model)
     return folder
 
 
-def _download(source: str, room: Room) -> Path:
-    """Checks the files' sizes and then the config, before it downloads any weights."""
-    _check_sizes(hub.file_sizes(source, FILES), room)
+def _download(source: str, room: Room, model: pb.Model) -> Path:
+    """Checks the files' sizes and the config, before it downloads any weights."""
+    _check_text_sizes(sizes := hub.file_sizes(source, FILES))
     try:
         folder = hub.fetch(source, None, [], anchor=_CONFIG)
     except FatalError as error:
         raise FatalError(f"the scheduler's host has no such folder, and {error}") from error
+    _check_room(sizes.get(_WEIGHTS, 0), folder, room, model)
     _checked_config(folder)
     return hub.fetch(source, folder.name, FILES, anchor=_CONFIG)
 
 
-def _check_sizes(sizes: Mapping[str, int], room: Room) -> None:
+def _check_text_sizes(sizes: Mapping[str, int]) -> None:
     for name, size in sizes.items():
         if name != _WEIGHTS and size > _MAX_TEXT_BYTES:
             raise FatalError(f"its {name} has {size} bytes, and the limit is {_MAX_TEXT_BYTES}")
-    if objection := room.objection(sizes.get(_WEIGHTS, 0)):
+
+
+def _check_room(size: int, folder: Path, room: Room, model: pb.Model) -> None:
+    """`size` is the weight file's. Any copy of the head in it is never read, so takes no room."""
+    if HEAD in str(read_json(folder / _CONFIG).get("target_modules")):
+        size -= 4 * math.prod(targets_of(json.loads(model.config_json))[HEAD])  # at most
+    if objection := room.objection(size):
         raise FatalError(objection)
 
 
@@ -132,18 +142,30 @@ def _header(file: Path) -> list[TensorInfo]:
         raise FatalError(f"{_WEIGHTS} is damaged: {first_line(error)}") from error
 
 
+def _is_copy_of_head(info: TensorInfo) -> bool:
+    """peft saves the frozen head beside an adapter that changes it."""
+    return info.name.endswith(f".{HEAD}.base_layer.weight")
+
+
 def _modules(
-    tensors: list[TensorInfo], config: Mapping[str, Any], targets: Shapes
+    tensors: list[TensorInfo], config: Mapping[str, Any], model: Mapping[str, Any]
 ) -> dict[str, _Module]:
     """Makes every check that needs only the weight file's header."""
     modules: dict[str, _Module] = {}
+    targets, family = targets_of(model), families.of(model)
     for info in sorted(tensors):
-        if tensor_names.is_for_images(short := info.name.removeprefix("base_model.model.")):
+        short = info.name.removeprefix("base_model.model.")
+        if tensor_names.is_unloaded(short) or family.is_unused(tensor_names.canonical(short)):
+            continue
+        if _is_copy_of_head(info):
+            if info.shape != targets[HEAD]:
+                raise FatalError(f"it resizes the vocabulary: {info.name} is {list(info.shape)}")
             continue
         match = _TENSOR.fullmatch(short)
-        if not match or (name := tensor_names.canonical(match[1])) not in targets:
+        name = tensor_names.canonical(short).partition(".lora_")[0]
+        if not match or name not in targets:
             raise FatalError(
-                f"its tensor {info.name} is not for an attention or dense MLP layer of this model"
+                f"its tensor {info.name} is not for this model's attention, dense MLPs or head"
             )
         if not peft_config.is_target(config, match[1]):
             raise FatalError(f"it has a tensor {info.name}, which its target_modules leave out")

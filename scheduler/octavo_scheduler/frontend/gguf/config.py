@@ -3,19 +3,14 @@
 from typing import Any
 
 import numpy as np
+from gguf import TokenType
 
 from octavo_common import families, gguf_names
 from octavo_common.errors import FatalError, check_one_of
 from octavo_common.gguf_header import Header
 from octavo_scheduler.frontend.gguf.metadata import Metadata
+from octavo_scheduler.frontend.gguf.settings import BY_ARCHITECTURE
 
-_YARN = {
-    "original_context_length": ("original_max_position_embeddings", int),
-    "yarn_attn_factor": ("attention_factor", float),
-    "yarn_beta_fast": ("beta_fast", float),
-    "yarn_beta_slow": ("beta_slow", float),
-    "yarn_truncate": ("truncate", bool),
-}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -24,26 +19,38 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 # A file has room for few end tokens, and so llama.cpp knows the usual ones by their spelling.
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>")
+_END_TOKENS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>", "<|end|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|call|>", "<|return|>"),
+)
+_END_TOKENS_OR_TEXT = ("</s>", "<eos>")  # in some vocabularies these are tags like any other
+# Keys that change the result, in ways that Octavo does not follow.
+_UNFOLLOWED = ("attn_logit_softcapping", "expert_gating_func", "expert_weights_scale")
 
 
 def model_settings(header: Header) -> dict[str, Any]:
     """The settings that a config.json would have."""
     general = Metadata(header.metadata, "general.")
     check_one_of("kind of GGUF file", general.get("type", str, "model"), ["model"])
-    architecture = general.get("architecture", str)
-    check_one_of("GGUF architecture", architecture, gguf_names.ARCHITECTURES)
+    architecture = gguf_names.architecture_of(header)
     keys = Metadata(header.metadata, f"{architecture}.")
     if keys.get("pooling_type", int, 0) or not keys.get("attention.causal", bool, True):
         raise FatalError("it is an embedding model, which is not supported")
-    gguf_names.rename(architecture, header.tensors)
-    layers = len({name.split(".")[1] for name in header.tensors if name.startswith("blk.")})
-    if layers != (count := keys.size("block_count")):
-        raise FatalError(f"it has the tensors of {layers} layers, but a block_count of {count}")
+    for key in ["prism.hadamard.version", *(f"{architecture}.{key}" for key in _UNFOLLOWED)]:
+        if header.metadata.get(key):
+            raise FatalError(f"it sets {key}, which is not supported")
+    count = keys.size("block_count")
+    blocks = {name.split(".")[1] for name in header.tensors if name.startswith("blk.")}
+    layers = count - keys.get("nextn_predict_layers", int, 0)
+    gguf_names.rename(header, layers)
+    if not 0 < layers <= len(blocks) <= count:
+        raise FatalError(
+            f"it has the tensors of {len(blocks)} layers, but a block_count of {count}"
+        )
     if not (embedding := header.tensors.get("token_embd.weight")):
         raise FatalError("it has no tensor token_embd.weight")
-    settings: dict[str, Any] = {
-        "model_type": architecture,
+    return {
+        "model_type": gguf_names.ARCHITECTURES[architecture].model_type,
         "vocab_size": embedding.shape[0],
         "hidden_size": keys.size("embedding_length"),
         "num_hidden_layers": layers,
@@ -52,66 +59,39 @@ def model_settings(header: Header) -> dict[str, Any]:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "bos_token_id": None,
         "eos_token_id": None,
-    }
-    gguf = gguf_names.ARCHITECTURES[architecture]
-    if "rope_parameters" in families.by_model_type()[architecture].settings:
-        settings |= _llama_settings(header, keys)
-    if gguf.windowed_type and (window := keys.get("attention.sliding_window", int, 0)):
-        settings |= {"model_type": gguf.windowed_type, "sliding_window": window}
-    settings |= {name: keys.size(key) for name, key in gguf.sizes.items()}
-    return settings | {name: keys.get(key, float) for name, key in gguf.floats.items()}
+    } | BY_ARCHITECTURE[architecture](header, keys, layers)
 
 
-def _llama_settings(header: Header, keys: Metadata) -> dict[str, Any]:
-    """The settings that all families with Llama's attention and MLP have."""
-    heads = keys.size("attention.head_count")
-    head_size = keys.size("attention.key_length", keys.size("embedding_length") // heads)
-    for key in ("attention.value_length", "rope.dimension_count"):
-        check_one_of(key, keys.size(key, head_size), [head_size])
-    return {
-        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
-        "head_dim": head_size,
-        "rope_parameters": _rope(keys),
-        "attention_bias": "blk.0.attn_q.bias" in header.tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
-    }
+def add_rope_factors(header: Header, settings: dict[str, Any]) -> None:
+    """Adds the file's divisors of RoPE's frequencies, if any, to the completed settings.
 
-
-def _rope(keys: Metadata) -> dict[str, Any]:
-    rope: dict[str, Any] = {
-        "rope_type": "default",
-        "rope_theta": keys.get("rope.freq_base", float, 10000.0),
-    }
-    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0))
-    kind = keys.get("rope.scaling.type", str, "linear")
-    if kind == "none" or factor in (0, 1):
-        return rope
-    check_one_of("RoPE kind", kind, ["linear", "yarn"])
-    for key in ("attn_factor", "yarn_ext_factor"):
-        check_one_of(f"rope.scaling.{key}", keys.get(f"rope.scaling.{key}", float, 1.0), [1.0])
-    rope |= {"rope_type": kind, "factor": factor}
-    for key, (name, of_type) in _YARN.items():
-        if f"rope.scaling.{key}" in keys.values and kind == "yarn":
-            rope[name] = keys.get(f"rope.scaling.{key}", of_type)
-    return rope
-
-
-def rope_factors(header: Header, head_size: int) -> list[float]:
-    """What to divide each of RoPE's frequencies by. The list is empty if the file has none."""
+    Where layers are of two kinds, only those with full attention, such as the last, have divisors.
+    """
+    family = families.of(settings)
     if not (info := header.tensors.get(gguf_names.ROPE_FACTORS)):
-        return []
-    if (info.type, info.shape) != ("F32", (head_size // 2,)):
-        raise FatalError(f"its {gguf_names.ROPE_FACTORS} is not {head_size // 2} floats")
-    return [
-        float(each) for each in np.fromfile(info.file, "<f4", head_size // 2, offset=info.start)
-    ]
+        return
+    count = family.head_size(family.num_layers - 1) // 2
+    if (info.type, info.shape) != ("F32", (count,)) or "rope_parameters" not in settings:
+        raise FatalError(f"its {gguf_names.ROPE_FACTORS} is not {count} floats")
+    rope = settings["rope_parameters"].get("full_attention", settings["rope_parameters"])
+    rope["frequency_factors"] = np.fromfile(info.file, "<f4", count, offset=info.start).tolist()
 
 
 def generation_settings(header: Header) -> dict[str, Any]:
     """The settings that a generation_config.json would have."""
     keys = Metadata(header.metadata, "tokenizer.ggml.")
     tokens = keys.get("tokens", list, [])
-    ends: list[Any] = [tokens.index(token) for token in _END_TOKENS if token in tokens]
+    ids = {token: index for index, token in enumerate(tokens)}
+    types = dict(enumerate(keys.get("token_type", list, [])))
+    template = str(header.metadata.get("tokenizer.chat_template"))
+    spelled = [token for token in _END_TOKENS if token in ids] + [
+        token
+        for token in _END_TOKENS_OR_TEXT
+        if token in ids and (types.get(ids[token]) == TokenType.CONTROL or token in template)
+    ]
+    if "<|return|>" in spelled and "<|end|>" in spelled:  # in Harmony, an answer goes on after it
+        spelled.remove("<|end|>")
+    ends: list[Any] = [ids[token] for token in spelled]
     ends += [keys.values.get(f"{kind}_token_id") for kind in ("eom", "eot", "eos")]
     sampling = Metadata(header.metadata, "general.sampling.").values
     settings = {name: sampling[key] for key, name in _SAMPLING.items() if key in sampling}

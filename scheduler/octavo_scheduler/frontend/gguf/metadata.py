@@ -28,6 +28,11 @@ class Metadata:
             raise FatalError(f"its {self._prefix}{key} is {value}")
         return value
 
+    def sizes(self, key: str, count: int) -> list[int]:
+        """A size for each of `count` layers. The file has only one if they are all the same."""
+        is_list = isinstance(self.values.get(key), list)
+        return self.array(key, int, count) if is_list else [self.size(key)] * count
+
     def array(self, key: str, kind: type[T], length: int | None = None) -> list[T]:
         values = self.get(key, list)
         if not values or not isinstance(values[0], kind) or length not in (None, len(values)):

@@ -24,6 +24,8 @@ from transformers.tokenization_utils_base import generate_merges
 from octavo_common.errors import FatalError, check_one_of, first_line
 from octavo_scheduler.frontend.gguf.metadata import Metadata
 
+Merges = list[tuple[str, str]]
+
 
 class _Rules(NamedTuple):
     """How a byte-level BPE tokenizer prepares a text."""
@@ -52,6 +54,16 @@ _TEKKEN = _Rules(
     takes_whole_words=True,
     adds_bos=True,
 )
+_QWEN35 = _Rules(
+    rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    composes=True,
+)
+_O200K = _Rules(
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_SPACES}",
+    takes_whole_words=True,
+)
 _RULES = {  # by `tokenizer.ggml.pre`
     "gpt-2": _Rules(),
     "llama-bpe": _LLAMA3,
@@ -60,6 +72,8 @@ _RULES = {  # by `tokenizer.ggml.pre`
     "dbrx": _Rules(_LLAMA3.pattern),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "qwen35": _QWEN35,
+    "gpt-4o": _O200K,
     "smollm": _Rules(splits_digits=True),
     "starcoder": _Rules(splits_digits=True),
     "refact": _Rules(splits_digits=True),
@@ -103,7 +117,7 @@ def build(metadata: Mapping[str, Any]) -> TokenizersBackend:
 
 
 def _build(keys: Metadata, template: str) -> TokenizersBackend:
-    check_one_of("kind of tokenizer", kind := keys.get("model", str), ["gpt2", "llama"])
+    check_one_of("kind of tokenizer", kind := keys.get("model", str), ["gemma4", "gpt2", "llama"])
     tokens = keys.array("tokens", str)
     types = keys.array("token_type", int, len(tokens))
     while types[-1] == TokenType.UNUSED:  # they pad the vocabulary to the embeddings' size
@@ -115,12 +129,11 @@ def _build(keys: Metadata, template: str) -> TokenizersBackend:
     vocab = {token: index for index, token in enumerate(tokens)}
     if kind == "gpt2":
         check_one_of("pre-tokenizer", name := keys.get("pre", str), _RULES)
-        tokenizer = _byte_level(vocab, keys.array("merges", str), _RULES[name])
+        tokenizer = _byte_level(vocab, _merges(keys, vocab), _RULES[name])
         adds_bos = _RULES[name].adds_bos
     else:
-        scores = zip(tokens, keys.array("scores", float), types, strict=False)
-        normal = {token: score for token, score, each in scores if each == TokenType.NORMAL}
-        tokenizer = _sentencepiece(vocab, normal, named.get("unk_token"))
+        merges = _merges(keys, vocab) if kind == "gemma4" else _merges_by_score(keys, vocab)
+        tokenizer = _sentencepiece(vocab, merges, named.get("unk_token"))
         if keys.get("add_space_prefix", bool, True):
             _add_space_prefix(tokenizer, is_mistrals="[INST]" in vocab or " [INST]" in template)
         adds_bos = True
@@ -143,11 +156,24 @@ def _build(keys: Metadata, template: str) -> TokenizersBackend:
     return TokenizersBackend(tokenizer_object=tokenizer, **named)  # type: ignore[no-untyped-call]
 
 
-def _byte_level(vocab: dict[str, int], merges: list[str], rules: _Rules) -> Tokenizer:
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+def _merges(keys: Metadata, vocab: dict[str, int]) -> Merges:
+    pairs = [merge.partition(" ")[::2] for merge in keys.array("merges", str)]
     for left, right in pairs:
         if left + right not in vocab:  # tokenizers may panic on it
             raise FatalError(f"its merge {f'{left} {right}'!r} makes no token")
+    return pairs
+
+
+def _merges_by_score(keys: Metadata, vocab: dict[str, int]) -> Merges:
+    """A SentencePiece vocabulary has no merges, but its scores rank them."""
+    columns = keys.array("tokens", str), keys.array("scores", float), keys.array("token_type", int)
+    rows = zip(*columns, strict=False)
+    normal = {token: score for token, score, kind in rows if kind == TokenType.NORMAL}
+    merges: Merges = generate_merges(vocab, normal)
+    return merges
+
+
+def _byte_level(vocab: dict[str, int], pairs: Merges, rules: _Rules) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocab, pairs, ignore_merges=rules.takes_whole_words))
     if rules.composes:
         tokenizer.normalizer = normalizers.NFC()
@@ -160,11 +186,7 @@ def _byte_level(vocab: dict[str, int], merges: list[str], rules: _Rules) -> Toke
     return tokenizer
 
 
-def _sentencepiece(
-    vocab: dict[str, int], scores: dict[str, float], unknown: str | None
-) -> Tokenizer:
-    """The file has no merges, but its scores rank them."""
-    merges = generate_merges(vocab, scores)
+def _sentencepiece(vocab: dict[str, int], merges: Merges, unknown: str | None) -> Tokenizer:
     tokenizer = Tokenizer(
         models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )

@@ -1,5 +1,6 @@
 """The weight files of a model's folder. config.json says how any quantised weights are stored."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from octavo_common import tensor_names, weights
 from octavo_common.errors import FatalError
 from octavo_common.quantization import Scheme
 from octavo_common.tensor_info import TensorInfo
-from octavo_worker.loading.formats import awq_gptq, compressed_tensors
+from octavo_worker.loading.formats import awq_gptq, compressed_tensors, mxfp4
 from octavo_worker.loading.formats.stored_weight import StoredWeight
 from octavo_worker.loading.formats.tensor_files import TensorFiles, reading
 
@@ -16,9 +17,11 @@ READERS = {
     "compressed-tensors": compressed_tensors.read,
     "fp8": compressed_tensors.read,  # "fp8" differs only in the name of its scales
     "gptq": awq_gptq.read_gptq,
+    "mxfp4": mxfp4.read,
 }
-# For each tensor that stacks all of a layer's experts, the matrices that one expert has in it.
-_STACKED = {"experts.gate_up_proj": ["gate_proj", "up_proj"], "experts.down_proj": ["down_proj"]}
+# A tensor of all of a layer's experts: its module, its projection, and what it is if not the
+# weights.
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_\w+)?")
 
 
 class FolderFiles(TensorFiles):
@@ -45,8 +48,8 @@ class FolderFiles(TensorFiles):
     def quantized(self, module: str, outputs: int, inputs: int) -> StoredWeight | None:
         if self._scheme:
             return READERS[self._scheme.method](self, self._scheme, module, outputs, inputs)
-        for name in (f"{module}.qweight", f"{module}.weight_packed", f"{module}.weight_scale"):
-            if name in self.infos:
+        for kind in ("qweight", "weight_packed", "weight_scale", "weight_blocks"):
+            if (name := f"{module}.{kind}") in self.infos:
                 raise FatalError(f"there is a {name}, but config.json has no quantization_config")
         return None
 
@@ -56,16 +59,14 @@ class FolderFiles(TensorFiles):
 
 
 def _as_asked_for(info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
-    """The tensor under its canonical name. Stacked experts are given as a matrix for each."""
+    """The tensor under its canonical name. Stacked experts are given as a tensor for each."""
+    if tensor_names.is_unloaded(info.name):
+        return
     name = tensor_names.canonical(info.name)
-    kinds = _STACKED.get(".".join(name.split(".")[-2:]))
-    if kinds and len(info.shape) == 3 and info.size:
-        num_experts, rows, inputs = info.shape
-        size = info.size // num_experts // len(kinds)
-        matrix = info._replace(shape=(rows // len(kinds), inputs), size=size)
-        for index in range(num_experts * len(kinds)):
-            expert, kind = divmod(index, len(kinds))
-            own = f"{name.rpartition('.')[0]}.{expert}.{kinds[kind]}.weight"
-            yield own, matrix._replace(start=info.start + index * size)
-    elif not tensor_names.is_for_images(info.name):
+    if not ((match := _STACKED.fullmatch(name)) and info.shape and info.size):
         yield name, info
+        return
+    experts, projection, suffix = match.groups("")
+    kind = "bias" if suffix == "_bias" else f"weight{suffix}"
+    for index, own in enumerate(info.unstacked()):
+        yield f"{experts}.{index}.{projection}.{kind}", own

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from octavo_kernels.quantized import QuantizedRows
+from octavo_kernels.quantized import QuantizedRows, WeightType
+from octavo_worker.loading.formats import mxfp4
 
 
 class GgmlType(NamedTuple):
     """One of ggml's types. Each of its blocks is one quantisation group."""
 
-    bits: int
+    type: WeightType
     field_bytes: list[int]
     unpack: Callable[..., QuantizedRows]  # takes each field, as bytes: [blocks, field's size]
 
@@ -92,15 +93,20 @@ def _q6_k(low: Tensor, high: Tensor, subs: Tensor, scale: Tensor) -> QuantizedRo
     return QuantizedRows(codes, _half(scale), sub_scales=subs.view(torch.int8))
 
 
+def _mxfp4(exponent: Tensor, codes: Tensor) -> QuantizedRows:
+    return QuantizedRows(_bits(codes, 4, 16), mxfp4.scales_of(exponent))
+
+
 TYPES = {
-    "Q8_0": GgmlType(8, [2, 32], _q8_0),
-    "Q4_0": GgmlType(4, [2, 16], _q4_0),
-    "Q4_1": GgmlType(4, [2, 2, 16], _q4_1),
-    "Q5_0": GgmlType(5, [2, 4, 16], _q5_0),
-    "Q5_1": GgmlType(5, [2, 2, 4, 16], _q5_1),
-    "Q2_K": GgmlType(2, [16, 64, 2, 2], _q2_k),
-    "Q3_K": GgmlType(3, [32, 64, 12, 2], _q3_k),
-    "Q4_K": GgmlType(4, [2, 2, 12, 128], _q4_k),
-    "Q5_K": GgmlType(5, [2, 2, 12, 32, 128], _q5_k),
-    "Q6_K": GgmlType(6, [128, 64, 16, 2], _q6_k),
+    "MXFP4": GgmlType(mxfp4.TYPE, [1, 16], _mxfp4),
+    "Q8_0": GgmlType(WeightType(8), [2, 32], _q8_0),
+    "Q4_0": GgmlType(WeightType(4), [2, 16], _q4_0),
+    "Q4_1": GgmlType(WeightType(4), [2, 2, 16], _q4_1),
+    "Q5_0": GgmlType(WeightType(5), [2, 4, 16], _q5_0),
+    "Q5_1": GgmlType(WeightType(5), [2, 2, 4, 16], _q5_1),
+    "Q2_K": GgmlType(WeightType(2), [16, 64, 2, 2], _q2_k),
+    "Q3_K": GgmlType(WeightType(3), [32, 64, 12, 2], _q3_k),
+    "Q4_K": GgmlType(WeightType(4), [2, 2, 12, 128], _q4_k),
+    "Q5_K": GgmlType(WeightType(5), [2, 2, 12, 32, 128], _q5_k),
+    "Q6_K": GgmlType(WeightType(6), [128, 64, 16, 2], _q6_k),
 }

@@ -1,11 +1,12 @@
 """The oracle for a quantised model: transformers, on its dequantised weights."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from octavo_common import tensor_names
+from octavo_common import families, tensor_names
 from octavo_scheduler.config import SchedulerConfig
 from octavo_scheduler.frontend import model
 from octavo_worker.loading.checkpoint import Checkpoint
@@ -25,19 +26,41 @@ def load(source, **options):
 def dequantized(path, source):
     """What Octavo reads from `path` for each tensor of the plain model in the folder `source`."""
     served = load(path, tokenizer=source) if path.is_dir() else load(path)
-    checkpoint = Checkpoint(str(path), None, json.loads(served.spec.config_json))
+    config = json.loads(served.spec.config_json)
+    checkpoint, family = Checkpoint(str(path), None, config), families.of(config)
     tensors = {}
     for name, plain in load_file(source / "model.safetensors").items():
         own = tensor_names.canonical(name)
-        module = own.removesuffix(".weight")
-        is_transposed = own.startswith("transformer.h.")  # in GPT-2
-        shape = plain.shape[::-1] if is_transposed else plain.shape
-        if plain.ndim == 2 and (stored := checkpoint.quantized(module, *shape)):
-            weight = quantized.whole(stored).dequantize()
-            tensors[name] = weight.T if is_transposed else weight
+        if tensor_names.is_unloaded(name) or family.is_unused(own):
+            tensors[name] = plain.float()
+        elif match := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?", own):
+            is_interleaved = family.experts(0).is_interleaved
+            tensors[name] = _stacked(checkpoint, *match.groups(), plain.shape, is_interleaved)
+        elif own.startswith("transformer.h.") and plain.ndim == 2:  # GPT-2's are transposed
+            stored = checkpoint.quantized(own.removesuffix(".weight"), *plain.shape[::-1])
+            whole = stored and quantized.whole(stored).dequantize().T
+            tensors[name] = whole if stored else _read(checkpoint, own, plain.shape)
         else:
-            tensors[name] = checkpoint.tensor(own, *plain.shape).float()
+            tensors[name] = _read(checkpoint, own, plain.shape)
     return tensors
+
+
+def _read(checkpoint, name, shape):
+    if len(shape) == 2 and (stored := checkpoint.quantized(name.removesuffix(".weight"), *shape)):
+        return quantized.whole(stored).dequantize()
+    return checkpoint.tensor(name, *shape).float()
+
+
+def _stacked(checkpoint, module, kind, bias, shape, is_interleaved):
+    """One of transformers' tensors for all of a layer's experts."""
+    count, outputs, *inputs = (shape[0], *shape[:0:-1]) if is_interleaved else shape
+    kinds = [kind] if checkpoint.has_weight(f"{module}.0.{kind}_proj") else ["gate", "up"]
+    experts = []
+    for index in range(count):
+        names = [f"{module}.{index}.{each}_proj.{'bias' if bias else 'weight'}" for each in kinds]
+        parts = [_read(checkpoint, name, (outputs // len(kinds), *inputs)) for name in names]
+        experts.append(torch.stack(parts, int(is_interleaved)).flatten(0, 1))
+    return torch.stack([each.t() for each in experts] if is_interleaved else experts)
 
 
 def replace_weights(source, tensors):

@@ -3,6 +3,7 @@
 import random
 import shutil
 import struct
+from operator import itemgetter
 
 import gguf
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 
 from octavo_common import gguf_header, gguf_names
 from octavo_common.errors import FatalError
+from octavo_kernels.quantized import QuantizedWeight
 from octavo_scheduler.frontend.gguf import config as gguf_config
 from octavo_worker.loading.formats import ggml_types
 from tests.quantization import samples, support
@@ -34,18 +36,18 @@ def test_the_samples_have_every_type_and_architecture():
 
 
 @pytest.mark.parametrize("name", samples.GGUF)
-def test_the_header_and_the_weights_equal_those_of_the_gguf_package(name, tmp_path):
+def test_the_header_and_the_weights_equal_those_of_the_gguf_package(name):
     theirs, header = gguf.GGUFReader(file_of(name)), gguf_header.read([file_of(name)])
     assert header.metadata == {k: f.contents() for k, f in theirs.fields.items() if "GGUF" not in k}
-    ours = support.dequantized(file_of(name), samples.GGUF[name].write_source(tmp_path))
-    names = gguf_names.rename(header.metadata["general.architecture"], header.tensors)
-    assert set(names.values()) == set(ours)
-    for tensor in (each for each in theirs.tensors if each.name in names):
-        expected = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        weight = ours[names[tensor.name]]
-        weight = weight.t() if names[tensor.name].startswith("transformer.h.") else weight
-        # The next test checks the order of the rows, which the converter changes.
-        assert torch.equal(weight.unique(dim=0), expected.unique(dim=0))
+    for tensor in theirs.tensors:
+        if kind := ggml_types.TYPES.get(tensor.tensor_type.name):
+            data = torch.tensor(tensor.data).flatten(0, -2)
+            expected = torch.tensor(gguf.dequantize(data.numpy(), tensor.tensor_type))
+            rows = kind.rows(data)
+            weight = QuantizedWeight(
+                kind.type, expected.shape, lambda own, r=rows: r.map(itemgetter(own))
+            )
+            assert torch.equal(weight.dequantize(), expected)
 
 
 @pytest.mark.parametrize("name", samples.GGUF)
@@ -62,7 +64,8 @@ def test_a_file_is_the_model_that_was_converted(name, tmp_path):
     source = samples.GGUF[name].write_source(tmp_path)
     weights = support.dequantized(file_of(name), source)
     for key, plain in load_file(source / "model.safetensors").items():
-        assert (weights[key] - plain).norm() < 0.35 * plain.float().norm()  # as for 2 bits
+        if plain.isfinite().all():  # as a tower's bounds are not
+            assert (weights[key] - plain).norm() < 0.35 * plain.float().norm()  # as for 2 bits
     support.replace_weights(source, weights)
     prompt = random_prompt(240)
     assert support.errors(file_of(name), source, prompt, backend="reference").max() < 1e-3

@@ -11,6 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import transformers
+
 from benchmarks import engines, makers
 from tests.quantization import samples
 from tests.support.checkpoints import edit_json
@@ -41,6 +43,9 @@ def write_gguf(name, scratch):
     python = engines.PEERS / "venv/bin/python"
     if sample.pre_tokenizer == "default":
         subprocess.run([python, "-c", SENTENCEPIECE], cwd=source, check=True)
+    if name.startswith("gemma4"):  # the converter wants that vocabulary as a tokenizer.json
+        (source / "tokenizer.json").unlink()
+        transformers.LlamaTokenizer.from_pretrained(source).save_pretrained(source)
     plain = scratch / "plain.gguf"
     command = [python, "-c", CONVERT, sample.pre_tokenizer, source]
     command += ["--no-mtp"] * name.startswith("qwen3_5")  # transformers saves no such head

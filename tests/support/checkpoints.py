@@ -95,7 +95,8 @@ def write_llama(
 ):
     """Or one of its kin."""
     config = transformers.AutoConfig.for_model(family, **_common() | _SIZES | settings)
-    tokenizer = byte_level_tokenizer() if "qwen" in family else sentencepiece_tokenizer()
+    is_byte_level = "qwen" in family or family == "gpt_oss"
+    tokenizer = byte_level_tokenizer() if is_byte_level else sentencepiece_tokenizer()
     return _write(folder, config, tokenizer, TEMPLATE, dtype, max_shard_size, seed)
 
 

@@ -20,7 +20,8 @@ _FOLLOWED_BY_ALL = {
 # The settings that change no result: they are for training, for other heads, or for the record.
 _HARMLESS = re.compile(
     r".*drop(out)?|init_std|initializer_range|router_(aux_loss_coef|jitter_noise)|pretraining_tp"
-    r"|summary_.*|id2label|label2id|problem_type|output_.*|return_dict|use_cache|dtype"
+    r"|summary_.*|id2label|label2id|problem_type|return_dict|use_cache|dtype"
+    r"|output_(attentions|hidden_states|router_logits)"
     r"|chunk_size_feed_forward|reorder_and_upcast_attn|(bos|pad)_token_id"
     r"|_name_or_path|transformers_version"
 )

@@ -5,12 +5,14 @@ import re
 from octavo_common import families
 
 _RENAMES = [
-    (r"^(model\.)?language_model\.(model\.)?", ""),  # the text model of a multimodal checkpoint
+    # The text model of a multimodal checkpoint. Some versions of transformers repeated the prefix,
+    # and gave it to the towers too.
+    (r"^(model\.)?(language_model\.)+(model\.)?", ""),
     *dict.fromkeys(each for record in families.by_model_type().values() for each in record.renames),
 ]
 _UNLOADED = re.compile(
-    r"(model\.)?((vision|audio)_tower|multi_modal_projector|visual|embed_(vision|audio)"
-    r"|vision_embedder|mtp)\."
+    r"(model\.)?(language_model\.)*((vision|audio)_tower|multi_modal_projector|visual"
+    r"|embed_(vision|audio)|vision_embedder|mtp)\."
 )
 
 

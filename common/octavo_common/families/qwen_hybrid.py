@@ -1,6 +1,6 @@
 """Qwen3.5 and its successors, and Qwen3-Next: hybrids of gated delta nets and attention."""
 
-from octavo_common.errors import FatalError
+from octavo_common.errors import FatalError, check_one_of
 from octavo_common.families.family import Config, ExpertsShape, LinearShape
 from octavo_common.families.llama import LlamaFamily
 from octavo_common.families.qwen import is_dense
@@ -53,6 +53,9 @@ class Qwen35Family(LlamaFamily):
         return {"qkv": [keys, keys, values], "z": [values], "b": [heads], "a": [heads]}
 
     def check(self) -> None:
+        # Qwen states the delta net's gate, though transformers does not read the setting.
+        gate = self.config.get("output_gate_type") or "swish"
+        check_one_of("output_gate_type", gate, self.activations)
         if "full_attention" not in self.config["layer_types"]:
             raise FatalError(
                 "a model with no full_attention among its layer_types is not supported"

@@ -211,6 +211,10 @@ def user(*blocks):
         ({"messages": ASK * 20_001}, "at most 20000"),
         ({"messages": [{"role": "human", "content": "a"}]}, "messages.0.role"),
         (user({"type": "image", "source": {}}), "messages.0.content.0: its type is not supported"),
+        (
+            user({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}),
+            "tool_result.content.0: its type is not supported",
+        ),
         (user({"type": "tool_result"}), "tool_use_id: Field required"),
         (user({"type": "tool_result", "tool_use_id": "a", "contnet": "b"}), "did you mean content"),
         (user({"type": "tool_use", "id": "a", "name": "b", "input": {}}), "the assistant's"),

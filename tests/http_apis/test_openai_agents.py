@@ -208,6 +208,18 @@ def test_a_response_that_fails_in_mid_stream_raises(scripted):
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input.0.message.content",
         ),
+        (
+            {
+                "input": [
+                    {
+                        "type": "function_call_output",
+                        "call_id": "a",
+                        "output": [{"type": "input_image"}],
+                    }
+                ]
+            },
+            "input.0.function_call_output.output",
+        ),
         ({"input": []}, "input"),
         ({"max_output_tokens": 5000}, "max_output_tokens"),
         ({"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "text.format"),

@@ -31,12 +31,11 @@ VARIANTS = {  # of Octavo: the server's options, and the requests' settings
     "avx2": ({"instruction_set": "avx2"}, {}),
     "sampling": ({}, {"temperature": 0.8, "top_p": 0.95}),
     **{name: ({"quantization": name}, {}) for name in quantization.ON_LOAD},
-    **{name: ({}, {}) for name in engines.GGUF_TYPES},  # from llama.cpp's own file
+    **{name: ({}, {}) for name in engines.GGUF_FILES},  # from llama.cpp's own file
     "Q4_0+int8": ({"kv_cache_dtype": "int8"}, {}),
 }
 OPENVINO = ["openvino:default", "openvino:float32"]
-# BF16 is what its converter makes of these models by default.
-LLAMA_CPP = [f"llama.cpp:{weights}" for weights in ("BF16", "F16", "F32", *engines.GGUF_TYPES)]
+LLAMA_CPP = [f"llama.cpp:{weights}" for weights in ("F16", "F32", *engines.GGUF_FILES)]
 PEERS = [*OPENVINO, "openvino:int8", "openvino:int4", *LLAMA_CPP]
 OTHERS = [*(f"octavo:{name}" for name in VARIANTS), *PEERS]
 BASELINES = {  # what each kind of load is compared with
@@ -49,15 +48,15 @@ BASELINES = {  # what each kind of load is compared with
 
 def gguf_of(model: str, variant: str) -> Path | None:
     weights = variant.partition("+")[0]
-    return engines.gguf_file(model, weights) if weights in engines.GGUF_TYPES else None
+    return engines.gguf_file(model, weights) if weights in engines.GGUF_FILES else None
 
 
 def floor_seconds(model: str, variant: str, load: Load) -> tuple[float, hardware.Ceilings] | None:
     """That of one of Octavo's variants, if the roofline covers it, and the rates just measured."""
     gguf = gguf_of(model, variant)
-    if variant not in ("default", "float32", *engines.GGUF_TYPES):
+    if variant not in ("default", "float32", *engines.GGUF_FILES):
         return None
-    compute_dtype = None if variant == "default" else torch.float32
+    compute_dtype = None if variant != "float32" else torch.float32
     chosen = numerics.choose(torch.bfloat16, compute_dtype=compute_dtype)
     best = hardware.measure_ceilings(chosen.instruction_set)
     return hardware.floor_seconds(load, hardware.ModelSize.of(model, gguf), best), best
@@ -81,7 +80,11 @@ def start(name: str, model: str, load: Load) -> AbstractContextManager[engines.E
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a bfloat16 Llama on the Hub")
+    parser.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a bfloat16 Llama on the Hub, or one of peers/random_models.py",
+    )
     parser.add_argument("--loads", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(

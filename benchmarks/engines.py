@@ -24,6 +24,7 @@ PEERS = Path(__file__).parents[1] / "build/peers"
 WARM_UP = [Job(list(range(1000 + i, 1040)), 8) for i in range(4)]
 STATIC_BATCH = 8
 GGUF_TYPES = ("Q8_0", "Q4_0", "Q4_K_M")  # the quantised ones that peers/setup.sh makes
+GGUF_FILES = ("BF16", *GGUF_TYPES, "MXFP4_MOE")  # the last is only of peers/random_models.py
 
 
 def run(

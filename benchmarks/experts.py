@@ -6,11 +6,9 @@ import statistics
 from contextlib import ExitStack
 
 import torch
-from transformers import AutoConfig
 
 from benchmarks import engines, hardware
 from octavo.bench.loads import LOADS, Load
-from octavo_common import families
 from octavo_kernels.cpu import numerics
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -19,21 +17,13 @@ SCALE_BYTES = 2 / 32  # for each weight that `--quantization` rounds
 
 
 def active_size(model: str, bits: int) -> hardware.ModelSize:
-    """The size of the dense model that has as many weights as one token uses."""
-    config = AutoConfig.from_pretrained(model).to_dict()
-    width, layers = config["hidden_size"], config["num_hidden_layers"]
-    q_size, kv_size = (
-        config[heads] * families.of(config).head_size(0)
-        for heads in ("num_attention_heads", "num_key_value_heads")
-    )
-    inner = config.get("moe_intermediate_size", config["intermediate_size"])
-    body = layers * width * (2 * q_size + 2 * kv_size + 3 * inner * config["num_experts_per_tok"])
-    head = width * config["vocab_size"]
-    routers = layers * width * config["num_local_experts"]
-    head_bits = max(bits, 8)
-    num_bytes = (body * bits + head * head_bits) / 8 + (bits < 16) * (body + head) * SCALE_BYTES
-    sizes = body + routers, head, 4 * q_size * layers, 4 * kv_size * layers
-    return hardware.ModelSize(*sizes, int(num_bytes) + 2 * routers, bits, head_bits)
+    """With weights of that many bits. A quantised head has 8."""
+    size = hardware.ModelSize.of(model)
+    if bits == 16:
+        return size
+    body, head = size.layer_weights, size.head_weights
+    num_bytes = body * bits / 8 + head + (body + head) * SCALE_BYTES
+    return size._replace(weight_bytes=int(num_bytes), layer_bits=bits, head_bits=8)
 
 
 def main() -> None:

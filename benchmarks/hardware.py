@@ -1,6 +1,6 @@
 """A roofline model of this machine: its peak rates, and the least time that a load can take."""
 
-import json
+import math
 import random
 import re
 import subprocess
@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import hf_hub_download
-
 from octavo.bench.loads import Load
-from octavo_common import gguf_header
+from octavo_common import families, gguf_header
+from octavo_scheduler.config import SchedulerConfig
+from octavo_scheduler.frontend import model_files
 from octavo_worker.device.resources import usable_cores
 
 CORES = max(1, int(usable_cores()))
@@ -34,6 +34,10 @@ class Ceilings(NamedTuple):
     bandwidth: float  # bytes read per second
     int8_ops: float  # per second, or 0 if unknown
     int16_ops: float
+
+    @property
+    def float32_flops(self) -> float:
+        return self.flops / {"avx512_bf16": 2, "amx": 16}.get(self.instruction_set, 1)
 
     def product_rate(self, bits: int) -> float:
         """Operations a second with weights of that many bits. 8-bit ones take 16-bit inputs."""
@@ -62,7 +66,7 @@ def measure_ceilings(instruction_set: str) -> Ceilings:
 
 
 class ModelSize(NamedTuple):
-    """The sizes that set a Llama model's cost. Each key and value takes two bytes."""
+    """The sizes that set a model's cost, with one token's experts, and 16-bit keys and values."""
 
     layer_weights: int  # parameters in all the decoder layers
     head_weights: int  # parameters in the LM head
@@ -71,6 +75,11 @@ class ModelSize(NamedTuple):
     weight_bytes: int
     layer_bits: int = 16  # of most weights
     head_bits: int = 16
+    state_floats: int = 0  # in one sequence's recurrent state
+
+    def recurrence_seconds(self, best: Ceilings, tokens: float) -> float:
+        """A token decays each float of the state, reads it twice, and adds to it."""
+        return 7 * tokens * self.state_floats / best.float32_flops
 
     def product_seconds(self, best: Ceilings, tokens: float, logits: float) -> float:
         """The least arithmetic time of the layers for `tokens`, and of the head for `logits`."""
@@ -80,18 +89,32 @@ class ModelSize(NamedTuple):
     @classmethod
     def of(cls, model: str, gguf: Path | None = None) -> "ModelSize":
         """With the weights of the `gguf` file, or else with 16-bit ones."""
-        config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-        width = config["hidden_size"]
-        layers = config["num_hidden_layers"]
-        kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
-        layer = width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
+        config = model_files.read(SchedulerConfig(str(gguf or model))).settings
+        family = families.of(config)
+        width, layers = config["hidden_size"], range(family.num_layers)
+        mixtures = [shape for layer in layers if (shape := family.experts(layer))]
+        body = sum(shape.inputs * shape.outputs for shape in family.linears().values())
+        body += sum(width * (each.count + 3 * each.inner * each.top_k) for each in mixtures)
         head = width * config["vocab_size"]
-        sizes = layers * layer, head, 4 * width * layers, 4 * kv_width * layers
+        recurrent = config.get("layer_types", []).count("linear_attention")
+        head_sizes = (len(layers) - recurrent) * family.head_size(0)
+        heads = config["num_attention_heads"], config["num_key_value_heads"]
+        size = cls(body, head, *(4 * head_sizes * count for count in heads), 2 * (body + head))
+        if recurrent:
+            names = "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"
+            size = size._replace(state_floats=recurrent * math.prod(map(config.get, names)))
         if not gguf:
-            return cls(*sizes, weight_bytes=2 * (layers * layer + head))
+            return size
         tensors = gguf_header.read([gguf]).tensors
-        bits = [int(tensors[f"{name}.weight"].type[1]) for name in ("blk.0.ffn_up", "token_embd")]
-        return cls(*sizes, sum(info.size for info in tensors.values()), *bits)
+        output = tensors.get("output.weight", tensors["token_embd.weight"])
+        active = mixtures[0].top_k / mixtures[0].count if mixtures else 1
+        read = [info for name, info in tensors.items() if name.startswith("blk.")]
+        num_bytes = sum(info.size * (active if "_exps" in info.name else 1) for info in read)
+        kinds = max(read, key=lambda info: info.size).type, output.type
+        layer_bits, head_bits = (int(re.search(r"\d+", kind)[0]) for kind in kinds)
+        return size._replace(
+            weight_bytes=int(num_bytes) + output.size, layer_bits=layer_bits, head_bits=head_bits
+        )
 
 
 def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
@@ -103,7 +126,8 @@ def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
 
     def prefill_seconds(length: int, logits: int) -> float:
         attention = size.attention_flops * length**2 / 2
-        return size.product_seconds(best, length, logits) + attention / best.flops
+        seconds = size.product_seconds(best, length, logits) + attention / best.flops
+        return seconds + size.recurrence_seconds(best, length)
 
     shared = load.shared_prefix // 16 * 16  # whole blocks, computed once
     jobs = load.jobs(random.Random())
@@ -117,5 +141,7 @@ def floor_seconds(load: Load, size: ModelSize, best: Ceilings) -> float:
         stored = sum(context_lens) - (len(context_lens) - 1) * shared
         seconds += size.product_seconds(best, len(context_lens), len(context_lens))
         seconds += size.attention_flops * sum(context_lens) / best.flops
+        seconds += size.recurrence_seconds(best, len(context_lens))
         num_bytes += size.weight_bytes + size.kv_bytes * stored
+        num_bytes += 4 * size.state_floats * len(context_lens)
     return max(seconds, num_bytes / best.bandwidth)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks import engines, hardware
-from benchmarks.steps import Steps
+from benchmarks.steps import Steps, with_states
 from octavo_common import logs
 from octavo_common.protos.worker_pb2 import Assignment, Step
 from octavo_kernels.interface.cache import AttentionLayer, Batch
@@ -75,12 +75,12 @@ def report_attention(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilin
 
 
 def profile(rank: Rank, step: Step) -> list[float]:
-    """The milliseconds of a step: in all, and in its products, attention and sampling."""
+    """The milliseconds of a step: in all, and in products, attention, recurrence and sampling."""
     runtime = rank.backend.runtime
 
     def clocks() -> tuple[float, ...]:
-        kernels = runtime.product_seconds, runtime.attention_seconds, runtime.sampling_seconds
-        return time.perf_counter(), *kernels
+        kernels = runtime.product_seconds, runtime.attention_seconds, runtime.recurrence_seconds
+        return time.perf_counter(), *kernels, runtime.sampling_seconds
 
     before = clocks()
     rank.start(step).result()
@@ -88,7 +88,8 @@ def profile(rank: Rank, step: Step) -> list[float]:
 
 
 def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings) -> None:
-    print(f"{'ms for a step of':24}  all  products (floor) attention (floor) sampling  other")
+    columns = "all  products (floor) attention (floor) recurrence (floor) sampling  other"
+    print(f"{'ms for a step of':26}{columns}")
     for count, length, context, temperature in (
         *((count, 1, 400, 0) for count in (1, 2, 4, 8, 16, 32)),
         (32, 1, 400, 0.8),
@@ -96,7 +97,10 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
         (1, 256, 1024, 0),
         (1, 256, 8000, 0),
     ):
-        step = Steps(count, context, 16).chunks(count, length, temperature, 0.95)
+        steps = Steps(count, context, 16)
+        step = steps.chunks(count, length, temperature, 0.95)
+        if state_blocks := rank.runner.cache.state_blocks:
+            with_states(step, state_blocks, steps.num_blocks)
         rank.start(step).result()
         step.ClearField("new_tables")  # the scheduler sends a sequence's table only once
         profiles = []
@@ -111,10 +115,14 @@ def report_profile(rank: Rank, size: hardware.ModelSize, best: hardware.Ceilings
             size.attention_flops * length * (context - length / 2) / best.flops,
             size.kv_bytes * context / best.bandwidth,
         )
+        recurrence = count * max(
+            size.recurrence_seconds(best, length), 4 * size.state_floats / best.bandwidth
+        )
         name = f"{count} x {length} of {context}{', top-p' if temperature else ''}"
         print(
             f"{name:23}{parts[0]:6.1f}{parts[1]:10.1f}{1000 * products:8.1f}{parts[2]:10.1f}"
-            f"{1000 * attention:8.1f}{parts[3]:9.1f}{other:7.2f}"
+            f"{1000 * attention:8.1f}{parts[3]:11.1f}{1000 * recurrence:8.1f}"
+            f"{parts[4]:9.1f}{other:7.2f}"
         )
 
 
@@ -125,17 +133,18 @@ def main() -> None:
     parser.add_argument("--compute-dtype", default="auto")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument(
-        "--weights", choices=engines.GGUF_TYPES, help="those of the peers' GGUF file"
+        "--weights", choices=engines.GGUF_FILES, help="those of the peers' GGUF file"
     )
     options = vars(parser.parse_args())
     model, weights = options.pop("model"), options.pop("weights")
     gguf = engines.gguf_file(model, weights) if weights else None
-    rank = load_rank(str(gguf or model), **options)
+    rank = load_rank(str(gguf or model), num_blocks=3 * SLOTS // 16, **options)  # with any states
     kv_bytes = rank.backend.block_layout(rank.runner.model.shape, 1).block_bytes
     size = hardware.ModelSize.of(model, gguf)._replace(kv_bytes=kv_bytes)
     best = hardware.measure_ceilings(rank.backend.instruction_set)
     print(f"{gguf or model} ({rank.backend.numerics}) on {best}")
-    report_attention(rank, size, best)
+    if len(rank.runner.model.shape.kv_groups) == 1 and not size.state_floats:
+        report_attention(rank, size, best)
     report_profile(rank, size, best)
 
 

@@ -120,8 +120,9 @@ def _build(keys: Metadata, template: str) -> TokenizersBackend:
     check_one_of("kind of tokenizer", kind := keys.get("model", str), ["gemma4", "gpt2", "llama"])
     tokens = keys.array("tokens", str)
     types = keys.array("token_type", int, len(tokens))
-    while types[-1] == TokenType.UNUSED:  # they pad the vocabulary to the embeddings' size
-        tokens, types = tokens[:-1], types[:-1]
+    # Unused tokens at the end pad the vocabulary to the embeddings' size.
+    count = 1 + max(index for index, each in enumerate(types) if each != TokenType.UNUSED)
+    tokens, types = tokens[:count], types[:count]
     named = {}
     for name, key in _NAMED_TOKENS.items():
         if 0 <= (index := keys.get(f"{key}_token_id", int, -1)) < len(tokens):

@@ -18,6 +18,8 @@ namespace {
 constexpr int kTileRows = kHasFma ? Multiplier<float>::kRows : kRegisters / 8;
 constexpr int kMinTiles = 64 / kTileRows;  // in a block of rows, to repay the unpacking
 
+constexpr int kLeadBytes = 1024;  // of a single row's prefetches
+
 // The units in a chunk.
 template <class Format>
 constexpr int kChunk = 128 / Format::kSteps;
@@ -26,22 +28,30 @@ constexpr int kChunk = 128 / Format::kSteps;
 template <class Format>
 constexpr size_t kCodeBytes = Format::kBits * 2 * sizeof(Vec);
 
-// A chunk's weights, as they are stored.
-template <class Format>
+// A chunk's weights, as they are stored, in one panel or in two that lie `apart`.
+template <class Format, int Panels = 1>
 struct StoredWeights {
   OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
-    return Format::weights(codes + unit * kCodeBytes<Format>, step, v);
+    return Format::weights(codes + v / 2 * apart + unit * kCodeBytes<Format>, step, v % 2);
   }
 
-  // With a single tile, this must prefetch the whole panel. The scales add under a bit per weight.
-  static OCTAVO_INLINE void prefetch(const char* from, size_t) {
-    octavo::prefetch(from, kCodeBytes<Format> + 2 * sizeof(Vec));
+  // With a single tile, this must prefetch whole panels. The scales add under a bit per weight.
+  // The lines are spread over a unit's steps, since a burst of prefetches stalls the loads.
+  OCTAVO_INLINE void prefetch(const char* from, size_t, int step) const {
+    constexpr int kLines = Panels * ceil_div(kCodeBytes<Format> + 2 * sizeof(Vec), kLineBytes);
+    OCTAVO_UNROLL
+    for (int i = 0; i < kLines; ++i) {
+      if (i * Format::kSteps / kLines == step)
+        __builtin_prefetch(from + i % Panels * apart + i / Panels * kLineBytes);
+    }
   }
 
   // Unpacking needs registers too, and needs more if the codes are not nibbles or bytes.
   static constexpr int kRows =
       kRegisters > 16 ? kTileRows : maximum(1, kTileRows - (Format::kBits % 4 ? 2 : 1));
+  static constexpr int kVectors = 2 * Panels;
   const char* codes;
+  size_t apart = 0;
 };
 
 // A chunk's weights, once they are unpacked.
@@ -51,11 +61,11 @@ struct UnpackedWeights {
     return vectors[unit][step][v];
   }
 
-  static OCTAVO_INLINE void prefetch(const char* from, size_t bytes) {
-    octavo::prefetch(from, bytes);
+  static OCTAVO_INLINE void prefetch(const char* from, size_t bytes, int step) {
+    if (step == 0) octavo::prefetch(from, bytes);
   }
 
-  static constexpr int kRows = kTileRows;
+  static constexpr int kRows = kTileRows, kVectors = 2;
   const IntVec (*vectors)[Format::kSteps][2];
 };
 
@@ -73,32 +83,37 @@ OCTAVO_INLINE void pin(Vector& x) {
 // Makes the compiler load values again after this point, and not keep them on the stack.
 OCTAVO_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
-// Adds a chunk's product to `sums`, [Rows][kPanelWidth]. For each unit it prefetches `ahead_bytes`.
+// Adds a chunk's product to `sums`, [Rows][vectors]. For each unit it prefetches `ahead_bytes`.
+// A second panel's scales follow a whole chunk's of the first.
 template <int Rows, class Format, bool Symmetric, class Weights>
 OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights weights,
                                     const Scales* scales, size_t units, float* sums,
                                     const char* ahead, size_t ahead_bytes) {
-  constexpr int kSteps = Format::kSteps / Format::kSubGroups;
+  constexpr int kSteps = Format::kSteps / Format::kSubGroups, kVectors = Weights::kVectors;
   // With few rows the float sums stay in registers too, or each unit would wait for the last store.
-  constexpr bool kKeepsSums = kHasFma && Rows <= kRegisters / 8;
-  Vec kept[Rows][2];
-  const auto address = [sums](int r, int v) { return sums + r * kPanelWidth + v * kLanes; };
-  if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { kept[r][v] = load(address(r, v)); });
+  constexpr bool kKeepsSums = kHasFma && Rows * kVectors <= kRegisters / 4;
+  Vec kept[Rows][kVectors];
+  const auto address = [sums](int r, int v) { return sums + (r * kVectors + v) * kLanes; };
+  if (kKeepsSums)
+    for_each_sum<Rows, kVectors>([&](int r, int v) { kept[r][v] = load(address(r, v)); });
   for (size_t unit = 0; unit < units; ++unit, ++inputs, ahead += ahead_bytes) {
-    weights.prefetch(ahead, ahead_bytes);
     OCTAVO_UNROLL
     for (int part = 0; part < Format::kSubGroups; ++part, ++scales) {
-      IntVec dots[Rows][2];
-      for_each_sum<Rows, 2>([&](int r, int v) { dots[r][v] = IntVec{}; });
+      IntVec dots[Rows][kVectors];
+      for_each_sum<Rows, kVectors>([&](int r, int v) { dots[r][v] = IntVec{}; });
       OCTAVO_UNROLL
       for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
         forget_loads();
-        const IntVec both[] = {weights(unit, step, 0), weights(unit, step, 1)};
+        weights.prefetch(ahead, ahead_bytes, step);
+        IntVec codes[kVectors];
+        OCTAVO_UNROLL
+        for (int v = 0; v < kVectors; ++v) codes[v] = weights(unit, step, v);
         OCTAVO_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const IntVec x = (IntVec)broadcast(inputs[r * kChunk<Format>].words[step]);
           OCTAVO_UNROLL
-          for (int v = 0; v < 2; ++v) pin(dots[r][v] = Format::add(step, dots[r][v], both[v], x));
+          for (int v = 0; v < kVectors; ++v)
+            pin(dots[r][v] = Format::add(step, dots[r][v], codes[v], x));
         }
       }
       forget_loads();
@@ -107,12 +122,13 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
         const Vec scale = broadcast(inputs[r * kChunk<Format>].scale);
         const Vec sum = broadcast(inputs[r * kChunk<Format>].sums[part]);
         OCTAVO_UNROLL
-        for (int v = 0; v < 2; ++v) {
+        for (int v = 0; v < kVectors; ++v) {
+          const Scales& own = scales[v / 2 * kChunk<Format> * Format::kSubGroups];
           const Vec total = Format::total(dots[r][v]);
           Vec y = kKeepsSums ? kept[r][v] : load(address(r, v));
-          if (!Symmetric) y = multiply_add(sum, scales->offset[v], y);
+          if (!Symmetric) y = multiply_add(sum, own.offset[v % 2], y);
           y = multiply_add(Symmetric ? multiply_add(total, scale, sum) : total * scale,
-                           scales->scale[v], y);
+                           own.scale[v % 2], y);
           if (kKeepsSums)
             pin(kept[r][v] = y);
           else
@@ -121,7 +137,8 @@ OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights
       }
     }
   }
-  if (kKeepsSums) for_each_sum<Rows, 2>([&](int r, int v) { store(address(r, v), kept[r][v]); });
+  if (kKeepsSums)
+    for_each_sum<Rows, kVectors>([&](int r, int v) { store(address(r, v), kept[r][v]); });
 }
 
 // One linear layer, over one batch. `Symmetric` weights all have one zero point. The inputs' sums
@@ -142,6 +159,7 @@ class QuantizedLinear {
       for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row)
         prepare_row(x, row);
     });
+    if (rows == 1) return pool.run(matrix.num_panels / 2, [&](int i) { multiply_far_pair(i, y); });
     for_each_linear_task(pool, matrix, rows, units * sizeof(Unit), kTileRows, kMinTiles,
                          [&](const LinearTask& task) {
                            float* sums = scratch<float>(Scratch::outputs, task.rows * kPanelWidth);
@@ -174,6 +192,32 @@ class QuantizedLinear {
       if (Symmetric)
         for (float& sum : to.sums) sum *= -middle_code(Format::kBits);
     }
+  }
+
+  // One row waits on memory, and a core reads two long streams faster than one. So this takes a
+  // panel from each half of the matrix, and prefetches only a short way ahead.
+  void multiply_far_pair(int index, HiddenStates y) const {
+    constexpr int kParts = kUnits * Format::kSubGroups;
+    const int half = matrix.num_panels / 2;
+    const size_t apart = half * matrix.panel_bytes;
+    const char* const panel = static_cast<const char*>(matrix.panels) + index * matrix.panel_bytes;
+    const size_t unit_bytes = matrix.panel_bytes / units;
+    alignas(64) float sums[2 * kPanelWidth] = {};
+    for (int i = 0; i < 2; ++i) prefetch_addends(matrix, index + i * half, 0, 1);
+    for (int first = 0; first < units; first += kUnits) {
+      const int count = minimum(kUnits, units - first);
+      Scales scales[2 * kParts];
+      for (int i = 0; i < 2; ++i) {
+        read_scales(matrix, panel + i * apart, first * Format::kSubGroups,
+                    count * Format::kSubGroups, scales + i * kParts);
+      }
+      const char* const codes = panel + matrix.codes;
+      const StoredWeights<Format, 2> stored{codes + first * kCodeBytes<Format>, apart};
+      multiply_units<1, Format, Symmetric>(input(0, first), stored, scales, count, sums,
+                                           codes + first * unit_bytes + kLeadBytes, unit_bytes);
+    }
+    for (int i = 0; i < 2; ++i)
+      finish_panel(matrix, index + i * half, sums + i * kPanelWidth, 0, 0, 1, y);
   }
 
   // The panel's tiles each prefetch a part of the next panel, to overlap loads with arithmetic.
@@ -227,10 +271,10 @@ void quantized_linear(ThreadPool& pool, const QuantizedMatrix& matrix, HiddenSta
                       HiddenStates y) {
   dispatch_format(matrix, [&](auto format) {
     using Format = decltype(format);
-    if (matrix.zeros || matrix.mins)
-      QuantizedLinear<Format, false>(matrix, rows).run(pool, x, y);
-    else
+    if (is_symmetric(matrix))
       QuantizedLinear<Format, true>(matrix, rows).run(pool, x, y);
+    else
+      QuantizedLinear<Format, false>(matrix, rows).run(pool, x, y);
   });
 }
 
@@ -245,9 +289,11 @@ void dequantize_output(const QuantizedMatrix& matrix, size_t output, float* y) {
     scale_converter(matrix)(matrix, panel, unit * Format::kSubGroups, Format::kSubGroups, scales);
     for (int i = 0; i < kUnit; ++i) {
       const Scales& own = scales[i * Format::kSubGroups / kUnit];
+      const Vec offset =
+          is_symmetric(matrix) ? own.scale[v] * -middle_code(matrix.bits) : own.offset[v];
       const Vec codes = Format::codes_at(panel + matrix.codes + unit * kCodeBytes<Format>, i, v);
       const int input = matrix.order ? matrix.order[unit * kUnit + i] : unit * kUnit + i;
-      if (input >= 0) y[input] = (codes * own.scale[v] + own.offset[v])[output % kLanes];
+      if (input >= 0) y[input] = (codes * own.scale[v] + offset)[output % kLanes];
     }
   }
 }

@@ -9,13 +9,16 @@
 namespace octavo {
 namespace {
 
-// The weights of one sub-group of a panel are scale * code + offset.
+// The weights of one sub-group of a panel are scale * code + offset. Symmetric weights have no
+// `offset`, since their zero point is always the middle code.
 struct Scales {
   Vec scale[2], offset[2];
 };
 
 // The zero point of symmetric weights, as it is stored: 8-bit codes are signed.
 constexpr float middle_code(int bits) { return bits == 8 ? 0 : 1 << (bits - 1); }
+
+bool is_symmetric(const QuantizedMatrix& matrix) { return !matrix.zeros && !matrix.mins; }
 
 // Which of its optional fields a matrix has.
 enum Fields { kZeros = 1, kMins = 2, kSubScales = 4, kSubMins = 8 };
@@ -44,7 +47,7 @@ void convert_scales(const QuantizedMatrix& matrix, const char* panel, unsigned f
         offset += Has & kSubMins ? min * field(int8_t{}, matrix.sub_mins, i) : min;
       }
       to->scale[v] = scale;
-      to->offset[v] = offset;
+      if (Has & (kZeros | kMins)) to->offset[v] = offset;
     }
     if (--left == 0) ++group, left = in_group;
   }

@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--length", type=int, default=1024, help="tokens of each text, at most")
     parser.add_argument("--instruction-set", default="auto")
+    parser.add_argument("--float32", action="store_true", help="skip the narrower types")
     options = parser.parse_args()
     prompts = prompts_for(options.model, options.length)
     exact = transformers_logprobs(options.model, torch.float32, prompts)
@@ -65,13 +66,12 @@ def main() -> None:
         print(f"{name:44}" + "".join(f"{each:10.6f}" for each in errors(logprobs, exact)))
 
     print(f"{f'{len(exact):,} tokens':44}      mean       99%   largest")
-    report("transformers, bfloat16", transformers_logprobs(options.model, torch.bfloat16, prompts))
-    for compute, cache in (
-        ("bfloat16", "bfloat16"),
-        ("bfloat16", "float16"),
-        ("float32", "float16"),
-        ("float32", "float32"),
-    ):
+    types = [("float32", "float32")]
+    if not options.float32:
+        narrow = transformers_logprobs(options.model, torch.bfloat16, prompts)
+        report("transformers, bfloat16", narrow)
+        types[:0] = [("bfloat16", "bfloat16"), ("bfloat16", "float16"), ("float32", "float16")]
+    for compute, cache in types:
         settings = {"compute_dtype": compute, "kv_cache_dtype": cache}
         settings["instruction_set"] = options.instruction_set
         logprobs = octavo_logprobs(options.model, prompts, **settings)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from octavo_scheduler.errors import RequestError, context_exceeded
+from octavo_scheduler.errors import RequestError, context_exceeded, invalid
 from octavo_scheduler.grammar.messages import Continuation
 from octavo_scheduler.params import Params
 
@@ -59,6 +59,9 @@ class Request:
         """
         max_len = max_model_len
         limit = f"the context holds {max_len}"
+        if max_cached_len == 0 and (width := self.params.width) > 1:  # as with recurrent states
+            reason = f"no worker's KV cache has room for {width} sequences, however short"
+            raise invalid("beam" if self.params.beam else "n", f"{reason}: ask for fewer")
         if max_cached_len is not None and max_cached_len < max_len:
             max_len = max_cached_len
             limit = (

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import grpc
 import pytest
 from transformers import AutoTokenizer
 
@@ -31,7 +32,7 @@ def fleet(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     with scheduler(folder) as server, ExitStack() as stack:
         server.folder = folder
-        server.add_worker = lambda: stack.enter_context(server.worker(num_blocks=2048))
+        server.add_worker = lambda: stack.enter_context(server.worker(num_blocks=1024))
         server.workers = [server.add_worker()]
         yield server
 
@@ -62,6 +63,11 @@ def test_a_prompt_that_goes_on_from_an_answer_hits_the_answers_last_boundary(fle
     answer = fleet.choice(prompt, max_tokens=100).token_ids
     reply = fleet.api.Generate(request([*prompt, *answer, 5, 6], max_tokens=1), timeout=60)
     assert reply.usage.cached_tokens == 139 // BLOCK_SIZE * BLOCK_SIZE
+
+
+def test_more_choices_than_the_cache_has_states_for_are_refused_as_such(fleet):
+    with pytest.raises(grpc.RpcError, match="no worker's KV cache has room for 128 sequences"):
+        fleet.api.Generate(request([5], n=128, temperature=1), timeout=60)
 
 
 def test_streams_and_beams_have_the_same_bits_through_a_sigkill(fleet):

@@ -17,7 +17,9 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 _MAX_FAULTS = 20
 _MAX_UNKNOWN_KEYS = 256  # in one body, since the search for a slip is slow
 _SLIP = "slip"  # the type of a fault
-_TEXT_PARTS = "must be a string, or a list of parts that are text"
+_TEXT_PARTS = (
+    "must be a string, or a list of parts that are text: images and audio are not supported"
+)
 _UNION_MEMBER = re.compile(r"str|.*\[.*|[A-Z].*")  # as pydantic names one in a fault's place
 _UNION_ERRORS = {
     "prompt": "must be a string, a list of token ids, or a list of either",

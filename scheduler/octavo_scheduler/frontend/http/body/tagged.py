@@ -18,6 +18,7 @@ def by_type(
     tagged = tuple(Annotated[member, Tag(name)] for name, member in members.items())
     named = [name for name in members if not name.startswith("(")]
     message = f"its type is not supported; it must be one of {', '.join(named)}"
+    message += ". Images and audio are not supported" * ("text" in named)
     return Annotated[
         Union[tagged],  # noqa: UP007 (the members are not known until now)
         Discriminator(tag_of, custom_error_type="unknown_type", custom_error_message=message),

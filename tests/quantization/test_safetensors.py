@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from benchmarks.makers import write
 from octavo_common import quantization
 from octavo_common.errors import FatalError
+from octavo_scheduler.frontend.model_files import read_json
+from octavo_scheduler.frontend.quantization_files import with_settings
 from octavo_worker.loading.formats import folder_files
 from tests.quantization import samples, support
 from tests.support import backends, in_process
@@ -169,3 +171,14 @@ def test_modelopts_other_formats_are_refused_before_any_weight_is_read(source, t
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     with pytest.raises(FatalError, match="ModelOpt quantisation NVFP4 is not supported"):
         support.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("stated", "remote", "expected"),
+    [("old", "model", None), (None, "gptq_model-4bit-32g", "gptq_model-4bit-32g.safetensors")],
+)
+def test_gptqs_weights_are_found_before_they_are_downloaded(stated, remote, expected, tmp_path):
+    own = {"bits": 4, "group_size": 32, "model_file_base_name": stated}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(own))
+    config = with_settings({}, tmp_path, read_json, lambda: [f"{remote}.safetensors"])
+    assert config.get("transformers_weights") == expected

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +92,12 @@ def _read_folder(options: SchedulerConfig, tokenizer: TokenizersBackend | None) 
             raise FatalError(f"{folder} is a LoRA adapter: serve its base model, and {advice}")
         # transformers would apply the adapter, even to weights that it has been merged into.
         log.warning(f"the model's folder also has a LoRA adapter, which is not applied: {advice}")
-    stated = quantization_files.with_settings(read_json(file), folder, read_json)
+    revision = "" if is_local else folder.name
+    remote = tuple if is_local else partial(hub.file_hashes, options.model, revision)
+    stated = quantization_files.with_settings(read_json(file), folder, read_json, remote)
     stated, settings = model_config.overridden(stated, options.hf_overrides, file)
     scheme = quantization.scheme_of(settings)
     generation_file = folder / "generation_config.json"
-    revision = "" if is_local else folder.name
     if tokenizer is None:
         with hub.explaining_missing_files(options.model, folder):
             tokenizer = tokenizer_files.read(folder)

@@ -38,6 +38,7 @@ def random_answer(served, request, rng):
                     "<function=",
                     "<channel|>",
                     "<|end|>",
+                    "<|channel|>final",
                     request.text.syntax.calls.start if request.text.syntax.calls else "<tool_call>",
                 ]
             )
@@ -148,3 +149,16 @@ def test_free_calls_need_a_grammar_only_in_a_format_that_the_model_never_learned
 def test_a_list_of_calls_may_end_as_small_models_end_it(frontend, ending, is_allowed):
     said = '<tool_call>[{"name": "now", "arguments": {}' + ending + "</tool_call>"
     assert Required(frontend("plain"), NOW).accepts({}, said) == is_allowed
+
+
+@pytest.mark.parametrize("begun", ["", "Sure"])
+def test_harmony_goes_on_within_a_prefilled_message_and_calls_in_a_new_one(frontend, begun):
+    messages = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": begun}]
+    served, chat = frontend("harmony"), {"messages": messages, "continue_final_message": True}
+    found = answers(served, 5, {"regex": "a"}, tools=[], **chat)
+    assert {(reasoning, text) for reasoning, text, _ in found} == {("", "a")}
+    request = served.validate(chat=grpc_chat(tool_choice=REQUIRED, **chat))
+    maker = mask_maker(served)
+    forced, *_ = maker.continuation(maker.compile(request.core.params.grammar.text))
+    assert served.model.tokenizer.vocabulary.text_of(forced).startswith("<|end|><|start|>")
+    assert all(names for *_, names in answers(served, 5, tool_choice=REQUIRED, **chat))

@@ -76,3 +76,11 @@ def test_a_marker_may_be_tokens_and_words(frontend, family, said, forced):
     for length, token in enumerate(tokenizer.encode(said, add_special_tokens=False), 1):
         reasoning.add(token, length)
     assert reasoning.forced_token(length) == tokenizer.vocabulary.added_ids.get(forced)
+
+
+def test_a_budget_allows_harmony_no_second_message_of_reasoning(frontend):
+    served = frontend("harmony")
+    rules = served.validate(chat=grpc_chat(tools=[]), thinking_token_budget=1).core.params.rules
+    ((begun, last),) = rules.banned_after.items()
+    text = served.model.tokenizer.vocabulary.text_of([*begun, *last])
+    assert text == "<|end|><|start|>assistant<|channel|>analysis"

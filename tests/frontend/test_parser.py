@@ -95,6 +95,11 @@ GEMMA = [
     (rf'<|tool_call>call:now{{a b:[{{c:{Q}\n"}}, 1{Q}}},-1.5e3,None,true],d:{{}}}}', "", [NESTED]),
     (IN_GEMMA.replace(Q, '"').replace("city:", f" {Q}city{Q}: "), "", [WEATHER]),
     (IN_GEMMA.replace(Q, "").replace("}", ""), "", [WEATHER]),
+    (
+        f"<|tool_call>call:now{{xml:lang:{Q}en{Q},10:30:5,f(x):[1],url:http://a}}",
+        "",
+        [("now", '{"xml:lang": "en", "10:30": 5, "f(x)": [1], "url": "http://a"}')],
+    ),
     ("Write <|tool_call> and {then} <tool_call|>.", None, []),
 ]
 FINAL, NEXT = "<|channel|>final<|message|>", "<|end|><|start|>assistant"
@@ -126,6 +131,11 @@ CASES = {
             + '""")\n"\'""")</function_calls>',
             "",
             [("now", r"""{"a": "'A\\d\ud83d\ude42", "b": ")\n\"'"}""")],
+        ),
+        (
+            r"""<function_calls>now(a=.5, b=[5., +1, 1_000], c=r"\d=1,\"", d={1: 2})""",
+            "",
+            [("now", r"""{"a": 0.5, "b": [5.0, 1, 1000], "c": "\\d=1,\\\"", "d": {"1": 2}}""")],
         ),
         ("Use <function_calls> tags, then </function_calls>.", None, []),
     ],

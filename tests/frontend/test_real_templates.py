@@ -203,11 +203,21 @@ def test_the_reasoning_before_a_call_is_shown_to_the_model_after_the_result(prom
     assert "Look it up." in prompt_on(name, messages, [WEATHER])
 
 
+@pytest.mark.parametrize("name", ["gemma4_v10", "gptoss"])
+def test_text_beside_a_call_keeps_the_results_and_earlier_reasoning_as_they_are(prompt_on, name):
+    messages = chat("user") + with_calls("a") + with_calls("b", text="One more.")
+    messages[1]["reasoning"], messages[3]["reasoning"] = "First.", "Second."
+    prompt = prompt_on(name, messages, [WEATHER])
+    assert "The result of" not in prompt and "<|channel|>final" not in prompt
+    words = re.findall(r"First|Rain a|Second|One more|Rain b", prompt)
+    assert words == ["First", "Rain a", "Second", "One more", "Rain b"]
+
+
 class Trip(pydantic.BaseModel):
     legs: list["Trip"] | None = None
     days: int | str = 1
     notes: dict[str, list] = {}
-    mode: Literal["air", 2] = "air"
+    mode: Literal["air", 2] = 2
 
 
 @pytest.mark.parametrize("name", ["gemma4_v2", "gemma4_v10", "gptoss", "olmo3_instruct"])
@@ -221,6 +231,17 @@ def test_any_tool_is_shown_by_a_template_that_reads_its_schema(prompt_on, name):
     tools = [{"name": f"tool{i}", "parameters": each} for i, each in enumerate(schemas)]
     prompt = prompt_on(name, chat("user"), [*tools, {"name": "tool4"}])
     assert re.findall(r"tool\d", prompt) == [f"tool{index}" for index in range(5)]
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "gptoss", "qwen3_coder"])
+def test_the_fields_of_a_nested_schema_reach_the_model(prompt_on, name):
+    class Booking(pydantic.BaseModel):
+        trip: Trip | None = None
+        price: float | bool
+
+    tool = {"name": "book", "parameters": Booking.model_json_schema()}
+    prompt = prompt_on(name, chat("user"), [tool]).lower()
+    assert all(word in prompt for word in ("legs", "days", "notes", "boolean"))
 
 
 def test_a_document_whose_text_the_template_would_not_read_is_refused(frontend):

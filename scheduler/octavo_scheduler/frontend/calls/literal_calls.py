@@ -61,7 +61,7 @@ class LiteralCalls(CallFormat):
         while name := (yield from self._name(reader)):
             has_call = True
             reader.give(Kind.NAME, name)
-            yield from literals.read_arguments(reader, self.end)
+            yield from literals.read_arguments(reader, self.end, is_python=self.brackets == "()")
             yield from reader.skip(",")
             is_closed = yield from reader.skip(self.end, or_cut_off=True)
             if is_closed or (yield from reader.is_at_end()):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
 from octavo_scheduler.frontend.calls.format import CallFormat
-from octavo_scheduler.frontend.chat import described_tools
+from octavo_scheduler.frontend.chat import described_tools, simple_schemas
 from octavo_scheduler.frontend.chat.conversation import (
     DEFAULT_SYSTEM,
     Conversation,
@@ -161,14 +161,31 @@ def complete_tools(draft: Draft) -> Draft:
     return replace(draft, tools=tools)
 
 
+def simplify_tools(draft: Draft) -> Draft:
+    """Some templates rewrite a tool's schema, and follow no `$ref`."""
+    tools = [
+        each | {"function": own | {"parameters": simple_schemas.simplified(own["parameters"])}}
+        if "parameters" in (own := each["function"])
+        else each
+        for each in draft.tools
+    ]
+    return replace(draft, tools=tools)
+
+
 def reasoning_as_thinking(draft: Draft) -> Draft:
-    """gpt-oss's template has this name for a message's reasoning."""
-    return draft.of(
-        [
-            each | {"thinking": each["reasoning_content"]} if "reasoning_content" in each else each
-            for each in draft.messages
-        ]
-    )
+    """gpt-oss's template has this name for reasoning, and shows none from before the last answer.
+
+    Beside a call the template takes either reasoning or text, so there the two are joined.
+    """
+    adapted = []
+    is_answered = False
+    for each in reversed(draft.messages):
+        is_answered |= each["role"] == "assistant" and not _calls(each)
+        if _calls(each) and not is_answered:
+            thinking = paragraphs([each.get("reasoning_content"), each["content"]])
+            each = _without(each, "reasoning_content") | {"thinking": thinking, "content": ""}
+        adapted.append(each)
+    return draft.of(adapted[::-1])
 
 
 def tools_as_a_field_of_the_system_message(draft: Draft) -> Draft:
@@ -240,6 +257,7 @@ def content_as_parts(draft: Draft) -> Draft:
 
 # These are used only if a template is detected to need them.
 PARTICULAR = {
+    simplify_tools,
     complete_tools,
     reasoning_as_thinking,
     tools_as_a_field_of_the_system_message,
@@ -251,13 +269,14 @@ ALL: list[Adaptation] = [
     results_as_user_messages,
     calls_as_text,
     one_call_a_message,
+    reasoning_as_thinking,
     text_apart_from_calls,
     join_first_system_messages,
     later_system_messages_as_user,
-    reasoning_as_thinking,
     tools_as_a_field_of_the_system_message,
     describe_tools,
     complete_tools,
+    simplify_tools,
     system_into_first_user_message,
     system_into_first_user_message_to_reason,
     system_into_last_user_message,

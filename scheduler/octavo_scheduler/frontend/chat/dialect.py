@@ -68,6 +68,8 @@ class Dialect:
             required.add(adaptations.system_into_first_user_message_to_reason)
         if probe("U+") and not probe("U-"):
             required.add(adaptations.complete_tools)
+        if samples.KEY in probe("U+") and samples.KEY not in probe("U*"):
+            required.add(adaptations.simplify_tools)
         as_thinking = adaptations.reasoning_as_thinking
         if samples.THOUGHT not in probe("UR+") and samples.THOUGHT in probe("UR+", as_thinking):
             required.add(as_thinking)

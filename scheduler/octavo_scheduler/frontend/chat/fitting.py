@@ -60,8 +60,11 @@ class Fitter:
                 continue
             if not any(self._fault(trace, fewer) for trace in most):
                 self.needed = fewer
+        mild = self.needed - set(_DRASTIC) | set(required)
         self._attempts = [
             set(required),
+            mild,
+            mild | {adaptations.text_apart_from_calls},
             self.needed,
             self.needed | {adaptations.describe_tools},
             every,

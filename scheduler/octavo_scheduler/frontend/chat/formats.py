@@ -71,6 +71,7 @@ class Syntax:
     marker_ids: dict[str, int]  # of the markers that are tokens
     reasoning: ReasoningFormat | None = None
     starts_in_reasoning: bool = False  # the prompt has already opened the reasoning
+    starts_in_text: bool = False  # the prompt has written any `text_start`
     calls: CallFormat | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that may be called, by name
     must_call: bool = False

@@ -15,6 +15,10 @@ _SCHEMA = {"type": "object", "properties": {KEY: {"type": "string", "description
 _FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": _SCHEMA}
 TOOL = Tool(NAME, {"type": "function", "function": _FUNCTION}, _SCHEMA, strict=False)
 _BARE_TOOL = Tool(NAME, {"type": "function", "function": {"name": NAME}}, None, strict=False)
+_REFERRING = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": _SCHEMA}}
+_NESTED_TOOL = TOOL._replace(
+    definition={"type": "function", "function": _FUNCTION | {"parameters": _REFERRING}}
+)
 
 _PLAIN = Conversation([], [], [], False, True, None, {}, True, False)
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "E": "assistant"}
@@ -24,10 +28,11 @@ def conversation(shape: str, **variables: object) -> Conversation:
     """Each letter of `shape` is a message. S, U and A are those of the system, user and assistant.
 
     E is an empty answer. C is a call and its result, T the same with text before the call, R with
-    reasoning, and P two calls in parallel. A + offers the tool, and a - offers only its name.
+    reasoning too, and P two calls in parallel. A + offers the tool, a - only its name, and a *
+    one whose schema has a `$ref`.
     """
     messages: list[Json] = []
-    for letter in shape.rstrip("+-"):
+    for letter in shape.rstrip("+-*"):
         if letter in _ROLES:
             messages.append({"role": _ROLES[letter], "content": "Hello" * (letter != "E")})
             continue
@@ -35,12 +40,12 @@ def conversation(shape: str, **variables: object) -> Conversation:
         function = {"name": NAME, "arguments": {KEY: VALUE}}
         calls = [{"id": each, "type": "function", "function": function} for each in ids]
         messages.append(
-            {"role": "assistant", "content": "So" * (letter == "T"), "tool_calls": calls}
+            {"role": "assistant", "content": "So" * (letter in "TR"), "tool_calls": calls}
         )
         if letter == "R":
             messages[-1]["reasoning_content"] = THOUGHT
         messages += [{"role": "tool", "content": "1", "tool_call_id": each} for each in ids]
-    tools = {"+": [TOOL], "-": [_BARE_TOOL]}.get(shape[-1], [])
+    tools = {"+": [TOOL], "-": [_BARE_TOOL], "*": [_NESTED_TOOL]}.get(shape[-1], [])
     return replace(_PLAIN, messages=messages, tools=tools, variables=variables)
 
 

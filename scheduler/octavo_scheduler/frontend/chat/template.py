@@ -87,7 +87,8 @@ class ChatTemplate:
         """What to look for in the answer to that prompt, if anything."""
         reasoning = self.dialect.reasoning
         is_open = False
-        if reasoning:
+        is_in_text = bool(reasoning and reasoning.text_start and chat.continue_final_message)
+        if reasoning and not is_in_text:
             begun = chat.messages[-1]["content"].strip() if chat.continue_final_message else ""
             is_open = prompt.rstrip().endswith(reasoning.start) or (
                 prompt.rfind(reasoning.start) > prompt.rfind(reasoning.end)
@@ -101,6 +102,7 @@ class ChatTemplate:
             marker_ids=self.marker_ids,
             reasoning=reasoning,
             starts_in_reasoning=is_open,
+            starts_in_text=is_in_text,
             calls=self.dialect.calls if chat.callable_tools else None,
             tools={tool.name: tool for tool in chat.callable_tools},
             must_call=chat.must_call,

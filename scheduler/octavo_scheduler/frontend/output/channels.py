@@ -13,7 +13,7 @@ class ChannelParser(OutputParser):
 
     def _parse(self) -> Reading[None]:
         reader, syntax = self._reader, self._syntax
-        begun: set[Kind] = set()
+        begun = {Kind.TEXT} if syntax.starts_in_text else set()
         while (yield from reader.peek()):
             header = None if self.is_reasoning else (yield from harmony.read_header(reader))
             if header and syntax.calls and (name := header.function(syntax.tools)):

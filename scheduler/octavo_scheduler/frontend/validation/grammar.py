@@ -94,20 +94,23 @@ def _answer(constraint: pb.Constraint) -> Json:
 def _around(answer: Json | None, chat: Conversation, syntax: Syntax) -> Json:
     """Puts reasoning before an answer's grammar, and tool calls beside it."""
     lark = Lark(syntax.marker_ids, MARKERS)
-    alternatives, texts = [], []
-    if calls := syntax.calls:
+    calls, texts = [], []
+    if form := syntax.calls:
         after_text = not (answer or chat.must_call)
-        alternatives.append(
-            calls.grammar(lark, chat.callable_tools, chat.may_call_several, after_text)
-        )
-        if after_text:
-            texts.append(calls.free_text)
+        calls.append(form.grammar(lark, chat.callable_tools, chat.may_call_several, after_text))
+        texts += [form.free_text] * after_text
     if answer and not chat.must_call:
         texts.append(lark.part(answer))
-    text_start = lark.exactly(syntax.reasoning.text_start) if syntax.reasoning else ""
-    alternatives += [f"{text_start} {each}".lstrip() for each in texts]
-    start = rest = lark.rule(" | ".join(alternatives))
-    if reasoning := syntax.reasoning:
+    reasoning = syntax.reasoning
+    if reasoning and syntax.starts_in_text:  # a call is then a further message
+        end = (
+            lark.text_up_to(reasoning.end) if texts and not answer else lark.exactly(reasoning.end)
+        )
+        calls = [f"{end} {lark.exactly(reasoning.gap)} {each}" for each in calls]
+        reasoning = None
+    text_start = lark.exactly(reasoning.text_start) if reasoning else ""
+    start = rest = lark.rule(" | ".join([*calls, *(f"{text_start} {each}" for each in texts)]))
+    if reasoning:
         closing = f"({lark.exactly(reasoning.answer_end)})?" if reasoning.answer_end else ""
         gap = lark.exactly(reasoning.gap + reasoning.answer_start)
         start = f"{lark.text_up_to(reasoning.end)} {gap} {rest} {closing}"

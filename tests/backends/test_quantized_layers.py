@@ -169,6 +169,17 @@ def test_triton_dequantises_within_its_product(kind, dtype):
         torch.testing.assert_close(run(backend, backend.linear(projection), x), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, *backends.TRITON_HALVES])
+def test_triton_keeps_4_bit_floats_exact_with_large_small_and_zero_scales(dtype):
+    codes = torch.arange(16, dtype=torch.uint8).repeat(3, 4)
+    rows = QuantizedRows(codes, torch.tensor([[2.0**12, 2.0**-3], [2.0**-20, 1], [0, 0]]))
+    kind, groups = WeightType(4, is_float4=True), consecutive_groups(64, 32)
+    weight = quantized.whole(StoredWeight(kind, 3, groups, lambda r: rows.map(lambda f: f[r])))
+    backend = backends.make("triton", dtype=dtype)
+    actual = run(backend, backend.linear(Projection(weight)), torch.eye(64))
+    assert torch.equal(actual.T, weight.dequantize().to(dtype))
+
+
 @pytest.mark.parametrize("is_float8", [False, True])
 @pytest.mark.parametrize(("group_size", "inputs"), [(10_000, 160), (128, 300), (256, 512)])
 def test_triton_takes_8_bit_inputs_where_the_format_does(is_float8, group_size, inputs):

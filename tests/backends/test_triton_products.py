@@ -40,7 +40,7 @@ def signs(rows, inputs):
     return torch.randn(rows, inputs, generator=torch.manual_seed(0)).sign()
 
 
-@pytest.mark.parametrize("kind", [None, "awq", "q6_k", *W8A8])
+@pytest.mark.parametrize("kind", [None, "awq", "q6_k", "mxfp4", *W8A8])
 def test_triton_every_tile_is_right_and_gives_the_same_float32_sums(kind, dtype, monkeypatch):
     """Quantised weights have two segments here, which small tiles split and large ones do not."""
     if not torch.cuda.is_available() and kind == "q6_k":  # with the tiles of an older card

@@ -22,6 +22,7 @@ KINDS = {
     "int8 rows": (WeightType(8), 10_000, F32, "zeros"),
     "fp8 rows": (FLOAT8, 10_000, F32, ""),
     "fp8 blocks": (FLOAT8, 128, BF16, ""),
+    "mxfp4": (WeightType(4, is_float4=True), 32, BF16, ""),
 }
 
 
@@ -48,10 +49,11 @@ def stored(kind, outputs, inputs, seed=0):
         "sub_scales": integers(-64, 64, num_subs, torch.int8),
         "sub_mins": integers(0, 64, num_subs, torch.int8),
     }
+    scales = floats(2 * factor / top)
+    if weight_type.is_float4:
+        scales = scales.abs().log2().round().exp2()
     rows = QuantizedRows(
-        codes,
-        floats(2 * factor / top),
-        **{k: v for k, v in optional.items() if k in fields.split()},
+        codes, scales, **{k: v for k, v in optional.items() if k in fields.split()}
     )
     groups = consecutive_groups(inputs, size)
     if "scattered" in fields:
@@ -71,9 +73,10 @@ def as_a_gpu_unpacks(weight, dtype):
     """The float32 matrix, if scales, offsets from the middle code, and weights are each rounded.
 
     8-bit codes with only a scale for each row stay exact, since that multiplies the sums.
+    So do 4-bit floats, whose scales are powers of two.
     """
     rows, kind = weight.read(slice(0, len(weight))), weight.type
-    if kind.bits == 8 and rows.scales.shape[1] == 1 and rows.zeros is None:
+    if kind.is_float4 or (kind.bits == 8 and rows.scales.shape[1] == 1 and rows.zeros is None):
         return weight.dequantize()
 
     def spread(field, default=1):

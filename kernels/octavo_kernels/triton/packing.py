@@ -141,6 +141,13 @@ class _Packer:
             scales = scales * _FLOAT8_SHORTFALL
         if self._has_row_scales:
             return [low, None, None, scales.flatten()]
+        if kind.is_float4:
+            # A group's scale also makes up for the bias that `unpack` leaves. With the row's
+            # largest scale taken out, that product cannot overflow.
+            shortfall = 2.0 ** (126 if self._like.dtype == torch.bfloat16 else 14)
+            largest = scales.amax(dim=1, keepdim=True).clamp(min=torch.finfo(scales.dtype).tiny)
+            scalings = self._scalings(rows, scales / largest * shortfall)
+            return [low, None, scalings, largest.flatten()]
         return [low, high[0] if high else None, self._scalings(rows, scales), None]
 
     def _scalings(self, rows: QuantizedRows, scales: Tensor) -> Tensor:

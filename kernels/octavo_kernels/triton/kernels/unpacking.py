@@ -103,14 +103,12 @@ def prefetch_span(
 
 @triton.jit
 def _float4(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Moves each code's sign, exponent and mantissa into a 16-bit float, and corrects the bias."""
+    """Moves each code's bits into a 16-bit float. The scales make up for its larger bias."""
     if DTYPE.is_bf16():
-        bits = pairs.to(tl.uint32) * 0x1040 & 0x81C081C0
-        weights = _fma(_halves(bits, DTYPE), 2.0**126, 0.0)
+        weights = _halves(pairs.to(tl.uint32) * 0x1040 & 0x81C081C0, DTYPE)
     else:
-        bits = (pairs << 9 | pairs << 12).to(tl.uint32) & 0x8E008E00
-        weights = _fma(_halves(bits, tl.float16).to(DTYPE), 2.0**14, 0.0)
-    return weights
+        weights = _halves((pairs << 9 | pairs << 12).to(tl.uint32) & 0x8E008E00, tl.float16)
+    return weights.to(DTYPE)
 
 
 @triton.jit

@@ -54,6 +54,17 @@ OCTAVO_INLINE Vec max_magnitude(Vec x, Vec so_far = broadcast(1e-30f)) {
   return maximum(so_far, (Vec)((IntVec)x & 0x7fffffff));
 }
 
+// Keeps a vector in a register here. Integer sums are exact, so the compiler would otherwise be
+// free to compute all of a unit's products before it adds any, and would run out of registers.
+template <class Vector>
+OCTAVO_INLINE void pin(Vector& x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#endif
+}
+
 // Replaces each byte, which is below 16, with its entry in the table.
 OCTAVO_INLINE IntVec look_up_bytes(const uint8_t (&table)[16], IntVec x) {
 #if defined(__AVX512BW__)
@@ -65,10 +76,11 @@ OCTAVO_INLINE IntVec look_up_bytes(const uint8_t (&table)[16], IntVec x) {
 #elif defined(__aarch64__)
   return (IntVec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x);
 #else
-  uint8_t bytes[sizeof x];
-  memcpy(bytes, &x, sizeof x);
-  for (uint8_t& byte : bytes) byte = table[byte];
-  return read_as<IntVec>(bytes);
+  using Bytes = int8_t __attribute__((vector_size(sizeof x)));
+  Bytes found = {};
+  OCTAVO_UNROLL
+  for (int8_t i = 0; i < 16; ++i) pin(found |= ((Bytes)x == i) & int8_t(table[i]));
+  return (IntVec)found;
 #endif
 }
 

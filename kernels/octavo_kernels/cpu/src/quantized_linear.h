@@ -46,9 +46,10 @@ struct StoredWeights {
     }
   }
 
-  // Unpacking needs registers too, and needs more if the codes are not nibbles or bytes.
+  // Unpacking needs registers too, and needs more for a second plane of bits, or for a table.
+  static constexpr bool kIsSimple = Format::kBits % 4 == 0 && !std::is_same_v<Format, Float4Format>;
   static constexpr int kRows =
-      kRegisters > 16 ? kTileRows : maximum(1, kTileRows - (Format::kBits % 4 ? 2 : 1));
+      kRegisters > 16 ? kTileRows : maximum(1, kTileRows - (kIsSimple ? 1 : 2));
   static constexpr int kVectors = 2 * Panels;
   const char* codes;
   size_t apart = 0;
@@ -68,17 +69,6 @@ struct UnpackedWeights {
   static constexpr int kRows = kTileRows, kVectors = 2;
   const IntVec (*vectors)[Format::kSteps][2];
 };
-
-// Keeps a vector in a register here. Integer sums are exact, so the compiler would otherwise be
-// free to compute all of a unit's products before it adds any, and would run out of registers.
-template <class Vector>
-OCTAVO_INLINE void pin(Vector& x) {
-#if defined(__x86_64__)
-  asm volatile("" : "+v"(x));
-#elif defined(__aarch64__)
-  asm volatile("" : "+w"(x));
-#endif
-}
 
 // Makes the compiler load values again after this point, and not keep them on the stack.
 OCTAVO_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
@@ -159,7 +149,10 @@ class QuantizedLinear {
       for (int row = task * kTaskRows; row < minimum(rows, (task + 1) * kTaskRows); ++row)
         prepare_row(x, row);
     });
-    if (rows == 1) return pool.run(matrix.num_panels / 2, [&](int i) { multiply_far_pair(i, y); });
+    if constexpr (kHasFma) {  // without it, two panels would not fit in the registers
+      if (rows == 1)
+        return pool.run(matrix.num_panels / 2, [&](int i) { multiply_far_pair(i, y); });
+    }
     for_each_linear_task(pool, matrix, rows, units * sizeof(Unit), kTileRows, kMinTiles,
                          [&](const LinearTask& task) {
                            float* sums = scratch<float>(Scratch::outputs, task.rows * kPanelWidth);

@@ -38,6 +38,8 @@ class Child(subprocess.Popen[bytes]):
                 process_group=None if options.get("start_new_session") else 0,
                 **options,
             )
+        # A KeyboardInterrupt can leave Popen's lock held. A plain lock would then block `wait`.
+        self._waitpid_lock = threading.RLock()
         self.pipe = Pipe(ours)
         # In a thread, since a large write blocks until the child has started.
         threading.Thread(target=self._write_arguments, args=(data,), daemon=True).start()

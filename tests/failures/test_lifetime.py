@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 from octavo.connection import open_channel
 from octavo.private_folder import private_folder
-from octavo_common import wire
+from octavo_common import children, wire
 from octavo_common.protos.generation_pb2_grpc import GenerationServiceStub
 from octavo_worker.device import resources
 from tests.support import puppet, warm_starts
@@ -150,6 +151,19 @@ def test_a_second_signal_to_serve_ends_open_calls_with_a_reason(tiny_llama):
         server.process.popen.terminate()
         with fails("UNAVAILABLE", "SHUTTING_DOWN"):
             call.result()
+
+
+@pytest.mark.timeout(20)
+def test_a_child_can_be_ended_after_an_interrupt_while_popen_takes_its_lock():
+    def interrupt(_frame, event, function):
+        if event == "c_return" and function.__name__ == "acquire":
+            raise KeyboardInterrupt
+
+    child = children.Child(["timeit", "while True: pass"])
+    sys.setprofile(interrupt)  # Python removes the hook once it has raised
+    with child.pipe.socket, pytest.raises(KeyboardInterrupt):
+        child.poll()
+    assert child.end() == -signal.SIGKILL
 
 
 @pytest.mark.slow

@@ -220,6 +220,8 @@ def test_an_adapter_on_the_hub_is_checked_before_its_weights_are_downloaded(
 
     class Hub(hub_of(folders[0])):
         def refusal(self):
+            if self.path.startswith("/api/"):
+                return None
             _, _, name, *_, file = self.path.split("/")
             if self.command == "GET":
                 downloads.append(file)
@@ -238,5 +240,5 @@ def test_an_adapter_on_the_hub_is_checked_before_its_weights_are_downloaded(
         for name, words in [("huge", "5368709120 bytes"), ("wordy", "config"), ("dora", "dora")]:
             with fails("INVALID_ARGUMENT", "INVALID_FIELD", words):
                 load(server, "a", f"owner/{name}")
-        assert downloads == ["adapter_config.json"]
+        assert downloads == ["adapter_config.json"] * 2  # of "huge" and "dora"
         assert load(server, "a", "owner/good").digest == load(server, "b", folders[0]).digest

@@ -1,6 +1,7 @@
 """The gated delta rule on each back end, against the rule written out in float64."""
 
 import random
+import weakref
 from array import array
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from octavo_common.protos.worker_pb2 import Snapshot, StateChange
-from octavo_kernels.interface.cache import CacheShape, Heads
+from octavo_kernels.interface.cache import Batch, CacheShape, Heads
 from octavo_kernels.interface.recurrence import DeltaLayer, Parts, StateShape
 from octavo_worker.device.staging import Staging
 from octavo_worker.execution.batching import batch_arrays, batch_of
@@ -122,3 +123,11 @@ def test_bits_are_the_same_in_any_chunks_after_rejected_tokens_and_from_a_snapsh
     check(0, 11, 14, position=12, commit=14)
     check(1, 3, 5, position=3, commit=5)
     check(2, 12, 13, position=12, commit=13)
+
+
+def test_tritons_recurrence_keeps_the_cache_whose_addresses_it_holds():
+    cache = Layer("triton", SMALL).cache
+    batch = Batch._make([torch.zeros(1, dtype=torch.int32)] * len(Batch._fields))
+    held = cache.recurrence(batch), weakref.ref(cache)
+    del cache
+    assert held[1]() is not None

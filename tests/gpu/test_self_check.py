@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarni
 # Each kernel's module, and a slip in its source.
 FAULTS = [
     ("add_and_norm", "layers", "tl.sum(x * x) / WIDTH", "tl.sum(x * x) / TILE"),
-    ("activate", "layers", "tl.load(source + WIDTH,", "tl.load(source + WIDTH - 1,"),
+    ("pointwise", "layers", "row * STRIDES[2] + column", "column"),
     ("multiply", "product", "k < num_inputs - start", "k < 63 - start"),
     ("multiply", "product", "row // places_per_input", "row * 0"),
     ("lookup", "unpacking", "tl.load(ids + token + ", "tl.load(ids + "),
@@ -42,7 +42,7 @@ FAULTS = [
     ("rope_and_write", "kv_write", "high * cos + low * sin", "high * cos - low * sin"),
     ("paged_attention", "attention", "(distance >= 0)", "(distance >= -1)"),
     ("paged_attention", "attention", "exists = index < num_partials", "exists = index < 1"),
-    ("copy_blocks", "kv_write", "offsets < BLOCK_VALUES", "offsets < BLOCK_VALUES - 1"),
+    ("copy_blocks", "kv_write", "offsets < PIECE", "offsets < PIECE - 1"),
     ("edit_logits", "logit_edits", "packed >> 1", "packed"),
     ("mask_logits", "logit_edits", "ids % 32", "ids % 16"),
     ("sample", "sampling", "if top_p < 1:", "if top_p < 0:"),
@@ -77,6 +77,36 @@ def test_a_planted_fault_stops_the_worker_and_is_named(
     monkeypatch.setattr(module, kernel, getattr(planted(tmp_path, module, old, new), kernel))
     with pytest.raises(FatalError, match=f"^the kernel {kernel} differs from the reference"):
         worker.rank.prepare(worker.assignment)
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "named", "slips"),
+    [
+        ("olmo2", "layers", "norm_section", {"norm_section": ("/ size + ", "/ TILE / 2 + ")}),
+        (
+            "qwen3_5",
+            "recurrence",
+            "recur",
+            {
+                "convolve": ("tap + 1 - S.num_taps", "tap - S.num_taps"),
+                "recur": ("if position > 0:", "if position < 0:"),
+                "finish": ("* gate * tl.sigmoid(gate)", "* gate"),
+            },
+        ),
+    ],
+)
+def test_a_fault_in_a_kernel_of_one_family_is_named_too(
+    tmp_path, monkeypatch, family, module, named, slips
+):
+    folder = families.write(tmp_path / "model", family)
+    worker = in_process.Worker(folder, checked=True, **backends.options("triton"))
+    module = importlib.import_module(f"octavo_kernels.triton.kernels.{module}")
+    for kernel, slip in slips.items():
+        (own := tmp_path / kernel).mkdir()
+        with monkeypatch.context() as patch:
+            patch.setattr(module, kernel, getattr(planted(own, module, *slip), kernel))
+            with pytest.raises(FatalError, match=f"^the kernel {named} differs from the reference"):
+                worker.rank.prepare(worker.assignment)
 
 
 def test_sound_kernels_pass_and_each_has_a_planted_fault(worker, monkeypatch):

@@ -126,7 +126,6 @@ class TritonCache(TorchCache):
 
     def recurrence(self, batch: Batch) -> Recurrence:
         assert self.shape.state
-        planes = self._addresses[-1]
-        return recurrence.TritonRecurrence(
-            self._card, self.shape.state, self._layout, planes, batch
-        )
+        run = recurrence.TritonRecurrence(self._card, self.shape.state, self._layout, batch)
+        # The closure holds this cache, since addresses alone would not keep the blocks allocated.
+        return lambda layer, inputs: run(layer, inputs, self._addresses[-1])

@@ -51,21 +51,20 @@ def _starts(room: int) -> list[int]:
 
 
 class TritonRecurrence:
-    """One batch's recurrence. `planes` holds the addresses of the cache's first two planes."""
+    """One batch's recurrence."""
 
-    def __init__(
-        self, card: Card, shape: StateShape, layout: BlockLayout, planes: Tensor, batch: Batch
-    ) -> None:
+    def __init__(self, card: Card, shape: StateShape, layout: BlockLayout, batch: Batch) -> None:
         assert batch.states is not None
         self._shape = shape
         self._num_rows = len(batch.states) // sum(RECORD_SIZES)
-        self._batch = planes, batch.block_tables, batch.states, self._num_rows
+        self._batch = batch.block_tables, batch.states, self._num_rows
         self._sizes = Sizes.of(shape, layout)
         self._options = {"num_warps": 1, **card.early_launch}
 
-    def __call__(self, layer: DeltaLayer, inputs: Tensor) -> Tensor:
+    def __call__(self, layer: DeltaLayer, inputs: Tensor, planes: Tensor) -> Tensor:
+        """`planes` holds the addresses of the cache's first two planes."""
         shape, options = self._shape, self._options
-        common = *self._batch, layer.index, self._sizes
+        common = planes, *self._batch, layer.index, self._sizes
         columns = inputs.shape[1], layer.parts
         by_row = self._num_rows, shape.num_key_heads
         mixed = inputs.new_empty((*by_row, shape.slot_floats), dtype=torch.float32)

@@ -26,5 +26,6 @@ def first_line(error: BaseException) -> str:
 def check_one_of(kind: str, value: object, supported: Collection[object]) -> None:
     """Refuses a setting by name, unless it is among the supported ones."""
     if value not in supported:
-        listed = ", ".join(map(str, supported))
-        raise FatalError(f"the {kind} {value} is not supported; these are: {listed}")
+        names = list(map(str, supported))
+        shown = f"{value!r}, as text," if value in names else value
+        raise FatalError(f"the {kind} {shown} is not supported; these are: {', '.join(names)}")

@@ -91,6 +91,7 @@ def copy_of(name, tmp_path, **changes):
         ("awq", {"group_size": "many"}, "quantization_config in config.json is not valid"),
         ("gptq", {"checkpoint_format": "marlin"}, "GPTQ format marlin"),
         ("gptq", {"bits": 5}, "GPTQ bits 5"),
+        ("gptq", {"bits": "4"}, "GPTQ bits '4', as text, is not"),
         ("gptq", {"rotation": "hadamard"}, "has a rotation"),
         ("fp8-blocks", {"fmt": "e5m2"}, "FP8 format e5m2"),
         ("ct-w4a16", {"format": "nvfp4-pack-quantized"}, "format nvfp4-pack-quantized"),

@@ -22,7 +22,7 @@ from tests.support.chat_models import TOOLS, WEATHER, grpc_chat
 # One of each kind. `make test-slow` has the rest.
 KINDS = "deepseek_r1_distill gemma3 llama3_1 mistral_7b_v0_3 mistral_nemo phi4_mini qwen3"
 KINDS = [*KINDS.split(), "qwen3_5_think", "qwen3_coder", "smollm2", "smollm3", "smolvlm"]
-KINDS += ["gemma4_v10", "gptoss", "olmo3_instruct"]
+KINDS += ["gemma4", "gemma4_v10", "gptoss", "olmo3_instruct"]
 EVERY = [
     pytest.param(name, marks=[] if name in KINDS else [pytest.mark.slow])
     for name in real_templates.NAMES
@@ -211,6 +211,18 @@ def test_text_beside_a_call_keeps_the_results_and_earlier_reasoning_as_they_are(
     assert "The result of" not in prompt and "<|channel|>final" not in prompt
     words = re.findall(r"First|Rain a|Second|One more|Rain b", prompt)
     assert words == ["First", "Rain a", "Second", "One more", "Rain b"]
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_no_adaptation_loses_reasoning_that_the_template_shows_beside_a_lone_call(prompt_on, name):
+    def shown(*ids, text=""):
+        messages = chat("user") + with_calls("a") + with_calls(*ids, text=text)
+        messages[1]["reasoning"], messages[3]["reasoning"] = "w1st", "w2nd"
+        return re.findall(
+            r"w1st|w2nd|The result of .*\sRain a", prompt_on(name, messages, [WEATHER])
+        )
+
+    assert shown("b", text="So.") == shown("b", "c") == shown("b", "c", text="So.") == shown("b")
 
 
 class Trip(pydantic.BaseModel):

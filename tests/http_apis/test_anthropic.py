@@ -215,6 +215,7 @@ def user(*blocks):
             user({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}),
             "tool_result.content.0: its type is not supported",
         ),
+        (user({"type": "image", "source": {}}), "Images are not supported"),
         (user({"type": "tool_result"}), "tool_use_id: Field required"),
         (user({"type": "tool_result", "tool_use_id": "a", "contnet": "b"}), "did you mean content"),
         (user({"type": "tool_use", "id": "a", "name": "b", "input": {}}), "the assistant's"),

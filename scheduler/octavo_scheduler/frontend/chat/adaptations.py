@@ -6,7 +6,7 @@ Each adaptation keeps every message's text, and leaves unrelated conversations u
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 
 from octavo_scheduler.frontend.calls.format import CallFormat
 from octavo_scheduler.frontend.chat import described_tools, simple_schemas
@@ -127,6 +127,16 @@ def text_apart_from_calls(draft: Draft) -> Draft:
             adapted.append(_without(message, "tool_calls"))
             message = {"role": message["role"], "content": "", "tool_calls": _calls(message)}
         adapted.append(message)
+    return draft.of(adapted)
+
+
+def reasoning_beside_calls(draft: Draft) -> Draft:
+    """Gemma 4's older templates show no reasoning in a message without calls."""
+    adapted = list(draft.messages)
+    for index, (said, called) in enumerate(pairwise(draft.messages)):
+        if said.get("reasoning_content") and not _calls(said) and _calls(called):
+            reasoning = paragraphs(each.get("reasoning_content") for each in (said, called))
+            adapted[index + 1] = called | {"reasoning_content": reasoning}
     return draft.of(adapted)
 
 
@@ -260,6 +270,7 @@ PARTICULAR = {
     simplify_tools,
     complete_tools,
     reasoning_as_thinking,
+    reasoning_beside_calls,
     tools_as_a_field_of_the_system_message,
     system_into_first_user_message_to_reason,
 }
@@ -271,6 +282,7 @@ ALL: list[Adaptation] = [
     one_call_a_message,
     reasoning_as_thinking,
     text_apart_from_calls,
+    reasoning_beside_calls,
     join_first_system_messages,
     later_system_messages_as_user,
     tools_as_a_field_of_the_system_message,

@@ -71,8 +71,11 @@ class Dialect:
         if samples.KEY in probe("U+") and samples.KEY not in probe("U*"):
             required.add(adaptations.simplify_tools)
         as_thinking = adaptations.reasoning_as_thinking
-        if samples.THOUGHT not in probe("UR+") and samples.THOUGHT in probe("UR+", as_thinking):
-            required.add(as_thinking)
+        if samples.THOUGHT not in probe("UR+"):
+            if samples.THOUGHT in probe("UR+", as_thinking):
+                required.add(as_thinking)
+        elif samples.THOUGHT not in probe("UR+", adaptations.text_apart_from_calls):
+            required.add(adaptations.reasoning_beside_calls)
         reasoning = _find_reasoning("\n".join(known), config.reasoning_parser)
         possible = reasoning.efforts if reasoning else EFFORTS
         taken = [each for each in possible if probe("U", reasoning_effort=each)]

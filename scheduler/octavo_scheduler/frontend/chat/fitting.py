@@ -65,6 +65,7 @@ class Fitter:
             set(required),
             mild,
             mild | {adaptations.text_apart_from_calls},
+            mild | {adaptations.one_call_a_message},
             self.needed,
             self.needed | {adaptations.describe_tools},
             every,

@@ -37,6 +37,7 @@ class ReasoningFormat:
     answer_end: str = ""
     text_start: str = ""  # before an answer's text, with or without reasoning, but not before calls
     efforts: tuple[str, ...] = EFFORTS  # those that the model may know
+    reopening: str = ""  # the text with which a model may go from ended reasoning to more of it
 
     @property
     def markers(self) -> set[str]:
@@ -51,6 +52,7 @@ HARMONY = ReasoningFormat(
     harmony.NEXT_MESSAGE,
     text_start=f"{harmony.CHANNEL}final{harmony.MESSAGE}",
     efforts=("low", "medium", "high"),
+    reopening=f"{harmony.END}{harmony.NEXT_MESSAGE}{harmony.CHANNEL}analysis",
 )
 # Detection tries them on a template in this order.
 REASONING_FORMATS = {

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from octavo_common.protos.generation_pb2 import GenerateRequest
 from octavo_scheduler.errors import invalid
-from octavo_scheduler.frontend.calls.harmony import MESSAGE
-from octavo_scheduler.frontend.chat.formats import HARMONY, Syntax
+from octavo_scheduler.frontend.chat.formats import Syntax
 from octavo_scheduler.frontend.model import ServedModel
 from octavo_scheduler.frontend.text import markers
 from octavo_scheduler.frontend.validation import checks
@@ -21,8 +20,6 @@ MAX_BAD_WORD_TOKENS = 4096  # in all the words, with and without their spaces
 
 _NO_LIMIT = -1
 _BAD_WORDS = "sampling.bad_words"
-# A budget covers one message of reasoning, so under a budget no second one may begin.
-_MORE_ANALYSIS = HARMONY.end + HARMONY.gap + HARMONY.start.removesuffix(MESSAGE)
 
 
 def may_have_rules(message: GenerateRequest, model: ServedModel) -> bool:
@@ -54,8 +51,10 @@ def with_rules(
         # As in transformers, the model's list cannot keep an answer from ending.
         *(set(defaults.bad_words_ids) - {(token,) for token in model.eos_token_ids}),
     }
-    if budget and prompt.syntax and prompt.syntax.reasoning is HARMONY:
-        words.add(tuple(model.tokenizer.encode(_MORE_ANALYSIS, add_special_tokens=False)))
+    reasoning = prompt.syntax.reasoning if prompt.syntax else None
+    # A budget covers one span of reasoning, so under a budget no second span may begin.
+    if budget and reasoning and reasoning.reopening:
+        words.add(tuple(model.tokenizer.encode(reasoning.reopening, add_special_tokens=False)))
     banned_after: dict[tuple[int, ...], list[int]] = {}
     for word in sorted(word for word in words if max(word) < size):
         # Skip a long word whose last token is banned anyway.

@@ -58,7 +58,10 @@ class ToolReference(Lenient):
 
 Readable = Text | Document | SearchResult | ToolReference
 _READABLE = {"text": Text, "document": Document, "search_result": SearchResult}
-_ResultBlocks: Any = _blocks(by_type({**_READABLE, "tool_reference": ToolReference}))
+_NO_IMAGES = ". Images are not supported"
+_ResultBlocks: Any = _blocks(
+    by_type({**_READABLE, "tool_reference": ToolReference}, hint=_NO_IMAGES)
+)
 
 
 class ToolResult(Lenient):
@@ -81,7 +84,7 @@ class Thinking(Lenient):
 Block = Readable | ToolResult | ToolUse | Thinking
 _OF_TOOLS = {"tool_use": ToolUse, "tool_result": ToolResult}
 _OF_THINKING = {"thinking": Thinking, "redacted_thinking": Thinking}
-_Blocks: Any = _blocks(by_type({**_READABLE, **_OF_TOOLS, **_OF_THINKING}))
+_Blocks: Any = _blocks(by_type({**_READABLE, **_OF_TOOLS, **_OF_THINKING}, hint=_NO_IMAGES))
 
 
 class Message(Lenient):

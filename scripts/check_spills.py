@@ -30,6 +30,7 @@ ARM_TABLES = {  # as in CMakeLists.txt
 PRODUCTS = ["multiply_in_vectors", "score_vectors", "add_value_vectors"]
 SOFTMAX = "softmax_rows"
 QUANTIZED = "multiply_units"
+UNROLLED = "StoredWeights"  # these loops choose prefetches by step, which is slow at run time
 
 
 class Architecture(NamedTuple):
@@ -100,10 +101,13 @@ def check(name: str, architecture: Architecture, file: Path) -> list[str]:
         if hot := next((each for each in counts if f"::{each}<" in function), None):
             for loop in inner_loops(architecture, code):
                 counts[hot] += 1
+                short = re.sub(r"octavo::|\(anonymous namespace\)::", "", function)[:120]
                 if count := spills(architecture, loop, has_results=hot in (SOFTMAX, QUANTIZED)):
-                    short = re.sub(r"octavo::|\(anonymous namespace\)::", "", function)[:120]
                     problems.append(f"{name}: {count} spills in a loop of {short}")
-    print(f"{name}: {sum(counts.values())} inner loops, {len(problems)} with spills")
+                is_straight = not any(re.match(architecture.branch, text) for text in loop[:-1])
+                if UNROLLED in function and not is_straight:
+                    problems.append(f"{name}: a loop of {short} is not wholly unrolled")
+    print(f"{name}: {sum(counts.values())} inner loops, {len(problems)} with problems")
     return problems + [f"{name}: no loop of {hot}" for hot, count in counts.items() if not count]
 
 

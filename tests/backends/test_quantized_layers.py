@@ -26,9 +26,14 @@ def width(kind, units):
 
 
 def exact_inputs(weight, rows):
-    """Inputs that the cpu kernels quantise without loss, so only float32's rounding is left."""
+    """Inputs that the cpu kernels quantise without loss, so only float32's rounding is left.
+
+    The scales are powers of two, so the inputs stay exact where several units share a scale.
+    """
     x = torch.randn(rows, weight.shape[1]) * torch.rand(weight.shape[1]) * 2
-    return quantized.rounded_inputs(weight, x, 32, 127)
+    return quantized.rounded_inputs(
+        weight, x, 32, 127, round_scale=lambda s: s.log2().floor().exp2()
+    )
 
 
 def run(backend, layer, x):
@@ -57,6 +62,24 @@ def test_inputs_keep_8_bits_or_16_for_8_bit_weights_or_all_for_fp8(name, kind, b
     assert (backends.make(name).linear(projection)(x) - exact).norm() < bound * exact.norm()
 
 
+@pytest.mark.parametrize("outlier", [1e2, 1e3, 1e4, 1e5])
+@pytest.mark.parametrize("name", backends.CPU)
+def test_beside_an_outlier_8_bit_weights_lose_less_than_bfloat16_inputs_would(name, outlier):
+    projection, x = Projection(random_weight("q8_0", 64, 512)), torch.randn(32, 512)
+    x[:, 77] *= outlier
+    exact = REFERENCE.linear(projection)(x)
+    rounded = REFERENCE.linear(projection)(x.bfloat16().float())
+    assert (backends.make(name).linear(projection)(x) - exact).norm() < (rounded - exact).norm() / 8
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", backends.CPU)
+def test_bfloat16_inputs_give_the_bits_of_the_same_floats(name, kind):
+    weight = random_weight(kind, 40, width(kind, 11))
+    layer, x = backends.make(name).linear(Projection(weight)), torch.randn(13, weight.shape[1])
+    assert torch.equal(layer(x.bfloat16()).clone(), layer(x.bfloat16().float()))
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("name", backends.CPU)
 def test_the_largest_codes_and_inputs_overflow_no_sum(name, bits):
@@ -65,8 +88,8 @@ def test_the_largest_codes_and_inputs_overflow_no_sum(name, bits):
     stored = StoredWeight(
         WeightType(bits), 2, consecutive_groups(64, 64), lambda r: rows.map(lambda f: f[r])
     )
-    projection, x = Projection(quantized.whole(stored)), torch.tensor([[1.0], [-1.0]]).repeat(5, 64)
-    for some in (x, x[:2]):
+    projection, x = Projection(quantized.whole(stored)), torch.tensor([[1.0], [-1.0]]).repeat(9, 64)
+    for some in (x, x[:10], x[:2]):
         actual = backends.make(name).linear(projection)(some)
         torch.testing.assert_close(actual, REFERENCE.linear(projection)(some))
 
@@ -74,7 +97,7 @@ def test_the_largest_codes_and_inputs_overflow_no_sum(name, bits):
 @pytest.mark.parametrize("kind", KINDS)
 def test_instruction_sets_with_fused_multiplication_give_the_same_bits(kind):
     projection = Projection(random_weight(kind, 70, width(kind, 20)))
-    x = torch.randn(11, projection.weight.shape[1])
+    x = torch.randn(23, projection.weight.shape[1])
     names = [name for name in backends.CPU if name != "portable"]
     results = [backends.make(name).linear(projection)(x) for name in names]
     assert all(torch.equal(result, results[0]) for result in results)
@@ -87,13 +110,14 @@ def test_instruction_sets_with_fused_multiplication_give_the_same_bits(kind):
 def test_an_extreme_input_affects_only_its_row(name, kind, value):
     backend = backends.make(name)
     layer = backend.linear(Projection(random_weight(kind, 20, 64)))
-    x = torch.randn(6, 64)
+    x = torch.randn(14, 64)
     before = run(backend, layer, x)
     x[2, :32] = 0
     x[2, 3] = value
     after = run(backend, layer, x)
     assert torch.equal(after[2].isfinite(), torch.tensor(value).isfinite().expand(20))
-    assert torch.equal(after[[0, 1, 3, 4, 5]], before[[0, 1, 3, 4, 5]])
+    others = torch.arange(len(x)) != 2
+    assert torch.equal(after[others], before[others])
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -98,7 +98,7 @@ def as_a_gpu_unpacks(weight, dtype):
     return stored if weight.order is None else stored[:, columns_of_inputs(weight.order)]
 
 
-def rounded_inputs(weight, x, size, limit, dtype=None):
+def rounded_inputs(weight, x, size, limit, dtype=None, round_scale=lambda scale: scale):
     """`x` as it is once each `size` of the weight's stored inputs have been quantised together."""
     order = torch.arange(x.shape[1]) if weight.order is None else weight.order.long()
     padded = torch.where(order >= 0, x[:, order], 0).float()
@@ -107,7 +107,7 @@ def rounded_inputs(weight, x, size, limit, dtype=None):
         greatest = piece.abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
         scale = greatest / limit
         codes = (piece / scale).to(dtype).float() if dtype else (piece / scale).round()
-        pieces.append(codes * scale)
+        pieces.append(codes * round_scale(scale))
     result = torch.empty(x.shape)
     result[:, order[order >= 0]] = torch.cat(pieces, dim=1)[:, order >= 0]
     return result

@@ -39,7 +39,9 @@ OCTAVO_INLINE void store(int16_t* to, Vec x) {
 }
 
 OCTAVO_INLINE void store(int8_t* to, Vec x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would narrow a lane at a time
+#if defined(__AVX512F__)  // GCC would narrow a lane at a time
+  const __m128i rounded = _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)(x + kRounder));
+#elif defined(__AVX2__)
   const __m256i bytes = _mm256_shuffle_epi8((__m256i)(x + kRounder), _mm256_set1_epi32(0x0c080400));
   const __m128i rounded =
       _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));

@@ -1,10 +1,11 @@
 // How each kind of quantised weight is stored and multiplied.
 //
-// Inputs come in units of 32. Each unit of each row is quantised alone, so a row's results do not
-// depend on the batch. A unit's dot product takes `kSteps` steps. Each step multiplies a vector of
-// weights, with one output in each lane, by one 32-bit word of the inputs. A format has:
+// Inputs come in units of 32, and units in chunks. Each row is quantised alone, so a row's results
+// do not depend on the batch. A unit's dot product takes `kSteps` steps. Each step multiplies a
+// vector of weights, with one output in each lane, by one 32-bit word of the inputs. A format has:
 //
-//   prepare(x, unit)             converts 32 inputs
+//   kSharesScale                 whether the first unit's scale is that of its whole chunk
+//   prepare(x, count, units)     converts a chunk of inputs
 //   weights(codes, step, v)      reads the weights of one step, for vector v of a panel
 //   add(step, sums, weights, x)  runs a step
 //   total(sums)                  gives the sums as floats
@@ -13,12 +14,15 @@
 
 #include "float16.h"
 #include "integers.h"
+#include "quantized_scales.h"
 #include "tile.h"
 
 namespace octavo {
 namespace {
 
-constexpr int kUnitVectors = kUnit / kLanes;
+// The units in a chunk.
+template <class Format>
+constexpr int kChunk = 128 / Format::kSteps;
 
 // One unit of a row's inputs. It has the same sub-groups as the weights.
 template <int Steps, int SubGroups>
@@ -28,23 +32,17 @@ struct InputUnit {
   float sums[SubGroups];  // sums of the quantised inputs, for the weights' zero points and mins
 };
 
-// Quantises 32 inputs to integers of up to `limit`. An input that is not finite makes a sum NaN.
-template <class Integer, int Steps, int SubGroups>
-OCTAVO_INLINE void quantize_unit(const float* x, float limit, Integer (&codes)[kUnit],
-                                 InputUnit<Steps, SubGroups>& unit) {
-  Vec magnitudes = max_magnitude(load(x));
-  for (int i = kLanes; i < kUnit; i += kLanes) magnitudes = max_magnitude(load(x + i), magnitudes);
-  const float greatest = max_lanes(magnitudes);
-  const float inverse = limit / greatest;
+// Rounds 32 inputs, times `inverse`, to integers. An input that is not finite makes a sum NaN.
+template <class Integer, bool NeedsSums, class Value, int Steps, int SubGroups>
+OCTAVO_INLINE void round_unit(const Value* x, float inverse, InputUnit<Steps, SubGroups>& unit) {
   Vec sums[SubGroups] = {};
   OCTAVO_UNROLL
   for (int i = 0; i < kUnit; i += kLanes) {
     const Vec scaled = load(x + i) * inverse;
-    store(codes + i, scaled);
+    store(reinterpret_cast<Integer*>(unit.words) + i, scaled);
     sums[i * SubGroups / kUnit] += scaled + kRounder - kRounder;
   }
-  unit.scale = greatest / limit;
-  for (int i = 0; i < SubGroups; ++i) unit.sums[i] = sum_lanes(sums[i]) * unit.scale;
+  for (int i = 0; i < SubGroups && NeedsSums; ++i) unit.sums[i] = sum_lanes(sums[i]);
 }
 
 // Codes of 2 to 6 bits, times 8-bit inputs. A unit's codes are [Bits][2 vectors], of the words that
@@ -54,12 +52,25 @@ struct NarrowFormat {
   static constexpr int kBits = Bits;
   static constexpr int kSteps = kUnit / 4;
   static constexpr int kSubGroups = kUnit / sub_group_size(Bits);
+  static constexpr bool kSharesScale = false;
   using Unit = InputUnit<kSteps, kSubGroups>;
 
-  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
-    int8_t codes[kUnit];
-    quantize_unit(x, 127, codes, unit);
-    memcpy(unit.words, codes, sizeof codes);
+  // The scales come first, in a loop of their own, so that the units' latencies overlap.
+  template <bool Symmetric, class Value>
+  static OCTAVO_INLINE void prepare(const Value* x, int count, Unit* units) {
+    float inverses[kChunk<NarrowFormat>];
+    for (int u = 0; u < count; ++u) {
+      Vec magnitudes = max_magnitude(load(x + u * kUnit));
+      for (int i = kLanes; i < kUnit; i += kLanes)
+        magnitudes = max_magnitude(load(x + u * kUnit + i), magnitudes);
+      const float greatest = max_lanes(magnitudes);
+      inverses[u] = 127 / greatest;
+      units[u].scale = greatest / 127;
+    }
+    for (int u = 0; u < count; ++u) {
+      round_unit<int8_t, true>(x + u * kUnit, inverses[u], units[u]);
+      for (float& sum : units[u].sums) sum *= units[u].scale * (Symmetric ? -middle_code(Bits) : 1);
+    }
   }
 
   static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
@@ -95,9 +106,11 @@ struct NarrowFormat {
 // FP4 (E2M1) codes, stored as other codes of 4 bits are. Twice a code's value is an integer, so a
 // table turns a code into a symmetric one of 5 bits.
 struct Float4Format : NarrowFormat<4> {
-  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
-    NarrowFormat::prepare(x, unit);
-    unit.scale /= 2;  // the sums stay, since the middle code doubles too
+  template <bool Symmetric, class Value>
+  static OCTAVO_INLINE void prepare(const Value* x, int count, Unit* units) {
+    NarrowFormat::prepare<Symmetric>(x, count, units);
+    // The sums stay, since the middle code doubles too.
+    for (int u = 0; u < count; ++u) units[u].scale /= 2;
   }
 
   static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
@@ -126,20 +139,34 @@ struct ByteFormat {
   static constexpr int kSteps = kUnit / 2;
   static constexpr int kSubGroups = 1;
   static constexpr int kDepth = kSignedBytes ? 4 : 2;
-  using Unit = InputUnit<kSteps, kSubGroups>;
+  static constexpr bool kSharesScale = true;  // 16 bits leave room for outliers
+  struct Unit : InputUnit<kSteps, kSubGroups> {
+    float pair_correction;  // raw bits, for winograd.h
+  };
 
-  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
-    int16_t codes[kUnit];
-    quantize_unit(x, 127 * 256, codes, unit);
-    if (kSignedBytes) {
+  // An input that is not finite makes the scale NaN.
+  template <bool Symmetric, class Value>
+  static OCTAVO_INLINE void prepare(const Value* x, int count, Unit* units) {
+    constexpr float kLimit = 127 * 256;
+    Vec magnitudes = max_magnitude(Vec{}), zeros = {};
+    for (int i = 0; i < count * kUnit; i += kLanes) {
+      magnitudes = max_magnitude(load(x + i), magnitudes);
+      zeros += load(x + i) * 0;
+    }
+    const float greatest = max_lanes(magnitudes) + sum_lanes(zeros);
+    units->scale = greatest / kLimit;
+    for (int u = 0; u < count; ++u) {
+      round_unit<int16_t, !Symmetric>(x + u * kUnit, kLimit / greatest, units[u]);
+      if (!kSignedBytes) continue;
+      int16_t codes[kUnit];
+      memcpy(codes, units[u].words, sizeof codes);
       int8_t bytes[2][kUnit];
       for (int i = 0; i < kUnit; ++i) {
         bytes[0][i] = (codes[i] + 128) >> 8;
         bytes[1][i] = int8_t(codes[i]);
       }
-      memcpy(codes, bytes, sizeof codes);
+      memcpy(units[u].words, bytes, sizeof bytes);
     }
-    memcpy(unit.words, codes, sizeof codes);
   }
 
   static OCTAVO_INLINE IntVec weights(const char* codes, int step, int v) {
@@ -176,12 +203,14 @@ struct Float8Format {
   static constexpr int kBits = 8;
   static constexpr int kSteps = kUnit;
   static constexpr int kSubGroups = 1;
+  static constexpr bool kSharesScale = true;
   using Unit = InputUnit<kSteps, kSubGroups>;
 
-  static OCTAVO_INLINE void prepare(const float* x, Unit& unit) {
-    memcpy(unit.words, x, sizeof unit.words);
-    unit.scale = kFactor;
-    unit.sums[0] = 0;
+  template <bool, class Value>
+  static OCTAVO_INLINE void prepare(const Value* x, int count, Unit* units) {
+    units->scale = kFactor;
+    for (int i = 0; i < count * kUnit; i += kLanes)
+      store(units[i / kUnit].words + i % kUnit, load(x + i));
   }
 
   // Moves a code's bits to their places in a float16, which gives the code's value / kFactor.

@@ -7,129 +7,14 @@
 #pragma once
 
 #include "linear_tasks.h"
-#include "prefetch.h"
-#include "quantized_formats.h"
-#include "quantized_scales.h"
+#include "quantized_tile.h"
+#include "winograd.h"
 
 namespace octavo {
 namespace {
 
-// The most rows whose sums fit in registers. Without FMA, intermediate values need more registers.
-constexpr int kTileRows = kHasFma ? Multiplier<float>::kRows : kRegisters / 8;
 constexpr int kMinTiles = 64 / kTileRows;  // in a block of rows, to repay the unpacking
-
-constexpr int kLeadBytes = 1024;  // of a single row's prefetches
-
-// The units in a chunk.
-template <class Format>
-constexpr int kChunk = 128 / Format::kSteps;
-
-// The bytes of one unit's codes in a panel.
-template <class Format>
-constexpr size_t kCodeBytes = Format::kBits * 2 * sizeof(Vec);
-
-// A chunk's weights, as they are stored, in one panel or in two that lie `apart`.
-template <class Format, int Panels = 1>
-struct StoredWeights {
-  OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
-    return Format::weights(codes + v / 2 * apart + unit * kCodeBytes<Format>, step, v % 2);
-  }
-
-  // With a single tile, this must prefetch whole panels. The scales add under a bit per weight.
-  // The lines are spread over a unit's steps, since a burst of prefetches stalls the loads.
-  OCTAVO_INLINE void prefetch(const char* from, size_t, int step) const {
-    constexpr int kLines = Panels * ceil_div(kCodeBytes<Format> + 2 * sizeof(Vec), kLineBytes);
-    OCTAVO_UNROLL
-    for (int i = 0; i < kLines; ++i) {
-      if (i * Format::kSteps / kLines == step)
-        __builtin_prefetch(from + i % Panels * apart + i / Panels * kLineBytes);
-    }
-  }
-
-  // Unpacking needs registers too, and needs more for a second plane of bits, or for a table.
-  static constexpr bool kIsSimple = Format::kBits % 4 == 0 && !std::is_same_v<Format, Float4Format>;
-  static constexpr int kRows =
-      kRegisters > 16 ? kTileRows : maximum(1, kTileRows - (kIsSimple ? 1 : 2));
-  static constexpr int kVectors = 2 * Panels;
-  const char* codes;
-  size_t apart = 0;
-};
-
-// A chunk's weights, once they are unpacked.
-template <class Format>
-struct UnpackedWeights {
-  OCTAVO_INLINE IntVec operator()(size_t unit, int step, int v) const {
-    return vectors[unit][step][v];
-  }
-
-  static OCTAVO_INLINE void prefetch(const char* from, size_t bytes, int step) {
-    if (step == 0) octavo::prefetch(from, bytes);
-  }
-
-  static constexpr int kRows = kTileRows, kVectors = 2;
-  const IntVec (*vectors)[Format::kSteps][2];
-};
-
-// Makes the compiler load values again after this point, and not keep them on the stack.
-OCTAVO_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
-
-// Adds a chunk's product to `sums`, [Rows][vectors]. For each unit it prefetches `ahead_bytes`.
-// A second panel's scales follow a whole chunk's of the first.
-template <int Rows, class Format, bool Symmetric, class Weights>
-OCTAVO_NOINLINE void multiply_units(const typename Format::Unit* inputs, Weights weights,
-                                    const Scales* scales, size_t units, float* sums,
-                                    const char* ahead, size_t ahead_bytes) {
-  constexpr int kSteps = Format::kSteps / Format::kSubGroups, kVectors = Weights::kVectors;
-  // With few rows the float sums stay in registers too, or each unit would wait for the last store.
-  constexpr bool kKeepsSums = kHasFma && Rows * kVectors <= kRegisters / 4;
-  Vec kept[Rows][kVectors];
-  const auto address = [sums](int r, int v) { return sums + (r * kVectors + v) * kLanes; };
-  if (kKeepsSums)
-    for_each_sum<Rows, kVectors>([&](int r, int v) { kept[r][v] = load(address(r, v)); });
-  for (size_t unit = 0; unit < units; ++unit, ++inputs, ahead += ahead_bytes) {
-    OCTAVO_UNROLL
-    for (int part = 0; part < Format::kSubGroups; ++part, ++scales) {
-      IntVec dots[Rows][kVectors];
-      for_each_sum<Rows, kVectors>([&](int r, int v) { dots[r][v] = IntVec{}; });
-      OCTAVO_UNROLL
-      for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-        forget_loads();
-        weights.prefetch(ahead, ahead_bytes, step);
-        IntVec codes[kVectors];
-        OCTAVO_UNROLL
-        for (int v = 0; v < kVectors; ++v) codes[v] = weights(unit, step, v);
-        OCTAVO_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const IntVec x = (IntVec)broadcast(inputs[r * kChunk<Format>].words[step]);
-          OCTAVO_UNROLL
-          for (int v = 0; v < kVectors; ++v)
-            pin(dots[r][v] = Format::add(step, dots[r][v], codes[v], x));
-        }
-      }
-      forget_loads();
-      OCTAVO_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Vec scale = broadcast(inputs[r * kChunk<Format>].scale);
-        const Vec sum = broadcast(inputs[r * kChunk<Format>].sums[part]);
-        OCTAVO_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Scales& own = scales[v / 2 * kChunk<Format> * Format::kSubGroups];
-          const Vec total = Format::total(dots[r][v]);
-          Vec y = kKeepsSums ? kept[r][v] : load(address(r, v));
-          if (!Symmetric) y = multiply_add(sum, own.offset[v % 2], y);
-          y = multiply_add(Symmetric ? multiply_add(total, scale, sum) : total * scale,
-                           own.scale[v % 2], y);
-          if (kKeepsSums)
-            pin(kept[r][v] = y);
-          else
-            store(address(r, v), y);
-        }
-      }
-    }
-  }
-  if (kKeepsSums)
-    for_each_sum<Rows, kVectors>([&](int r, int v) { store(address(r, v), kept[r][v]); });
-}
+constexpr int kLeadBytes = 1024;           // of a single row's prefetches
 
 // One linear layer, over one batch. `Symmetric` weights all have one zero point. The inputs' sums
 // are then multiplied by the zero point beforehand, and the products need no offsets.
@@ -140,6 +25,7 @@ class QuantizedLinear {
       : matrix(matrix),
         rows(rows),
         units(matrix.stored_inputs / kUnit),
+        pairs_steps(kMayPair && rows >= kMinPairedRows && is_winograd_faster()),
         read_scales(scale_converter(matrix)),
         inputs(scratch<Unit>(Scratch::inputs, size_t(rows) * round_up(units, kUnits))) {}
 
@@ -164,26 +50,34 @@ class QuantizedLinear {
  private:
   using Unit = typename Format::Unit;
   static constexpr int kUnits = kChunk<Format>;
+  static constexpr bool kMayPair = kHasWinograd && std::is_same_v<Format, ByteFormat>;
 
   Unit* input(size_t row, size_t unit) const {
     return inputs + (unit / kUnits * rows + row) * kUnits + unit % kUnits;
   }
 
   void prepare_row(HiddenStates x, size_t row) const {
-    const float* from = static_cast<const float*>(x.data) + row * matrix.inputs;
-    if (x.dtype != DType::float32 || matrix.order) {
+    const size_t start = row * matrix.inputs;
+    if (matrix.order) {
       float* const stored = scratch<float>(Scratch::row, matrix.stored_inputs);
-      for (int i = 0; i < matrix.stored_inputs; ++i) {
-        const int index = matrix.order ? matrix.order[i] : i;
-        stored[i] = index < 0 ? 0 : value_at(x, row * matrix.inputs + index);
-      }
-      from = stored;
+      for (int i = 0; i < matrix.stored_inputs; ++i)
+        stored[i] = matrix.order[i] < 0 ? 0 : value_at(x, start + matrix.order[i]);
+      prepare_units(stored, row);
+    } else if (x.dtype == DType::float32) {
+      prepare_units(static_cast<const float*>(x.data) + start, row);
+    } else {
+      prepare_units(static_cast<const BFloat16*>(x.data) + start, row);
     }
-    for (int unit = 0; unit < units; ++unit) {
-      Unit& to = *input(row, unit);
-      Format::prepare(from + unit * kUnit, to);
-      if (Symmetric)
-        for (float& sum : to.sums) sum *= -middle_code(Format::kBits);
+  }
+
+  template <class Value>
+  void prepare_units(const Value* from, size_t row) const {
+    for (int first = 0; first < units; first += kUnits) {
+      const int count = minimum(kUnits, units - first);
+      Unit* const to = input(row, first);
+      Format::template prepare<Symmetric>(from + first * kUnit, count, to);
+      if constexpr (kMayPair)
+        for (int unit = 0; unit < count && pairs_steps; ++unit) prepare_pairs(to[unit]);
     }
   }
 
@@ -195,7 +89,7 @@ class QuantizedLinear {
     const size_t apart = half * matrix.panel_bytes;
     const char* const panel = static_cast<const char*>(matrix.panels) + index * matrix.panel_bytes;
     const size_t unit_bytes = matrix.panel_bytes / units;
-    alignas(64) float sums[2 * kPanelWidth] = {};
+    alignas(64) float sums[2 * kPanelWidth] = {}, spare[2 * kPanelWidth];
     for (int i = 0; i < 2; ++i) prefetch_addends(matrix, index + i * half, 0, 1);
     for (int first = 0; first < units; first += kUnits) {
       const int count = minimum(kUnits, units - first);
@@ -206,7 +100,7 @@ class QuantizedLinear {
       }
       const char* const codes = panel + matrix.codes;
       const StoredWeights<Format, 2> stored{codes + first * kCodeBytes<Format>, apart};
-      multiply_units<1, Format, Symmetric>(input(0, first), stored, scales, count, sums,
+      multiply_units<1, Format, Symmetric>(input(0, first), stored, scales, count, sums, spare,
                                            codes + first * unit_bytes + kLeadBytes, unit_bytes);
     }
     for (int i = 0; i < 2; ++i)
@@ -218,6 +112,7 @@ class QuantizedLinear {
     const char* const panel = static_cast<const char*>(matrix.panels) + index * matrix.panel_bytes;
     const char* ahead = panel + matrix.panel_bytes;
     const size_t ahead_bytes = ceil_div(matrix.panel_bytes, units * ceil_div(task.rows, kTileRows));
+    alignas(64) float spare[kTileRows * kPanelWidth];
     for (int i = 0; i < task.rows * kPanelWidth; i += kLanes) store(sums + i, Vec{});
     for (int first = 0; first < units; first += kUnits) {
       const int count = minimum(kUnits, units - first);
@@ -231,8 +126,8 @@ class QuantizedLinear {
           if (is_last) prefetch_addends(matrix, index, task.first_row + row, tile_rows);
           dispatch_constant<decltype(weights)::kRows>(tile_rows, [&](auto constant) {
             multiply_units<constant.value, Format, Symmetric>(input(task.first_row + row, first),
-                                                              weights, scales, count, own, ahead,
-                                                              ahead_bytes);
+                                                              weights, scales, count, own, spare,
+                                                              ahead, ahead_bytes);
           });
           ahead += count * ahead_bytes;
           if (is_last)
@@ -249,12 +144,20 @@ class QuantizedLinear {
         for_each_sum<Format::kSteps, 2>(
             [&](int step, int v) { unpacked[unit][step][v] = stored(unit, step, v); });
       }
+      if constexpr (kMayPair) {
+        if (pairs_steps) {
+          IntVec corrections[kUnits][2];
+          multiply(PairedWeights({unpacked}, count, corrections));
+          continue;
+        }
+      }
       multiply(UnpackedWeights<Format>{unpacked});
     }
   }
 
   const QuantizedMatrix& matrix;
   const int rows, units;
+  const bool pairs_steps;
   const ScaleConverter read_scales;
   Unit* const inputs;  // [chunks][rows][units in a chunk], so that a task reads them in sequence
 };

@@ -119,26 +119,30 @@ OCTAVO_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-OCTAVO_INLINE float sum_lanes(Vec x) {
-  float sum = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) sum += x[lane];
-  return sum;
-}
-
-OCTAVO_INLINE float max_lanes(Vec x) {
+// Combines a vector's lanes, half with half. `combine` takes vectors of any width, and floats.
+template <class Combine>
+OCTAVO_INLINE float reduce_lanes(Vec x, const Combine& combine) {
 #if defined(__AVX2__)
 #if defined(__AVX512F__)
-  const __m256 eight = _mm256_max_ps(_mm512_maskz_extractf32x8_ps(0xff, x, 0),
-                                     _mm512_maskz_extractf32x8_ps(0xff, x, 1));
+  const __m256 eight =
+      combine(_mm512_maskz_extractf32x8_ps(0xff, x, 0), _mm512_maskz_extractf32x8_ps(0xff, x, 1));
 #else
   const __m256 eight = x;
 #endif
-  const __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-  const __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-  return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
+  const __m128 four = combine(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+  const __m128 two = combine(four, _mm_movehl_ps(four, four));
+  return combine(two, _mm_movehdup_ps(two))[0];
 #else
-  return maximum<float>(maximum<float>(x[0], x[1]), maximum<float>(x[2], x[3]));
+  return combine(combine(float(x[0]), float(x[2])), combine(float(x[1]), float(x[3])));
 #endif
+}
+
+OCTAVO_INLINE float sum_lanes(Vec x) {
+  return reduce_lanes(x, [](auto a, auto b) { return a + b; });
+}
+
+OCTAVO_INLINE float max_lanes(Vec x) {
+  return reduce_lanes(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // exp(x), within a few units in the last place. Exactly 0 below -87.

@@ -225,6 +225,24 @@ def test_no_adaptation_loses_reasoning_that_the_template_shows_beside_a_lone_cal
     assert shown("b", text="So.") == shown("b", "c") == shown("b", "c", text="So.") == shown("b")
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10", "gptoss", "qwen3_5_think"])
+def test_any_agents_chat_keeps_the_models_syntax_and_the_last_turns_reasoning(prompt_on, name):
+    def rounds(rng, ids):
+        for _ in range(rng.randint(1, 2)):
+            own = [next(ids) for _ in range(rng.randint(1, 2))]
+            called, *results = with_calls(*own, text=rng.choice(["", "So."]))
+            yield from [called | {"reasoning": f"r{own[0]}r"}, *results]
+
+    for seed in range(40):
+        rng, ids = random.Random(seed), map(str, count())
+        earlier = [*chat("user"), *rounds(rng, ids), *chat("assistant")] * rng.randint(0, 1)
+        earlier += chat("system") * rng.randint(0, 1)
+        last = list(rounds(rng, ids))
+        prompt = prompt_on(name, [*earlier, *chat("user"), *last], [WEATHER])
+        assert "The result of" not in prompt, seed
+        assert all(prompt.count(m["reasoning"]) == 1 for m in last if "reasoning" in m), seed
+
+
 class Trip(pydantic.BaseModel):
     legs: list["Trip"] | None = None
     days: int | str = 1

@@ -29,10 +29,12 @@ template <int Steps, int SubGroups>
 struct InputUnit {
   float words[Steps];  // raw bits, typed as floats because one load can broadcast only a float
   float scale;
-  float sums[SubGroups];  // sums of the quantised inputs, for the weights' zero points and mins
+  // The sums of the inputs' codes, for the weights' zero points and mins. A scale that is not
+  // shared is multiplied in beforehand, and so is minus the zero point of symmetric weights.
+  float sums[SubGroups];
 };
 
-// Rounds 32 inputs, times `inverse`, to integers. An input that is not finite makes a sum NaN.
+// Rounds 32 inputs, times `inverse`, to integers. Any sum with a non-finite input is NaN.
 template <class Integer, bool NeedsSums, class Value, int Steps, int SubGroups>
 OCTAVO_INLINE void round_unit(const Value* x, float inverse, InputUnit<Steps, SubGroups>& unit) {
   Vec sums[SubGroups] = {};
@@ -139,7 +141,7 @@ struct ByteFormat {
   static constexpr int kSteps = kUnit / 2;
   static constexpr int kSubGroups = 1;
   static constexpr int kDepth = kSignedBytes ? 4 : 2;
-  static constexpr bool kSharesScale = true;  // 16 bits leave room for outliers
+  static constexpr bool kSharesScale = true;  // which saves a multiplication for each unit
   struct Unit : InputUnit<kSteps, kSubGroups> {
     float pair_correction;  // raw bits, for winograd.h
   };

@@ -6,7 +6,7 @@ Each adaptation keeps every message's text, and leaves unrelated conversations u
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, takewhile
 
 from octavo_scheduler.frontend.calls.format import CallFormat
 from octavo_scheduler.frontend.chat import described_tools, simple_schemas
@@ -131,12 +131,19 @@ def text_apart_from_calls(draft: Draft) -> Draft:
 
 
 def reasoning_beside_calls(draft: Draft) -> Draft:
-    """Gemma 4's older templates show no reasoning in a message without calls."""
-    adapted = list(draft.messages)
-    for index, (said, called) in enumerate(pairwise(draft.messages)):
-        if said.get("reasoning_content") and not _calls(said) and _calls(called):
-            reasoning = paragraphs(each.get("reasoning_content") for each in (said, called))
-            adapted[index + 1] = called | {"reasoning_content": reasoning}
+    """Gives a call the reasoning of the assistant's messages that lead up to the call.
+
+    Gemma 4's older templates show no reasoning in a message without calls.
+    """
+    adapted = []
+    waiting: list[str | None] = []
+    for message in draft.messages:
+        waiting.append(message.get("reasoning_content"))
+        if _calls(message) and any(waiting):
+            message = message | {"reasoning_content": paragraphs(waiting)}
+        if _calls(message) or message["role"] != "assistant":
+            waiting.clear()
+        adapted.append(message)
     return draft.of(adapted)
 
 

@@ -4,7 +4,7 @@ At start, sample conversations show which adaptations the template needs. Each r
 is then traced, and is adapted only if the template would otherwise lose part of it.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from itertools import islice
 
 from octavo_scheduler.errors import RequestError, invalid
@@ -26,6 +26,14 @@ _DRASTIC = [
     adaptations.system_into_last_user_message,
     adaptations.later_system_messages_as_user,
     adaptations.alternate_around_calls,
+]
+# These give up the model's own syntax for tools, so every way to split a message is tried first.
+_AS_PROSE = {adaptations.results_as_user_messages, adaptations.calls_as_text}
+_SPLITS: list[set[Adaptation]] = [
+    set(),
+    {adaptations.text_apart_from_calls},
+    {adaptations.one_call_a_message},
+    {adaptations.text_apart_from_calls, adaptations.one_call_a_message},
 ]
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _MOST_REMEMBERED = 512
@@ -61,16 +69,16 @@ class Fitter:
             if not any(self._fault(trace, fewer) for trace in most):
                 self.needed = fewer
         mild = self.needed - set(_DRASTIC) | set(required)
-        self._attempts = [
+        native = self.needed - _AS_PROSE | set(required)
+        attempts = [
             set(required),
-            mild,
-            mild | {adaptations.text_apart_from_calls},
-            mild | {adaptations.one_call_a_message},
+            *(base | splits for base in (mild, native) for splits in _SPLITS),
             self.needed,
             self.needed | {adaptations.describe_tools},
             every,
         ]
-        self._remembered: dict[str, set[Adaptation]] = {}  # by the conversation's shape
+        self._attempts = list(dict.fromkeys(map(frozenset, attempts)))
+        self._remembered: dict[str, Set[Adaptation]] = {}  # by the conversation's shape
 
     def prompt(self, draft: Draft) -> str:
         """Raises if no adaptation lets the template show all of the conversation, in order."""
@@ -84,7 +92,7 @@ class Fitter:
                 self._remembered[shape] = chosen
         return self._render(_adapted(draft, chosen))
 
-    def _choose(self, trace: Trace) -> set[Adaptation] | None:
+    def _choose(self, trace: Trace) -> Set[Adaptation] | None:
         """The adaptations that keep the whole trace. None if the template refuses every form."""
         faults = []
         for attempt in self._attempts:
@@ -114,14 +122,14 @@ class Fitter:
                 raise invalid("chat.messages", f"the chat template would drop message {index}")
         return prompt
 
-    def _fault(self, trace: Trace, chosen: set[Adaptation]) -> str | RequestError:
+    def _fault(self, trace: Trace, chosen: Set[Adaptation]) -> str | RequestError:
         try:
             return trace.fault_in(self._render(_adapted(trace.draft, chosen)))
         except RequestError as refusal:
             return refusal
 
 
-def _adapted(draft: Draft, chosen: set[Adaptation]) -> Draft:
+def _adapted(draft: Draft, chosen: Set[Adaptation]) -> Draft:
     for adaptation in adaptations.ALL:
         if adaptation in chosen:
             draft = adaptation(draft)

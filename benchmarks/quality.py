@@ -13,6 +13,7 @@ from benchmarks import accuracy, engines, hardware, kernels, makers
 from benchmarks.accuracy import Prompts
 from benchmarks.steps import Steps
 from octavo_common import quantization
+from octavo_kernels.interface.graphs import Context, Inputs
 from octavo_scheduler.config import DEFAULT_MODEL
 
 Logits = Iterator[torch.Tensor]  # for each prompt: [tokens, vocabulary]
@@ -31,10 +32,8 @@ def octavo_logits(model: str | Path, prompts: Prompts, **options: object) -> Log
     runner = kernels.load_rank(str(model), compute_dtype="float32", **options).runner
     for prompt in prompts:
         batch = Steps(1, len(prompt), 16).batch(runner.cache, len(prompt))
-        ids = torch.tensor(prompt, dtype=torch.int32)
-        yield runner.model.head(
-            runner.model.forward(ids, batch.positions, runner.cache.attention(batch))
-        )
+        inputs = Inputs(torch.tensor(prompt, dtype=torch.int32), batch.positions)
+        yield runner.model.head(runner.model.forward(inputs, Context.of(runner.cache, batch)))
 
 
 def llama_cpp_logits(file: Path, prompts: Prompts) -> Logits:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import accuracy
+from benchmarks import accuracy, quality
 from octavo_common.errors import FatalError
 from octavo_common.quantization import ON_LOAD
 from tests.quantization import samples, support
@@ -99,3 +99,17 @@ def test_int8_moves_a_real_models_logprobs_little():
             checkpoints.SMOLLM, prompts, compute_dtype="float32", **options
         )
         assert 0.005 < accuracy.errors(ours, exact)[0] < 0.05
+
+
+def test_the_benchmark_of_quality_measures_the_quantisation_alone(tiny_llama):
+    prompts = [list(range(3, 40))]
+    with torch.inference_mode():
+        exact = quality.logprobs_of(quality.transformers_logits(str(tiny_llama), prompts))
+        whole, int4 = (
+            quality.logprobs_of(quality.octavo_logits(tiny_llama, prompts, quantization=each))
+            for each in (None, "int4")
+        )
+    assert (
+        100 * quality.divergences(exact, whole).abs().mean()
+        < quality.divergences(exact, int4).mean()
+    )

@@ -44,7 +44,9 @@ OCTAVO_INLINE void round_unit(const Value* x, float inverse, InputUnit<Steps, Su
     store(reinterpret_cast<Integer*>(unit.words) + i, scaled);
     sums[i * SubGroups / kUnit] += scaled + kRounder - kRounder;
   }
-  for (int i = 0; i < SubGroups && NeedsSums; ++i) unit.sums[i] = sum_lanes(sums[i]);
+  for (int i = 0; i < SubGroups && NeedsSums; ++i)
+    unit.sums[i] =
+        reduce_lanes(sums[i], [](auto a, auto b) { return a + b; });  // exact in any order
 }
 
 // Codes of 2 to 6 bits, times 8-bit inputs. A unit's codes are [Bits][2 vectors], of the words that

@@ -138,7 +138,9 @@ OCTAVO_INLINE float reduce_lanes(Vec x, const Combine& combine) {
 }
 
 OCTAVO_INLINE float sum_lanes(Vec x) {
-  return reduce_lanes(x, [](auto a, auto b) { return a + b; });
+  float sum = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) sum += x[lane];
+  return sum;
 }
 
 OCTAVO_INLINE float max_lanes(Vec x) {

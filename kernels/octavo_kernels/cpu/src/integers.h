@@ -56,6 +56,17 @@ OCTAVO_INLINE Vec max_magnitude(Vec x, Vec so_far = broadcast(1e-30f)) {
   return maximum(so_far, (Vec)((IntVec)x & 0x7fffffff));
 }
 
+// The same of `size` values, or NaN if any is not finite. `at(i)` gives the vector from value i on.
+template <class At>
+OCTAVO_INLINE float greatest_magnitude(int size, const At& at) {
+  Vec magnitudes = max_magnitude(Vec{}), zeros{};
+  for (int i = 0; i < size; i += kLanes) {
+    magnitudes = max_magnitude(at(i), magnitudes);
+    zeros += at(i) * 0;
+  }
+  return max_lanes(magnitudes) + sum_lanes(zeros);
+}
+
 // Keeps a vector in a register here. Integer sums are exact, so the compiler would otherwise be
 // free to compute all of a unit's products before it adds any, and would run out of registers.
 template <class Vector>

@@ -80,13 +80,9 @@ OCTAVO_INLINE void write_slot(const Attention& a, float* key, const float* value
 // Scales a head to the range of int8, and returns the scale. The scale is NaN if any value is not
 // finite.
 OCTAVO_INLINE float scale_head(const float* from, int size, float* to) {
-  Vec magnitudes = max_magnitude(Vec{}), zeros{};
-  for (int i = 0; i < size; i += kLanes) {
-    magnitudes = max_magnitude(load(from + i, size - i, 0), magnitudes);
-    zeros += load(from + i, size - i, 0) * 0;
-  }
-  const float scale = max_lanes(magnitudes) / 127 + sum_lanes(zeros);
-  for (int i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i, 0) / scale);
+  const auto at = [=](int i) { return load(from + i, size - i, 0); };
+  const float scale = greatest_magnitude(size, at) / 127;
+  for (int i = 0; i < size; i += kLanes) store(to + i, at(i) / scale);
   return scale;
 }
 

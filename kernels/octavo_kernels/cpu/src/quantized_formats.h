@@ -152,12 +152,7 @@ struct ByteFormat {
   template <bool Symmetric, class Value>
   static OCTAVO_INLINE void prepare(const Value* x, int count, Unit* units) {
     constexpr float kLimit = 127 * 256;
-    Vec magnitudes = max_magnitude(Vec{}), zeros = {};
-    for (int i = 0; i < count * kUnit; i += kLanes) {
-      magnitudes = max_magnitude(load(x + i), magnitudes);
-      zeros += load(x + i) * 0;
-    }
-    const float greatest = max_lanes(magnitudes) + sum_lanes(zeros);
+    const float greatest = greatest_magnitude(count * kUnit, [x](int i) { return load(x + i); });
     units->scale = greatest / kLimit;
     for (int u = 0; u < count; ++u) {
       round_unit<int16_t, !Symmetric>(x + u * kUnit, kLimit / greatest, units[u]);
